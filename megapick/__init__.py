@@ -40,8 +40,9 @@ from megapick.nn import (
     Linear,
     convert,
 )
+from megapick.optimization import OptimizedModule, optimize
 from megapick.problem import Problem
-from megapick.report import ModelReport, Report, Stats
+from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats
 from megapick.strategy import Strategy
 from megapick.trial import Trial
 
@@ -54,10 +55,13 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "GraphReport",
+    "LayerReport",
     "Linear",
     "MegapickWarning",
     "ModelReport",
     "NotTunedError",
+    "OptimizedModule",
     "Problem",
     "Report",
     "SettingError",
@@ -85,6 +89,7 @@ __all__ = [
     "linear",
     "matmul",
     "mm",
+    "optimize",
     "options",
     "register",
     "routing",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.problem import Problem
+from megapick.problem import Problem, TensorSpec
 
 TORCH = "torch"
 
@@ -45,12 +45,21 @@ def plan_name(plan: Plan) -> str:
     return ">".join([plan[0].name, *(step.name for step in plan[1:] if step.name != TORCH)])
 
 
+class Launch(NamedTuple):
+    """A C function ``(input, weight, bias, residual, output, scratch)`` that needs no Python."""
+
+    address: int
+    input: TensorSpec  # as it must lie; the residual lies as the output does
+    weight: torch.Tensor  # packed
+    bias: torch.Tensor | None
+    scratch_bytes: int
+
+
 class Source(ABC):
     """Something that offers algorithms for a problem, as cuDNN does."""
 
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
-    fuses = False  # whether it can take problems with a residual or an activation
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
 
     @abstractmethod
@@ -69,6 +78,14 @@ class Source(ABC):
         """Unlisted variations on an algorithm that did well."""
         return ()
 
+    def fuses(self, problem: Problem) -> bool:
+        """Whether it applies the problem's residual and activation. If not, torch does."""
+        return False
+
+    def share_of(self, problem: Problem) -> Problem:
+        """The problem that all the other methods are given."""
+        return problem if self.fuses(problem) else problem.unfused
+
 
 class Algorithm(Source):
     """One way to solve a problem. It is a source that offers only itself."""
@@ -84,6 +101,12 @@ class Algorithm(Source):
 
     @abstractmethod
     def prepare(self, problem: Problem) -> Runner: ...
+
+    def launch(
+        self, problem: Problem, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Launch | None:
+        """The same computation on a fixed weight as a bare C function, if there is one."""
+        return None
 
     @property
     def step(self) -> Step:

@@ -22,12 +22,18 @@ class Choice:
         trials: tuple[Trial, ...] = (),
     ) -> None:
         self.problem = problem
+        self.plan = plan
         self.report = Report(problem, plan_name(plan), why, trials)
         self.is_torch = plan[0].name == TORCH
         self.reproducible = reproducible
         self._runner = registry.build(problem, plan)
         before, after = self.report.torch_seconds, self.report.seconds
         self._saving = before - after if before and after else 0.0
+
+    def own_copy(self) -> "Choice":
+        """For a fixed weight, whose packed form stays with the prepared algorithm."""
+        report = self.report
+        return Choice(self.problem, self.plan, self.reproducible, report.why, report.trials)
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         counters.seconds_saved += self._saving

@@ -38,6 +38,7 @@ def inner_limits(limits: Limits, outer_bytes: int) -> Limits:
 
 def offered(problem: Problem, source: Source, ancestors: Ancestors = ()) -> list[Trial] | None:
     """A source's candidates, each rewrite with the rule's pick inside it. None if that fails."""
+    problem = source.share_of(problem)
     try:
         return [
             trial
@@ -88,6 +89,7 @@ def by_name(problem: Problem, name: str, ancestors: Ancestors = ()) -> list[Tria
             trials = offered(problem, source, ancestors) or ()
             found += [trial for trial in trials if matches(outer, trial.plan[0])]
         elif isinstance(source, Rewrite) and source.name == outer:
-            inside = by_name(source.subproblem(problem), inner, (*ancestors, outer))
-            found += [registry.new_trial(problem, source, trial) for trial in inside]
+            share = source.share_of(problem)
+            inside = by_name(source.subproblem(share), inner, (*ancestors, outer))
+            found += [registry.new_trial(share, source, trial) for trial in inside]
     return found

@@ -1,5 +1,7 @@
 """Between tensors and their specs."""
 
+from collections.abc import Callable
+
 import torch
 
 from megapick.device import Device
@@ -47,3 +49,17 @@ def as_output(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     tensor = laid_out(tensor, spec)
     # Autograd refuses to track in-place changes to a view that was made behind its back.
     return tensor if tensor._base is None else tensor.detach()
+
+
+def fitter(problem: Problem) -> Callable[[torch.Tensor, TensorSpec], torch.Tensor]:
+    """Makes a tensor into exactly the operand that a spec describes."""
+    check_alignment = problem.device.kind != "cpu"
+
+    def fit(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        if tensor.shape != spec.shape or tensor.dtype != problem.dtype:
+            raise ValueError(f"an operand of {problem} is {tensor.dtype} {tuple(tensor.shape)}")
+        if check_alignment and alignment_of(tensor) < spec.alignment:
+            return allocate(problem, spec).copy_(tensor)
+        return laid_out(tensor, spec)
+
+    return fit

@@ -57,6 +57,8 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
     """
     if not problem.has_constant_weight:
         return pack
+    if problem.weights == "fixed":
+        return _once(pack)
     frozen = problem.weights == "frozen"
     if frozen:
         _watch_optimisers()
@@ -89,6 +91,18 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
             copy.witness, copy.version = weakref.ref(owner), version
         copy.used_at = time.monotonic()
         return copy.packed
+
+    return packed_copy
+
+
+def _once(pack: Pack) -> Pack:
+    """For a prepared algorithm that only ever sees one weight, and owns the copy."""
+    packed: list[torch.Tensor] = []
+
+    def packed_copy(weight: torch.Tensor) -> torch.Tensor:
+        if not packed:
+            packed.append(pack(weight))
+        return packed[0]
 
     return packed_copy
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ Op = Literal["conv", "conv_input_grad", "conv_weight_grad", "matmul"]
 
 # "changing": packing is paid on every call. "hashed": a packed copy is reused while the weight's
 # bytes hash the same. "frozen": it is reused while the weight's version counter stands still.
-Weights = Literal["changing", "hashed", "frozen"]
+# "fixed": the weight is a graph's own copy, which nothing writes to.
+Weights = Literal["changing", "hashed", "frozen", "fixed"]
 
 FULL_ALIGNMENT = 16
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -147,6 +148,11 @@ class Problem:
     @property
     def is_fused(self) -> bool:
         return self.activation is not None or self.residual is not None
+
+    @property
+    def unfused(self) -> "Problem":
+        """Without the residual and the activation."""
+        return replace(self, operands=self.operands[:3], activation=None) if self.is_fused else self
 
     @property
     def has_constant_weight(self) -> bool:

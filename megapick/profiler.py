@@ -169,9 +169,10 @@ class Profile:
         self, rewrite: Rewrite, seconds: float, show: Callable[[str], None]
     ) -> Trial | None:
         """The rewrite, around the winner of its sub-problem."""
+        share = rewrite.share_of(self.problem)
         inner = Profile(
-            rewrite.subproblem(self.problem),
-            heuristic.inner_limits(self.limits, rewrite.workspace_bytes(self.problem)),
+            rewrite.subproblem(share),
+            heuristic.inner_limits(self.limits, rewrite.workspace_bytes(share)),
             replace(self._settings, time_budget=seconds, force=None),
             (*self._ancestors, rewrite.name),
         )
@@ -180,7 +181,7 @@ class Profile:
             inner._complete(show)
         inner.save()
         self._inner_ran_out_of_memory |= inner.ran_out_of_memory
-        return inner.winner and registry.new_trial(self.problem, rewrite, inner.winner)
+        return inner.winner and registry.new_trial(share, rewrite, inner.winner)
 
     def save(self, pin: Plan | None = None) -> Plan | None:
         """Write what is new. Offer a reproducible winner, and get back the one that stands."""

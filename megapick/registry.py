@@ -1,13 +1,14 @@
 """The sources of algorithms that this process knows, and the building of plans from them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from megapick import layouts
-from megapick.algorithm import TORCH, Algorithm, Plan, Rewrite, Runner, Source
+from megapick.algorithm import TORCH, Algorithm, Launch, Plan, Rewrite, Runner, Source
 from megapick.errors import summarise, warn_once
-from megapick.problem import Problem, TensorSpec
+from megapick.operators import epilogue
+from megapick.problem import Problem
 from megapick.trial import Trial
 
 # By operator and name; the operator is None for built-in sources.
@@ -48,24 +49,26 @@ def _supports(source: Source, problem: Problem) -> bool:
     if source.multiplies and problem.switches.product_precision not in allowed:
         return False
     try:
-        return (source.fuses or not problem.is_fused) and bool(source.supports(problem))
+        return bool(source.supports(source.share_of(problem)))
     except Exception as error:
         message = f"{source.name} is left out: its supports() raised {summarise(error)}"
         warn_once(("supports", source.name), message)
         return False
 
 
-def _walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Algorithm]]:
+def _walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
+    """Each step's problem, its share of that, and its algorithm."""
     for depth, step in enumerate(plan, start=1):
         source = sources_for(problem).get(step.source)
         if source is None or source.version != step.version:
             raise CannotRebuild(f"{step.name} (version {step.version}) is not available")
-        algorithm = source.rebuild(problem, step)
+        share = source.share_of(problem)
+        algorithm = source.rebuild(share, step)
         if isinstance(algorithm, Rewrite) != (depth < len(plan)):
             raise CannotRebuild(f"the steps after {step.name} do not fit it")
-        yield problem, algorithm
+        yield problem, share, algorithm
         if isinstance(algorithm, Rewrite):
-            problem = algorithm.subproblem(problem)
+            problem = algorithm.subproblem(share)
 
 
 def new_trial(problem: Problem, algorithm: Algorithm, inner: Trial | None = None) -> Trial:
@@ -81,21 +84,31 @@ def new_trial(problem: Problem, algorithm: Algorithm, inner: Trial | None = None
 
 def build(problem: Problem, plan: Plan) -> Runner:
     """Prepare a plan. Its result has the strides that the problem asks for."""
-    *rewrites, (problem, innermost) = _walk(problem, plan)
-    run = innermost.prepare(problem)
-    for outer, rewrite in reversed(rewrites):
+    *rewrites, (inner, share, innermost) = _walk(problem, plan)
+    run = innermost.prepare(share)
+    for _, share, rewrite in reversed(rewrites):
         assert isinstance(rewrite, Rewrite)
-        run = rewrite.around(outer, _as_inner(run, problem))
-        problem = outer
+        run = rewrite.around(share, _as_inner(run, inner))
+        inner = share
     if plan[0].name == TORCH and not problem.is_gradient:
         return run
+    if share != problem:
+        run = epilogue.after(run, problem)
     output = problem.output
     return lambda *operands: layouts.as_output(run(*operands), output)
 
 
+def launch(
+    problem: Problem, plan: Plan, weight: torch.Tensor, bias: torch.Tensor | None
+) -> Launch | None:
+    """The plan as one C function, if it is one."""
+    _, share, algorithm = next(_walk(problem, plan))
+    return algorithm.launch(problem, weight, bias) if share == problem else None
+
+
 def _as_inner(run: Runner, problem: Problem) -> Runner:
     """Hold a rewrite to its declared sub-problem: vendor kernels trust those strides blindly."""
-    fit = _fitter(problem)
+    fit = layouts.fitter(problem)
 
     def run_inner(*operands: torch.Tensor | None) -> torch.Tensor:
         fitted = [
@@ -105,16 +118,3 @@ def _as_inner(run: Runner, problem: Problem) -> Runner:
         return layouts.laid_out(run(*fitted), problem.output)
 
     return run_inner
-
-
-def _fitter(problem: Problem) -> Callable[[torch.Tensor, TensorSpec], torch.Tensor]:
-    check_alignment = problem.device.kind != "cpu"
-
-    def fit(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-        if tensor.shape != spec.shape or tensor.dtype != problem.dtype:
-            raise ValueError(f"an operand of {problem} is {tensor.dtype} {tuple(tensor.shape)}")
-        if check_alignment and layouts.alignment_of(tensor) < spec.alignment:
-            return layouts.allocate(problem, spec).copy_(tensor)
-        return layouts.laid_out(tensor, spec)
-
-    return fit

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from megapick.problem import Problem
 from megapick.trial import Trial
 
+_BAR = 24
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -73,6 +75,61 @@ class ModelReport:
         ]
         header = ("problem", "calls", "chosen", "torch", "time", "gain")
         return format_table(header, rows, align="<><>>>")
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One layer of a model or, with its name in brackets, all its operators of another kind."""
+
+    name: str
+    chosen: str
+    seconds_before: float | None = None  # of the operators that it stands for
+    seconds: float | None = None
+    report: Report | None = None  # a layer's candidates
+
+
+@dataclass(frozen=True, repr=False)
+class GraphReport:
+    """What `optimize` made of a model."""
+
+    title: str
+    chosen: str  # "optimized", "plain", or "operators" if they are tuned one by one
+    why: str
+    seconds_before: float | None = None
+    seconds: float | None = None
+    layers: tuple[LayerReport, ...] = ()
+
+    def __repr__(self) -> str:
+        lines = [self.title, f"chosen: {self.chosen} ({self.why})"]
+        if self.seconds:
+            before, after = map(format_seconds, (self.seconds_before, self.seconds))
+            gain = format_gain(self.seconds_before, self.seconds)
+            lines.append(f"plain {before}, optimized {after}: {gain}")
+        times = [(row.seconds_before or 0, row.seconds or 0) for row in self.layers]
+        longest = max(map(max, times), default=0) or 1
+        rows = [
+            (
+                row.name,
+                _outline(row.report.problem) if row.report and row.report.problem else "",
+                row.chosen.partition(":")[0],
+                format_seconds(row.seconds_before or None),
+                format_seconds(row.seconds or None),
+                ("█" * round(after / longest * _BAR)).ljust(round(before / longest * _BAR), "░"),
+            )
+            for row, (before, after) in zip(self.layers, times, strict=True)
+        ]
+        header = ("layer", "computes", "chosen", "before", "after", "█ after, ░ saved")
+        columns = 6 if self.seconds else 3
+        if rows:
+            lines.append(format_table(header[:columns], [r[:columns] for r in rows], "<<<>><"[:columns]))
+        return "\n".join(lines)
+
+
+def _outline(problem: Problem) -> str:
+    words = [problem.label, "x".join(map(str, problem.weight.shape))]
+    words += ["last"] * problem.output.has_channels_last_strides
+    words += [f"+{name}" for name in (problem.residual and "add", problem.activation) if name]
+    return " ".join(words)
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:

@@ -9,6 +9,7 @@ from megapick import heuristic, registry, state
 from megapick.algorithm import TORCH, Attributes, Plan, plan_name
 from megapick.choice import Choice
 from megapick.counters import counters
+from megapick.device import Device, Family
 from megapick.errors import NotTunedError, SettingError, logger, summarise, warn_once
 from megapick.operators import OPERATORS
 from megapick.problem import Problem
@@ -26,9 +27,12 @@ from megapick.tuning.verify import Specimen
 _answered_by_rule: dict[tuple[Problem, Limits, Path | None], str] = {}
 
 
+def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
+    return Strategy.REPRODUCIBLE in epoch.strategy or device.read_switches(family)[0]
+
+
 def select(problem: Problem, epoch: State) -> Choice:
-    deterministic = problem.device.read_switches(OPERATORS[problem.op].family)[0]
-    reproducible = Strategy.REPRODUCIBLE in epoch.strategy or deterministic
+    reproducible = wants_reproducible(epoch, problem.device, OPERATORS[problem.op].family)
     key = (problem, reproducible)
     if (choice := epoch.choices.get(key)) is not None:
         return choice

@@ -60,7 +60,7 @@ def _count_from(least: int) -> Callable[[object], int]:
     return parse
 
 
-def _folder(value: object) -> Path:
+def _path(value: object) -> Path:
     if isinstance(value, str | os.PathLike) and str(value).strip() and "\0" not in str(value):
         # Absolute, so that a later chdir does not move the store.
         return Path(os.path.abspath(os.path.expanduser(value)))
@@ -99,7 +99,7 @@ def _setting(default: object, parse: Callable[[object], object]) -> Any:
 class Settings:
     """One value for each setting; docs/settings.md says what they do."""
 
-    cache_dir: Path | None = _setting(None, _folder)
+    cache_dir: Path | None = _setting(None, _path)
     workspace_limit: int | None = _setting(None, _size)
     packed_limit: int | None = _setting(None, _size)
     time_budget: float = _setting(5.0, _seconds)
@@ -110,6 +110,7 @@ class Settings:
     force: str | None = _setting(None, _name)
     op_compile: bool | None = _setting(None, _switch)
     on_miss: str = _setting("tune", _one_of("tune", "heuristic", "error"))
+    record: Path | None = _setting(None, _path)
     frozen_weights: bool = _setting(False, _switch)
 
     def changed(self, changes: Mapping[str, object]) -> "Settings":

@@ -2,8 +2,10 @@
 
 from megapick import registry
 from megapick.algorithms.compiled.depthwise import CompiledDepthwise
+from megapick.algorithms.compiled.depthwise_last import CompiledDepthwiseLast
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.few_rows import CompiledFewRows
+from megapick.algorithms.compiled.gemm import CompiledGemm
 from megapick.algorithms.compiled.winograd import CompiledWinograd
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
@@ -39,8 +41,10 @@ for _source in (
     PaddedSizes(),
     CompiledWinograd(tile=4),
     CompiledWinograd(tile=2),
+    CompiledDepthwiseLast(),
     CompiledDepthwise(),
     CompiledFewRows(),
+    CompiledGemm(),
     CompiledDirect(),
     PointwiseGemm(),
     PatchesAsGemm(),

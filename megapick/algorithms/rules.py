@@ -29,6 +29,9 @@ def preferred_sources(problem: Problem, reproducible: bool) -> Iterator[str]:
             yield "fold_broadcast"
         if _emulates_half(problem, products):
             yield "half_as_float32"
+        if problem.weights == "fixed" and problem.dtype == torch.float32:
+            # torch would rearrange the weight on every call.
+            yield "onednn_packed_conv"
     yield "torch"
     if reproducible:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none

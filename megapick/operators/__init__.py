@@ -43,15 +43,4 @@ def make_problem(
 def torch_runner(problem: Problem) -> Runner:
     """What torch would run for a problem."""
     run = OPERATORS[problem.op].torch_runner(problem)
-    if not problem.is_fused:
-        return run
-
-    def run_fused(
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        return epilogue.finish(problem, run(input, weight, bias), residual)
-
-    return run_fused
+    return epilogue.after(run, problem) if problem.is_fused else run

@@ -6,12 +6,17 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from megapick.algorithm import Runner
 from megapick.problem import Problem
 
 # Each may overwrite its argument.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu_,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu6": partial(F.relu6, inplace=True),
+    "gelu": torch._C._nn.gelu_,
+    "gelu_tanh": partial(torch._C._nn.gelu_, approximate="tanh"),
+    "silu": partial(F.silu, inplace=True),
+    "hardswish": partial(F.hardswish, inplace=True),
 }
 
 
@@ -19,3 +24,17 @@ def finish(problem: Problem, output: torch.Tensor, residual: torch.Tensor | None
     if residual is not None:
         output.add_(residual)
     return ACTIVATIONS[problem.activation](output) if problem.activation else output
+
+
+def after(run: Runner, problem: Problem) -> Runner:
+    """A runner for a fused problem, from one for its first three operands."""
+
+    def run_and_finish(
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return finish(problem, run(input, weight, bias), residual)
+
+    return run_and_finish

@@ -10,6 +10,9 @@ from megapick.trial import Status, Trial
 
 T = TypeVar("T")
 
+# What reading data of the wrong form can raise.
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
+
 
 @dataclass
 class Entry:
@@ -52,12 +55,12 @@ class Entry:
 
     @classmethod
     def from_data(cls, data: Any) -> "Entry":
-        """Raises ValueError, TypeError, KeyError or AttributeError if the data is malformed."""
+        """Raises one of `MALFORMED` if the data has the wrong form."""
         trials = map(_trial, data["trials"])
         return cls(
             {trial.plan: trial for trial in trials},
-            {(_typed(name, str), _typed(version, str)) for name, version in data["listed"]},
-            {key: _amount(budget) for key, budget in data["budgets"].items()},
+            {(typed(name, str), typed(version, str)) for name, version in data["listed"]},
+            {key: amount(budget) for key, budget in data["budgets"].items()},
             {key: [_plan(plan) for plan in plans] for key, plans in data["pins"].items()},
         )
 
@@ -72,13 +75,13 @@ def _plan_data(plan: Plan) -> list[dict[str, str]]:
     return [step._asdict() for step in plan]
 
 
-def _typed(value: object, kind: type[T]) -> T:
+def typed(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"{value!r:.40} is not of type {kind.__name__}")
     return value
 
 
-def _amount(value: Any) -> float:
+def amount(value: Any) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{value!r:.40} is not a finite amount")
     return float(value)
@@ -87,24 +90,24 @@ def _amount(value: Any) -> float:
 def _plan(data: Any) -> Plan:
     if not data:
         raise ValueError("a plan is empty")
-    return tuple(Step(*(_typed(step[name], str) for name in Step._fields)) for step in data)
+    return tuple(Step(*(typed(step[name], str) for name in Step._fields)) for step in data)
 
 
 def _trial(data: Any) -> Trial:
     def optional_amount(name: str) -> float | None:
-        return None if data[name] is None else _amount(data[name])
+        return None if data[name] is None else amount(data[name])
 
     trial = Trial(
         plan=_plan(data["plan"]),
-        attributes=Attributes(*(_typed(data["attributes"][n], bool) for n in Attributes._fields)),
-        workspace_bytes=int(_amount(data["workspace_bytes"])),
+        attributes=Attributes(*(typed(data["attributes"][n], bool) for n in Attributes._fields)),
+        workspace_bytes=int(amount(data["workspace_bytes"])),
         status=data["status"],
-        reason=_typed(data["reason"], str),
+        reason=typed(data["reason"], str),
         seconds=optional_amount("seconds"),
         loop_seconds=optional_amount("loop_seconds"),
-        noise=_amount(data["noise"]),
+        noise=amount(data["noise"]),
         error=optional_amount("error"),
-        repeats_bits=None if data["repeats_bits"] is None else _typed(data["repeats_bits"], bool),
+        repeats_bits=None if data["repeats_bits"] is None else typed(data["repeats_bits"], bool),
     )
     if trial.status not in get_args(Status):
         raise ValueError(f"unknown status {trial.status!r:.40}")

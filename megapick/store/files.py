@@ -9,20 +9,28 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
+from megapick.device import Device
 from megapick.errors import summarise, warn_once
-from megapick.problem import Problem
 from megapick.settings import cache_folder
-from megapick.store.entry import Entry
+from megapick.store.entry import MALFORMED, Entry
 
 FORMAT_VERSION = 1
 LOCK_TIMEOUT_SECONDS = 10.0
 
 _LARGEST_FILE = 16 << 20
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
+
+
+class Subject(Protocol):
+    """What an entry is about: a `Problem`, or a whole graph."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def as_data(self) -> dict[str, Any]: ...
 
 
 class NewerFormat(Exception):
@@ -36,12 +44,12 @@ class Store:
         # What could not be written, so that this process at least never times it again.
         self._unsaved: dict[Path, Entry] = {}
 
-    def path_of(self, problem: Problem) -> Path:
+    def path_of(self, problem: Subject) -> Path:
         name = _digest(problem.as_data())
         machine = f"{problem.device.kind}-{_digest(problem.device.fingerprint())[:16]}"
         return self.folder / "profiles" / machine / name[:2] / f"{name}.json"
 
-    def load(self, problem: Problem) -> Entry:
+    def load(self, problem: Subject) -> Entry:
         """The problem's entry; an empty one if it is absent or cannot be read."""
         path = self.path_of(problem)
         try:
@@ -51,9 +59,10 @@ class Store:
             entry = Entry()
         if path in self._unsaved:
             entry.absorb(self._unsaved[path])
+            entry.pins = self._unsaved[path].pins | entry.pins
         return entry
 
-    def update(self, problem: Problem, change: Callable[[Entry], None]) -> Entry | None:
+    def update(self, problem: Subject, change: Callable[[Entry], None]) -> Entry | None:
         """Read, change and replace an entry under the lock. Returns None if that failed."""
         path = self.path_of(problem)
         try:
@@ -69,14 +78,14 @@ class Store:
             return None
         return entry
 
-    def can_write(self, problem: Problem) -> bool:
+    def can_write(self, problem: Subject) -> bool:
         return self.update(problem, lambda entry: None) is not None
 
-    def remember(self, problem: Problem, entry: Entry) -> None:
+    def remember(self, problem: Subject, entry: Entry) -> None:
         """Keep in memory an entry that `update` could not write."""
         self._unsaved[self.path_of(problem)] = copy.deepcopy(entry)
 
-    def _read(self, path: Path, problem: Problem) -> Entry:
+    def _read(self, path: Path, problem: Subject) -> Entry:
         try:
             with path.open("rb") as file:
                 data = json.loads(file.read(_LARGEST_FILE))
@@ -87,7 +96,7 @@ class Store:
             return Entry.from_data(data)
         except FileNotFoundError:
             return Entry()
-        except _MALFORMED as error:
+        except MALFORMED as error:
             self.warn(f"ignoring the damaged file {path}: {summarise(error)}")
             return Entry()
 
@@ -105,7 +114,7 @@ def open_store(cache_dir: Path | None) -> Store:
     return store_at(cache_folder(cache_dir))
 
 
-def _header(problem: Problem) -> dict[str, Any]:
+def _header(problem: Subject) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
         "fingerprint": problem.device.fingerprint(),

@@ -81,6 +81,8 @@ def _run_twice(
     trial = replace(trial, error=error)
     if complaint:
         return _wrong(trial, complaint), None
+    if problem.activation and not trial.is_torch and specimen.loses_nans(call):
+        return _wrong(trial, "its activation turns a NaN into a number"), None
     if seconds > patience:
         return _roughly_timed(trial, seconds, "too slow to run twice"), None
 

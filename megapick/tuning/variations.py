@@ -40,8 +40,10 @@ def vary(
         return [trial.plan for trial in trials if not trial.plan[1:]][:_LEADERS_VARIED]
 
     def neighbours(plan: Plan) -> Iterator[Plan]:
-        for neighbour in sources[plan[0].source].neighbours(problem, plan[0]):
-            trial = registry.new_trial(problem, neighbour)
+        source = sources[plan[0].source]
+        share = source.share_of(problem)
+        for neighbour in source.neighbours(share, plan[0]):
+            trial = registry.new_trial(share, neighbour)
             if limits.objection(trial) is None:
                 yield found.setdefault(trial.plan, trial).plan
 
@@ -53,7 +55,7 @@ def vary(
         # Rewrites first, and from further behind: they ran with an untuned algorithm inside.
         names = dict.fromkeys(t.plan[0].source for t in leaders(1.5 if on_cpu else 2.5))
         rewrites = [source for name in names if isinstance(source := sources[name], Rewrite)]
-        for rewrite in [r for r in rewrites if r.tunes_inner(problem)][:_REWRITES_VARIED]:
+        for rewrite in [r for r in rewrites if r.tunes_inner(problem.unfused)][:_REWRITES_VARIED]:
             trial = tuned_inside(rewrite)
             if trial and trial.plan not in known and limits.objection(trial) is None:
                 yield trial

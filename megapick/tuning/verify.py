@@ -6,7 +6,7 @@ element of the output is checked, for an eighth of the cost of a full reference.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from megapick.tuning.guards import GuardedBuffer
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
 _FEWEST_SAMPLED_CHANNELS = 16
 _OUTPUT_SIZE = 1 / 8  # standard deviation of the sampled channels, and of the bias
+_SIZE_FOR_CURVES = 3  # the same, where it has to reach the bends of an activation
 _LARGEST_INTEGER = 15
 
 
@@ -39,10 +40,11 @@ class Specimen:
         ]
         self.operands = [buffer.tensor if buffer else None for buffer in self._buffers]
         self._axis = self._usable_channel_axis()
-        self._fill()
+        typical = _OUTPUT_SIZE if problem.activation in (None, "relu") else _SIZE_FOR_CURVES
+        self._fill(typical)
         self._pristine = [(buffer, buffer.bytes.clone()) for buffer in self._buffers if buffer]
         sampled = self._operator.reference(problem, self._sampled_operands())
-        self._size = max(_OUTPUT_SIZE, float(sampled.norm()) / math.sqrt(sampled.numel()))
+        self._size = max(typical, float(sampled.norm()) / math.sqrt(sampled.numel()))
         exact_in_float32 = problem.dtype in (torch.float32, *HALF_DTYPES)
         self._sampled = sampled.float() if exact_in_float32 else sampled
 
@@ -58,10 +60,10 @@ class Specimen:
         for start, factor in zip(range(0, channels, length), _FACTORS, strict=False):
             yield start, min(length, channels - start), factor
 
-    def _fill(self) -> None:
+    def _fill(self, typical: float) -> None:
         problem = self._problem
         generator = torch.Generator(problem.device.location).manual_seed(0x5EED)
-        factor_size = (_OUTPUT_SIZE**2 / self._operator.reduction_length(problem)) ** 0.25
+        factor_size = (typical**2 / self._operator.reduction_length(problem)) ** 0.25
         for index, buffer in enumerate(self._buffers):
             if buffer is None:
                 continue
@@ -71,7 +73,7 @@ class Specimen:
             # Drawn apart, because torch's generator is slow on strided tensors.
             values = torch.empty(target.shape, dtype=target.dtype, device=target.device)
             if problem.dtype.is_floating_point:
-                size = factor_size if index < 2 or problem.is_gradient else _OUTPUT_SIZE
+                size = factor_size if index < 2 or problem.is_gradient else typical
                 values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
             else:
                 least = -_LARGEST_INTEGER if problem.dtype.is_signed else 0
@@ -98,6 +100,17 @@ class Specimen:
                 buffer.bytes.copy_(pristine)
                 changed = True
         return changed
+
+    def loses_nans(self, call: Callable[[], torch.Tensor]) -> bool:
+        """Whether a call on these operands hides a NaN, as a ReLU by `fmax` would."""
+        assert self._buffers[0] is not None
+        input = self._buffers[0].elements
+        kept = input.clone()
+        input.fill_(math.nan)
+        try:
+            return not call().isnan().any()
+        finally:
+            input.copy_(kept)
 
     def judge(self, output: torch.Tensor, transform: bool) -> Verdict:
         problem = self._problem

@@ -1,4 +1,4 @@
-// Direct convolution on packed filters; with a 1x1 filter, a GEMM. ROWS pixels of one row and
+// Direct convolution on packed filters, in either layout. ROWS pixels of one row and
 // VECTORS * LANES filters (a panel) are summed in registers. A task takes a patch of
 // PATCH_HEIGHT x PATCH_WIDTH outputs and a share of the filters.
 
@@ -24,7 +24,6 @@
 #endif
 
 // Visits the taps in the order that they lie in memory.
-#define EACH(i, count) for (long i = 0; i < count; i++)
 #if IN_C == 1
 #define EACH_TAP(c, y, x) EACH(y, KERNEL_H) EACH(x, KERNEL_W) EACH(c, CHANNELS)
 #else

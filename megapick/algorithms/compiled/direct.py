@@ -26,7 +26,7 @@ class CompiledDirect(Template):
         if conv is None or math.prod(conv.weight.shape[1:]) > _LARGEST_WINDOW:
             return False
         if problem.op == "matmul":
-            return problem.has_constant_weight and conv.output.shape[3] > 1
+            return False
         return problem.geometry.groups == 1 and conv.output.shape[1] >= 8
 
     def knobs(self, problem: Problem) -> list[list[Knobs]]:

@@ -83,7 +83,7 @@ void run(const element *input, const element *weight, const element *bias,
                     float total = totals[r][c];
                     if (HAS_BIAS) total += widen_some(bias + column + c, 1)[0];
                     if (HAS_RESIDUAL) total += widen_some(residual + at, 1)[0];
-                    output[at] = narrow(RELU && total < 0 ? 0 : total);
+                    output[at] = narrow(activate((vec){total})[0]);
                 }
         }
 }

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Algorithm, Attributes, Runner, Source, Step
+from megapick.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
 from megapick.compilers import c
 from megapick.problem import Problem, TensorSpec
@@ -39,7 +39,6 @@ class Template(Source):
 
     files: tuple[str, ...]
     transform = False
-    fuses = True
 
     @abstractmethod
     def covers(self, problem: Problem) -> bool: ...
@@ -53,8 +52,7 @@ class Template(Source):
 
     @functools.cached_property
     def text(self) -> str:
-        folder = resources.files(__package__)
-        return "".join(folder.joinpath(name).read_text() for name in ("vectors.h", *self.files))
+        return read_sources("vectors.h", "activations.h", *self.files)
 
     @property
     def version(self) -> str:  # type: ignore[override]
@@ -63,8 +61,10 @@ class Template(Source):
         return _version(self.text, compiler.identity if compiler else "no compiler")
 
     def supports(self, problem: Problem) -> bool:
-        is_on_cpu = problem.device.kind == "cpu"
-        return is_on_cpu and problem.activation in (None, "relu") and self.covers(problem)
+        return problem.device.kind == "cpu" and self.covers(problem)
+
+    def fuses(self, problem: Problem) -> bool:
+        return True
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
         defaults = (choices[0].items() for choices in self.knobs(problem))
@@ -83,6 +83,28 @@ class Template(Source):
         stored = json.loads(step.config)
         for choices in self.knobs(problem):
             yield from (Kernel(self, stored | choice) for choice in choices)
+
+
+@functools.cache
+def read_sources(*names: str) -> str:
+    return "".join(resources.files(__package__).joinpath(name).read_text() for name in names)
+
+
+def fill_in(text: str, macros: dict[str, Any]) -> str:
+    # As longs, so that no product of sizes overflows.
+    longs = {name: f"({v}L)" if type(v) is int else v for name, v in macros.items()}
+    return c.with_macros(text, longs | {"LANES": vectors().lanes})
+
+
+def load(source: str) -> ctypes.CDLL:
+    return c.load(source, [*FLAGS, *c.host_flags()])
+
+
+def address_of_run(library: ctypes.CDLL) -> int:
+    """Valid for good: ctypes never unloads a library."""
+    address = ctypes.cast(library.run, ctypes.c_void_p).value
+    assert address is not None
+    return address
 
 
 @functools.cache
@@ -124,18 +146,26 @@ class Kernel(Algorithm):
             **build.macros,
             **sizes,
             "THREADS": build.threads,
-            "LANES": vectors().lanes,
             "HAS_BIAS": problem.bias is not None,
             "HAS_RESIDUAL": problem.residual is not None,
-            "RELU": problem.activation == "relu",
+            f"ACTIVATION_{problem.activation}".upper(): True,
         }
-        # As longs, so that no product of sizes overflows.
-        longs = {k: f"({v}L)" if type(v) is int and k != "LANES" else v for k, v in macros.items()}
-        return c.with_macros(self._template.text, longs)
+        return fill_in(self._template.text, macros)
+
+    def launch(self, problem: Problem, weight: torch.Tensor, bias: torch.Tensor | None) -> Launch:
+        build, library = self._template.build(problem, self._knobs), load(self.source(problem))
+        pack = self._packer(problem, build, library)
+        return Launch(
+            address_of_run(library),
+            build.input,
+            pack(weight) if pack else weight,
+            None if bias is None else bias.contiguous(),
+            build.threads * round_up(build.scratch_bytes, 64),
+        )
 
     def prepare(self, problem: Problem) -> Runner:
         build = self._template.build(problem, self._knobs)
-        library = c.load(self.source(problem), [*FLAGS, *c.host_flags()])
+        library = load(self.source(problem))
         kernel = library.run
         kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 6, None
         pack = self._packer(problem, build, library)

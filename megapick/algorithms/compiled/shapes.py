@@ -23,6 +23,10 @@ class Conv(NamedTuple):
     operands: tuple[int, int]
     given_input: TensorSpec  # `input` with the problem's own axes
 
+    @property
+    def is_pointwise(self) -> bool:
+        return self.weight.shape[2:] == self.stride == (1, 1) and self.padding == (0, 0)
+
     def threads(self, problem: Problem) -> int:
         return threads_for(problem, self.output.numel * math.prod(self.weight.shape[1:]))
 

@@ -6,6 +6,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
+#define EACH(i, count) for (long i = 0; i < (count); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -70,9 +71,6 @@ INLINE float sum_of_lanes(vec v) {
         v = INTERLEAVE(v, v, LOW_HALVES) + INTERLEAVE(v, v, HIGH_HALVES);
     return v[0];
 }
-
-// A NaN stays a NaN, as in torch.
-INLINE vec activate(vec v) { return RELU ? (vec)((ivec)v & ~(v < 0)) : v; }
 
 // The constraint that names a vector register in an `asm` statement.
 #if defined(__aarch64__)

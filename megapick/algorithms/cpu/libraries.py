@@ -30,3 +30,14 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
 @functools.cache
 def has_mkl() -> bool:
     return torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")
+
+
+# oneDNN's name for each activation, its numbers, and its variant. Its ReLU and ReLU6 are left
+# out, because they turn a NaN into zero.
+ONEDNN_ACTIVATIONS: dict[str | None, tuple[str, tuple[float, ...], str]] = {
+    None: ("none", (), ""),
+    "gelu": ("gelu", (), "none"),
+    "gelu_tanh": ("gelu", (), "tanh"),
+    "silu": ("swish", (), ""),
+    "hardswish": ("hardswish", (), ""),
+}

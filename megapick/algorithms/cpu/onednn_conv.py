@@ -4,13 +4,17 @@ import torch
 
 from megapick import layouts, packing
 from megapick.algorithm import Algorithm, Runner
-from megapick.algorithms.cpu.libraries import has_onednn
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, has_onednn
+from megapick.operators import epilogue
 from megapick.operators.convolution import is_forward
 from megapick.problem import Problem, TensorSpec
 
 
 class OnednnPackedConv(Algorithm):
     name = "onednn_packed_conv"
+
+    def fuses(self, problem: Problem) -> bool:
+        return len(problem.output.shape) > 3 or problem.residual is None
 
     def supports(self, problem: Problem) -> bool:
         return is_forward(problem) and problem.has_constant_weight and has_onednn(problem)
@@ -30,6 +34,10 @@ class OnednnPackedConv(Algorithm):
         # Exact strides: oneDNN can crash on odd ones in dimensions of size 1.
         image = TensorSpec.dense(shape, channels_last=True)
         convolve = torch.ops.mkldnn._convolution_pointwise.default
+        convolve_and_add = torch.ops.mkldnn._convolution_pointwise.binary
+        is_fused = problem.activation in ONEDNN_ACTIVATIONS
+        activation = ONEDNN_ACTIVATIONS[problem.activation if is_fused else None]
+        features = TensorSpec.dense(problem.output.shape, channels_last=True)
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             weight = weight.unsqueeze(2) if is_1d else weight
@@ -40,11 +48,19 @@ class OnednnPackedConv(Algorithm):
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(
-            input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+            input: torch.Tensor,
+            weight: torch.Tensor,
+            bias: torch.Tensor | None,
+            residual: torch.Tensor | None = None,
         ) -> torch.Tensor:
             input = layouts.laid_out(input.unsqueeze(2) if is_1d else input, image)
             bias = None if bias is None else bias.contiguous()
-            output = convolve(input, pack(weight), bias, *arguments, "none", (), "")
+            if residual is not None:
+                operands = (input, layouts.laid_out(residual, features), pack(weight), bias)
+                output = convolve_and_add(*operands, *arguments, "add", None, *activation)
+            else:
+                output = convolve(input, pack(weight), bias, *arguments, *activation)
+            output = output if is_fused else epilogue.finish(problem, output, None)
             return output.squeeze(2) if is_1d else output
 
         return run

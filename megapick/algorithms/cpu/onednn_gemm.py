@@ -4,13 +4,16 @@ import torch
 
 from megapick import layouts, packing
 from megapick.algorithm import Algorithm, Runner
-from megapick.algorithms.cpu.libraries import has_onednn
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, has_onednn
 from megapick.operators import product
 from megapick.problem import Problem, TensorSpec
 
 
 class OnednnPackedGemm(Algorithm):
     name = "onednn_packed_gemm"
+
+    def fuses(self, problem: Problem) -> bool:
+        return problem.activation in ((None,) if problem.residual else ONEDNN_ACTIVATIONS)
 
     def supports(self, problem: Problem) -> bool:
         return (
@@ -28,6 +31,9 @@ class OnednnPackedGemm(Algorithm):
         assert gemm is not None
         rows = TensorSpec.dense((gemm.rows, gemm.depth))
         multiply = torch.ops.mkldnn._linear_pointwise.default
+        multiply_and_add = torch.ops.mkldnn._linear_pointwise.binary
+        activation = ONEDNN_ACTIVATIONS[problem.activation]
+        sums = TensorSpec.dense((gemm.rows, gemm.columns))
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             matrix = product.right_matrix(problem, weight).t()
@@ -38,10 +44,18 @@ class OnednnPackedGemm(Algorithm):
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(
-            input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+            input: torch.Tensor,
+            weight: torch.Tensor,
+            bias: torch.Tensor | None,
+            residual: torch.Tensor | None = None,
         ) -> torch.Tensor:
             input = layouts.laid_out(input.reshape(rows.shape), rows)
             bias = None if bias is None else bias.contiguous()
-            return multiply(input, pack(weight), bias, "none", (), "").view(problem.output.shape)
+            if residual is None:
+                output = multiply(input, pack(weight), bias, *activation)
+            else:
+                residual = layouts.laid_out(residual.reshape(sums.shape), sums)
+                output = multiply_and_add(input, residual, pack(weight), bias, "add")
+            return output.view(problem.output.shape)
 
         return run

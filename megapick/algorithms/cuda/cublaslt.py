@@ -33,14 +33,15 @@ def matmul_of(problem: Problem) -> Matmul:
 
 class Cublaslt(Source):
     name = "cublaslt"
-    fuses = True
+
+    def fuses(self, problem: Problem) -> bool:
+        return problem.activation in cublaslt_problem.EPILOGUES
 
     def supports(self, problem: Problem) -> bool:
         return (
             problem.device.kind == "cuda"
             and problem.op == "matmul"
             and product.has_row_bias(problem)
-            and problem.activation in cublaslt_problem.EPILOGUES
             and bool(cublaslt.library())
         )
 

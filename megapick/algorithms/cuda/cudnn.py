@@ -48,7 +48,9 @@ def is_allowed(problem: Problem, traits: Traits) -> bool:
 
 class Cudnn(Source):
     name = "cudnn"
-    fuses = True
+
+    def fuses(self, problem: Problem) -> bool:
+        return True
 
     def supports(self, problem: Problem) -> bool:
         if problem.device.kind != "cuda" or problem.op == "matmul":

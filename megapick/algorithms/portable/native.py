@@ -8,7 +8,9 @@ from megapick.problem import Problem
 
 class TorchOperator(Algorithm):
     name = TORCH
-    fuses = True
+
+    def fuses(self, problem: Problem) -> bool:
+        return True
 
     def supports(self, problem: Problem) -> bool:
         return True

@@ -1,0 +1,1 @@
+"""Tuning a whole model: capture, simplify, fuse, plan, build, run."""

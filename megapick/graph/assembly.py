@@ -1,0 +1,166 @@
+"""Giving each node its algorithm and its layout, while running the graph once on real inputs.
+
+The run shows what no schema promises: each tensor's strides, and whose memory it shares.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.utils import _pytree as pytree
+
+from megapick import layouts, operators, registry
+from megapick.algorithms.common import without_gaps
+from megapick.choice import Choice
+from megapick.devices import DEVICES
+from megapick.graph import nodes, placement, simplify, small_kernels
+from megapick.graph.nodes import Layer, Value
+from megapick.problem import Problem, TensorSpec
+
+Choose = Callable[[Problem], Choice]
+
+
+def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
+    input = nodes.known_value(node.args[0])
+    device = DEVICES[input.location]
+    assert device is not None
+    specs = [
+        input.dense(channels_last),
+        TensorSpec.dense(layer.weight.shape, channels_last),
+        None if layer.bias is None else TensorSpec.dense(layer.bias.shape),
+    ]
+    make = partial(operators.make_problem, layer.op, layer.params)
+    if len(node.args) > 1:
+        specs.append(make(specs, input.dtype, device).output)
+    return make(specs, input.dtype, device, "fixed", layer.activation)
+
+
+class Assembly:
+    """Afterwards every node of `graph` can be called, and has in its `meta`:
+
+    - `owners`: the nodes whose memory its value shares, itself included if it made any;
+    - `launch` and `spec`, if it is a bare C function, and `choice`, if it is a layer.
+    """
+
+    def __init__(
+        self, graph: Graph, channels_last: Collection[str], choose: Choose, may_compile: bool
+    ) -> None:
+        self.graph = graph
+        self._images = set(placement.images(graph))
+        self._channels_last = channels_last
+        self._choose = choose
+        self._may_compile = may_compile
+        self._values: dict[Node, Any] = {}
+        self._conversions: dict[tuple[Node, TensorSpec], Node] = {}
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        remaining, done = iter(inputs), set()
+        for node in list(self.graph.nodes):
+            if node.op == "output":
+                break
+            if node.op == "call_function":
+                self._prepare(node)
+                self._evaluate(node)
+            else:
+                node.meta["owners"] = {node}
+                self._values[node] = nodes.constant_of(node) if nodes.is_constant(node) else next(remaining)
+            done.add(node)
+            self._values = {n: v for n, v in self._values.items() if n.op != "call_function" or not done.issuperset(n.users)}
+        self._prepare_outputs(node)
+        return list(map_arg(node.args[0], self._values.__getitem__))  # type: ignore[arg-type]
+
+    def _prepare(self, node: Node) -> None:
+        is_last = nodes.key_of(node) in self._channels_last and node in self._images
+        if layer := nodes.layer_of(node):
+            self._prepare_layer(node, layer, is_last)
+            return
+        if simplify.reads_strides(node):
+            for source in node.all_input_nodes:
+                if (value := nodes.value_of(source)) and source.op == "call_function":
+                    node.replace_input_with(source, self._as_captured(source, value, node))
+        elif node in self._images:
+            for source in list(placement.image_inputs(node)):
+                spec = nodes.known_value(source).dense(is_last)
+                node.replace_input_with(source, self._laid_out(source, spec, node))
+        if self._may_compile:
+            small_kernels.substitute(node, self._values)
+
+    def _prepare_layer(self, node: Node, layer: Layer, is_last: bool) -> None:
+        problem = problem_of(layer, node, is_last)
+        specs = (problem.input, problem.residual)
+        node.args = tuple(map(partial(self._laid_out, user=node), node.args, specs))  # type: ignore[arg-type]
+        choice = node.meta["choice"] = self._choose(problem).own_copy()
+        fit = layouts.fitter(problem)
+        weight = fit(layer.weight, problem.weight)
+        bias = None if layer.bias is None else fit(layer.bias, problem.operand(2))
+        del node.meta["layer"]
+        if launch := registry.launch(problem, choice.plan, weight, bias):
+            node.meta |= {"launch": launch, "spec": problem.output}
+            node.target = partial(small_kernels.call, launch, problem.output)
+            return
+
+        def run(input: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+            if residual is None:
+                return choice.run(fit(input, problem.input), weight, bias)
+            return choice.run(fit(input, problem.input), weight, bias, fit(residual, problem.operand(3)))
+
+        node.target = run
+
+    def _prepare_outputs(self, output: Node) -> None:
+        """Each has the strides that the model gave it, and memory that nothing else will use."""
+        taken: set[Node] = set()
+        results: dict[Node, Node] = {}
+        for source in output.all_input_nodes:
+            value = nodes.value_of(source)
+            result = self._laid_out(source, without_gaps(value.spec), output) if value else source
+            owners = result.meta["owners"]
+            if any(n in taken or n.op != "call_function" or "launch" in n.meta for n in owners):
+                result = self._insert(torch.clone, result, output)
+            taken |= result.meta["owners"]
+            results[source] = result
+        output.args = map_arg(output.args, results.__getitem__)
+
+    def _as_captured(self, source: Node, value: Value, user: Node) -> Node:
+        """A copy, too, where the user might keep hold of a buffer that is used again."""
+        result = self._laid_out(source, value.spec, user)
+        if any("launch" in owner.meta for owner in result.meta["owners"]):
+            return self._insert(partial(_copy, spec=value.spec), result, user)
+        return result
+
+    def _laid_out(self, source: Node, spec: TensorSpec, user: Node) -> Node:
+        if self._values[source].stride() == spec.strides:
+            return source
+        if nodes.is_constant(source):
+            with self.graph.inserting_before(user):
+                copy = nodes.add_constant(self.graph, layouts.laid_out(self._values[source], spec))
+            copy.meta["owners"], self._values[copy] = {copy}, nodes.constant_of(copy)
+            return copy
+        if self._conversions.get((source, spec)) not in self._values:
+            convert = partial(layouts.laid_out, spec=spec)
+            self._conversions[source, spec] = self._insert(convert, source, user)
+        return self._conversions[source, spec]
+
+    def _insert(self, function: Callable[..., Any], source: Node, user: Node) -> Node:
+        with self.graph.inserting_before(user):
+            node = self.graph.create_node("call_function", function, (source,), name="copy")
+        node.meta = {"value": nodes.value_of(source), "is_copy": True}
+        self._evaluate(node)
+        return node
+
+    def _evaluate(self, node: Node) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        result = self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        own = storages(result)
+        shared = [source for source in node.all_input_nodes if own & storages(self._values[source])]
+        node.meta["owners"] = set().union(*(source.meta["owners"] for source in shared)) or {node}
+
+
+def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    return layouts.laid_out(tensor.clone(), spec)
+
+
+def storages(value: Any) -> set[int]:
+    tensors = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+    return {t.untyped_storage()._cdata for t in tensors if Value.of(t)}

@@ -1,0 +1,115 @@
+"""From a module to a graph of ATen's operators, by `torch.export`."""
+
+import contextlib
+import io
+import operator
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+
+from megapick.errors import logger, summarise
+from megapick.graph import nodes, snapshot
+from megapick.graph.nodes import Value, aten
+
+# Besides the pointwise operators, these never return their input or a view of it.
+_ALLOCATING = frozenset(
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution linear "
+    "addmm mm bmm matmul batch_norm layer_norm group_norm instance_norm cat max_pool2d avg_pool2d "
+    "hardswish".split()
+)
+
+
+class CannotCapture(Exception):
+    """The model is not a function of its inputs that a graph can hold."""
+
+
+class Captured(NamedTuple):
+    graph: Graph  # takes the leaves of (args, kwargs), and returns those of the output
+    structure: pytree.TreeSpec  # of the output
+
+
+def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
+    # Export takes a tensor that is passed twice for one input, and puts fakes into the module.
+    args, kwargs = pytree.tree_map_only(torch.Tensor, snapshot.exact_copy, (args, kwargs))
+    chatter = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(chatter), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            stand_in = snapshot.sharing_weights(model)
+            exported = torch.export.export(stand_in, args, kwargs, strict=False)
+            graph = _own_graph(exported)
+            if not _undo_in_place(graph):
+                # This handles any writes, but traces everything again.
+                graph = _own_graph(exported.run_decompositions({}))
+    except CannotCapture:
+        raise
+    except Exception as error:
+        logger.debug("torch.export wrote: %s", chatter.getvalue(), exc_info=True)
+        raise CannotCapture(f"torch.export raised {summarise(error)}") from error
+    return Captured(graph, exported.call_spec.out_spec)
+
+
+def _own_graph(exported: Any) -> Graph:
+    """The exported graph, with its weights as constants and no fake tensors."""
+    signature = exported.graph_signature
+    for spec in signature.output_specs:
+        if spec.kind.name != "USER_OUTPUT":
+            raise CannotCapture(f"it has a side effect on {spec.target or 'its surroundings'}")
+    held = {**exported.constants, **exported.state_dict}
+    targets = {spec.arg.name: spec.target for spec in signature.input_specs}
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in exported.graph.nodes:
+        if node.op == "placeholder" and targets.get(node.name):
+            value = held[targets[node.name]]
+            value = value.detach() if isinstance(value, torch.Tensor) else value
+            copies[node] = nodes.add_constant(graph, value)
+        elif node.op == "get_attr":
+            branch = operator.attrgetter(node.target)(exported.graph_module)
+            copies[node] = nodes.add_constant(graph, branch)
+        else:
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            path, _ = list(node.meta.get("nn_module_stack", {}).values() or [("", "")])[-1]
+            value = Value.of(node.meta.get("val"))
+            copy.meta = {"value": value, "origins": [copy.name], "path": path}
+    for node in list(graph.nodes):
+        name = nodes.operator_name(node)
+        if name == "_assert_tensor_metadata":
+            graph.erase_node(node)
+        elif name.rstrip("_").endswith("dropout") and not nodes.arguments(node)["train"]:
+            if name != "native_dropout":
+                nodes.replace(node, node.args[0])
+    return graph
+
+
+def _undo_in_place(graph: Graph) -> bool:
+    """Turn ``relu_`` and its like into ``relu``. False if any write might be seen elsewhere."""
+    seen: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return False
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            name, written = nodes.operator_name(node), node.args[0]
+            pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
+            if not name.endswith("_") or pure is None or not _allocates(written):
+                return False
+            readers = [user for user in written.users if user is not node]
+            dtypes = {value and value.dtype for value in map(nodes.value_of, node.all_input_nodes)}
+            node.target = pure
+            if len(dtypes) > 1 or not seen.issuperset(readers):
+                return False
+            if not all(map(_allocates, [node, *readers])):
+                return False
+        seen.add(node)
+    return True
+
+
+def _allocates(node: object) -> bool:
+    if not isinstance(node, Node) or not (name := nodes.operator_name(node)):
+        return False
+    results = node.target._schema.returns  # type: ignore[union-attr]
+    is_plain = name in _ALLOCATING or nodes.has_tag(node, torch.Tag.pointwise)
+    return is_plain and all(result.alias_info is None for result in results)

@@ -1,0 +1,103 @@
+"""The measurements that a plan is made from."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from megapick import selector
+from megapick.device import Device, Timer
+from megapick.graph import assembly, merging, nodes, placement
+from megapick.graph.nodes import Value
+from megapick.problem import Problem, TensorSpec
+from megapick.profiler import Profile
+from megapick.state import State
+from megapick.trial import Limits
+
+# Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
+_SHARE_FOR_A_GLANCE = 0.1
+_UNKNOWN_SECONDS = 1e3
+
+
+def likely_channels_last(device: Device, dtype: torch.dtype) -> bool:
+    """The layout that oneDNN and the tensor cores work in."""
+    is_narrow = dtype.itemsize == 2 or device.switches("conv", dtype).precision == "tf32"
+    return device.kind == "cpu" or is_narrow
+
+
+class Costs:
+    def __init__(self, device: Device, epoch: State, limits: Limits) -> None:
+        self._epoch, self._limits = epoch, limits
+        self.timer: Timer = device.timer(torch.empty(0, device=device.location), 0)
+        self.of_conversion = functools.cache(self._of_conversion)
+        self._glance = functools.cache(self._of_glance)
+
+    def of_node(self, node: Node, channels_last: bool) -> float:
+        layer = nodes.layer_of(node)
+        if layer is None:
+            return self._of_operator(node, channels_last)
+        problem = assembly.problem_of(layer, node, channels_last)
+        if channels_last == likely_channels_last(problem.device, problem.dtype):
+            return self._of_problem(problem)
+        return self._glance(problem)
+
+    def merging_pays(self, group: list[Node]) -> bool:
+        apart = sum(
+            self._of_problem(assembly.problem_of(node.meta["layer"], node, False)) for node in group
+        )
+        merged = self._of_problem(assembly.problem_of(merging.merged_layer(group), group[0], False))
+        # A part of the merged result is not dense, so a layer that reads it needs a copy.
+        copied = [node for node in group if any(map(nodes.layer_of, node.users))]
+        return merged + sum(self.of_conversion(nodes.known_value(n)) for n in copied) < apart
+
+    def _of_problem(self, problem: Problem) -> float:
+        return selector.select(problem, self._epoch).report.seconds or _UNKNOWN_SECONDS
+
+    def _of_glance(self, problem: Problem) -> float:
+        settings = self._epoch.settings
+        brief = replace(settings, time_budget=settings.time_budget * _SHARE_FOR_A_GLANCE)
+        profile = Profile(problem, self._limits, brief)
+        profile.list_new_sources()
+        if profile.missing():
+            profile.tune()
+        profile.save()
+        return (profile.winner and profile.winner.seconds) or _UNKNOWN_SECONDS
+
+    def _of_operator(self, node: Node, channels_last: bool) -> float:
+        images = set(placement.image_inputs(node))
+
+        def operand(source: Node) -> Any:
+            if nodes.is_constant(source):
+                return nodes.constant_of(source)
+            value = nodes.known_value(source)
+            return _ones(value, value.dense(channels_last and source in images))
+
+        args, kwargs = map_arg((node.args, node.kwargs), operand)
+        return self._best(lambda: node.target(*args, **kwargs))  # type: ignore[operator]
+
+    def _of_conversion(self, value: Value) -> float:
+        source, target = _ones(value, value.dense()), value.dense(len(value.spec.shape) > 3)
+        return self._best(lambda: source.new_empty_strided(*target[:2]).copy_(source))
+
+    def _best(self, call: Callable[[], torch.Tensor]) -> float:
+        return min(self.timer.once(call)[1] for _ in range(3))
+
+    def of_whole_calls(self, calls: list[Callable[[], Any]]) -> list[float]:
+        """In interleaved rounds, and on the scale of the first call's median."""
+        settings, rounds = self._epoch.settings, []
+        for call in calls * max(1, settings.warmup_runs):
+            self.timer.once(call)
+        deadline = self.timer.now() + settings.time_budget
+        while len(rounds) < settings.timed_runs and (len(rounds) < 3 or self.timer.now() < deadline):
+            rounds.append([self.timer.once(call)[1] for call in calls])
+        scale = statistics.median(times[0] for times in rounds)
+        ratios = ([time / times[0] for time in times] for times in rounds)
+        return [scale * statistics.median(own) for own in zip(*ratios, strict=True)]
+
+
+def _ones(value: Value, spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(*spec[:2], dtype=value.dtype, device=value.location).fill_(1)

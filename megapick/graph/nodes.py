@@ -1,0 +1,150 @@
+"""What the passes keep on the nodes of a `torch.fx` graph. No node changes another's value."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from megapick.problem import Geometry, Op, Product, TensorSpec
+
+aten = torch.ops.aten
+
+
+class Value(NamedTuple):
+    """A node's tensor as it was captured."""
+
+    spec: TensorSpec
+    dtype: torch.dtype
+    location: torch.device
+
+    @classmethod
+    def of(cls, tensor: object) -> "Value | None":
+        """None for anything but a dense tensor whose shape is known beforehand."""
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            return None
+        if tensor.is_nested or any(type(n) is not int for n in (*tensor.shape, *tensor.stride())):
+            return None
+        return cls(TensorSpec(tuple(tensor.shape), tensor.stride()), tensor.dtype, tensor.device)
+
+    def dense(self, channels_last: bool = False) -> TensorSpec:
+        return TensorSpec.dense(self.spec.shape, channels_last)
+
+
+@dataclass
+class Layer:
+    """A convolution or product with fixed weights. Its node takes an input and any residual."""
+
+    op: Op
+    params: Geometry | Product
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    activation: str | None = None
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.op == "conv" else -1
+
+    @property
+    def has_layouts(self) -> bool:
+        return self.weight.dim() > 3
+
+
+def layer(*operands: torch.Tensor) -> torch.Tensor:
+    """The target of a layer's node, until a program puts an algorithm in its place."""
+    raise TypeError("a layer has no algorithm until a program is built")
+
+
+def layer_of(node: Node) -> Layer | None:
+    return node.meta.get("layer")
+
+
+def layers(graph: Graph) -> list[tuple[Node, Layer]]:
+    return [(node, found) for node in graph.nodes if (found := layer_of(node))]
+
+
+def value_of(node: object) -> Value | None:
+    return node.meta.get("value") if isinstance(node, Node) else None
+
+
+def known_value(node: object) -> Value:
+    value = value_of(node)
+    assert value is not None
+    return value
+
+
+def is_constant(node: object) -> bool:
+    return isinstance(node, Node) and node.op == "get_attr"
+
+
+def constant_of(argument: object) -> Any:
+    """The value of a constant's node. Any other argument is its own value."""
+    return argument.meta["constant"] if isinstance(argument, Node) and is_constant(argument) else argument
+
+
+def add_constant(graph: Graph, value: object) -> Node:
+    node = graph.create_node("get_attr", "constant")
+    node.meta = {"constant": value, "value": Value.of(value)}
+    return node
+
+
+def origins(node: Node) -> list[str]:
+    """The names of the captured nodes whose work this one does."""
+    return node.meta.setdefault("origins", [])
+
+
+def operator_name(node: Node) -> str:
+    """Such as ``conv2d``, for any overload. Empty for whatever is not one of ATen's operators."""
+    target = node.target
+    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    return target.overloadpacket.__name__ if is_aten else ""  # type: ignore[union-attr]
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """The arguments of one of ATen's operators by name, defaults included."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in declared), node.args, strict=False))
+    return {argument.name: argument.default_value for argument in declared} | given | node.kwargs
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def replace(node: Node, by: Node) -> None:
+    origins(by).extend(origins(node))
+    node.replace_all_uses_with(by)
+    node.graph.erase_node(node)
+
+
+def drop_unused(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and (is_constant(node) or not node.is_impure()):
+            graph.erase_node(node)
+            node.meta.clear()  # it may hold a weight
+
+
+def drop_constants_unused(graph: Graph) -> None:
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
+            node.meta.clear()
+
+
+def copy_of(graph: Graph) -> Graph:
+    """With the same names. Layers and constants are shared."""
+    copy = Graph()
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        copies[node] = copy.node_copy(node, copies.__getitem__)
+        copies[node].meta |= {"origins": list(origins(node)), "key": key_of(node)}
+    return copy
+
+
+def key_of(node: Node) -> str:
+    """What a plan calls this node, and its copies."""
+    return node.meta.get("key", node.name)

@@ -1,0 +1,98 @@
+"""Which nodes work with channels last: the cheapest split of the graph, conversions included."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from megapick.graph import nodes
+from megapick.graph.nodes import Value
+
+# Besides the pointwise operators, these keep the layout of their input.
+_KEEPING_LAYOUT = (
+    "adaptive_avg_pool",
+    "avg_pool",
+    "batch_norm",
+    "cat",
+    "constant_pad_nd",
+    "group_norm",
+    "hardswish",
+    "leaky_relu",
+    "max_pool",
+    "pad",
+    "pixel_shuffle",
+    "prelu",
+    "upsample_",
+)
+
+
+def images(graph: Graph) -> list[Node]:
+    """The nodes that can work in either layout: convolutions, and what passes their layout on."""
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        layer = nodes.layer_of(node)
+        keeps_layout = nodes.operator_name(node).startswith(_KEEPING_LAYOUT) or nodes.has_tag(
+            node, torch.Tag.pointwise
+        )
+        if layer.has_layouts if layer else keeps_layout and any(n in found for n in image_inputs(node)):
+            if all(map(nodes.value_of, node.all_input_nodes)):
+                found[node] = None
+    return list(found)
+
+
+def image_inputs(node: Node) -> Iterator[Node]:
+    """The inputs that have to be in the node's layout."""
+    own = nodes.value_of(node)
+    for source in node.all_input_nodes:
+        value = nodes.value_of(source)
+        if own and value and len(value.spec.shape) == len(own.spec.shape):
+            yield source
+
+
+def cheapest_layouts(
+    graph: Graph,
+    seconds_of: Callable[[Node, bool], float],
+    seconds_to_convert: Callable[[Value], float],
+) -> set[str]:
+    """The keys of the nodes that take channels last.
+
+    With two layouts this is a minimum cut, so the answer is exact for the times given.
+    """
+    import networkx
+
+    network = networkx.DiGraph()
+    network.add_nodes_from([True, False])  # the two layouts: is it channels last?
+
+    def charge(last: Node | bool, first: Node | bool, seconds: float) -> None:
+        """Paid if the one has its channels last and the other has them first."""
+        before = network.get_edge_data(last, first, {"capacity": 0})["capacity"]
+        # In whole nanoseconds, since the algorithm is not exact in floating point.
+        network.add_edge(last, first, capacity=before + round(seconds * 1e9))
+
+    def charge_if_unlike(one: Node | bool, other: Node | bool, value: Value) -> None:
+        if not value.dense().is_channels_last:
+            charge(one, other, seconds_to_convert(value))
+            charge(other, one, seconds_to_convert(value))
+
+    free = dict.fromkeys(images(graph))
+    for node in free:
+        charge(node, False, seconds_of(node, True))
+        charge(True, node, seconds_of(node, False))
+        for source in image_inputs(node):
+            value = nodes.known_value(source)
+            if not nodes.is_constant(source):
+                side = source if source in free else value.spec.is_channels_last
+                charge_if_unlike(side, node, value)
+        for user in node.users:
+            if user not in free:
+                charge_if_unlike(node, _wants_channels_last(user, node), nodes.known_value(node))
+    _, (with_last, _) = networkx.minimum_cut(network, True, False)
+    return {nodes.key_of(node) for node in free if node in with_last}
+
+
+def _wants_channels_last(user: Node, source: Node) -> bool:
+    if nodes.operator_name(user) == "permute":
+        order: Any = user.args[1]
+        return order[-1] % len(order) == 1
+    return nodes.known_value(source).spec.is_channels_last

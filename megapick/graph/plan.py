@@ -1,0 +1,124 @@
+"""What was decided for a graph, and its place in the profile store."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, map_arg
+
+from megapick import registry
+from megapick.algorithm import TORCH, Attributes, Plan, Step
+from megapick.device import Device
+from megapick.errors import summarise
+from megapick.graph import nodes
+from megapick.operators import OPERATORS
+from megapick.store.entry import MALFORMED, Entry, amount, typed
+from megapick.store.files import Store
+from megapick.trial import Limits, Trial
+
+SOURCE = "graph"
+
+
+@dataclass(frozen=True)
+class GraphPlan:
+    channels_last: list[str] = field(default_factory=list)  # nodes, by their keys
+    merged: list[str] = field(default_factory=list)  # the first product of each merged group
+    compiles: bool = False  # whether C functions may serve between the layers
+    keeps_plain: bool = False
+    # For the report: the whole model's time before and after, and the same for each row.
+    seconds: list[float] = field(default_factory=list)
+    rows: dict[str, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def from_step(cls, step: Step) -> "GraphPlan":
+        data = json.loads(step.config)
+
+        def pair(times: Any) -> list[float]:
+            before, after = map(amount, times)
+            return [before, after]
+
+        return cls(
+            [typed(key, str) for key in data["channels_last"]],
+            [typed(key, str) for key in data["merged"]],
+            typed(data["compiles"], bool),
+            typed(data["keeps_plain"], bool),
+            pair(data["seconds"]),
+            {key: pair(times) for key, times in data["rows"].items()},
+        )
+
+
+class Subject:
+    """A fused graph as the store knows it: its operators and shapes, and no weight's values."""
+
+    def __init__(self, name: str, graph: Graph, device: Device) -> None:
+        self.device = device
+        inputs = filter(None, map(nodes.value_of, graph.find_nodes(op="placeholder")))
+        shapes = ("x".join(map(str, value.spec.shape)) for value in inputs)
+        dtype = nodes.layers(graph)[0][1].weight.dtype
+        text = "\n".join(map(_describe, graph.nodes))
+        self._data = {
+            "op": SOURCE,
+            "title": " ".join([name, *shapes, str(dtype).removeprefix("torch."), device.kind]),
+            "digest": hashlib.sha256(text.encode()).hexdigest()[:32],
+            "device": device.kind,
+            "switches": device.switches(OPERATORS["conv"].family, dtype)._asdict(),
+        }
+
+    def __str__(self) -> str:
+        return str(self._data["title"])
+
+    def as_data(self) -> dict[str, Any]:
+        return self._data
+
+
+def _describe(node: torch.fx.Node) -> str:
+    layer, value = nodes.layer_of(node), nodes.value_of(node)
+    what: Any = nodes.operator_name(node) and node.target or getattr(node.target, "__name__", "")
+    if layer:
+        what = (layer.params, tuple(layer.weight.shape), layer.bias is None, layer.activation)
+    given = map_arg((node.args, node.kwargs), lambda source: source.name)
+    return f"{node.name} {what} {given} {value and (*value[:2], value.location.type)}"
+
+
+def _version() -> str:
+    """Other algorithms make other layouts best."""
+    sources = sorted((source.name, source.version) for source in registry.all_sources())
+    return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
+
+
+def _standing(entry: Entry, limits: Limits, store: Store) -> GraphPlan | None:
+    for step, *_ in entry.pins.get(limits.key, ()):
+        try:
+            if limits.reproducible or step.version == _version():
+                return GraphPlan.from_step(step)
+        except MALFORMED as error:
+            store.warn(f"ignoring a damaged plan: {summarise(error)}")
+    return None
+
+
+def load(store: Store, subject: Subject, limits: Limits) -> GraphPlan | None:
+    return _standing(store.load(subject), limits, store)
+
+
+def save(store: Store, subject: Subject, limits: Limits, plan: GraphPlan) -> GraphPlan | None:
+    """Offer a plan, and get back the first that was stored; None if none could be."""
+    name = "plain" if plan.keeps_plain else "optimized"
+    steps: Plan = (Step(SOURCE, _version(), name, json.dumps(asdict(plan))),)
+    before, after = plan.seconds
+    times = {(Step(TORCH, "1", TORCH),): before, steps: before if plan.keeps_plain else after}
+
+    def add(entry: Entry) -> None:
+        if _standing(entry, limits, store) is None:
+            entry.pins.setdefault(limits.key, []).append(steps)
+            entry.record(Trial(p, Attributes(), 0, "ok", "", t, t) for p, t in times.items())
+
+    if (stored := store.update(subject, add)) is not None:
+        return _standing(stored, limits, store)
+    if limits.reproducible:
+        return None
+    entry = store.load(subject)
+    add(entry)
+    store.remember(subject, entry)
+    return plan

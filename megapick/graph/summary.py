@@ -1,0 +1,68 @@
+"""A program as the rows of a report: one for each layer, and one for each other kind of work."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from megapick.device import Timer
+from megapick.graph import nodes
+from megapick.graph.plan import GraphPlan
+from megapick.graph.program import Program
+from megapick.report import GraphReport, LayerReport
+
+_RUNS = 3
+_REMOVED = "folded away"
+
+
+def _row_of(node: Node) -> str:
+    if "choice" in node.meta:
+        return nodes.key_of(node)
+    if node.meta.get("is_copy"):
+        return "layout changes"
+    return node.meta.get("kind") or nodes.operator_name(node) or "other operators"
+
+
+def times(
+    original: Program, program: Program, inputs: Sequence[Any], timer: Timer
+) -> dict[str, list[float]]:
+    """For each row, the seconds of the operators that it replaced, and its own."""
+    rows: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    heirs = {name: _row_of(node) for node in program.operations for name in nodes.origins(node)}
+    for node, seconds in zip(
+        original.operations, original.seconds_of_operations(inputs, timer, _RUNS), strict=True
+    ):
+        rows[heirs.get(nodes.key_of(node), _REMOVED)][0] += seconds
+    for node, seconds in zip(
+        program.operations, program.seconds_of_operations(inputs, timer, _RUNS), strict=True
+    ):
+        rows[_row_of(node)][1] += seconds
+    return dict(rows)
+
+
+def report(
+    title: str, plan: GraphPlan, chosen: str, why: str, program: Program | None = None
+) -> GraphReport:
+    layers, others = [], {}
+    for node in program.operations if program else ():
+        row = _row_of(node)
+        before, after = plan.rows.get(row, (None, None))
+        if choice := node.meta.get("choice"):
+            name = node.meta.get("path") or row
+            layers.append(LayerReport(name, choice.report.chosen, before, after, choice.report))
+        else:
+            runs = "c_" + row if "launch" in node.meta else "torch"
+            others[row] = LayerReport(f"({row})", runs, before, after)
+    if program and _REMOVED in plan.rows:
+        others[_REMOVED] = LayerReport(f"({_REMOVED})", "", *plan.rows[_REMOVED])
+    before, after = plan.seconds or (None, None)
+    return GraphReport(title, chosen, why, before, after, (*layers, *others.values()))
+
+
+def has_transforms(report: GraphReport) -> bool:
+    return any(
+        trial.name == layer.chosen and trial.attributes.transform
+        for layer in report.layers
+        for trial in (layer.report.trials if layer.report else ())
+    )

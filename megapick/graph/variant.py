@@ -1,0 +1,147 @@
+"""A model optimized for one kind of input, and the test of whether a call is of that kind."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+from megapick import modes, state
+from megapick.devices import DEVICES
+from megapick.errors import NotTunedError, SettingError, logger, summarise, warn_once
+from megapick.graph import snapshot
+from megapick.graph.capture import CannotCapture, capture
+from megapick.graph.planner import Planner
+from megapick.graph.replay import Replay
+from megapick.report import GraphReport
+from megapick.state import State
+from megapick.strategy import Strategy
+
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+_PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.device)
+
+
+def signature(leaves: Sequence[Any]) -> Hashable | None:
+    """All that a program takes for granted about its inputs. None if it cannot be told."""
+    parts: list[Hashable] = []
+    for leaf in leaves:
+        if type(leaf) in _PLAIN_TENSORS and leaf.layout is torch.strided:
+            if leaf.is_nested or leaf.is_neg() or leaf.is_conj():
+                return None
+            parts.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device))
+        elif type(leaf) in _PLAIN_VALUES:
+            parts.append(repr(leaf))
+        else:
+            return None
+    return tuple(parts)
+
+
+def is_plain_inference(leaves: Sequence[Any]) -> bool:
+    """Whether no gradient is recorded, and nothing recasts or watches torch's operators."""
+    return not (
+        torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or (torch._C._is_torch_function_mode_enabled() and not modes.all_are_transparent())
+        or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves))
+    )
+
+
+@dataclass
+class Variant:
+    """`report.chosen` says what serves: "optimized", "plain", or "operators" tuned one by one."""
+
+    report: GraphReport
+    epoch: State
+    circumstances: list[tuple[Any, ...]]
+    locations: list[torch.device]
+    program: Callable[[Sequence[Any]], list[Any]] | None = None
+    structure: pytree.TreeSpec | None = None
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        assert self.program is not None
+        assert self.structure is not None
+        if torch._C._is_torch_function_mode_enabled():
+            with modes.suspended():
+                return self.run(leaves)
+        with torch.no_grad():
+            return pytree.tree_unflatten(self.program(leaves), self.structure)
+
+    def is_current(self) -> bool:
+        """A plan outlasts the strategy and the settings it was made under, unless they forbid it."""
+        epoch = state.current
+        if self.circumstances != _switches(self.locations):
+            return False
+        if epoch is not self.epoch:
+            is_reproducible = [Strategy.REPRODUCIBLE in e.strategy for e in (self.epoch, epoch)]
+            limits = epoch.limits(False)
+            if is_reproducible == [False, True] or limits.force not in (None, self.epoch.settings.force):
+                return False
+            for layer in self.report.layers if self.program else ():
+                trials = layer.report.trials if layer.report else ()
+                if any(t.name == layer.chosen and not t.is_torch and limits.objection(t) for t in trials):
+                    return False
+        return True
+
+
+def _switches(locations: list[torch.device]) -> list[tuple[Any, ...]]:
+    return [device.read_switches("conv") for at in locations if (device := DEVICES[at])]
+
+
+@contextlib.contextmanager
+def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
+    with (
+        state.tuning_lock,
+        modes.suspended(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch.random.fork_rng([at for at in locations if at.type == "cuda"]),
+    ):
+        yield
+
+
+def make_variant(
+    name: str, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cuda_graph: bool
+) -> Variant:
+    leaves = pytree.tree_leaves((args, kwargs))
+    tensors = [x for x in (*leaves, *snapshot.tensors_of(model)) if isinstance(x, torch.Tensor)]
+    locations, epoch = list({tensor.device for tensor in tensors}), state.current
+    variant = Variant(GraphReport(name, "operators", ""), epoch, _switches(locations), locations)
+
+    def plain() -> list[Any]:
+        return pytree.tree_leaves(model(*args, **kwargs))
+
+    try:
+        with _undisturbed(locations):
+            if signature(leaves) is None:
+                raise CannotCapture("an input is not a dense tensor, a number, a text or None")
+            graph, variant.structure = capture(model, args, kwargs)
+            variant.program, variant.report, mismatch = Planner(name, graph, leaves, plain).solve(epoch)
+            if variant.program and cuda_graph:
+                variant.program = _replayed(name, variant.program, leaves)
+    except (NotTunedError, SettingError, Warning):  # all are raised at the user's wish
+        raise
+    except Exception as error:
+        logger.info("optimizing %s failed", name, exc_info=True)
+        why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"
+        variant.program, variant.report = None, GraphReport(name, "operators", why)
+        warn_once((name, why), f"{name} is tuned operator by operator, not as a whole: {why}")
+        return variant
+    if mismatch:
+        warn_once((name, mismatch), f"the plain {name} is kept: optimized, {mismatch}")
+    return variant
+
+
+def _replayed(name: str, program: Any, leaves: Sequence[Any]) -> Any:
+    try:
+        return Replay(program, leaves)
+    except (ValueError, RuntimeError) as error:
+        warn_once((name, "replay"), f"{name} runs without a CUDA graph: {summarise(error)}")
+        return program

@@ -1,0 +1,175 @@
+"""`optimize`, and the module that it returns."""
+
+import inspect
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from megapick import state
+from megapick.errors import summarise
+from megapick.graph import snapshot
+from megapick.graph.variant import Variant, is_plain_inference, make_variant, signature
+from megapick.nn import convert
+from megapick.report import GraphReport
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def optimize(
+    model: nn.Module,
+    example_inputs: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    cuda_graph: bool = False,
+) -> "OptimizedModule":
+    """A new module for inference, tuned as a whole for inputs like these, under the strategy.
+
+    It holds a snapshot of the weights, and `model` is left as it is. `example_inputs` is a tuple
+    of arguments, a single tensor, or a mapping of keyword arguments.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
+    model = model.model if isinstance(model, OptimizedModule) else model
+    for name, module in model.named_modules():
+        if module.training:
+            part = f"its module {name!r}" if name else "the model"
+            raise ValueError(
+                f"optimize is for inference, but {part} is in training mode, where BatchNorm and "
+                "dropout cannot be folded: call model.eval() first, or train with convert(model)"
+            )
+    try:
+        copy = snapshot.take(model)
+    except Exception as error:
+        raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
+    optimized = OptimizedModule(copy, cuda_graph)
+    optimized.prepare(example_inputs, example_kwargs)
+    return optimized
+
+
+class OptimizedModule(nn.Module):
+    """Inputs like a prepared example run its program. Any others run `model`, layer by layer."""
+
+    def __init__(self, model: nn.Module, cuda_graph: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        self._cuda_graph = cuda_graph
+        # By signature. None stands for one that has to be optimized anew at its next call.
+        self._variants: dict[Hashable, Variant | None] = {}
+        self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
+        self._forget()
+
+    @property
+    def report(self) -> GraphReport:
+        """On the example that was optimized last."""
+        return self._report
+
+    def prepare(
+        self, example_inputs: Any, example_kwargs: Mapping[str, Any] | None = None
+    ) -> GraphReport:
+        """Optimize for one more kind of input."""
+        args, kwargs = self._in_order(*_as_arguments(example_inputs, example_kwargs), strict=True)
+        variant = self._optimize(args, kwargs)
+        if variant.report.chosen == "operators":
+            # Tune now, on copies, since the model may write to its buffers or its inputs.
+            args, kwargs = pytree.tree_map_only(torch.Tensor, snapshot.exact_copy, (args, kwargs))
+            with torch.no_grad(), torch.random.fork_rng([x for x in variant.locations if x.type == "cuda"]):
+                convert(snapshot.take(self.model))(*args, **kwargs)
+        return variant.report
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.model(*args, **kwargs)
+        if kwargs:
+            args, kwargs = self._in_order(args, kwargs)
+        leaves, key = _flatten(args, kwargs)
+        if key not in self._variants or not is_plain_inference(leaves):
+            return self._by_operators()(*args, **kwargs)
+        if self._versions != snapshot.versions(self._weights):
+            self._forget()
+        variant = self._variants[key]
+        if variant is None or not variant.is_current():
+            with state.tuning_lock:
+                variant = self._variants[key]
+                if variant is None or not variant.is_current():
+                    variant = self._optimize(args, kwargs)
+        if variant.program:
+            return variant.run(leaves)
+        return (self.model if variant.report.chosen == "plain" else self._by_operators())(*args, **kwargs)
+
+    def _optimize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
+        name = type(self.model).__name__
+        variant = make_variant(name, self.model, args, kwargs, self._cuda_graph)
+        if variant.report.chosen == "operators":
+            convert(self.model)  # itself, so that any state it keeps is kept once
+            self._converted[:] = [self.model]
+        elif (key := _flatten(args, kwargs)[1]) is not None:
+            self._variants[key] = variant
+        if variant.report.chosen == "operators":
+            self._variants.pop(_flatten(args, kwargs)[1], None)
+        self._report = variant.report
+        return variant
+
+    def _by_operators(self) -> nn.Module:
+        if not self._converted:
+            self._converted.append(convert(snapshot.sharing_weights(self.model)))
+        return self._converted[0]
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False) -> Arguments:
+        """One form for a call, whichever of its arguments were named."""
+        try:
+            bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
+        except ValueError:  # it has no signature to go by
+            return args, kwargs
+        except TypeError as error:
+            if strict:
+                raise TypeError(f"the example does not fit the model's forward: {error}") from None
+            return args, kwargs
+        return bound.args, dict(sorted(bound.kwargs.items()))
+
+    def _forget(self) -> None:
+        """The weights have changed, and the programs hold folded copies of the old ones."""
+        self._variants = dict.fromkeys(self._variants)
+        self._converted: list[nn.Module] = []  # in a list, so that it is not a child
+        self._weights = [t for t in snapshot.tensors_of(self.model) if not t.is_inference() and t.layout is torch.strided]
+        self._versions = snapshot.versions(self._weights)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._forget()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._versions, self._converted = [None], []  # `assign=True` will replace the tensors
+
+    def train(self, mode: bool = True) -> "OptimizedModule":
+        """It stays in evaluation mode, so that it can be a frozen part of a model in training."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        forgotten = {"_variants": dict.fromkeys(self._variants), "_converted": [], "_weights": []}
+        report = GraphReport(self._report.title, "operators", "not called since it was copied")
+        return super().__getstate__() | forgotten | {"_versions": [None], "_report": report}
+
+
+def _as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
+    if isinstance(inputs, Mapping):
+        return (), {**inputs, **(kwargs or {})}
+    if not isinstance(inputs, torch.Tensor | tuple | list):
+        raise TypeError(f"example_inputs must be a tuple of arguments, not {type(inputs).__name__}")
+    return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), dict(kwargs or {})
+
+
+def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Hashable | None]:
+    """The leaves of a call, and its key."""
+    if not kwargs and all(type(argument) is torch.Tensor for argument in args):
+        leaves, structure = args, ""
+    else:
+        flat, spec = pytree.tree_flatten((args, kwargs))
+        leaves, structure = tuple(flat), repr(spec)
+    kinds = signature(leaves)
+    return leaves, None if kinds is None else (structure, kinds)
