@@ -17,7 +17,9 @@ class UNet(nn.Module):
         super().__init__()
         self.down = nn.ModuleList(map(self._pair, (3, *widths), widths))
         wide, narrow = widths[:0:-1], widths[-2::-1]
-        self.widen = nn.ModuleList(map(partial(nn.ConvTranspose2d, kernel_size=2, stride=2), wide, narrow))
+        self.widen = nn.ModuleList(
+            map(partial(nn.ConvTranspose2d, kernel_size=2, stride=2), wide, narrow)
+        )
         self.up = nn.ModuleList(map(self._pair, wide, narrow))
         self.head = nn.Conv2d(widths[0], 2, 1)
 
@@ -70,7 +72,10 @@ def _vision(make: Callable[[], nn.Module], batch: int = 1, size: int = 224) -> E
 
 
 def _bert(length: int = 128) -> Example:
-    return Bert(), (torch.randint(1000, 30000, (1, length)), torch.ones(1, length, dtype=torch.long))
+    return Bert(), (
+        torch.randint(1000, 30000, (1, length)),
+        torch.ones(1, length, dtype=torch.long),
+    )
 
 
 MODELS: dict[str, Callable[[], Example]] = {

@@ -50,7 +50,7 @@ class Launch(NamedTuple):
 
     address: int
     input: TensorSpec  # as it must lie; the residual lies as the output does
-    weight: torch.Tensor  # packed
+    weight: torch.Tensor | None  # packed
     bias: torch.Tensor | None
     scratch_bytes: int
 

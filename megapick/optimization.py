@@ -76,7 +76,10 @@ class OptimizedModule(nn.Module):
         if variant.report.chosen == "operators":
             # Tune now, on copies, since the model may write to its buffers or its inputs.
             args, kwargs = pytree.tree_map_only(torch.Tensor, snapshot.exact_copy, (args, kwargs))
-            with torch.no_grad(), torch.random.fork_rng([x for x in variant.locations if x.type == "cuda"]):
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng([x for x in variant.locations if x.type == "cuda"]),
+            ):
                 convert(snapshot.take(self.model))(*args, **kwargs)
         return variant.report
 
@@ -98,7 +101,9 @@ class OptimizedModule(nn.Module):
                     variant = self._optimize(args, kwargs)
         if variant.program:
             return variant.run(leaves)
-        return (self.model if variant.report.chosen == "plain" else self._by_operators())(*args, **kwargs)
+        return (self.model if variant.report.chosen == "plain" else self._by_operators())(
+            *args, **kwargs
+        )
 
     def _optimize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         name = type(self.model).__name__
@@ -118,7 +123,9 @@ class OptimizedModule(nn.Module):
             self._converted.append(convert(snapshot.sharing_weights(self.model)))
         return self._converted[0]
 
-    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False) -> Arguments:
+    def _in_order(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False
+    ) -> Arguments:
         """One form for a call, whichever of its arguments were named."""
         try:
             bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
@@ -134,7 +141,11 @@ class OptimizedModule(nn.Module):
         """The weights have changed, and the programs hold folded copies of the old ones."""
         self._variants = dict.fromkeys(self._variants)
         self._converted: list[nn.Module] = []  # in a list, so that it is not a child
-        self._weights = [t for t in snapshot.tensors_of(self.model) if not t.is_inference() and t.layout is torch.strided]
+        self._weights = [
+            t
+            for t in snapshot.tensors_of(self.model)
+            if not t.is_inference() and t.layout is torch.strided
+        ]
         self._versions = snapshot.versions(self._weights)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

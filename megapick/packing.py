@@ -47,7 +47,7 @@ class _Thread(threading.local):
 _copies: dict[int, dict[Hashable, _Copy]] = {}
 _limit: int | None = None
 _thread = _Thread()
-_optimisers = types.SimpleNamespace(have_stepped=False)
+_optimisers = types.SimpleNamespace(have_stepped=False, generation=0)
 
 
 def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
@@ -113,8 +113,15 @@ def _watch_optimisers() -> None:
 
     def note_step(*_: object) -> None:
         _optimisers.have_stepped = True  # no more than this, since it may be compiled
+        _optimisers.generation = object()
 
     register_optimizer_step_post_hook(note_step)
+
+
+def generation() -> object:
+    """Changes whenever frozen weights may have changed without their version counters."""
+    _watch_optimisers()
+    return _optimisers.generation
 
 
 def _distrust_trained_weights() -> None:
@@ -196,6 +203,7 @@ def reconfigure(limit: int | None) -> None:
 
 def forget(weight: torch.Tensor | None = None) -> None:
     """Drop the copies of one weight, or of all."""
+    _optimisers.generation = object()
     for storage, copies in _copies.copy().items():
         if weight is None or storage == id(weight.untyped_storage()):
             copies.clear()

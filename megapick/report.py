@@ -121,7 +121,9 @@ class GraphReport:
         header = ("layer", "computes", "chosen", "before", "after", "█ after, ░ saved")
         columns = 6 if self.seconds else 3
         if rows:
-            lines.append(format_table(header[:columns], [r[:columns] for r in rows], "<<<>><"[:columns]))
+            lines.append(
+                format_table(header[:columns], [r[:columns] for r in rows], "<<<>><"[:columns])
+            )
         return "\n".join(lines)
 
 

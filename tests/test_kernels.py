@@ -6,14 +6,16 @@ import subprocess
 
 import pytest
 import torch
+import torch.nn.functional as F
 from cases import Case
 from support import assert_near, counting, layout, run_python, trials
 
 import megapick as mp
-from megapick import heuristic, lookup, operators, registry, state
+from megapick import heuristic, lookup, registry, state
 from megapick.algorithms.compiled import tiling
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS
 from megapick.compilers import c
 from megapick.devices import DEVICES
 from megapick.problem import Geometry, Product
@@ -58,7 +60,21 @@ CASES = [
     ("c_direct", conv((1, 4, 5, 5), (9, 4, 1, 1), LAST, stride=2, padding=3)),
     ("c_direct", conv((2, 5, 601), (17, 5, 3), name="conv1d", padding=1)),
     ("c_direct", conv((2, 5, 20), (5, 9, 4), name="conv_transpose1d", padding=2, dilation=2)),
-    ("c_direct", linear((3, 11), 128, 35, weight="reversed")),
+    ("c_gemm", linear((3, 11), 128, 35, weight="reversed")),
+    ("c_gemm", linear((2,), 1100, 300)),
+    ("c_gemm", conv((3, 19, 5, 7), (2, 19, 1, 1), LAST)),
+    ("c_gemm", conv((1, 4, 5, 5), (9, 4, 1, 1), LAST, stride=2, padding=3)),
+    (
+        "c_gemm",
+        conv((2, 100, 9, 11), (70, 100, 3, 2), LAST, stride=(1, 2), padding=1, dilation=(2, 3)),
+    ),
+    ("c_gemm", conv((1, 9, 6, 5), (9, 17, 3, 3), LAST, "conv_transpose2d", padding=1)),
+    ("c_depthwise_last", conv((1, 4, 1, 2), (4, 1, 7, 7), LAST, padding=3, groups=4)),
+    ("c_depthwise_last", conv((2, 35, 9, 61), (35, 1, 3, 3), LAST, stride=2, padding=1, groups=35)),
+    (
+        "c_depthwise_last",
+        conv((1, 17, 12, 43), (17, 1, 2, 5), LAST, stride=(3, 1), padding=8, dilation=2, groups=17),
+    ),
     ("c_depthwise", conv((1, 4, 1, 1), (4, 1, 7, 7), padding=3, groups=4)),
     ("c_depthwise", conv((2, 35, 23, 270), (35, 1, 3, 3), stride=2, padding=1, groups=35)),
     (
@@ -150,32 +166,78 @@ def test_address_sanitizer_would_find_an_overrun(tmp_path):
     assert "heap-buffer-overflow" in result.stderr
 
 
+IMAGE, PLAIN = [(1, 16, 9, 9), (20, 16, 3, 3), (20,), (1, 20, 7, 7)], Geometry.plain(2)
+DEPTHWISE = PLAIN._replace(groups=20), [(1, 20, 9, 9), (20, 1, 3, 3), (20,), (1, 20, 7, 7)]
+ROWS = Product(True), [(3, 40), (20, 40), (20,), (3, 20)]
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+}
+
+
+def fused(name, params, operands, activation):
+    mp.configure(force=name)
+    op, cpu = "conv" if isinstance(params, Geometry) else "matmul", DEVICES[torch.device("cpu")]
+    choice = lookup.choose(state.current, cpu, op, params, operands, "hashed", activation)
+    assert choice.report.chosen.startswith(name)
+    return choice.run(*operands)
+
+
 @pytest.mark.parametrize(
-    ("name", "params", "shapes"),
+    ("name", "params", "shapes", "activation"),
     [
+        ("c_winograd_f43", PLAIN, IMAGE, "relu"),
+        ("c_direct", PLAIN, IMAGE, "silu"),
+        ("c_gemm", PLAIN, IMAGE, "gelu"),
+        ("c_depthwise", *DEPTHWISE, "relu6"),
+        ("c_depthwise_last", *DEPTHWISE, "hardswish"),
+        ("c_few_rows", *ROWS, "gelu_tanh"),
+        *[("onednn_packed_conv", PLAIN, IMAGE[:n], a) for n in (3, 4) for a in ACTIVATIONS],
+        *[("onednn_packed_gemm", ROWS[0], ROWS[1][:n], a) for n in (3, 4) for a in ACTIVATIONS],
+        ("im2col", PLAIN, IMAGE, "relu"),
         (
-            "c_winograd_f43",
-            Geometry.plain(2),
-            [(1, 16, 9, 9), (20, 16, 3, 3), (20,), (1, 20, 7, 7)],
+            "other_layout>winograd_f23",
+            PLAIN,
+            [(1, 32, 9, 9), (32, 32, 3, 3), (32,), (1, 32, 7, 7)],
+            "gelu",
         ),
-        ("c_direct", Geometry.plain(2), [(1, 3, 9, 9), (20, 3, 3, 3), (20,), (1, 20, 7, 7)]),
-        (
-            "c_depthwise",
-            Geometry.plain(2)._replace(groups=20),
-            [(1, 20, 9, 9), (20, 1, 3, 3), (20,), (1, 20, 7, 7)],
-        ),
-        ("c_few_rows", Product(True), [(3, 40), (20, 40), (20,), (3, 20)]),
     ],
 )
-def test_bias_residual_and_relu_are_fused(name, params, shapes):
-    mp.configure(force=name)
+def test_bias_residual_and_activation_are_applied(name, params, shapes, activation):
     operands = [torch.randn(shape) for shape in shapes]
-    operands[3].view(-1)[5] = float("nan")
-    op, cpu = "matmul" if name == "c_few_rows" else "conv", DEVICES[torch.device("cpu")]
-    choice = lookup.choose(state.current, cpu, op, params, operands, "hashed", "relu")
-    assert choice.report.chosen.startswith(name)
-    expected = operators.torch_runner(choice.problem)(*operands)
-    torch.testing.assert_close(choice.run(*operands), expected, atol=1e-3, rtol=0, equal_nan=True)
+    operands = [
+        t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t for t in operands
+    ]
+    operands[-1][(0,) * operands[-1].dim()] = float("nan")
+    x, w, b, *residual = (tensor.double() for tensor in operands)
+    sums = torch.convolution(x, w, b, *params) if x.dim() == 4 else F.linear(x, w, b)
+    expected = ACTIVATIONS[activation](sums + sum(residual)).float()
+    actual = fused(name, params, operands, activation)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("processor", PROCESSORS[::2])
+def test_an_activation_is_right_over_the_whole_range(activation, processor, monkeypatch):
+    monkeypatch.setattr(tiling, "capabilities", lambda: processor)
+    sizes = torch.cat([torch.logspace(-30, 30, 300), torch.linspace(0, 12, 1700)])
+    x = torch.cat([sizes, -sizes, torch.tensor([float("nan")])])[:, None]
+    actual = fused("c_gemm", Product(True), [x, torch.ones(1, 1), None], activation)
+    expected = ACTIVATIONS[activation](x.double()).float()
+    torch.testing.assert_close(actual, expected, atol=4e-7, rtol=6e-7, equal_nan=True)
+
+
+def test_an_activation_that_hides_a_nan_is_disqualified(monkeypatch):
+    mp.set_execution_strategy("PROFILE")
+    monkeypatch.setitem(ONEDNN_ACTIVATIONS, "relu", ("relu", (), ""))
+    operands, cpu = [torch.randn(shape) for shape in IMAGE[:3]], DEVICES[torch.device("cpu")]
+    with mp.options(op_compile=False):
+        report = lookup.choose(state.current, cpu, "conv", PLAIN, operands, "hashed", "relu").report
+    assert "turns a NaN into a number" in trials(report)["onednn_packed_conv"].reason
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
     device = DEVICES[input.location]
     assert device is not None
     specs = [
-        input.dense(channels_last),
+        input.dense(channels_last and not placement.reads_picture(node)),
         TensorSpec.dense(layer.weight.shape, channels_last),
         None if layer.bias is None else TensorSpec.dense(layer.bias.shape),
     ]
@@ -65,9 +65,15 @@ class Assembly:
                 self._evaluate(node)
             else:
                 node.meta["owners"] = {node}
-                self._values[node] = nodes.constant_of(node) if nodes.is_constant(node) else next(remaining)
+                self._values[node] = (
+                    nodes.constant_of(node) if nodes.is_constant(node) else next(remaining)
+                )
             done.add(node)
-            self._values = {n: v for n, v in self._values.items() if n.op != "call_function" or not done.issuperset(n.users)}
+            self._values = {
+                n: v
+                for n, v in self._values.items()
+                if n.op != "call_function" or not done.issuperset(n.users)
+            }
         self._prepare_outputs(node)
         return list(map_arg(node.args[0], self._values.__getitem__))  # type: ignore[arg-type]
 
@@ -97,14 +103,15 @@ class Assembly:
         bias = None if layer.bias is None else fit(layer.bias, problem.operand(2))
         del node.meta["layer"]
         if launch := registry.launch(problem, choice.plan, weight, bias):
-            node.meta |= {"launch": launch, "spec": problem.output}
-            node.target = partial(small_kernels.call, launch, problem.output)
+            small_kernels.install(node, launch, problem.output)
             return
 
         def run(input: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
             if residual is None:
                 return choice.run(fit(input, problem.input), weight, bias)
-            return choice.run(fit(input, problem.input), weight, bias, fit(residual, problem.operand(3)))
+            return choice.run(
+                fit(input, problem.input), weight, bias, fit(residual, problem.operand(3))
+            )
 
         node.target = run
 

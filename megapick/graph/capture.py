@@ -16,9 +16,7 @@ from megapick.graph.nodes import Value, aten
 
 # Besides the pointwise operators, these never return their input or a view of it.
 _ALLOCATING = frozenset(
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution linear "
-    "addmm mm bmm matmul batch_norm layer_norm group_norm instance_norm cat max_pool2d avg_pool2d "
-    "hardswish".split()
+    ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "linear", "addmm", "mm", "bmm", "matmul", "batch_norm", "layer_norm", "group_norm", "instance_norm", "cat", "max_pool2d", "avg_pool2d", "hardswish"]
 )
 
 

@@ -92,7 +92,9 @@ class Costs:
         for call in calls * max(1, settings.warmup_runs):
             self.timer.once(call)
         deadline = self.timer.now() + settings.time_budget
-        while len(rounds) < settings.timed_runs and (len(rounds) < 3 or self.timer.now() < deadline):
+        while len(rounds) < settings.timed_runs and (
+            len(rounds) < 3 or self.timer.now() < deadline
+        ):
             rounds.append([self.timer.once(call)[1] for call in calls])
         scale = statistics.median(times[0] for times in rounds)
         ratios = ([time / times[0] for time in times] for times in rounds)

@@ -132,14 +132,22 @@ def _affine(node: Node, source: Node) -> tuple[Tensor, Tensor] | None:
 
 
 def _fold(
-    layer: Layer, affine: tuple[Tensor, Tensor] | None, shape: tuple[int, ...], inverse: Inverse | None
+    layer: Layer,
+    affine: tuple[Tensor, Tensor] | None,
+    shape: tuple[int, ...],
+    inverse: Inverse | None,
 ) -> bool:
     """Scale the weight and shift the bias, if there is one finite value for each channel."""
     vectors = []
     for constant in affine or ():
         spread = constant.expand(shape)
-        spread = (inverse[0](spread, *inverse[1]) if inverse else spread).movedim(layer.channel_axis, 0)
-        if any(size > 1 and step for size, step in zip(spread.shape[1:], spread.stride()[1:], strict=True)):
+        spread = (inverse[0](spread, *inverse[1]) if inverse else spread).movedim(
+            layer.channel_axis, 0
+        )
+        if any(
+            size > 1 and step
+            for size, step in zip(spread.shape[1:], spread.stride()[1:], strict=True)
+        ):
             return False
         vectors.append(spread[(slice(None), *[0] * (spread.dim() - 1))])
     if not vectors or not all(vector.isfinite().all() for vector in vectors):

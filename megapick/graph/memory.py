@@ -1,15 +1,47 @@
-"""Placing the results of C functions in one buffer, each where an earlier one is done with."""
+"""The memory of a program's C functions: one block for their weights, and one for their results."""
 
+import contextlib
+import mmap
+
+import torch
 from torch.fx import Node
 
 from megapick.algorithms.compiled.tiling import round_up
 from megapick.graph import nodes
 
 _CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> torch.Tensor:
+    """Bytes on huge pages where the system has them: they spare most misses of the TLB."""
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block = torch.frombuffer(pages, dtype=torch.uint8)
+    return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)
+
+
+def gather_weights(order: list[Node]) -> None:
+    """Move the launches' weights, which have no gaps, into one block in their order of use."""
+    launches = [n for n in order if "launch" in n.meta and n.meta["launch"].weight is not None]
+    sizes = [round_up(node.meta["launch"].weight.nbytes, _CACHE_LINE) for node in launches]
+    for node, place in zip(launches, allocate(sum(sizes)).split(sizes), strict=True):
+        weight = node.meta["launch"].weight
+        moved = place[: weight.nbytes].copy_(
+            weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)
+        )
+        node.meta["launch"] = node.meta["launch"]._replace(weight=moved)
+        node.target = nodes.layer  # the one for the first run held the old copy
 
 
 def place(order: list[Node]) -> tuple[dict[Node, int], int]:
-    """The offset of each launch's result, and the bytes that all take. Scratch comes first."""
+    """The offset of each launch's result, and the bytes that all take. Scratch comes first.
+
+    A result goes where an earlier one is done with.
+    """
     launches = [node for node in order if "launch" in node.meta]
     scratch = max((node.meta["launch"].scratch_bytes for node in launches), default=0)
     last_use = {node: index for index, node in enumerate(order)}

@@ -79,7 +79,11 @@ def is_constant(node: object) -> bool:
 
 def constant_of(argument: object) -> Any:
     """The value of a constant's node. Any other argument is its own value."""
-    return argument.meta["constant"] if isinstance(argument, Node) and is_constant(argument) else argument
+    return (
+        argument.meta["constant"]
+        if isinstance(argument, Node) and is_constant(argument)
+        else argument
+    )
 
 
 def add_constant(graph: Graph, value: object) -> Node:

@@ -35,10 +35,24 @@ def images(graph: Graph) -> list[Node]:
         keeps_layout = nodes.operator_name(node).startswith(_KEEPING_LAYOUT) or nodes.has_tag(
             node, torch.Tag.pointwise
         )
-        if layer.has_layouts if layer else keeps_layout and any(n in found for n in image_inputs(node)):
+        if (
+            layer.has_layouts
+            if layer
+            else keeps_layout and any(n in found for n in image_inputs(node))
+        ):
             if all(map(nodes.value_of, node.all_input_nodes)):
                 found[node] = None
     return list(found)
+
+
+def reads_picture(node: Node) -> bool:
+    """Whether it is a first layer, which can read a few planes as fast as a copy of them could."""
+    source = node.all_input_nodes[0]
+    value = nodes.known_value(source)
+    is_picture = (
+        source.op == "placeholder" and value.spec.is_contiguous and value.spec.shape[1:2] <= (4,)
+    )
+    return is_picture and nodes.layer_of(node) is not None and value.location.type == "cpu"
 
 
 def image_inputs(node: Node) -> Iterator[Node]:
@@ -81,7 +95,7 @@ def cheapest_layouts(
         charge(True, node, seconds_of(node, False))
         for source in image_inputs(node):
             value = nodes.known_value(source)
-            if not nodes.is_constant(source):
+            if not nodes.is_constant(source) and not reads_picture(node):
                 side = source if source in free else value.spec.is_channels_last
                 charge_if_unlike(side, node, value)
         for user in node.users:

@@ -75,7 +75,7 @@ class Subject:
 
 def _describe(node: torch.fx.Node) -> str:
     layer, value = nodes.layer_of(node), nodes.value_of(node)
-    what: Any = nodes.operator_name(node) and node.target or getattr(node.target, "__name__", "")
+    what: Any = (nodes.operator_name(node) and node.target) or getattr(node.target, "__name__", "")
     if layer:
         what = (layer.params, tuple(layer.weight.shape), layer.bias is None, layer.activation)
     given = map_arg((node.args, node.kwargs), lambda source: source.name)

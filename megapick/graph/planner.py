@@ -11,11 +11,20 @@ import torch
 from torch.fx import Graph
 
 from megapick import selector
-from megapick.compilers import c
 from megapick.counters import counters
 from megapick.devices import DEVICES
 from megapick.errors import NotTunedError
-from megapick.graph import comparison, fusion, merging, nodes, placement, plan, recognise, summary
+from megapick.graph import (
+    comparison,
+    fusion,
+    merging,
+    nodes,
+    placement,
+    plan,
+    recognise,
+    small_kernels,
+    summary,
+)
 from megapick.graph.assembly import Assembly
 from megapick.graph.costs import Costs, likely_channels_last
 from megapick.graph.plan import GraphPlan
@@ -81,7 +90,9 @@ class _Attempt:
             return Outcome(None, report("plain", f"the optimized one was not faster; {why}"))
         program, outputs = self._build(chosen)
         allowed = max(
-            comparison.tolerance(layer.weight.dtype, self._device.switches(family, self._dtype).precision)
+            comparison.tolerance(
+                layer.weight.dtype, self._device.switches(family, self._dtype).precision
+            )
             for _, layer in nodes.layers(self._graph)
             for family in ("conv", "matmul")
         )
@@ -125,7 +136,7 @@ class _Attempt:
         uniform = replace(
             self._by_rule(),
             merged=[nodes.key_of(group[0]) for group in groups],
-            compiles=self._limits.op_compile is not False and c.find() is not None,
+            compiles=small_kernels.are_allowed(self._limits),
         )
         last = placement.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
         # The cut trusts many noisy times, so the rule's layouts get their turn too.
@@ -141,7 +152,9 @@ class _Attempt:
         counters.problems_profiled += 1
         counters.tuning_seconds = spent + time.perf_counter() - start
         keeps_plain = times[best] * (1 + LEAST_MARGIN) > before
-        return replace(plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows)
+        return replace(
+            plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows
+        )
 
     def _build(self, chosen: GraphPlan) -> tuple[Program, list[Any]]:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])

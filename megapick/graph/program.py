@@ -33,6 +33,7 @@ class Program:
         *self._order, self._output = (n for n in graph.nodes if n.op in ("call_function", "output"))
         self._inputs = graph.find_nodes(op="placeholder")
         self._constants = {n: nodes.constant_of(n) for n in graph.nodes if nodes.is_constant(n)}
+        memory.gather_weights(self._order)
         self._offsets, self.buffer_bytes = memory.place([*self._order, self._output])
         self._last_user = {s: n for n in (*self._order, self._output) for s in n.all_input_nodes}
         # Each set of steps has a buffer of its own, and serves one call at a time.
@@ -66,7 +67,7 @@ class Program:
         return [min(own) for own in zip(*times, strict=True)]
 
     def _steps(self, is_chained: bool) -> list[Step]:
-        buffer = torch.empty(self.buffer_bytes, dtype=torch.uint8, device="cpu")
+        buffer = memory.allocate(self.buffer_bytes)
         steps: list[Step] = []
         for is_launch, group in itertools.groupby(self._order, lambda node: "launch" in node.meta):
             if not is_launch:

@@ -1,19 +1,48 @@
-"""C functions for what lies between the layers."""
+"""C functions for what lies between the layers, so that a chain of them is not broken."""
 
 import ctypes
-from typing import Any
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from megapick import layouts
-from megapick.algorithm import Launch
+from megapick.algorithm import Attributes, Launch, Step
+from megapick.algorithms.compiled import kernel
+from megapick.compilers import c
+from megapick.errors import logger
+from megapick.graph import comparison, nodes
 from megapick.problem import TensorSpec
+from megapick.trial import Limits, Trial
+
+NAME = "c_between"
 
 _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
+_ELEMENTS_PER_THREAD = 1 << 14
+_TOLERANCE = 1e-5
 
 
-def call(
+class _Recipe(NamedTuple):
+    macros: dict[str, Any]
+    weight: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+
+def are_allowed(limits: Limits) -> bool:
+    trial = Trial((Step(NAME, "1", NAME),), Attributes(compiled=True), 0)
+    return limits.objection(trial) is None and c.find() is not None
+
+
+def install(node: Node, launch: Launch, spec: TensorSpec) -> None:
+    """Make the node this C function."""
+    node.meta |= {"launch": launch, "spec": spec}
+    node.target = partial(_call, launch, spec)
+
+
+def _call(
     launch: Launch, spec: TensorSpec, input: torch.Tensor, residual: torch.Tensor | None = None
 ) -> torch.Tensor:
     output = input.new_empty_strided(spec.shape, spec.strides)
@@ -24,4 +53,80 @@ def call(
 
 
 def substitute(node: Node, values: dict[Node, Any]) -> None:
-    pass
+    """Put a C function in the node's place, if there is one and it agrees with torch."""
+    name = nodes.operator_name(node)
+    if name not in _RECIPES or not nodes.value_of(node) or not nodes.value_of(node.args[0]):
+        return
+    source, *others = node.all_input_nodes
+    input = values[source]
+    if input.dtype != torch.float32 or not input.is_cpu or not input.numel():
+        return
+    spec, shape = TensorSpec(tuple(input.shape), input.stride()), nodes.known_value(node).spec.shape
+    given = {key: nodes.constant_of(value) for key, value in nodes.arguments(node).items()}
+    recipe = _RECIPES[name](spec, shape, given) if all(map(nodes.is_constant, others)) else None
+    if recipe is None:
+        return
+    threads = max(1, min(torch.get_num_threads(), spec.numel // _ELEMENTS_PER_THREAD))
+    text = kernel.read_sources("vectors.h", "activations.h", "between.c")
+    try:
+        library = kernel.load(kernel.fill_in(text, recipe.macros | {"THREADS": threads}))
+    except (c.CompileError, OSError):
+        logger.info("torch serves %s", node.name, exc_info=True)
+        return
+    launch = Launch(kernel.address_of_run(library), spec, recipe.weight, recipe.bias, 0)
+    output = TensorSpec.dense(shape, name != "layer_norm" and len(shape) == 4)
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    expected = node.target(*args, **kwargs)  # type: ignore[operator]
+    if not comparison.difference([_call(launch, output, input)], [expected], _TOLERANCE):
+        node.args, node.kwargs, node.meta["kind"] = (source,), {}, name
+        install(node, launch, output)
+
+
+def _named(names: str, values: Iterable[int]) -> dict[str, Any]:
+    return dict(zip(names.split(), values, strict=True))
+
+
+def _image(spec: TensorSpec) -> dict[str, Any] | None:
+    is_covered = len(spec.shape) == 4 and spec.is_channels_last
+    return _named("IMAGES CHANNELS HEIGHT WIDTH", spec.shape) if is_covered else None
+
+
+def _max_pool(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _Recipe | None:
+    def pair(value: Any) -> list[int]:
+        return ([value] * 2 if isinstance(value, int) else list(value) * 2)[:2]
+
+    image, window = _image(spec), pair(given["kernel_size"])
+    if image is None or pair(given["dilation"]) != [1, 1]:
+        return None
+    sizes = [*shape[2:], *window, *pair(given["stride"] or window), *pair(given["padding"])]
+    names = "OUT_HEIGHT OUT_WIDTH KERNEL_H KERNEL_W STRIDE_H STRIDE_W PAD_H PAD_W"
+    return _Recipe(image | _named(names, sizes) | {"MAX_POOL": True})
+
+
+def _mean(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _Recipe | None:
+    image, axes = _image(spec), given.get("dim", (2, 3) if "output_size" in given else ())
+    if image is None or given.get("dtype") or sorted(axis % 4 for axis in axes or ()) != [2, 3]:
+        return None
+    return _Recipe(image | {"MEAN": True}) if math.prod(shape[2:]) == 1 else None
+
+
+def _layer_norm(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _Recipe | None:
+    if not spec.is_contiguous or not math.isfinite(given["eps"]):
+        return None
+    width = math.prod(given["normalized_shape"])
+    weight, bias = (
+        torch.full((width,), neutral, dtype=torch.float32, device="cpu")
+        if t is None
+        else t.contiguous()
+        for t, neutral in [(given["weight"], 1), (given["bias"], 0)]
+    )
+    sizes = {"ROWS": spec.numel // width, "CHANNELS": width, "EPSILON": float(given["eps"])}
+    return _Recipe(sizes | {"LAYER_NORM": True}, weight, bias)
+
+
+_RECIPES = {
+    "max_pool2d": _max_pool,
+    "adaptive_avg_pool2d": _mean,
+    "mean": _mean,
+    "layer_norm": _layer_norm,
+}

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -43,7 +44,7 @@ def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[Any]:
     """Changes with every write that torch sees."""
-    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 def digest(tensors: Sequence[torch.Tensor]) -> bytes:

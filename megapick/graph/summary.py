@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from megapick.device import Timer
-from megapick.graph import nodes
+from megapick.graph import nodes, small_kernels
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.report import GraphReport, LayerReport
@@ -52,7 +52,7 @@ def report(
             name = node.meta.get("path") or row
             layers.append(LayerReport(name, choice.report.chosen, before, after, choice.report))
         else:
-            runs = "c_" + row if "launch" in node.meta else "torch"
+            runs = small_kernels.NAME if "launch" in node.meta else "torch"
             others[row] = LayerReport(f"({row})", runs, before, after)
     if program and _REMOVED in plan.rows:
         others[_REMOVED] = LayerReport(f"({_REMOVED})", "", *plan.rows[_REMOVED])

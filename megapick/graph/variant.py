@@ -81,11 +81,17 @@ class Variant:
         if epoch is not self.epoch:
             is_reproducible = [Strategy.REPRODUCIBLE in e.strategy for e in (self.epoch, epoch)]
             limits = epoch.limits(False)
-            if is_reproducible == [False, True] or limits.force not in (None, self.epoch.settings.force):
+            if is_reproducible == [False, True] or limits.force not in (
+                None,
+                self.epoch.settings.force,
+            ):
                 return False
             for layer in self.report.layers if self.program else ():
                 trials = layer.report.trials if layer.report else ()
-                if any(t.name == layer.chosen and not t.is_torch and limits.objection(t) for t in trials):
+                if any(
+                    t.name == layer.chosen and not t.is_torch and limits.objection(t)
+                    for t in trials
+                ):
                     return False
         return True
 
@@ -123,7 +129,9 @@ def make_variant(
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             graph, variant.structure = capture(model, args, kwargs)
-            variant.program, variant.report, mismatch = Planner(name, graph, leaves, plain).solve(epoch)
+            variant.program, variant.report, mismatch = Planner(name, graph, leaves, plain).solve(
+                epoch
+            )
             if variant.program and cuda_graph:
                 variant.program = _replayed(name, variant.program, leaves)
     except (NotTunedError, SettingError, Warning):  # all are raised at the user's wish

@@ -65,13 +65,14 @@ INLINE void multiply(const int rows, const float *input, const vec *taps, const 
     if (!IS_ONE_MATRIX) locate(&windows, pixel);
     for (long term = first; term < end;) {
         long tap = TERMS == CHANNELS ? 0 : term / CHANNELS, stop = MIN(CHANNELS, end - tap * CHANNELS);
-        const float *pixels[ROWS];
-        UNROLLED for (int r = 0; r < rows; r++)
-            pixels[r] = IS_ONE_MATRIX ? input + (pixel + r) * CHANNELS : tap_of(input, &windows, r, tap);
-        _Pragma("GCC unroll 2") for (long c = term - tap * CHANNELS; c < stop; c++, taps += VECTORS) {
+        const float *pixels[ROWS], *column = input + pixel * CHANNELS + term;
+        UNROLLED for (int r = 0; r < rows && !IS_ONE_MATRIX; r++) pixels[r] = tap_of(input, &windows, r, tap);
+        _Pragma("GCC unroll 4") for (long c = term - tap * CHANNELS; c < stop; c++, taps += VECTORS) {
             UNROLLED for (int i = 0; i < FETCHES; i++, coming += 64) __builtin_prefetch(coming, 0, 2);
             UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += pixels[r][c] * taps[v];
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] += (IS_ONE_MATRIX ? column[r * CHANNELS] : pixels[r][c]) * taps[v];
+            column++;
         }
         term = tap * CHANNELS + stop;
     }

@@ -8,17 +8,30 @@ from megapick.algorithms.compiled.tiling import (
     Knobs,
     balanced,
     filter_splits,
-    register_tiles,
+    round_up,
     vectors,
 )
 from megapick.problem import Problem
 
 _FEWEST_CHANNELS = 8  # for a filter with several taps: each tap starts the inner loop anew
-_MOST_POINTERS = 9  # one for each row, and they must stay in registers
 
 
 def _pixels(conv: Conv) -> int:
     return conv.output.numel // conv.output.shape[1]
+
+
+def _tiles(conv: Conv) -> list[Knobs]:
+    """Shapes of the block of sums, by the share of their instructions that do useful work."""
+    (lanes, registers), filters = vectors(), conv.output.shape[1]
+    # A window needs a pointer for each row. Rows a power of two apart share a set of the cache.
+    tallest = 16 if conv.is_pointwise and conv.input.shape[1] % 256 else 8
+    tiles = [(min(tallest, (registers - 1) // width - 1), width) for width in (1, 2, 3, 4)]
+
+    def useful(tile: tuple[int, int]) -> float:
+        sums, filled = math.prod(tile), filters / round_up(filters, tile[1] * lanes)
+        return filled * sums / (sums + sum(tile) + 2)
+
+    return [{"ROWS": h, "VECTORS": w} for h, w in sorted(tiles, key=useful, reverse=True)]
 
 
 class CompiledGemm(Template):
@@ -31,21 +44,18 @@ class CompiledGemm(Template):
             return False
         if problem.op == "matmul":
             return problem.has_constant_weight and _pixels(conv) > 1
-        is_deep = conv.is_pointwise or conv.input.shape[1] >= _FEWEST_CHANNELS
+        is_deep = conv.weight.shape[2:] == (1, 1) or conv.input.shape[1] >= _FEWEST_CHANNELS
         return problem.geometry.groups == 1 and is_deep and min(conv.padding) >= 0
 
     def knobs(self, problem: Problem) -> list[list[Knobs]]:
         conv = as_conv(problem)
         assert conv is not None
-        # Rows that lie a power of two apart share a set of the cache, which has few ways.
-        is_free = conv.is_pointwise and conv.input.shape[1] % 256
-        tiles = register_tiles(_pixels(conv), conv.output.shape[1], 16 if is_free else _MOST_POINTERS)
         terms = math.prod(conv.weight.shape[1:])
         depths = dict.fromkeys(balanced(terms, most, 1)[0] for most in (512, 128))
         # Each block reads all the filters, so larger filters call for larger blocks.
-        kibibytes = (16, 64) if conv.weight.numel <= 1 << 15 else (384, 96)
+        kibibytes = (32, 128) if conv.weight.numel <= 1 << 15 else (384, 96)
         return [
-            tiles[:2],
+            _tiles(conv)[:2],
             [{"DEPTH": depth} for depth in depths],
             [{"BLOCK_KIB": size} for size in kibibytes],
         ]
@@ -61,8 +71,9 @@ class CompiledGemm(Template):
         if panels % threads or conv.input.numel > conv.weight.numel:
             most = min(most, math.ceil(all_groups / threads))
         groups, blocks = balanced(all_groups, most, threads)
+        splits = filter_splits(blocks, panels, threads)
         return Build(
-            conv.macros() | {"GROUPS": groups, "SPLITS": filter_splits(blocks, panels, threads)},
+            conv.macros() | {"GROUPS": groups, "SPLITS": splits, "PLAIN_POINTERS": True},
             threads,
             conv.operands,
             conv.given_input,

@@ -26,7 +26,7 @@ def threads_for(problem: Problem, products: int) -> int:
     return max(1, min(problem.switches.threads, products // _PRODUCTS_PER_THREAD))
 
 
-def register_tiles(rows: int, columns: int, tallest: int = 16) -> list[Knobs]:
+def register_tiles(rows: int, columns: int) -> list[Knobs]:
     """Shapes of the block of sums in a GEMM's inner loop, by how much of the work is useful."""
     lanes, registers = vectors()
 
@@ -38,9 +38,8 @@ def register_tiles(rows: int, columns: int, tallest: int = 16) -> list[Knobs]:
         # Loads cost too, and a filter's come from further away than a pixel's.
         return filled * min(1, sums / 8) * sums / (sums + 0.3 * (height + 4 * width))
 
-    heights = range(1, tallest + 1)
     tiles = [
-        max(((h, width) for h in heights if (h + 1) * width < registers), key=efficiency)
+        max(((h, width) for h in range(1, 17) if (h + 1) * width < registers), key=efficiency)
         for width in (1, 2, 3, 4)
     ]
     return [{"ROWS": h, "VECTORS": w} for h, w in sorted(tiles, key=efficiency, reverse=True)]

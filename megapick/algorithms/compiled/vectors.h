@@ -1,5 +1,10 @@
 // Vectors of LANES floats. The compiler maps them to AVX-512, AVX2 or NEON.
 
+#if defined(PLAIN_POINTERS) && !defined(__clang__)
+// gcc would give each row of an inner loop a pointer of its own, and run out of registers.
+#pragma GCC optimize("no-ivopts")
+#endif
+
 #include <omp.h>
 #include <stdint.h>
 #include <string.h>

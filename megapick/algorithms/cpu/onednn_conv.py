@@ -35,7 +35,8 @@ class OnednnPackedConv(Algorithm):
         image = TensorSpec.dense(shape, channels_last=True)
         convolve = torch.ops.mkldnn._convolution_pointwise.default
         convolve_and_add = torch.ops.mkldnn._convolution_pointwise.binary
-        is_fused = problem.activation in ONEDNN_ACTIVATIONS
+        # After a residual, torch lets oneDNN apply nothing but its ReLU.
+        is_fused = problem.activation in ONEDNN_ACTIVATIONS and problem.residual is None
         activation = ONEDNN_ACTIVATIONS[problem.activation if is_fused else None]
         features = TensorSpec.dense(problem.output.shape, channels_last=True)
 
@@ -57,7 +58,7 @@ class OnednnPackedConv(Algorithm):
             bias = None if bias is None else bias.contiguous()
             if residual is not None:
                 operands = (input, layouts.laid_out(residual, features), pack(weight), bias)
-                output = convolve_and_add(*operands, *arguments, "add", None, *activation)
+                output = convolve_and_add(*operands, *arguments, "add", None, None, (), None)
             else:
                 output = convolve(input, pack(weight), bias, *arguments, *activation)
             output = output if is_fused else epilogue.finish(problem, output, None)
