@@ -32,7 +32,10 @@ PARTS = {
     "products": ("speed", 80),
     "reported": ("speed", 50),
     "fixtures": ("fixtures", 15),
+    "models": ("models", TOTAL_SECONDS),
 }
+# Compiling its peers takes a whole run, so it has one to itself: --only models.
+USUAL = [name for name in PARTS if name != "models"]
 
 
 def run_here(args: argparse.Namespace) -> None:
@@ -43,7 +46,7 @@ def run_here(args: argparse.Namespace) -> None:
 
     module = importlib.import_module(f"acceptance.{PARTS[args.part][0]}")
     try:
-        for row in getattr(module, args.part)(Run(args.device, args.cases)):
+        for row in getattr(module, args.part)(Run(args.device, args.cases, args.models)):
             print("ROW", json.dumps(row), flush=True)
     except Skip as reason:
         print(reason, file=sys.stderr)
@@ -52,6 +55,7 @@ def run_here(args: argparse.Namespace) -> None:
 
 def run_part(name: str, seconds: float, args: argparse.Namespace) -> dict[str, Any]:
     command = [sys.executable, __file__, "--part", name, "--device", args.device]
+    command += ["--models", *args.models] if args.models else []
     command += ["--cases", str(args.cases)] if args.cases else []
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as store:
@@ -87,7 +91,8 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--output", type=Path, default=Path("gpu-acceptance.json"))
     parser.add_argument("--cases", type=Path, help="reported cases; see benchmarks/reported.py")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=USUAL, metavar="PART")
+    parser.add_argument("--models", nargs="+", help="for that part, some of those in zoo.py")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.part:
@@ -96,7 +101,7 @@ def main() -> None:
     results, deadline = {}, time.monotonic() + TOTAL_SECONDS
     for index, name in enumerate(args.only):
         later = [other for other in args.only[index + 1 :] if args.cases or other != "reported"]
-        reserved = sum(PARTS[other][1] for other in later) * 2 / 3
+        reserved = sum(PARTS[other][1] for other in later if other in USUAL) * 2 / 3
         part = results[name] = run_part(name, deadline - time.monotonic() - reserved, args)
         args.output.write_text(json.dumps(results, indent=1))
         print(

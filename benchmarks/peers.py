@@ -1,4 +1,4 @@
-"""A model as Inductor and as ONNX Runtime run it, each set up for its best on a CPU."""
+"""A model as Inductor and as ONNX Runtime run it."""
 
 import tempfile
 from collections.abc import Callable
@@ -9,11 +9,13 @@ import torch
 Call = Callable[[], torch.Tensor]
 
 
-def inductor(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Call:
+def inductor(
+    model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], mode: str | None = None
+) -> Call:
     import torch._inductor.config
 
     torch._inductor.config.freezing = True
-    compiled = torch.compile(model, dynamic=False)
+    compiled = torch.compile(model, dynamic=False, mode=mode)
     return lambda: compiled(*inputs)
 
 

@@ -1,6 +1,5 @@
 """Tune a ResNet-50, print what was chosen, and time it before and after. Downloads nothing."""
 
-import copy
 import statistics
 import time
 
@@ -23,10 +22,9 @@ def main() -> None:
     images = torch.randn(1, 3, 224, 224, device=device)
 
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
-    mp.configure(frozen_weights=True)  # nothing here writes to a weight behind torch's back
-    tuned = mp.convert(copy.deepcopy(eager))
+    tuned = mp.optimize(eager, (images,))
 
-    print(mp.explain_model(tuned, images))
+    print(tuned.report)
     stats = mp.stats()
     print(
         f"\n{stats.problems_profiled} problems tuned in {stats.tuning_seconds:.1f} s, "

@@ -1,5 +1,6 @@
 """Runs each convolution and matrix product with the fastest algorithm that is correct."""
 
+from megapick import distributed
 from megapick.control import (
     clear_algorithm_cache,
     configure,
@@ -13,7 +14,7 @@ from megapick.control import (
     set_execution_strategy,
     unregister,
 )
-from megapick.errors import MegapickWarning, NotTunedError, SettingError
+from megapick.errors import FileError, MegapickWarning, NotTunedError, SettingError
 from megapick.explanation import explain, explain_model, stats
 from megapick.functional import (
     addmm,
@@ -55,6 +56,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "FileError",
     "GraphReport",
     "LayerReport",
     "Linear",
@@ -80,6 +82,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "distributed",
     "execution_strategy",
     "explain",
     "explain_model",

@@ -78,6 +78,10 @@ class Source(ABC):
         """Unlisted variations on an algorithm that did well."""
         return ()
 
+    def lend(self, problem: Problem, step: Step) -> Step | None:
+        """The step for this layer's other sizes. None if each would need its own packed weight."""
+        return step
+
     def fuses(self, problem: Problem) -> bool:
         """Whether it applies the problem's residual and activation. If not, torch does."""
         return False

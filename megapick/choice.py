@@ -26,6 +26,7 @@ class Choice:
         self.report = Report(problem, plan_name(plan), why, trials)
         self.is_torch = plan[0].name == TORCH
         self.reproducible = reproducible
+        self.calls = 0  # those that the proxy did not hand straight to torch
         self._runner = registry.build(problem, plan)
         before, after = self.report.torch_seconds, self.report.seconds
         self._saving = before - after if before and after else 0.0
@@ -36,6 +37,7 @@ class Choice:
         return Choice(self.problem, self.plan, self.reproducible, report.why, report.trials)
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
+        self.calls += 1
         counters.seconds_saved += self._saving
         try:
             return self._runner(*operands)

@@ -7,6 +7,8 @@ holds folded copies, runs only once its weights are known to be the same.
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,8 +27,11 @@ _MOST_SHAPES = 4  # for one set of weights; later ones have their operators tune
 class _WithWeights(nn.Module):
     """A graph as a function of those arguments that are not weights."""
 
-    def __init__(self, graph: nn.Module, weights: dict[int, torch.Tensor]) -> None:
+    def __init__(
+        self, graph: nn.Module, weights: dict[int, torch.Tensor], numbers: list[int]
+    ) -> None:
         super().__init__()
+        self.numbers = numbers
         self.graph = graph
         self.places = list(weights)
         for place, weight in weights.items():
@@ -36,6 +41,10 @@ class _WithWeights(nn.Module):
         arguments = list(inputs)
         for place in self.places:
             arguments.insert(place, getattr(self, f"weight_{place}"))
+        for place in self.numbers:
+            arguments[place] = SimpleNamespace(
+                item=partial(lambda number: number, arguments[place])
+            )
         return self.graph(*arguments)
 
 
@@ -49,10 +58,19 @@ class _Programs:
 
 
 def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    # With dynamic shapes, a float such as BatchNorm's epsilon arrives wrapped in a tensor.
+    numbers = [
+        place
+        for place, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if node.users
+        and all(user.target == "item" for user in node.users)
+        and examples[place].is_cpu
+    ]
     places = [
         place
         for place, example in enumerate(examples)
-        if isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+        if place not in numbers
+        and (isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type"))
     ]
     others = [place for place in range(len(examples)) if place not in places]
     known: dict[int, _Programs] = {}
@@ -80,15 +98,16 @@ def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Calla
         ):
             return None
         if kind not in programs.variants or not programs.variants[kind].is_current():
-            module = _WithWeights(graph, dict(zip(places, weights, strict=True)))
+            module = _WithWeights(graph, dict(zip(places, weights, strict=True)), numbers)
             variant = make_variant("a compiled graph", module, tuple(inputs), {}, cuda_graph=False)
             if variant.program and _returns_aliases(graph, arguments):
                 variant.program = None
             programs.variants[kind] = variant
+            variant.warn()
         return programs.variants[kind]
 
     def run(*arguments: Any) -> Any:
-        inputs = [arguments[place] for place in others]
+        inputs = [arguments[i].item() if i in numbers else arguments[i] for i in others]
         variant = variant_for(arguments, inputs)
         if variant and variant.program:
             return variant.run(inputs)

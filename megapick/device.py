@@ -1,12 +1,15 @@
 """What the rest of the library needs to know about a processor or a GPU."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 Family = Literal["conv", "matmul"]
+Undo = contextlib.ExitStack  # closing it restores what was changed
 
 
 class Switches(NamedTuple):
@@ -58,6 +61,10 @@ class Device(ABC):
         """The flags that can matter for this dtype; the rest are at their defaults."""
 
     @abstractmethod
+    def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
+        """Set torch's flags so that `switches` reads the same."""
+
+    @abstractmethod
     def fingerprint(self) -> dict[str, str]:
         """The hardware and library versions that a stored result is valid for."""
 
@@ -69,6 +76,26 @@ class Device(ABC):
     def free_bytes(self) -> int | None:
         """Memory that can be allocated now, where that is known."""
 
+    def identity(self) -> str:
+        """The same in all processes on this machine that mean this device."""
+        return self.kind
+
     def is_capturing(self) -> bool:
         """Whether calls are being recorded into a graph rather than run."""
         return False
+
+
+def set_flags(changes: Iterable[tuple[Callable[[], Any], Callable[[Any], Any], Any]]) -> Undo:
+    """Each change is a getter, its setter and the new value."""
+    undo = Undo()
+    for read, write, value in changes:
+        if (before := read()) != value:
+            undo.callback(write, before)
+            write(value)
+    return undo
+
+
+def precision_flag(backend: str, family: Family, value: str) -> tuple[Any, Any, str]:
+    read = partial(torch._C._get_fp32_precision_getter, backend, family)
+    write = partial(torch._C._set_fp32_precision_setter, backend, family)
+    return read, write, "none" if value == "ieee" and read() == "none" else value

@@ -24,6 +24,10 @@ class NotTunedError(RuntimeError):
     """A problem has no stored result, and ``on_miss="error"`` forbids tuning it."""
 
 
+class FileError(ValueError):
+    """A workload or a plan cannot be used. The message names the file, the line and the field."""
+
+
 class CannotRunNow(Exception):
     """An algorithm is sound, but torch has to answer this one call."""
 
@@ -33,7 +37,12 @@ def warn_once(topic: Hashable, message: str) -> None:
         logger.info(message)
         return
     _already_warned.add(topic)
-    warnings.warn(f"megapick: {message}", MegapickWarning, stacklevel=2)
+    warnings.warn(f"megapick: {printable(message)}", MegapickWarning, stacklevel=2)
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey: the text may be from a file."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

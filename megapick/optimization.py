@@ -59,6 +59,7 @@ class OptimizedModule(nn.Module):
         self._cuda_graph = cuda_graph
         # By signature. None stands for one that has to be optimized anew at its next call.
         self._variants: dict[Hashable, Variant | None] = {}
+        self._converted: list[nn.Module] = []  # in a list, so that it is not a child
         self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
         self._forget()
 
@@ -81,6 +82,7 @@ class OptimizedModule(nn.Module):
                 torch.random.fork_rng([x for x in variant.locations if x.type == "cuda"]),
             ):
                 convert(snapshot.take(self.model))(*args, **kwargs)
+        variant.warn()  # last, since a bad example deserves the model's own error instead
         return variant.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -88,17 +90,18 @@ class OptimizedModule(nn.Module):
             return self.model(*args, **kwargs)
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
+        if self._versions != snapshot.versions(self._weights):
+            self._forget()
         leaves, key = _flatten(args, kwargs)
         if key not in self._variants or not is_plain_inference(leaves):
             return self._by_operators()(*args, **kwargs)
-        if self._versions != snapshot.versions(self._weights):
-            self._forget()
         variant = self._variants[key]
         if variant is None or not variant.is_current():
             with state.tuning_lock:
                 variant = self._variants[key]
                 if variant is None or not variant.is_current():
                     variant = self._optimize(args, kwargs)
+                    variant.warn()
         if variant.program:
             return variant.run(leaves)
         return (self.model if variant.report.chosen == "plain" else self._by_operators())(
@@ -108,13 +111,12 @@ class OptimizedModule(nn.Module):
     def _optimize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         name = type(self.model).__name__
         variant = make_variant(name, self.model, args, kwargs, self._cuda_graph)
-        if variant.report.chosen == "operators":
-            convert(self.model)  # itself, so that any state it keeps is kept once
-            self._converted[:] = [self.model]
-        elif (key := _flatten(args, kwargs)[1]) is not None:
+        _, key = _flatten(args, kwargs)
+        if key is not None:
             self._variants[key] = variant
-        if variant.report.chosen == "operators":
-            self._variants.pop(_flatten(args, kwargs)[1], None)
+        if variant.warning and variant.report.chosen == "operators":
+            # The model itself, so that whatever state it keeps is kept in one place.
+            self._converted[:] = [convert(self.model)]
         self._report = variant.report
         return variant
 
@@ -139,8 +141,12 @@ class OptimizedModule(nn.Module):
 
     def _forget(self) -> None:
         """The weights have changed, and the programs hold folded copies of the old ones."""
-        self._variants = dict.fromkeys(self._variants)
-        self._converted: list[nn.Module] = []  # in a list, so that it is not a child
+        self._variants = {
+            key: variant if variant and variant.report.chosen == "operators" else None
+            for key, variant in self._variants.items()
+        }
+        is_converted = self._converted == [self.model]
+        self._converted = [self.model] * is_converted
         self._weights = [
             t
             for t in snapshot.tensors_of(self.model)
@@ -155,7 +161,7 @@ class OptimizedModule(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._versions, self._converted = [None], []  # `assign=True` will replace the tensors
+        self._versions = [None]  # `assign=True` will replace the tensors
 
     def train(self, mode: bool = True) -> "OptimizedModule":
         """It stays in evaluation mode, so that it can be a frozen part of a model in training."""

@@ -18,6 +18,7 @@ Op = Literal["conv", "conv_input_grad", "conv_weight_grad", "matmul"]
 # "fixed": the weight is a graph's own copy, which nothing writes to.
 Weights = Literal["changing", "hashed", "frozen", "fixed"]
 
+LARGEST_TENSOR_BYTES = 32 << 30  # that a file may describe
 FULL_ALIGNMENT = 16
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 

@@ -12,8 +12,9 @@ from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
+from megapick.store.notes import Notes
 from megapick.trial import Limits, Trial
-from megapick.tuning import ranking, tuner
+from megapick.tuning import ranking, tuner, turns
 from megapick.tuning.audition import UnexpectedLayout
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import progress
@@ -34,7 +35,7 @@ class Profile:
         self.limits = limits
         self.store = open_store(settings.cache_dir)
         self.entry = self.store.load(problem)
-        self._settings = settings
+        self.settings = settings
         self._ancestors = ancestors
         self._sources = heuristic.usable_sources(problem, ancestors)
         self._versions = {(source.name, source.version) for source in registry.all_sources()}
@@ -97,20 +98,34 @@ class Profile:
     def missing(self) -> list[Trial]:
         searched = self.entry.budgets.get(self.limits.key, -1.0) >= self._budget
         wanted = ranking.missing(self.limits.admitted(self.trials), self.trials, searched)
-        if tuner.insists_on_compiling(self._settings):
+        if tuner.insists_on_compiling(self.settings):
             return wanted
         return [trial for trial in wanted if trial.reason != tuner.TOO_QUICK]
 
     @property
     def _budget(self) -> float:
-        return min(self._settings.time_budget, 1e9)
+        return min(self.settings.time_budget, 1e9)
+
+    def reload(self) -> None:
+        """Take in what other processes have stored meanwhile."""
+        stored = self.store.load(self.problem)
+        self.entry.absorb(stored)
+        self.entry.pins = stored.pins
 
     def tune(self) -> None:
         """Time what is missing, as a problem of the user's own: counted, logged and shown."""
         start, number = time.perf_counter(), counters.problems_profiled + 1
         try:
-            with progress(self.problem, number, counters.tuning_seconds) as show:
-                self._complete(show)
+            with (
+                turns.turn_on(self.problem.device) as keep_turn,
+                progress(self.problem, number, counters.tuning_seconds) as show,
+            ):
+
+                def step(name: str) -> None:
+                    keep_turn()
+                    show(name)
+
+                self._complete(step)
         finally:
             counters.tuning_seconds += time.perf_counter() - start
         counters.problems_profiled += 1
@@ -118,21 +133,19 @@ class Profile:
 
     def _complete(self, show: Callable[[str], None]) -> None:
         self._changed = True
-        was_forced = self.limits.admitted(self.trials) != self._unforced()
-        with isolated(self.problem.device):
-            self._race(show)
-            if (
-                was_forced
-                and self.limits.admitted(self.trials) == self._unforced()
-                and self.missing()
-            ):
-                self._race(show)  # the forced algorithm proved unfit, so the rest get their turn
+        with isolated(self.problem.device), Notes(self.store.path_of(self.problem)) as notes:
+            self.entry.record(notes.culprits(self.trials))
+            was_forced = self.limits.admitted(self.trials) != self._unforced()
+            self._race(show, notes)
+            is_free_now = self.limits.admitted(self.trials) == self._unforced()
+            if was_forced and is_free_now and self.missing():
+                self._race(show, notes)  # the forced one proved unfit, so the rest get their turn
         self.entry.budgets[self.limits.key] = self._budget
 
     def _unforced(self) -> list[Trial]:
         return replace(self.limits, force=None).admitted(self.trials)
 
-    def _race(self, show: Callable[[str], None]) -> None:
+    def _race(self, show: Callable[[str], None], notes: Notes) -> None:
         candidates, yardstick = self.missing(), None
         baseline = next(trial for trial in self.trials if trial.is_torch)
         if baseline not in candidates and baseline in self._unforced():
@@ -140,6 +153,8 @@ class Profile:
                 candidates.append(baseline)
             elif ranking.time_of(baseline) < tuner.SLOW_CALL_SECONDS / 4:
                 yardstick = baseline
+        if not candidates:
+            return
 
         def variations(results: Callable[[], list[Trial]], seconds: float) -> Iterator[Trial]:
             until = time.perf_counter() + seconds
@@ -149,11 +164,12 @@ class Profile:
                 return self._tuned_inside(rewrite, 0.7 * max(0, until - time.perf_counter()), show)
 
             known = set(self.entry.trials)
-            return vary(self.problem, self.limits, self._sources, known, results, tuned_inside)
+            found = vary(self.problem, self.limits, self._sources, known, results, tuned_inside)
+            return (trial for trial in found if not notes.culprits([trial]))
 
         try:
             results = tuner.tune(
-                self.problem, candidates, yardstick, variations, self._settings, show
+                self.problem, candidates, yardstick, variations, self.settings, show, notes.noting
             )
         except UnexpectedLayout as error:
             results = [replace(t, status="failed", reason=str(error)) for t in self.trials]
@@ -173,7 +189,7 @@ class Profile:
         inner = Profile(
             rewrite.subproblem(share),
             heuristic.inner_limits(self.limits, rewrite.workspace_bytes(share)),
-            replace(self._settings, time_budget=seconds, force=None),
+            replace(self.settings, time_budget=seconds, force=None),
             (*self._ancestors, rewrite.name),
         )
         inner.list_new_sources()

@@ -183,7 +183,7 @@ def _look_up(
         if known.guard is None or not known.guard(*tensors):
             known.guard = _guard_for(tensors)
         epoch.guesses.pop(id(second), None)
-        state.remember(epoch.guesses, id(second), known)
+        state.remember(epoch.guesses, id(second), known, state.MOST_WEIGHTS)
     return known.route
 
 

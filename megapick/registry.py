@@ -1,6 +1,7 @@
 """The sources of algorithms that this process knows, and the building of plans from them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -59,7 +60,8 @@ def _supports(source: Source, problem: Problem) -> bool:
 def _walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
     """Each step's problem, its share of that, and its algorithm."""
     for depth, step in enumerate(plan, start=1):
-        source = sources_for(problem).get(step.source)
+        named = (source for source in all_sources() if source.name == step.source)
+        source = next((source for source in named if _supports(source, problem)), None)
         if source is None or source.version != step.version:
             raise CannotRebuild(f"{step.name} (version {step.version}) is not available")
         share = source.share_of(problem)
@@ -104,6 +106,22 @@ def launch(
     """The plan as one C function, if it is one."""
     _, share, algorithm = next(_walk(problem, plan))
     return algorithm.launch(problem, weight, bias) if share == problem else None
+
+
+def lend(problem: Problem, plan: Plan) -> Plan | None:
+    """A plan of this problem's, for the same layer at other sizes."""
+    walk = zip(_walk(problem, plan), plan, strict=True)
+    steps = [algorithm.lend(share, step) for (_, share, algorithm), step in walk]
+    return None if None in steps else tuple(filter(None, steps))
+
+
+def trial_of(problem: Problem, plan: Plan) -> Trial:
+    """The plan as an untried candidate. Raises if it does not support the problem."""
+    trial = None
+    for _, share, algorithm in reversed(list(_walk(problem, plan))):
+        trial = new_trial(share, algorithm, trial)
+    assert trial is not None
+    return replace(trial, plan=plan)
 
 
 def _as_inner(run: Runner, problem: Problem) -> Runner:

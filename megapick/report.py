@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megapick.errors import printable
 from megapick.problem import Problem
 from megapick.trial import Trial
 
@@ -35,7 +36,7 @@ class Report:
         return next((trial.seconds for trial in self.trials if trial.is_torch), None)
 
     def __repr__(self) -> str:
-        heading = f"{self.problem or 'not covered'}\nchosen: {self.chosen} ({self.why})"
+        heading = f"{self.problem or 'not covered'}\nchosen: {printable(self.chosen)} ({self.why})"
         if not self.trials:
             return heading
         rows = [
@@ -135,6 +136,7 @@ def _outline(problem: Problem) -> str:
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -84,7 +84,8 @@ def make_route(
     )
 
     run: Runner = choice.run
-    tunes_gradients = Strategy.PROFILE in epoch.strategy or not choice.is_torch
+    wants_gradients = Strategy.PROFILE in epoch.strategy or epoch.settings.record
+    tunes_gradients = wants_gradients or not choice.is_torch
     is_recorded = needs and (tunes_gradients or autograd.has_rule_for_gradients(choice))
     if is_recorded:
         run = autograd.recorded(choice, epoch, hand_back if choice.is_torch else None)

@@ -1,5 +1,6 @@
 """The settings, and how their values are read from Python and from the environment."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -103,6 +104,7 @@ class Settings:
     workspace_limit: int | None = _setting(None, _size)
     packed_limit: int | None = _setting(None, _size)
     time_budget: float = _setting(5.0, _seconds)
+    total_time_budget: float = _setting(1800.0, _seconds)
     warmup_runs: int = _setting(1, _count_from(0))
     timed_runs: int = _setting(9, _count_from(1))
     allow_transforms: bool = _setting(True, _switch)
@@ -111,6 +113,9 @@ class Settings:
     op_compile: bool | None = _setting(None, _switch)
     on_miss: str = _setting("tune", _one_of("tune", "heuristic", "error"))
     record: Path | None = _setting(None, _path)
+    tuned_sizes: int = _setting(3, _count_from(1))
+    shared_batch_size: int = _setting(0, _count_from(0))
+    batch_invariant: bool = _setting(False, _switch)
     frozen_weights: bool = _setting(False, _switch)
 
     def changed(self, changes: Mapping[str, object]) -> "Settings":
@@ -138,7 +143,11 @@ def cache_folder(cache_dir: Path | None) -> Path:
         return cache_dir
     import platformdirs
 
-    return platformdirs.user_cache_path("megapick", appauthor=False)
+    with contextlib.suppress(RuntimeError, KeyError):
+        if (folder := platformdirs.user_cache_path("megapick", appauthor=False)).is_absolute():
+            return folder
+    # With no home: a place that cannot be written, rather than a folder called "~" right here.
+    return Path(os.devnull, "no-home-so-set-cache_dir")
 
 
 def settings_from_environment(environment: Mapping[str, str]) -> Settings:

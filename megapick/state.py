@@ -1,6 +1,7 @@
 """The process-wide strategy and settings, and the algorithm cache that belongs to them."""
 
 import os
+import sys
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,8 @@ from megapick.settings import Settings, settings_from_environment
 from megapick.strategy import Strategy, strategy_from_environment
 from megapick.trial import Limits
 
-MOST_CACHED = 8192
+MOST_CACHED = 2048
+MOST_WEIGHTS = 8192
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -32,6 +34,8 @@ class State:
     routes: dict[Hashable, Any] = field(default_factory=dict)
     # The proxy's guess at the next call, by the id of its weight: the last call with that weight.
     guesses: dict[int, Any] = field(default_factory=dict)
+    # The sizes at which each layer has been tuned, for the others to borrow from.
+    layers: dict[Hashable, Any] = field(default_factory=dict)
 
     def limits(self, reproducible: bool) -> Limits:
         settings = self.settings
@@ -42,6 +46,7 @@ class State:
             settings.deny,
             settings.force,
             settings.op_compile,
+            settings.batch_invariant,
         )
 
 
@@ -51,7 +56,21 @@ def _pass_on(settings: Settings) -> None:
     c.reconfigure(settings.cache_dir)
 
 
-current = State(strategy_from_environment(os.environ), settings_from_environment(os.environ))
+def _from_environment() -> State:
+    try:
+        return State(strategy_from_environment(os.environ), settings_from_environment(os.environ))
+    except ValueError as error:
+        # The command imports this before it can catch anything, and owes its user one line.
+        is_module = (
+            sys.argv[:1] == ["-m"] and "megapick" in sys.orig_argv[: -len(sys.argv) + 1 or None]
+        )
+        if is_module or os.path.basename("".join(sys.argv[:1])) == "megapick":
+            print(f"megapick: error: {error}", file=sys.stderr)
+            sys.exit(2)
+        raise
+
+
+current = _from_environment()
 _pass_on(current.settings)
 
 # One tuning at a time: two would spoil each other's timings. Re-entrant, because a candidate
@@ -91,9 +110,9 @@ def advance_epoch() -> None:
         current = State(current.strategy, current.settings)
 
 
-def remember(cache: dict[K, V], key: K, value: V) -> V:
+def remember(cache: dict[K, V], key: K, value: V, most: int = MOST_CACHED) -> V:
     """Add to a bounded cache. If another thread was first, its value is the one returned."""
-    if len(cache) >= MOST_CACHED:
-        for oldest in list(cache)[: MOST_CACHED // 4]:
+    if len(cache) >= most:
+        for oldest in list(cache)[: most // 4]:
             cache.pop(oldest, None)
     return cache.setdefault(key, value)

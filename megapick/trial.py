@@ -30,6 +30,7 @@ class Trial:
     noise: float = 0.0  # standard error of its time relative to torch's
     error: float | None = None  # largest distance from float64, over the size of the outputs
     repeats_bits: bool | None = None
+    ignores_place: bool | None = None  # whether a row's bits are the same anywhere in a tile
 
     @property
     def name(self) -> str:
@@ -62,12 +63,14 @@ class Limits:
     deny: tuple[str, ...] = ()
     force: str | None = None
     op_compile: bool | None = None
+    batch_invariant: bool = False
 
     @property
     def key(self) -> str:
         """Names these limits in the store. Defaults are left out, so fields can be added."""
         defaults = vars(Limits())
-        return json.dumps({k: v for k, v in sorted(vars(self).items()) if v != defaults[k]})
+        changed = {k: v for k, v in sorted(vars(self).items()) if v != defaults[k]}
+        return json.dumps(changed).lower()
 
     def objection(self, trial: Trial) -> str | None:
         """Why this candidate may not run, if it may not. `force` is applied afterwards."""
@@ -84,6 +87,8 @@ class Limits:
             return "not declared reproducible"
         if self.reproducible and trial.repeats_bits is False:
             return "not reproducible: two runs gave different bits"
+        if self.batch_invariant and trial.ignores_place is False:
+            return "not batch-invariant: a row's bits depend on its place or its neighbours"
         # torch is exempt because it is what would run in any case.
         unchecked = trial.is_verified and trial.repeats_bits is None and not trial.is_torch
         if self.reproducible and unchecked:

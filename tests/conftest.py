@@ -12,7 +12,7 @@ from stand_in import StandInGpu  # noqa: E402
 from support import Clock  # noqa: E402
 
 import megapick as mp  # noqa: E402
-from megapick import errors, registry, selector, state  # noqa: E402
+from megapick import by_profile, errors, registry, state  # noqa: E402
 from megapick.devices.cpu import Cpu  # noqa: E402
 from megapick.settings import Settings  # noqa: E402
 
@@ -35,13 +35,19 @@ def store_dir(tmp_path):
     return tmp_path / "store"
 
 
+@pytest.fixture(scope="session")
+def kernels_dir(tmp_path_factory):
+    """For tests that compile the same kernels, and store no timings."""
+    return tmp_path_factory.mktemp("kernels")
+
+
 @pytest.fixture(autouse=True)
 def fresh_library(store_dir, monkeypatch):
     monkeypatch.setenv("MEGAPICK_CACHE_DIR", str(store_dir))
     monkeypatch.setattr(state, "current", state.State(mp.Strategy.HEURISTIC, Settings()))
     monkeypatch.setattr(registry, "_sources", dict(registry._sources))
     monkeypatch.setattr(errors, "_already_warned", set())
-    monkeypatch.setattr(selector, "_answered_by_rule", {})
+    monkeypatch.setattr(by_profile, "_answered_by_rule", set())
     # Compiling is slow, so only the tests that are about it turn it on.
     monkeypatch.setenv("MEGAPICK_OP_COMPILE", "0")
     mp.configure(cache_dir=store_dir, op_compile=False)

@@ -85,6 +85,9 @@ class StandInGpu(Cuda):
     def fingerprint(self):
         return {"gpu": "stand-in"}
 
+    def identity(self):
+        return "stand-in"
+
     def stream(self):
         return self.current_stream
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import megapick as mp
-from megapick import registry
+from megapick import cli, registry
 from megapick.algorithms.user import UsersAlgorithm
 from megapick.device import Sample
 
@@ -119,3 +119,38 @@ def setting(owner, name, value):
         yield
     finally:
         setattr(owner, name, before)
+
+
+class Net(torch.nn.Module):
+    """A model from a function of itself and its inputs, and from its parts."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def conv_block(width=8):
+    nn = torch.nn
+    return nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
+
+
+def randomised(model):
+    """In evaluation mode, with normalisations that do something."""
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1:
+            tensor.uniform_(*((0.5, 1.5) if name.endswith(("var", "weight")) else (-0.5, 0.5)))
+    return model.eval()
+
+
+def command(capsys, *arguments):
+    """Run `megapick` in this process. Returns its exit code, its output and its errors."""
+    try:
+        code = cli.main([str(argument) for argument in arguments]) or 0
+    except SystemExit as stop:
+        code = stop.code
+    return code, *capsys.readouterr()

@@ -35,3 +35,10 @@ def test_the_script_in_cpu_mode_carries_on_past_a_failing_part(tmp_path):
     assert set(statuses.values()) == {"passed"}, result.stdout
     assert (result.returncode, list(parts)[-1]) == (1, "fixtures")
     assert parts["convolutions"]["rows"][0]["megapick"] > 0
+
+
+def test_its_whole_models_in_cpu_mode(tmp_path):
+    pytest.importorskip("torchvision")
+    result, parts = accept(tmp_path, "--device", "cpu", "--only", "models")
+    assert parts["models"]["status"] == "passed", result.stdout
+    assert parts["models"]["rows"][0]["megapick"] > 0

@@ -18,12 +18,13 @@ class Skip(Exception):
 
 
 class Run:
-    def __init__(self, device: str, cases: Path | None) -> None:
+    def __init__(self, device: str, cases: Path | None, models: list[str] | None) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise SystemExit("there is no GPU; --device cpu tests the script itself")
         self.device = device
         self.on_gpu = device == "cuda"
         self.cases = cases
+        self.models = models
         self.half = torch.bfloat16
         # The log then ends with the name of a candidate that crashes.
         logging.basicConfig(format="%(message)s")

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from megapick import control, interception, strategy
+from megapick.cli.common import parse_strategy
 from megapick.counters import counters
 from megapick.report import format_seconds
 
@@ -23,19 +24,12 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument(
         "--strategy",
-        type=_strategy,
+        type=parse_strategy,
         help=f"such as PROFILE_REPRODUCIBLE (default: ${strategy.VARIABLE}, or else PROFILE)",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module by name")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
     parser.set_defaults(command=partial(_run, parser))
-
-
-def _strategy(text: str) -> strategy.Strategy:
-    try:
-        return strategy.parse_strategy(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _run(parser: argparse.ArgumentParser, parsed: argparse.Namespace) -> None:

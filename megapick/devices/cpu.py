@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megapick.device import Device, Family, Sample, Switches, Timer
+from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
 from megapick.problem import HALF_DTYPES
 
 # Each makes torch, oneDNN or MKL run other code on the same processor.
@@ -62,6 +62,17 @@ class Cpu(Device):
             p if may_narrow and p in ("tf32", "bf16") else "ieee" for p in precisions
         )
         return Switches(own, of_products, onednn_enabled, threads)
+
+    def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
+        precisions: dict[Family, str] = {"matmul": switches.product_precision}
+        precisions[family] = switches.precision
+        return set_flags(
+            [
+                (_threads, torch.set_num_threads, switches.threads),
+                (_onednn_enabled, torch._C._set_mkldnn_enabled, switches.vendor_enabled),
+                *(precision_flag("mkldnn", name, value) for name, value in precisions.items()),
+            ]
+        )
 
     def fingerprint(self) -> dict[str, str]:
         features = sorted(name for name, present in capabilities().items() if present is True)

@@ -11,7 +11,7 @@ import torch
 
 from megapick.bindings import cublaslt
 from megapick.bindings.loading import Handles
-from megapick.device import Device, Family, Sample, Switches, Timer
+from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
 
 T = TypeVar("T")
 
@@ -59,6 +59,30 @@ class Cuda(Device):
         return Switches(
             precision(flag), of_products, enabled, 0, deterministic, benchmark, split_sums
         )
+
+    def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
+        def flag(name: str, value: bool) -> tuple[Any, Any, bool]:
+            return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"), value
+
+        of_products = switches.product_precision if family == "conv" else switches.precision
+        changes: list[tuple[Any, Any, Any]] = []
+        if dtype == torch.float32:
+            changes.append(precision_flag("cuda", "matmul", of_products))
+            changes += [precision_flag("cuda", "conv", switches.precision)] * (family == "conv")
+        if dtype == torch.float16:
+            changes.append(flag("cublas_allow_fp16_accumulation", of_products == "float16"))
+        if short := {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype):
+            read, write, _ = flag(f"cublas_allow_{short}_reduced_precision_reduction", True)
+            allowed = (switches.split_sums == "any", switches.split_sums != "none")
+            changes.append((read, lambda pair: write(*pair), allowed))
+        if family == "conv":
+            changes.append(flag("cudnn_enabled", switches.vendor_enabled))
+            changes.append(flag("cudnn_deterministic", switches.deterministic))
+            changes.append(flag("cudnn_benchmark", switches.benchmark))
+        return set_flags(changes)
+
+    def identity(self) -> str:
+        return str(torch.cuda.get_device_properties(self.location).uuid)
 
     def fingerprint(self) -> dict[str, str]:
         return self._fingerprint

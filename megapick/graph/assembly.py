@@ -12,7 +12,6 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from megapick import layouts, operators, registry
-from megapick.algorithms.common import without_gaps
 from megapick.choice import Choice
 from megapick.devices import DEVICES
 from megapick.graph import nodes, placement, simplify, small_kernels
@@ -75,7 +74,7 @@ class Assembly:
                 if n.op != "call_function" or not done.issuperset(n.users)
             }
         self._prepare_outputs(node)
-        return list(map_arg(node.args[0], self._values.__getitem__))  # type: ignore[arg-type]
+        return list(map_arg(node.args[0], self._values.__getitem__))
 
     def _prepare(self, node: Node) -> None:
         is_last = nodes.key_of(node) in self._channels_last and node in self._images
@@ -84,7 +83,8 @@ class Assembly:
             return
         if simplify.reads_strides(node):
             for source in node.all_input_nodes:
-                if (value := nodes.value_of(source)) and source.op == "call_function":
+                value = nodes.value_of(source)
+                if value and source.op == "call_function" and not value.spec.may_overlap:
                     node.replace_input_with(source, self._as_captured(source, value, node))
         elif node in self._images:
             for source in list(placement.image_inputs(node)):
@@ -96,7 +96,7 @@ class Assembly:
     def _prepare_layer(self, node: Node, layer: Layer, is_last: bool) -> None:
         problem = problem_of(layer, node, is_last)
         specs = (problem.input, problem.residual)
-        node.args = tuple(map(partial(self._laid_out, user=node), node.args, specs))  # type: ignore[arg-type]
+        node.args = tuple(map(partial(self._laid_out, user=node), node.args, specs))
         choice = node.meta["choice"] = self._choose(problem).own_copy()
         fit = layouts.fitter(problem)
         weight = fit(layer.weight, problem.weight)
@@ -121,10 +121,16 @@ class Assembly:
         results: dict[Node, Node] = {}
         for source in output.all_input_nodes:
             value = nodes.value_of(source)
-            result = self._laid_out(source, without_gaps(value.spec), output) if value else source
+            spec = value and (value.dense() if value.spec.may_overlap else value.spec)
+            result = self._laid_out(source, spec, output) if spec else source
             owners = result.meta["owners"]
-            if any(n in taken or n.op != "call_function" or "launch" in n.meta for n in owners):
-                result = self._insert(torch.clone, result, output)
+            is_shared = any(
+                n in taken or n.op != "call_function" or "launch" in n.meta for n in owners
+            )
+            if is_shared and isinstance(self._values[result], torch.Tensor):
+                result = self._insert(
+                    partial(_copy, spec=spec) if spec else torch.clone, result, output
+                )
             taken |= result.meta["owners"]
             results[source] = result
         output.args = map_arg(output.args, results.__getitem__)
@@ -165,7 +171,7 @@ class Assembly:
 
 
 def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    return layouts.laid_out(tensor.clone(), spec)
+    return tensor.new_empty_strided(spec.shape, spec.strides).copy_(tensor)
 
 
 def storages(value: Any) -> set[int]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import operator
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ from megapick.graph import nodes, snapshot
 from megapick.graph.nodes import Value, aten
 
 # Besides the pointwise operators, these never return their input or a view of it.
-_ALLOCATING = frozenset(
-    ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "linear", "addmm", "mm", "bmm", "matmul", "batch_norm", "layer_norm", "group_norm", "instance_norm", "cat", "max_pool2d", "avg_pool2d", "hardswish"]
+_ALLOCATING = re.compile(
+    r"conv(_transpose)?[123]d|convolution|linear|addmm|b?mm|matmul|cat|hardswish"
+    r"|(batch|layer|group|instance)_norm|(max|avg)_pool[123]d"
 )
 
 
@@ -50,6 +52,19 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return Captured(graph, exported.call_spec.out_spec)
 
 
+def refuse_state(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Export takes a counter in Python for a constant. One that is only set once is harmless."""
+    stand_in, states = snapshot.sharing_weights(model), []
+    for _ in range(2):
+        states.append(snapshot.plain_attributes(stand_in))
+        stand_in(*args, **kwargs)
+        after = snapshot.plain_attributes(stand_in)
+        if after == states[-1]:
+            return
+    name = next(name for name in after | states[-1] if after.get(name) != states[-1].get(name))
+    raise CannotCapture(f"every call changes its attribute {name!r}")
+
+
 def _own_graph(exported: Any) -> Graph:
     """The exported graph, with its weights as constants and no fake tensors."""
     signature = exported.graph_signature
@@ -77,9 +92,8 @@ def _own_graph(exported: Any) -> Graph:
         name = nodes.operator_name(node)
         if name == "_assert_tensor_metadata":
             graph.erase_node(node)
-        elif name.rstrip("_").endswith("dropout") and not nodes.arguments(node)["train"]:
-            if name != "native_dropout":
-                nodes.replace(node, node.args[0])
+        elif re.fullmatch(r"(feature_)?(alpha_)?dropout_?", name) and not node.args[2]:
+            nodes.replace(node, node.args[0])
     return graph
 
 
@@ -109,5 +123,5 @@ def _allocates(node: object) -> bool:
     if not isinstance(node, Node) or not (name := nodes.operator_name(node)):
         return False
     results = node.target._schema.returns  # type: ignore[union-attr]
-    is_plain = name in _ALLOCATING or nodes.has_tag(node, torch.Tag.pointwise)
+    is_plain = bool(_ALLOCATING.fullmatch(name)) or nodes.has_tag(node, torch.Tag.pointwise)
     return is_plain and all(result.alias_info is None for result in results)

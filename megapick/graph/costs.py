@@ -88,7 +88,8 @@ class Costs:
 
     def of_whole_calls(self, calls: list[Callable[[], Any]]) -> list[float]:
         """In interleaved rounds, and on the scale of the first call's median."""
-        settings, rounds = self._epoch.settings, []
+        settings = self._epoch.settings
+        rounds: list[list[float]] = []
         for call in calls * max(1, settings.warmup_runs):
             self.timer.once(call)
         deadline = self.timer.now() + settings.time_budget

@@ -1,4 +1,4 @@
-"""Drawing into each layer what follows it: BatchNorm and other scaling, a residual, an activation."""
+"""Drawing into each layer what follows it: BatchNorm or other scaling, residual, activation."""
 
 import operator
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def _name_batch_norm(node: Node) -> None:
 def _absorb_next(node: Node, layer: Layer) -> bool:
     """Take in the layer's only user, looking through one view."""
     view = nodes.only_user(node)
-    inverse = view and _inverse(view, node)
+    inverse = _inverse(view, node) if view else None
     tail = view if view and inverse else node
     user = nodes.only_user(tail)
     if user is None or layer.activation or not nodes.operator_name(user):
@@ -88,7 +88,7 @@ def _activation(node: Node) -> str | None:
     if name == "gelu":
         return "gelu_tanh" if given["approximate"] == "tanh" else "gelu"
     if name in ("hardtanh", "clamp", "clamp_min"):
-        bounds = given.get("min_val", given.get("min")), given.get("max_val", given.get("max"))
+        bounds: Any = given.get("min_val", given.get("min")), given.get("max_val", given.get("max"))
         return {(0, None): "relu", (0, 6): "relu6"}.get(bounds)
     return name if name in ("relu", "relu6", "silu", "hardswish") else None
 
@@ -149,7 +149,7 @@ def _fold(
             for size, step in zip(spread.shape[1:], spread.stride()[1:], strict=True)
         ):
             return False
-        vectors.append(spread[(slice(None), *[0] * (spread.dim() - 1))])
+        vectors.append(spread.as_strided(spread.shape[:1], spread.stride()[:1]))
     if not vectors or not all(vector.isfinite().all() for vector in vectors):
         return False
     scale, shift = vectors

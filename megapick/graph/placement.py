@@ -31,18 +31,18 @@ def images(graph: Graph) -> list[Node]:
     """The nodes that can work in either layout: convolutions, and what passes their layout on."""
     found: dict[Node, None] = {}
     for node in graph.nodes:
-        layer = nodes.layer_of(node)
-        keeps_layout = nodes.operator_name(node).startswith(_KEEPING_LAYOUT) or nodes.has_tag(
-            node, torch.Tag.pointwise
-        )
-        if (
-            layer.has_layouts
-            if layer
-            else keeps_layout and any(n in found for n in image_inputs(node))
-        ):
-            if all(map(nodes.value_of, node.all_input_nodes)):
-                found[node] = None
+        if layer := nodes.layer_of(node):
+            is_image = layer.has_layouts
+        else:
+            is_image = _keeps_layout(node) and any(source in found for source in image_inputs(node))
+        if is_image and all(map(nodes.value_of, node.all_input_nodes)):
+            found[node] = None
     return list(found)
+
+
+def _keeps_layout(node: Node) -> bool:
+    is_listed = nodes.operator_name(node).startswith(_KEEPING_LAYOUT)
+    return is_listed or nodes.has_tag(node, torch.Tag.pointwise)
 
 
 def reads_picture(node: Node) -> bool:

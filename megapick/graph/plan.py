@@ -14,7 +14,8 @@ from megapick.device import Device
 from megapick.errors import summarise
 from megapick.graph import nodes
 from megapick.operators import OPERATORS
-from megapick.store.entry import MALFORMED, Entry, amount, typed
+from megapick.store.entry import Entry
+from megapick.store.fields import MALFORMED, amount, typed
 from megapick.store.files import Store
 from megapick.trial import Limits, Trial
 

@@ -1,5 +1,6 @@
 """From a captured graph to the program that serves it, by the strategy."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph
 
-from megapick import selector
+from megapick import by_profile, selector
 from megapick.counters import counters
 from megapick.devices import DEVICES
-from megapick.errors import NotTunedError
 from megapick.graph import (
     comparison,
     fusion,
@@ -34,6 +34,7 @@ from megapick.report import GraphReport
 from megapick.state import State
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
+from megapick.tuning import turns
 from megapick.tuning.ranking import LEAST_MARGIN
 
 # Reproducible requests whose plan could not be stored. The bits must not change later.
@@ -113,14 +114,16 @@ class _Attempt:
             if stored := plan.load(store, subject, limits):
                 counters.store_hits += 1
                 return stored, "from the stored plan"
-            if settings.record:
-                return self._by_rule(), "nothing is tuned while `record` is set"
-            if settings.on_miss == "error":
-                raise NotTunedError(f"no plan is stored for {subject}, and on_miss is 'error'")
-            if settings.on_miss == "heuristic":
-                return self._by_rule(), "nothing is stored, and on_miss is 'heuristic'"
+            if settings.record or settings.on_miss != "tune":
+                # The rule's layers are those that `record` notes, so they may have been tuned.
+                return self._by_rule(), "no plan is stored, and none may be tuned"
+            if not by_profile.has_time_left(settings):
+                return self._by_rule(), "total_time_budget is spent"
             if not limits.reproducible or store.can_write(subject):
-                if stored := plan.save(store, subject, limits, self._search()):
+                with turns.turn_on(self._device):
+                    stored = plan.load(store, subject, limits)  # by whoever had the last turn
+                    stored = stored or plan.save(store, subject, limits, self._search())
+                if stored:
                     return stored, "tuned in this process"
         _answered_by_rule.add(request)
         return self._by_rule(), "no plan could be stored"
@@ -131,6 +134,9 @@ class _Attempt:
 
     def _search(self) -> GraphPlan:
         start, spent = time.perf_counter(), counters.tuning_seconds
+        # A search that has begun is finished, since its plan is stored for good.
+        unhurried = replace(self._epoch.settings, total_time_budget=math.inf)
+        self._epoch = replace(self._epoch, settings=unhurried)
         costs = Costs(self._device, self._epoch, self._limits)
         groups = filter(costs.merging_pays, merging.siblings(self._graph))
         uniform = replace(

@@ -53,7 +53,7 @@ class Program:
             step(values)
         outputs = map_arg(self._output.args[0], values.__getitem__)
         self._idle.append(steps)
-        return list(outputs)  # type: ignore[arg-type]
+        return list(outputs)
 
     def _start(self, inputs: Sequence[Any]) -> Values:
         return self._constants | dict(zip(self._inputs, inputs, strict=True))

@@ -15,6 +15,8 @@ from megapick.problem import TensorSpec
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
 
 def tensors_of(model: nn.Module) -> Iterator[torch.Tensor]:
     for module in model.modules():
@@ -32,6 +34,18 @@ def take(model: ModuleT) -> ModuleT:
 
 def sharing_weights(model: ModuleT) -> ModuleT:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors_of(model)})
+
+
+def plain_attributes(model: nn.Module) -> dict[str, object]:
+    """The numbers, texts and lengths that a model could keep count in, unseen by a trace."""
+    found: dict[str, object] = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, int | float | str):
+                found[f"{path}.{name}".lstrip(".")] = repr(value)
+            elif isinstance(value, list | dict) and name not in _OF_EVERY_MODULE:
+                found[f"{path}.{name}".lstrip(".")] = len(value)
+    return found
 
 
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:

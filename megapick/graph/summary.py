@@ -55,7 +55,7 @@ def report(
             runs = small_kernels.NAME if "launch" in node.meta else "torch"
             others[row] = LayerReport(f"({row})", runs, before, after)
     if program and _REMOVED in plan.rows:
-        others[_REMOVED] = LayerReport(f"({_REMOVED})", "", *plan.rows[_REMOVED])
+        others[_REMOVED] = LayerReport(f"({_REMOVED})", "", plan.rows[_REMOVED][0])
     before, after = plan.seconds or (None, None)
     return GraphReport(title, chosen, why, before, after, (*layers, *others.values()))
 

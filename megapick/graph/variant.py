@@ -14,7 +14,7 @@ from megapick import modes, state
 from megapick.devices import DEVICES
 from megapick.errors import NotTunedError, SettingError, logger, summarise, warn_once
 from megapick.graph import snapshot
-from megapick.graph.capture import CannotCapture, capture
+from megapick.graph.capture import CannotCapture, capture, refuse_state
 from megapick.graph.planner import Planner
 from megapick.graph.replay import Replay
 from megapick.report import GraphReport
@@ -63,6 +63,11 @@ class Variant:
     locations: list[torch.device]
     program: Callable[[Sequence[Any]], list[Any]] | None = None
     structure: pytree.TreeSpec | None = None
+    warning: str | None = None
+
+    def warn(self) -> None:
+        if self.warning:
+            warn_once(self.warning, self.warning)
 
     def run(self, leaves: Sequence[Any]) -> Any:
         assert self.program is not None
@@ -74,11 +79,13 @@ class Variant:
             return pytree.tree_unflatten(self.program(leaves), self.structure)
 
     def is_current(self) -> bool:
-        """A plan outlasts the strategy and the settings it was made under, unless they forbid it."""
+        """A plan outlasts the strategy and settings that made it, unless new ones forbid it."""
         epoch = state.current
         if self.circumstances != _switches(self.locations):
             return False
         if epoch is not self.epoch:
+            if epoch.settings.batch_invariant != self.epoch.settings.batch_invariant:
+                return False
             is_reproducible = [Strategy.REPRODUCIBLE in e.strategy for e in (self.epoch, epoch)]
             limits = epoch.limits(False)
             if is_reproducible == [False, True] or limits.force not in (
@@ -121,6 +128,11 @@ def make_variant(
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
     variant = Variant(GraphReport(name, "operators", ""), epoch, _switches(locations), locations)
 
+    if epoch.settings.batch_invariant:
+        # Another batch size would miss the program, and get other bits.
+        variant.report = GraphReport(name, "operators", "batch_invariant is set")
+        return variant
+
     def plain() -> list[Any]:
         return pytree.tree_leaves(model(*args, **kwargs))
 
@@ -129,6 +141,7 @@ def make_variant(
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             graph, variant.structure = capture(model, args, kwargs)
+            refuse_state(model, args, kwargs)
             variant.program, variant.report, mismatch = Planner(name, graph, leaves, plain).solve(
                 epoch
             )
@@ -140,10 +153,10 @@ def make_variant(
         logger.info("optimizing %s failed", name, exc_info=True)
         why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"
         variant.program, variant.report = None, GraphReport(name, "operators", why)
-        warn_once((name, why), f"{name} is tuned operator by operator, not as a whole: {why}")
+        variant.warning = f"{name} is tuned operator by operator, not as a whole: {why}"
         return variant
     if mismatch:
-        warn_once((name, mismatch), f"the plain {name} is kept: optimized, {mismatch}")
+        variant.warning = f"the plain {name} is kept: optimized, {mismatch}"
     return variant
 
 

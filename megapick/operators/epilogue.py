@@ -13,8 +13,8 @@ from megapick.problem import Problem
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu_,
     "relu6": partial(F.relu6, inplace=True),
-    "gelu": torch._C._nn.gelu_,
-    "gelu_tanh": partial(torch._C._nn.gelu_, approximate="tanh"),
+    "gelu": torch.ops.aten.gelu_.default,
+    "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
     "silu": partial(F.silu, inplace=True),
     "hardswish": partial(F.hardswish, inplace=True),
 }

@@ -1,17 +1,14 @@
 """What is known about one problem, and its form as data."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
 from megapick.algorithm import Attributes, Plan, Step
+from megapick.store.fields import amount, part, text, typed
 from megapick.trial import Status, Trial
 
 T = TypeVar("T")
-
-# What reading data of the wrong form can raise.
-MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
 
 
 @dataclass
@@ -55,13 +52,13 @@ class Entry:
 
     @classmethod
     def from_data(cls, data: Any) -> "Entry":
-        """Raises one of `MALFORMED` if the data has the wrong form."""
-        trials = map(_trial, data["trials"])
+        """Raises a ValueError that names the field, if the data has the wrong form."""
+        trials = part(data, "trials", lambda trials: list(map(_trial, typed(trials, list))))
         return cls(
             {trial.plan: trial for trial in trials},
-            {(typed(name, str), typed(version, str)) for name, version in data["listed"]},
-            {key: amount(budget) for key, budget in data["budgets"].items()},
-            {key: [_plan(plan) for plan in plans] for key, plans in data["pins"].items()},
+            part(data, "listed", lambda pairs: {(text(name), text(v)) for name, v in pairs}),
+            part(data, "budgets", lambda budgets: {k: amount(v) for k, v in budgets.items()}),
+            part(data, "pins", lambda pins: {k: list(map(_plan, v)) for k, v in pins.items()}),
         )
 
 
@@ -75,39 +72,35 @@ def _plan_data(plan: Plan) -> list[dict[str, str]]:
     return [step._asdict() for step in plan]
 
 
-def typed(value: object, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r:.40} is not of type {kind.__name__}")
-    return value
-
-
-def amount(value: Any) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{value!r:.40} is not a finite amount")
-    return float(value)
-
-
 def _plan(data: Any) -> Plan:
     if not data:
         raise ValueError("a plan is empty")
-    return tuple(Step(*(typed(step[name], str) for name in Step._fields)) for step in data)
+    return tuple(Step(*(part(step, name, text) for name in Step._fields)) for step in data)
 
 
 def _trial(data: Any) -> Trial:
-    def optional_amount(name: str) -> float | None:
-        return None if data[name] is None else amount(data[name])
+    def flag(value: Any) -> bool:
+        return typed(value, bool)
+
+    def optional(name: str, parse: Callable[[Any], T]) -> T | None:
+        return part(data, name, lambda value: None if value is None else parse(value))
 
     trial = Trial(
-        plan=_plan(data["plan"]),
-        attributes=Attributes(*(typed(data["attributes"][n], bool) for n in Attributes._fields)),
-        workspace_bytes=int(amount(data["workspace_bytes"])),
-        status=data["status"],
-        reason=typed(data["reason"], str),
-        seconds=optional_amount("seconds"),
-        loop_seconds=optional_amount("loop_seconds"),
-        noise=amount(data["noise"]),
-        error=optional_amount("error"),
-        repeats_bits=None if data["repeats_bits"] is None else typed(data["repeats_bits"], bool),
+        plan=part(data, "plan", _plan),
+        attributes=part(
+            data,
+            "attributes",
+            lambda flags: Attributes(*(part(flags, n, flag) for n in Attributes._fields)),
+        ),
+        workspace_bytes=int(part(data, "workspace_bytes", amount)),
+        status=part(data, "status", text).lower(),  # type: ignore[arg-type]
+        reason=part(data, "reason", text),
+        seconds=optional("seconds", amount),
+        loop_seconds=optional("loop_seconds", amount),
+        noise=part(data, "noise", amount),
+        error=optional("error", amount),
+        repeats_bits=optional("repeats_bits", flag),
+        ignores_place=optional("ignores_place", flag),
     )
     if trial.status not in get_args(Status):
         raise ValueError(f"unknown status {trial.status!r:.40}")

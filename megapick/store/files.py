@@ -7,16 +7,17 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
-
-from filelock import FileLock, Timeout
 
 from megapick.device import Device
 from megapick.errors import summarise, warn_once
 from megapick.settings import cache_folder
-from megapick.store.entry import MALFORMED, Entry
+from megapick.store.entry import Entry
+from megapick.store.fields import MALFORMED, one_of, part, text, typed
+from megapick.store.locks import locked
 
 FORMAT_VERSION = 1
 LOCK_TIMEOUT_SECONDS = 10.0
@@ -33,6 +34,43 @@ class Subject(Protocol):
     def as_data(self) -> dict[str, Any]: ...
 
 
+@dataclass(frozen=True)
+class Key:
+    """A subject as data, which may be for another machine."""
+
+    title: str
+    problem: dict[str, Any]
+    fingerprint: dict[str, str]
+
+    @classmethod
+    def of(cls, subject: "Subject | Key") -> "Key":
+        if isinstance(subject, Key):
+            return subject
+        return cls(str(subject), subject.as_data(), subject.device.fingerprint())
+
+    @classmethod
+    def from_data(cls, data: Any) -> "Key":
+        part(data, "problem", lambda problem: part(problem, "device", one_of("cpu", "cuda")))
+        fingerprint = part(
+            data, "fingerprint", lambda f: {k: text(v) for k, v in typed(f, dict).items()}
+        )
+        return cls(part(data, "title", text), data["problem"], fingerprint)
+
+    @property
+    def kind(self) -> str:
+        return self.problem["device"].strip().lower()
+
+    @property
+    def machine(self) -> str:
+        return f"{self.kind}-{digest(self.fingerprint)[:16]}"
+
+    @property
+    def place(self) -> Path:
+        """Made of hashes, so that no data can name a file."""
+        name = digest(self.problem)
+        return Path(self.machine, name[:2], f"{name}.json")
+
+
 class NewerFormat(Exception):
     """A file is from a later release, and must be left as it is."""
 
@@ -40,68 +78,96 @@ class NewerFormat(Exception):
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.profiles = folder / "profiles"
+        self.last_fault = ""
         self._lock_timeout = LOCK_TIMEOUT_SECONDS
         # What could not be written, so that this process at least never times it again.
         self._unsaved: dict[Path, Entry] = {}
 
-    def path_of(self, problem: Subject) -> Path:
-        name = _digest(problem.as_data())
-        machine = f"{problem.device.kind}-{_digest(problem.device.fingerprint())[:16]}"
-        return self.folder / "profiles" / machine / name[:2] / f"{name}.json"
+    def path_of(self, subject: Subject | Key) -> Path:
+        return self.profiles / Key.of(subject).place
 
-    def load(self, problem: Subject) -> Entry:
-        """The problem's entry; an empty one if it is absent or cannot be read."""
-        path = self.path_of(problem)
-        try:
-            entry = self._read(path, problem)
-        except (OSError, NewerFormat) as error:
-            self.warn(f"cannot read {path}: {summarise(error)}")
-            entry = Entry()
+    def load(self, subject: Subject | Key) -> Entry:
+        """The subject's entry; an empty one if it is absent or cannot be read."""
+        path = self.path_of(subject)
+        found = self._try_reading(path)
+        entry = found[1] if found else Entry()
         if path in self._unsaved:
             entry.absorb(self._unsaved[path])
-            entry.pins = self._unsaved[path].pins | entry.pins
+            entry.pins |= copy.deepcopy(self._unsaved[path].pins)
         return entry
 
-    def update(self, problem: Subject, change: Callable[[Entry], None]) -> Entry | None:
+    def paths(self) -> list[Path]:
+        return sorted(self.profiles.glob("*/*/*.json"))
+
+    def entries(self) -> Iterator[tuple[Key, Entry]]:
+        """All that hold a result, for any machine."""
+        for found in map(self._try_reading, self.paths()):
+            if found and (found[1].trials or found[1].pins):
+                yield found
+
+    def update(self, subject: Subject | Key, change: Callable[[Entry], None]) -> Entry | None:
         """Read, change and replace an entry under the lock. Returns None if that failed."""
-        path = self.path_of(problem)
+        key = Key.of(subject)
+        path = self.path_of(key)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.parent / ".lock", timeout=self._lock_timeout):
-                entry = self._read(path, problem)
+            with locked(path.parent / ".lock", self._lock_timeout) as is_locked:
+                _, entry = self._read(path) or (key, Entry())
+                pins = copy.deepcopy(entry.pins)
                 change(entry)
-                _replace(path, json.dumps(_header(problem) | entry.as_data(), indent=1))
-        except (OSError, NotImplementedError, NewerFormat) as error:
-            if isinstance(error, Timeout):
-                self._lock_timeout = min(self._lock_timeout, 0.1)  # wait out a hung holder once
+                if not is_locked:
+                    # Timings are worth keeping, but only the lock can say whose winner was first.
+                    entry.pins = pins
+                replace_file(path, json.dumps(as_data(key, entry), indent=1))
+        except (OSError, NewerFormat) as error:
             self.warn(f"cannot write {path}: {summarise(error)}")
             return None
-        return entry
+        if not is_locked:
+            self._lock_timeout = min(self._lock_timeout, 0.1)  # wait out a hung holder once
+            self.warn(f"Timeout: another process holds the lock of {path.parent}")
+        return entry if is_locked else None
 
-    def can_write(self, problem: Subject) -> bool:
-        return self.update(problem, lambda entry: None) is not None
+    def can_write(self, subject: Subject | Key) -> bool:
+        return self.update(subject, lambda entry: None) is not None
 
-    def remember(self, problem: Subject, entry: Entry) -> None:
+    def remember(self, subject: Subject | Key, entry: Entry) -> None:
         """Keep in memory an entry that `update` could not write."""
-        self._unsaved[self.path_of(problem)] = copy.deepcopy(entry)
+        self._unsaved[self.path_of(subject)] = copy.deepcopy(entry)
 
-    def _read(self, path: Path, problem: Subject) -> Entry:
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def is_unsaved(self, subject: Subject | Key) -> bool:
+        return self.path_of(subject) in self._unsaved
+
+    def _try_reading(self, path: Path) -> tuple[Key, Entry] | None:
+        try:
+            return self._read(path)
+        except (OSError, NewerFormat) as error:
+            self.warn(f"cannot read {path}: {summarise(error)}")
+            return None
+
+    def _read(self, path: Path) -> tuple[Key, Entry] | None:
         try:
             with path.open("rb") as file:
                 data = json.loads(file.read(_LARGEST_FILE))
             if data["format"] > FORMAT_VERSION:
                 raise NewerFormat(f"its format is {data['format']}, from a later release")
-            if _digest({key: data[key] for key in _header(problem)}) != _digest(_header(problem)):
+            key = Key.from_data(data)
+            if self.path_of(key) != path:
                 raise ValueError("it describes another problem or machine")
-            return Entry.from_data(data)
+            return key, Entry.from_data(data)
         except FileNotFoundError:
-            return Entry()
+            return None
         except MALFORMED as error:
             self.warn(f"ignoring the damaged file {path}: {summarise(error)}")
-            return Entry()
+            return None
 
     def warn(self, message: str) -> None:
         """One warning for a store, whatever goes wrong with it; the rest is logged."""
+        self.last_fault = message
         warn_once(("store", self.folder), f"profile store: {message}")
 
 
@@ -114,24 +180,22 @@ def open_store(cache_dir: Path | None) -> Store:
     return store_at(cache_folder(cache_dir))
 
 
-def _header(problem: Subject) -> dict[str, Any]:
-    return {
-        "format": FORMAT_VERSION,
-        "fingerprint": problem.device.fingerprint(),
-        "problem": problem.as_data(),
-    }
+def as_data(key: Key, entry: Entry) -> dict[str, Any]:
+    return {"format": FORMAT_VERSION} | vars(key) | entry.as_data()
 
 
-def _digest(data: object) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+def digest(data: object) -> str:
+    """The same for any letter case and order of keys."""
+    lowered = json.loads(json.dumps(data, allow_nan=False).lower())
+    return hashlib.sha256(json.dumps(lowered, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, contents: str) -> None:
     """Readers take no lock, so they must see either the old file or the whole new one."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+            file.write(contents)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -10,6 +10,7 @@ from megapick.device import Timer
 from megapick.errors import is_out_of_memory, logger, summarise
 from megapick.problem import Problem
 from megapick.trial import Status, Trial
+from megapick.tuning import places
 from megapick.tuning.guards import GuardedAllocations
 from megapick.tuning.verify import Specimen, same_bits
 
@@ -43,6 +44,8 @@ def audition(
         trial, call = _run_twice(
             problem, trial, specimen, timer, patience, lambda: run(*specimen.operands)
         )
+        if call and places.is_tile(problem):
+            trial = replace(trial, ignores_place=places.ignores_place(run, specimen.operands))
     except UnexpectedLayout:
         raise
     except Exception as error:

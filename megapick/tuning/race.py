@@ -2,12 +2,17 @@
 
 import math
 import random
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from statistics import median
 
 from megapick.device import Sample, Timer
 from megapick.trial import Trial
 from megapick.tuning.audition import Call, after_exception
+
+# Entered while a candidate runs, in case it takes the process with it.
+Noting = Callable[[Trial], AbstractContextManager[None]]
 
 # How far behind the leader a candidate's best round may be, by the number of rounds it has had.
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
@@ -31,7 +36,8 @@ class _Entrant:
 
 
 class Race:
-    def __init__(self, timer: Timer, warmup_runs: int, timed_runs: int) -> None:
+    def __init__(self, timer: Timer, warmup_runs: int, timed_runs: int, noting: Noting) -> None:
+        self._noting = noting
         self._timer = timer
         self._warmup_runs = warmup_runs
         self._timed_runs = timed_runs
@@ -70,10 +76,11 @@ class Race:
     def _measure(self, entrant: _Entrant, deadline: float, warmups: int = 0) -> None:
         assert entrant.call is not None
         try:
-            for _ in range(warmups):
-                if self._timer.now() < deadline:
-                    self._timer.once(entrant.call)
-            entrant.samples[self._round] = self._timer.sample(entrant.call)
+            with self._noting(entrant.trial):
+                for _ in range(warmups):
+                    if self._timer.now() < deadline:
+                        self._timer.once(entrant.call)
+                entrant.samples[self._round] = self._timer.sample(entrant.call)
         except Exception as error:
             entrant.trial, entrant.call = after_exception(entrant.trial, error), None
             entrant.samples.clear()

@@ -6,8 +6,8 @@ from dataclasses import replace
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.trial import Trial
-from megapick.tuning.audition import audition
-from megapick.tuning.race import Race
+from megapick.tuning.audition import Call, audition
+from megapick.tuning.race import Noting, Race
 from megapick.tuning.verify import Specimen
 
 SLOW_CALL_SECONDS = 1.0
@@ -29,6 +29,7 @@ def tune(
     variations: Variations,
     settings: Settings,
     show: Callable[[str], None],
+    noting: Noting,
 ) -> list[Trial]:
     """Try the candidates within the budget, and return what was learnt.
 
@@ -39,13 +40,17 @@ def tune(
     activation = specimen.operands[0]
     assert activation is not None
     timer = problem.device.timer(activation, problem.nbytes(problem.weight))
-    race = Race(timer, settings.warmup_runs, settings.timed_runs)
+    race = Race(timer, settings.warmup_runs, settings.timed_runs, noting)
     queue = sorted([yardstick, *candidates] if yardstick else candidates, key=_torch_first)
+
+    def try_out(trial: Trial, patience: float) -> tuple[Trial, Call | None]:
+        show(trial.name)
+        with noting(trial):
+            return audition(problem, trial, specimen, timer, patience)
 
     # The budget starts after the first candidate's audition. When torch's own call outlasts
     # the budget, the others are needed most.
-    show(queue[0].name)
-    first = audition(problem, queue[0], specimen, timer, SLOW_CALL_SECONDS)
+    first = try_out(queue[0], SLOW_CALL_SECONDS)
     deadline = timer.now() + settings.time_budget
     race.enter(*first, deadline)
 
@@ -55,9 +60,8 @@ def tune(
 
     def admit(trials: Iterator[Trial], until: float) -> None:
         while timer.now() < until and (trial := next(trials, None)):
-            show(trial.name)
             patience = min(SLOW_CALL_SECONDS, (deadline - timer.now()) / 2)
-            race.enter(*audition(problem, trial, specimen, timer, patience), deadline)
+            race.enter(*try_out(trial, patience), deadline)
 
     def share(fraction: float) -> float:
         return fraction * max(deadline - timer.now(), 0.0)

@@ -18,6 +18,7 @@ from megapick.compilers import c
 from megapick.problem import Problem, TensorSpec
 
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp")
+_MOST = {"ROWS": 32, "VECTORS": 8, "COLUMNS": 8, "BAND": 1 << 30}  # other knobs: 1024
 
 
 class Build(NamedTuple):
@@ -75,7 +76,7 @@ class Template(Source):
         stored = json.loads(step.config)
         names = (name for choices in self.knobs(problem) for name in choices[0])
         knobs = {name: int(stored[name]) for name in names}
-        if not all(0 < value <= 1 << 20 for value in knobs.values()):
+        if not all(0 < value <= _MOST.get(name, 1024) for name, value in knobs.items()):
             raise ValueError(f"{step.name} has a knob out of range")
         return Kernel(self, knobs)
 

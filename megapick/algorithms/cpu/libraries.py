@@ -1,9 +1,11 @@
 """What this build of torch, on this processor, offers of oneDNN and MKL."""
 
 import functools
+import math
 
 import torch
 
+from megapick.algorithm import Algorithm, Step
 from megapick.problem import Problem
 
 
@@ -41,3 +43,22 @@ ONEDNN_ACTIVATIONS: dict[str | None, tuple[str, tuple[float, ...], str]] = {
     "silu": ("swish", (), ""),
     "hardswish": ("hardswish", (), ""),
 }
+
+
+class PackedByOnednn(Algorithm):
+    """oneDNN lays a weight out for one input shape, and can use that copy for any other."""
+
+    def __init__(self, lenders_shape: tuple[int, ...] = ()) -> None:
+        self._lenders_shape = lenders_shape
+
+    def shape_to_pack_for(self, problem: Problem) -> tuple[int, ...]:
+        return self._lenders_shape or problem.input.shape
+
+    def lend(self, problem: Problem, step: Step) -> Step:
+        return step._replace(config="x".join(map(str, self.shape_to_pack_for(problem))))
+
+    def rebuild(self, problem: Problem, step: Step) -> Algorithm:
+        shape = tuple(int(size) for size in step.config.split("x") if size)
+        if min(shape, default=1) < 1 or math.prod(shape) >= 1 << 40:
+            raise ValueError(f"{step.name} has a shape out of range")
+        return type(self)(shape)

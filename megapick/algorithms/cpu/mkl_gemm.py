@@ -3,7 +3,7 @@
 import torch
 
 from megapick import packing
-from megapick.algorithm import Algorithm, Runner
+from megapick.algorithm import Algorithm, Runner, Step
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.operators import product
 from megapick.problem import Problem
@@ -26,6 +26,9 @@ class MklPackedGemm(Algorithm):
 
     def workspace_bytes(self, problem: Problem) -> int:
         return problem.nbytes(problem.weight) + _PACKING_OVERHEAD
+
+    def lend(self, problem: Problem, step: Step) -> None:
+        """MKL packs for one number of rows."""
 
     def prepare(self, problem: Problem) -> Runner:
         gemm = product.as_gemm(problem)

@@ -3,14 +3,14 @@
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Algorithm, Runner
-from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, has_onednn
+from megapick.algorithm import Runner
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, PackedByOnednn, has_onednn
 from megapick.operators import epilogue
 from megapick.operators.convolution import is_forward
 from megapick.problem import Problem, TensorSpec
 
 
-class OnednnPackedConv(Algorithm):
+class OnednnPackedConv(PackedByOnednn):
     name = "onednn_packed_conv"
 
     def fuses(self, problem: Problem) -> bool:
@@ -26,10 +26,10 @@ class OnednnPackedConv(Algorithm):
     def prepare(self, problem: Problem) -> Runner:
         stride, padding, dilation, _, _, groups = problem.geometry
         is_1d = len(stride) == 1
-        shape = problem.input.shape
+        shape, usual = problem.input.shape, self.shape_to_pack_for(problem)
         if is_1d:
             stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
-            shape = (*shape[:2], 1, shape[2])
+            shape, usual = ((*sizes[:2], 1, sizes[2]) for sizes in (shape, usual))
         arguments = (padding, stride, dilation, groups)
         # Exact strides: oneDNN can crash on odd ones in dimensions of size 1.
         image = TensorSpec.dense(shape, channels_last=True)
@@ -43,9 +43,9 @@ class OnednnPackedConv(Algorithm):
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             weight = weight.unsqueeze(2) if is_1d else weight
             weight = layouts.laid_out(weight, TensorSpec.dense(weight.shape))
-            return torch.ops.mkldnn._reorder_convolution_weight(weight, *arguments, shape)
+            return torch.ops.mkldnn._reorder_convolution_weight(weight, *arguments, usual)
 
-        recipe = (self.name, arguments, shape, problem.switches)
+        recipe = (self.name, arguments, usual, problem.switches)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(

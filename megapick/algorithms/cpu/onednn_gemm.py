@@ -1,15 +1,17 @@
 """oneDNN's inner product on a weight that was packed once."""
 
+import math
+
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Algorithm, Runner
-from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, has_onednn
+from megapick.algorithm import Runner
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, PackedByOnednn, has_onednn
 from megapick.operators import product
 from megapick.problem import Problem, TensorSpec
 
 
-class OnednnPackedGemm(Algorithm):
+class OnednnPackedGemm(PackedByOnednn):
     name = "onednn_packed_gemm"
 
     def fuses(self, problem: Problem) -> bool:
@@ -30,6 +32,7 @@ class OnednnPackedGemm(Algorithm):
         gemm = product.as_gemm(problem)
         assert gemm is not None
         rows = TensorSpec.dense((gemm.rows, gemm.depth))
+        usual_rows = math.prod(self.shape_to_pack_for(problem)[:-1])
         multiply = torch.ops.mkldnn._linear_pointwise.default
         multiply_and_add = torch.ops.mkldnn._linear_pointwise.binary
         activation = ONEDNN_ACTIVATIONS[problem.activation]
@@ -38,9 +41,9 @@ class OnednnPackedGemm(Algorithm):
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             matrix = product.right_matrix(problem, weight).t()
             matrix = layouts.laid_out(matrix, TensorSpec.dense(matrix.shape))
-            return torch.ops.mkldnn._reorder_linear_weight(matrix, gemm.rows)
+            return torch.ops.mkldnn._reorder_linear_weight(matrix, usual_rows)
 
-        recipe = (self.name, problem.params, gemm.rows, problem.switches)
+        recipe = (self.name, problem.params, usual_rows, problem.switches)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(

@@ -1,0 +1,202 @@
+"""A choice under PROFILE: from the store, from a search, or borrowed from another size."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from megapick import borrowing, by_rule, heuristic, state
+from megapick.algorithm import Plan, plan_name
+from megapick.borrowing import Lender, Loan
+from megapick.choice import Choice
+from megapick.counters import counters
+from megapick.errors import NotTunedError, summarise, warn_once
+from megapick.operators import sizes
+from megapick.problem import Problem
+from megapick.profiler import Profile
+from megapick.settings import Settings
+from megapick.state import State
+from megapick.trial import Limits
+from megapick.tuning import turns
+
+_UNSTORED = "no winner could be stored or rebuilt"
+_ROUNDS_WHILE_CHANGING = 3
+
+# The hashes of reproducible requests that had to be answered by rule. No clear empties this:
+# the bits must not change later in the process.
+_answered_by_rule: set[int] = set()
+
+
+def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
+    settings = epoch.settings
+    if hash((problem, limits, settings.cache_dir)) in _answered_by_rule:
+        return by_rule.choose(problem, limits, _UNSTORED)
+    profile = Profile(problem, limits, settings)
+    may_tune = settings.on_miss == "tune" and not settings.record
+    if plan_and_why := _stored(profile, accepts_unfinished=not may_tune):
+        counters.store_hits += 1
+        return borrowing.offer(_built(profile, *plan_and_why), epoch)
+
+    # A graph's layers never change their sizes.
+    is_fixed = problem.weights == "fixed"
+    if not is_fixed and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
+        lent = epoch.choices.get((shared, limits.reproducible)) or choose(shared, limits, epoch)
+        lent = state.remember(epoch.choices, (shared, limits.reproducible), lent)
+        if lender := borrowing.lender_behind(lent):
+            return _borrowed(profile, [lender], epoch, is_for_good=True)
+    if settings.on_miss == "error":
+        raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
+    if not may_tune:
+        cause = "record is set" if settings.record else "on_miss is 'heuristic'"
+        return by_rule.choose(problem, limits, f"nothing is stored, and {cause}")
+
+    lenders, has_had_its_sizes = ([], False) if is_fixed else borrowing.lenders(problem, epoch)
+    if has_had_its_sizes or not has_time_left(settings):
+        return _borrowed(profile, lenders, epoch, is_for_good=False)
+    if lenders and not any(lender.is_in_use for lender in lenders) and not limits.force:
+        return _while_changing(profile, epoch)
+    return _tuned(profile, epoch)
+
+
+def without_running(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
+    """The stored winner, if there is one."""
+    profile = Profile(problem, limits, epoch.settings)
+    winner = profile.winner
+    plan = profile.pinned() if limits.reproducible else winner and winner.plan
+    return _rebuilt(profile, plan, "stored") if plan else None
+
+
+def in_full(problem: Problem, limits: Limits, settings: Settings) -> Choice:
+    """The problem's own winner, whatever other sizes there are, and however long it takes."""
+    profile = Profile(problem, limits, settings)
+    return _built(profile, *(_stored(profile, accepts_unfinished=False) or _search(profile)))
+
+
+def has_time_left(settings: Settings) -> bool:
+    if counters.tuning_seconds < settings.total_time_budget:
+        return True
+    warn_once("total", "total_time_budget is spent, so nothing more is tuned in this process")
+    return False
+
+
+def _stored(profile: Profile, accepts_unfinished: bool) -> tuple[Plan | None, str] | None:
+    if profile.limits.reproducible and (plan := profile.pinned()):
+        return plan, "the stored reproducible winner"
+    if not profile.entry.trials:
+        return None
+    profile.list_new_sources()
+    if profile.missing() and not (accepts_unfinished and profile.winner):
+        return None
+    return _settle(profile), "from stored timings"
+
+
+def _search(profile: Profile) -> tuple[Plan | None, str]:
+    if profile.limits.reproducible and not profile.store.can_write(profile.problem):
+        return None, _UNSTORED
+    with turns.turn_on(profile.problem.device):
+        # Whoever had the last turn may have tuned this very problem.
+        profile.reload()
+        if found := _stored(profile, accepts_unfinished=False):
+            counters.store_hits += 1
+            return found
+        profile.list_new_sources()
+        profile.tune()
+        return _settle(profile), "tuned in this process"
+
+
+def _tuned(profile: Profile, epoch: State) -> Choice:
+    start = time.perf_counter()
+    choice = _built(profile, *_search(profile))
+    return borrowing.offer(choice, epoch, time.perf_counter() - start)
+
+
+def _while_changing(profile: Profile, epoch: State) -> Choice:
+    """No earlier size came a second time, so this one gets a brief search that compiles nothing."""
+    problem, limits, settings = profile.problem, profile.limits, epoch.settings
+    if limits.op_compile:
+        return _tuned(profile, epoch)
+    rounds = min(settings.timed_runs, _ROUNDS_WHILE_CHANGING)
+    brief = Profile(
+        problem, replace(limits, op_compile=False), replace(settings, timed_runs=rounds)
+    )
+    choice = _tuned(brief, epoch)
+    if limits.reproducible:
+        return _pinned(problem, limits, settings, choice)
+    if limits.op_compile is False:
+        return choice
+    calls = borrowing.calls_to_repay(problem, borrowing.lenders(problem, epoch)[0], settings)
+    return Loan(choice, None, None, calls, partial(_repaid, problem, limits, epoch))
+
+
+def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good: bool) -> Choice:
+    problem, limits, settings = profile.problem, profile.limits, epoch.settings
+    lender, choice = borrowing.borrow(problem, limits, lenders)
+
+    def keep(checked: Choice) -> Choice:
+        return _pinned(problem, limits, settings, checked) if limits.reproducible else checked
+
+    if limits.reproducible or is_for_good or not lenders:
+        return Loan(choice, lender, keep)
+    calls = borrowing.calls_to_repay(problem, lenders, settings)
+    return Loan(choice, lender, keep, calls, partial(_repaid, problem, limits, epoch))
+
+
+def _repaid(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
+    with state.tuning_lock:
+        if has_time_left(epoch.settings):
+            return _tuned(Profile(problem, limits, epoch.settings), epoch)
+    return None
+
+
+def _pinned(problem: Problem, limits: Limits, settings: Settings, choice: Choice) -> Choice:
+    """Store the choice for good. If another process was first, its choice is the one returned."""
+    profile = Profile(problem, limits, settings)
+    plan = profile.save(pin=choice.plan)
+    return (
+        choice if plan == choice.plan else _built(profile, plan, "the stored reproducible winner")
+    )
+
+
+def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
+    if plan is not None and (choice := _rebuilt(profile, plan, why)):
+        return choice
+    if profile.limits.reproducible:
+        _answered_by_rule.add(hash((profile.problem, profile.limits, profile.settings.cache_dir)))
+    return by_rule.choose(profile.problem, profile.limits, _UNSTORED)
+
+
+def _settle(profile: Profile) -> Plan | None:
+    """Store the results, and return the plan to run; None if it is left to the rules."""
+    problem, limits = profile.problem, profile.limits
+    winner = profile.winner
+    if winner is None:
+        winner = heuristic.torch_trial(problem)
+        message = f"no candidate passed for {problem}, so torch runs; explain() has the reasons"
+        warn_once(("unverified", profile.store.folder), message)
+    else:
+        by_rule.warn_of_overrule(problem, limits, winner, profile.trials)
+    if not limits.reproducible:
+        profile.save()
+        return winner.plan
+    if winner.attributes.reproducible and not profile.ran_out_of_memory:
+        return profile.save(pin=winner.plan)
+    profile.save()
+    if profile.ran_out_of_memory:
+        profile.store.warn(f"memory ran out while tuning {problem}, so no winner is stored")
+    return None
+
+
+def _rebuilt(profile: Profile, plan: Plan, why: str) -> Choice | None:
+    limits = profile.limits
+    admitted = limits.admitted(profile.trials)
+    trials = tuple(
+        trial
+        if trial in admitted or trial.is_disqualified
+        else replace(trial, status="excluded", reason=limits.objection(trial) or "not forced")
+        for trial in profile.trials
+    )
+    try:
+        return Choice(profile.problem, plan, limits.reproducible, why, trials)
+    except Exception as error:
+        problem = profile.problem
+        profile.store.warn(f"cannot rebuild {plan_name(plan)} for {problem}: {summarise(error)}")
+        return None

@@ -1,0 +1,56 @@
+"""A choice that needs no timing: the rule's pick, or what `force` and `deny` ask for."""
+
+from dataclasses import replace
+
+from megapick import heuristic, state
+from megapick.algorithm import TORCH, Attributes
+from megapick.choice import Choice
+from megapick.errors import warn_once
+from megapick.problem import Problem
+from megapick.trial import Limits, Trial
+from megapick.tuning import tuner
+from megapick.tuning.audition import audition
+from megapick.tuning.isolation import isolated
+from megapick.tuning.verify import Specimen
+
+
+def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> Choice:
+    pick = heuristic.by_rule(problem, limits)
+    requested = heuristic.by_name(problem, limits.force) if limits.force and may_run else []
+    if may_run and pick.is_torch and limits.objection(pick) == "denied":
+        requested += [t for t in heuristic.by_name(problem, "*") if t.attributes == Attributes()]
+    requested = limits.admitted(requested)
+    if may_run and pick.plan[-1].name != TORCH:
+        # The rules vouch for rewrites onto torch's operators, not for a vendor's kernel.
+        requested, pick = [*requested, pick], heuristic.torch_trial(problem)
+    checked = []
+    for trial in requested:
+        checked.append(verified(problem, trial))
+        if checked[-1].is_verified and limits.objection(checked[-1]) is None:
+            pick = checked[-1]
+            break
+    warn_of_overrule(problem, limits, pick, checked)
+    trials = tuple(checked if pick in checked else [pick, *checked])
+    return Choice(problem, pick.plan, limits.reproducible, why, trials)
+
+
+def verified(problem: Problem, trial: Trial) -> Trial:
+    """Verify a candidate that no rule vouches for. Its rough time is thrown away."""
+    with state.tuning_lock, isolated(problem.device):
+        specimen = Specimen(problem)
+        assert specimen.operands[0] is not None
+        timer = problem.device.timer(specimen.operands[0], 0)
+        trial, _ = audition(problem, trial, specimen, timer, tuner.SLOW_CALL_SECONDS)
+    return replace(trial, seconds=None, loop_seconds=None)
+
+
+def warn_of_overrule(problem: Problem, limits: Limits, pick: Trial, trials: list[Trial]) -> None:
+    unfit = next((t for t in trials if t.name == limits.force and t.is_disqualified), None)
+    if unfit is not None:
+        message = f"{unfit.name} is forced but cannot serve {problem}: {unfit.reason}"
+        warn_once(("forced", unfit.name), message)
+    elif pick.is_torch and limits.objection(pick) == "denied":
+        warn_once("denied", f"torch is denied, but nothing else can serve {problem}")
+    elif limits.reproducible and not pick.attributes.reproducible:
+        advice = "set torch.backends.cudnn.deterministic, and not cudnn.benchmark"
+        warn_once("irreproducible", f"no reproducible algorithm can serve {problem}; {advice}")

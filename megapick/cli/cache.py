@@ -1,0 +1,96 @@
+"""`megapick cache`: looking at the store, emptying it, and carrying it elsewhere as a plan."""
+
+import argparse
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from megapick.cli.common import Failure, add_command, count, differences, show, store, tell
+from megapick.errors import FileError, printable
+from megapick.report import format_table
+from megapick.store import plans
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("cache", help="list, clear, export or import the stored results")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    add_command(actions, "list", _list, "list the stored problems")
+    add_command(actions, "path", _path, "print the folder of the store")
+    add_command(actions, "clear", _clear, "delete the stored results and the compiled kernels")
+    add_command(actions, "export", _export, "write the stored results to a plan").add_argument(
+        "file", type=Path
+    )
+    add_command(actions, "import", _import, "merge a plan into the store").add_argument(
+        "file", type=Path
+    )
+
+
+def _list(parsed: argparse.Namespace) -> None:
+    rows: list[dict[str, Any]] = [
+        {
+            "problem": key.title,
+            "this_machine": not differences(key),
+            "timed": sum(trial.is_verified for trial in entry.trials.values()),
+            "candidates": len(entry.trials),
+            "pinned": len(entry.pins),
+            "file": str(store().path_of(key)),
+        }
+        for key, entry in sorted(store().entries(), key=lambda found: found[0].title)
+    ]
+    cells = [
+        (
+            r["problem"],
+            "this" if r["this_machine"] else "other",
+            f"{r['timed']} of {r['candidates']}",
+            str(r["pinned"]),
+        )
+        for r in rows
+    ]
+    table = format_table(("problem", "machine", "timed", "pinned"), cells, "<<>>")
+    show(parsed, rows, table if rows else "the store is empty")
+
+
+def _path(parsed: argparse.Namespace) -> None:
+    show(parsed, {"path": str(store().folder)}, str(store().folder))
+
+
+def _clear(parsed: argparse.Namespace) -> None:
+    removed = len(store().paths())
+    # Only what megapick made: the folder may hold other things.
+    made = [*store().profiles.glob("cpu-" + "?" * 16), *store().profiles.glob("cuda-" + "?" * 16)]
+    try:
+        for folder in (*made, *(store().folder / "kernels").glob("[0-9a-f][0-9a-f]")):
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise Failure(f"cannot clear {store().folder}: {error}") from None
+    show(parsed, {"removed": removed}, f"removed {count(removed, 'problem')}")
+
+
+def _export(parsed: argparse.Namespace) -> None:
+    entries = sorted(store().entries(), key=lambda found: found[0].title)
+    try:
+        plans.write(parsed.file, entries)
+    except OSError as error:
+        raise Failure(f"cannot write {parsed.file}: {error.strerror or error}") from None
+    text = f"exported {count(len(entries), 'problem')} to {printable(str(parsed.file))}"
+    show(parsed, {"exported": len(entries)}, text)
+
+
+def _import(parsed: argparse.Namespace) -> None:
+    entries, kept = plans.read(parsed.file), 0
+    if not entries and not parsed.file.stat().st_size:
+        raise FileError(f"{parsed.file} is empty, so it is not a plan")
+    for key, entry in entries:
+        own = plans.merge(store(), key, entry)
+        if own is None:
+            raise Failure(store().last_fault)
+        kept += own
+    foreign = Counter(unlike for key, _ in entries if (unlike := "; ".join(differences(key))))
+    for unlike, number in foreign.items():
+        what = count(number, "problem")
+        tell(f"warning: {what} for other hardware or versions will not be used here: {unlike}")
+    text = f"imported {count(len(entries), 'problem')}"
+    text += f"; kept {count(kept, 'earlier reproducible winner')}" * bool(kept)
+    data = {"imported": len(entries), "kept_winners": kept, "for_other_machines": foreign.total()}
+    show(parsed, data, text)

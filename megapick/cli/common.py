@@ -1,0 +1,69 @@
+"""What the commands share: their options, their output, and their exit codes."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megapick import state, strategy
+from megapick.devices import DEVICES
+from megapick.errors import printable
+from megapick.store.files import Key, Store, open_store
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+class Failure(Exception):
+    """The input was sound, but the command could not do its work."""
+
+
+def add_command(
+    commands: Any, name: str, command: Callable[[argparse.Namespace], None], help: str
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument(
+        "--cache-dir", metavar="FOLDER", help="default: $MEGAPICK_CACHE_DIR, or your cache folder"
+    )
+    parser.set_defaults(command=command)
+    return parser
+
+
+def parse_strategy(text: str) -> strategy.Strategy:
+    try:
+        return strategy.parse_strategy(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def store() -> Store:
+    return open_store(state.current.settings.cache_dir)
+
+
+def show(parsed: argparse.Namespace, data: object, text: str) -> None:
+    print(json.dumps(data, indent=1) if parsed.json else text)
+
+
+def tell(message: str) -> None:
+    print(f"megapick: {printable(message)}", file=sys.stderr)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def differences(key: Key) -> list[str]:
+    """How the machine that an entry is for differs from this one."""
+    locations = [torch.device("cpu")]
+    if key.kind == "cuda":
+        locations = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    theirs = {name.lower(): value for name, value in key.fingerprint.items()}
+    options = []
+    for device in filter(None, map(DEVICES.__getitem__, locations)):
+        ours = {name.lower(): value for name, value in device.fingerprint().items()}
+        names = [n for n in ours | theirs if ours.get(n, "").lower() != theirs.get(n, "").lower()]
+        options.append([f"{n} {theirs.get(n)!s:.60}, not {ours.get(n)!s:.60}" for n in names])
+    return min(options, key=len, default=[f"gpu {theirs.get('gpu')!s:.60}, and there is none here"])

@@ -1,0 +1,110 @@
+"""`megapick doctor`: what this machine offers, and what is wrong with it."""
+
+import argparse
+import os
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import megapick
+from megapick import state
+from megapick.algorithms.compiled.kernel import FLAGS
+from megapick.algorithms.cpu.libraries import has_mkl
+from megapick.bindings import cublaslt, cudnn
+from megapick.cli.common import Failure, add_command, count, differences, show, store
+from megapick.compilers import c
+from megapick.devices.cpu import capabilities
+from megapick.errors import summarise
+from megapick.report import format_table
+from megapick.settings import Settings
+
+
+def add_to(commands: Any) -> None:
+    add_command(
+        commands, "doctor", _doctor, "check the devices, the libraries, the compiler and the store"
+    )
+
+
+def _doctor(parsed: argparse.Namespace) -> None:
+    settings, usual = vars(state.current.settings), vars(Settings())
+    found = {
+        "devices": _devices(),
+        "libraries": _libraries(),
+        "compiler": _compiler(),
+        "store": _store(),
+        "settings": {name: str(value) for name, value in settings.items() if value != usual[name]},
+    }
+    rows = [
+        (topic, name, str(value)) for topic, facts in found.items() for name, value in facts.items()
+    ]
+    show(parsed, found, format_table(("", "", ""), rows, "<<<").lstrip("\n"))
+    if found["store"]["access"] == "unusable":
+        raise Failure(
+            f"the store {store().folder} can be neither read nor made; set MEGAPICK_CACHE_DIR"
+        )
+
+
+def _devices() -> dict[str, Any]:
+    cpu = f"{capabilities().get('cpu_name')}, {torch.backends.cpu.get_cpu_capability()}"
+    gpus = {f"cuda:{i}": torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
+    return {"cpu": f"{cpu}, {count(torch.get_num_threads(), 'thread')}"} | (
+        gpus or {"cuda": "none"}
+    )
+
+
+def _libraries() -> dict[str, Any]:
+    found = {
+        "megapick": megapick.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "oneDNN": "present" if torch.backends.mkldnn.is_available() else "absent",
+        "MKL": "present" if has_mkl() else "absent",
+    }
+    if not torch.version.cuda:
+        return found | {"CUDA": "this build of torch has none"}
+    return found | {
+        "CUDA": torch.version.cuda,
+        "cuDNN": _attempt(lambda: cudnn.library().cudnnGetVersion()),
+        "cuBLASLt": _attempt(lambda: cublaslt.library().cublasLtGetVersion()),
+    }
+
+
+def _compiler() -> dict[str, Any]:
+    def build() -> str:
+        source = "#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }"
+        c.load_afresh(source, [*FLAGS, *c.host_flags()], None, "c").threads()
+        return "builds and loads OpenMP kernels"
+
+    compiler = c.find()
+    if compiler is None:
+        return {"command": "none found, so nothing is compiled; install gcc, or set CC"}
+    command = " ".join(compiler.command)
+    is_off = state.current.settings.op_compile is False
+    return {
+        "command": command,
+        "check": "not started: op_compile is off" if is_off else _attempt(build),
+    }
+
+
+def _store() -> dict[str, Any]:
+    folder = store().folder
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    is_readable = os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)
+    is_writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    keys = [key for key, _ in store().entries()] if is_readable else []
+    return {
+        "path": str(folder),
+        "access": "writable" if is_writable else "read-only" if is_readable else "unusable",
+        "problems": len(keys),
+        "for other machines": sum(bool(differences(key)) for key in keys),
+        "last fault": store().last_fault or "none",
+    }
+
+
+def _attempt(probe: Callable[[], object]) -> str:
+    try:
+        return str(probe())
+    except Exception as error:
+        return f"unusable: {summarise(error)}"

@@ -1,0 +1,89 @@
+"""`megapick report`: what the store would choose for each problem, why, and what that gains."""
+
+import argparse
+import statistics
+from dataclasses import replace
+from typing import Any
+
+from megapick import state
+from megapick.algorithm import plan_name
+from megapick.cli.common import add_command, count, differences, show, store
+from megapick.report import format_gain, format_seconds, format_table
+from megapick.store.entry import Entry
+from megapick.store.files import Key
+from megapick.trial import Trial
+from megapick.tuning import ranking
+
+
+def add_to(commands: Any) -> None:
+    add_command(
+        commands, "report", _report, "show what was chosen for each problem, why, and the gain"
+    )
+
+
+def _report(parsed: argparse.Namespace) -> None:
+    rows = sorted(
+        (_row(*found) for found in store().entries()), key=lambda r: -(r["torch_seconds"] or 0)
+    )
+    cells = [
+        (
+            row["problem"] + " (other machine)" * (not row["this_machine"]),
+            row["chosen"],
+            format_seconds(row["torch_seconds"]),
+            format_seconds(row["seconds"]),
+            format_gain(row["torch_seconds"], row["seconds"]),
+            row["why"],
+        )
+        for row in rows
+    ]
+    text = format_table(("problem", "chosen", "torch", "time", "gain", "why"), cells, "<<>>><")
+    if gains := [row["gain"] for row in rows if row["gain"]]:
+        mean = statistics.geometric_mean(gains)
+        text += f"\n{count(len(gains), 'timed problem')}, with a geometric mean of {mean:.2f}x"
+    show(parsed, rows, text if rows else "the store is empty")
+
+
+def _row(key: Key, entry: Entry) -> dict[str, Any]:
+    limits, trials = state.current.limits(False), list(entry.trials.values())
+    baseline = next((trial for trial in trials if trial.is_torch), None)
+    is_graph = key.problem.get("op") == "graph"
+    pins = entry.pins.get(replace(limits, reproducible=True).key) or [
+        plan for plans in entry.pins.values() for plan in plans
+    ]
+    winner = None if is_graph else ranking.winner(limits.admitted(trials))
+    if pins and (winner is None or replace(limits, reproducible=True).key in entry.pins):
+        plan, winner = pins[0], entry.trials.get(pins[0])
+        why = "the stored plan" if is_graph else f"pinned; {_why(winner, baseline, trials)}"
+    else:
+        plan, why = winner.plan if winner else (), _why(winner, baseline, trials)
+    before, after = (trial.seconds if trial else None for trial in (baseline, winner))
+    return {
+        "problem": key.title,
+        "this_machine": not differences(key),
+        "threads": _threads(key),
+        "chosen": plan_name(plan) if plan else "torch",
+        "why": why,
+        "torch_seconds": before,
+        "seconds": after,
+        "gain": before / after if before and after else None,
+        "disqualified": {trial.name: trial.reason for trial in trials if trial.is_disqualified},
+    }
+
+
+def _threads(key: Key) -> object:
+    switches = key.problem.get("switches")
+    return switches.get("threads") if isinstance(switches, dict) else None
+
+
+def _why(winner: Trial | None, baseline: Trial | None, trials: list[Trial]) -> str:
+    if winner is None or not winner.is_verified:
+        return "nothing was timed at this size"
+    rivals = sum(trial.is_verified for trial in trials) - 1
+    if winner.is_torch:
+        why = f"not clearly beaten by {count(rivals, 'other')}"
+    elif baseline and baseline.is_disqualified:
+        why = f"torch is {baseline.status}: {baseline.reason}"
+    else:
+        why = f"the best of {rivals + 1}"
+    unfit = sum(trial.is_disqualified for trial in trials)
+    return why + f", {unfit} disqualified" * bool(unfit)

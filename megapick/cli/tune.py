@@ -1,0 +1,162 @@
+"""`megapick tune`: a workload, heaviest problem first, alone or under `torchrun`."""
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megapick import distributed, offline, state, workload
+from megapick.cli.common import Failure, add_command, count, show, store, tell
+from megapick.errors import SettingError, summarise
+from megapick.operators import sizes
+from megapick.report import format_gain, format_seconds, format_table
+from megapick.tuning import progress
+from megapick.workload.job import Job
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(
+        commands, "tune", _tune, "tune a workload's problems and store the results"
+    )
+    parser.add_argument("workload", type=Path, help="as written by `record`, or by hand")
+    parser.add_argument("--threads", type=int, help="default: as recorded, or else torch's")
+    parser.add_argument("--time-budget", metavar="SECONDS", help="for each problem")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="under torchrun, the longest wait for another rank (default: 300)",
+    )
+
+
+def _tune(parsed: argparse.Namespace) -> None:
+    if parsed.time_budget is not None:
+        state.change_settings({"time_budget": parsed.time_budget})
+    if parsed.threads is not None and not 1 <= parsed.threads <= workload.MOST_THREADS:
+        raise SettingError(f"--threads must be from 1 to {workload.MOST_THREADS}")
+
+    def read() -> list[Job]:
+        jobs = workload.read(parsed.workload)
+        return list(
+            dict.fromkeys(replace(job, threads=parsed.threads or job.threads) for job in jobs)
+        )
+
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
+        _together(parsed, read)
+    else:
+        _alone(parsed, read())
+
+
+def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
+    start, failures, rows = time.monotonic(), [], []
+    offline.all_limits()  # refuses a misspelt `force` before any work
+    queue = []
+    for job in jobs:
+        try:
+            with offline.posed(job) as problem:
+                queue.append((job, problem))
+        except RuntimeError as error:
+            failures.append(f"{job.op} on {job.kind}: {error}")
+    queue.sort(key=lambda pair: -sizes.work(pair[1]))
+    with _bar() as advance:
+        for done, (job, problem) in enumerate(queue):
+            advance(done, len(queue), str(problem))
+            try:
+                with offline.posed(job):
+                    report, was_stored = offline.tune(problem)
+            except (MemoryError, RuntimeError) as error:
+                failures.append(f"{problem}: {summarise(error)}")
+                continue
+            if store().is_unsaved(problem):
+                raise Failure(store().last_fault)
+            if not any(trial.is_verified for trial in report.trials):
+                failures.append(f"{problem}: no candidate passed")
+            times = {"torch_seconds": report.torch_seconds, "seconds": report.seconds}
+            rows.append(
+                {
+                    "problem": str(problem),
+                    "chosen": report.chosen,
+                    **times,
+                    "was_stored": was_stored,
+                }
+            )
+    stored = sum(bool(row["was_stored"]) for row in rows)
+    data = {
+        "tuned": len(rows) - stored,
+        "already_stored": stored,
+        "failures": failures,
+        "problems": rows,
+    }
+    elapsed = format_seconds(time.monotonic() - start)
+    closing = f"tuned {count(len(rows) - stored, 'problem')} in {elapsed}; {stored} already stored"
+    show(parsed, data, f"{_table(rows)}\n{closing}" if rows else closing)
+    if failures:
+        raise Failure(f"{count(len(failures), 'problem')} not tuned, such as {failures[0]}")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    cells = [
+        (
+            r["problem"],
+            r["chosen"],
+            format_seconds(r["seconds"]),
+            format_gain(r["torch_seconds"], r["seconds"]),
+        )
+        for r in rows
+    ]
+    return format_table(("problem", "chosen", "time", "gain"), cells, "<<>>")
+
+
+def _together(parsed: argparse.Namespace, read: Callable[[], list[Job]]) -> None:
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=parsed.timeout))
+    progress.silence()
+    if dist.get_rank() == 0:
+        with _bar() as advance:
+            shares = distributed.tune_jobs(
+                read, parsed.timeout, lambda done, total: advance(done, total, "")
+            )
+        text = f"{count(shares.total(), 'problem')} shared among {count(len(shares), 'rank')}"
+        show(parsed, {"problems_by_rank": list(shares.values())}, text)
+    else:
+        distributed.tune_jobs(read, parsed.timeout)
+    dist.destroy_process_group()
+    if store().has_unsaved:
+        raise Failure(store().last_fault)
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[int, int, str], None]]:
+    """A bar on a terminal, and otherwise a line for each step."""
+    if not sys.stderr.isatty():
+        yield lambda done, total, what: tell(f"[{done}/{total}] {what}")
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    progress.silence()
+    columns = (
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    # No refresh thread: it would disturb the timing.
+    with bars.Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("")
+        yield lambda done, total, what: bar.update(
+            task, completed=done, total=total, description=what, refresh=True
+        )

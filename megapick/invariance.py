@@ -1,0 +1,73 @@
+"""`batch_invariant`: every batch is cut into equal pieces, and one algorithm serves them all.
+
+A convolution's piece is one image. A product's is a tile of rows, filled up with zeros, if its
+algorithm is seen to treat all rows alike, and otherwise one row.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from megapick import layouts
+from megapick.choice import Choice
+from megapick.operators import product, sizes
+from megapick.problem import Problem, TensorSpec
+from megapick.tuning import places
+from megapick.tuning.isolation import isolated
+from megapick.tuning.verify import Specimen
+
+_ignores_place: "weakref.WeakKeyDictionary[Choice, bool]" = weakref.WeakKeyDictionary()
+
+
+def covers(problem: Problem) -> bool:
+    is_linear = product.as_gemm(problem) is not None and product.has_row_bias(problem)
+    return (
+        (problem.op == "conv" or is_linear)
+        and problem.dtype.is_floating_point
+        and not problem.is_fused
+    )
+
+
+def choose(problem: Problem, select: Callable[[Problem], Choice]) -> Choice:
+    def piece(shape: tuple[int, ...], channels_last: bool = False) -> Choice:
+        spec = TensorSpec.dense(shape, channels_last)
+        return select(sizes.like(problem, [spec, *problem.operands[1:]]))
+
+    shape = problem.input.shape
+    if problem.op == "conv":
+        return _InPieces(problem, piece((1, *shape[1:]), sizes.has_channels_inside(problem.input)))
+    tile = piece((places.TILE_ROWS, shape[-1]))
+    if tile not in _ignores_place:
+        if problem.device.is_capturing():
+            return _InPieces(problem, tile)  # nothing can be checked now
+        with isolated(problem.device):
+            _ignores_place[tile] = places.ignores_place(tile.run, Specimen(tile.problem).operands)
+    return _InPieces(problem, tile if _ignores_place[tile] else piece((1, shape[-1])))
+
+
+class _InPieces(Choice):
+    def __init__(self, problem: Problem, piece: Choice) -> None:
+        self.problem, self.plan, self._piece = problem, piece.plan, piece
+        self.is_torch, self.reproducible, self.calls = False, True, 0
+        size = piece.problem.input.shape[0]
+        self.report = replace(
+            piece.report, problem=problem, why=f"{piece.report.why}; {size} at a time"
+        )
+
+    def run(self, *operands: Any) -> torch.Tensor:
+        input, *others = operands
+        spec = self._piece.problem.input
+        result = output = layouts.allocate(self.problem, self.problem.output)
+        if self.problem.op == "matmul":
+            input, output = input.reshape(-1, input.shape[-1]), output.view(-1, output.shape[-1])
+        # Always a copy: the alignment of an address can change the order of a library's sums.
+        piece = layouts.allocate(self.problem, spec)
+        for samples, place in zip(input.split(len(piece)), output.split(len(piece)), strict=True):
+            piece[: len(samples)] = samples
+            if len(samples) < len(piece):
+                piece[len(samples) :] = 0
+            place.copy_(self._piece.run(piece, *others)[: len(samples)])
+        return result

@@ -1,0 +1,65 @@
+"""Tuning a workload's problems ahead of the run that needs them."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from megapick import by_profile, modes, selector, state
+from megapick.counters import counters
+from megapick.operators import sizes
+from megapick.problem import Problem
+from megapick.profiler import Profile
+from megapick.report import Report
+from megapick.trial import Limits
+from megapick.workload.job import Job
+
+_COPIES_WHILE_TUNING = 4  # of each tensor: the operand, its backup, and the reference's
+
+
+class Result(NamedTuple):
+    report: Report
+    was_stored: bool  # whether nothing had to be timed
+
+
+@contextlib.contextmanager
+def posed(job: Job) -> Iterator[Problem]:
+    """The problem that a run of this job would look up."""
+    settings = state.current.settings
+    with state.tuning_lock, modes.suspended(), job.posed(settings.frozen_weights) as problem:
+        shared = problem.weights != "fixed" and sizes.at_batch(problem, settings.shared_batch_size)
+        yield shared or problem
+
+
+def all_limits() -> list[Limits]:
+    """A workload is tuned for PROFILE with and without REPRODUCIBLE. The second costs little."""
+    epoch = state.current
+    selector.check_names(epoch.limits(False))
+    return (
+        [epoch.limits(True)]
+        if epoch.settings.batch_invariant
+        else [epoch.limits(False), epoch.limits(True)]
+    )
+
+
+def is_tuned(problem: Problem) -> bool:
+    profiles = [Profile(problem, limits, state.current.settings) for limits in all_limits()]
+    profiles[0].list_new_sources()
+    return bool(profiles[-1].pinned()) and not profiles[0].missing()
+
+
+def tune(problem: Problem, limits: list[Limits] | None = None) -> Result:
+    needed = (
+        _COPIES_WHILE_TUNING
+        * problem.dtype.itemsize
+        * sum(max(spec.span, spec.numel) for spec in (problem.output, *problem.operands) if spec)
+    )
+    if (free := problem.device.free_bytes()) is not None and needed > free:
+        raise MemoryError(f"tuning it needs {needed >> 20} MiB, and {free >> 20} MiB are free")
+    settings, before = replace(state.current.settings, record=None), counters.problems_profiled
+    reports = [
+        by_profile.in_full(problem, each, settings).report for each in limits or all_limits()
+    ]
+    # One problem, though a second set of limits may have had some candidates timed again.
+    counters.problems_profiled = min(counters.problems_profiled, before + 1)
+    return Result(reports[0], counters.problems_profiled == before)

@@ -1,0 +1,77 @@
+"""A problem apart from its batch and spatial sizes, and the same problem at another batch size."""
+
+import math
+from collections.abc import Hashable
+
+from megapick.operators import OPERATORS, make_problem, product
+from megapick.problem import Problem, TensorSpec
+
+# Unrelated products often share one size, so such a family gets more sizes tuned at once.
+_LOOSE = 4
+
+
+def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
+    """The layers that the problem may belong to, each with a factor on `tuned_sizes`."""
+    common = (
+        problem.op,
+        problem.params,
+        problem.dtype,
+        problem.device,
+        problem.switches,
+        problem.weights,
+        problem.activation,
+        tuple(spec is None for spec in problem.operands),
+    )
+    if problem.op != "matmul":
+        return [((*common, problem.weight, problem.output.has_channels_last_strides), 1)]
+    layers: list[tuple[Hashable, int]] = [((*common, problem.weight), 1)]
+    if not problem.has_constant_weight:
+        # In attention and in a weight's gradient, the right operand grows with the sequence too.
+        right = product.right_spec(problem)
+        kind = (len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1)
+        shared = (*problem.input.shape[-2:-1], *right.shape[-2:])  # rows, depth and columns
+        layers += [((*common, kind, *size), _LOOSE) for size in enumerate(shared)]
+    return layers
+
+
+def work(problem: Problem) -> int:
+    """The number of multiplications, by the plain method."""
+    return problem.output.numel * OPERATORS[problem.op].reduction_length(problem)
+
+
+def distance(one: Problem, other: Problem) -> float:
+    return abs(math.log(work(one) / work(other)))
+
+
+def at_batch(problem: Problem, batch: int) -> Problem | None:
+    """None if the problem has that batch size already, or none at all, or if `batch` is 0."""
+    shape, weight = problem.input.shape, problem.weight.shape
+    if not batch or len(shape) < 2 or shape[0] == batch:
+        return None
+    batched = {0, 1} if problem.is_gradient else {0, 3}
+    if problem.op == "matmul":
+        if len(weight) > len(shape):
+            return None
+        batched |= {1} if len(weight) == len(shape) > 2 and weight[0] > 1 else set()
+        batched |= {2} if problem.bias and problem.bias.shape[:-1] == shape[:1] else set()
+    specs = [
+        _resized(spec, batch) if spec and index in batched else spec
+        for index, spec in enumerate(problem.operands)
+    ]
+    return like(problem, specs)
+
+
+def like(problem: Problem, operands: list[TensorSpec | None]) -> Problem:
+    """The same operator on other operands."""
+    details = (problem.dtype, problem.device, problem.weights, problem.activation)
+    return make_problem(problem.op, problem.params, operands, *details)
+
+
+def _resized(spec: TensorSpec, batch: int) -> TensorSpec:
+    return TensorSpec.dense((batch, *spec.shape[1:]), has_channels_inside(spec))
+
+
+def has_channels_inside(spec: TensorSpec) -> bool:
+    """Whether a sample lies channels last, and not contiguously as well."""
+    sample = TensorSpec((1, *spec.shape[1:]), spec.strides)
+    return sample.is_channels_last and not sample.is_contiguous

@@ -1,0 +1,91 @@
+"""Appending the problems that a run meets to a workload."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megapick import workload
+from megapick.device import Switches
+from megapick.errors import summarise, warn_once
+from megapick.problem import Geometry, Problem, TensorSpec
+from megapick.store import lines
+
+
+@dataclass
+class _Seen:
+    """A file as far as it has been read. Other processes may be appending too."""
+
+    offset: int = 0
+    lines: set[int] = field(default_factory=set)
+
+
+_files: dict[Path, _Seen] = {}
+
+
+def record(problem: Problem, path: Path) -> None:
+    try:
+        _append(json.dumps(describe(problem)).encode(), path)
+    except (OSError, ValueError) as error:
+        warn_once(("record", path), f"cannot record to {path}: {summarise(error)}")
+
+
+def _append(line: bytes, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if path not in _files or size < _files[path].offset:
+            _files[path] = _Seen()
+        seen = _files[path]
+        file.seek(0)
+        start = file.read(min(size, 4096))
+        if (
+            start.strip() and not start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+        ) or b"\0" in start:
+            raise ValueError("it is not a workload in UTF-8")
+        file.seek(seen.offset)
+        news = file.read(min(size - seen.offset, lines.LARGEST_FILE))
+        seen.lines.update(map(hash, news.splitlines()))
+        seen.offset += news.rfind(b"\n") + 1
+        if hash(line) not in seen.lines:
+            header = lines.header(workload.KIND, workload.FORMAT_VERSION).encode() + b"\n"
+            before = header if not size else b"\n" if news and not news.endswith(b"\n") else b""
+            # In one write, so that the lines of several processes do not mix.
+            if file.write(before + line + b"\n") < len(before + line):
+                file.truncate(size)
+                raise OSError("the disk is full")
+
+
+def describe(problem: Problem) -> dict[str, Any]:
+    """The problem as a line of a workload, without what goes without saying."""
+    data: dict[str, Any] = {"op": problem.label}
+    is_last = problem.op != "matmul" and problem.output.has_channels_last_strides
+
+    def tensor(spec: TensorSpec) -> Any:
+        usual = TensorSpec.dense(spec.shape, is_last and len(spec.shape) > 2)
+        return spec.shape if spec == usual else spec._asdict()
+
+    names = (
+        ("grad_output", "input", "weight")
+        if problem.is_gradient
+        else ("input", "weight", "bias", "residual")
+    )
+    data |= {
+        name: tensor(spec) for name, spec in zip(names, problem.operands, strict=False) if spec
+    }
+    if isinstance(problem.params, Geometry):
+        plain = Geometry.plain(len(problem.params.stride))
+        data |= _unlike(problem.params, plain._replace(transposed=problem.params.transposed))
+    data |= {"layout": "channels_last"} if is_last else {}
+    data |= {"activation": problem.activation} if problem.activation else {}
+    data |= {"dtype": str(problem.dtype).removeprefix("torch."), "device": problem.device.kind}
+    data |= {"weights": problem.weights}
+    data |= {"threads": problem.switches.threads} if problem.switches.threads else {}
+    return data | {"switches": _unlike(problem.switches._replace(threads=0), Switches())}
+
+
+def _unlike(values: Any, usual: Any) -> dict[str, Any]:
+    return {
+        name: value for name, value in values._asdict().items() if value != getattr(usual, name)
+    }

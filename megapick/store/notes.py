@@ -1,0 +1,92 @@
+"""Notes of which candidate is running. One that outlives its process names a suspect."""
+
+import contextlib
+import os
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from megapick.store.files import digest
+from megapick.trial import Trial
+
+if sys.platform != "win32":
+    import fcntl
+
+_DEATHS_BEFORE_SKIPPING = 2  # once may have been a kill from outside
+_BLANK = b" " * len(digest(None))
+
+
+class Notes:
+    """For one search of the problem whose entry is at `path`. They never fail the search."""
+
+    def __init__(self, path: Path) -> None:
+        self._own = path.with_suffix(f".{uuid.uuid4().hex}.note")
+        self._pattern = f"{path.stem}.*.note"
+        self._abandoned: dict[Path, bytes] = {}
+        self._descriptor: int | None = None
+
+    def __enter__(self) -> "Notes":
+        with contextlib.suppress(OSError):
+            for path in self._own.parent.glob(self._pattern):
+                with contextlib.suppress(OSError), path.open("rb") as file:
+                    if _take(file.fileno()):
+                        self._abandoned[path] = file.read(len(_BLANK))
+            self._own.parent.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._own, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            _take(self._descriptor)
+        return self
+
+    def __exit__(self, exception: object, *_: object) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        # Once a search has ended, its entry holds the verdicts.
+        for path in (self._own, *(self._abandoned if exception is None else ())):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def culprits(self, trials: Iterable[Trial]) -> list[Trial]:
+        """The trials to skip, as failed. Never torch: it runs whenever nothing else does."""
+        deaths = Counter(self._abandoned.values())
+        return [
+            replace(
+                trial,
+                status="failed",
+                reason=f"killed the process (it died {count} times in this trial)",
+                seconds=None,
+                loop_seconds=None,
+            )
+            for trial in (trials if deaths else ())
+            if not trial.is_torch and (count := deaths[_mark(trial)]) >= _DEATHS_BEFORE_SKIPPING
+        ]
+
+    @contextlib.contextmanager
+    def noting(self, trial: Trial) -> Iterator[None]:
+        self._write(_mark(trial))
+        try:
+            yield
+        finally:
+            self._write(_BLANK)
+
+    def _write(self, mark: bytes) -> None:
+        # The page cache outlives the process, so there is no need to wait for the disk.
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.lseek(self._descriptor, 0, os.SEEK_SET)
+                os.write(self._descriptor, mark)
+
+
+def _mark(trial: Trial) -> bytes:
+    return digest(trial.plan).encode()
+
+
+def _take(descriptor: int) -> bool:
+    """Lock a note until it is closed. False if its process is alive and holds it."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+    return True

@@ -1,0 +1,34 @@
+"""Whether a product gives a row the same bits wherever it stands, and whatever stands beside it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megapick.algorithm import Runner
+from megapick.problem import Problem
+from megapick.tuning.verify import same_bits
+
+# Enough rows to share the reading of the weight, and few enough to waste on a single one.
+TILE_ROWS = 16
+
+
+def is_tile(problem: Problem) -> bool:
+    """Whether `batch_invariant` would cut products into problems like this."""
+    shapes = (problem.input.shape[:-1], len(problem.weight.shape))
+    return problem.op == "matmul" and shapes == ((TILE_ROWS,), 2) and problem.input.is_contiguous
+
+
+def ignores_place(run: Runner, operands: Sequence[Any]) -> bool:
+    rows, weight, bias, *residual = operands
+
+    def moved(change: Any) -> torch.Tensor:
+        return run(change(rows), weight, bias, *map(change, residual))
+
+    def alone(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat([tensor[:1], torch.zeros_like(tensor[1:])])
+
+    # After a shift by one, each place has been compared with the next, and so with all.
+    expected = moved(torch.clone)
+    shifted = same_bits(moved(lambda tensor: tensor.roll(1, 0)), expected.roll(1, 0))
+    return shifted and same_bits(moved(alone)[0], expected[0])

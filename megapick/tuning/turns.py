@@ -1,0 +1,67 @@
+"""The processes on a machine take turns at timing on a device, whatever stores they use."""
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from megapick.device import Device
+from megapick.errors import logger
+
+# A holder that has shown no sign of life for so long is taken to hang, and is not waited for.
+SILENCE_SECONDS = 15.0
+_LONGEST_WAIT_SECONDS = 900.0
+
+# By process and device. The tuning lock comes first, so one thread at a time is here.
+_held: dict[tuple[int, str], Callable[[], None]] = {}
+
+
+@contextlib.contextmanager
+def turn_on(device: Device) -> Iterator[Callable[[], None]]:
+    """Re-entrant. Yields a function that gives a sign of life. Without a lock, timing goes on."""
+    key = (os.getpid(), device.identity())
+    if key in _held:
+        _held[key]()
+        yield _held[key]
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            _held[key] = _wait_for(_folder() / key[1], stack)
+        except (OSError, NotImplementedError) as error:
+            logger.info("timing on %s without its lock: %s", device, error)
+            _held[key] = lambda: None
+        stack.callback(_held.pop, key)
+        yield _held[key]
+
+
+def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
+    lock, pulse = FileLock(stem.with_suffix(".lock")), stem.with_suffix(".pulse")
+    start = time.monotonic()
+
+    def show_life() -> None:
+        with contextlib.suppress(OSError):
+            pulse.touch()
+
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.25, poll_interval=0.02)
+        except Timeout:
+            is_silent = time.time() - pulse.stat().st_mtime > SILENCE_SECONDS
+            if is_silent or time.monotonic() - start > _LONGEST_WAIT_SECONDS:
+                raise
+    stack.callback(lock.release)
+    show_life()
+    return show_life
+
+
+def _folder() -> Path:
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    folder = Path(tempfile.gettempdir(), f"megapick-turns-{user}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != user:
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder

@@ -1,0 +1,140 @@
+"""A workload: problems as JSON Lines, one to a line, short enough to write by hand."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megapick.device import Switches
+from megapick.operators import convolution, epilogue, product
+from megapick.problem import Geometry, Product, TensorSpec
+from megapick.store import lines
+from megapick.store.fields import FieldError, one_of, only, part, typed, whole
+from megapick.workload.job import Job
+from megapick.workload.operands import (
+    check_size,
+    geometry_of,
+    product_shape,
+    tensor_spec,
+)
+
+KIND = "workload"
+FORMAT_VERSION = 1
+MOST_THREADS = 1024
+
+OPS = (
+    "linear",
+    "matmul",
+    *(
+        f"{stem}{rank}d{gradient}"
+        for gradient in ("", "_input_grad", "_weight_grad")
+        for stem in ("conv", "conv_transpose")
+        for rank in (1, 2, 3)
+    ),
+)
+DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8")
+_FIELDS = (
+    "op",
+    "input",
+    "weight",
+    "bias",
+    "dtype",
+    "device",
+    "weights",
+    "threads",
+    "switches",
+    "format",
+)
+_OF_FORWARD = ("residual", "activation")
+_OF_CONVOLUTIONS = ("stride", "padding", "dilation", "output_padding", "groups", "layout")
+_SWITCHES: dict[str, Callable[[Any], Any]] = {
+    "precision": one_of("ieee", "tf32", "bf16", "float16"),
+    "product_precision": one_of("ieee", "tf32", "bf16", "float16"),
+    "split_sums": one_of("any", "wide", "none"),
+    **dict.fromkeys(("vendor_enabled", "deterministic", "benchmark"), lambda v: typed(v, bool)),
+}
+
+
+def read(path: str | os.PathLike[str]) -> list[Job]:
+    """The distinct problems. Raises `FileError` at the first bad line."""
+    return list(dict.fromkeys(lines.read(Path(path), KIND, FORMAT_VERSION, parse)))
+
+
+def parse(data: dict[str, Any]) -> Job:
+    label = part(data, "op", one_of(*OPS))
+    is_conv, gradient = label.startswith("conv"), "".join(re.findall(r"_[a-z]+_grad$", label))
+    only(
+        data, _FIELDS + _OF_CONVOLUTIONS * is_conv + (("grad_output",) if gradient else _OF_FORWARD)
+    )
+    dtype = getattr(torch, part(data, "dtype", _dtype, "float32"))
+    kind = part(
+        data, "device", lambda d: one_of("cpu", "cuda")(re.sub(r":\d+$", "", str(d))), "cpu"
+    )
+    if not dtype.is_floating_point and (is_conv or kind != "cpu" or "activation" in data):
+        raise FieldError("dtype", "integers are for plain products on a CPU")
+    is_last = part(data, "layout", one_of("contiguous", "channels_last"), "") == "channels_last"
+
+    def tensor(name: str, shape: tuple[int, ...] | None = None) -> Any:
+        return part(data, name, lambda value: tensor_spec(value, shape, is_last, dtype, kind))
+
+    input, weight = tensor("input"), tensor("weight")
+    if is_conv:
+        params: Geometry | Product = geometry_of(data, label, input, weight, dtype)
+        assert isinstance(params, Geometry)
+        shape = convolution.output_shape(input.shape, weight.shape, params)
+    else:
+        params, shape = Product(label == "linear"), product_shape(label, input, weight)
+    check_size("weight", math.prod(shape), dtype, "the output")
+
+    bias = tensor("bias", shape[1:2] if is_conv else shape[-1:]) if data.get("bias") else None
+    if bias and label == "matmul":
+        if (len(input.shape), len(weight.shape)) != (2, 2) or product.broadcast(
+            bias.shape, shape
+        ) != shape:
+            raise FieldError("bias", "matmul takes one as addmm does; use linear for other ranks")
+    elif bias and (gradient or bias.shape != (shape[1:2] if is_conv else shape[-1:])):
+        raise FieldError("bias", "does not fit: leave it out of a gradient, and else write true")
+    extra = "grad_output" if gradient else "residual"
+    spec = tensor(extra, shape) if data.get(extra) else None
+    if spec and spec.shape != shape:
+        raise FieldError(extra, f"must have the output's shape, {list(shape)}")
+    operands: tuple[TensorSpec | None, ...]
+    if gradient:
+        operands = (spec or TensorSpec.dense(shape, is_last), input, weight)
+    else:
+        operands = (input, weight, bias, *([spec] if spec else []))
+
+    usual = "changing" if gradient or label == "matmul" else None
+    weights = part(
+        data,
+        "weights",
+        one_of("changing", *(() if gradient else ("hashed", "frozen", "fixed"))),
+        usual,
+    )
+    op: Any = "conv" + gradient if is_conv else "matmul"
+    return Job(
+        op,
+        params,
+        operands,
+        dtype,
+        kind,
+        weights,
+        part(data, "activation", one_of(*epilogue.ACTIVATIONS), None),
+        part(data, "switches", _switches, None),
+        part(data, "threads", whole(1, MOST_THREADS), None),
+    )
+
+
+def _dtype(value: Any) -> str:
+    return one_of(*DTYPES)(
+        value.lower().removeprefix("torch.") if isinstance(value, str) else value
+    )
+
+
+def _switches(data: Any) -> Switches:
+    only(data, tuple(_SWITCHES))
+    return Switches(**{name: part(data, name, _SWITCHES[name]) for name in data})

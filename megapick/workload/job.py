@@ -1,0 +1,54 @@
+"""One problem of a workload, and the posing of it on this machine."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megapick import operators
+from megapick.device import Device, Switches
+from megapick.devices import DEVICES
+from megapick.problem import (
+    Geometry,
+    Op,
+    Problem,
+    Product,
+    TensorSpec,
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A problem that has not yet met a device. None stands for what this process has set."""
+
+    op: Op
+    params: Geometry | Product
+    operands: tuple[TensorSpec | None, ...]
+    dtype: torch.dtype
+    kind: str
+    weights: str | None
+    activation: str | None
+    switches: Switches | None
+    threads: int | None
+
+    @contextlib.contextmanager
+    def posed(self, frozen_weights: bool) -> Iterator[Problem]:
+        """The problem, with torch's flags set for it meanwhile."""
+        device, family = _device(self.kind), operators.OPERATORS[self.op].family
+        switches = self.switches or device.switches(family, self.dtype)
+        switches = switches._replace(threads=self.threads or torch.get_num_threads())
+        weights: Any = self.weights or ("frozen" if frozen_weights else "hashed")
+        with device.set_switches(family, self.dtype, switches):
+            yield operators.make_problem(
+                self.op, self.params, self.operands, self.dtype, device, weights, self.activation
+            )
+
+
+def _device(kind: str) -> Device:
+    if kind == "cuda" and not (torch.version.cuda and torch.cuda.is_available()):
+        raise RuntimeError("it is for an NVIDIA GPU, and there is none")
+    device = DEVICES[torch.empty(0, device=kind).device]
+    assert device is not None
+    return device

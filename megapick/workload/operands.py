@@ -1,0 +1,107 @@
+"""The tensors and the geometry in a line of a workload."""
+
+import math
+import re
+from typing import Any
+
+import torch
+
+from megapick import entrances
+from megapick.algorithms.common import padded_shape
+from megapick.operators import convolution, product
+from megapick.problem import (
+    FULL_ALIGNMENT,
+    LARGEST_TENSOR_BYTES,
+    Geometry,
+    TensorSpec,
+)
+from megapick.store.fields import FieldError, only, part, typed, whole
+
+MOST_AXES = 16
+
+
+def _numbers(value: Any, least: int) -> tuple[int, ...]:
+    if len(typed(value, list)) > MOST_AXES:
+        raise ValueError(f"more axes than the limit of {MOST_AXES}")
+    return tuple(map(whole(least), value))
+
+
+def tensor_spec(
+    value: Any, usual: tuple[int, ...] | None, is_last: bool, dtype: torch.dtype, kind: str
+) -> TensorSpec:
+    """From a shape, or from an object with its strides, or from `true` for the usual shape."""
+    if isinstance(value, dict):
+        only(value, TensorSpec._fields)
+        shape = part(value, "shape", lambda sizes: _numbers(sizes, 1))
+    else:
+        shape, value = usual if value is True and usual is not None else _numbers(value, 1), {}
+    dense = TensorSpec.dense(shape, is_last and len(shape) > 2)
+    strides = part(value, "strides", lambda steps: _numbers(steps, 0), dense.strides)
+    if len(strides) != len(shape):
+        raise FieldError("strides", "needs one number for each axis")
+    alignment = part(value, "alignment", whole(dtype.itemsize, FULL_ALIGNMENT), FULL_ALIGNMENT)
+    if FULL_ALIGNMENT % alignment:
+        raise FieldError("alignment", "must be a power of two")
+    spec = TensorSpec(shape, strides, alignment if kind == "cuda" else FULL_ALIGNMENT)
+    check_size("shape", max(spec.numel, spec.span), dtype, "the tensor")
+    return spec
+
+
+def check_size(field: str, elements: int, dtype: torch.dtype, what: str) -> None:
+    if elements * dtype.itemsize > LARGEST_TENSOR_BYTES:
+        raise FieldError(
+            field, f"{what} is larger than the limit of {LARGEST_TENSOR_BYTES >> 30} GiB"
+        )
+
+
+def product_shape(label: str, input: TensorSpec, weight: TensorSpec) -> tuple[int, ...]:
+    right = weight.shape[::-1] if label == "linear" else weight.shape
+    shape = product.output_shape(input.shape, right)
+    if shape is None or (label == "linear" and len(right) != 2):
+        raise FieldError(
+            "weight", f"{list(weight.shape)} does not fit the input {list(input.shape)}"
+        )
+    return shape
+
+
+def geometry_of(
+    data: dict[str, Any], label: str, input: TensorSpec, weight: TensorSpec, dtype: torch.dtype
+) -> Geometry:
+    rank = int(re.findall(r"\d", label)[0])
+    for name, spec in [("input", input), ("weight", weight)]:
+        if len(spec.shape) != rank + 2:
+            raise FieldError(name, f"{label} needs {rank + 2} axes, not {len(spec.shape)}")
+
+    def per_axis(name: str, least: int) -> tuple[int, ...]:
+        values: tuple[int, ...] = part(
+            data, name, lambda v: _numbers(v if isinstance(v, list) else [v], least), (least,)
+        )
+        if len(values) not in (1, rank):
+            raise FieldError(name, f"needs one number, or {rank}")
+        return values * (rank // len(values))
+
+    geometry = Geometry(
+        per_axis("stride", 1),
+        per_axis("padding", 0),
+        per_axis("dilation", 1),
+        "transpose" in label,
+        per_axis("output_padding", 0),
+        part(data, "groups", whole(1), 1),
+    )
+    check_size("padding", math.prod(padded_shape(input.shape, geometry)), dtype, "the padded input")
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    stand_ins = (torch.empty(spec.shape, device="meta") for spec in (input, weight))
+    if transposed:
+        arguments = (stride, padding, output_padding, groups, dilation)
+        call = entrances.CONV_TRANSPOSE[rank].normalise(*stand_ins, None, *arguments)
+    else:
+        call = entrances.CONV[rank].normalise(*stand_ins, None, stride, padding, dilation, groups)
+    if call is None or call.params != geometry:
+        complaint = (
+            f"{list(weight.shape)} does not fit the input {list(input.shape)} with these arguments"
+        )
+        raise FieldError("weight", complaint)
+    if transposed:
+        shape = convolution.output_shape(input.shape, weight.shape, geometry)
+        check_size("padding", math.prod(padded_shape(shape, geometry)), dtype, "the padded output")
+    return geometry

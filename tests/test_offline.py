@@ -1,0 +1,368 @@
+"""Workloads, plans and the command."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import convolutions, products
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_near, command, conv_block, counting, randomised, setting, start_python
+
+import megapick as mp
+from megapick import lookup, recording, workload
+from megapick.devices.cpu import Cpu
+from megapick.graph.costs import Costs
+from megapick.store import lines
+
+CONV = '{"op": "conv2d", "input": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}'
+LINEAR = '{"op": "linear", "input": [3, 8], "weight": [5, 8], "bias": true, "dtype": "float64"}'
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "workload.jsonl"
+
+
+@pytest.fixture
+def run(capsys):
+    return lambda *arguments: command(capsys, *arguments)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding")
+@given(st.one_of(convolutions(), products()), st.booleans())
+def test_every_problem_is_read_back_as_it_was_recorded(case, trains):
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(on_miss="heuristic")
+    tensors = [t if t is None else t.requires_grad_(trains) for t in case.tensors()]
+    with lookup.listening() as heard:
+        output = case.ours(*tensors, **case.options)
+        if trains:
+            output.sum().backward()
+    for _, choice in heard:
+        job = workload.parse(lines.decode(json.dumps(recording.describe(choice.problem))))
+        with job.posed(frozen_weights=True) as problem:
+            assert problem == choice.problem
+
+
+@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE"])
+def test_a_run_records_each_problem_once_and_tunes_nothing(strategy, path, conv):
+    mp.set_execution_strategy(strategy)
+    path.write_text(LINEAR)  # by hand, with no newline at the end
+    with counting() as change:
+        for _ in range(2):
+            with mp.options(record=path):
+                mp.conv2d(conv[0], conv[1].requires_grad_()).sum().backward()
+            recording._files.clear()  # as in a new process
+    ops = [json.loads(line)["op"] for line in path.read_text().splitlines()]
+    assert (ops, change.profiled) == (["linear", "conv2d", "conv2d_weight_grad"], 0)
+
+
+def test_recording_never_spoils_another_file_or_the_call(path, conv):
+    path.write_text("my notes")
+    mp.configure(record=path)
+    with pytest.warns(mp.MegapickWarning, match="not a workload"):
+        assert_near(mp.conv2d(*conv), F.conv2d(*conv))
+    assert path.read_text() == "my notes"
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_record_tune_export_import_and_serve(strategy, path, tmp_path, conv, clock, run):
+    clock.candidate("quick", 1e-4)
+    model, image = randomised(conv_block()), torch.randn(1, 8, 5, 5)
+
+    def job():
+        with setting(torch.backends.mkldnn, "enabled", False):
+            return mp.explain(mp.conv2d, *conv).chosen, mp.optimize(model, image).report.layers[
+                0
+            ].chosen
+
+    with mp.options(record=path):
+        assert job() == ("torch", "torch")
+    code, out, err = run("tune", path)
+    assert (code, torch.backends.mkldnn.enabled) == (0, True), err
+    assert "tuned 2 problems" in out
+    assert json.loads(run("tune", path, "--json")[1])["already_stored"] == 2
+    assert run("cache", "export", tmp_path / "plan")[0] == 0
+
+    mp.set_execution_strategy(strategy)
+    mp.configure(cache_dir=tmp_path / "elsewhere", on_miss="error")
+    with pytest.raises(mp.NotTunedError, match="conv2d 2x4x9x9 6x4x3x3"):
+        job()
+    assert run("cache", "import", tmp_path / "plan") == (0, "imported 2 problems\n", "")
+    time = clock.time
+    assert (job(), clock.time) == (("quick", "quick"), time)
+
+
+def test_a_graphs_plan_is_exported_and_reported(tmp_path, clock, run, monkeypatch):
+    monkeypatch.setattr(Costs, "of_whole_calls", lambda self, calls: [2.0, 1.0, 1.0][: len(calls)])
+    model, x = randomised(conv_block()), torch.randn(1, 8, 5, 5)
+    mp.optimize(model, x)
+    run("cache", "export", tmp_path / "plan")
+    run("cache", "import", tmp_path / "plan", "--cache-dir", tmp_path / "elsewhere")
+    time = clock.time
+    assert (mp.optimize(model, x).report.why, clock.time) == ("from the stored plan", time)
+    first = json.loads(run("report", "--json")[1])[0]
+    assert (first["problem"], first["chosen"], first["gain"]) == (
+        "Sequential 1x8x5x5 float32 cpu",
+        "optimized",
+        2,
+    )
+
+
+def test_the_heaviest_comes_first_at_its_recorded_threads(path, clock, run):
+    path.write_text(f'{LINEAR}\n{CONV[:-1]}, "threads": 3}}\n')
+    threads = []
+    clock.candidate(
+        "mine", 1e-4, lambda *a: threads.append(torch.get_num_threads()) or F.conv2d(*a)
+    )
+    before = torch.get_num_threads()
+    problems = json.loads(run("tune", path, "--json")[1])["problems"]
+    assert [row["problem"].split()[0] for row in problems] == ["conv2d", "linear"]
+    assert (set(threads), torch.get_num_threads()) == ({3}, before)
+
+
+def test_tuning_resumes_after_ctrl_c(path, run):
+    path.write_text(f"{CONV}\n{LINEAR}\n")
+    process = start_python(f"""
+        import time
+        from megapick import cli
+        mp.register("linear", name="hangs")(lambda *a: print(flush=True) or time.sleep(100))
+        cli.main(["tune", {str(path)!r}])
+    """)
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    summary = json.loads(run("tune", path, "--json")[1])
+    assert (summary["already_stored"], summary["tuned"]) == (1, 1)
+
+
+def shouting(data):
+    if isinstance(data, dict):
+        return {key.upper(): shouting(value) for key, value in reversed(data.items())}
+    if isinstance(data, list):
+        return list(map(shouting, data))
+    return (
+        data.upper()
+        if data in ("conv", "conv2d", "linear", "float32", "float64", "cpu", "ok")
+        else data
+    )
+
+
+SAVED = {
+    "a mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF and blank lines": lambda text: ("\n  \n" + text).replace("\n", "\r\n\r\n").encode(),
+    "joined": lambda text: text.encode("utf-8-sig") * 2,
+    "case and order": lambda text: "\n".join(
+        json.dumps(shouting(json.loads(line))).replace(": true", ": True")
+        for line in text.splitlines()
+    ).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_read_the_same_however_they_are_saved(form, path, tmp_path, conv, clock, run):
+    clock.candidate("quick", 1e-4)
+    path.write_text(f"{CONV}\n{LINEAR}\n")
+    jobs, plan = workload.read(path), tmp_path / "plan"
+    path.write_bytes(SAVED[form](path.read_text()))
+    assert workload.read(path) == jobs
+    run("tune", path)
+    run("cache", "export", plan)
+    plan.write_bytes(SAVED[form](plan.read_text()))
+    assert run("cache", "import", plan, "--cache-dir", tmp_path / "elsewhere")[::2] == (0, "")
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    mp.configure(on_miss="error")
+    report = mp.explain(mp.conv2d, *conv)
+    assert (report.chosen, report.why) == ("quick", "the stored reproducible winner")
+
+
+def with_fields(**fields):
+    return json.dumps(json.loads(CONV) | fields)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (CONV[:30], "not JSON at column"),
+        ("[1]", "expected an object"),
+        ('{"op": "conv2d", "input": [1, 1, 1, 1]}', "field 'weight': is missing"),
+        (with_fields(op="conv4d"), "field 'op': expected one of linear"),
+        (with_fields(pading=1), "field 'pading': is unknown"),
+        (with_fields(OP="linear"), "field 'OP': is given twice"),
+        (with_fields(input=[2, 4, 9]), "field 'input': conv2d needs 4 axes"),
+        (with_fields(input=[2, 4, 0, 9]), "field 'input': expected a whole number from 1"),
+        (with_fields(input=[2, 5, 9, 9]), "field 'weight': [6, 4, 3, 3] does not fit"),
+        (with_fields(input={"shape": [2, 4, 9, 9], "strides": [1]}), "field 'input.strides'"),
+        (with_fields(stride=1.5), "field 'stride'"),
+        (with_fields(stride=[1, 1, 1]), "field 'stride': needs one number, or 2"),
+        (with_fields(bias=[7]), "field 'bias'"),
+        (with_fields(dtype="int8"), "field 'dtype'"),
+        (with_fields(threads=10**6), "field 'threads'"),
+        (with_fields(switches={"precision": 3}), "field 'switches.precision'"),
+        (with_fields(input=[10**5, 4, 10**5, 9]), "larger than the limit of 32 GiB"),
+        (with_fields(padding=10**6, stride=10**6), "larger than the limit of 32 GiB"),
+        (
+            with_fields(input={"shape": [2, 4, 9, 9], "strides": [2**39, 1, 1, 1]}),
+            "limit of 32 GiB",
+        ),
+        ('{"op": ' + "[" * 100_000, "nested deeper than the limit"),
+        ('{"op": "' + "a" * (5 << 20), "longer than the limit"),
+        ('{"megapick": "workload", "format": 2}', "later release"),
+        ('{"megapick": "plan", "format": 1}', "this is a plan, not a workload"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_a_bad_line_is_named_before_anything_is_tuned(line, complaint, path, run, store_dir):
+    path.write_text(f"{LINEAR}\n\n{line}\n")
+    code, out, err = run("tune", path)
+    assert (code, out, err.count("\n"), store_dir.exists()) == (2, "", 1, False)
+    assert "workload.jsonl, line 3: " in err
+    assert complaint in err
+
+
+def test_a_huge_or_missing_file_is_refused(path, run):
+    assert run("tune", path)[::2] == (
+        2,
+        f"megapick: error: cannot read {path}: No such file or directory\n",
+    )
+    with path.open("wb") as file:
+        file.truncate(1 << 36)
+    assert "larger than the limit of 128 MiB" in run("cache", "import", path)[2]
+
+
+def test_what_cannot_be_tuned_here_fails_the_command_and_the_rest_is_kept(path, run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(Cpu, "free_bytes", lambda self: 1 << 20)
+    path.write_text(
+        "\n".join([with_fields(device="cuda:1"), with_fields(input=[9999, 4, 9, 9]), LINEAR])
+    )
+    code, out, _ = run("tune", path, "--json")
+    no_gpu, no_memory = json.loads(out)["failures"]
+    assert (code, json.loads(out)["tuned"]) == (1, 1)
+    assert ("NVIDIA GPU" in no_gpu, "1 MiB are free" in no_memory) == (True, True)
+
+
+@pytest.fixture
+def plan(tmp_path, conv, clock, run):
+    """Exported from one store, with another in use."""
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("theirs", 1e-4)
+    with mp.options(cache_dir=tmp_path / "theirs"):
+        mp.conv2d(*conv)
+        run("cache", "export", tmp_path / "plan")
+    return tmp_path / "plan"
+
+
+def test_an_import_keeps_the_stores_own_reproducible_winner(plan, conv, clock, run):
+    clock.candidate("ours", 1e-5)
+    mp.conv2d(*conv)
+    assert "kept 1 earlier reproducible winner" in run("cache", "import", plan)[1]
+    mp.clear_algorithm_cache()
+    assert mp.explain(mp.conv2d, *conv).chosen == "ours"
+
+
+def test_a_plan_for_another_machine_says_so_and_is_not_used(plan, conv, run):
+    plan.write_text(plan.read_text().replace(str(torch.__version__), "1.0"))
+    code, _, err = run("cache", "import", plan)
+    assert code == 0
+    assert "1 problem for other hardware or versions will not be used here: torch 1.0" in err
+    assert [row["this_machine"] for row in json.loads(run("cache", "list", "--json")[1])] == [False]
+    mp.configure(on_miss="error")
+    with pytest.raises(mp.NotTunedError):
+        mp.conv2d(*conv)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "field"),
+    [
+        ('"device": "cpu"', '"device": "../../outside"', "problem.device"),
+        ('"seconds": 0.001', '"seconds": NaN', "trials.seconds"),
+        ('"name": "theirs"', '"name": 7', "trials.plan.name"),
+        ("[2, 4, 9, 9]", "[2000000, 4, 9000, 9000]", "problem.operands"),
+    ],
+)
+def test_a_bad_plan_imports_nothing(old, new, field, plan, run, store_dir):
+    header, line = plan.read_text().splitlines()
+    plan.write_text("\n".join([header, line, line.replace(old, new)]))
+    code, _, err = run("cache", "import", plan)
+    assert (code, store_dir.exists()) == (2, False)
+    assert f"line 3: field '{field}'" in err
+
+
+def test_a_plans_text_is_printed_as_text(plan, run):
+    text = "\\u001b[2J[bold]../x\\n"
+    plan.write_text(
+        plan.read_text()
+        .replace("theirs", text)
+        .replace("conv2d ", text)
+        .replace(str(torch.__version__), text)
+    )
+    for arguments in [("cache", "import", plan), ("cache", "list"), ("report",)]:
+        printed = "".join(run(*arguments)[1:])
+        assert "\x1b" not in printed
+        assert "\\x1b[2J[bold]../x\\n" in printed
+
+
+def test_report_list_path_and_clear(plan, run, store_dir):
+    run("cache", "import", plan)
+    (row,) = json.loads(run("report", "--json")[1])
+    assert (row["chosen"], row["why"], row["gain"]) == (
+        "theirs",
+        "pinned; the best of 2",
+        pytest.approx(10),
+    )
+    assert "10.00x" in run("report")[1]
+    assert "conv2d 2x4x9x9 6x4x3x3 float32 cpu" in run("cache", "list")[1]
+    assert run("cache", "path")[1] == f"{store_dir}\n"
+    (store_dir / "profiles" / "mine.txt").touch()
+    assert run("cache", "clear")[1] == "removed 1 problem\n"
+    assert (run("cache", "list", "--json")[1], (store_dir / "profiles" / "mine.txt").exists()) == (
+        "[]\n",
+        True,
+    )
+
+
+def test_explain_takes_a_problem_from_flags(run):
+    flags = ["conv2d", "--input", "1x4x9x9", "--weight", "6,4,3,3", "--stride", "2", "--bias"]
+    data = json.loads(run("explain", *flags, "--json")[1])
+    assert data["problem"] == "conv2d 1x4x9x9 6x4x3x3 stride=2,2 +bias float32 cpu"
+    assert next(trial for trial in data["trials"] if trial["name"] == data["chosen"])["seconds"] > 0
+    assert "chosen: torch (HEURISTIC)" in run("explain", *flags, "--strategy", "heuristic")[1]
+    assert run("explain", *flags, "--dtype", "float9")[2].startswith(
+        "megapick: error: --dtype: expected"
+    )
+
+
+def test_doctor(run, tmp_path, monkeypatch):
+    mp.configure(op_compile=None)
+    code, out, _ = run("doctor", "--json")
+    found = json.loads(out)
+    assert (code, found["store"]["access"]) == (0, "writable")
+    assert found["compiler"]["check"] == "builds and loads OpenMP kernels"
+    monkeypatch.setenv("CC", "false")
+    code, out, err = run("doctor", "--cache-dir", f"{os.devnull}/store")
+    assert (code, "unusable: CompileError" in out, err.count("\n")) == (1, True, 1)
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["frobnicate"], ["cache"], ["tune"], ["report", "--jsn"]]
+)
+def test_a_misuse_gets_one_line(arguments, run):
+    code, out, err = run(*arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+
+
+def test_so_does_a_bad_variable():
+    environment = os.environ | {"MEGAPICK_ON_MISS": "maybe"}
+    arguments = [sys.executable, "-m", "megapick", "cache", "path"]
+    done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "MEGAPICK_ON_MISS must be one of" in done.stderr

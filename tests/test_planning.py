@@ -1,0 +1,277 @@
+"""How a graph's plan is chosen, stored and replayed, and the same passes under `torch.compile`."""
+
+import contextlib
+import itertools
+import random
+import types
+
+import pytest
+import torch
+from support import (
+    Net,
+    assert_near,
+    conv_block,
+    counting,
+    output_of,
+    randomised,
+    run_python,
+    start_python,
+)
+from torch import nn
+
+import megapick as mp
+from megapick import compile_backend
+from megapick.devices.cpu import Cpu
+from megapick.graph import capture, fusion, nodes, placement, recognise, replay
+from megapick.graph.costs import Costs
+
+IMAGE = (2, 8, 10, 10)
+
+
+@pytest.fixture
+def model():
+    return randomised(nn.Sequential(conv_block(), nn.MaxPool2d(2), conv_block()))
+
+
+@pytest.fixture
+def whole_times(clock, monkeypatch):
+    """The seconds of the plain model, and of each plan."""
+    times = [2.0, 1.0, 1.0]
+    monkeypatch.setattr(Costs, "of_whole_calls", lambda self, calls: times[: len(calls)])
+    return times
+
+
+def test_heuristic_times_nothing_and_leaves_the_disk_alone(model, store_dir, monkeypatch):
+    monkeypatch.setattr(Cpu, "timer", None)
+    with counting() as change:
+        optimized = mp.optimize(model, torch.randn(IMAGE))
+    assert (optimized.report.chosen, change.profiled, store_dir.exists()) == ("optimized", 0, False)
+
+
+@pytest.mark.parametrize(("plain", "chosen"), [(2.0, "optimized"), (1.01, "plain")])
+def test_the_verdict_of_the_whole_is_stored(plain, chosen, model, whole_times, clock):
+    whole_times[0], x = plain, torch.randn(IMAGE)
+    first = mp.optimize(model, x)
+    mp.clear_algorithm_cache()
+    whole_times[0], time = 0.0, clock.time
+    second = mp.optimize(model, x)
+    assert (first.report.chosen, second.report.chosen, clock.time) == (chosen, chosen, time)
+    assert "stored plan" in second.report.why
+    assert torch.equal(first(x), second(x))
+    assert torch.equal(second(x), model(x)) == (chosen == "plain")
+
+
+def test_the_report_has_a_bar_for_each_layer(model, whole_times):
+    report = mp.optimize(model, torch.randn(IMAGE)).report
+    row = next(line for line in repr(report).splitlines() if line.startswith("0.0 "))
+    # The scripted clock gives each call a millisecond, and the layer stands for three.
+    assert row.split()[-5:] == ["3.00", "ms", "1.00", "ms", "█" * 8 + "░" * 16]
+    assert "plain 2.00 s, optimized 1.00 s: 2.00x" in repr(report)
+
+
+@pytest.mark.parametrize(("merged_seconds", "layers"), [(1e-3, 1), (1.0, 3)])
+def test_products_are_merged_where_that_is_faster(merged_seconds, layers, whole_times, monkeypatch):
+    seconds = lambda self, problem: merged_seconds if problem.weight.shape[0] == 15 else 1e-3  # noqa: E731
+    monkeypatch.setattr(Costs, "_of_problem", seconds)
+    parts = {"q": nn.Linear(8, 4), "k": nn.Linear(8, 5, bias=False), "v": nn.Linear(8, 6)}
+    model, x = (
+        Net(lambda m, x: (m.q(x), m.k(x).view(-1), m.v(x)), **parts).eval(),
+        torch.randn(3, 8),
+    )
+    optimized = mp.optimize(model, x)
+    assert sum(row.report is not None for row in optimized.report.layers) == layers
+    torch.testing.assert_close(optimized(x), model(x), check_stride=True)
+
+
+def test_the_layouts_are_the_cheapest_of_all():
+    blocks = {name: conv_block() for name in "abcd"}
+    model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
+    graph = capture.capture(model, (torch.randn(IMAGE),), {}).graph
+    recognise.recognise_layers(graph)
+    fusion.fuse(graph)
+    free = placement.images(graph)
+    a, b, c, product, d = free
+    edges = [(None, a), (a, b), (a, c), (b, product), (c, product), (product, d), (d, None)]
+
+    def cost(times, last):
+        changes = sum((one in last) != (other in last) for one, other in edges)
+        return 2 * changes + sum(times[node, node in last] for node in free)
+
+    subsets = [set(s) for size in range(6) for s in itertools.combinations(free, size)]
+    for seed in range(30):
+        draw = random.Random(seed)
+        times = {(node, last): draw.randint(1, 9) for node in free for last in (False, True)}
+        keys = placement.cheapest_layouts(graph, lambda *key, t=times: t[key], lambda value: 2)
+        found = {node for node in free if nodes.key_of(node) in keys}
+        assert cost(times, found) == min(cost(times, subset) for subset in subsets)
+
+
+def test_a_mixed_plan_runs_if_it_wins(model, whole_times, monkeypatch):
+    monkeypatch.setattr(Costs, "of_node", lambda self, node, last: (node.name == "conv2d") != last)
+    whole_times[2] = 0.5
+    optimized = mp.optimize(model, x := torch.randn(IMAGE))
+    problems = [row.report.problem for row in optimized.report.layers if row.report]
+    assert [problem.output.is_channels_last for problem in problems] == [True, False]
+    assert_near(optimized(x), model(x))
+
+
+def test_a_plan_outlasts_its_strategy_but_not_a_ban(model, whole_times, clock):
+    clock.candidate("quick", 1e-4, reproducible=False)
+    optimized, x = mp.optimize(model, torch.randn(IMAGE)), torch.randn(IMAGE)
+
+    def calls():
+        optimized(x)
+        clock.calls.clear()
+        assert_near(optimized(x), model(x))
+        return clock.calls["quick"]
+
+    with mp.execution_strategy("HEURISTIC"):
+        assert calls() == 2
+    with mp.options(deny="quick"):
+        assert calls() == 0
+    optimized = mp.optimize(model, x)
+    with mp.execution_strategy("PROFILE_REPRODUCIBLE"):
+        assert calls() == 0
+
+
+def test_on_miss_error_names_a_layer(model, whole_times):
+    mp.configure(on_miss="error")
+    with pytest.raises(mp.NotTunedError, match="conv2d 2x8x10x10"):
+        mp.optimize(model, torch.randn(IMAGE))
+
+
+OPTIMIZED_DIGEST = """
+    import hashlib, subprocess
+    from support import conv_block, randomised
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    started, popen = [], subprocess.Popen.__init__
+    def start(self, command, *args, **kwargs):
+        started.append(command)
+        popen(self, command, *args, **kwargs)
+    subprocess.Popen.__init__ = start
+    model = randomised(torch.nn.Sequential(conv_block(32), torch.nn.MaxPool2d(2)))
+    x = torch.randn(1, 32, 40, 40)
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    digest = hashlib.sha256(mp.optimize(model, (x,))(x).numpy()).hexdigest()
+    print(digest, mp.stats().problems_profiled, sum("-shared" in command for command in started))
+"""
+
+
+def test_processes_give_the_same_bits_and_a_second_start_times_and_compiles_nothing():
+    settings = {"MEGAPICK_OP_COMPILE": "", "MEGAPICK_TIME_BUDGET": "1"}
+    racers = [start_python(OPTIMIZED_DIGEST, **settings) for _ in range(2)]
+    digests, profiled, compiled = zip(*(output_of(racer).split() for racer in racers), strict=True)
+    assert digests[0] == digests[1]
+    assert min(max(map(int, profiled)), max(map(int, compiled))) > 0
+    assert run_python(OPTIMIZED_DIGEST, **settings).split() == [digests[0], "0", "0"]
+
+
+@pytest.mark.cudnn
+def test_on_the_cuda_path_a_block_is_one_fused_launch(gpu, monkeypatch):
+    monkeypatch.setattr(Costs, "of_whole_calls", lambda self, calls: [2.0, 1.0, 1.0][: len(calls)])
+    gpu.cost = lambda identity: 1e-4
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(force="cudnn:fused_*")
+    model = randomised(Net(lambda m, x: (m.f(x) + x).relu(), f=conv_block()[:2]))
+    optimized = mp.optimize(model, x := torch.randn(IMAGE))
+    gpu.launches.clear()
+    assert_near(optimized(x), model(x))
+    assert len(gpu.launches) == 1
+
+
+def test_a_replay_copies_in_and_out(model, monkeypatch):
+    """The stand-in for a CUDA graph calls the program again on the tensors it was captured with."""
+    calls = []
+    idle = types.SimpleNamespace(
+        wait_stream=lambda *_: None, wait=lambda: None, record=lambda *_: None
+    )
+
+    def program(inputs):
+        calls.append((inputs, [model(inputs[0]).detach()]))
+        return calls[-1][1]
+
+    def run_again():
+        inputs, outputs = calls[-1]
+        outputs[0].copy_(model(inputs[0]).detach())
+
+    for name in ("device", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+    for name in ("Stream", "Event", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda: idle)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: types.SimpleNamespace(replay=run_again))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(replay, "_is_on_gpu", lambda tensor: True)
+    inputs = [torch.randn(IMAGE) for _ in range(3)]
+    replayed = replay.Replay(program, inputs[:1])
+    outputs = [replayed([x])[0] for x in inputs]
+    torch.testing.assert_close(outputs, [model(x) for x in inputs])
+    assert len(calls) == 2
+
+
+def test_cuda_graph_on_a_cpu_warns_and_works(model):
+    with pytest.warns(mp.MegapickWarning, match="without a CUDA graph"):
+        optimized = mp.optimize(model, x := torch.randn(IMAGE), cuda_graph=True)
+    assert_near(optimized(x), model(x))
+
+
+def broken(m, x):
+    y = m.a(x)
+    return m.b(y if y.sum().item() > -1e9 else -y)
+
+
+class TestCompileBackend:
+    @pytest.fixture(autouse=True)
+    def variants(self, monkeypatch):
+        torch._dynamo.reset()
+        made, make = [], compile_backend.make_variant
+        monkeypatch.setattr(
+            compile_backend, "make_variant", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
+        )
+        with torch.no_grad():
+            yield made
+
+    def test_each_side_of_a_graph_break_is_optimized_once(self, variants):
+        model, x = randomised(Net(broken, a=conv_block(), b=conv_block())), torch.randn(IMAGE)
+        compiled = torch.compile(model, backend="megapick")
+        for _ in range(3):
+            assert_near(compiled(x), model(x))
+        assert [variant.report.chosen for variant in variants] == ["optimized"] * 2
+
+    @pytest.mark.parametrize("frozen", [False, True])
+    def test_changed_weights_and_other_instances_are_never_stale(self, frozen, variants):
+        mp.configure(frozen_weights=frozen)
+        models, x = [randomised(conv_block()) for _ in range(2)], torch.randn(IMAGE)
+        compiled = [torch.compile(model, backend="megapick") for model in models]
+        for step in range(4):
+            for model, run in zip(models, compiled, strict=True):
+                assert_near(run(x), model(x))
+            if step == 1:
+                mean = models[0][1].running_mean
+                (mean if frozen else mean.data).add_(1)
+        assert len(variants) == 3
+
+    def test_changing_shapes_are_optimized_only_so_often(self, model, variants):
+        compiled = torch.compile(model, backend="megapick", dynamic=True)
+        for size in range(10, 18):
+            x = torch.randn(2, 8, size, 12)
+            assert_near(compiled(x), model(x))
+        assert [variant.report.chosen for variant in variants] == ["optimized"] * 4
+
+    def test_training_gets_its_gradients(self, model, variants):
+        x, weight = torch.randn(IMAGE), model[0][0].weight
+        with torch.enable_grad():
+            runs = (torch.compile(model.train(), backend="megapick"), model)
+            assert_near(*(torch.autograd.grad(run(x).square().sum(), weight)[0] for run in runs))
+        assert not variants
+
+    def test_an_output_that_is_a_view_stays_one(self):
+        def forward(m, x):
+            y = m.block(x)
+            part = y[0]
+            torch._dynamo.graph_break()
+            part.zero_()
+            return y
+
+        model, x = randomised(Net(forward, block=conv_block())), torch.randn(IMAGE)
+        assert_near(torch.compile(model, backend="megapick")(x), model(x))

@@ -1,0 +1,232 @@
+"""Changing shapes, `shared_batch_size` and `batch_invariant`."""
+
+import gc
+import tracemalloc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_near, conv_block, counting, randomised, trials
+
+import megapick as mp
+from megapick import packing, registry, state
+from megapick.algorithms.compiled.direct import CompiledDirect
+from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
+from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
+from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
+from megapick.compilers import c
+from megapick.tuning import ranking
+
+WEIGHT = torch.randn(8, 4, 3, 3, generator=torch.Generator().manual_seed(1))
+
+
+def at(width, batch=1, make=torch.randn):
+    """The report on one call, whose result is checked."""
+    x, results = make(batch, 4, 6, width), []
+    report = mp.explain(lambda: results.append(mp.conv2d(x, WEIGHT)))
+    assert_near(results[0], F.conv2d(x.double(), WEIGHT.double()))
+    return report
+
+
+def tune_three():
+    for width in (10, 11, 100):
+        at(width)
+
+
+def test_later_sizes_borrow_from_the_nearest(clock):
+    clock.candidate("narrow", 1e-4, supports=lambda problem: problem.input.shape[3] < 60)
+    clock.candidate("any", 2e-4)
+    with counting() as change:
+        tune_three()
+        time = clock.time
+        assert [at(width).chosen for width in (12, 200, 55)] == ["narrow", "any", "any"]
+    assert (change.profiled, clock.time) == (3, time)
+    assert "borrowed from conv2d 1x4x6x100" in at(200).why
+
+
+def test_a_winner_that_does_not_support_the_size_gives_way_to_the_next(clock):
+    clock.candidate("odd", 1e-4, supports=lambda problem: problem.input.shape[3] != 12)
+    clock.candidate("any", 2e-4)
+    tune_three()
+    assert at(12).chosen == "any"
+
+
+@pytest.mark.parametrize("make", [torch.randn, torch.zeros])
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_a_borrowed_algorithm_is_checked(make, strategy, clock):
+    def wrong_in_one_place(x, *arguments):
+        output = F.conv2d(x, *arguments)
+        output[0, 5, 1, 2] *= 1.5 if x.shape[3] == 13 else 1
+        return output
+
+    mp.set_execution_strategy(strategy)
+    clock.candidate("mine", 1e-4, wrong_in_one_place)
+    tune_three()
+    assert (at(12, make=make).chosen, at(13, make=make).chosen) == ("mine", "torch")
+    assert at(13).chosen == "torch"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "last"), [("PROFILE", "special"), ("PROFILE_REPRODUCIBLE", "any")]
+)
+def test_a_size_that_runs_long_enough_is_tuned_unless_its_bits_must_stay(strategy, last, clock):
+    mp.set_execution_strategy(strategy)
+    clock.torch_seconds = 1.0
+    clock.candidate("any", 0.1)
+    clock.candidate("special", 0.01, supports=lambda problem: problem.input.shape[3] == 12)
+    tune_three()
+    chosen = [at(12).chosen for _ in range(60)]
+    assert (chosen[:30], chosen[-1]) == (["any"] * 30, last)
+    mp.clear_algorithm_cache()
+    with counting() as change:
+        assert at(12).chosen == last
+    assert change.profiled == 0
+
+
+def test_sizes_that_keep_changing_compile_nothing(clock, monkeypatch):
+    registry.add(CompiledDirect())
+    mp.configure(op_compile=None)
+    clock.candidate("slow", 1e-2)
+    assert any(trial.attributes.compiled and trial.is_verified for trial in at(10).trials)
+    sources = []
+    monkeypatch.setattr(c, "load", lambda source, flags: sources.append(source))
+    for width in range(11, 40):
+        at(width)
+    assert not sources
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+@pytest.mark.parametrize("algorithm", [OnednnPackedConv, OnednnPackedGemm, MklPackedGemm])
+def test_borrowers_share_their_packed_weight(algorithm, strategy, clock, monkeypatch):
+    mp.set_execution_strategy(strategy)
+    registry.add(algorithm())
+    monkeypatch.setattr(ranking, "_beats", lambda trial, baseline: not trial.is_torch)
+    is_conv = algorithm is OnednnPackedConv
+    layer = mp.Conv1d(16, 16, 3) if is_conv else mp.Linear(16, 16)
+    sizes = []
+    with torch.no_grad():
+        for length in range(20, 40):
+            x = torch.randn(1, 16, length) if is_conv else torch.randn(length, 16)
+            assert_near(layer(x), (F.conv1d if is_conv else F.linear)(x, layer.weight, layer.bias))
+            sizes.append(packing.packed_bytes())
+        assert mp.explain(layer, x).chosen == (
+            "torch" if algorithm is MklPackedGemm else algorithm.name
+        )
+    assert sizes[3] == sizes[-1] > 0
+
+
+def test_training_and_attention_on_changing_lengths_stop_tuning(clock):
+    layer = mp.Linear(8, 8)
+
+    def step(length):
+        x = layer(torch.randn(2, length, 8, requires_grad=True))
+        mp.matmul(mp.matmul(x, x.mT).softmax(-1), x).sum().backward()
+
+    for length in range(9, 40):
+        step(length)
+    with counting() as change:
+        for length in range(40, 60):
+            step(length)
+    assert change.profiled == 0
+
+
+def test_memory_stays_flat(clock, monkeypatch):
+    monkeypatch.setattr(state.remember, "__defaults__", (64,))
+    weight, rows, held = torch.randn(2, 2), torch.randn(1000, 2), []
+    tracemalloc.start()
+    try:
+        for length in range(1, 641):
+            mp.linear(rows[:length], weight)
+            if length % 320 == 0:
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert mp.stats().cached_choices <= 64
+    assert held[1] - held[0] < 100_000  # a choice takes several thousand bytes
+
+
+def test_the_total_budget_ends_all_tuning(clock):
+    clock.candidate("quick", 1e-4)
+    at(10)
+    mp.configure(total_time_budget=mp.stats().tuning_seconds)
+    with (
+        pytest.warns(mp.MegapickWarning, match="total_time_budget") as caught,
+        counting() as change,
+    ):
+        chosen = [
+            at(10).chosen,
+            at(11).chosen,
+            mp.explain(mp.conv2d, torch.ones(1, 4, 3, 3), WEIGHT[:2]).chosen,
+        ]
+    assert (chosen, len(caught), change.profiled) == (["quick", "quick", "torch"], 1, 0)
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_a_shared_batch_size_is_the_only_one_tuned(strategy, clock):
+    mp.set_execution_strategy(strategy)
+    mp.configure(shared_batch_size=4)
+    batches = []
+    clock.candidate("quick", 1e-4, lambda x, *rest: batches.append(len(x)) or F.conv2d(x, *rest))
+    with counting() as change:
+        reports = [at(10, batch) for batch in (1, 7, 4, 2)]
+    assert (change.profiled, {report.chosen for report in reports}) == (1, {"quick"})
+    assert [batch for batch in batches if batch != 4] == [1, 7, 2]
+
+
+CALLS = {
+    "linear": (mp.linear, F.linear, (300,), (70, 300)),
+    "linear on sequences": (mp.linear, F.linear, (5, 300), (70, 300)),
+    "conv1d": (mp.conv1d, F.conv1d, (24, 30), (20, 24, 3)),
+    "conv2d": (mp.conv2d, F.conv2d, (32, 9, 9), (32, 32, 3, 3)),
+    "conv_transpose2d": (mp.conv_transpose2d, F.conv_transpose2d, (16, 5, 5), (16, 16, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_samples_bits_do_not_depend_on_its_batch(name, strategy):
+    mp.set_execution_strategy(strategy)
+    mp.configure(batch_invariant=True, time_budget=0.3)
+    ours, torchs, sample, weight = CALLS[name]
+    x, w = torch.randn(37, *sample), torch.randn(weight)
+    bias = torch.randn(w.shape[name.endswith("transpose2d")])
+    whole, order = ours(x, w, bias), torch.randperm(37)
+    assert_near(whole, torchs(x.double(), w.double(), bias.double()))
+    for part in [order, order[:2], order[:17], slice(3, 4), slice(1, None, 5), 36]:
+        assert torch.equal(ours(x[part], w, bias), whole[part])
+
+
+def by_place(input, other):
+    output = input @ other
+    output[1::2] = (input.double() @ other.double())[1::2]
+    return output
+
+
+def test_an_algorithm_that_treats_rows_unalike_is_found_out(clock):
+    mp.configure(batch_invariant=True)
+    mp.register("matmul", name="by_place", reproducible=True)(by_place)
+    x, w = torch.randn(40, 200), torch.randn(30, 200)
+    assert "not batch-invariant" in trials(mp.explain(mp.linear, x, w))["by_place"].reason
+    mp.set_execution_strategy("HEURISTIC")
+    mp.configure(force="by_place")
+    assert torch.equal(mp.linear(x[1:], w), mp.linear(x, w)[1:])
+
+
+def test_batch_invariant_implies_reproducible(clock):
+    clock.candidate("unrepeatable", 1e-4, reproducible=False)
+    assert at(10).chosen == "unrepeatable"
+    mp.configure(batch_invariant=True)
+    assert at(10).chosen == "torch"
+
+
+def test_it_holds_for_an_optimized_model_and_in_training():
+    model, x = randomised(conv_block(32)), torch.randn(5, 32, 8, 8)
+    optimized = mp.optimize(model, x)
+    mp.configure(batch_invariant=True)
+    assert torch.equal(optimized(x)[2:3], optimized(x[2:3]))
+    gradients = [
+        torch.autograd.grad(f(x, model[0].weight).sum(), model[0].weight)[0]
+        for f in (mp.conv2d, F.conv2d)
+    ]
+    assert_near(*gradients)
