@@ -21,7 +21,7 @@ from megapick.tuning.isolation import isolated
 _MOST_LENDERS = 64  # for one layer
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
-_DOUBT = 0.05  # added to a time's noise, since it was measured at another size
+_DOUBT = 0.02  # added to a time's noise, since it was measured at another size
 
 
 class Lender(NamedTuple):
@@ -66,18 +66,20 @@ def lender_behind(choice: Choice) -> Lender | None:
 
 def borrow(problem: Problem, limits: Limits, nearest: list[Lender]) -> tuple[Lender | None, Choice]:
     """The nearest size's best algorithm that supports the problem and needs no compiler."""
-    for lender in nearest[:1]:
-        report = lender.choice.report
-        fit = [t for t in report.trials if t.is_verified and not t.attributes.compiled]
+    if nearest:
+        lender = nearest[0].choice
+        fit = [t for t in lender.report.trials if t.is_verified and not t.attributes.compiled]
         remaining = [replace(trial, noise=trial.noise + _DOUBT) for trial in fit]
         while best := ranking.winner(limits.admitted(remaining)):
             remaining.remove(best)
             try:
-                plan = registry.lend(lender.choice.problem, best.plan)
+                plan = best.plan if best.is_torch else registry.lend(lender.problem, best.plan)
                 trial = plan and registry.trial_of(problem, plan)
                 if trial and limits.objection(trial) is None:
-                    why = f"borrowed from {report.problem}"
-                    return lender, Choice(problem, trial.plan, limits.reproducible, why, (trial,))
+                    why = f"borrowed from {lender.problem}"
+                    return nearest[0], Choice(
+                        problem, trial.plan, limits.reproducible, why, (trial,)
+                    )
             except Exception:
                 logger.debug("%s cannot borrow %s", problem, best.name, exc_info=True)
     return None, by_rule.choose(problem, limits, "not tuned, and nothing could be borrowed")

@@ -71,6 +71,11 @@ def in_full(problem: Problem, limits: Limits, settings: Settings) -> Choice:
     return _built(profile, *(_stored(profile, accepts_unfinished=False) or _search(profile)))
 
 
+def reopen(problem: Problem, limits: Limits, settings: Settings) -> None:
+    """Let a winner serve where the rule had to, though that changes the bits."""
+    _answered_by_rule.discard(hash((problem, limits, settings.cache_dir)))
+
+
 def has_time_left(settings: Settings) -> bool:
     if counters.tuning_seconds < settings.total_time_budget:
         return True

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megapick import offline, state
+from megapick import by_profile, offline, state
 from megapick import workload as workloads
 from megapick.errors import FileError, summarise
 from megapick.operators import sizes
@@ -66,6 +66,8 @@ def tune_jobs(
         for result in results:
             for name in jobs.keys() & result:
                 _adopt(*plans.parse(result[name]))
+                with offline.posed(jobs[name]) as problem:
+                    by_profile.reopen(problem, offline.all_limits()[-1], state.current.settings)
             done += len(result)
         progress(done, sum(map(len, queues)))
     state.advance_epoch()
@@ -92,9 +94,13 @@ def _tuned(job: Job) -> dict[str, Any]:
     with offline.posed(job) as problem:
         offline.tune(problem)
         profile = Profile(problem, offline.all_limits()[-1], state.current.settings)
-        if profile.pinned() is None and profile.winner:
+        if profile.pinned() is None:
             # This rank's store cannot be written, and the exchange takes its place.
-            profile.entry.pins.setdefault(profile.limits.key, []).append(profile.winner.plan)
+            profile.list_new_sources()
+            if profile.missing():
+                profile.tune()
+            if winner := profile.winner:
+                profile.entry.pins.setdefault(profile.limits.key, []).append(winner.plan)
         return files.as_data(Key.of(problem), profile.entry)
 
 

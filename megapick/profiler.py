@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from megapick import heuristic, registry
-from megapick.algorithm import Plan, Rewrite
+from megapick.algorithm import Plan, Rewrite, Source
 from megapick.counters import counters
 from megapick.errors import is_out_of_memory, logger, summarise
 from megapick.problem import Problem
@@ -37,10 +38,17 @@ class Profile:
         self.entry = self.store.load(problem)
         self.settings = settings
         self._ancestors = ancestors
-        self._sources = heuristic.usable_sources(problem, ancestors)
-        self._versions = {(source.name, source.version) for source in registry.all_sources()}
         self._changed = False
         self._inner_ran_out_of_memory = False
+
+    # Both on demand: a size that borrows needs neither, and they cost as much as a small call.
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        return heuristic.usable_sources(self.problem, self._ancestors)
+
+    @cached_property
+    def _versions(self) -> set[tuple[str, str]]:
+        return {(source.name, source.version) for source in registry.all_sources()}
 
     def _is_current(self, plan: Plan) -> bool:
         root = self._sources.get(plan[0].source)
@@ -69,8 +77,9 @@ class Profile:
 
     def pinned(self, entry: Entry | None = None) -> Plan | None:
         """The reproducible winner. If its algorithm has changed, it must be verified anew."""
-        entry, names = entry or self.entry, {name for name, _ in self._versions}
+        entry = entry or self.entry
         for plan in entry.pins.get(self.limits.key, ()):
+            names = {name for name, _ in self._versions}
             if all((s.source, s.version) in self._versions or s.source not in names for s in plan):
                 return plan
             for trial in entry.trials.values():

@@ -159,6 +159,7 @@ def test_a_full_disk(strategy, store_dir):
 def as_a_user(pipe):
     """Root could write anywhere."""
     if os.getuid() == 0:
+        [source.version for source in registry.all_sources()]  # while the sources can be read
         os.setuid(65534)
 
 

@@ -41,6 +41,11 @@ def capabilities() -> Mapping[str, Any]:
     return torch.cpu.get_capabilities()
 
 
+@functools.cache
+def _features() -> str:
+    return " ".join(sorted(name for name, present in capabilities().items() if present is True))
+
+
 class Cpu(Device):
     kind = "cpu"
 
@@ -75,10 +80,9 @@ class Cpu(Device):
         )
 
     def fingerprint(self) -> dict[str, str]:
-        features = sorted(name for name, present in capabilities().items() if present is True)
         return {
             "processor": str(capabilities().get("cpu_name", "unknown")),
-            "features": " ".join(features),
+            "features": _features(),
             # oneDNN and MKL are compiled into torch, so its version covers them.
             "torch": f"{torch.__version__} {torch.version.git_version}",
             **{name: os.environ[name] for name in _DISPATCH_VARIABLES if name in os.environ},

@@ -62,7 +62,7 @@ class Key:
 
     @property
     def machine(self) -> str:
-        return f"{self.kind}-{digest(self.fingerprint)[:16]}"
+        return f"{self.kind}-{_digest_of_items(tuple(self.fingerprint.items()))[:16]}"
 
     @property
     def place(self) -> Path:
@@ -188,6 +188,11 @@ def digest(data: object) -> str:
     """The same for any letter case and order of keys."""
     lowered = json.loads(json.dumps(data, allow_nan=False).lower())
     return hashlib.sha256(json.dumps(lowered, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@functools.lru_cache(maxsize=16)
+def _digest_of_items(items: tuple[tuple[str, str], ...]) -> str:
+    return digest(dict(items))
 
 
 def replace_file(path: Path, contents: str) -> None:

@@ -1,5 +1,6 @@
 """Candidates beyond those listed: variations on whichever are leading the race."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 from megapick import registry
@@ -36,6 +37,9 @@ def vary(
         may_compile = compiled < _COMPILED_VARIATIONS or limits.op_compile
         # A kernel that is behind is not worth compiling again, as a listed engine is worth trying.
         close = [t for t in leaders(1.1) if may_compile and t.attributes.compiled]
+        if not limits.op_compile and problem.weights != "fixed":
+            torchs = min((ranking.time_of(t) for t in results() if t.is_torch), default=math.inf)
+            close = [t for t in close if ranking.time_of(t) * (1 + ranking.LEAST_MARGIN) < torchs]
         trials = [t for t in leaders(1.5) if not t.attributes.compiled or t in close[:1]]
         return [trial.plan for trial in trials if not trial.plan[1:]][:_LEADERS_VARIED]
 
