@@ -1,5 +1,6 @@
 """Changing shapes: a layer's later sizes run what won at a nearby one."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,12 +10,12 @@ import torch
 
 from megapick import by_rule, heuristic, registry, state
 from megapick.choice import Choice
-from megapick.errors import logger
-from megapick.operators import sizes
+from megapick.errors import logger, summarise, warn_once
+from megapick.operators import sizes, torch_runner
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.state import State
-from megapick.trial import Limits, Trial
+from megapick.trial import Limits
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.isolation import isolated
 
@@ -64,12 +65,16 @@ def lender_behind(choice: Choice) -> Lender | None:
     return Lender(choice, 0.0) if choice.report.seconds else None
 
 
-def borrow(problem: Problem, limits: Limits, nearest: list[Lender]) -> tuple[Lender | None, Choice]:
+def borrow(
+    problem: Problem, limits: Limits, nearest: list[Lender], unfit: set[str]
+) -> tuple[Lender | None, Choice]:
     """The nearest size's best algorithm that supports the problem and needs no compiler."""
     if nearest:
         lender = nearest[0].choice
         fit = [t for t in lender.report.trials if t.is_verified and not t.attributes.compiled]
-        remaining = [replace(trial, noise=trial.noise + _DOUBT) for trial in fit]
+        remaining = [
+            replace(trial, noise=trial.noise + _DOUBT) for trial in fit if trial.name not in unfit
+        ]
         while best := ranking.winner(limits.admitted(remaining)):
             remaining.remove(best)
             try:
@@ -98,7 +103,7 @@ def calls_to_repay(problem: Problem, nearest: list[Lender], settings: Settings) 
 
 
 class Loan(Choice):
-    """Runs another choice: checks its first call, and has it replaced after `calls` of them."""
+    """Runs another choice: checks it before its first call, and has it replaced after `calls`."""
 
     def __init__(
         self,
@@ -120,40 +125,42 @@ class Loan(Choice):
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         self.calls += 1
-        if (self._keep or self.calls > self._due) and not self.problem.device.is_capturing():
-            if keep := self._keep:
-                return self._first_run(keep, operands)
-            self._due = math.inf
-            try:
-                self._adopt(self._replacement() or self._choice)
-            except Warning:  # raised at the user's wish
-                raise
-            except Exception:
-                logger.info("tuning %s failed", self.problem, exc_info=True)
+        if self._keep or self.calls > self._due:
+            if self.problem.device.is_capturing():
+                return (torch_runner(self.problem) if self._keep else self._choice.run)(*operands)
+            self._review(operands)
         return self._choice.run(*operands)
 
-    def _first_run(
-        self, keep: Callable[[Choice], Choice], operands: tuple[torch.Tensor | None, ...]
-    ) -> torch.Tensor:
-        first = choice = self._choice
-        output = first.run(*operands)
-        if self.lender and not first.is_torch:
-            trial = self._checked(first.report.trials[0], operands, output)
-            if not trial.is_verified:
-                why = f"{trial.name} was borrowed, but is {trial.status} at this size"
-                plan = heuristic.torch_trial(self.problem).plan
-                choice = Choice(self.problem, plan, self.reproducible, why, (trial,))
-        self._adopt(keep(choice))
-        self._keep = None
-        return output if self._choice is first else self._choice.run(*operands)
+    def _review(self, operands: tuple[torch.Tensor | None, ...]) -> None:
+        with state.tuning_lock:
+            try:
+                if self._keep:
+                    self._adopt(self._keep(self._checked(operands)))
+                elif self.calls > self._due:
+                    self._due = math.inf
+                    self._adopt(self._replacement() or self._choice)
+            except Warning:  # raised at the user's wish
+                raise
+            except Exception as error:
+                why = f"choosing raised {summarise(error)}"
+                warn_once("choosing", f"torch answers {self.problem}, because {why}")
+                self._adopt(self._torchs(why))
+            self._keep = None
 
-    def _checked(
-        self, trial: Trial, operands: tuple[torch.Tensor | None, ...], output: torch.Tensor
-    ) -> Trial:
-        with isolated(self.problem.device):
-            if spot_check.agrees_with_torch(
-                self.problem, operands, output, trial.attributes.transform
-            ):
-                return replace(trial, status="ok")
-        # The data may be to blame, so the full verification decides.
-        return by_rule.verified(self.problem, trial)
+    def _checked(self, operands: tuple[torch.Tensor | None, ...]) -> Choice:
+        problem, choice = self.problem, self._choice
+        if self.lender is None or choice.is_torch:
+            return choice
+        (trial,) = choice.report.trials
+        with contextlib.suppress(Exception), isolated(problem.device):
+            # Not by `choice.run`, which lets torch answer for an algorithm that fails.
+            run = registry.build(problem, trial.plan)
+            if spot_check.agrees_with_torch(problem, run, operands, trial.attributes.transform):
+                return choice
+        trial = by_rule.verified(problem, trial)
+        why = f"{trial.name} was borrowed, but at this size is {trial.status}: {trial.reason}"
+        return choice if trial.is_verified else self._torchs(why)
+
+    def _torchs(self, why: str) -> Choice:
+        trial = heuristic.torch_trial(self.problem)
+        return Choice(self.problem, trial.plan, self.reproducible, why, (trial,))

@@ -28,8 +28,8 @@ _answered_by_rule: set[int] = set()
 
 def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
     settings = epoch.settings
-    if hash((problem, limits, settings.cache_dir)) in _answered_by_rule:
-        return by_rule.choose(problem, limits, _UNSTORED)
+    if _request(problem, limits, settings) in _answered_by_rule:
+        return by_rule.choose(problem, limits, "the rule chose first, and its bits must stay")
     profile = Profile(problem, limits, settings)
     may_tune = settings.on_miss == "tune" and not settings.record
     if plan_and_why := _stored(profile, accepts_unfinished=not may_tune):
@@ -45,9 +45,10 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
             return _borrowed(profile, [lender], epoch, is_for_good=True)
     if settings.on_miss == "error":
         raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
-    if not may_tune:
-        cause = "record is set" if settings.record else "on_miss is 'heuristic'"
-        return by_rule.choose(problem, limits, f"nothing is stored, and {cause}")
+    if settings.record:
+        return by_rule.choose(problem, limits, "nothing is stored, and record is set")
+    if settings.on_miss == "heuristic":
+        return _for_life(profile, "nothing is stored, and on_miss is 'heuristic'")
 
     lenders, has_had_its_sizes = ([], False) if is_fixed else borrowing.lenders(problem, epoch)
     if has_had_its_sizes or not has_time_left(settings):
@@ -73,7 +74,7 @@ def in_full(problem: Problem, limits: Limits, settings: Settings) -> Choice:
 
 def reopen(problem: Problem, limits: Limits, settings: Settings) -> None:
     """Let a winner serve where the rule had to, though that changes the bits."""
-    _answered_by_rule.discard(hash((problem, limits, settings.cache_dir)))
+    _answered_by_rule.discard(_request(problem, limits, settings))
 
 
 def has_time_left(settings: Settings) -> bool:
@@ -125,7 +126,7 @@ def _while_changing(profile: Profile, epoch: State) -> Choice:
     )
     choice = _tuned(brief, epoch)
     if limits.reproducible:
-        return _pinned(problem, limits, settings, choice)
+        return _pinned(profile, choice)
     if limits.op_compile is False:
         return choice
     calls = borrowing.calls_to_repay(problem, borrowing.lenders(problem, epoch)[0], settings)
@@ -134,12 +135,15 @@ def _while_changing(profile: Profile, epoch: State) -> Choice:
 
 def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good: bool) -> Choice:
     problem, limits, settings = profile.problem, profile.limits, epoch.settings
-    lender, choice = borrowing.borrow(problem, limits, lenders)
+    if not lenders:
+        return _for_life(profile, "total_time_budget is spent")
+    unfit = {trial.name for trial in profile.entry.trials.values() if trial.is_disqualified}
+    lender, choice = borrowing.borrow(problem, limits, lenders, unfit)
 
     def keep(checked: Choice) -> Choice:
-        return _pinned(problem, limits, settings, checked) if limits.reproducible else checked
+        return _pinned(profile, checked, is_for_good) if limits.reproducible else checked
 
-    if limits.reproducible or is_for_good or not lenders:
+    if limits.reproducible or is_for_good:
         return Loan(choice, lender, keep)
     calls = borrowing.calls_to_repay(problem, lenders, settings)
     return Loan(choice, lender, keep, calls, partial(_repaid, problem, limits, epoch))
@@ -152,21 +156,28 @@ def _repaid(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
     return None
 
 
-def _pinned(problem: Problem, limits: Limits, settings: Settings, choice: Choice) -> Choice:
+def _pinned(profile: Profile, choice: Choice, is_alike_everywhere: bool = False) -> Choice:
     """Store the choice for good. If another process was first, its choice is the one returned."""
-    profile = Profile(problem, limits, settings)
     plan = profile.save(pin=choice.plan)
-    return (
-        choice if plan == choice.plan else _built(profile, plan, "the stored reproducible winner")
-    )
+    # With a shared batch size, every reader of a read-only store comes to the same choice.
+    if plan == choice.plan or (plan is None and is_alike_everywhere):
+        return choice
+    return _built(profile, plan, "the stored reproducible winner")
 
 
 def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
-    if plan is not None and (choice := _rebuilt(profile, plan, why)):
-        return choice
+    return (plan and _rebuilt(profile, plan, why)) or _for_life(profile, _UNSTORED)
+
+
+def _for_life(profile: Profile, why: str) -> Choice:
+    """The rule's choice, which under REPRODUCIBLE no later result replaces in this process."""
     if profile.limits.reproducible:
-        _answered_by_rule.add(hash((profile.problem, profile.limits, profile.settings.cache_dir)))
-    return by_rule.choose(profile.problem, profile.limits, _UNSTORED)
+        _answered_by_rule.add(_request(profile.problem, profile.limits, profile.settings))
+    return by_rule.choose(profile.problem, profile.limits, why)
+
+
+def _request(problem: Problem, limits: Limits, settings: Settings) -> int:
+    return hash((problem, limits, settings.cache_dir, settings.on_miss))
 
 
 def _settle(profile: Profile) -> Plan | None:

@@ -13,11 +13,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from megapick import packing, state
 from megapick.graph import snapshot
-from megapick.graph.assembly import storages
 from megapick.graph.variant import Variant, is_plain_inference, make_variant, signature
 from megapick.interception import routing
 
@@ -100,7 +98,8 @@ def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Calla
         if kind not in programs.variants or not programs.variants[kind].is_current():
             module = _WithWeights(graph, dict(zip(places, weights, strict=True)), numbers)
             variant = make_variant("a compiled graph", module, tuple(inputs), {}, cuda_graph=False)
-            if variant.program and _returns_aliases(graph, arguments):
+            if variant.returns_views:
+                # The code after a graph break may write to one output and read another.
                 variant.program = None
             programs.variants[kind] = variant
             variant.warn()
@@ -128,12 +127,3 @@ def _stamp(weights: list[torch.Tensor]) -> object:
         places = [(id(weight), weight.data_ptr()) for weight in weights]
         return kinds, places, snapshot.versions(weights), packing.generation()
     return (kinds, snapshot.digest(weights)) if all(weight.is_cpu for weight in weights) else None
-
-
-def _returns_aliases(graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> bool:
-    """The code after a graph break may write to one output and read another, or an input."""
-    gpus = list({x.device for x in arguments if isinstance(x, torch.Tensor) and x.is_cuda})
-    with torch.no_grad(), torch.random.fork_rng(gpus):
-        outputs = pytree.tree_leaves(graph(*arguments))
-    held = [storage for output in outputs for storage in storages(output)]
-    return len(set(held) - storages(list(arguments))) < len(held)

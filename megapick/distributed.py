@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from megapick import by_profile, offline, state
 from megapick import workload as workloads
 from megapick.errors import FileError, summarise
 from megapick.operators import sizes
+from megapick.problem import Problem
 from megapick.profiler import Profile
 from megapick.store import files, plans
 from megapick.store.entry import Entry
@@ -49,21 +51,35 @@ def tune_jobs(
     ranks = _Ranks(timeout)
     jobs: dict[str, Job] = {}
 
+    failures: list[str] = []
+
     def list_problems() -> dict[str, Any]:
         listed = {}
         for job in read():
-            with offline.posed(job) as problem:
-                # Equal only between ranks with equal hardware, versions, flags and limits.
-                name = files.digest([str(Key.of(problem).place), offline.all_limits()[-1].key])
-                jobs[name], listed[name] = job, [sizes.work(problem), offline.is_tuned(problem)]
+            try:
+                with offline.posed(job) as problem:
+                    # Equal only between ranks with equal hardware, versions, flags and limits.
+                    name = files.digest([str(Key.of(problem).place), offline.all_limits()[-1].key])
+                    jobs[name], listed[name] = job, [sizes.work(problem), offline.is_tuned(problem)]
+            except RuntimeError as error:
+                failures.append(f"{job.op} on {job.kind}: {error}")
         return listed
+
+    def tune_some(names: list[str]) -> dict[str, Any]:
+        results = {}
+        for name in names:
+            with offline.posed(jobs[name]) as problem:
+                try:
+                    results[name] = _tuned(problem)
+                except (MemoryError, RuntimeError) as error:
+                    failures.append(f"{problem}: {summarise(error)}")
+        return results
 
     queues = _share_out(ranks.exchange(list_problems))
     own, done = queues[dist.get_rank()], 0
     # In rounds, so that no wait is longer than one problem, and each result is safe at once.
     for turn in range(max(map(len, queues))):
-        results = ranks.exchange(lambda: {n: _tuned(jobs[n]) for n in own[turn : turn + 1]})  # noqa: B023
-        for result in results:
+        for result in ranks.exchange(partial(tune_some, own[turn : turn + 1])):
             for name in jobs.keys() & result:
                 _adopt(*plans.parse(result[name]))
                 with offline.posed(jobs[name]) as problem:
@@ -71,7 +87,8 @@ def tune_jobs(
             done += len(result)
         progress(done, sum(map(len, queues)))
     state.advance_epoch()
-    ranks.exchange(lambda: None)
+    if failed := [text for texts in ranks.exchange(lambda: failures) for text in texts]:
+        raise RuntimeError(f"the rest is tuned, but not {'; '.join(dict.fromkeys(failed))}")
     return Counter(dict(enumerate(map(len, queues))))
 
 
@@ -90,18 +107,17 @@ def _share_out(lists: list[dict[str, Any]]) -> list[list[str]]:
     return queues
 
 
-def _tuned(job: Job) -> dict[str, Any]:
-    with offline.posed(job) as problem:
-        offline.tune(problem)
-        profile = Profile(problem, offline.all_limits()[-1], state.current.settings)
-        if profile.pinned() is None:
-            # This rank's store cannot be written, and the exchange takes its place.
-            profile.list_new_sources()
-            if profile.missing():
-                profile.tune()
-            if winner := profile.winner:
-                profile.entry.pins.setdefault(profile.limits.key, []).append(winner.plan)
-        return files.as_data(Key.of(problem), profile.entry)
+def _tuned(problem: Problem) -> dict[str, Any]:
+    offline.tune(problem)
+    profile = Profile(problem, offline.all_limits()[-1], state.current.settings)
+    if profile.pinned() is None:
+        # This rank's store cannot be written, and the exchange takes its place.
+        profile.list_new_sources()
+        if profile.missing():
+            profile.tune()
+        if winner := profile.winner:
+            profile.entry.pins.setdefault(profile.limits.key, []).append(winner.plan)
+    return files.as_data(Key.of(problem), profile.entry)
 
 
 def _adopt(key: Key, entry: Entry) -> None:

@@ -23,29 +23,31 @@ _ignores_place: "weakref.WeakKeyDictionary[Choice, bool]" = weakref.WeakKeyDicti
 
 
 def covers(problem: Problem) -> bool:
-    is_linear = product.as_gemm(problem) is not None and product.has_row_bias(problem)
-    return (
-        (problem.op == "conv" or is_linear)
-        and problem.dtype.is_floating_point
-        and not problem.is_fused
-    )
+    is_by_one_matrix = problem.op == "matmul" and len(problem.weight.shape) <= 2
+    is_plain = problem.dtype.is_floating_point and not problem.is_fused
+    return is_plain and (problem.op == "conv" or is_by_one_matrix)
+
+
+def piece_of(problem: Problem, rows: int = places.TILE_ROWS) -> Problem:
+    input, weight, bias = problem.input, problem.weight, problem.bias
+    if problem.op == "conv":
+        spec = TensorSpec.dense((1, *input.shape[1:]), sizes.has_channels_inside(input))
+        return sizes.like(problem, [spec, weight, bias])
+    # Any other bias is added afterwards.
+    bias = bias if product.has_row_bias(problem) else None
+    return sizes.like(problem, [TensorSpec.dense((rows, input.shape[-1])), weight, bias])
 
 
 def choose(problem: Problem, select: Callable[[Problem], Choice]) -> Choice:
-    def piece(shape: tuple[int, ...], channels_last: bool = False) -> Choice:
-        spec = TensorSpec.dense(shape, channels_last)
-        return select(sizes.like(problem, [spec, *problem.operands[1:]]))
-
-    shape = problem.input.shape
+    tile = select(piece_of(problem))
     if problem.op == "conv":
-        return _InPieces(problem, piece((1, *shape[1:]), sizes.has_channels_inside(problem.input)))
-    tile = piece((places.TILE_ROWS, shape[-1]))
+        return _InPieces(problem, tile)
     if tile not in _ignores_place:
         if problem.device.is_capturing():
             return _InPieces(problem, tile)  # nothing can be checked now
         with isolated(problem.device):
             _ignores_place[tile] = places.ignores_place(tile.run, Specimen(tile.problem).operands)
-    return _InPieces(problem, tile if _ignores_place[tile] else piece((1, shape[-1])))
+    return _InPieces(problem, tile if _ignores_place[tile] else select(piece_of(problem, rows=1)))
 
 
 class _InPieces(Choice):
@@ -58,16 +60,20 @@ class _InPieces(Choice):
         )
 
     def run(self, *operands: Any) -> torch.Tensor:
-        input, *others = operands
+        input, weight, bias = operands
+        is_bias_apart = bias is not None and self._piece.problem.bias is None
         spec = self._piece.problem.input
         result = output = layouts.allocate(self.problem, self.problem.output)
         if self.problem.op == "matmul":
-            input, output = input.reshape(-1, input.shape[-1]), output.view(-1, output.shape[-1])
+            input = input.reshape(-1, input.shape[-1])
+            output = output.view(len(input), *self._piece.problem.output.shape[1:])
         # Always a copy: the alignment of an address can change the order of a library's sums.
         piece = layouts.allocate(self.problem, spec)
         for samples, place in zip(input.split(len(piece)), output.split(len(piece)), strict=True):
             piece[: len(samples)] = samples
             if len(samples) < len(piece):
                 piece[len(samples) :] = 0
-            place.copy_(self._piece.run(piece, *others)[: len(samples)])
-        return result
+            place.copy_(
+                self._piece.run(piece, weight, None if is_bias_apart else bias)[: len(samples)]
+            )
+        return result.add_(bias) if is_bias_apart else result

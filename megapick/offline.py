@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megapick import by_profile, modes, selector, state
+from megapick import by_profile, invariance, modes, selector, state
 from megapick.counters import counters
 from megapick.operators import sizes
 from megapick.problem import Problem
@@ -27,6 +27,8 @@ def posed(job: Job) -> Iterator[Problem]:
     """The problem that a run of this job would look up."""
     settings = state.current.settings
     with state.tuning_lock, modes.suspended(), job.posed(settings.frozen_weights) as problem:
+        if settings.batch_invariant and invariance.covers(problem):
+            problem = invariance.piece_of(problem)
         shared = problem.weights != "fixed" and sizes.at_batch(problem, settings.shared_batch_size)
         yield shared or problem
 

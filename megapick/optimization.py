@@ -76,11 +76,9 @@ class OptimizedModule(nn.Module):
         variant = self._optimize(args, kwargs)
         if variant.report.chosen == "operators":
             # Tune now, on copies, since the model may write to its buffers or its inputs.
-            args, kwargs = pytree.tree_map_only(torch.Tensor, snapshot.exact_copy, (args, kwargs))
-            with (
-                torch.no_grad(),
-                torch.random.fork_rng([x for x in variant.locations if x.type == "cuda"]),
-            ):
+            leaves, structure = pytree.tree_flatten((args, kwargs))
+            args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
+            with torch.no_grad(), torch.random.fork_rng(variant.gpus):
                 convert(snapshot.take(self.model))(*args, **kwargs)
         variant.warn()  # last, since a bad example deserves the model's own error instead
         return variant.report
@@ -90,10 +88,12 @@ class OptimizedModule(nn.Module):
             return self.model(*args, **kwargs)
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
-        if self._versions != snapshot.versions(self._weights):
+        if self._watch is None or self._watch.sees_change():
             self._forget()
+        assert self._watch is not None
+        is_trained = torch.is_grad_enabled() and self._watch.sees_training()
         leaves, key = _flatten(args, kwargs)
-        if key not in self._variants or not is_plain_inference(leaves):
+        if key not in self._variants or is_trained or not is_plain_inference(leaves):
             return self._by_operators()(*args, **kwargs)
         variant = self._variants[key]
         if variant is None or not variant.is_current():
@@ -104,9 +104,8 @@ class OptimizedModule(nn.Module):
                     variant.warn()
         if variant.program:
             return variant.run(leaves)
-        return (self.model if variant.report.chosen == "plain" else self._by_operators())(
-            *args, **kwargs
-        )
+        model = self.model if variant.report.chosen == "plain" else self._by_operators()
+        return model(*args, **kwargs)
 
     def _optimize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         name = type(self.model).__name__
@@ -129,15 +128,22 @@ class OptimizedModule(nn.Module):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False
     ) -> Arguments:
         """One form for a call, whichever of its arguments were named."""
+        forward = self.model.forward
         try:
-            bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
+            bound = inspect.signature(forward).bind(*args, **kwargs)
         except ValueError:  # it has no signature to go by
             return args, kwargs
         except TypeError as error:
-            if strict:
+            if strict and not self.model._forward_pre_hooks:
                 raise TypeError(f"the example does not fit the model's forward: {error}") from None
             return args, kwargs
-        return bound.args, dict(sorted(bound.kwargs.items()))
+        # A decorator or a hook could tell the difference.
+        is_seen = (
+            hasattr(forward, "__wrapped__")
+            or self.model._forward_pre_hooks
+            or self.model._forward_hooks
+        )
+        return (args, kwargs) if is_seen else (bound.args, bound.kwargs)
 
     def _forget(self) -> None:
         """The weights have changed, and the programs hold folded copies of the old ones."""
@@ -147,30 +153,22 @@ class OptimizedModule(nn.Module):
         }
         is_converted = self._converted == [self.model]
         self._converted = [self.model] * is_converted
-        self._weights = [
-            t
-            for t in snapshot.tensors_of(self.model)
-            if not t.is_inference() and t.layout is torch.strided
-        ]
-        self._versions = snapshot.versions(self._weights)
+        self._watch: snapshot.Watch | None = snapshot.Watch(self.model)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
         self._forget()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._versions = [None]  # `assign=True` will replace the tensors
-
     def train(self, mode: bool = True) -> "OptimizedModule":
         """It stays in evaluation mode, so that it can be a frozen part of a model in training."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        forgotten = {"_variants": dict.fromkeys(self._variants), "_converted": [], "_weights": []}
+        forgotten: dict[str, Any] = {"_variants": dict.fromkeys(self._variants), "_watch": None}
+        forgotten["_converted"] = [model for model in self._converted if model is self.model]
         report = GraphReport(self._report.title, "operators", "not called since it was copied")
-        return super().__getstate__() | forgotten | {"_versions": [None], "_report": report}
+        return super().__getstate__() | forgotten | {"_report": report}
 
 
 def _as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:

@@ -79,6 +79,8 @@ class Profile:
         """The reproducible winner. If its algorithm has changed, it must be verified anew."""
         entry = entry or self.entry
         for plan in entry.pins.get(self.limits.key, ()):
+            if plan in entry.trials and entry.trials[plan].status == "wrong":
+                continue  # it was borrowed, or it is another machine's; a right result comes first
             names = {name for name, _ in self._versions}
             if all((s.source, s.version) in self._versions or s.source not in names for s in plan):
                 return plan
@@ -221,7 +223,8 @@ class Profile:
         self._changed = False
         stored = self.store.update(self.problem, merge)
         if stored is None:
-            self.store.remember(self.problem, self.entry)
+            if self.entry.trials:
+                self.store.remember(self.problem, self.entry)
             return None
         self.entry = stored
         return self.pinned()

@@ -24,9 +24,9 @@ class _Seen:
 _files: dict[Path, _Seen] = {}
 
 
-def record(problem: Problem, path: Path) -> None:
+def record(problem: Problem, path: Path, frozen_weights: bool) -> None:
     try:
-        _append(json.dumps(describe(problem)).encode(), path)
+        _append(json.dumps(describe(problem, frozen_weights)).encode(), path)
     except (OSError, ValueError) as error:
         warn_once(("record", path), f"cannot record to {path}: {summarise(error)}")
 
@@ -57,7 +57,7 @@ def _append(line: bytes, path: Path) -> None:
                 raise OSError("the disk is full")
 
 
-def describe(problem: Problem) -> dict[str, Any]:
+def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
     """The problem as a line of a workload, without what goes without saying."""
     data: dict[str, Any] = {"op": problem.label}
     is_last = problem.op != "matmul" and problem.output.has_channels_last_strides
@@ -80,7 +80,8 @@ def describe(problem: Problem) -> dict[str, Any]:
     data |= {"layout": "channels_last"} if is_last else {}
     data |= {"activation": problem.activation} if problem.activation else {}
     data |= {"dtype": str(problem.dtype).removeprefix("torch."), "device": problem.device.kind}
-    data |= {"weights": problem.weights}
+    is_up_to_the_setting = problem.weights == "hashed" and not frozen_weights
+    data |= {"weights": "constant" if is_up_to_the_setting else problem.weights}
     data |= {"threads": problem.switches.threads} if problem.switches.threads else {}
     return data | {"switches": _unlike(problem.switches._replace(threads=0), Switches())}
 

@@ -34,7 +34,7 @@ def _select(problem: Problem, epoch: State, reproducible: bool) -> Choice:
     limits = epoch.limits(reproducible)
     check_names(limits)
     if epoch.settings.record:
-        recording.record(problem, epoch.settings.record)
+        recording.record(problem, epoch.settings.record, epoch.settings.frozen_weights)
     if problem.device.is_capturing():
         # Nothing may be timed or synchronised, and a later call must still get its tuning.
         return _safely(_without_running, problem, limits, epoch)

@@ -142,6 +142,18 @@ def test_one_ranks_error_reaches_all(workload):
     assert second["error"].startswith("FileError: cannot read missing")
 
 
+def test_a_problem_that_cannot_be_tuned_does_not_stop_the_rest(workload):
+    huge = {"op": "linear", "input": [1, 90_000], "weight": [90_000, 90_000]}
+    workload.write_text(f"{workload.read_text()}\n{json.dumps(huge)}")
+    for rank, result in enumerate(run_ranks(workload, 2, short_of_memory)):
+        assert "the rest is tuned, but not linear 1x90000" in result["error"]
+        assert len(list(workload.with_name(f"store{rank}").rglob("*.json"))) == len(FILTERS)
+
+
+def short_of_memory(rank):
+    Cpu.free_bytes = lambda self: 1 << 30
+
+
 def test_without_a_process_group(workload):
     with pytest.raises(RuntimeError, match="init_process_group"):
         mp.distributed.tune(workload)

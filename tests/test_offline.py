@@ -99,6 +99,26 @@ def test_record_tune_export_import_and_serve(strategy, path, tmp_path, conv, clo
     assert (job(), clock.time) == (("quick", "quick"), time)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"batch_invariant": True}, {"frozen_weights": True}, {"shared_batch_size": 8}]
+)
+def test_a_workload_is_tuned_under_the_settings_that_will_serve_it(
+    settings, path, conv, clock, run
+):
+    def job():
+        mp.conv2d(*conv)
+        return mp.addmm(
+            torch.ones(()), torch.ones(5, 3), torch.nn.Parameter(torch.ones(3, 2), False)
+        )
+
+    with mp.options(record=path):
+        job()
+    mp.configure(**settings)
+    assert run("tune", path)[0] == 0
+    mp.configure(on_miss="error")
+    assert job().unique().tolist() == [4]
+
+
 def test_a_graphs_plan_is_exported_and_reported(tmp_path, clock, run, monkeypatch):
     monkeypatch.setattr(Costs, "of_whole_calls", lambda self, calls: [2.0, 1.0, 1.0][: len(calls)])
     model, x = randomised(conv_block()), torch.randn(1, 8, 5, 5)

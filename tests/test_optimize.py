@@ -3,6 +3,7 @@
 import copy
 import io
 import operator
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -185,6 +186,7 @@ def with_a_branch(m, x):
         writes_through_a_view,
         reads_before_and_after_a_write,
         with_a_branch,
+        lambda m, x: (m.block(x).add(0).gt_(0.5) + m.block(-x).add(0).gt_(0.5)) * 1.0,
         lambda m, x: m.block(x).view(2, -1),
         lambda m, x: m.block(x).as_strided((5, 7), (11, 3)) + 0,
         lambda m, x: torch.view_as_complex(m.block(x).view(2, 400, 2)).abs(),
@@ -296,10 +298,52 @@ def test_keywords_numbers_and_a_tensor_passed_twice():
     model, x, other = WithOptions().eval(), torch.randn(IMAGE), torch.randn(IMAGE)
     optimized = mp.optimize(model, (x, {"image": x}), {"scale": 2})
     assert optimized.report.chosen == "optimized"
+    optimized.prepare((x, {"image": other}), {"scale": 2})
     for options in [{"scale": 2}, {"scale": 3}, {"scale": 2, "flip": True}, {}]:
         actual = optimized(extra={"image": other}, x=x, **options)
         assert_near(actual[0], model(x, {"image": other}, **options)[0])
         assert actual[1:] == (None, 7)
+
+
+def test_the_order_of_keywords_is_kept():
+    class Joined(nn.Linear):
+        def forward(self, **parts):
+            return super().forward(torch.cat(list(parts.values())))
+
+    model, parts = Joined(4, 3).eval(), {"b": torch.randn(2), "a": torch.randn(2)}
+    optimized = mp.optimize(model, parts)
+    for named in (parts, dict(reversed(parts.items()))):
+        assert_near(optimized(**named), model(**named))
+
+
+def test_a_model_that_writes_into_its_batch_still_does():
+    model, batch = (
+        Net(lambda m, b: b.update(y=m.f(b["x"])), f=nn.Linear(4, 3)).eval(),
+        {"x": torch.ones(4)},
+    )
+    with pytest.warns(mp.MegapickWarning, match="operator by operator"):
+        optimized = mp.optimize(model, (batch,))
+    assert list(batch) == ["x"]
+    optimized(batch)
+    assert_near(batch["y"], model.f(batch["x"]))
+
+
+def test_outputs_are_the_same_tensor_only_if_they_were():
+    model = Net(lambda m, x: ((y := m.f(x)), y.clone(), y), f=nn.Linear(4, 3)).eval()
+    first, copied, same = mp.optimize(model, torch.ones(4))(torch.ones(4))
+    assert (first is same, first.data_ptr() == copied.data_ptr()) == (True, False)
+
+
+def test_other_threads_random_numbers_are_not_rewound():
+    drawn = []
+    model = nn.Linear(4, 3).eval()
+    model.register_forward_hook(
+        lambda *_: drawn.append(ThreadPoolExecutor(1).submit(torch.rand, 4).result()) and None
+    )
+    mp.optimize(model, torch.ones(4))
+    assert (
+        len({tuple(numbers.tolist()) for numbers in [*drawn[1:], torch.rand(4)]}) == len(drawn) > 1
+    )
 
 
 def test_it_is_an_ordinary_module():
@@ -319,12 +363,25 @@ def test_it_is_an_ordinary_module():
         assert_near(optimized(x), model(x))
     optimized.model[0].weight.detach().neg_()
     assert_near(optimized(x), optimized.model(x))
+    optimized.model[0].bias = nn.Parameter(torch.ones(8), requires_grad=False)
+    assert_near(optimized(x), optimized.model(x))
+    assert optimized.requires_grad_(True)(x).requires_grad
     assert_near(optimized.double()(x.double()), optimized.model(x.double()))
 
 
 def counts_its_calls(m, x):
     m.block[1].num_batches_tracked += 1
     return m.block(x) * m.block[1].num_batches_tracked
+
+
+def remembers(m, x):
+    output, m.last = m.block(x) + getattr(m, "last", 0), x.clone()
+    return output
+
+
+def counts_in_a_dict(m, x):
+    m.notes["steps"][0] += 1
+    return m.block(x) * m.notes["steps"][0]
 
 
 def counts_in_python(m, x):
@@ -338,12 +395,17 @@ def counts_in_python(m, x):
         (lambda m, x: m.block(x) if x.sum() > 0 else -x, "torch.export raised"),
         (counts_its_calls, "side effect on block.1.num_batches_tracked"),
         (counts_in_python, "changes its attribute 'seen'"),
+        (remembers, "changes its attribute 'last'"),
+        (counts_in_a_dict, "changes its attribute 'notes.steps.0'"),
+        (lambda m, x: m.block(x) + m.plain.add_(1), "side effect|export raised"),
+        (lambda m, x: m.block(x) + 0 * random.random(), "random numbers outside torch"),
         (lambda m, x: m.block(x.mul_(2)), "side effect on"),
     ],
 )
 def test_what_cannot_be_captured_is_tuned_by_operator_with_one_warning(forward, why, capfd):
     mp.set_execution_strategy("PROFILE")
-    model, x = randomised(Net(forward, block=conv_block())), torch.rand(IMAGE)
+    state = {"notes": {"steps": [0]}, "plain": torch.zeros(1)}
+    model, x = randomised(Net(forward, block=conv_block(), **state)), torch.rand(IMAGE)
     example, profiled = x.clone(), mp.stats().problems_profiled
     with pytest.warns(mp.MegapickWarning, match=why) as caught:
         optimized = mp.optimize(model, (example,))
@@ -353,6 +415,13 @@ def test_what_cannot_be_captured_is_tuned_by_operator_with_one_warning(forward, 
     for input in (x, -x, x):
         assert_near(optimized(input.clone()), model(input.clone()))
     assert not capfd.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_a_scripted_model_still_runs():
+    model, x = randomised(conv_block()), torch.randn(IMAGE)
+    with pytest.warns(mp.MegapickWarning, match="operator by operator"):
+        assert_near(mp.optimize(torch.jit.script(model), x)(x), model(x))
 
 
 def test_the_plain_model_is_kept_if_the_outputs_differ():
@@ -414,6 +483,16 @@ class TestWithCompiledKernels:
     def test_buffers_are_reused_only_once_they_are_free(self, steps):
         optimized = check(random_model(steps), (2, 8, 6, 6))
         assert all(row.chosen.startswith("c_") for row in optimized.report.layers if row.report)
+
+    def test_a_result_that_is_a_view_for_some_data_is_copied_too(self):
+        def forward(m, x):
+            width = (x[0] > 0).sum().item()
+            return m.f(x)[:, :width].reshape(-1)
+
+        model, positive = Net(forward, f=nn.Linear(8, 8)).eval(), torch.rand(4, 8) + 1
+        optimized = mp.optimize(model, positive * torch.tensor([1, -1] * 4))
+        first, _ = optimized(positive), optimized(2 * positive)
+        assert_near(first, model(positive))
 
     def test_an_earlier_output_is_never_overwritten_and_threads_do_not_mix(self):
         blocks = nn.Sequential(*(conv_block() for _ in range(4)))

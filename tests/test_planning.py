@@ -191,6 +191,8 @@ def test_a_replay_copies_in_and_out(model, monkeypatch):
         calls.append((inputs, [model(inputs[0]).detach()]))
         return calls[-1][1]
 
+    program.operations, idle.synchronize = [], idle.wait
+
     def run_again():
         inputs, outputs = calls[-1]
         outputs[0].copy_(model(inputs[0]).detach())

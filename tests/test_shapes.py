@@ -15,6 +15,7 @@ from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
 from megapick.compilers import c
+from megapick.store import files
 from megapick.tuning import ranking
 
 WEIGHT = torch.randn(8, 4, 3, 3, generator=torch.Generator().manual_seed(1))
@@ -51,19 +52,88 @@ def test_a_winner_that_does_not_support_the_size_gives_way_to_the_next(clock):
     assert at(12).chosen == "any"
 
 
+def wrong_in_one_place(x, *arguments):
+    output = F.conv2d(x, *arguments)
+    output[0, 5, 1, 2] *= 1.5
+    return output
+
+
+def failing(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
 @pytest.mark.parametrize("make", [torch.randn, torch.zeros])
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
-def test_a_borrowed_algorithm_is_checked(make, strategy, clock):
-    def wrong_in_one_place(x, *arguments):
-        output = F.conv2d(x, *arguments)
-        output[0, 5, 1, 2] *= 1.5 if x.shape[3] == 13 else 1
-        return output
-
+@pytest.mark.parametrize(
+    "fault",
+    [
+        wrong_in_one_place,
+        lambda x, *rest: F.conv2d(x, *rest) + x.zero_().sum(),
+        failing(MemoryError()),
+        failing(ValueError()),
+    ],
+)
+def test_a_borrowed_algorithm_is_checked_on_data_of_its_own(make, strategy, fault, clock):
     mp.set_execution_strategy(strategy)
-    clock.candidate("mine", 1e-4, wrong_in_one_place)
+    clock.candidate(
+        "mine", 1e-4, lambda x, *rest: (fault if x.shape[3] == 13 else F.conv2d)(x, *rest)
+    )
     tune_three()
     assert (at(12, make=make).chosen, at(13, make=make).chosen) == ("mine", "torch")
+    mp.clear_algorithm_cache()
     assert at(13).chosen == "torch"
+
+
+def test_a_pin_gives_way_once_it_is_known_to_be_wrong(clock):
+    faults = []
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("mine", 1e-4, lambda *arguments: F.conv2d(*arguments) + len(faults))
+    tune_three()
+    assert at(12).chosen == "mine"
+    faults.append(1)
+    mp.clear_algorithm_cache()
+    with mp.execution_strategy("PROFILE"):
+        assert trials(at(12))["mine"].status == "wrong"
+    mp.clear_algorithm_cache()
+    assert at(12).chosen == "torch"
+
+
+def test_reproducible_bits_stay_when_results_arrive_later(clock):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("quick", 1e-4)
+    chosen = []
+    for on_miss in ("heuristic", "tune", "heuristic"):
+        mp.configure(on_miss=on_miss)
+        chosen.append(at(10).chosen)
+    assert chosen == ["torch", "quick", "torch"]
+
+
+def test_a_spent_budget_pins_nothing(clock, store_dir):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    mp.configure(total_time_budget=0)
+    with pytest.warns(mp.MegapickWarning, match="total_time_budget"):
+        at(10)
+    assert not store_dir.exists()
+
+
+def test_a_shared_batch_size_serves_from_a_read_only_store(clock, monkeypatch):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("quick", 1e-4)
+    at(10, 4)
+    mp.configure(shared_batch_size=4, on_miss="error")
+    monkeypatch.setattr(files, "replace_file", failing(OSError("read-only")))
+    with pytest.warns(mp.MegapickWarning, match="read-only"):
+        assert {at(10, batch).chosen for batch in (1, 3)} == {"quick"}
+    assert not files.open_store(mp.get_settings().cache_dir).has_unsaved
+
+
+def test_a_weights_gradient_has_no_batch_to_share(clock):
+    mp.configure(shared_batch_size=8)
+    report = mp.explain(mp.Linear(24, 40)(torch.ones(5, 24)).sum().backward)
+    assert report.why == "tuned in this process"
 
 
 @pytest.mark.parametrize(
@@ -171,7 +241,7 @@ def test_a_shared_batch_size_is_the_only_one_tuned(strategy, clock):
     with counting() as change:
         reports = [at(10, batch) for batch in (1, 7, 4, 2)]
     assert (change.profiled, {report.chosen for report in reports}) == (1, {"quick"})
-    assert [batch for batch in batches if batch != 4] == [1, 7, 2]
+    assert [batch for batch in batches if batch != 4] == [1, 1, 7, 7, 2, 2]  # a check, and the call
 
 
 CALLS = {
@@ -195,6 +265,23 @@ def test_a_samples_bits_do_not_depend_on_its_batch(name, strategy):
     assert_near(whole, torchs(x.double(), w.double(), bias.double()))
     for part in [order, order[:2], order[:17], slice(3, 4), slice(1, None, 5), 36]:
         assert torch.equal(ours(x[part], w, bias), whole[part])
+
+
+@pytest.mark.parametrize("bias", [(), (1, 96), (37, 96), "and a vector for a weight"])
+def test_nor_in_other_products_by_one_matrix(bias):
+    mp.configure(batch_invariant=True)
+    x, w = torch.randn(37, 512), torch.randn(512, 96)
+    if isinstance(bias, str):
+        whole, alone, expected = mp.matmul(x, w[:, 0]), mp.matmul(x[:1], w[:, 0]), x @ w[:, 0]
+    else:
+        b = torch.randn(bias)
+        whole, alone, expected = (
+            mp.addmm(b, x, w),
+            mp.addmm(b[:1] if bias else b, x[:1], w),
+            b + x @ w,
+        )
+    assert_near(whole, expected)
+    assert torch.equal(whole[:1], alone)
 
 
 def by_place(input, other):

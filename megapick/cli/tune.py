@@ -79,7 +79,7 @@ def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
                 continue
             if store().is_unsaved(problem):
                 raise Failure(store().last_fault)
-            if not any(trial.is_verified for trial in report.trials):
+            if report.trials and not any(trial.is_verified for trial in report.trials):
                 failures.append(f"{problem}: no candidate passed")
             times = {"torch_seconds": report.torch_seconds, "seconds": report.seconds}
             rows.append(

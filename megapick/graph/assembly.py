@@ -118,8 +118,12 @@ class Assembly:
     def _prepare_outputs(self, output: Node) -> None:
         """Each has the strides that the model gave it, and memory that nothing else will use."""
         taken: set[Node] = set()
-        results: dict[Node, Node] = {}
-        for source in output.all_input_nodes:
+        # By their captured names, since `y` and `y.clone()` may have become one node.
+        results: dict[str, Any] = {}
+        names: list[str] = output.meta["captured"]
+        for name, source in zip(names, output.args[0], strict=True):  # type: ignore[arg-type]
+            if name in results or not isinstance(source, Node):
+                continue
             value = nodes.value_of(source)
             spec = value and (value.dense() if value.spec.may_overlap else value.spec)
             result = self._laid_out(source, spec, output) if spec else source
@@ -132,8 +136,8 @@ class Assembly:
                     partial(_copy, spec=spec) if spec else torch.clone, result, output
                 )
             taken |= result.meta["owners"]
-            results[source] = result
-        output.args = map_arg(output.args, results.__getitem__)
+            results[name] = result
+        output.args = (tuple(map(results.get, names, output.args[0])),)  # type: ignore[arg-type]
 
     def _as_captured(self, source: Node, value: Value, user: Node) -> Node:
         """A copy, too, where the user might keep hold of a buffer that is used again."""
@@ -167,7 +171,11 @@ class Assembly:
         result = self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         own = storages(result)
         shared = [source for source in node.all_input_nodes if own & storages(self._values[source])]
-        node.meta["owners"] = set().union(*(source.meta["owners"] for source in shared)) or {node}
+        owners = set().union(*(source.meta["owners"] for source in shared)) or {node}
+        if nodes.value_of(node) is None and nodes.operator_name(node):
+            # Its shape may depend on the data, and with that whether it is a view.
+            owners = owners.union(*(source.meta["owners"] for source in node.all_input_nodes))
+        node.meta["owners"] = owners
 
 
 def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

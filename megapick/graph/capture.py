@@ -20,6 +20,11 @@ _ALLOCATING = re.compile(
     r"conv(_transpose)?[123]d|convolution|linear|addmm|b?mm|matmul|cat|hardswish"
     r"|(batch|layer|group|instance)_norm|(max|avg)_pool[123]d"
 )
+# In place or not, these give the same values.
+_KEEPING_DTYPE = re.compile(
+    r"(add|sub|mul|div|neg|clamp(_min|_max)?|(leaky_)?relu6?|[gs]?elu|silu|mish"
+    r"|(hard)?(tanh|sigmoid|swish))_"
+)
 
 
 class CannotCapture(Exception):
@@ -32,8 +37,9 @@ class Captured(NamedTuple):
 
 
 def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
-    # Export takes a tensor that is passed twice for one input, and puts fakes into the module.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, snapshot.exact_copy, (args, kwargs))
+    # On copies, because export puts fakes into the module, and may write to what it is given.
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
     chatter = io.StringIO()
     try:
         with contextlib.redirect_stderr(chatter), warnings.catch_warnings():
@@ -50,19 +56,6 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
         logger.debug("torch.export wrote: %s", chatter.getvalue(), exc_info=True)
         raise CannotCapture(f"torch.export raised {summarise(error)}") from error
     return Captured(graph, exported.call_spec.out_spec)
-
-
-def refuse_state(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Export takes a counter in Python for a constant. One that is only set once is harmless."""
-    stand_in, states = snapshot.sharing_weights(model), []
-    for _ in range(2):
-        states.append(snapshot.plain_attributes(stand_in))
-        stand_in(*args, **kwargs)
-        after = snapshot.plain_attributes(stand_in)
-        if after == states[-1]:
-            return
-    name = next(name for name in after | states[-1] if after.get(name) != states[-1].get(name))
-    raise CannotCapture(f"every call changes its attribute {name!r}")
 
 
 def _own_graph(exported: Any) -> Graph:
@@ -88,6 +81,8 @@ def _own_graph(exported: Any) -> Graph:
             path, _ = list(node.meta.get("nn_module_stack", {}).values() or [("", "")])[-1]
             value = Value.of(node.meta.get("val"))
             copy.meta = {"value": value, "origins": [copy.name], "path": path}
+    output = graph.output_node()
+    output.meta["captured"] = [str(result) for result in output.args[0]]  # type: ignore[union-attr]
     for node in list(graph.nodes):
         name = nodes.operator_name(node)
         if name == "_assert_tensor_metadata":
@@ -106,7 +101,7 @@ def _undo_in_place(graph: Graph) -> bool:
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             name, written = nodes.operator_name(node), node.args[0]
             pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
-            if not name.endswith("_") or pure is None or not _allocates(written):
+            if not _KEEPING_DTYPE.fullmatch(name) or pure is None or not _allocates(written):
                 return False
             readers = [user for user in written.users if user is not node]
             dtypes = {value and value.dtype for value in map(nodes.value_of, node.all_input_nodes)}

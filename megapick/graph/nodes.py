@@ -125,6 +125,14 @@ def replace(node: Node, by: Node) -> None:
     node.graph.erase_node(node)
 
 
+def draws_random_numbers(graph: Graph) -> bool:
+    return any(
+        has_tag(node, torch.Tag.nondeterministic_seeded)
+        and not (operator_name(node) and arguments(node).get("dropout_p") == 0)
+        for node in graph.nodes
+    )
+
+
 def drop_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and (is_constant(node) or not node.is_impure()):

@@ -65,7 +65,8 @@ class Planner:
             why = "it has no convolution or product with constant weights"
             return Outcome(None, GraphReport(self._name, "plain", why))
         outcome = _Attempt(self, epoch).outcome()
-        if outcome.mismatch and summary.has_transforms(outcome.report):
+        chosen = summary.chosen_trials(outcome.report)
+        if outcome.mismatch and any(trial.attributes.transform for trial in chosen):
             # A model that amplifies rounding errors may still do with the exact algorithms.
             exact = State(epoch.strategy, replace(epoch.settings, allow_transforms=False))
             return _Attempt(self, exact).outcome()
@@ -181,4 +182,6 @@ class _Attempt:
 
     def _same_random_numbers(self) -> Any:
         location = self._device.location
-        return torch.random.fork_rng([location] if location.type == "cuda" else [])
+        # Only where it is needed, since it rewinds other threads too.
+        gpus = [location] if location.type == "cuda" else []
+        return torch.random.fork_rng(gpus, enabled=nodes.draws_random_numbers(self._graph))

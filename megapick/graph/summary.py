@@ -11,6 +11,7 @@ from megapick.graph import nodes, small_kernels
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.report import GraphReport, LayerReport
+from megapick.trial import Trial
 
 _RUNS = 3
 _REMOVED = "folded away"
@@ -60,9 +61,10 @@ def report(
     return GraphReport(title, chosen, why, before, after, (*layers, *others.values()))
 
 
-def has_transforms(report: GraphReport) -> bool:
-    return any(
-        trial.name == layer.chosen and trial.attributes.transform
+def chosen_trials(report: GraphReport) -> list[Trial]:
+    return [
+        trial
         for layer in report.layers
         for trial in (layer.report.trials if layer.report else ())
-    )
+        if trial.name == layer.chosen
+    ]

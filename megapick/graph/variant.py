@@ -13,9 +13,10 @@ from torch.utils import _pytree as pytree
 from megapick import modes, state
 from megapick.devices import DEVICES
 from megapick.errors import NotTunedError, SettingError, logger, summarise, warn_once
-from megapick.graph import snapshot
-from megapick.graph.capture import CannotCapture, capture, refuse_state
+from megapick.graph import nodes, snapshot, summary
+from megapick.graph.capture import CannotCapture, capture
 from megapick.graph.planner import Planner
+from megapick.graph.rehearsal import rehearse
 from megapick.graph.replay import Replay
 from megapick.report import GraphReport
 from megapick.state import State
@@ -37,7 +38,10 @@ def signature(leaves: Sequence[Any]) -> Hashable | None:
             parts.append(repr(leaf))
         else:
             return None
-    return tuple(parts)
+    # A model may ask whether two arguments are the same tensor, and export takes them for one.
+    first: dict[int, int] = {}
+    twins = [first.setdefault(id(x), len(first)) for x in leaves if type(x) in _PLAIN_TENSORS]
+    return *parts, *twins
 
 
 def is_plain_inference(leaves: Sequence[Any]) -> bool:
@@ -63,7 +67,12 @@ class Variant:
     locations: list[torch.device]
     program: Callable[[Sequence[Any]], list[Any]] | None = None
     structure: pytree.TreeSpec | None = None
+    returns_views: bool = False  # the model does; the program returns copies
     warning: str | None = None
+
+    @property
+    def gpus(self) -> list[torch.device]:
+        return [location for location in self.locations if location.type == "cuda"]
 
     def warn(self) -> None:
         if self.warning:
@@ -83,24 +92,17 @@ class Variant:
         epoch = state.current
         if self.circumstances != _switches(self.locations):
             return False
-        if epoch is not self.epoch:
-            if epoch.settings.batch_invariant != self.epoch.settings.batch_invariant:
-                return False
-            is_reproducible = [Strategy.REPRODUCIBLE in e.strategy for e in (self.epoch, epoch)]
-            limits = epoch.limits(False)
-            if is_reproducible == [False, True] or limits.force not in (
-                None,
-                self.epoch.settings.force,
-            ):
-                return False
-            for layer in self.report.layers if self.program else ():
-                trials = layer.report.trials if layer.report else ()
-                if any(
-                    t.name == layer.chosen and not t.is_torch and limits.objection(t)
-                    for t in trials
-                ):
-                    return False
-        return True
+        return epoch is self.epoch or self._is_allowed_under(epoch)
+
+    def _is_allowed_under(self, epoch: State) -> bool:
+        old, new = self.epoch.settings, epoch.settings
+        if new.batch_invariant != old.batch_invariant or new.force not in (None, old.force):
+            return False
+        if Strategy.REPRODUCIBLE in epoch.strategy & ~self.epoch.strategy:
+            return False
+        chosen = summary.chosen_trials(self.report) if self.program else []
+        limits = epoch.limits(False)
+        return not any(limits.objection(trial) for trial in chosen if not trial.is_torch)
 
 
 def _switches(locations: list[torch.device]) -> list[tuple[Any, ...]]:
@@ -108,14 +110,13 @@ def _switches(locations: list[torch.device]) -> list[tuple[Any, ...]]:
 
 
 @contextlib.contextmanager
-def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
+def _undisturbed() -> Iterator[None]:
     with (
         state.tuning_lock,
         modes.suspended(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
-        torch.random.fork_rng([at for at in locations if at.type == "cuda"]),
     ):
         yield
 
@@ -123,8 +124,8 @@ def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
 def make_variant(
     name: str, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cuda_graph: bool
 ) -> Variant:
-    leaves = pytree.tree_leaves((args, kwargs))
-    tensors = [x for x in (*leaves, *snapshot.tensors_of(model)) if isinstance(x, torch.Tensor)]
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
     variant = Variant(GraphReport(name, "operators", ""), epoch, _switches(locations), locations)
 
@@ -137,16 +138,16 @@ def make_variant(
         return pytree.tree_leaves(model(*args, **kwargs))
 
     try:
-        with _undisturbed(locations):
+        with _undisturbed():
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             graph, variant.structure = capture(model, args, kwargs)
-            refuse_state(model, args, kwargs)
-            variant.program, variant.report, mismatch = Planner(name, graph, leaves, plain).solve(
-                epoch
-            )
-            if variant.program and cuda_graph:
-                variant.program = _replayed(name, variant.program, leaves)
+            with torch.random.fork_rng(variant.gpus, enabled=nodes.draws_random_numbers(graph)):
+                variant.returns_views = rehearse(model, leaves, structure)
+                outcome = Planner(name, graph, leaves, plain).solve(epoch)
+            variant.program, variant.report, mismatch = outcome
+            if outcome.program and cuda_graph:
+                variant.program = _replayed(name, outcome.program, leaves)
     except (NotTunedError, SettingError, Warning):  # all are raised at the user's wish
         raise
     except Exception as error:

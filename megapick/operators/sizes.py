@@ -50,7 +50,13 @@ def at_batch(problem: Problem, batch: int) -> Problem | None:
         return None
     batched = {0, 1} if problem.is_gradient else {0, 3}
     if problem.op == "matmul":
-        if len(weight) > len(shape):
+        # A matrix that lies by columns is how a weight's gradient arrives: its batch is the depth.
+        if len(weight) > len(shape) or (
+            len(shape) == 2
+            and not problem.has_constant_weight
+            and problem.input.strides[0] == 1
+            and shape[0] > 1
+        ):
             return None
         batched |= {1} if len(weight) == len(shape) > 2 and weight[0] > 1 else set()
         batched |= {2} if problem.bias and problem.bias.shape[:-1] == shape[:1] else set()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from megapick.algorithm import Runner
+from megapick.operators import product
 from megapick.problem import Problem
 from megapick.tuning.verify import same_bits
 
@@ -15,8 +16,9 @@ TILE_ROWS = 16
 
 def is_tile(problem: Problem) -> bool:
     """Whether `batch_invariant` would cut products into problems like this."""
-    shapes = (problem.input.shape[:-1], len(problem.weight.shape))
-    return problem.op == "matmul" and shapes == ((TILE_ROWS,), 2) and problem.input.is_contiguous
+    is_by_one_matrix = problem.op == "matmul" and len(problem.weight.shape) <= 2
+    has_its_rows = problem.input.shape[:-1] == (TILE_ROWS,) and problem.input.is_contiguous
+    return is_by_one_matrix and has_its_rows and product.has_row_bias(problem)
 
 
 def ignores_place(run: Runner, operands: Sequence[Any]) -> bool:

@@ -10,7 +10,6 @@ from statistics import median
 from megapick.device import Sample, Timer
 from megapick.trial import Trial
 from megapick.tuning.audition import Call, after_exception
-from megapick.tuning.ranking import LEAST_MARGIN
 
 # Entered while a candidate runs, in case it takes the process with it.
 Noting = Callable[[Trial], AbstractContextManager[None]]
@@ -67,28 +66,12 @@ class Race:
             racing = [entrant for entrant in self._entrants if entrant.call]
             if len(racing) < 2 and all(len(e.samples) >= _FEWEST_FOR_NOISE for e in racing):
                 return
-            if self._is_decided(racing):
-                return
             self._round += 1
             for entrant in self._shuffler.sample(racing, len(racing)):
                 if self._timer.now() >= deadline:
                     return
                 self._measure(entrant, deadline)
             self._drop_hopeless()
-
-    def _is_decided(self, racing: list[_Entrant]) -> bool:
-        """Whether torch has won so many rounds that the rest could not make it lose by a margin."""
-        torchs = next((entrant for entrant in racing if entrant.trial.is_torch), None)
-        if torchs is None:
-            return False
-        losses = (
-            sum(
-                r in torchs.samples and e.time_in(r) * (1 + LEAST_MARGIN) >= torchs.time_in(r)
-                for r in e.samples
-            )
-            for e in racing
-        )
-        return all(2 * count > self._timed_runs for count in losses)
 
     def _measure(self, entrant: _Entrant, deadline: float, warmups: int = 0) -> None:
         assert entrant.call is not None

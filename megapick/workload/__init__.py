@@ -90,7 +90,11 @@ def parse(data: dict[str, Any]) -> Job:
         params, shape = Product(label == "linear"), product_shape(label, input, weight)
     check_size("weight", math.prod(shape), dtype, "the output")
 
-    bias = tensor("bias", shape[1:2] if is_conv else shape[-1:]) if data.get("bias") else None
+    bias = (
+        tensor("bias", shape[1:2] if is_conv else shape[-1:])
+        if data.get("bias") not in (None, False)
+        else None
+    )
     if bias and label == "matmul":
         if (len(input.shape), len(weight.shape)) != (2, 2) or product.broadcast(
             bias.shape, shape
@@ -99,7 +103,7 @@ def parse(data: dict[str, Any]) -> Job:
     elif bias and (gradient or bias.shape != (shape[1:2] if is_conv else shape[-1:])):
         raise FieldError("bias", "does not fit: leave it out of a gradient, and else write true")
     extra = "grad_output" if gradient else "residual"
-    spec = tensor(extra, shape) if data.get(extra) else None
+    spec = tensor(extra, shape) if data.get(extra) not in (None, False) else None
     if spec and spec.shape != shape:
         raise FieldError(extra, f"must have the output's shape, {list(shape)}")
     operands: tuple[TensorSpec | None, ...]
@@ -108,11 +112,11 @@ def parse(data: dict[str, Any]) -> Job:
     else:
         operands = (input, weight, bias, *([spec] if spec else []))
 
-    usual = "changing" if gradient or label == "matmul" else None
+    usual = "changing" if gradient or label == "matmul" else "constant"
     weights = part(
         data,
         "weights",
-        one_of("changing", *(() if gradient else ("hashed", "frozen", "fixed"))),
+        one_of("changing", *(() if gradient else ("constant", "hashed", "frozen", "fixed"))),
         usual,
     )
     op: Any = "conv" + gradient if is_conv else "matmul"

@@ -28,7 +28,7 @@ class Job:
     operands: tuple[TensorSpec | None, ...]
     dtype: torch.dtype
     kind: str
-    weights: str | None
+    weights: str  # or "constant": hashed or frozen, by the setting
     activation: str | None
     switches: Switches | None
     threads: int | None
@@ -39,7 +39,8 @@ class Job:
         device, family = _device(self.kind), operators.OPERATORS[self.op].family
         switches = self.switches or device.switches(family, self.dtype)
         switches = switches._replace(threads=self.threads or torch.get_num_threads())
-        weights: Any = self.weights or ("frozen" if frozen_weights else "hashed")
+        constant = "frozen" if frozen_weights else "hashed"
+        weights: Any = constant if self.weights == "constant" else self.weights
         with device.set_switches(family, self.dtype, switches):
             yield operators.make_problem(
                 self.op, self.params, self.operands, self.dtype, device, weights, self.activation

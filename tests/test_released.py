@@ -1,0 +1,103 @@
+"""What a release promised: its files open, and its calls work. Never edit formats/ or PUBLIC."""
+
+import inspect
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT, command
+
+import megapick as mp
+from megapick import workload
+from megapick.devices.cpu import Cpu
+from megapick.graph.plan import GraphPlan
+from megapick.store import plans
+
+VERSION_1 = ROOT / "tests" / "formats" / "1"
+
+
+@pytest.fixture
+def their_machine(monkeypatch):
+    monkeypatch.setattr(Cpu, "fingerprint", lambda self: {"processor": "any"})
+    mp.register("conv2d", name="quick", reproducible=True, version="1")(F.conv2d)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+@pytest.mark.parametrize("source", ["store", "plan"])
+def test_stored_results_are_found(source, strategy, their_machine, conv, store_dir, capsys):
+    if source == "store":
+        shutil.copytree(VERSION_1 / "store", store_dir)
+    else:
+        assert command(capsys, "cache", "import", VERSION_1 / "plan.jsonl")[0] == 0
+    mp.set_execution_strategy(strategy)
+    mp.configure(on_miss="error")
+    report = mp.explain(mp.conv2d, *conv)
+    assert (report.chosen, report.seconds) == ("quick", pytest.approx(1e-4))
+
+
+def test_a_models_plan_opens():
+    (entry,) = (
+        e for key, e in plans.read(VERSION_1 / "plan.jsonl") if key.problem["op"] == "graph"
+    )
+    (((step,),),) = entry.pins.values()
+    assert GraphPlan.from_step(step).channels_last == ["conv2d"]
+
+
+def test_a_workload_opens():
+    titles = []
+    for job in workload.read(VERSION_1 / "workload.jsonl"):
+        with job.posed(frozen_weights=False) as problem:
+            titles.append(f"{problem} {problem.weights}")
+    assert titles == [
+        "conv_transpose1d 2x4x5:strided 4x2x3 stride=2 float32 cpu changing",
+        "conv_transpose1d_weight_grad 2x4x5:strided 4x2x3 stride=2 float32 cpu changing",
+        "conv2d 1x8x6x6:last 8x8x3x3:last padding=1,1 +bias +relu float32 cpu fixed",
+        "linear 3x8 5x8 +bias float32 cpu hashed",
+    ]
+
+
+PUBLIC = {
+    "addmm": "input mat1 mat2",
+    "bmm": "input mat2",
+    "clear_algorithm_cache": "",
+    "compile_kernel": "kernel_name kernel_source problem_size params",
+    "configure": "settings",
+    "conv1d": "input weight bias stride padding dilation groups",
+    "conv2d": "input weight bias stride padding dilation groups",
+    "conv3d": "input weight bias stride padding dilation groups",
+    "conv_transpose1d": "input weight bias stride padding output_padding groups dilation",
+    "conv_transpose2d": "input weight bias stride padding output_padding groups dilation",
+    "conv_transpose3d": "input weight bias stride padding output_padding groups dilation",
+    "convert": "model",
+    "execution_strategy": "option",
+    "explain": "function",
+    "explain_model": "model",
+    "get_conv_execution_strategy": "",
+    "get_execution_strategy": "",
+    "get_settings": "",
+    "linear": "input weight bias",
+    "matmul": "input other transpose_a transpose_b out",
+    "mm": "input mat2",
+    "optimize": "model example_inputs example_kwargs cuda_graph",
+    "options": "settings",
+    "register": "operator name reproducible transform supports version",
+    "routing": "",
+    "set_conv_execution_strategy": "option",
+    "set_execution_strategy": "option",
+    "stats": "",
+    "unregister": "operator name",
+    "distributed.tune": "workload_path timeout",
+    "tune_kernel": "kernel_name kernel_source problem_size arguments tune_params",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_function_keeps_its_arguments(name):
+    function = mp.distributed.tune if name == "distributed.tune" else getattr(mp, name)
+    released = PUBLIC[name].split()
+    assert list(inspect.signature(function).parameters)[: len(released)] == released
