@@ -106,6 +106,10 @@ class Algorithm(Source):
     @abstractmethod
     def prepare(self, problem: Problem) -> Runner: ...
 
+    def prepare_overwriting(self, problem: Problem) -> Runner | None:
+        """The same computation with its result in the residual's memory, if that is quicker."""
+        return None
+
     def launch(
         self, problem: Problem, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> Launch | None:

@@ -68,7 +68,7 @@ class Profile:
 
     @property
     def winner(self) -> Trial | None:
-        return ranking.winner(self.limits.admitted(self.trials))
+        return ranking.winner(self.limits.admitted(self.trials), self.problem.weights == "fixed")
 
     @property
     def ran_out_of_memory(self) -> bool:

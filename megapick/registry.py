@@ -108,6 +108,12 @@ def launch(
     return algorithm.launch(problem, weight, bias) if share == problem else None
 
 
+def build_overwriting(problem: Problem, plan: Plan) -> Runner | None:
+    """The plan for a caller that has no more use for the residual, if that helps it."""
+    _, share, algorithm = next(_walk(problem, plan))
+    return algorithm.prepare_overwriting(problem) if share == problem else None
+
+
 def lend(problem: Problem, plan: Plan) -> Plan | None:
     """A plan of this problem's, for the same layer at other sizes."""
     walk = zip(_walk(problem, plan), plan, strict=True)

@@ -234,9 +234,27 @@ GRAPHS = st.lists(
 )
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.b(y := m.a(x)) + y,
+        lambda m, x: m.c(m.b(y := m.a(x)).sin()) + y,
+        lambda m, x: (m.c(m.b(y := m.a(x)).sin()) + y, y * 2),
+        lambda m, x: ((y := m.a(x))[1], m.c(m.b(x).sin()) + y),
+        lambda m, x: (y := m.a(x), view := y.transpose(2, 3), m.c(view) + y)[2],
+        lambda m, x: m.b(m.a(x).sin()) + x,
+    ],
+)
+def test_a_residual_is_overwritten_only_once_nothing_needs_it(forward):
+    mp.configure(force="onednn_packed_conv")
+    model = Net(forward, a=conv_block(), b=conv(), c=conv()).to(memory_format=torch.channels_last)
+    check(model, IMAGE)
+
+
 @settings(max_examples=settings().max_examples // 2)
-@given(GRAPHS)
-def test_any_graph_agrees_with_float64(steps):
+@given(GRAPHS, st.sampled_from([None, "onednn_packed_conv"]))
+def test_any_graph_agrees_with_float64(steps, force):
+    mp.configure(force=force)
     check(random_model(steps), (2, 8, 6, 6))
 
 

@@ -47,10 +47,11 @@ def _row(key: Key, entry: Entry) -> dict[str, Any]:
     limits, trials = state.current.limits(False), list(entry.trials.values())
     baseline = next((trial for trial in trials if trial.is_torch), None)
     is_graph = key.problem.get("op") == "graph"
+    is_in_graph = key.problem.get("weights") == "fixed"
     pins = entry.pins.get(replace(limits, reproducible=True).key) or [
         plan for plans in entry.pins.values() for plan in plans
     ]
-    winner = None if is_graph else ranking.winner(limits.admitted(trials))
+    winner = None if is_graph else ranking.winner(limits.admitted(trials), is_in_graph)
     if pins and (winner is None or replace(limits, reproducible=True).key in entry.pins):
         plan, winner = pins[0], entry.trials.get(pins[0])
         why = "the stored plan" if is_graph else f"pinned; {_why(winner, baseline, trials)}"

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from megapick import layouts, operators, registry
+from megapick.algorithm import Runner
 from megapick.choice import Choice
 from megapick.devices import DEVICES
 from megapick.graph import nodes, placement, simplify, small_kernels
@@ -52,10 +53,11 @@ class Assembly:
         self._choose = choose
         self._may_compile = may_compile
         self._values: dict[Node, Any] = {}
+        self._done: set[Node] = set()
         self._conversions: dict[tuple[Node, TensorSpec], Node] = {}
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        remaining, done = iter(inputs), set()
+        remaining = iter(inputs)
         for node in list(self.graph.nodes):
             if node.op == "output":
                 break
@@ -67,11 +69,10 @@ class Assembly:
                 self._values[node] = (
                     nodes.constant_of(node) if nodes.is_constant(node) else next(remaining)
                 )
-            done.add(node)
             self._values = {
                 n: v
                 for n, v in self._values.items()
-                if n.op != "call_function" or not done.issuperset(n.users)
+                if n.op != "call_function" or not self._done.issuperset(n.users)
             }
         self._prepare_outputs(node)
         return list(map_arg(node.args[0], self._values.__getitem__))
@@ -105,15 +106,27 @@ class Assembly:
         if launch := registry.launch(problem, choice.plan, weight, bias):
             small_kernels.install(node, launch, problem.output)
             return
+        solve: Runner = choice.run
+        if self._may_overwrite_residual(node) and (
+            into := registry.build_overwriting(problem, choice.plan)
+        ):
+            solve, node.meta["inherits_memory"] = into, True
 
         def run(input: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
             if residual is None:
-                return choice.run(fit(input, problem.input), weight, bias)
-            return choice.run(
-                fit(input, problem.input), weight, bias, fit(residual, problem.operand(3))
-            )
+                return solve(fit(input, problem.input), weight, bias)
+            return solve(fit(input, problem.input), weight, bias, fit(residual, problem.operand(3)))
 
         node.target = run
+
+    def _may_overwrite_residual(self, node: Node) -> bool:
+        """Whether it is an earlier layer's own result, which nothing will read again."""
+        for residual in node.all_input_nodes[1:]:
+            sharers = (other for other in self._values if residual in other.meta["owners"])
+            is_layers = "choice" in residual.meta and "launch" not in residual.meta
+            is_last_user = self._done.issuperset(residual.users.keys() - {node})
+            return is_layers and is_last_user and list(sharers) == [residual]
+        return False
 
     def _prepare_outputs(self, output: Node) -> None:
         """Each has the strides that the model gave it, and memory that nothing else will use."""
@@ -169,7 +182,8 @@ class Assembly:
     def _evaluate(self, node: Node) -> None:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         result = self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        own = storages(result)
+        self._done.add(node)
+        own = set() if node.meta.get("inherits_memory") else storages(result)
         shared = [source for source in node.all_input_nodes if own & storages(self._values[source])]
         owners = set().union(*(source.meta["owners"] for source in shared)) or {node}
         if nodes.value_of(node) is None and nodes.operator_name(node):

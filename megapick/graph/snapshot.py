@@ -73,7 +73,9 @@ class Watch:
         self._versions = versions(self._versioned)
 
     def _tensors(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables)))
+        return list(
+            itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables))
+        )
 
     def sees_change(self) -> bool:
         is_replaced = any(map(operator.is_not, self._held, self._tensors()))

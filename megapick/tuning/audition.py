@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -46,6 +47,8 @@ def audition(
         )
         if call and places.is_tile(problem):
             trial = replace(trial, ignores_place=places.ignores_place(run, specimen.operands))
+        if call and problem.weights == "fixed" and problem.residual:
+            call = _overwriting(problem, trial, specimen) or call
     except UnexpectedLayout:
         raise
     except Exception as error:
@@ -53,6 +56,16 @@ def audition(
     if specimen.restore():
         return _wrong(trial, "changed its inputs, or wrote beside them"), None
     return trial, call
+
+
+def _overwriting(problem: Problem, trial: Trial, specimen: Specimen) -> Call | None:
+    """The call as a graph makes it, where the residual is seldom needed again."""
+    run, residual = registry.build_overwriting(problem, trial.plan), specimen.operands[3]
+    if run is None or residual is None:
+        return None
+    call = partial(run, *specimen.operands[:3], residual.clone())
+    call()  # packs the weight
+    return call
 
 
 def _check_memory(problem: Problem, trial: Trial) -> None:

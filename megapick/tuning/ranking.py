@@ -13,9 +13,14 @@ def time_of(trial: Trial) -> float:
     return trial.seconds if trial.is_verified and trial.seconds is not None else math.inf
 
 
-def winner(trials: list[Trial]) -> Trial | None:
-    """The fastest verified candidate; torch, unless it is clearly beaten."""
+def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
+    """The fastest verified candidate; torch, unless it is clearly beaten.
+
+    A graph's layer needs no margin, because the graph has to win by one as a whole.
+    """
     verified = [trial for trial in trials if trial.is_verified]
+    if is_in_graph:
+        return min(verified, key=time_of, default=None)
     baseline = next((trial for trial in verified if trial.is_torch), None)
     if baseline is not None:
         verified = [trial for trial in verified if _beats(trial, baseline)] or [baseline]

@@ -24,6 +24,12 @@ class OnednnPackedConv(PackedByOnednn):
         return problem.nbytes(problem.weight, *converted)
 
     def prepare(self, problem: Problem) -> Runner:
+        return self._runner(problem, keeps_residual=True)
+
+    def prepare_overwriting(self, problem: Problem) -> Runner | None:
+        return self._runner(problem, False) if problem.output.is_channels_last else None
+
+    def _runner(self, problem: Problem, keeps_residual: bool) -> Runner:
         stride, padding, dilation, _, _, groups = problem.geometry
         is_1d = len(stride) == 1
         shape, usual = problem.input.shape, self.shape_to_pack_for(problem)
@@ -34,7 +40,8 @@ class OnednnPackedConv(PackedByOnednn):
         # Exact strides: oneDNN can crash on odd ones in dimensions of size 1.
         image = TensorSpec.dense(shape, channels_last=True)
         convolve = torch.ops.mkldnn._convolution_pointwise.default
-        convolve_and_add = torch.ops.mkldnn._convolution_pointwise.binary
+        # Even after a copy, adding into the residual is quicker than oneDNN's other way to add.
+        add_into = torch.ops.mkldnn._convolution_pointwise_.binary
         # After a residual, torch lets oneDNN apply nothing but its ReLU.
         is_fused = problem.activation in ONEDNN_ACTIVATIONS and problem.residual is None
         activation = ONEDNN_ACTIVATIONS[problem.activation if is_fused else None]
@@ -57,8 +64,12 @@ class OnednnPackedConv(PackedByOnednn):
             input = layouts.laid_out(input.unsqueeze(2) if is_1d else input, image)
             bias = None if bias is None else bias.contiguous()
             if residual is not None:
-                operands = (input, layouts.laid_out(residual, features), pack(weight), bias)
-                output = convolve_and_add(*operands, *arguments, "add", None, None, (), None)
+                sums = layouts.laid_out(residual, features)
+                if keeps_residual and sums.data_ptr() == residual.data_ptr():
+                    sums = layouts.allocate(problem, features).copy_(residual)
+                output = add_into(
+                    sums, input, pack(weight), bias, *arguments, "add", None, None, (), None
+                )
             else:
                 output = convolve(input, pack(weight), bias, *arguments, *activation)
             output = output if is_fused else epilogue.finish(problem, output, None)
