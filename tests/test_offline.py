@@ -248,6 +248,13 @@ def test_a_bad_line_is_named_before_anything_is_tuned(line, complaint, path, run
     assert complaint in err
 
 
+def test_whole_numbers_may_have_a_point_and_an_empty_workload_is_remarked_on(path, run):
+    path.write_text(f"{CONV}\n{with_fields(input=[2.0, 4.0, 9.0, 9.0], groups=1.0)}")
+    assert len(workload.read(path)) == 1
+    path.write_text("")
+    assert "holds no problem" in run("tune", path)[2]
+
+
 def test_a_huge_or_missing_file_is_refused(path, run):
     assert run("tune", path)[::2] == (
         2,

@@ -255,7 +255,7 @@ class TestCompileBackend:
 
     def test_changing_shapes_are_optimized_only_so_often(self, model, variants):
         compiled = torch.compile(model, backend="megapick", dynamic=True)
-        for size in range(10, 18):
+        for size in range(14, 30, 2):  # even, or pooling has Dynamo make a second graph
             x = torch.randn(2, 8, size, 12)
             assert_near(compiled(x), model(x))
         assert [variant.report.chosen for variant in variants] == ["optimized"] * 4

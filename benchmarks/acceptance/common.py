@@ -18,7 +18,7 @@ class Skip(Exception):
 
 
 class Run:
-    def __init__(self, device: str, cases: Path | None, models: list[str] | None) -> None:
+    def __init__(self, device: str, cases: Path | None, models: list[str] | None = None) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise SystemExit("there is no GPU; --device cpu tests the script itself")
         self.device = device

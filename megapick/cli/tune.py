@@ -47,6 +47,8 @@ def _tune(parsed: argparse.Namespace) -> None:
 
     def read() -> list[Job]:
         jobs = workload.read(parsed.workload)
+        if not jobs:
+            tell(f"warning: {parsed.workload} holds no problem; was anything recorded?")
         return list(
             dict.fromkeys(replace(job, threads=parsed.threads or job.threads) for job in jobs)
         )

@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import logging
 import operator
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,10 +42,8 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     # On copies, because export puts fakes into the module, and may write to what it is given.
     leaves, structure = pytree.tree_flatten((args, kwargs))
     args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
-    chatter = io.StringIO()
     try:
-        with contextlib.redirect_stderr(chatter), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with _quietly():
             stand_in = snapshot.sharing_weights(model)
             exported = torch.export.export(stand_in, args, kwargs, strict=False)
             graph = _own_graph(exported)
@@ -53,9 +53,22 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     except CannotCapture:
         raise
     except Exception as error:
-        logger.debug("torch.export wrote: %s", chatter.getvalue(), exc_info=True)
         raise CannotCapture(f"torch.export raised {summarise(error)}") from error
     return Captured(graph, exported.call_spec.out_spec)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A failing export prints its whole graph, where the user is owed one warning."""
+    chatter, shapes = io.StringIO(), logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, shapes.disabled = shapes.disabled, True
+    try:
+        with contextlib.redirect_stderr(chatter), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        shapes.disabled = was_disabled
+        logger.debug("torch.export wrote: %s", chatter.getvalue())
 
 
 def _own_graph(exported: Any) -> Graph:

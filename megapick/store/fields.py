@@ -51,9 +51,10 @@ def amount(value: Any) -> float:
 
 def whole(least: int, most: int = 1 << 40) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
-        if type(value) is not int or not least <= value <= most:
+        # A spreadsheet or pandas writes 3 as 3.0.
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise ValueError(f"expected a whole number from {least} to {most}, not {value!r:.40}")
-        return value
+        return int(value)
 
     return parse
 
