@@ -48,12 +48,18 @@ class Outcome(NamedTuple):
 
 
 class Planner:
-    """`plain` runs the model itself on `inputs`, and returns the leaves of its output."""
+    """`plain` runs the model itself on `inputs`, and `expected` are the leaves of its output."""
 
     def __init__(
-        self, name: str, captured: Graph, inputs: Sequence[Any], plain: Callable[[], list[Any]]
+        self,
+        name: str,
+        captured: Graph,
+        inputs: Sequence[Any],
+        plain: Callable[[], list[Any]],
+        expected: list[Any],
     ) -> None:
         self._name, self._captured, self._inputs, self._plain = name, captured, inputs, plain
+        self._expected = expected
         self._graph = nodes.copy_of(captured)
         simplify(self._graph)
         recognise.recognise_layers(self._graph)
@@ -77,6 +83,7 @@ class _Attempt:
     def __init__(self, planner: Planner, epoch: State) -> None:
         self._graph, self._captured = planner._graph, planner._captured
         self._inputs, self._plain = planner._inputs, planner._plain
+        self._expected = planner._expected
         weight = nodes.layers(self._graph)[0][1].weight
         device = DEVICES[weight.device]
         assert device is not None
@@ -99,8 +106,7 @@ class _Attempt:
             for family in ("conv", "matmul")
         )
         # Never stored, since it depends on the weights.
-        with self._same_random_numbers():
-            mismatch = comparison.difference(outputs, self._plain(), allowed)
+        mismatch = comparison.difference(outputs, self._expected, allowed)
         if mismatch:
             return Outcome(None, report("plain", f"optimized, {mismatch}", program), mismatch)
         return Outcome(program, report("optimized", why, program))
@@ -123,7 +129,8 @@ class _Attempt:
             if not limits.reproducible or store.can_write(subject):
                 with turns.turn_on(self._device):
                     stored = plan.load(store, subject, limits)  # by whoever had the last turn
-                    stored = stored or plan.save(store, subject, limits, self._search())
+                    with self._same_random_numbers():
+                        stored = stored or plan.save(store, subject, limits, self._search())
                 if stored:
                     return stored, "tuned in this process"
         _answered_by_rule.add(request)
@@ -182,6 +189,6 @@ class _Attempt:
 
     def _same_random_numbers(self) -> Any:
         location = self._device.location
-        # Only where it is needed, since it rewinds other threads too.
+        """So that every first run of a program draws what the model drew for `expected`."""
         gpus = [location] if location.type == "cuda" else []
         return torch.random.fork_rng(gpus, enabled=nodes.draws_random_numbers(self._graph))

@@ -19,8 +19,8 @@ _DEEPEST = 4
 _LONGEST = 1000
 
 
-def rehearse(model: nn.Module, leaves: list[Any], structure: pytree.TreeSpec) -> bool:
-    """Raises if a graph cannot stand for the model. Returns whether its outputs share memory."""
+def rehearse(model: nn.Module, leaves: list[Any], structure: pytree.TreeSpec) -> list[Any]:
+    """Raises if a graph cannot stand for the model. Returns the leaves of its output."""
     stand_in, draws = snapshot.sharing_weights(model), _generators()
     before = dict(_state(stand_in))
     for is_first in (True, False):
@@ -40,10 +40,13 @@ def rehearse(model: nn.Module, leaves: list[Any], structure: pytree.TreeSpec) ->
         if tensors or not is_first:
             raise CannotCapture(f"a call changes its attribute {(tensors or changed)[0]!r}")
         before = after
+    return outputs
+
+
+def share_memory(outputs: list[Any], others: list[Any]) -> bool:
+    """With each other, or with any of the others."""
     held = [storage for output in outputs for storage in storages(output)]
-    return len(set(held) - storages(leaves) - storages(list(snapshot.weights_of(model)))) < len(
-        held
-    )
+    return len(set(held) - storages(others)) < len(held)
 
 
 def _generators() -> object:

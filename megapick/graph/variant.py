@@ -16,7 +16,7 @@ from megapick.errors import NotTunedError, SettingError, logger, summarise, warn
 from megapick.graph import nodes, snapshot, summary
 from megapick.graph.capture import CannotCapture, capture
 from megapick.graph.planner import Planner
-from megapick.graph.rehearsal import rehearse
+from megapick.graph.rehearsal import rehearse, share_memory
 from megapick.graph.replay import Replay
 from megapick.report import GraphReport
 from megapick.state import State
@@ -142,9 +142,11 @@ def make_variant(
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             graph, variant.structure = capture(model, args, kwargs)
+            # Only where it is needed, since it rewinds other threads too.
             with torch.random.fork_rng(variant.gpus, enabled=nodes.draws_random_numbers(graph)):
-                variant.returns_views = rehearse(model, leaves, structure)
-                outcome = Planner(name, graph, leaves, plain).solve(epoch)
+                expected = rehearse(model, leaves, structure)
+            variant.returns_views = share_memory(expected, tensors)
+            outcome = Planner(name, graph, leaves, plain, expected).solve(epoch)
             variant.program, variant.report, mismatch = outcome
             if outcome.program and cuda_graph:
                 variant.program = _replayed(name, outcome.program, leaves)
