@@ -188,7 +188,7 @@ class _Attempt:
             return graph, assembly.run(self._inputs)
 
     def _same_random_numbers(self) -> Any:
-        location = self._device.location
         """So that every first run of a program draws what the model drew for `expected`."""
+        location = self._device.location
         gpus = [location] if location.type == "cuda" else []
         return torch.random.fork_rng(gpus, enabled=nodes.draws_random_numbers(self._graph))
