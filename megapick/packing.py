@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import os
 import threading
 import time
 import types
@@ -45,7 +44,7 @@ class _Thread(threading.local):
 # By the id of the weight's storage. Each step on these dicts is atomic, so there is no lock
 # for a finalizer or a fork to trip over.
 _copies: dict[int, dict[Hashable, _Copy]] = {}
-_limit: int | None = None
+_limit = 0  # set with the settings
 _thread = _Thread()
 _optimisers = types.SimpleNamespace(have_stepped=False, generation=0)
 
@@ -162,7 +161,7 @@ def _all_copies() -> list[tuple[dict[Hashable, _Copy], Hashable, _Copy]]:
 
 def _make_room(nbytes: int, idle_seconds: float = _IDLE_SECONDS) -> bool:
     """Evict idle copies only: a model that cycles through too many would defeat plain LRU."""
-    excess = packed_bytes() + nbytes - (_default_limit() if _limit is None else _limit)
+    excess = packed_bytes() + nbytes - _limit
     if excess > 0:
         idle_since = time.monotonic() - idle_seconds
         for copies, key, copy in sorted(_all_copies(), key=lambda found: found[2].used_at):
@@ -170,12 +169,6 @@ def _make_room(nbytes: int, idle_seconds: float = _IDLE_SECONDS) -> bool:
                 copies.pop(key, None)
                 excess -= copy.nbytes
     return excess <= 0
-
-
-def _default_limit() -> int:
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
-    return 2 << 30
 
 
 @contextlib.contextmanager
@@ -192,7 +185,7 @@ def packed_bytes() -> int:
     return sum(copy.nbytes for _, _, copy in _all_copies())
 
 
-def reconfigure(limit: int | None) -> None:
+def reconfigure(limit: int) -> None:
     """Apply the limit. `frozen_weights` may be new, so every weight is hashed once more."""
     global _limit
     _limit = limit

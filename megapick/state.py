@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from megapick import packing
 from megapick.choice import Choice
 from megapick.compilers import c
+from megapick.devices import host_memory
 from megapick.problem import Problem
 from megapick.settings import Settings, settings_from_environment
 from megapick.strategy import Strategy, strategy_from_environment
@@ -17,6 +18,7 @@ from megapick.trial import Limits
 
 MOST_CACHED = 2048
 MOST_WEIGHTS = 8192
+_ASSUMED_MEMORY = 8 << 30  # on Windows
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -52,7 +54,10 @@ class State:
 
 def _pass_on(settings: Settings) -> None:
     """The services below the algorithms cannot import this module."""
-    packing.reconfigure(settings.packed_limit)
+    limit = settings.packed_limit
+    if limit is None:
+        limit = (host_memory.total_bytes() or _ASSUMED_MEMORY) // 4
+    packing.reconfigure(limit)
     c.reconfigure(settings.cache_dir)
 
 

@@ -1,6 +1,5 @@
 """The processor: its switches, its fingerprint, and timing on it."""
 
-import contextlib
 import functools
 import math
 import os
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
+from megapick.devices import host_memory
 from megapick.problem import HALF_DTYPES
 
 # Each makes torch, oneDNN or MKL run other code on the same processor.
@@ -93,15 +93,7 @@ class Cpu(Device):
 
     def free_bytes(self) -> int | None:
         # Linux grants any allocation and kills later, so the tuner has to look first.
-        known = []
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            after = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2]
-            known.append(int(after.split()[0]) * 1024)
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            group = Path("/sys/fs/cgroup")
-            used = (group / "memory.stat").read_text().partition("anon ")[2].split()[0]
-            known.append(int((group / "memory.max").read_text()) - int(used))
-        return min(known, default=None)
+        return host_memory.free_bytes()
 
 
 class CpuTimer:

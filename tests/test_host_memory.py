@@ -1,0 +1,90 @@
+"""Memory limits in containers, under Slurm and under systemd, on made-up /proc and /sys trees."""
+
+import pytest
+import torch
+
+import megapick as mp
+from megapick import packing
+from megapick.devices import host_memory
+
+MIB = 1 << 20
+
+
+def machine(folder, membership, mounts, files):
+    files = files | {
+        "proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable:  1048576 kB\n",
+        "proc/self/cgroup": membership,
+        "proc/self/mountinfo": "".join(
+            f"30 27 0:3 {root} {folder / place} rw shared:4 - {kind} cgroup {options}\n"
+            for root, place, kind, options in mounts
+        ),
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(str(text))
+    return folder / "proc"
+
+
+V2 = [("/", "v2", "cgroup2", "rw")]
+MACHINES = {
+    "a version 2 container": (
+        "0::/\n",
+        V2,
+        {"v2/memory.max": 512 * MIB, "v2/memory.stat": f"active_anon 7\nanon {100 * MIB}\n"},
+        (512, 412),
+    ),
+    "a job step whose parent is limited, and fuller": (
+        "0::/job/step\n",
+        V2,
+        {
+            "v2/job/step/memory.max": "max\n",
+            "v2/job/step/memory.high": 300 * MIB,
+            "v2/job/step/memory.stat": f"anon {10 * MIB}\n",
+            "v2/job/memory.max": 400 * MIB,
+            "v2/job/memory.stat": f"anon {350 * MIB}\n",
+            "v2/another/memory.max": MIB,
+        },
+        (300, 50),
+    ),
+    "nested version 1, beside an empty version 2": (
+        "5:cpu:/x\n4:hugetlb,memory:/slurm/job\n0::/\n",
+        [*V2, ("/", "cpu", "cgroup", "rw,cpu"), ("/", "v1", "cgroup", "rw,hugetlb,memory")],
+        {
+            "v1/slurm/job/memory.limit_in_bytes": 2**63 - 4096,
+            "v1/slurm/memory.limit_in_bytes": 256 * MIB,
+            "v1/slurm/memory.stat": f"rss 0\ntotal_rss_huge 0\ntotal_rss {56 * MIB}\n",
+        },
+        (256, 200),
+    ),
+    "a version 1 container, which sees only its own group": (
+        "4:memory:/docker/abc\n",
+        [("/docker/abc", "v1", "cgroup", "rw,memory")],
+        {"v1/memory.limit_in_bytes": 128 * MIB, "v1/memory.stat": f"total_rss {200 * MIB}\n"},
+        (128, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_the_tightest_cgroup_counts(name, tmp_path):
+    *parts, (total, free) = MACHINES[name]
+    proc = machine(tmp_path, *parts)
+    assert (host_memory.total_bytes(proc), host_memory.free_bytes(proc)) == (
+        total * MIB,
+        free * MIB,
+    )
+
+
+def test_without_a_limit_the_machine_counts(tmp_path):
+    assert host_memory.free_bytes(tmp_path) is None
+    assert host_memory.free_bytes(machine(tmp_path, "0::/\n", V2, {})) == 1024 * MIB
+
+
+@pytest.mark.parametrize(("memory", "is_kept"), [(MIB, True), (MIB // 2, False)])
+@pytest.mark.filterwarnings("ignore:.*packed_limit")
+def test_packed_weights_get_a_quarter_of_it(memory, is_kept, monkeypatch):
+    monkeypatch.setattr(host_memory, "total_bytes", lambda: memory)
+    mp.configure(force="pretransposed")
+    weight = torch.randn(256, 256)
+    mp.linear(torch.randn(4, 256), weight)
+    assert packing.packed_bytes() == weight.nbytes * is_kept
