@@ -6,11 +6,13 @@ import functools
 import hashlib
 import json
 import os
+import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from megapick.device import Device
 from megapick.errors import summarise, warn_once
@@ -19,10 +21,13 @@ from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, one_of, part, text, typed
 from megapick.store.locks import locked
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
 LOCK_TIMEOUT_SECONDS = 10.0
 
 _LARGEST_FILE = 16 << 20
+_RETRY_PAUSES = (0.001, 0.004, 0.015, 0.05, 0.1, 0.3, 0.5)  # in seconds
 
 
 class Subject(Protocol):
@@ -151,7 +156,7 @@ class Store:
 
     def _read(self, path: Path) -> tuple[Key, Entry] | None:
         try:
-            with path.open("rb") as file:
+            with _patiently(lambda: path.open("rb")) as file:
                 data = json.loads(file.read(_LARGEST_FILE))
             if data["format"] > FORMAT_VERSION:
                 raise NewerFormat(f"its format is {data['format']}, from a later release")
@@ -203,7 +208,17 @@ def replace_file(path: Path, contents: str) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        _patiently(lambda: draft.replace(path))
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _patiently(attempt: Callable[[], T]) -> T:
+    """Windows refuses to replace a file that is open, and to open one that is being replaced."""
+    for pause in _RETRY_PAUSES if sys.platform == "win32" else ():
+        try:
+            return attempt()
+        except PermissionError:
+            time.sleep(pause)
+    return attempt()
