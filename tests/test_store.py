@@ -2,6 +2,7 @@ import functools
 import itertools
 import json
 import shutil
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import torch.nn.functional as F
 from support import assert_near, counting, output_of, run_python, start_python, trials
 
 import megapick as mp
+from megapick.algorithm import Attributes, Step
 from megapick.devices.cpu import Cpu
 from megapick.store import files
+from megapick.store.notes import Notes
 
 
 def chosen(conv):
@@ -309,3 +312,32 @@ def test_a_child_forked_during_a_tuning_can_tune():
         os.wait()
     """)
     assert printed == "12.0"
+
+
+@pytest.mark.parametrize("method", ["replace", "open"])
+def test_a_file_that_windows_has_in_use_is_waited_for(method, conv, clock, monkeypatch):
+    real, refusals = getattr(Path, method), [PermissionError(13, "Access is denied")] * 3
+
+    def refuse_at_first(path, *arguments, **options):
+        if refusals and ".json" in f"{path}{arguments}":
+            raise refusals.pop()
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(files, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(Path, method, refuse_at_first)
+    clock.candidate("quick", 1e-4)
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    assert (mp.explain(mp.conv2d, *conv).chosen, refusals) == ("quick", [])
+
+
+def test_the_notes_of_living_searches_name_no_suspect(tmp_path):
+    trial = mp.Trial((Step("slow", "1", "slow"),), Attributes(), 0)
+    with (
+        Notes(tmp_path / "a.json") as first,
+        Notes(tmp_path / "a.json") as second,
+        first.noting(trial),
+        second.noting(trial),
+        Notes(tmp_path / "a.json") as third,
+    ):
+        assert third.culprits([trial]) == []
+    assert not list(tmp_path.iterdir())

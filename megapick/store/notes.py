@@ -2,18 +2,16 @@
 
 import contextlib
 import os
-import sys
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from megapick.store.files import digest
 from megapick.trial import Trial
-
-if sys.platform != "win32":
-    import fcntl
 
 _DEATHS_BEFORE_SKIPPING = 2  # once may have been a kill from outside
 _BLANK = b" " * len(digest(None))
@@ -27,25 +25,28 @@ class Notes:
         self._pattern = f"{path.stem}.*.note"
         self._abandoned: dict[Path, bytes] = {}
         self._descriptor: int | None = None
+        self._held = contextlib.ExitStack()
 
     def __enter__(self) -> "Notes":
         with contextlib.suppress(OSError):
             for path in self._own.parent.glob(self._pattern):
-                with contextlib.suppress(OSError), path.open("rb") as file:
-                    if _take(file.fileno()):
-                        self._abandoned[path] = file.read(len(_BLANK))
+                with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                    if _take(path, stack):
+                        self._abandoned[path] = path.read_bytes()[: len(_BLANK)]
             self._own.parent.mkdir(parents=True, exist_ok=True)
+            _take(self._own, self._held)
             self._descriptor = os.open(self._own, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            _take(self._descriptor)
         return self
 
     def __exit__(self, exception: object, *_: object) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+        self._held.close()
         # Once a search has ended, its entry holds the verdicts.
-        for path in (self._own, *(self._abandoned if exception is None else ())):
-            with contextlib.suppress(OSError):
-                path.unlink()
+        for note in (self._own, *(self._abandoned if exception is None else ())):
+            for path in (note, note.with_suffix(".alive")):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def culprits(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials to skip, as failed. Never torch: it runs whenever nothing else does."""
@@ -82,11 +83,10 @@ def _mark(trial: Trial) -> bytes:
     return digest(trial.plan).encode()
 
 
-def _take(descriptor: int) -> bool:
-    """Lock a note until it is closed. False if its process is alive and holds it."""
-    if sys.platform != "win32":
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
+def _take(note: Path, stack: contextlib.ExitStack) -> bool:
+    """Lock a note until the stack is closed. False if its process is alive and holds it."""
+    try:
+        stack.enter_context(FileLock(note.with_suffix(".alive"), timeout=0))
+    except (OSError, NotImplementedError) as error:  # there may be no locks here
+        return not isinstance(error, Timeout)
     return True
