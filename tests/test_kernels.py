@@ -126,7 +126,12 @@ def test_so_it_does_with_other_vector_widths_and_threads(index, monkeypatch):
 MAIN = """
 #include <stdlib.h>
 static void *zeros(size_t bytes) {{ return bytes ? calloc(bytes, 1) : NULL; }}
+static int32_t in_turn(int64_t first, int64_t end, int64_t grain, Worker *work, void *job) {{
+    for (int64_t thread = end; thread-- > first;) work(thread, thread + 1, job);
+    return 0;
+}}
 int main(void) {{
+    megapick_parallel_for = in_turn;
     void *weight = zeros({weight}), *packed = zeros({packed});
     {pack}
     run(zeros({input}), packed ? packed : weight, zeros({bias}), NULL, zeros({output}),
@@ -332,6 +337,25 @@ def test_a_warm_start_compiles_nothing_and_a_damaged_object_is_rebuilt(compiler_
         path.write_bytes(path.read_bytes()[:5000])
     assert start() == 1
     assert (store_dir / "kernels").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("compiler", ["cc", "clang"])
+def test_a_compiler_without_openmp_serves_and_no_second_pool_is_loaded(compiler, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    script = tmp_path / "like-apples"
+    script.write_text(f'#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec {compiler} "$@"\n')
+    script.chmod(0o755)
+    code = """
+        def pools():
+            return {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line}
+        torch.set_num_threads(2)
+        x, w, before = torch.ones(1, 3, 66, 66), torch.ones(16, 3, 3, 3), pools()
+        print(mp.explain(mp.conv2d, x, w).chosen[:8], *mp.conv2d(x, w).unique().tolist())
+        print(not any("libomp" in name or "libgomp" in name for name in pools() - before))
+    """
+    settings = {"CC": str(script), "MEGAPICK_FORCE": "c_direct", "MEGAPICK_OP_COMPILE": ""}
+    assert run_python(code, **settings).split() == ["c_direct", "27.0", "True"]
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(store_dir):

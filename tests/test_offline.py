@@ -373,7 +373,7 @@ def test_doctor(run, tmp_path, monkeypatch):
     code, out, _ = run("doctor", "--json")
     found = json.loads(out)
     assert (code, found["store"]["access"]) == (0, "writable")
-    assert found["compiler"]["check"] == "builds and loads OpenMP kernels"
+    assert found["compiler"]["check"] == "builds and loads kernels"
     monkeypatch.setenv("CC", "false")
     code, out, err = run("doctor", "--cache-dir", f"{os.devnull}/store")
     assert (code, "unusable: CompileError" in out, err.count("\n")) == (1, True, 1)

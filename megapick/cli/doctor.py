@@ -10,7 +10,7 @@ import torch
 
 import megapick
 from megapick import state
-from megapick.algorithms.compiled.kernel import FLAGS
+from megapick.algorithms.compiled.kernel import FLAGS, HEADERS, fill_in, read_sources
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.bindings import cublaslt, cudnn
 from megapick.cli.common import Failure, add_command, count, differences, show, store
@@ -73,9 +73,9 @@ def _libraries() -> dict[str, Any]:
 
 def _compiler() -> dict[str, Any]:
     def build() -> str:
-        source = "#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }"
-        c.load_afresh(source, [*FLAGS, *c.host_flags()], None, "c").threads()
-        return "builds and loads OpenMP kernels"
+        source = fill_in(read_sources(*HEADERS), {})
+        c.load_afresh(source, [*FLAGS, *c.host_flags()], None, "c")
+        return "builds and loads kernels"
 
     compiler = c.find()
     if compiler is None:

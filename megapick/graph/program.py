@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from megapick import layouts
-from megapick.algorithms.compiled import kernel
+from megapick.compilers import c
 from megapick.device import Timer
 from megapick.graph import memory, nodes
 
@@ -112,7 +112,7 @@ class Program:
                 else:
                     foreign.append((start + column, source, spec))
         results = {n: self._view(n, buffer) for n in group if not set(n.users).issubset(group)}
-        done, run = self._done_after(group), kernel.load(_DRIVER).run
+        done, run = self._done_after(group), c.load(_DRIVER, ["-O2"]).run
         run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_long], None
 
         def call(values: Values) -> None:

@@ -67,7 +67,7 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
     if recipe is None:
         return
     threads = max(1, min(torch.get_num_threads(), spec.numel // _ELEMENTS_PER_THREAD))
-    text = kernel.read_sources("vectors.h", "activations.h", "between.c")
+    text = kernel.read_sources(*kernel.HEADERS, "between.c")
     try:
         library = kernel.load(kernel.fill_in(text, recipe.macros | {"THREADS": threads}))
     except (c.CompileError, OSError):

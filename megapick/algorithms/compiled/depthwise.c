@@ -27,24 +27,22 @@ INLINE void convolve(Scratch *s, long top, long x) {
     UNROLLED for (int r = 0; r < ROWS; r++) s->sums[x + r] = sums[r];
 }
 
-void run(const float *input, const float *weight, const float *bias, const float *residual,
-         float *output, char *scratch) {
+INLINE void run_task(const float *input, const float *weight, const float *bias, const float *residual,
+                     float *output, char *scratch, long task) {
     const Result result = {bias, residual, output};
-#pragma omp parallel for schedule(static) num_threads(THREADS)
-    for (long task = 0; task < IMAGES * DOWN * ACROSS * CHANNEL_VECTORS; task++) {
-        Scratch *s = (Scratch *)(scratch + omp_get_thread_num() * SCRATCH_BYTES);
-        long channel = task % CHANNEL_VECTORS * LANES, patch = task / CHANNEL_VECTORS;
-        long image = patch / (DOWN * ACROSS);
-        long top = patch / ACROSS % DOWN * PATCH_HEIGHT, left = patch % ACROSS * PATCH_WIDTH;
-        long width = MIN(PATCH_WIDTH, OUT_WIDTH - left), rows_read = 0;
-        for (long i = 0; i < KERNEL_H * KERNEL_W; i++)
-            s->taps[i / KERNEL_W][i % KERNEL_W] = read_tap(weight, channel, 0, i / KERNEL_W, i % KERNEL_W);
-        for (long y = 0; y < MIN(PATCH_HEIGHT, OUT_HEIGHT - top); y++) {
-            for (rows_read = MAX(rows_read, y * STRIDE_H); rows_read < y * STRIDE_H + REACH_H; rows_read++)
-                read_pixels(s->ring[rows_read % REACH_H], input, image, channel,
-                            top * STRIDE_H - PAD_H + rows_read, left * STRIDE_W - PAD_W, SEEN_WIDTH);
-            for (long x = 0; x < width; x += ROWS) convolve(s, y * STRIDE_H, x);
-            write_pixels(&result, s->sums, image, channel, top + y, left, width);
-        }
+    Scratch *s = (Scratch *)scratch;
+    long channel = task % CHANNEL_VECTORS * LANES, patch = task / CHANNEL_VECTORS;
+    long image = patch / (DOWN * ACROSS);
+    long top = patch / ACROSS % DOWN * PATCH_HEIGHT, left = patch % ACROSS * PATCH_WIDTH;
+    long width = MIN(PATCH_WIDTH, OUT_WIDTH - left), rows_read = 0;
+    for (long i = 0; i < KERNEL_H * KERNEL_W; i++)
+        s->taps[i / KERNEL_W][i % KERNEL_W] = read_tap(weight, channel, 0, i / KERNEL_W, i % KERNEL_W);
+    for (long y = 0; y < MIN(PATCH_HEIGHT, OUT_HEIGHT - top); y++) {
+        for (rows_read = MAX(rows_read, y * STRIDE_H); rows_read < y * STRIDE_H + REACH_H; rows_read++)
+            read_pixels(s->ring[rows_read % REACH_H], input, image, channel,
+                        top * STRIDE_H - PAD_H + rows_read, left * STRIDE_W - PAD_W, SEEN_WIDTH);
+        for (long x = 0; x < width; x += ROWS) convolve(s, y * STRIDE_H, x);
+        write_pixels(&result, s->sums, image, channel, top + y, left, width);
     }
 }
+DEFINE_RUN(run_task, EVEN_SHARES, IMAGES * DOWN * ACROSS * CHANNEL_VECTORS)

@@ -43,18 +43,16 @@ INLINE void convolve(const float *image, const Filter *packed, const Result *res
     }
 }
 
-void run(const float *input, const Filter *packed, const float *bias, const float *residual,
-         float *output, char *scratch) {
-#pragma omp parallel for schedule(static) num_threads(THREADS)
-    for (long row = 0; row < IMAGES * OUT_HEIGHT; row++) {
-        const Result result = {bias, residual, output};
-        const float *image = input + row / OUT_HEIGHT * HEIGHT * WIDTH * CHANNELS;
-        long top = row % OUT_HEIGHT * STRIDE_H - PAD_H;
-        UNROLLED for (long group = 0; group < FIRST_INNER; group++)
-            convolve(image, packed, &result, row, top, group * ROWS, 0);
-        for (long group = FIRST_INNER; group < END_INNER; group++)
-            convolve(image, packed, &result, row, top, group * ROWS, 1);
-        UNROLLED for (long group = END_INNER; group < GROUPS; group++)
-            convolve(image, packed, &result, row, top, group * ROWS, 0);
-    }
+INLINE void run_task(const float *input, const Filter *packed, const float *bias, const float *residual,
+                     float *output, char *scratch, long row) {
+    const Result result = {bias, residual, output};
+    const float *image = input + row / OUT_HEIGHT * HEIGHT * WIDTH * CHANNELS;
+    long top = row % OUT_HEIGHT * STRIDE_H - PAD_H;
+    UNROLLED for (long group = 0; group < FIRST_INNER; group++)
+        convolve(image, packed, &result, row, top, group * ROWS, 0);
+    for (long group = FIRST_INNER; group < END_INNER; group++)
+        convolve(image, packed, &result, row, top, group * ROWS, 1);
+    UNROLLED for (long group = END_INNER; group < GROUPS; group++)
+        convolve(image, packed, &result, row, top, group * ROWS, 0);
 }
+DEFINE_RUN(run_task, EVEN_SHARES, IMAGES * OUT_HEIGHT)

@@ -39,14 +39,12 @@ _Static_assert(PATCH_WIDTH % ROWS == 0, "patch");
 _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "scratch");
 _Static_assert(sizeof(Panel) * PANELS <= PACKED_BYTES, "packed");
 
-void pack(const float *weight, Panel *packed) {
-#pragma omp parallel for num_threads(THREADS)
-    for (long vector = 0; vector < PANELS * VECTORS; vector++) {
-        long tap = 0;
-        EACH_TAP(c, y, x)
-            packed[vector / VECTORS][tap++][vector % VECTORS] = read_tap(weight, vector * LANES, c, y, x);
-    }
+INLINE void pack_task(const float *weight, Panel *packed, long vector) {
+    long tap = 0;
+    EACH_TAP(c, y, x)
+        packed[vector / VECTORS][tap++][vector % VECTORS] = read_tap(weight, vector * LANES, c, y, x);
 }
+DEFINE_PACK(pack_task, PANELS * VECTORS)
 
 INLINE void copy_floats(float *to, const float *from, long count) {
     for (long i = 0; i < count; i += LANES)
@@ -86,26 +84,24 @@ INLINE void multiply(const float *seen, const vec *panel, vec *to) {
         UNROLLED for (int r = 0; r < ROWS; r++) to[v * (PATCH_WIDTH + LANES) + r] = sums[r][v];
 }
 
-void run(const float *input, const Panel *packed, const float *bias, const float *residual,
-         float *output, char *scratch) {
+INLINE void run_task(const float *input, const Panel *packed, const float *bias, const float *residual,
+                     float *output, char *scratch, long task) {
     const Result result = {bias, residual, output};
-#pragma omp parallel for schedule(dynamic) num_threads(THREADS)
-    for (long task = 0; task < IMAGES * DOWN * ACROSS * SPLITS; task++) {
-        Scratch *s = (Scratch *)(scratch + omp_get_thread_num() * SCRATCH_BYTES);
-        long patch = task / SPLITS, image = patch / (DOWN * ACROSS);
-        long top = patch / ACROSS % DOWN * PATCH_HEIGHT, left = patch % ACROSS * PATCH_WIDTH;
-        long width = MIN(PATCH_WIDTH, OUT_WIDTH - left), first_panel = task % SPLITS * OWN_PANELS;
-        copy_seen(s->seen, input + image * IN_N, top * STRIDE_H - PAD_H, left * STRIDE_W - PAD_W);
-        for (long panel = first_panel; panel < MIN(first_panel + OWN_PANELS, PANELS); panel++)
-            EACH(y, MIN(PATCH_HEIGHT, OUT_HEIGHT - top)) {
-                for (long x = 0; x < width; x += ROWS)
-                    multiply(s->seen + y * STRIDE_H * SEEN_H + x * STRIDE_W * SEEN_W,
-                             packed[panel][0], &s->sums[0][x]);
-                EACH(v, VECTORS) {
-                    long filter = (panel * VECTORS + v) * LANES;
-                    if (filter < FILTERS)
-                        write_pixels(&result, s->sums[v], image, filter, top + y, left, width);
-                }
+    Scratch *s = (Scratch *)scratch;
+    long patch = task / SPLITS, image = patch / (DOWN * ACROSS);
+    long top = patch / ACROSS % DOWN * PATCH_HEIGHT, left = patch % ACROSS * PATCH_WIDTH;
+    long width = MIN(PATCH_WIDTH, OUT_WIDTH - left), first_panel = task % SPLITS * OWN_PANELS;
+    copy_seen(s->seen, input + image * IN_N, top * STRIDE_H - PAD_H, left * STRIDE_W - PAD_W);
+    for (long panel = first_panel; panel < MIN(first_panel + OWN_PANELS, PANELS); panel++)
+        EACH(y, MIN(PATCH_HEIGHT, OUT_HEIGHT - top)) {
+            for (long x = 0; x < width; x += ROWS)
+                multiply(s->seen + y * STRIDE_H * SEEN_H + x * STRIDE_W * SEEN_W,
+                         packed[panel][0], &s->sums[0][x]);
+            EACH(v, VECTORS) {
+                long filter = (panel * VECTORS + v) * LANES;
+                if (filter < FILTERS)
+                    write_pixels(&result, s->sums[v], image, filter, top + y, left, width);
             }
-    }
+        }
 }
+DEFINE_RUN(run_task, ON_DEMAND, IMAGES * DOWN * ACROSS * SPLITS)

@@ -62,28 +62,27 @@ INLINE void accumulate(vec sums[ROWS][COLUMNS], const element *input, const elem
     }
 }
 
-void run(const element *input, const element *weight, const element *bias,
-         const element *residual, element *output, char *scratch) {
-#pragma omp parallel for schedule(static) num_threads(THREADS)
-    for (long block = 0; block < CEIL_DIV(ALL_COLUMNS, COLUMNS); block++)
-        for (long group = 0; group < CEIL_DIV(ALL_ROWS, ROWS); group++) {
-            // A last, partial block moves back to overlap its neighbour, and stores only its own.
-            long column = MIN(block * COLUMNS, ALL_COLUMNS - COLUMNS);
-            long row = MIN(group * ROWS, ALL_ROWS - ROWS), k = 0;
-            const element *rows = input + row * DEPTH, *columns = weight + column * WEIGHT_STRIDE;
-            vec sums[ROWS][COLUMNS] = {0};
-            for (; k + LANES <= DEPTH; k += LANES) accumulate(sums, rows + k, columns + k, LANES);
-            if (DEPTH % LANES) accumulate(sums, rows + k, columns + k, DEPTH % LANES);
-            float totals[ROWS][COLUMNS];
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                UNROLLED for (int c = 0; c < COLUMNS; c++) totals[r][c] = sum_of_lanes(sums[r][c]);
-            for (long r = group * ROWS - row; r < ROWS; r++)
-                for (long c = block * COLUMNS - column; c < COLUMNS; c++) {
-                    long at = (row + r) * ALL_COLUMNS + column + c;
-                    float total = totals[r][c];
-                    if (HAS_BIAS) total += widen_some(bias + column + c, 1)[0];
-                    if (HAS_RESIDUAL) total += widen_some(residual + at, 1)[0];
-                    output[at] = narrow(activate((vec){total})[0]);
-                }
-        }
+INLINE void run_task(const element *input, const element *weight, const element *bias,
+                     const element *residual, element *output, char *scratch, long block) {
+    for (long group = 0; group < CEIL_DIV(ALL_ROWS, ROWS); group++) {
+        // A last, partial block moves back to overlap its neighbour, and stores only its own.
+        long column = MIN(block * COLUMNS, ALL_COLUMNS - COLUMNS);
+        long row = MIN(group * ROWS, ALL_ROWS - ROWS), k = 0;
+        const element *rows = input + row * DEPTH, *columns = weight + column * WEIGHT_STRIDE;
+        vec sums[ROWS][COLUMNS] = {0};
+        for (; k + LANES <= DEPTH; k += LANES) accumulate(sums, rows + k, columns + k, LANES);
+        if (DEPTH % LANES) accumulate(sums, rows + k, columns + k, DEPTH % LANES);
+        float totals[ROWS][COLUMNS];
+        UNROLLED for (int r = 0; r < ROWS; r++)
+            UNROLLED for (int c = 0; c < COLUMNS; c++) totals[r][c] = sum_of_lanes(sums[r][c]);
+        for (long r = group * ROWS - row; r < ROWS; r++)
+            for (long c = block * COLUMNS - column; c < COLUMNS; c++) {
+                long at = (row + r) * ALL_COLUMNS + column + c;
+                float total = totals[r][c];
+                if (HAS_BIAS) total += widen_some(bias + column + c, 1)[0];
+                if (HAS_RESIDUAL) total += widen_some(residual + at, 1)[0];
+                output[at] = narrow(activate((vec){total})[0]);
+            }
+    }
 }
+DEFINE_RUN(run_task, EVEN_SHARES, CEIL_DIV(ALL_COLUMNS, COLUMNS))

@@ -18,14 +18,12 @@ _Static_assert(sizeof(Panel) * PANELS <= PACKED_BYTES, "packed");
 
 static float padding[CHANNELS];
 
-void pack(const float *weight, Panel *packed) {
-#pragma omp parallel for num_threads(THREADS)
-    for (long vector = 0; vector < PANELS * VECTORS; vector++) {
-        long term = 0;
-        EACH(y, KERNEL_H) EACH(x, KERNEL_W) EACH(c, CHANNELS)
-            packed[vector / VECTORS][term++][vector % VECTORS] = read_tap(weight, vector * LANES, c, y, x);
-    }
+INLINE void pack_task(const float *weight, Panel *packed, long vector) {
+    long term = 0;
+    EACH(y, KERNEL_H) EACH(x, KERNEL_W) EACH(c, CHANNELS)
+        packed[vector / VECTORS][term++][vector % VECTORS] = read_tap(weight, vector * LANES, c, y, x);
 }
+DEFINE_PACK(pack_task, PANELS * VECTORS)
 
 // Where the windows of a group of pixels begin.
 typedef struct { long start[ROWS], y[ROWS], x[ROWS]; } Windows;
@@ -89,28 +87,25 @@ INLINE void multiply(const int rows, const float *input, const vec *taps, const 
     }
 }
 
-void run(const float *input, const Panel *packed, const float *bias, const float *residual,
-         float *output, char *scratch) {
-    // Static, so that from layer to layer a thread keeps the pixels that are in its cache.
-#pragma omp parallel for schedule(static) num_threads(THREADS)
-    for (long task = 0; task < CEIL_DIV(PIXELS, BLOCK) * SPLITS; task++) {
-        const Result result = {bias, residual, output};
-        long block = task / SPLITS * BLOCK, block_end = MIN(block + BLOCK, PIXELS);
-        long first_panel = task % SPLITS * OWN_PANELS, end_panel = MIN(first_panel + OWN_PANELS, PANELS);
-        for (long first = 0; first < TERMS; first += DEPTH)
-            for (long panel = first_panel; panel < end_panel; panel++) {
-                long end = MIN(first + DEPTH, TERMS), filter = panel * VECTORS * LANES, pixel = block;
-                const vec *taps = packed[panel][first];
-                const char *coming = (const char *)(panel + 1 < end_panel ? packed[panel + 1][first]
-                                                                          : packed[first_panel][end % TERMS]);
-                for (; pixel + ROWS <= block_end; pixel += ROWS) {
-                    // Past what comes next, fetching the filters in use costs nothing.
-                    long fetched = (pixel - block) / ROWS * FETCHES * DEPTH * 64;
-                    multiply(ROWS, input, taps, &result, pixel, filter, first, end,
-                             fetched < DEPTH * sizeof(vec[VECTORS]) ? coming + fetched : (const char *)taps);
-                }
-                if (PIXELS % ROWS && pixel < block_end)
-                    multiply(PIXELS % ROWS, input, taps, &result, pixel, filter, first, end, (const char *)taps);
+INLINE void run_task(const float *input, const Panel *packed, const float *bias, const float *residual,
+                     float *output, char *scratch, long task) {
+    const Result result = {bias, residual, output};
+    long block = task / SPLITS * BLOCK, block_end = MIN(block + BLOCK, PIXELS);
+    long first_panel = task % SPLITS * OWN_PANELS, end_panel = MIN(first_panel + OWN_PANELS, PANELS);
+    for (long first = 0; first < TERMS; first += DEPTH)
+        for (long panel = first_panel; panel < end_panel; panel++) {
+            long end = MIN(first + DEPTH, TERMS), filter = panel * VECTORS * LANES, pixel = block;
+            const vec *taps = packed[panel][first];
+            const char *coming = (const char *)(panel + 1 < end_panel ? packed[panel + 1][first]
+                                                                      : packed[first_panel][end % TERMS]);
+            for (; pixel + ROWS <= block_end; pixel += ROWS) {
+                // Past what comes next, fetching the filters in use costs nothing.
+                long fetched = (pixel - block) / ROWS * FETCHES * DEPTH * 64;
+                multiply(ROWS, input, taps, &result, pixel, filter, first, end,
+                         fetched < DEPTH * sizeof(vec[VECTORS]) ? coming + fetched : (const char *)taps);
             }
-    }
+            if (PIXELS % ROWS && pixel < block_end)
+                multiply(PIXELS % ROWS, input, taps, &result, pixel, filter, first, end, (const char *)taps);
+        }
 }
+DEFINE_RUN(run_task, EVEN_SHARES, CEIL_DIV(PIXELS, BLOCK) * SPLITS)

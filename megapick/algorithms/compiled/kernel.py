@@ -17,7 +17,8 @@ from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
 from megapick.compilers import c
 from megapick.problem import Problem, TensorSpec
 
-FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp")
+FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
+HEADERS = ("vectors.h", "threads.h", "activations.h")
 _MOST = {"ROWS": 32, "VECTORS": 8, "COLUMNS": 8, "BAND": 1 << 30}  # other knobs: 1024
 
 
@@ -53,7 +54,7 @@ class Template(Source):
 
     @functools.cached_property
     def text(self) -> str:
-        return read_sources("vectors.h", "activations.h", *self.files)
+        return read_sources(*HEADERS, *self.files)
 
     @property
     def version(self) -> str:  # type: ignore[override]
@@ -98,7 +99,12 @@ def fill_in(text: str, macros: dict[str, Any]) -> str:
 
 
 def load(source: str) -> ctypes.CDLL:
-    return c.load(source, [*FLAGS, *c.host_flags()])
+    """Build a source that includes `HEADERS`, and give it torch's threads."""
+    library = c.load(source, [*FLAGS, *c.host_flags()])
+    # Looking a name up in a library also searches those that it depends on.
+    parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+    ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for.value
+    return library
 
 
 def address_of_run(library: ctypes.CDLL) -> int:

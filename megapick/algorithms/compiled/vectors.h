@@ -5,7 +5,6 @@
 #pragma GCC optimize("no-ivopts")
 #endif
 
-#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 

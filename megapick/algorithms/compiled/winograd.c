@@ -40,21 +40,20 @@ INLINE void apply(const float *matrix, int rows, int columns, const vec *from, l
     }
 }
 
-void pack(const float *weight, Panel (*packed)[PANELS]) {
+INLINE void pack_task(const float *weight, Panel (*packed)[PANELS], long task) {
     const long point_step = sizeof packed[0] / sizeof(vec);
-#pragma omp parallel for collapse(2) num_threads(THREADS)
-    for (long panel = 0; panel < PANELS; panel++)
-        for (long channel = 0; channel < CHANNEL_VECTORS * LANES; channel++)
-            for (int v = 0; v < VECTORS; v++) {
-                long filter = (panel * VECTORS + v) * LANES;
-                vec taps[3][3] = {0}, half[SIDE][3], *to = &packed[0][panel][channel][v];
-                for (int i = 0; i < 9 && channel < CHANNELS; i++)
-                    taps[i / 3][i % 3] = read_tap(weight, filter, channel, i / 3, i % 3);
-                for (int x = 0; x < 3; x++) apply(*OF_FILTER, SIDE, 3, &taps[0][x], 3, &half[0][x], 3);
-                for (int y = 0; y < SIDE; y++)
-                    apply(*OF_FILTER, SIDE, 3, half[y], 1, to + y * SIDE * point_step, point_step);
-            }
+    long panel = task / (CHANNEL_VECTORS * LANES), channel = task % (CHANNEL_VECTORS * LANES);
+    for (int v = 0; v < VECTORS; v++) {
+        long filter = (panel * VECTORS + v) * LANES;
+        vec taps[3][3] = {0}, half[SIDE][3], *to = &packed[0][panel][channel][v];
+        for (int i = 0; i < 9 && channel < CHANNELS; i++)
+            taps[i / 3][i % 3] = read_tap(weight, filter, channel, i / 3, i % 3);
+        for (int x = 0; x < 3; x++) apply(*OF_FILTER, SIDE, 3, &taps[0][x], 3, &half[0][x], 3);
+        for (int y = 0; y < SIDE; y++)
+            apply(*OF_FILTER, SIDE, 3, half[y], 1, to + y * SIDE * point_step, point_step);
+    }
 }
+DEFINE_PACK(pack_task, PANELS * CHANNEL_VECTORS * LANES)
 
 // Tiles of a block that lie side by side in the image.
 typedef struct { long image, y, x, count; } Run;
@@ -120,24 +119,22 @@ static void transform_output(Scratch *s, const Result *result, long vector, long
     }
 }
 
-void run(const float *input, const Panel (*packed)[PANELS], const float *bias,
-         const float *residual, float *output, char *scratch) {
+INLINE void run_task(const float *input, const Panel (*packed)[PANELS], const float *bias,
+                     const float *residual, float *output, char *scratch, long task) {
     const Result result = {bias, residual, output};
-#pragma omp parallel for schedule(dynamic) num_threads(THREADS)
-    for (long task = 0; task < CEIL_DIV(TILES, BLOCK) * SPLITS; task++) {
-        Scratch *s = (Scratch *)(scratch + omp_get_thread_num() * SCRATCH_BYTES);
-        long first = task / SPLITS * BLOCK, end = MIN(first + BLOCK, TILES);
-        long first_panel = task % SPLITS * OWN_PANELS, panels = MIN(OWN_PANELS, PANELS - first_panel);
-        transform_input(s, input, first, end);
-        for (int point = 0; point < POINTS; point++)
-            for (long p = 0; p < panels; p++)
-                for (long group = 0; group * ROWS < end - first; group++)
-                    multiply((const float *)s->spectra[point].at[group],
-                             packed[point][first_panel + p][0],
-                             &s->products[point].at[p * VECTORS][group * ROWS]);
-        for (long v = 0; v < panels * VECTORS; v++) {
-            long filter = (first_panel * VECTORS + v) * LANES;
-            if (filter < FILTERS) transform_output(s, &result, v, filter, first, end);
-        }
+    Scratch *s = (Scratch *)scratch;
+    long first = task / SPLITS * BLOCK, end = MIN(first + BLOCK, TILES);
+    long first_panel = task % SPLITS * OWN_PANELS, panels = MIN(OWN_PANELS, PANELS - first_panel);
+    transform_input(s, input, first, end);
+    for (int point = 0; point < POINTS; point++)
+        for (long p = 0; p < panels; p++)
+            for (long group = 0; group * ROWS < end - first; group++)
+                multiply((const float *)s->spectra[point].at[group],
+                         packed[point][first_panel + p][0],
+                         &s->products[point].at[p * VECTORS][group * ROWS]);
+    for (long v = 0; v < panels * VECTORS; v++) {
+        long filter = (first_panel * VECTORS + v) * LANES;
+        if (filter < FILTERS) transform_output(s, &result, v, filter, first, end);
     }
 }
+DEFINE_RUN(run_task, ON_DEMAND, CEIL_DIV(TILES, BLOCK) * SPLITS)
