@@ -10,7 +10,7 @@ import torch
 
 from megapick import by_rule, heuristic, registry, state
 from megapick.choice import Choice
-from megapick.errors import logger, summarise, warn_once
+from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
 from megapick.operators import sizes, torch_runner
 from megapick.problem import Problem
 from megapick.settings import Settings
@@ -85,7 +85,8 @@ def borrow(
                     return nearest[0], Choice(
                         problem, trial.plan, limits.reproducible, why, (trial,)
                     )
-            except Exception:
+            except Exception as error:
+                reraise_if_fatal(error)
                 logger.debug("%s cannot borrow %s", problem, best.name, exc_info=True)
     return None, by_rule.choose(problem, limits, "not tuned, and nothing could be borrowed")
 
@@ -139,9 +140,8 @@ class Loan(Choice):
                 elif self.calls > self._due:
                     self._due = math.inf
                     self._adopt(self._replacement() or self._choice)
-            except Warning:  # raised at the user's wish
-                raise
             except Exception as error:
+                reraise_if_fatal(error)
                 why = f"choosing raised {summarise(error)}"
                 warn_once("choosing", f"torch answers {self.problem}, because {why}")
                 self._adopt(self._torchs(why))

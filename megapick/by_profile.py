@@ -9,7 +9,7 @@ from megapick.algorithm import Plan, plan_name
 from megapick.borrowing import Lender, Loan
 from megapick.choice import Choice
 from megapick.counters import counters
-from megapick.errors import NotTunedError, summarise, warn_once
+from megapick.errors import NotTunedError, reraise_if_fatal, summarise, warn_once
 from megapick.operators import sizes
 from megapick.problem import Problem
 from megapick.profiler import Profile
@@ -213,6 +213,7 @@ def _rebuilt(profile: Profile, plan: Plan, why: str) -> Choice | None:
     try:
         return Choice(profile.problem, plan, limits.reproducible, why, trials)
     except Exception as error:
+        reraise_if_fatal(error)
         problem = profile.problem
         profile.store.warn(f"cannot rebuild {plan_name(plan)} for {problem}: {summarise(error)}")
         return None

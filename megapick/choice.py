@@ -5,7 +5,7 @@ import torch
 from megapick import packing, registry
 from megapick.algorithm import TORCH, Plan, plan_name
 from megapick.counters import counters
-from megapick.errors import CannotRunNow, is_out_of_memory, summarise, warn_once
+from megapick.errors import CannotRunNow, is_out_of_memory, reraise_if_fatal, summarise, warn_once
 from megapick.operators import torch_runner
 from megapick.problem import Problem
 from megapick.report import Report
@@ -42,6 +42,7 @@ class Choice:
         try:
             return self._runner(*operands)
         except Exception as error:
+            reraise_if_fatal(error)
             if self.is_torch:
                 raise
             if isinstance(error, packing.NoRoomToPack):

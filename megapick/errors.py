@@ -9,6 +9,9 @@ import torch
 logger = logging.getLogger("megapick")
 logger.addHandler(logging.NullHandler())
 
+# Dependencies that are imported at first use. Without one, megapick is not properly installed.
+_IMPORTED_LATE = ("networkx", "platformdirs", "rich")
+
 _already_warned: set[Hashable] = set()
 
 
@@ -30,6 +33,14 @@ class FileError(ValueError):
 
 class CannotRunNow(Exception):
     """An algorithm is sound, but torch has to answer this one call."""
+
+
+def reraise_if_fatal(error: BaseException) -> None:
+    """The first step of every fallback: some errors are the caller's to handle."""
+    is_asked_for = isinstance(error, NotTunedError | SettingError | MegapickWarning)
+    package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
+    if is_asked_for or package in _IMPORTED_LATE:
+        raise error
 
 
 def warn_once(topic: Hashable, message: str) -> None:

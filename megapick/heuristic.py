@@ -6,7 +6,7 @@ from dataclasses import replace
 from megapick import registry
 from megapick.algorithm import TORCH, Algorithm, Rewrite, Source
 from megapick.algorithms.rules import preferred_sources
-from megapick.errors import summarise, warn_once
+from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.problem import Problem
 from megapick.trial import Limits, Trial, matches
 
@@ -46,6 +46,7 @@ def offered(problem: Problem, source: Source, ancestors: Ancestors = ()) -> list
             for trial in _with_inner(problem, algorithm, ancestors)
         ]
     except Exception as error:
+        reraise_if_fatal(error)
         message = f"{source.name} is left out: listing it for {problem} raised {summarise(error)}"
         warn_once(("listing", source.name), message)
         return None

@@ -7,7 +7,7 @@ import torch
 
 from megapick import layouts
 from megapick.algorithm import TORCH, Algorithm, Launch, Plan, Rewrite, Runner, Source
-from megapick.errors import summarise, warn_once
+from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.operators import epilogue
 from megapick.problem import Problem
 from megapick.trial import Trial
@@ -52,6 +52,7 @@ def _supports(source: Source, problem: Problem) -> bool:
     try:
         return bool(source.supports(source.share_of(problem)))
     except Exception as error:
+        reraise_if_fatal(error)
         message = f"{source.name} is left out: its supports() raised {summarise(error)}"
         warn_once(("supports", source.name), message)
         return False

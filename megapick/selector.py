@@ -7,7 +7,13 @@ from functools import partial
 from megapick import by_profile, by_rule, heuristic, invariance, recording, registry, state
 from megapick.choice import Choice
 from megapick.device import Device, Family
-from megapick.errors import NotTunedError, SettingError, logger, summarise, warn_once
+from megapick.errors import (
+    SettingError,
+    logger,
+    reraise_if_fatal,
+    summarise,
+    warn_once,
+)
 from megapick.operators import OPERATORS
 from megapick.problem import Problem
 from megapick.state import State
@@ -57,9 +63,8 @@ def _safely(
     """Whatever goes wrong in choosing, the user's call is still answered."""
     try:
         return choose(problem, limits, epoch)
-    except (NotTunedError, Warning):  # both are raised at the user's wish
-        raise
     except Exception as error:
+        reraise_if_fatal(error)
         why = f"choosing raised {summarise(error)}"
         logger.info("choosing for %s failed", problem, exc_info=True)
         warn_once("choosing", f"torch answers {problem}, because {why}")

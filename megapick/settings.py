@@ -141,8 +141,13 @@ def _parse(name: str, value: object, label: str) -> Any:
 def cache_folder(cache_dir: Path | None) -> Path:
     if cache_dir is not None:
         return cache_dir
-    import platformdirs
-
+    try:
+        import platformdirs
+    except ImportError as error:
+        advice = (
+            "megapick needs platformdirs to find its cache: install it, or set MEGAPICK_CACHE_DIR"
+        )
+        raise ModuleNotFoundError(advice, name="platformdirs") from error
     with contextlib.suppress(RuntimeError, KeyError):
         if (folder := platformdirs.user_cache_path("megapick", appauthor=False)).is_absolute():
             return folder

@@ -74,8 +74,9 @@ def counting():
     change.store_hits = mp.stats().store_hits - before.store_hits
 
 
-def start_python(code, **environment):
-    prelude = "import torch, torch.nn.functional as F, megapick as mp\n"
+def start_python(
+    code, prelude="import torch, torch.nn.functional as F, megapick as mp\n", **environment
+):
     return subprocess.Popen(
         [sys.executable, "-c", prelude + textwrap.dedent(code)],
         env=os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"} | environment,

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from megapick.errors import logger, summarise
+from megapick.errors import logger, reraise_if_fatal, summarise
 from megapick.graph import nodes, snapshot
 from megapick.graph.nodes import Value, aten
 
@@ -53,6 +53,7 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     except CannotCapture:
         raise
     except Exception as error:
+        reraise_if_fatal(error)
         raise CannotCapture(f"torch.export raised {summarise(error)}") from error
     return Captured(graph, exported.call_spec.out_spec)
 

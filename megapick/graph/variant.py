@@ -12,7 +12,12 @@ from torch.utils import _pytree as pytree
 
 from megapick import modes, state
 from megapick.devices import DEVICES
-from megapick.errors import NotTunedError, SettingError, logger, summarise, warn_once
+from megapick.errors import (
+    logger,
+    reraise_if_fatal,
+    summarise,
+    warn_once,
+)
 from megapick.graph import nodes, snapshot, summary
 from megapick.graph.capture import CannotCapture, capture
 from megapick.graph.planner import Planner
@@ -150,9 +155,8 @@ def make_variant(
             variant.program, variant.report, mismatch = outcome
             if outcome.program and cuda_graph:
                 variant.program = _replayed(name, outcome.program, leaves)
-    except (NotTunedError, SettingError, Warning):  # all are raised at the user's wish
-        raise
     except Exception as error:
+        reraise_if_fatal(error)
         logger.info("optimizing %s failed", name, exc_info=True)
         why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"
         variant.program, variant.report = None, GraphReport(name, "operators", why)

@@ -8,7 +8,7 @@ import torch
 
 from megapick import registry
 from megapick.device import Timer
-from megapick.errors import is_out_of_memory, logger, summarise
+from megapick.errors import is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.problem import Problem
 from megapick.trial import Status, Trial
 from megapick.tuning import places
@@ -25,6 +25,7 @@ class UnexpectedLayout(Exception):
 
 
 def after_exception(trial: Trial, error: Exception) -> Trial:
+    reraise_if_fatal(error)
     status: Status = "out_of_memory" if is_out_of_memory(error) else "failed"
     return replace(trial, status=status, reason=summarise(error), seconds=None, loop_seconds=None)
 

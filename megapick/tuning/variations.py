@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from megapick import registry
 from megapick.algorithm import Plan, Rewrite, Source
-from megapick.errors import logger
+from megapick.errors import logger, reraise_if_fatal
 from megapick.problem import Problem
 from megapick.trial import Limits, Trial
 from megapick.tuning import ranking
@@ -66,5 +66,6 @@ def vary(
         for plan in best_first(direct_leaders, neighbours, known):
             compiled += found[plan].attributes.compiled
             yield found[plan]
-    except Exception:
+    except Exception as error:
+        reraise_if_fatal(error)
         logger.info("varying the leaders for %s failed", problem, exc_info=True)
