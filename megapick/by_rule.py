@@ -8,7 +8,6 @@ from megapick.choice import Choice
 from megapick.errors import warn_once
 from megapick.problem import Problem
 from megapick.trial import Limits, Trial
-from megapick.tuning import tuner
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen
@@ -40,7 +39,7 @@ def verified(problem: Problem, trial: Trial) -> Trial:
         specimen = Specimen(problem)
         assert specimen.operands[0] is not None
         timer = problem.device.timer(specimen.operands[0], 0)
-        trial, _ = audition(problem, trial, specimen, timer, tuner.SLOW_CALL_SECONDS)
+        trial, _ = audition(problem, trial, specimen, timer)
     return replace(trial, seconds=None, loop_seconds=None)
 
 

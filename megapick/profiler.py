@@ -19,6 +19,7 @@ from megapick.tuning import ranking, tuner, turns
 from megapick.tuning.audition import UnexpectedLayout
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import progress
+from megapick.tuning.race import SLOW_CALL_SECONDS
 from megapick.tuning.variations import vary
 
 
@@ -68,7 +69,10 @@ class Profile:
 
     @property
     def winner(self) -> Trial | None:
-        return ranking.winner(self.limits.admitted(self.trials), self.problem.weights == "fixed")
+        return self._pick(self.trials)
+
+    def _pick(self, trials: list[Trial]) -> Trial | None:
+        return ranking.winner(self.limits.admitted(trials), self.problem.weights == "fixed")
 
     @property
     def ran_out_of_memory(self) -> bool:
@@ -162,7 +166,7 @@ class Profile:
         if baseline not in candidates and baseline in self._unforced():
             if baseline.status == "untried":
                 candidates.append(baseline)
-            elif ranking.time_of(baseline) < tuner.SLOW_CALL_SECONDS / 4:
+            elif ranking.time_of(baseline) < SLOW_CALL_SECONDS / 4:
                 yardstick = baseline
         if not candidates:
             return
@@ -180,7 +184,14 @@ class Profile:
 
         try:
             results = tuner.tune(
-                self.problem, candidates, yardstick, variations, self.settings, show, notes.noting
+                self.problem,
+                candidates,
+                yardstick,
+                variations,
+                self.settings,
+                show,
+                notes.noting,
+                self._pick,
             )
         except UnexpectedLayout as error:
             results = [replace(t, status="failed", reason=str(error)) for t in self.trials]

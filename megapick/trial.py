@@ -31,6 +31,7 @@ class Trial:
     error: float | None = None  # largest distance from float64, over the size of the outputs
     repeats_bits: bool | None = None
     ignores_place: bool | None = None  # whether a row's bits are the same anywhere in a tile
+    samples: int | None = None  # how many times it was timed; None if that was not recorded
 
     @property
     def name(self) -> str:

@@ -47,9 +47,11 @@ class Clock:
     def _charge(self, call):
         self._charged = None
         result = call()
-        if self._charged is None:
+        sample = self._charged
+        if sample is None:
             self.calls["torch"] += 1
-        sample = self._charged or Sample(self.torch_seconds, self.torch_seconds)
+            cost = self.torch_seconds
+            sample = Sample(*[cost(self.calls["torch"]) if callable(cost) else cost] * 2)
         self.time += sample.cold
         return result, sample
 

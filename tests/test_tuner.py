@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import io
+import json
 import logging
 import threading
 
@@ -83,12 +84,51 @@ def test_a_hopeless_candidate_is_dropped_early(conv, clock):
     assert clock.calls["hopeless"] == 2 < 9 < clock.calls["close"]
 
 
-def test_a_call_of_seconds_is_made_once_and_the_cliff_is_still_cured(conv, clock):
+def test_a_call_of_seconds_is_timed_once_and_the_cliff_is_still_cured(conv, clock):
     clock.torch_seconds = 60
     clock.candidate("also_slow", 2)
     clock.candidate("cure", 1e-3)
     assert chosen(conv) == "cure"
-    assert (clock.calls["torch"], clock.calls["also_slow"]) == (1, 1)
+    assert (clock.calls["torch"], clock.calls["also_slow"]) == (2, 2)
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+@pytest.mark.parametrize("first_call", [0.04, 1.2, 90])
+@pytest.mark.parametrize("late_starter", ["torch", "rival"])
+def test_a_first_call_is_never_a_time(late_starter, first_call, strategy, conv, clock):
+    def lazily_loaded(call):
+        return first_call if call == 1 else 1e-3
+
+    mp.set_execution_strategy(strategy)
+    mp.configure(time_budget=0.05)
+    clock.torch_seconds = lazily_loaded if late_starter == "torch" else 5e-3
+    clock.candidate("rival", lazily_loaded if late_starter == "rival" else 5e-3)
+    for _ in range(2):  # the second time from the store
+        report = mp.explain(mp.conv2d, *conv)
+        assert (report.chosen, report.seconds) == (late_starter, 1e-3)
+        mp.clear_algorithm_cache()
+
+
+def test_nothing_wins_on_one_lucky_sample_when_the_budget_runs_out(conv, clock):
+    clock.candidate("steady", 6e-4)
+    clock.candidate("lucky", lambda call: {1: 9.0, 2: 1e-4}.get(call, 9e-4))
+    report = mp.explain(mp.conv2d, *conv)
+    assert (report.chosen, trials(report)["steady"].samples) == ("steady", 3)
+
+
+def test_a_first_call_that_an_earlier_release_stored_is_timed_again(conv, clock, store_dir):
+    clock.candidate("rival", 5e-3)
+    chosen(conv)
+    (path,) = store_dir.rglob("*.json")
+    data = json.loads(path.read_text())
+    first_call = {"seconds": 1.2, "loop_seconds": 1.2, "repeats_bits": None, "noise": 0.1}
+    data["trials"][0] |= first_call | {"reason": "too slow to run twice"}
+    for trial in data["trials"]:
+        del trial["samples"]
+    path.write_text(json.dumps(data))
+    with mp.options(on_miss="error"):
+        assert chosen(conv) == "rival"
+    assert chosen(conv) == "torch"
 
 
 def test_the_budget_is_kept_and_a_larger_one_resumes(conv, clock):

@@ -89,7 +89,7 @@ def candidates(run: Run) -> Rows:
         with isolated(problem.device):
             specimen = Specimen(problem)
             timer = problem.device.timer(specimen.operands[0], 0)
-            results = [audition(problem, trial, specimen, timer, 60)[0] for trial in listed]
+            results = [audition(problem, trial, specimen, timer)[0] for trial in listed]
         unfit = {trial.name: trial.reason for trial in results if not trial.is_verified}
         yield {
             "problem": str(problem),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
 from megapick.algorithm import Attributes, Plan, Step
-from megapick.store.fields import amount, part, text, typed
+from megapick.store.fields import amount, part, text, typed, whole
 from megapick.trial import Status, Trial
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def _trial(data: Any) -> Trial:
         return typed(value, bool)
 
     def optional(name: str, parse: Callable[[Any], T]) -> T | None:
-        return part(data, name, lambda value: None if value is None else parse(value))
+        return part(data, name, lambda value: None if value is None else parse(value), None)
 
     trial = Trial(
         plan=part(data, "plan", _plan),
@@ -101,6 +101,7 @@ def _trial(data: Any) -> Trial:
         error=optional("error", amount),
         repeats_bits=optional("repeats_bits", flag),
         ignores_place=optional("ignores_place", flag),
+        samples=optional("samples", whole(0)),
     )
     if trial.status not in get_args(Status):
         raise ValueError(f"unknown status {trial.status!r:.40}")

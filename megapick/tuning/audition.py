@@ -13,6 +13,7 @@ from megapick.problem import Problem
 from megapick.trial import Status, Trial
 from megapick.tuning import places
 from megapick.tuning.guards import GuardedAllocations
+from megapick.tuning.ranking import ROUGH_NOISE
 from megapick.tuning.verify import Specimen, same_bits
 
 Call = Callable[[], torch.Tensor]
@@ -31,11 +32,11 @@ def after_exception(trial: Trial, error: Exception) -> Trial:
 
 
 def audition(
-    problem: Problem, trial: Trial, specimen: Specimen, timer: Timer, patience: float
+    problem: Problem, trial: Trial, specimen: Specimen, timer: Timer
 ) -> tuple[Trial, Call | None]:
     """Verify a candidate, and return it with a rough time and a call to time it by.
 
-    There is no call if it is unfit, or if it ran once and took longer than `patience`.
+    There is no call if it is unfit.
     """
     # Logged first: a kernel that crashes leaves no other trace of its name.
     logger.debug("trying %s on %s", trial.name, problem)
@@ -43,9 +44,7 @@ def audition(
     try:
         _check_memory(problem, trial)
         run = registry.build(problem, trial.plan)
-        trial, call = _run_twice(
-            problem, trial, specimen, timer, patience, lambda: run(*specimen.operands)
-        )
+        trial, call = _run_twice(problem, trial, specimen, timer, lambda: run(*specimen.operands))
         if call and places.is_tile(problem):
             trial = replace(trial, ignores_place=places.ignores_place(run, specimen.operands))
         if call and problem.weights == "fixed" and problem.residual:
@@ -81,7 +80,7 @@ def _wrong(trial: Trial, reason: str) -> Trial:
 
 
 def _run_twice(
-    problem: Problem, trial: Trial, specimen: Specimen, timer: Timer, patience: float, call: Call
+    problem: Problem, trial: Trial, specimen: Specimen, timer: Timer, call: Call
 ) -> tuple[Trial, Call | None]:
     allocations = GuardedAllocations()
 
@@ -89,7 +88,8 @@ def _run_twice(
         with allocations:
             return call()
 
-    first, seconds = timer.once(guarded_call)
+    # Its time says nothing: it may load a kernel, compile, or run `cudnn.benchmark`'s own search.
+    first, _ = timer.once(guarded_call)
     if trial.is_torch and not problem.output.has_strides(first.stride()):
         raise UnexpectedLayout(f"torch gave strides {first.stride()}")
     if not allocations.guards_are_intact():
@@ -100,8 +100,6 @@ def _run_twice(
         return _wrong(trial, complaint), None
     if problem.activation and not trial.is_torch and specimen.loses_nans(call):
         return _wrong(trial, "its activation turns a NaN into a number"), None
-    if seconds > patience:
-        return _roughly_timed(trial, seconds, "too slow to run twice"), None
 
     second, seconds = timer.once(call)
     if second.data_ptr() == first.data_ptr():
@@ -109,10 +107,5 @@ def _run_twice(
     repeats_bits = same_bits(first, second)
     if not repeats_bits and (complaint := specimen.judge(second, trial.attributes.transform)[0]):
         return _wrong(trial, f"on its second run, {complaint}"), None
-    return _roughly_timed(replace(trial, repeats_bits=repeats_bits), seconds, ""), call
-
-
-def _roughly_timed(trial: Trial, seconds: float, reason: str) -> Trial:
-    return replace(
-        trial, status="ok", reason=reason, seconds=seconds, loop_seconds=seconds, noise=0.1
-    )
+    rough = replace(trial, seconds=seconds, loop_seconds=seconds, noise=ROUGH_NOISE, samples=0)
+    return replace(rough, status="ok", repeats_bits=repeats_bits), call

@@ -10,6 +10,9 @@ from statistics import median
 from megapick.device import Sample, Timer
 from megapick.trial import Trial
 from megapick.tuning.audition import Call, after_exception
+from megapick.tuning.ranking import OUT_OF_TIME
+
+SLOW_CALL_SECONDS = 1.0
 
 # Entered while a candidate runs, in case it takes the process with it.
 Noting = Callable[[Trial], AbstractContextManager[None]]
@@ -26,6 +29,10 @@ class _Entrant:
     trial: Trial
     call: Call | None  # None once it is out of the race
     samples: dict[int, Sample] = field(default_factory=dict)  # by round
+
+    @property
+    def is_slow(self) -> bool:
+        return (self.trial.seconds or 0) > SLOW_CALL_SECONDS
 
     def time_in(self, round_: int) -> float:
         return (self.samples[round_].cold + self.samples[round_].loop) / 2
@@ -55,6 +62,9 @@ class Race:
         # A rough time includes the timer's own overhead, so it only condemns long calls.
         if trial.seconds > max(2 * _HOPELESS[1] * self.leading_time(), 2e-3):
             self._drop(entrant, trial.seconds)
+        elif entrant.is_slow:
+            entrant.samples[self._round] = Sample(trial.seconds, trial.seconds)
+            self._drop_hopeless()
         elif self._timer.now() + trial.seconds < deadline:
             # The audition's second run was the first warm-up.
             self._measure(entrant, deadline, warmups=self._warmup_runs - 1)
@@ -63,7 +73,7 @@ class Race:
     def run(self, deadline: float) -> None:
         """Time those still racing, until each has had its rounds or the deadline passes."""
         for _ in range(self._timed_runs - 1):
-            racing = [entrant for entrant in self._entrants if entrant.call]
+            racing = self._racing()
             if len(racing) < 2 and all(len(e.samples) >= _FEWEST_FOR_NOISE for e in racing):
                 return
             self._round += 1
@@ -72,6 +82,26 @@ class Race:
                     return
                 self._measure(entrant, deadline)
             self._drop_hopeless()
+
+    def confirm(self, pick: Callable[[list[Trial]], Trial | None]) -> None:
+        """Whatever the deadline, give the winner and torch the samples that a verdict needs."""
+        fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
+        while winner := pick(self.results()):
+            pair = [e for e in self._racing() if e.trial.is_torch or e.trial.plan == winner.plan]
+            if all(len(entrant.samples) >= fewest for entrant in pair):
+                break
+            self._round += 1
+            for entrant in pair:
+                self._measure(entrant, math.inf)
+            self._drop_hopeless()
+        for entrant in self._racing():
+            if len(entrant.samples) < fewest:
+                entrant.trial = replace(entrant.trial, status="dropped", reason=OUT_OF_TIME)
+
+    def _racing(self) -> list[_Entrant]:
+        """A slow one with no rival left has won, and is not worth waiting for again."""
+        racing = [entrant for entrant in self._entrants if entrant.call]
+        return [] if len(racing) == 1 and racing[0].is_slow else racing
 
     def _measure(self, entrant: _Entrant, deadline: float, warmups: int = 0) -> None:
         assert entrant.call is not None
@@ -125,4 +155,5 @@ def _summarise(entrant: _Entrant, yardstick: _Entrant | None) -> Trial:
     if len(relative) >= _FEWEST_FOR_NOISE:
         deviation = median(abs(math.log(ratio / median(relative))) for ratio in relative)
         noise = _ERROR_OF_MEDIAN * deviation / math.sqrt(len(relative))
-    return replace(entrant.trial, seconds=seconds, loop_seconds=loop_seconds, noise=noise)
+    times = replace(entrant.trial, seconds=seconds, loop_seconds=loop_seconds)
+    return replace(times, noise=noise, samples=len(entrant.samples))

@@ -7,6 +7,8 @@ from megapick.trial import Trial
 LEAST_MARGIN = 0.03
 _PROXY_SECONDS = 3e-6  # the checks that the proxy makes before any algorithm but torch's
 _TIE = 1.02
+ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
+OUT_OF_TIME = "time_budget ran out"
 
 
 def time_of(trial: Trial) -> float:
@@ -47,11 +49,15 @@ def contenders(trials: list[Trial], within: float = 1.5) -> list[Trial]:
 def missing(admitted: list[Trial], known: list[Trial], searched: bool) -> list[Trial]:
     """What to time before choosing. `searched`: these limits have had their budget already."""
     wanted = [trial for trial in admitted if trial.status == "out_of_memory"]
-    if searched:
-        return wanted
-    wanted += [trial for trial in admitted if trial.status == "untried"]
     close = contenders(admitted)
-    if len(close) > 1 and min(map(time_of, known)) < time_of(close[0]):
-        # They were dropped for trailing a leader that may not run now.
-        wanted += [trial for trial in close if trial.status == "dropped"]
+    # Release 0.1.0 stored first calls and lone samples as times, and no count of samples.
+    wanted += [t for t in admitted if t.is_verified and t.repeats_bits is None]
+    if len(close) > 1:
+        wanted += [t for t in close if t.samples is None and t.noise == ROUGH_NOISE]
+    if not searched:
+        wanted += [trial for trial in admitted if trial.status == "untried"]
+        wanted += [trial for trial in close if trial.reason == OUT_OF_TIME]
+        if len(close) > 1 and min(map(time_of, known)) < time_of(close[0]):
+            # They were dropped for trailing a leader that may not run now.
+            wanted += [trial for trial in close if trial.status == "dropped"]
     return [trial for trial in admitted if trial in wanted]

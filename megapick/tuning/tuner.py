@@ -7,10 +7,10 @@ from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.trial import Trial
 from megapick.tuning.audition import Call, audition
-from megapick.tuning.race import Noting, Race
+from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
+from megapick.tuning.ranking import OUT_OF_TIME
 from megapick.tuning.verify import Specimen
 
-SLOW_CALL_SECONDS = 1.0
 WORTH_COMPILING_SECONDS = 100e-6
 TOO_QUICK = "under 100 us, so compiled only with op_compile=True"
 
@@ -30,11 +30,12 @@ def tune(
     settings: Settings,
     show: Callable[[str], None],
     noting: Noting,
+    pick: Callable[[list[Trial]], Trial | None],
 ) -> list[Trial]:
     """Try the candidates within the budget, and return what was learnt.
 
     `yardstick` is torch's earlier trial, if torch is not a candidate this time. It races along
-    so that the new times can be put on the scale of the stored ones.
+    so that the new times can be put on the scale of the stored ones. `pick` chooses the winner.
     """
     specimen = Specimen(problem)
     activation = specimen.operands[0]
@@ -43,14 +44,14 @@ def tune(
     race = Race(timer, settings.warmup_runs, settings.timed_runs, noting)
     queue = sorted([yardstick, *candidates] if yardstick else candidates, key=_torch_first)
 
-    def try_out(trial: Trial, patience: float) -> tuple[Trial, Call | None]:
+    def try_out(trial: Trial) -> tuple[Trial, Call | None]:
         show(trial.name)
         with noting(trial):
-            return audition(problem, trial, specimen, timer, patience)
+            return audition(problem, trial, specimen, timer)
 
     # The budget starts after the first candidate's audition. When torch's own call outlasts
     # the budget, the others are needed most.
-    first = try_out(queue[0], SLOW_CALL_SECONDS)
+    first = try_out(queue[0])
     deadline = timer.now() + settings.time_budget
     race.enter(*first, deadline)
 
@@ -59,9 +60,13 @@ def tune(
         skipped = {trial.plan: TOO_QUICK for trial in queue[1:] if trial.attributes.compiled}
 
     def admit(trials: Iterator[Trial], until: float) -> None:
+        nonlocal deadline
         while timer.now() < until and (trial := next(trials, None)):
-            patience = min(SLOW_CALL_SECONDS, (deadline - timer.now()) / 2)
-            race.enter(*try_out(trial, patience), deadline)
+            trial, call = try_out(trial)
+            if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
+                # One of its two runs is free, or it would crowd out the cure for a cliff.
+                until, deadline = until + trial.seconds, deadline + trial.seconds
+            race.enter(trial, call, deadline)
 
     def share(fraction: float) -> float:
         return fraction * max(deadline - timer.now(), 0.0)
@@ -73,11 +78,12 @@ def tune(
     admit(variations(race.results, allowance), timer.now() + allowance)
     show("timing")
     race.run(deadline)
+    race.confirm(pick)
 
     results = race.results()
     tried = {trial.plan for trial in results}
     left_out = [
-        replace(trial, status="untried", reason=skipped.get(trial.plan, "time_budget ran out"))
+        replace(trial, status="untried", reason=skipped.get(trial.plan, OUT_OF_TIME))
         for trial in queue
         if trial.plan not in tried and not trial.is_verified
     ]
