@@ -14,7 +14,7 @@ from megapick.control import (
     set_execution_strategy,
     unregister,
 )
-from megapick.errors import FileError, MegapickWarning, NotTunedError, SettingError
+from megapick.errors import DeviceLostError, FileError, MegapickWarning, NotTunedError, SettingError
 from megapick.explanation import explain, explain_model, stats
 from megapick.functional import (
     addmm,
@@ -56,6 +56,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "DeviceLostError",
     "FileError",
     "GraphReport",
     "LayerReport",

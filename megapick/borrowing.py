@@ -1,6 +1,5 @@
 """Changing shapes: a layer's later sizes run what won at a nearby one."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +16,10 @@ from megapick.settings import Settings
 from megapick.state import State
 from megapick.trial import Limits
 from megapick.tuning import ranking, spot_check
+from megapick.tuning.audition import after_exception
 from megapick.tuning.isolation import isolated
+
+Operands = tuple[torch.Tensor | None, ...]
 
 _MOST_LENDERS = 64  # for one layer
 _CALLS_IN_A_SEARCH = 100
@@ -110,7 +112,7 @@ class Loan(Choice):
         self,
         choice: Choice,
         lender: Lender | None,
-        keep: Callable[[Choice], Choice] | None,
+        keep: Callable[[Operands], Choice] | None,
         calls: float = math.inf,
         replacement: Callable[[], Choice | None] = lambda: None,
     ) -> None:
@@ -132,35 +134,45 @@ class Loan(Choice):
             self._review(operands)
         return self._choice.run(*operands)
 
-    def _review(self, operands: tuple[torch.Tensor | None, ...]) -> None:
+    def _review(self, operands: Operands) -> None:
         with state.tuning_lock:
             try:
                 if self._keep:
-                    self._adopt(self._keep(self._checked(operands)))
+                    self._adopt(self._keep(operands))
                 elif self.calls > self._due:
                     self._due = math.inf
                     self._adopt(self._replacement() or self._choice)
             except Exception as error:
                 reraise_if_fatal(error)
+                self.problem.device.raise_if_lost()
                 why = f"choosing raised {summarise(error)}"
                 warn_once("choosing", f"torch answers {self.problem}, because {why}")
-                self._adopt(self._torchs(why))
+                self._adopt(_torchs(self, why))
             self._keep = None
 
-    def _checked(self, operands: tuple[torch.Tensor | None, ...]) -> Choice:
-        problem, choice = self.problem, self._choice
-        if self.lender is None or choice.is_torch:
-            return choice
-        (trial,) = choice.report.trials
-        with contextlib.suppress(Exception), isolated(problem.device):
+
+def checked(choice: Choice, operands: Operands) -> Choice:
+    """A borrowed choice if it is right at this size, and otherwise torch."""
+    if choice.is_torch:
+        return choice
+    problem, (trial,) = choice.problem, choice.report.trials
+    with isolated(problem.device):
+        try:
             # Not by `choice.run`, which lets torch answer for an algorithm that fails.
             run = registry.build(problem, trial.plan)
-            if spot_check.agrees_with_torch(problem, run, operands, trial.attributes.transform):
+            agrees = spot_check.agrees_with_torch(
+                problem, run, operands, trial.attributes.transform
+            )
+            problem.device.synchronize()
+            if agrees:
                 return choice
-        trial = by_rule.verified(problem, trial)
-        why = f"{trial.name} was borrowed, but at this size is {trial.status}: {trial.reason}"
-        return choice if trial.is_verified else self._torchs(why)
+        except Exception as error:
+            after_exception(problem, trial, error)
+    trial = by_rule.verified(problem, trial)
+    why = f"{trial.name} was borrowed, but at this size is {trial.status}: {trial.reason}"
+    return choice if trial.is_verified else _torchs(choice, why)
 
-    def _torchs(self, why: str) -> Choice:
-        trial = heuristic.torch_trial(self.problem)
-        return Choice(self.problem, trial.plan, self.reproducible, why, (trial,))
+
+def _torchs(instead_of: Choice, why: str) -> Choice:
+    trial = heuristic.torch_trial(instead_of.problem)
+    return Choice(instead_of.problem, trial.plan, instead_of.reproducible, why, (trial,))

@@ -140,7 +140,9 @@ def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good
     unfit = {trial.name for trial in profile.entry.trials.values() if trial.is_disqualified}
     lender, choice = borrowing.borrow(problem, limits, lenders, unfit)
 
-    def keep(checked: Choice) -> Choice:
+    def keep(operands: borrowing.Operands) -> Choice:
+        with profile.recording_crashes():
+            checked = borrowing.checked(choice, operands) if lender else choice
         return _pinned(profile, checked, is_for_good) if limits.reproducible else checked
 
     if limits.reproducible or is_for_good:

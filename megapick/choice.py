@@ -47,6 +47,7 @@ class Choice:
                 raise
             if isinstance(error, packing.NoRoomToPack):
                 return self._run_without_room(*operands)
+            self.problem.device.raise_if_lost()  # any earlier kernel may be to blame
             self._note_failure(error)
         # Outside the handler, whose traceback would hold on to the failed call's memory.
         return torch_runner(self.problem)(*operands)

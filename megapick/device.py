@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -79,6 +79,19 @@ class Device(ABC):
     def identity(self) -> str:
         """The same in all processes on this machine that mean this device."""
         return self.kind
+
+    def synchronize(self) -> None:
+        """Wait for the kernels that this thread has queued, and raise their errors."""
+        return
+
+    def raise_if_lost(self) -> None:
+        """After an error: raise `DeviceLostError` if every later call here would fail too."""
+        return
+
+    @contextlib.contextmanager
+    def returning_memory(self) -> Iterator[None]:
+        """Afterwards, give back to the system what an allocator has taken meanwhile."""
+        yield
 
     def is_capturing(self) -> bool:
         """Whether calls are being recorded into a graph rather than run."""

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from megapick import by_profile, offline, state
 from megapick import workload as workloads
-from megapick.errors import FileError, summarise
+from megapick.errors import FileError, reraise_if_fatal, summarise
 from megapick.operators import sizes
 from megapick.problem import Problem
 from megapick.profiler import Profile
@@ -72,6 +72,7 @@ def tune_jobs(
                 try:
                     results[name] = _tuned(problem)
                 except (MemoryError, RuntimeError) as error:
+                    reraise_if_fatal(error)
                     failures.append(f"{problem}: {summarise(error)}")
         return results
 

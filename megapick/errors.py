@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
@@ -31,6 +32,12 @@ class FileError(ValueError):
     """A workload or a plan cannot be used. The message names the file, the line and the field."""
 
 
+class DeviceLostError(RuntimeError):
+    """A kernel has left a GPU unusable, as an illegal access does. The process must restart."""
+
+    culprit: Any = None  # the `Trial` to blame, while it has yet to be recorded
+
+
 class CannotRunNow(Exception):
     """An algorithm is sound, but torch has to answer this one call."""
 
@@ -39,7 +46,7 @@ def reraise_if_fatal(error: BaseException) -> None:
     """The first step of every fallback: some errors are the caller's to handle."""
     is_asked_for = isinstance(error, NotTunedError | SettingError | MegapickWarning)
     package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
-    if is_asked_for or package in _IMPORTED_LATE:
+    if is_asked_for or isinstance(error, DeviceLostError) or package in _IMPORTED_LATE:
         raise error
 
 

@@ -1,5 +1,6 @@
 """Choosing by measurement: what the store knows of a problem, completed by tuning."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import cached_property
 from megapick import heuristic, registry
 from megapick.algorithm import Plan, Rewrite, Source
 from megapick.counters import counters
-from megapick.errors import is_out_of_memory, logger, summarise
+from megapick.errors import DeviceLostError, is_out_of_memory, logger, summarise
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.store.entry import Entry
@@ -148,7 +149,8 @@ class Profile:
 
     def _complete(self, show: Callable[[str], None]) -> None:
         self._changed = True
-        with isolated(self.problem.device), Notes(self.store.path_of(self.problem)) as notes:
+        notes = Notes(self.store.path_of(self.problem))
+        with self.recording_crashes(), isolated(self.problem.device), notes:
             self.entry.record(notes.culprits(self.trials))
             was_forced = self.limits.admitted(self.trials) != self._unforced()
             self._race(show, notes)
@@ -156,6 +158,21 @@ class Profile:
             if was_forced and is_free_now and self.missing():
                 self._race(show, notes)  # the forced one proved unfit, so the rest get their turn
         self.entry.budgets[self.limits.key] = self._budget
+
+    @contextlib.contextmanager
+    def recording_crashes(self) -> Iterator[None]:
+        """Store the candidate that leaves the GPU unusable, so that the next process skips it."""
+        try:
+            yield
+        except DeviceLostError as error:
+            if culprit := error.culprit:
+                error.culprit, self._changed = None, True
+                self.entry.record([culprit])
+                self.save()
+                if not self.store.is_unsaved(self.problem):
+                    summary = str(error).rpartition(" Restart")[0]
+                    error.args = (f"{summary} Restart the process, which will skip it.",)
+            raise
 
     def _unforced(self) -> list[Trial]:
         return replace(self.limits, force=None).admitted(self.trials)

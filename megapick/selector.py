@@ -65,6 +65,7 @@ def _safely(
         return choose(problem, limits, epoch)
     except Exception as error:
         reraise_if_fatal(error)
+        problem.device.raise_if_lost()
         why = f"choosing raised {summarise(error)}"
         logger.info("choosing for %s failed", problem, exc_info=True)
         warn_once("choosing", f"torch answers {problem}, because {why}")

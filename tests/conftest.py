@@ -9,7 +9,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from stand_in import StandInGpu  # noqa: E402
-from support import Clock  # noqa: E402
+from support import Clock, channels_last  # noqa: E402
 
 import megapick as mp  # noqa: E402
 from megapick import by_profile, errors, registry, state  # noqa: E402
@@ -68,6 +68,16 @@ def clock(monkeypatch):
 @pytest.fixture
 def conv():
     return torch.randn(2, 4, 9, 9), torch.randn(6, 4, 3, 3)
+
+
+@pytest.fixture
+def layer():
+    return channels_last(2, 16, 8, 8), channels_last(16, 16, 3, 3), torch.randn(16).half()
+
+
+@pytest.fixture
+def gemm():
+    return torch.randn(24, 32).half(), torch.randn(40, 32).half(), torch.randn(40).half()
 
 
 @pytest.fixture

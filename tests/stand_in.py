@@ -67,6 +67,7 @@ class StandInGpu(Cuda):
         self.launches = []  # (identity, handle, stream, thread)
         self.queries = 0
         self.timed = 0
+        self.lasting_error = None  # set it as a kernel's illegal access would
         self.cost = lambda identity: 5e-4
         self.sabotage = lambda identity, output, workspace, nbytes: None
 
@@ -94,6 +95,11 @@ class StandInGpu(Cuda):
     def is_capturing(self):
         return self.capturing
 
+    def synchronize(self):
+        assert not self.capturing
+        if self.lasting_error:
+            raise torch.AcceleratorError(f"CUDA error: {self.lasting_error}")
+
     def while_current(self, function, *arguments):
         return function(*arguments)
 
@@ -108,15 +114,19 @@ class StandInGpu(Cuda):
         return 0.0
 
     def once(self, call):
+        self.synchronize()
         self.timed += 1
         before = len(self.launches)
         result = call()
+        self.synchronize()
         return result, sum(self.cost(launch[0]) for launch in self.launches[before:]) or 1e-3
 
     def sample(self, call):
         return Sample(*[self.once(call)[1]] * 2)
 
     def finish(self, identity, handle, stream, output, workspace, nbytes):
+        if self.lasting_error:
+            return 13
         if nbytes:
             # Both ends, so that a workspace that is too short shows in its guard zone.
             ctypes.memset(workspace, 0, 1)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import megapick as mp
-from megapick import cli, registry
+from megapick import cli, heuristic, registry
 from megapick.algorithms.user import UsersAlgorithm
 from megapick.device import Sample
 
@@ -65,6 +65,21 @@ class Clock:
 
 def trials(report):
     return {trial.name: trial for trial in report.trials}
+
+
+def is_vendors(report):
+    return report.chosen.startswith(("cudnn:", "cublaslt:"))
+
+
+def listed(function, *args, **kwargs):
+    """A call's problem, and what cuDNN and cuBLASLt offer for it."""
+    with mp.execution_strategy("HEURISTIC"):
+        problem = mp.explain(function, *args, **kwargs).problem
+    return problem, heuristic.by_name(problem, "cu*")
+
+
+def channels_last(*shape, dtype=torch.float16):
+    return torch.randn(shape).to(dtype).contiguous(memory_format=torch.channels_last)
 
 
 @contextlib.contextmanager

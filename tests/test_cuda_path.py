@@ -9,10 +9,20 @@ import torch
 import torch.nn.functional as F
 from cases import convolutions, products
 from hypothesis import given, settings
-from support import assert_near, counting, layout, run_python, setting, trials
+from support import (
+    assert_near,
+    channels_last,
+    counting,
+    is_vendors,
+    layout,
+    listed,
+    run_python,
+    setting,
+    trials,
+)
 
 import megapick as mp
-from megapick import heuristic, lookup, registry, state
+from megapick import lookup, registry, state
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
@@ -22,30 +32,6 @@ from megapick.bindings.loading import load
 from megapick.problem import Geometry, Product
 
 pytestmark = [pytest.mark.cudnn, pytest.mark.filterwarnings("ignore:Using padding='same'")]
-
-
-def is_vendors(report):
-    return report.chosen.startswith(("cudnn:", "cublaslt:"))
-
-
-def channels_last(*shape, dtype=torch.float16):
-    return torch.randn(shape).to(dtype).contiguous(memory_format=torch.channels_last)
-
-
-@pytest.fixture
-def layer():
-    return channels_last(2, 16, 8, 8), channels_last(16, 16, 3, 3), torch.randn(16).half()
-
-
-@pytest.fixture
-def gemm():
-    return torch.randn(24, 32).half(), torch.randn(40, 32).half(), torch.randn(40).half()
-
-
-def listed(function, *args, **kwargs):
-    with mp.execution_strategy("HEURISTIC"):
-        problem = mp.explain(function, *args, **kwargs).problem
-    return problem, heuristic.by_name(problem, "cu*")
 
 
 def check_forward_and_backward(case, gpu):

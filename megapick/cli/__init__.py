@@ -10,7 +10,7 @@ from typing import NoReturn
 import megapick
 from megapick.cli import cache, doctor, explain, report, run, tune
 from megapick.cli.common import BAD_INPUT, FAILED, INTERRUPTED, Failure, tell
-from megapick.errors import FileError, SettingError, summarise
+from megapick.errors import DeviceLostError, FileError, SettingError, summarise
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.stdout.flush()
     except (FileError, SettingError) as error:
         _fail(str(error), BAD_INPUT)
-    except Failure as error:
+    except (Failure, DeviceLostError) as error:
         _fail(str(error), FAILED)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from megapick import distributed, offline, state, workload
 from megapick.cli.common import Failure, add_command, count, show, store, tell
-from megapick.errors import SettingError, summarise
+from megapick.errors import SettingError, reraise_if_fatal, summarise
 from megapick.operators import sizes
 from megapick.report import format_gain, format_seconds, format_table
 from megapick.tuning import progress
@@ -77,6 +77,7 @@ def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
                 with offline.posed(job):
                     report, was_stored = offline.tune(problem)
             except (MemoryError, RuntimeError) as error:
+                reraise_if_fatal(error)
                 failures.append(f"{problem}: {summarise(error)}")
                 continue
             if store().is_unsaved(problem):

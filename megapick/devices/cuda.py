@@ -12,6 +12,7 @@ import torch
 from megapick.bindings import cublaslt
 from megapick.bindings.loading import Handles
 from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
+from megapick.errors import DeviceLostError, summarise
 
 T = TypeVar("T")
 
@@ -107,6 +108,19 @@ class Cuda(Device):
 
     def free_bytes(self) -> int | None:
         return None  # the allocator refuses cleanly, and knows what it can reuse
+
+    def raise_if_lost(self) -> None:
+        for is_second_try in (False, True):  # a passing error is reported only once
+            try:
+                if not self.is_capturing():
+                    self.synchronize()
+                return
+            except RuntimeError as error:
+                if is_second_try:
+                    raise DeviceLostError(f"{self} is unusable: {summarise(error)}") from error
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.location).synchronize()
 
     def is_capturing(self) -> bool:
         return self.while_current(torch.cuda.is_current_stream_capturing)

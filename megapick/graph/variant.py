@@ -157,6 +157,8 @@ def make_variant(
                 variant.program = _replayed(name, outcome.program, leaves)
     except Exception as error:
         reraise_if_fatal(error)
+        for device in filter(None, map(DEVICES.__getitem__, locations)):
+            device.raise_if_lost()
         logger.info("optimizing %s failed", name, exc_info=True)
         why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"
         variant.program, variant.report = None, GraphReport(name, "operators", why)

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from megapick.errors import DeviceLostError
+
 FORMAT_VERSION = 1
 
 # Once may have been a kill from outside.
@@ -65,6 +67,10 @@ class Cache:
         self._append({"params": params, "event": "began"})
         try:
             yield
+        except DeviceLostError as error:
+            self.put(params, {"status": "run_failed", "reason": str(error)})
+            error.args = (f"{error}, after the configuration {dict(params)}",)
+            raise
         except BaseException:
             self._append({"params": params, "event": "interrupted"})
             raise

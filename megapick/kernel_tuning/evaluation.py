@@ -120,6 +120,7 @@ class Evaluator:
         try:
             timer.once(call)
         except Exception as error:
+            self._device.raise_if_lost()  # or every later configuration would be blamed
             return {"status": "run_failed", "reason": summarise(error)}
         if not all(buffer.guards_are_intact() for buffer in buffers if buffer):
             return {"status": "wrong", "reason": "wrote outside its arguments"}
@@ -134,6 +135,7 @@ class Evaluator:
             try:
                 times.append(1e3 * timer.sample(call).cold)
             except Exception as error:
+                self._device.raise_if_lost()
                 return {"status": "run_failed", "reason": summarise(error)}
             self._notify("during")
             self._notify("after_finish")

@@ -1,5 +1,6 @@
 """A candidate's first two runs: is it right, and does it repeat its bits?"""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ import torch
 
 from megapick import registry
 from megapick.device import Timer
-from megapick.errors import is_out_of_memory, logger, reraise_if_fatal, summarise
+from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.problem import Problem
 from megapick.trial import Status, Trial
 from megapick.tuning import places
@@ -19,16 +20,35 @@ from megapick.tuning.verify import Specimen, same_bits
 Call = Callable[[], torch.Tensor]
 
 _SMALL_WORKSPACE = 64 << 20
+_FAULTS_OF_HARDWARE = re.compile(r"\b(ECC|NVLink)\b|busy or unavailable|shutting down")
 
 
 class UnexpectedLayout(Exception):
     """torch's output is not laid out as predicted, so no other algorithm can stand in for it."""
 
 
-def after_exception(trial: Trial, error: Exception) -> Trial:
+def after_exception(problem: Problem, trial: Trial, error: Exception) -> Trial:
+    """The verdict on a candidate that raised. If it took the GPU with it, that is raised."""
     reraise_if_fatal(error)
+    try:
+        problem.device.raise_if_lost()
+    except DeviceLostError as lost:
+        raise _blaming(problem, trial, summarise(lost.__cause__ or lost)) from error
     status: Status = "out_of_memory" if is_out_of_memory(error) else "failed"
     return replace(trial, status=status, reason=summarise(error), seconds=None, loop_seconds=None)
+
+
+def _blaming(problem: Problem, trial: Trial, cause: str) -> DeviceLostError:
+    summary = (
+        f"{problem.device} became unusable while {trial.name} was tried on {problem}: {cause}."
+    )
+    if _FAULTS_OF_HARDWARE.search(cause):
+        return DeviceLostError(f"{summary} Restart the process.")
+    advice = f"Restart the process with MEGAPICK_DENY='{trial.name}'."
+    error = DeviceLostError(f"{summary} {advice}")
+    reason = f"left the GPU unusable: {cause}"
+    error.culprit = Trial(trial.plan, trial.attributes, trial.workspace_bytes, "failed", reason)
+    return error
 
 
 def audition(
@@ -49,11 +69,13 @@ def audition(
             trial = replace(trial, ignores_place=places.ignores_place(run, specimen.operands))
         if call and problem.weights == "fixed" and problem.residual:
             call = _overwriting(problem, trial, specimen) or call
+        has_strayed = specimen.restore()  # this waits for the GPU, so a late error shows here
     except UnexpectedLayout:
         raise
     except Exception as error:
-        trial, call = after_exception(trial, error), None
-    if specimen.restore():
+        trial, call = after_exception(problem, trial, error), None
+        has_strayed = specimen.restore()
+    if has_strayed:
         return _wrong(trial, "changed its inputs, or wrote beside them"), None
     return trial, call
 

@@ -12,6 +12,7 @@ from megapick.device import Device
 @contextlib.contextmanager
 def isolated(device: Device) -> Iterator[None]:
     """No grad, autocast or inference mode, and the global generators left as they were."""
+    device.synchronize()  # or a candidate could be blamed for the caller's last kernel
     gpus = [device.location] if device.location.type == "cuda" else []
     with (
         torch.inference_mode(False),

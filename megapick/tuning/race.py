@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from megapick.device import Sample, Timer
+from megapick.problem import Problem
+from megapick.settings import Settings
 from megapick.trial import Trial
 from megapick.tuning.audition import Call, after_exception
 from megapick.tuning.ranking import OUT_OF_TIME
@@ -43,11 +45,12 @@ class _Entrant:
 
 
 class Race:
-    def __init__(self, timer: Timer, warmup_runs: int, timed_runs: int, noting: Noting) -> None:
+    def __init__(self, problem: Problem, timer: Timer, settings: Settings, noting: Noting) -> None:
+        self._problem = problem
         self._noting = noting
         self._timer = timer
-        self._warmup_runs = warmup_runs
-        self._timed_runs = timed_runs
+        self._warmup_runs = settings.warmup_runs
+        self._timed_runs = settings.timed_runs
         self._entrants: list[_Entrant] = []
         self._round = 0
         self._shuffler = random.Random(0)
@@ -112,7 +115,7 @@ class Race:
                         self._timer.once(entrant.call)
                 entrant.samples[self._round] = self._timer.sample(entrant.call)
         except Exception as error:
-            entrant.trial, entrant.call = after_exception(entrant.trial, error), None
+            entrant.trial, entrant.call = after_exception(self._problem, entrant.trial, error), None
             entrant.samples.clear()
 
     def leading_time(self) -> float:

@@ -41,7 +41,7 @@ def tune(
     activation = specimen.operands[0]
     assert activation is not None
     timer = problem.device.timer(activation, problem.nbytes(problem.weight))
-    race = Race(timer, settings.warmup_runs, settings.timed_runs, noting)
+    race = Race(problem, timer, settings, noting)
     queue = sorted([yardstick, *candidates] if yardstick else candidates, key=_torch_first)
 
     def try_out(trial: Trial) -> tuple[Trial, Call | None]:
