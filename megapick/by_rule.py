@@ -35,11 +35,14 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
 
 def verified(problem: Problem, trial: Trial) -> Trial:
     """Verify a candidate that no rule vouches for. Its rough time is thrown away."""
-    with state.tuning_lock, isolated(problem.device):
+
+    def verify() -> Trial:
         specimen = Specimen(problem)
         assert specimen.operands[0] is not None
-        timer = problem.device.timer(specimen.operands[0], 0)
-        trial, _ = audition(problem, trial, specimen, timer)
+        return audition(problem, trial, specimen, problem.device.timer(specimen.operands[0], 0))[0]
+
+    with state.tuning_lock, isolated(problem.device):
+        trial = verify()
     return replace(trial, seconds=None, loop_seconds=None)
 
 

@@ -4,6 +4,7 @@ cuDNN and cuBLASLt are the real libraries. Only the launches, and cuBLASLt's que
 device, are replaced, by code that reads the real descriptors and follows the real pointers.
 """
 
+import contextlib
 import ctypes
 import itertools
 import json
@@ -68,6 +69,7 @@ class StandInGpu(Cuda):
         self.queries = 0
         self.timed = 0
         self.lasting_error = None  # set it as a kernel's illegal access would
+        self.on_release = lambda: None
         self.cost = lambda identity: 5e-4
         self.sabotage = lambda identity, output, workspace, nbytes: None
 
@@ -99,6 +101,11 @@ class StandInGpu(Cuda):
         assert not self.capturing
         if self.lasting_error:
             raise torch.AcceleratorError(f"CUDA error: {self.lasting_error}")
+
+    @contextlib.contextmanager
+    def returning_memory(self):
+        yield
+        self.on_release()
 
     def while_current(self, function, *arguments):
         return function(*arguments)

@@ -1,10 +1,11 @@
 """An NVIDIA GPU: its switches, its fingerprint, its streams, and timing on it."""
 
+import contextlib
 import functools
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -118,6 +119,13 @@ class Cuda(Device):
             except RuntimeError as error:
                 if is_second_try:
                     raise DeviceLostError(f"{self} is unusable: {summarise(error)}") from error
+
+    @contextlib.contextmanager
+    def returning_memory(self) -> Iterator[None]:
+        before = torch.cuda.memory_reserved(self.location)
+        yield
+        if torch.cuda.memory_reserved(self.location) > before:
+            torch.cuda.empty_cache()
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.location).synchronize()

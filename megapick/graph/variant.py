@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from megapick import modes, state
+from megapick.device import Device
 from megapick.devices import DEVICES
 from megapick.errors import (
     logger,
@@ -110,19 +111,26 @@ class Variant:
         return not any(limits.objection(trial) for trial in chosen if not trial.is_torch)
 
 
+def _devices(locations: list[torch.device]) -> list[Device]:
+    return [device for at in locations if (device := DEVICES[at])]
+
+
 def _switches(locations: list[torch.device]) -> list[tuple[Any, ...]]:
-    return [device.read_switches("conv") for at in locations if (device := DEVICES[at])]
+    return [device.read_switches("conv") for device in _devices(locations)]
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
+        contextlib.ExitStack() as stack,
         state.tuning_lock,
         modes.suspended(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
     ):
+        for device in _devices(locations):
+            stack.enter_context(device.returning_memory())
         yield
 
 
@@ -143,7 +151,7 @@ def make_variant(
         return pytree.tree_leaves(model(*args, **kwargs))
 
     try:
-        with _undisturbed():
+        with _undisturbed(locations):
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             graph, variant.structure = capture(model, args, kwargs)
@@ -157,7 +165,7 @@ def make_variant(
                 variant.program = _replayed(name, outcome.program, leaves)
     except Exception as error:
         reraise_if_fatal(error)
-        for device in filter(None, map(DEVICES.__getitem__, locations)):
+        for device in _devices(locations):
             device.raise_if_lost()
         logger.info("optimizing %s failed", name, exc_info=True)
         why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"

@@ -46,6 +46,7 @@ _ALLOCATORS = (
     torch.Tensor.new_empty,
     torch.Tensor.new_empty_strided,
 )
+_PLAIN_KEYWORDS = {"size", "stride", "dtype", "device", "memory_format"}
 
 
 class GuardedAllocations(TorchFunctionMode):
@@ -65,13 +66,17 @@ class GuardedAllocations(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in _ALLOCATORS or result.device.type not in _GUARD_BYTES or not result.numel():
-            return result
-        spec = TensorSpec(tuple(result.shape), result.stride())
-        dtype, location = result.dtype, result.device
-        del result
-        self._buffers.append(GuardedBuffer(spec, dtype, location))
+        kwargs = kwargs or {}
+        if func not in _ALLOCATORS or not kwargs.keys() <= _PLAIN_KEYWORDS:
+            return func(*args, **kwargs)
+        inherited = getattr(args[0], "device", None) if args else None
+        location = torch.empty(0, device=kwargs.get("device") or inherited).device
+        # On the meta device, which gives the strides and takes no memory.
+        outline = func(*args, **kwargs | {"device": "meta"})
+        if location.type not in _GUARD_BYTES or not outline.numel():
+            return func(*args, **kwargs)
+        spec = TensorSpec(tuple(outline.shape), outline.stride())
+        self._buffers.append(GuardedBuffer(spec, outline.dtype, location))
         return self._buffers[-1].tensor
 
     def guards_are_intact(self) -> bool:

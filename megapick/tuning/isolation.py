@@ -11,10 +11,14 @@ from megapick.device import Device
 
 @contextlib.contextmanager
 def isolated(device: Device) -> Iterator[None]:
-    """No grad, autocast or inference mode, and the global generators left as they were."""
+    """No grad, autocast or inference mode, and the global generators left as they were.
+
+    Allocate in a function that is called inside, so that the memory is free to go at the end.
+    """
     device.synchronize()  # or a candidate could be blamed for the caller's last kernel
     gpus = [device.location] if device.location.type == "cuda" else []
     with (
+        device.returning_memory(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
