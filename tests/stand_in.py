@@ -64,9 +64,11 @@ class StandInGpu(Cuda):
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.current_stream = 0x51
+        self.capability = (9, 0)
         self.capturing = False
         self.launches = []  # (identity, handle, stream, thread)
         self.queries = 0
+        self.plans_built = 0
         self.timed = 0
         self.lasting_error = None  # set it as a kernel's illegal access would
         self.on_release = lambda: None
@@ -168,6 +170,7 @@ class CudnnLaunches:
         if attribute in (1000, 1001, 1003):  # a variant pack cannot be read back
             self.packs.setdefault(descriptor.value, {})[attribute] = values[:count]
         self.gpu.queries += attribute == 200
+        self.gpu.plans_built += attribute == 401
         return self.real_set(descriptor, attribute, type_, count, values)
 
     def execute(self, handle, plan, pack):

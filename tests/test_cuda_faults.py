@@ -1,13 +1,24 @@
 """Kernels that ruin the CUDA context, faulty engines, and libraries that answer oddly."""
 
 import itertools
+import json
+import mmap
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, is_vendors, trials
+from support import assert_near, is_vendors, listed, trials
 
 import megapick as mp
+from megapick import registry
+from megapick.algorithms.cuda import cudnn as cudnn_source
+from megapick.bindings import cudnn_errata
+from megapick.bindings.cudnn_constants import Data, Heuristic
+from megapick.bindings.cudnn_graph import Config, Convolution, Graph
+from megapick.bindings.loading import VendorError
+from megapick.problem import TensorSpec
 
 pytestmark = pytest.mark.cudnn
 
@@ -118,3 +129,104 @@ def test_tune_kernel_stops_at_an_illegal_access_and_resumes_after_it(gpu, tmp_pa
     restart(gpu)
     results, env = tune()
     assert ([result["block"] for result in results], len(env["failures"])) == ([1, 3], 1)
+
+
+def described(unknown):
+    spec = TensorSpec.dense((1, 8, 4, 4))
+    return Convolution(unknown, Data.HALF, spec, spec, spec, (1, 1), (0, 0), (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("unknown", "engine", "version", "capability", "is_barred"),
+    [
+        ("x", 23, 91900, (9, 0), True),
+        ("w", 23, 91900, (9, 0), False),
+        ("y", 23, 91400, (8, 0), True),
+        ("y", 23, 91500, (8, 0), False),
+        ("y", 5, 92301, (8, 6), True),
+        ("y", 5, 92301, (9, 0), False),
+        ("y", 5, 92400, (8, 6), False),
+        ("y", 58, 92400, (12, 0), True),
+        ("y", 58, 91900, (12, 0), False),
+        ("x", 63, 92300, (12, 0), True),
+        ("w", 63, 92400, (12, 0), True),
+        ("w", 63, 92400, (9, 0), False),
+    ],
+)
+def test_torchs_faulty_engines(unknown, engine, version, capability, is_barred):
+    assert (
+        cudnn_errata.bars(described(unknown), Config(engine, ()), version, capability) == is_barred
+    )
+
+
+def test_the_installed_torch_bars_no_engine_that_we_run():
+    path = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as binary:
+        found = re.findall(rb'"operation" *: *"(\w+)",\s*"engine" *: *(\d+)', binary)
+    ours = {(rule.operation, rule.engine) for rule in cudnn_errata._OF_TORCH}
+    assert found
+    assert {(operation.decode(), int(engine)) for operation, engine in found} <= ours
+
+
+def errata(monkeypatch, folder, text):
+    path = folder / f"errata{len(list(folder.iterdir()))}.json"
+    path.write_text(text if isinstance(text, str) else json.dumps({"version": 1, "rules": text}))
+    monkeypatch.setenv("CUDNN_ERRATA_JSON_FILE", str(path))
+
+
+def test_the_errata_file_is_obeyed(gpu, layer, tmp_path, monkeypatch):
+    def names():
+        return {trial.name for trial in listed(mp.conv2d, *layer)[1]}
+
+    problem, candidates = listed(mp.conv2d, *layer)
+    everything = names()
+    trial = next(t for t in candidates if re.fullmatch(r"cudnn:eng\d+_k.*", t.name))
+    engine, knob = trial.name.removeprefix("cudnn:eng").split("_")[:2]
+    rule = {"rule_id": "mine", "operation": "ConvFwd", "engine": int(engine)}
+    of_engine = {name for name in everything if name.startswith(f"cudnn:eng{engine}_")}
+    fingerprints = [cudnn_errata.fingerprint()]
+    for more, barred in [
+        ({"cudnn_version_end": 90000}, set()),
+        ({"operation": "ConvBwdData"}, set()),
+        ({"knob": [f"_{knob}"]}, {name for name in of_engine if f"_{knob}" in name}),
+        ({"cudnn_version_start": 8000, "cudnn_version_end": -1}, of_engine),
+    ]:
+        errata(monkeypatch, tmp_path, [rule | more])
+        assert everything - names() == barred
+        assert cudnn_errata.fingerprint() not in fingerprints
+        fingerprints.append(cudnn_errata.fingerprint())
+    with pytest.raises(ValueError, match="does not accept"):
+        registry.build(problem, trial.plan)
+    assert not list(cudnn_source.Cudnn().neighbours(problem, trial.plan[0]))
+
+
+@pytest.mark.parametrize("text", ["{", '{"rules": [{"engine": 1}]}', '{"rules": [7]}', "[]"])
+def test_with_a_damaged_errata_file_no_engine_runs(text, gpu, layer, tmp_path, monkeypatch):
+    errata(monkeypatch, tmp_path, text)
+    mp.set_execution_strategy("PROFILE")
+    with pytest.warns(mp.MegapickWarning, match=r"CUDNN_ERRATA_JSON_FILE .* not a list of errata"):
+        assert mp.explain(mp.conv2d, *layer).chosen == "torch"
+
+
+def test_an_absent_errata_file_is_reported(gpu, layer, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDNN_ERRATA_JSON_FILE", str(tmp_path / "absent.json"))
+    with pytest.warns(mp.MegapickWarning, match="is ignored: cannot read"):
+        assert listed(mp.conv2d, *layer)[1]
+
+
+def test_a_plan_is_built_once(gpu, layer):
+    problem, candidates = listed(mp.conv2d, *layer)
+    registry.build(problem, candidates[0].plan)
+    assert (len(candidates) > 20, gpu.plans_built) == (True, 1)
+
+
+def test_a_failing_mode_b_leaves_the_other_modes(gpu, layer, monkeypatch):
+    suggest = Graph.suggestions
+
+    def without_b(graph, mode):
+        if mode == Heuristic.B:
+            raise VendorError("CUDNN_STATUS_INTERNAL_ERROR", 4000)
+        return suggest(graph, mode)
+
+    monkeypatch.setattr(Graph, "suggestions", without_b)
+    assert len(listed(mp.conv2d, *layer)[1]) > 20

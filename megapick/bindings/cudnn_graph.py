@@ -87,6 +87,11 @@ class Config(NamedTuple):
     engine: int
     knobs: tuple[tuple[int, int], ...]
 
+    @property
+    def tag(self) -> str:
+        """As cudnn-frontend writes it."""
+        return f"eng{self.engine}" + "".join(f"_k{knob}={value}" for knob, value in self.knobs)
+
 
 class Traits(NamedTuple):
     notes: frozenset[Note]
@@ -152,6 +157,10 @@ class Graph:
         if choices:
             configured.refer(Attr.ENGINECFG_KNOB_CHOICES, *choices)
         return configured.finalize()
+
+    def workspace_bytes(self, config: Config) -> int:
+        """Without the cost of building a plan."""
+        return self._configured(config).number(Attr.ENGINECFG_WORKSPACE_SIZE)
 
     def plan(self, config: Config) -> "Plan":
         plan = Descriptor(Kind.EXECUTION_PLAN)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from megapick.bindings import cublaslt
+from megapick.bindings import cublaslt, cudnn_errata
 from megapick.bindings.loading import Handles
 from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
 from megapick.errors import DeviceLostError, summarise
@@ -86,6 +86,10 @@ class Cuda(Device):
     def identity(self) -> str:
         return str(torch.cuda.get_device_properties(self.location).uuid)
 
+    @functools.cached_property
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.location)
+
     def fingerprint(self) -> dict[str, str]:
         return self._fingerprint
 
@@ -102,6 +106,7 @@ class Cuda(Device):
             "cudnn": str(torch.backends.cudnn.version()),
             "cublas": str(cublas),
             **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+            **cudnn_errata.fingerprint(),
         }
 
     def timer(self, activation: torch.Tensor, weight_bytes: int) -> Timer:

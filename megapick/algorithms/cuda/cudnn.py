@@ -10,12 +10,12 @@ from megapick import layouts
 from megapick.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.algorithms.cuda import cudnn_problem
 from megapick.algorithms.cuda.common import address, gpu_of, per_thread, taking_turns, workspace
-from megapick.bindings import cudnn
+from megapick.bindings import cudnn, cudnn_errata
 from megapick.bindings.cudnn_constants import Heuristic, Note
 from megapick.bindings.cudnn_graph import Config, Graph, Plan, Target, Traits
 from megapick.bindings.loading import VendorError
 from megapick.devices.cuda import Cuda
-from megapick.errors import logger
+from megapick.errors import is_out_of_memory, logger
 from megapick.operators import epilogue
 from megapick.operators.convolution import per_channel
 from megapick.problem import HALF_DTYPES, Problem
@@ -81,8 +81,16 @@ class Cudnn(Source):
         ]
         for change in taking_turns(*changes):
             varied = Config(config.engine, tuple(sorted((chosen | change).items())))
-            if engine := gpu.while_current(_usable, problem, graph, fused, varied):
+            engine = gpu.while_current(_usable, problem, graph, fused, varied)
+            if engine and gpu.while_current(_builds, graph, varied):
                 yield engine
+
+
+def _builds(graph: Graph, config: Config) -> bool:
+    try:
+        return bool(graph.plan(config))
+    except VendorError:
+        return False
 
 
 def _nearest(values: range, current: int) -> list[int]:
@@ -106,16 +114,29 @@ def _suggested(problem: Problem, fused: bool) -> list["Engine"]:
             raise
         logger.info("cuDNN declines %s: %s", problem, error)
         return []
-    configs = dict.fromkeys(config for mode in Heuristic for config in graph.suggestions(mode))
+    configs = dict.fromkeys(config for mode in Heuristic for config in _by_mode(graph, mode))
     return [engine for config in configs if (engine := _usable(problem, graph, fused, config))]
 
 
+def _by_mode(graph: Graph, mode: Heuristic) -> list[Config]:
+    try:
+        return graph.suggestions(mode)
+    except VendorError as error:
+        if mode != Heuristic.B or is_out_of_memory(error):
+            raise
+        logger.info("cuDNN's mode B, which torch does without, failed: %s", error)
+        return []
+
+
 def _usable(problem: Problem, graph: Graph, fused: bool, config: Config) -> "Engine | None":
+    version = cudnn.library().cudnnGetVersion()
+    if cudnn_errata.bars(graph.convolution, config, version, gpu_of(problem).capability):
+        return None
     try:
         traits = graph.traits(config.engine)
         if not is_allowed(problem, traits):
             return None
-        return Engine(fused, config, traits, graph.plan(config).workspace_bytes)
+        return Engine(fused, config, traits, graph.workspace_bytes(config))
     except VendorError as error:
         # Any status: one engine that cannot be built must not take the others with it.
         logger.debug("cuDNN cannot build %s for %s: %s", config, problem, error)
@@ -124,8 +145,7 @@ def _usable(problem: Problem, graph: Graph, fused: bool, config: Config) -> "Eng
 
 class Engine(Algorithm):
     def __init__(self, fused: bool, config: Config, traits: Traits, workspace_bytes: int) -> None:
-        knobs = "".join(f"_k{knob}={value}" for knob, value in config.knobs)
-        self.name = f"{Cudnn.name}:{'fused_' * fused}eng{config.engine}{knobs}"
+        self.name = f"{Cudnn.name}:{'fused_' * fused}{config.tag}"
         self._fused = fused
         self._config = config
         self._traits = traits
