@@ -78,6 +78,10 @@ class Source(ABC):
         """Unlisted variations on an algorithm that did well."""
         return ()
 
+    def family(self, step: Step) -> str:
+        """Names the code behind a configuration. If one crashes, its whole family is avoided."""
+        return step.name
+
     def lend(self, problem: Problem, step: Step) -> Step | None:
         """The step for this layer's other sizes. None if each would need its own packed weight."""
         return step

@@ -68,14 +68,16 @@ def lender_behind(choice: Choice) -> Lender | None:
 
 
 def borrow(
-    problem: Problem, limits: Limits, nearest: list[Lender], unfit: set[str]
+    problem: Problem, limits: Limits, nearest: list[Lender], unfit: set[tuple[str, ...]]
 ) -> tuple[Lender | None, Choice]:
     """The nearest size's best algorithm that supports the problem and needs no compiler."""
     if nearest:
         lender = nearest[0].choice
         fit = [t for t in lender.report.trials if t.is_verified and not t.attributes.compiled]
         remaining = [
-            replace(trial, noise=trial.noise + _DOUBT) for trial in fit if trial.name not in unfit
+            replace(trial, noise=trial.noise + _DOUBT)
+            for trial in fit
+            if not unfit or registry.family_of(trial.plan) not in unfit
         ]
         while best := ranking.winner(limits.admitted(remaining)):
             remaining.remove(best)

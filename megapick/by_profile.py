@@ -4,12 +4,12 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from megapick import borrowing, by_rule, heuristic, state
+from megapick import borrowing, by_rule, heuristic, registry, state
 from megapick.algorithm import Plan, plan_name
 from megapick.borrowing import Lender, Loan
 from megapick.choice import Choice
 from megapick.counters import counters
-from megapick.errors import NotTunedError, reraise_if_fatal, summarise, warn_once
+from megapick.errors import CannotRunNow, NotTunedError, reraise_if_fatal, summarise, warn_once
 from megapick.operators import sizes
 from megapick.problem import Problem
 from megapick.profiler import Profile
@@ -137,7 +137,7 @@ def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good
     problem, limits, settings = profile.problem, profile.limits, epoch.settings
     if not lenders:
         return _for_life(profile, "total_time_budget is spent")
-    unfit = {trial.name for trial in profile.entry.trials.values() if trial.is_disqualified}
+    unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
     lender, choice = borrowing.borrow(problem, limits, lenders, unfit)
 
     def keep(operands: borrowing.Operands) -> Choice:
@@ -216,6 +216,9 @@ def _rebuilt(profile: Profile, plan: Plan, why: str) -> Choice | None:
         return Choice(profile.problem, plan, limits.reproducible, why, trials)
     except Exception as error:
         reraise_if_fatal(error)
-        problem = profile.problem
-        profile.store.warn(f"cannot rebuild {plan_name(plan)} for {problem}: {summarise(error)}")
+        name, problem = plan_name(plan), profile.problem
+        if isinstance(error, CannotRunNow):
+            warn_once(("run", name), f"{name} cannot serve {problem} now: {error}")
+        else:
+            profile.store.warn(f"cannot rebuild {name} for {problem}: {summarise(error)}")
         return None

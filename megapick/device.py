@@ -23,6 +23,11 @@ class Switches(NamedTuple):
     deterministic: bool = False
     benchmark: bool = False
     split_sums: str = "any"  # partial sums may be merged in "any" type, a "wide" one, or "none"
+    fills_memory: bool = False  # as `torch.empty` does, by a kernel, for deterministic algorithms
+
+    def as_data(self) -> dict[str, Any]:
+        """`fills_memory` is left out unless it is set, since stored keys were made without it."""
+        return {k: v for k, v in self._asdict().items() if v or k != "fills_memory"}
 
 
 class Sample(NamedTuple):

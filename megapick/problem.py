@@ -196,7 +196,7 @@ class Problem:
             "output": self.output._asdict(),
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device.kind,
-            "switches": self.switches._asdict(),
+            "switches": self.switches.as_data(),
             "weights": self.weights,
             "activation": self.activation,
         }

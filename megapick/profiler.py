@@ -167,7 +167,9 @@ class Profile:
         except DeviceLostError as error:
             if culprit := error.culprit:
                 error.culprit, self._changed = None, True
-                self.entry.record([culprit])
+                family, why = registry.family_of(culprit.plan), f"{culprit.name} {culprit.reason}"
+                kin = [t for t in self.trials if registry.family_of(t.plan) == family]
+                self.entry.record([*(t.disqualified("failed", why) for t in kin), culprit])
                 self.save()
                 if not self.store.is_unsaved(self.problem):
                     summary = str(error).rpartition(" Restart")[0]

@@ -122,6 +122,11 @@ def lend(problem: Problem, plan: Plan) -> Plan | None:
     return None if None in steps else tuple(filter(None, steps))
 
 
+def family_of(plan: Plan) -> tuple[str, ...]:
+    sources = {source.name: source for source in all_sources()}
+    return tuple(sources[s.source].family(s) if s.source in sources else s.name for s in plan)
+
+
 def trial_of(problem: Problem, plan: Plan) -> Trial:
     """The plan as an untried candidate. Raises if it does not support the problem."""
     trial = None

@@ -49,6 +49,12 @@ class Trial:
     def is_disqualified(self) -> bool:
         return self.status in ("wrong", "failed")
 
+    def disqualified(self, status: Status, reason: str) -> "Trial":
+        """The same candidate with this verdict, and with no time."""
+        return Trial(
+            self.plan, self.attributes, self.workspace_bytes, status, reason, error=self.error
+        )
+
 
 def matches(pattern: str, step: Step) -> bool:
     return step.source == pattern or fnmatchcase(step.name, pattern)

@@ -9,13 +9,14 @@ import ctypes
 import itertools
 import json
 import threading
+import types
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
 import torch
 import torch.nn.functional as F
 
 from megapick.algorithms.cuda import cudnn as cudnn_source
-from megapick.bindings import cublaslt, cudnn
+from megapick.bindings import cublaslt, cudnn, driver
 from megapick.bindings.cublaslt_constants import Algo, Knob
 from megapick.bindings.cudnn_graph import Target
 from megapick.bindings.loading import Handles
@@ -66,7 +67,9 @@ class StandInGpu(Cuda):
         self.current_stream = 0x51
         self.capability = (9, 0)
         self.capturing = False
+        self.capture_mode = 0
         self.launches = []  # (identity, handle, stream, thread)
+        self.loaded_kernels = set()
         self.queries = 0
         self.plans_built = 0
         self.timed = 0
@@ -83,9 +86,19 @@ class StandInGpu(Cuda):
         patch.setattr(
             cudnn_source, "target_for", lambda gpu: Target(gpu.handle(cudnn.handles), description)
         )
+        exchange = types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=self.exchange_mode)
+        patch.setattr(driver, "library", lambda: exchange)
         CudnnLaunches(self).install(patch)
         CublasltDevice(self).install(patch)
         return self
+
+    def exchange_mode(self, mode):
+        mode._obj.value, self.capture_mode = self.capture_mode, mode._obj.value
+        return 0
+
+    def unsafe_call(self):
+        """Such as an allocation. Only the relaxed mode, 2, allows one during a capture."""
+        assert not self.capturing or self.capture_mode == 2, "the capture is spoilt"
 
     def fingerprint(self):
         return {"gpu": "stand-in"}
@@ -140,6 +153,9 @@ class StandInGpu(Cuda):
             # Both ends, so that a workspace that is too short shows in its guard zone.
             ctypes.memset(workspace, 0, 1)
             ctypes.memset(workspace + nbytes - 1, 0, 1)
+        if str(identity) not in self.loaded_kernels:
+            self.unsafe_call()
+            self.loaded_kernels.add(str(identity))
         self.sabotage(identity, output, workspace, nbytes)
         self.launches.append((identity, handle, stream, threading.get_ident()))
         return 0
@@ -171,6 +187,8 @@ class CudnnLaunches:
             self.packs.setdefault(descriptor.value, {})[attribute] = values[:count]
         self.gpu.queries += attribute == 200
         self.gpu.plans_built += attribute == 401
+        if attribute in (200, 401):
+            self.gpu.unsafe_call()
         return self.real_set(descriptor, attribute, type_, count, values)
 
     def execute(self, handle, plan, pack):
@@ -280,14 +298,16 @@ class CublasltDevice:
         return cublaslt.with_knobs(algo, knobs)
 
     def check(self, handle, desc, a, b, c, d, algo, result):
-        if self.knobs(algo._obj)["TILE_ID"] == self.REFUSED_TILE:
+        knobs = self.knobs(algo._obj)
+        if knobs["TILE_ID"] == self.REFUSED_TILE or knobs["CLUSTER_SHAPE_ID"] not in (0, 3):
             return 15
         result._obj.workspaceSize = self.workspace(algo._obj)
         return 0
 
     def capability(self, algo, attribute, buffer, room, written):
         is_fancy = self.knobs(algo._obj)["ID"] == 1
-        answers = {0: [is_fancy], 1: [7 * is_fancy], 2: [0], 6: self.TILES * is_fancy, 13: []}
+        answers = {0: [is_fancy], 1: [7 * is_fancy], 2: [0], 6: self.TILES * is_fancy}
+        answers |= {7: [2 * is_fancy], 13: []}
         values = answers.get(attribute, [16 if is_fancy else 2])
         written._obj.value = 4 * len(values)
         if buffer is not None:

@@ -4,21 +4,23 @@ import itertools
 import json
 import mmap
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, is_vendors, listed, trials
+from support import assert_near, is_vendors, listed, setting, trials
 
 import megapick as mp
-from megapick import registry
+from megapick import recording, registry, workload
 from megapick.algorithms.cuda import cudnn as cudnn_source
-from megapick.bindings import cudnn_errata
+from megapick.bindings import cublaslt, cudnn_errata
 from megapick.bindings.cudnn_constants import Data, Heuristic
 from megapick.bindings.cudnn_graph import Config, Convolution, Graph
 from megapick.bindings.loading import VendorError
 from megapick.problem import TensorSpec
+from megapick.tuning.verify import tolerance
 
 pytestmark = pytest.mark.cudnn
 
@@ -48,10 +50,25 @@ def test_an_illegal_access_is_named_stored_and_skipped(fatal_launch, strategy, g
         mp.linear(*gemm)
     restart(gpu)
     report = mp.explain(mp.linear, *gemm)
-    (culprit,) = (trial for trial in report.trials if trial.is_disqualified)
-    assert (culprit.name[:13], ILLEGAL in culprit.reason) == ("cublaslt:id2_", True)
+    for trial in report.trials:
+        assert (
+            (ILLEGAL in trial.reason) == trial.name.startswith("cublaslt:id2_") != trial.is_verified
+        )
     assert is_vendors(report)
     assert_near(mp.linear(*gemm), F.linear(*gemm))
+
+
+def test_one_restart_is_enough_for_an_engine_with_many_configurations(gpu, layer):
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(timed_runs=1)
+    engines = [t.name.partition("_")[0] for t in listed(mp.conv2d, *layer[:2])[1]]
+    faulty = max(engines, key=engines.count)
+    crash_at(gpu, lambda engine: f"cudnn:eng{engine['engineId']}" == faulty)
+    with pytest.raises(mp.DeviceLostError, match=faulty):
+        mp.conv2d(*layer[:2])
+    restart(gpu)
+    report = mp.explain(mp.conv2d, *layer[:2])
+    assert sum(trial.is_disqualified for trial in report.trials) == engines.count(faulty) > 1
 
 
 def test_an_illegal_access_at_a_borrowed_size_is_skipped_too(gpu, gemm):
@@ -230,3 +247,68 @@ def test_a_failing_mode_b_leaves_the_other_modes(gpu, layer, monkeypatch):
 
     monkeypatch.setattr(Graph, "suggestions", without_b)
     assert len(listed(mp.conv2d, *layer)[1]) > 20
+
+
+@pytest.mark.parametrize(
+    ("function", "status"), [("Check", 15), ("Check", 14), ("CapGetAttribute", 7)]
+)
+def test_what_cublaslt_suggests_runs_even_if_it_will_not_check_it(
+    function, status, gpu, gemm, monkeypatch
+):
+    monkeypatch.setattr(cublaslt.library(), f"cublasLtMatmulAlgo{function}", lambda *_: status)
+    mp.set_execution_strategy("PROFILE")
+    for _ in range(2):  # the second time from the store
+        report = mp.explain(mp.linear, *gemm)
+        assert is_vendors(report)
+        assert [trial.is_verified for trial in report.trials] == [True] * 5
+        mp.clear_algorithm_cache()
+
+
+@pytest.mark.parametrize("call", ["conv", "gemm"])
+def test_a_stored_winner_is_built_and_loaded_without_spoiling_a_capture(call, gpu, layer, gemm):
+    function, operands = (mp.conv2d, layer) if call == "conv" else (mp.linear, gemm)
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    mp.configure(timed_runs=1)
+    expected = function(*operands)
+    mp.clear_algorithm_cache()
+    gpu.loaded_kernels.clear()
+    gpu.launches.clear()
+    gpu.capturing = True
+    assert torch.equal(function(*operands), expected)
+    assert (len(gpu.launches), gpu.capture_mode) == (1, 0)
+
+
+def test_a_capture_on_a_cold_thread_does_not_blame_the_store(gpu, gemm):
+    mp.set_execution_strategy("PROFILE")
+    expected = mp.linear(*gemm)
+    mp.clear_algorithm_cache()
+    gpu.capturing = True
+    with ThreadPoolExecutor(1) as pool, pytest.warns(mp.MegapickWarning) as caught:
+        assert_near(pool.submit(mp.linear, *gemm).result(), expected)
+    (message,) = (str(warning.message) for warning in caught)
+    assert ("warm up on this thread" in message, "store" in message) == (True, False)
+
+
+def test_torch_may_have_the_error_of_a_transform_on_a_gpu(gpu, conv, monkeypatch):
+    right = torch.convolution
+    monkeypatch.setattr(torch, "convolution", lambda *args: right(*args) * (1 + 5e-6))
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(deny="cudnn")
+    with setting(torch.backends.cudnn.conv, "fp32_precision", "ieee"):
+        report = mp.explain(mp.conv2d, *conv)
+    assert report.trials[0].status == "ok"
+    assert report.trials[0].error > sum(tolerance(report.problem, transform=False))
+
+
+def test_timings_with_and_without_filled_memory_are_kept_apart(gpu, gemm):
+    plain = mp.explain(mp.linear, *gemm).problem
+    torch.use_deterministic_algorithms(True)
+    try:
+        filling = mp.explain(mp.linear, *gemm).problem
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert plain.as_data() != filling.as_data()
+    switches = workload.parse(json.loads(json.dumps(recording.describe(filling)))).switches
+    with gpu.set_switches("matmul", filling.dtype, switches):
+        assert mp.explain(mp.linear, *gemm).problem == filling
+    assert not torch.are_deterministic_algorithms_enabled()

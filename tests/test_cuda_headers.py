@@ -11,7 +11,14 @@ from pathlib import Path
 import pytest
 from support import run_python
 
-from megapick.bindings import cublaslt, cublaslt_constants, cudnn, cudnn_constants, cudnn_graph
+from megapick.bindings import (
+    cublaslt,
+    cublaslt_constants,
+    cudnn,
+    cudnn_constants,
+    cudnn_graph,
+    driver,
+)
 from megapick.bindings.cudnn_constants import Type
 
 pytestmark = pytest.mark.cudnn
@@ -26,6 +33,7 @@ PRELUDE = """
 struct __half;
 struct __nv_bfloat16;
 
+#include <cuda.h>
 #include <cudnn_graph.h>
 #include <cublasLt.h>
 
@@ -63,7 +71,9 @@ def claims():
                     field = getattr(kind, name)
                     yield f"offsetof({kind.__doc__}, {name}) == {field.offset}"
                     yield f"sizeof({kind.__doc__}::{name}) == {field.size}"
-    for name, (result, arguments) in (cudnn.SIGNATURES | cublaslt.SIGNATURES).items():
+    for name, (result, arguments) in (
+        cudnn.SIGNATURES | cublaslt.SIGNATURES | driver.SIGNATURES
+    ).items():
         codes = ", ".join(str(passing(ctype)) for ctype in (result, *arguments))
         yield f"std::is_same_v<decltype(shape({name})), List<{codes}>>"
     elements = {
@@ -86,6 +96,7 @@ def claims():
     }
     for type_ in Type:
         yield f"passing<{elements[type_]}>() == {passing(cudnn._ELEMENT.get(type_, ctypes.c_int))}"
+    yield f"CU_STREAM_CAPTURE_MODE_RELAXED == {driver.CAPTURE_MODE_RELAXED}"
     yield f"CUDNN_KNOB_TYPE_COUNTS <= {cudnn_graph._MOST_KNOBS}"
     yield f"CUDNN_NUMERICAL_NOTE_TYPE_COUNT <= {cudnn_graph._MOST_NOTES}"
 

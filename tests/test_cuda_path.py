@@ -209,11 +209,14 @@ def test_only_safe_reductions_under_reproducible_or_torchs_flag(gpu, gemm):
     assert scheme() in (0, 2)
 
 
-def test_a_neighbour_of_a_cublaslt_algorithm_can_win(gpu, gemm):
-    gpu.cost = lambda knobs: 1e-4 if knobs["SPLITK_NUM"] == 8 else 5e-4 + 1e-5 * knobs["ID"]
+@pytest.mark.parametrize(
+    "change", [("SPLITK_NUM", 8), ("CLUSTER_SHAPE_ID", 3), ("CUSTOM_OPTION", 2)]
+)
+def test_a_neighbour_of_a_cublaslt_algorithm_can_win(gpu, gemm, change):
+    gpu.cost = lambda knobs: 1e-4 if change in knobs.items() else 5e-4 + 1e-5 * knobs["ID"]
     mp.set_execution_strategy("PROFILE")
     report = mp.explain(mp.linear, *gemm)
-    assert "split8" in report.chosen
+    assert change in gpu.launches[-1][0].items()
     assert not any("tile18" in trial.name for trial in report.trials)  # the check refuses it
 
 
@@ -329,6 +332,7 @@ def test_a_stored_cublaslt_algorithm_is_checked_again(gpu, gemm, monkeypatch):
     assert is_vendors(mp.explain(mp.linear, *gemm))
     mp.clear_algorithm_cache()
     monkeypatch.setattr(cublaslt.library(), "cublasLtMatmulAlgoCheck", lambda *args: 15)
+    monkeypatch.setattr(cublaslt.library(), "cublasLtMatmulAlgoGetHeuristic", lambda *args: 15)
     with pytest.warns(mp.MegapickWarning, match="does not accept"):
         assert mp.explain(mp.linear, *gemm).chosen == "torch"
 

@@ -70,6 +70,19 @@ class Reduction(IntEnum):
     MASK = 7
 
 
+class Cluster(IntEnum):
+    """CUBLASLT_CLUSTER_{}"""
+
+    SHAPE_1x1x1 = 2
+    SHAPE_2x1x1 = 3
+    SHAPE_1x2x1 = 5
+    SHAPE_2x2x1 = 6
+    SHAPE_4x1x1 = 4
+    SHAPE_1x4x1 = 8
+    SHAPE_4x2x1 = 7
+    SHAPE_2x4x1 = 9
+
+
 class Attribute(IntEnum):
     """An attribute's number, with the C type of its value."""
 
@@ -128,6 +141,7 @@ class Capability(Attribute):
     REDUCTION_SCHEME_MASK = 1, c_uint32
     CTA_SWIZZLING_SUPPORT = 2, c_uint32
     TILE_IDS = 6, c_uint32
+    CUSTOM_OPTION_MAX = 7, c_int32
     STAGES_IDS = 13, c_uint32
     MIN_ALIGNMENT_A_BYTES = 16, c_uint32
     MIN_ALIGNMENT_B_BYTES = 17, c_uint32

@@ -53,7 +53,7 @@ class Handles:
         mine: dict[int, Handle] = self._of_thread.__dict__.setdefault("handles", {})
         if gpu not in mine:
             if not prepare_thread():
-                raise CannotRunNow("this thread has no handle, and a graph is being captured")
+                raise CannotRunNow("warm up on this thread before it captures a CUDA graph")
             spare = self._spare.setdefault(gpu, [])
             try:
                 mine[gpu] = Handle(spare.pop())

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from megapick.bindings import cublaslt, cudnn_errata
+from megapick.bindings import cublaslt, cudnn_errata, driver
 from megapick.bindings.loading import Handles
 from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
 from megapick.errors import DeviceLostError, summarise
@@ -31,8 +31,10 @@ class Cuda(Device):
 
     def read_switches(self, family: Family) -> tuple[Any, ...]:
         # By the getter: reading `allow_tf32` raises once `fp32_precision` has been set.
+        everywhere = _C._get_deterministic_algorithms()
         return (
-            _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic(),
+            everywhere or _C._get_cudnn_deterministic(),
+            everywhere and _C._get_deterministic_fill_uninitialized_memory(),
             _C._get_fp32_precision_getter("cuda", "matmul"),
             _C._get_cublas_allow_fp16_reduced_precision_reduction(),
             _C._get_cublas_allow_bf16_reduced_precision_reduction(),
@@ -46,7 +48,8 @@ class Cuda(Device):
         )
 
     def switches(self, family: Family, dtype: torch.dtype) -> Switches:
-        deterministic, flag, float16, bfloat16, sums_in_float16, cudnn = self.read_switches(family)
+        deterministic, fills, *for_products, cudnn = self.read_switches(family)
+        flag, float16, bfloat16, sums_in_float16 = for_products
 
         def precision(flag: str) -> str:
             return "tf32" if flag == "tf32" and dtype == torch.float32 else "ieee"
@@ -56,18 +59,20 @@ class Cuda(Device):
         may_narrow, may_split = allowed.get(dtype, (True, True))
         split_sums = "any" if may_narrow else "wide" if may_split else "none"
         if family == "matmul":
-            return Switches(of_products, split_sums=split_sums)
+            return Switches(of_products, split_sums=split_sums, fills_memory=fills)
         flag, enabled, benchmark = cudnn
         return Switches(
-            precision(flag), of_products, enabled, 0, deterministic, benchmark, split_sums
+            precision(flag), of_products, enabled, 0, deterministic, benchmark, split_sums, fills
         )
 
     def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
-        def flag(name: str, value: bool) -> tuple[Any, Any, bool]:
+        def flag(name: str, value: bool) -> tuple[Any, Any, Any]:
             return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"), value
 
         of_products = switches.product_precision if family == "conv" else switches.precision
-        changes: list[tuple[Any, Any, Any]] = []
+        changes = [flag("deterministic_fill_uninitialized_memory", switches.fills_memory)]
+        if switches.fills_memory:
+            changes.append(flag("deterministic_algorithms", True))
         if dtype == torch.float32:
             changes.append(precision_flag("cuda", "matmul", of_products))
             changes += [precision_flag("cuda", "conv", switches.precision)] * (family == "conv")
@@ -148,6 +153,11 @@ class Cuda(Device):
             return function(*arguments)
         finally:
             _C._cuda_maybeExchangeDevice(before)
+
+    def setting_up(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`while_current`, for building plans and loading kernels, which a capture may forbid."""
+        with driver.relaxed_capture() if self.is_capturing() else contextlib.nullcontext():
+            return self.while_current(function, *arguments)
 
     def handle(self, handles: Handles) -> int:
         """This thread's handle. Call it through `while_current`."""

@@ -5,7 +5,6 @@ import os
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -52,12 +51,8 @@ class Notes:
         """The trials to skip, as failed. Never torch: it runs whenever nothing else does."""
         deaths = Counter(self._abandoned.values())
         return [
-            replace(
-                trial,
-                status="failed",
-                reason=f"killed the process (it died {count} times in this trial)",
-                seconds=None,
-                loop_seconds=None,
+            trial.disqualified(
+                "failed", f"killed the process (it died {count} times in this trial)"
             )
             for trial in (trials if deaths else ())
             if not trial.is_torch and (count := deaths[_mark(trial)]) >= _DEATHS_BEFORE_SKIPPING

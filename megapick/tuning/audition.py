@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from megapick import registry
+from megapick.algorithm import TORCH
 from megapick.device import Timer
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.problem import Problem
@@ -35,7 +36,7 @@ def after_exception(problem: Problem, trial: Trial, error: Exception) -> Trial:
     except DeviceLostError as lost:
         raise _blaming(problem, trial, summarise(lost.__cause__ or lost)) from error
     status: Status = "out_of_memory" if is_out_of_memory(error) else "failed"
-    return replace(trial, status=status, reason=summarise(error), seconds=None, loop_seconds=None)
+    return trial.disqualified(status, summarise(error))
 
 
 def _blaming(problem: Problem, trial: Trial, cause: str) -> DeviceLostError:
@@ -47,7 +48,7 @@ def _blaming(problem: Problem, trial: Trial, cause: str) -> DeviceLostError:
     advice = f"Restart the process with MEGAPICK_DENY='{trial.name}'."
     error = DeviceLostError(f"{summary} {advice}")
     reason = f"left the GPU unusable: {cause}"
-    error.culprit = Trial(trial.plan, trial.attributes, trial.workspace_bytes, "failed", reason)
+    error.culprit = trial.disqualified("failed", reason)
     return error
 
 
@@ -98,7 +99,13 @@ def _check_memory(problem: Problem, trial: Trial) -> None:
 
 
 def _wrong(trial: Trial, reason: str) -> Trial:
-    return replace(trial, status="wrong", reason=reason, seconds=None, loop_seconds=None)
+    return trial.disqualified("wrong", reason)
+
+
+def _may_transform(problem: Problem, trial: Trial) -> bool:
+    """torch lets cuDNN pick Winograd or FFT, and does not say when."""
+    is_cudnns = problem.device.kind == "cuda" and problem.op != "matmul"
+    return trial.attributes.transform or (is_cudnns and trial.plan[-1].name == TORCH)
 
 
 def _run_twice(
@@ -116,7 +123,7 @@ def _run_twice(
         raise UnexpectedLayout(f"torch gave strides {first.stride()}")
     if not allocations.guards_are_intact():
         return _wrong(trial, "wrote outside its output or workspace"), None
-    complaint, error = specimen.judge(first, trial.attributes.transform)
+    complaint, error = specimen.judge(first, _may_transform(problem, trial))
     trial = replace(trial, error=error)
     if complaint:
         return _wrong(trial, complaint), None
@@ -127,7 +134,9 @@ def _run_twice(
     if second.data_ptr() == first.data_ptr():
         return _wrong(trial, "returns the same buffer on every call"), None
     repeats_bits = same_bits(first, second)
-    if not repeats_bits and (complaint := specimen.judge(second, trial.attributes.transform)[0]):
+    if not repeats_bits and (
+        complaint := specimen.judge(second, _may_transform(problem, trial))[0]
+    ):
         return _wrong(trial, f"on its second run, {complaint}"), None
     rough = replace(trial, seconds=seconds, loop_seconds=seconds, noise=ROUGH_NOISE, samples=0)
     return replace(rough, status="ok", repeats_bits=repeats_bits), call

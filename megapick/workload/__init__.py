@@ -55,7 +55,9 @@ _SWITCHES: dict[str, Callable[[Any], Any]] = {
     "precision": one_of("ieee", "tf32", "bf16", "float16"),
     "product_precision": one_of("ieee", "tf32", "bf16", "float16"),
     "split_sums": one_of("any", "wide", "none"),
-    **dict.fromkeys(("vendor_enabled", "deterministic", "benchmark"), lambda v: typed(v, bool)),
+    **dict.fromkeys(
+        ("vendor_enabled", "deterministic", "benchmark", "fills_memory"), lambda v: typed(v, bool)
+    ),
 }
 
 

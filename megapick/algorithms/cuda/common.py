@@ -3,10 +3,11 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from megapick.algorithm import Runner
 from megapick.devices.cuda import Cuda
 from megapick.problem import Problem
 
@@ -18,19 +19,24 @@ def gpu_of(problem: Problem) -> Cuda:
     return problem.device
 
 
-def per_thread(make: Callable[[], T]) -> Callable[[], T]:
-    """Make one now, so that a failure shows at once, and one more for each other thread."""
+def launcher(gpu: Cuda, make: Callable[[], T], launch: Callable[..., torch.Tensor]) -> Runner:
+    """Calls ``launch(plan, *operands)``, with a plan from `make` that is this thread's own."""
     local = threading.local()
-    local.made = make()
+    local.unused = gpu.setting_up(make)  # now, so that a failure shows at once
 
-    def get() -> T:
-        try:
-            return local.made
-        except AttributeError:
-            local.made = make()
-            return local.made
+    def first_launch(*operands: Any) -> torch.Tensor:
+        plan = vars(local).pop("unused", None) or make()
+        output = launch(plan, *operands)  # it may load the kernel
+        local.plan = plan
+        return output
 
-    return get
+    def run(*operands: Any) -> torch.Tensor:
+        plan = getattr(local, "plan", None)
+        if plan is None:
+            return gpu.setting_up(first_launch, *operands)
+        return gpu.while_current(launch, plan, *operands)
+
+    return run
 
 
 def workspace(problem: Problem, nbytes: int) -> torch.Tensor | None:

@@ -9,15 +9,18 @@ import torch
 from megapick import layouts
 from megapick.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.algorithms.cuda import cublaslt_problem
-from megapick.algorithms.cuda.common import address, gpu_of, per_thread, taking_turns, workspace
+from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
 from megapick.bindings import cublaslt
 from megapick.bindings.cublaslt import Matmul, capability, knob
-from megapick.bindings.cublaslt_constants import Algo, Capability, Knob, Reduction
+from megapick.bindings.cublaslt_constants import Algo, Capability, Cluster, Knob, Reduction
+from megapick.bindings.loading import VendorError
+from megapick.errors import logger
 from megapick.operators import product
 from megapick.problem import Problem
 
 _SUGGESTIONS = 16
 _LARGEST_WORKSPACE = 64 << 20
+_MOST_OPTIONS = 16
 _SPLITS = (2, 4, 8, 3, 6, 16, 5, 12, 32)
 
 # The schemes that sum in the compute type, in a fixed order. As a mask, NONE is always included.
@@ -49,11 +52,13 @@ class Cublaslt(Source):
         return gpu_of(problem).while_current(_suggested, problem)
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
-        algo = _algo(step)
-        checked = gpu_of(problem).while_current(lambda: _checked(problem, matmul_of(problem), algo))
-        if checked is None:
+        kernel = gpu_of(problem).setting_up(_accepted, problem, _algo(step))
+        if kernel is None:
             raise ValueError(f"cuBLASLt does not accept {step.name}")
-        return checked
+        return kernel
+
+    def family(self, step: Step) -> str:
+        return step.name.partition("_tile")[0]
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         gpu, algo = gpu_of(problem), _algo(step)
@@ -67,6 +72,13 @@ class Cublaslt(Source):
 
 def _algo(step: Step) -> Algo:
     return Algo.from_buffer_copy(bytes.fromhex(step.config))
+
+
+def _accepted(problem: Problem, algo: Algo) -> "Kernel | None":
+    """What the heuristic suggests can run, whatever the check and the capabilities say of it."""
+    if checked := _checked(problem, matmul_of(problem), algo):
+        return checked
+    return next((k for k in _suggested(problem) if k.step.config == bytes(algo).hex()), None)
 
 
 def _suggested(problem: Problem) -> list["Kernel"]:
@@ -92,16 +104,24 @@ def _changes(algo: Algo) -> Iterator[dict[Knob, int]]:
             {Knob.SPLITK_NUM: n, Knob.REDUCTION_SCHEME: Reduction.COMPUTE_TYPE} for n in _SPLITS
         ]
     swizzles = (0, 1) if capability(algo, Capability.CTA_SWIZZLING_SUPPORT)[0] == 1 else ()
+    (last_option,) = capability(algo, Capability.CUSTOM_OPTION_MAX)
     return taking_turns(
         splits,
         [{Knob.TILE_ID: tile} for tile in capability(algo, Capability.TILE_IDS)],
         [{Knob.STAGES_ID: stages} for stages in capability(algo, Capability.STAGES_IDS)],
         [{Knob.CTA_SWIZZLING: swizzle} for swizzle in swizzles],
+        # No capability lists the cluster shapes, so the check has to sort them out.
+        [{Knob.CLUSTER_SHAPE_ID: int(shape)} for shape in Cluster],
+        [{Knob.CUSTOM_OPTION: option} for option in range(min(last_option + 1, _MOST_OPTIONS))],
     )
 
 
 def _checked(problem: Problem, matmul: Matmul, algo: Algo) -> "Kernel | None":
-    nbytes = matmul.workspace_for(algo)
+    try:
+        nbytes = matmul.workspace_for(algo)
+    except VendorError as error:
+        logger.debug("cuBLASLt cannot check an algorithm for %s: %s", problem, error)
+        return None
     if nbytes is None or nbytes > _LARGEST_WORKSPACE:
         return None
     kernel = Kernel(algo, nbytes)
@@ -140,24 +160,25 @@ class Kernel(Algorithm):
     def prepare(self, problem: Problem) -> Runner:
         gpu, nbytes = gpu_of(problem), self._workspace_bytes
         copies = cublaslt_problem.describe(problem).copies
-        matmul_of_thread = gpu.while_current(per_thread, lambda: matmul_of(problem))
 
-        def launch(left: Any, right: Any, bias: Any, residual: Any = None) -> torch.Tensor:
+        def launch(
+            matmul: Matmul, left: Any, right: Any, bias: Any, residual: Any = None
+        ) -> torch.Tensor:
             output, scratch = layouts.allocate(problem, problem.output), workspace(problem, nbytes)
             d = output.data_ptr()
             pointers = (right.data_ptr(), left.data_ptr(), address(residual) or d, d)
-            matmul_of_thread().launch(
+            matmul.launch(
                 self._algo, pointers, address(bias), (address(scratch), nbytes), gpu.stream()
             )
             return output
 
-        def copy_and_launch(*operands: Any) -> torch.Tensor:
+        def copy_and_launch(matmul: Matmul, *operands: Any) -> torch.Tensor:
             return launch(
+                matmul,
                 *(
                     layouts.allocate(problem, copy).copy_(tensor) if copy else tensor
                     for tensor, copy in zip(operands, copies, strict=True)
-                )
+                ),
             )
 
-        run = copy_and_launch if any(copies) else launch
-        return lambda *operands: gpu.while_current(run, *operands)
+        return launcher(gpu, lambda: matmul_of(problem), copy_and_launch if any(copies) else launch)

@@ -9,7 +9,7 @@ import torch
 from megapick import layouts
 from megapick.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.algorithms.cuda import cudnn_problem
-from megapick.algorithms.cuda.common import address, gpu_of, per_thread, taking_turns, workspace
+from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
 from megapick.bindings import cudnn, cudnn_errata
 from megapick.bindings.cudnn_constants import Heuristic, Note
 from megapick.bindings.cudnn_graph import Config, Graph, Plan, Target, Traits
@@ -59,17 +59,20 @@ class Cudnn(Source):
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
         kinds = (True, False) if cudnn_problem.can_fuse(problem) else (False,)
-        lists = [gpu_of(problem).while_current(_suggested, problem, fused) for fused in kinds]
+        lists = [gpu_of(problem).setting_up(_suggested, problem, fused) for fused in kinds]
         return taking_turns(*lists)
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
         fused, config = _identity(step)
-        engine = gpu_of(problem).while_current(
+        engine = gpu_of(problem).setting_up(
             lambda: _usable(problem, graph_of(problem, fused), fused, config)
         )
         if engine is None:
             raise ValueError(f"cuDNN does not accept {step.name}")
         return engine
+
+    def family(self, step: Step) -> str:
+        return step.name.partition("_k")[0]
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         """Change one knob at a time, nearest values first. Few of them are valid."""
@@ -174,10 +177,8 @@ class Engine(Algorithm):
         def make_plan() -> Plan:
             return graph_of(problem, fused).plan(self._config)
 
-        plan_of_thread = gpu.while_current(per_thread, make_plan)
-
-        def launch(operands: tuple[Any, ...]) -> torch.Tensor:
-            plan, output = plan_of_thread(), layouts.allocate(problem, problem.output)
+        def launch(plan: Plan, *operands: Any) -> torch.Tensor:
+            output = layouts.allocate(problem, problem.output)
             tensors = [
                 output if index is None else layouts.laid_out(operands[index], spec)
                 for index, spec in zip(order, specs, strict=True)
@@ -186,14 +187,10 @@ class Engine(Algorithm):
                 _captured_plans.add(plan)
             scratch = workspace(problem, plan.workspace_bytes)
             plan.launch([tensor.data_ptr() for tensor in tensors], address(scratch), gpu.stream())
-            return output
-
-        def run(*operands: Any) -> torch.Tensor:
-            output = gpu.while_current(launch, operands)
             if fused:
                 return output
             if problem.bias:
                 output += per_channel(operands[2], output.dim() - 2)
             return epilogue.finish(problem, output, operands[3] if problem.residual else None)
 
-        return run
+        return launcher(gpu, make_plan, launch)

@@ -151,5 +151,5 @@ class Kernel(Algorithm):
         if problem.device.location.type == "cuda":
             # Compile now: in its first call, that would pass for the kernel being slow.
             dtypes = [problem.dtype] * 3 + [torch.float32 if split > 1 else problem.dtype]
-            gpu.while_current(lambda: gemm.warmup(*dtypes, grid=(blocks, split), **options))
+            gpu.setting_up(lambda: gemm.warmup(*dtypes, grid=(blocks, split), **options))
         return lambda *operands: gpu.while_current(launch, *operands)
