@@ -7,7 +7,7 @@ from megapick.algorithm import TORCH, Attributes
 from megapick.choice import Choice
 from megapick.errors import warn_once
 from megapick.problem import Problem
-from megapick.trial import Limits, Trial
+from megapick.trial import LOSES_NANS, Limits, Trial
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen
@@ -48,9 +48,12 @@ def verified(problem: Problem, trial: Trial) -> Trial:
 
 def warn_of_overrule(problem: Problem, limits: Limits, pick: Trial, trials: list[Trial]) -> None:
     unfit = next((t for t in trials if t.name == limits.force and t.is_disqualified), None)
+    hides_nans = [t for t in trials if limits.objection(t) == LOSES_NANS]
     if unfit is not None:
         message = f"{unfit.name} is forced but cannot serve {problem}: {unfit.reason}"
         warn_once(("forced", unfit.name), message)
+    elif limits.is_forced(*hides_nans) and not limits.is_forced(pick):
+        warn_once(("forced", limits.force), f"{limits.force} is forced, but {LOSES_NANS}")
     elif pick.is_torch and limits.objection(pick) == "denied":
         warn_once("denied", f"torch is denied, but nothing else can serve {problem}")
     elif limits.reproducible and not pick.attributes.reproducible:

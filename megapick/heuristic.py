@@ -74,7 +74,7 @@ def by_rule(problem: Problem, limits: Limits, ancestors: Ancestors = ()) -> Tria
     """The first candidate that the rules prefer and the limits allow, or else torch."""
     limits = replace(limits, allow_transforms=False)
     sources = usable_sources(problem, ancestors)
-    for name in preferred_sources(problem, limits.reproducible):
+    for name in preferred_sources(problem, limits):
         for trial in (name in sources and offered(problem, sources[name], ancestors)) or ():
             if limits.objection(trial) is None:
                 return trial

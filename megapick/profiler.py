@@ -70,10 +70,7 @@ class Profile:
 
     @property
     def winner(self) -> Trial | None:
-        return self._pick(self.trials)
-
-    def _pick(self, trials: list[Trial]) -> Trial | None:
-        return ranking.winner(self.limits.admitted(trials), self.problem.weights == "fixed")
+        return ranking.pick(self.problem, self.limits, self.trials)
 
     @property
     def ran_out_of_memory(self) -> bool:
@@ -207,10 +204,10 @@ class Profile:
                 candidates,
                 yardstick,
                 variations,
+                self.limits,
                 self.settings,
                 show,
                 notes.noting,
-                self._pick,
             )
         except UnexpectedLayout as error:
             results = [replace(t, status="failed", reason=str(error)) for t in self.trials]

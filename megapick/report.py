@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megapick.errors import printable
 from megapick.problem import Problem
-from megapick.trial import Trial
+from megapick.trial import LOSES_NANS, Trial
 
 _BAR = 24
 
@@ -35,6 +35,13 @@ class Report:
     def torch_seconds(self) -> float | None:
         return next((trial.seconds for trial in self.trials if trial.is_torch), None)
 
+    @property
+    def seconds_without_nans(self) -> float | None:
+        """The time under ``keep_nans=False``, if that is shorter."""
+        times = [trial.seconds for trial in self.trials if trial.reason == LOSES_NANS]
+        best = min(filter(None, times), default=None)
+        return best if best and self.seconds and best < self.seconds else None
+
     def __repr__(self) -> str:
         heading = f"{self.problem or 'not covered'}\nchosen: {printable(self.chosen)} ({self.why})"
         if not self.trials:
@@ -52,7 +59,7 @@ class Report:
             for trial in self.trials
         ]
         header = ("  algorithm", "status", "time", "vs torch", "error", "workspace", "reason")
-        return f"{heading}\n{format_table(header, rows, align='<<>>>><')}"
+        return "\n".join([heading, format_table(header, rows, "<<>>>><"), *_cost_of_nans([self])])
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +132,14 @@ class GraphReport:
             lines.append(
                 format_table(header[:columns], [r[:columns] for r in rows], "<<<>><"[:columns])
             )
-        return "\n".join(lines)
+        return "\n".join(lines + _cost_of_nans([row.report for row in self.layers if row.report]))
+
+
+def _cost_of_nans(reports: Sequence[Report]) -> list[str]:
+    saved = sum(
+        r.seconds - r.seconds_without_nans for r in reports if r.seconds and r.seconds_without_nans
+    )
+    return [f"keep_nans=False would save {format_seconds(saved)}"] if saved else []
 
 
 def _outline(problem: Problem) -> str:

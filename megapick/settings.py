@@ -117,6 +117,7 @@ class Settings:
     shared_batch_size: int = _setting(0, _count_from(0))
     batch_invariant: bool = _setting(False, _switch)
     frozen_weights: bool = _setting(False, _switch)
+    keep_nans: bool = _setting(True, _switch)
 
     def changed(self, changes: Mapping[str, object]) -> "Settings":
         """A copy with these values checked and applied."""

@@ -49,6 +49,7 @@ class State:
             settings.force,
             settings.op_compile,
             settings.batch_invariant,
+            settings.keep_nans,
         )
 
 

@@ -17,6 +17,8 @@ Status = Literal[
     "excluded",  # in reports only: the store keeps what is known of it
 ]
 
+LOSES_NANS = "its activation turns a NaN into a number, and keep_nans is on"
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -32,6 +34,7 @@ class Trial:
     repeats_bits: bool | None = None
     ignores_place: bool | None = None  # whether a row's bits are the same anywhere in a tile
     samples: int | None = None  # how many times it was timed; None if that was not recorded
+    keeps_nans: bool | None = None  # whether its fused activation passes a NaN on, as torch's does
 
     @property
     def name(self) -> str:
@@ -71,6 +74,7 @@ class Limits:
     force: str | None = None
     op_compile: bool | None = None
     batch_invariant: bool = False
+    keep_nans: bool = True
 
     @property
     def key(self) -> str:
@@ -100,7 +104,17 @@ class Limits:
         unchecked = trial.is_verified and trial.repeats_bits is None and not trial.is_torch
         if self.reproducible and unchecked:
             return "too slow to run twice, so not known to be reproducible"
+        # Last, so that this reason is given only where it is the only one.
+        if self.keep_nans and trial.keeps_nans is False:
+            return LOSES_NANS
         return None
+
+    def is_forced(self, *trials: Trial) -> bool:
+        """Whether `force` names any of them."""
+        force = self.force
+        return force is not None and any(
+            t.name == force or matches(force, t.plan[0]) for t in trials
+        )
 
     def admitted(self, trials: list[Trial]) -> list[Trial]:
         """The candidates that may run: the forced ones alone, while any of them is fit."""

@@ -59,6 +59,11 @@ def tensor_at(pointer, dtype, shape, strides):
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
+def without_nans(tensor):
+    """As after `fmax(x, 0)`, which the libraries are free to use."""
+    return tensor.masked_fill(tensor.isnan(), 0)
+
+
 class StandInGpu(Cuda):
     """Also its own timer: `cost` says how long a launch takes, and torch takes a millisecond."""
 
@@ -68,6 +73,7 @@ class StandInGpu(Cuda):
         self.capability = (9, 0)
         self.capturing = False
         self.capture_mode = 0
+        self.heeds_nan_request = False  # the attribute is deprecated, so cuDNN may not
         self.launches = []  # (identity, handle, stream, thread)
         self.loaded_kernels = set()
         self.queries = 0
@@ -175,7 +181,7 @@ class CudnnLaunches:
     def __init__(self, gpu):
         self.gpu, self.library = gpu, cudnn.library()
         self.real_set = self.library.cudnnBackendSetAttribute
-        self.packs, self.streams = {}, {}
+        self.packs, self.streams, self.strict, self.wants_nans = {}, {}, {}, False
 
     def install(self, patch):
         patch.setattr(self.library, "cudnnBackendSetAttribute", self.set_attribute)
@@ -187,6 +193,14 @@ class CudnnLaunches:
             self.packs.setdefault(descriptor.value, {})[attribute] = values[:count]
         self.gpu.queries += attribute == 200
         self.gpu.plans_built += attribute == 401
+        if (attribute, type_) == (2, 10):
+            self.wants_nans = values[0] == 1
+        if attribute == 300:  # a configuration's engine, which may have the note STRICT_NAN_PROP
+            notes, found = (c_int32 * 32)(), c_int64()
+            self.library.cudnnBackendGetAttribute(values[0], 1303, 11, 32, byref(found), notes)
+            self.strict[descriptor.value] = 9 in notes[: found.value]
+        if attribute == 401:  # a plan's configuration
+            self.strict[descriptor.value] = self.strict[values[0]]
         if attribute in (200, 401):
             self.gpu.unsafe_call()
         return self.real_set(descriptor, attribute, type_, count, values)
@@ -197,7 +211,7 @@ class CudnnLaunches:
         assert get(plan, 405, 24, 0, byref(count), None) == 0
         assert get(plan, 405, 24, count.value, byref(count), text) == 0
         assert get(plan, 402, 3, 1, byref(count), byref(nbytes)) == 0
-        plan, pack = json.loads(text.value), self.packs.pop(pack.value)
+        descriptor, plan, pack = plan, json.loads(text.value), self.packs.pop(pack.value)
         pointers = dict(zip(map(str, pack[1000]), pack[1001], strict=True))
         memory, shapes = {}, {}
         for tensor in plan["operationGraph"]["tensors"]:
@@ -209,8 +223,11 @@ class CudnnLaunches:
                 memory[name] = tensor_at(pointers.pop(name), dtype, tensor["dim"], tensor["stride"])
         assert not pointers
         values = {name: tensor.double().contiguous() for name, tensor in memory.items()}
+        keeps_nans = self.strict[descriptor.value] or (
+            self.gpu.heeds_nan_request and self.wants_nans
+        )
         for node in plan["operationGraph"]["nodes"]:
-            name, values[name] = self.evaluate(node, values, shapes)
+            name, values[name] = self.evaluate(node, values, shapes, keeps_nans)
             assert list(values[name].shape) == shapes[name]
         memory[name].copy_(values[name])
         stream = self.streams[handle]
@@ -219,13 +236,14 @@ class CudnnLaunches:
         )
 
     @staticmethod
-    def evaluate(node, values, shapes):
+    def evaluate(node, values, shapes, keeps_nans):
         if node.get("pointwiseMode") == "CUDNN_POINTWISE_ADD":
             return node["Y"], node["alpha1"] * values[node["X"]] + node["alpha2"] * values[
                 node["B"]
             ]
         if node.get("pointwiseMode") == "CUDNN_POINTWISE_RELU_FWD":
-            return node["Y"], values[node["X"]].clamp(node["lowerClip"], node["upperClip"])
+            relu = values[node["X"]].clamp(node["lowerClip"], node["upperClip"])
+            return node["Y"], relu if keeps_nans else without_nans(relu)
         assert (node["mode"], node["alpha"], node["beta"]) == ("CUDNN_CROSS_CORRELATION", 1, 0)
         assert node["mathPrec"] in ("CUDNN_DATA_FLOAT", "CUDNN_DATA_DOUBLE")
         rank = len(node["stride"])
@@ -347,7 +365,7 @@ class CublasltDevice:
         if epilogue & 4:
             pointer = self.read("MatmulDesc", desc, 8, c_void_p)
             result += tensor_at(pointer, output.dtype, (output.shape[1], 1), (1, 0))
-        result = result.relu() if epilogue & 2 else result
+        result = without_nans(result.relu()) if epilogue & 2 else result
         result = F.gelu(result, approximate="tanh") if epilogue & 32 else result
         assert result.shape == output.shape
         output.copy_(result)

@@ -41,6 +41,9 @@ class Clock:
         assert isinstance(algorithm, UsersAlgorithm)
         algorithm.workspace_bytes = lambda problem: memory
 
+    def charge(self, seconds):
+        self._charged = Sample(seconds, seconds)
+
     def now(self):
         return self.time
 

@@ -51,9 +51,8 @@ def test_an_illegal_access_is_named_stored_and_skipped(fatal_launch, strategy, g
     restart(gpu)
     report = mp.explain(mp.linear, *gemm)
     for trial in report.trials:
-        assert (
-            (ILLEGAL in trial.reason) == trial.name.startswith("cublaslt:id2_") != trial.is_verified
-        )
+        is_kin = trial.name.startswith("cublaslt:id2_")
+        assert (trial.is_disqualified, ILLEGAL in trial.reason) == (is_kin, is_kin)
     assert is_vendors(report)
     assert_near(mp.linear(*gemm), F.linear(*gemm))
 

@@ -87,6 +87,7 @@ def claims():
         Type.CONVOLUTION_MODE: "cudnnConvolutionMode_t",
         Type.HEUR_MODE: "cudnnBackendHeurMode_t",
         Type.KNOB_TYPE: "cudnnBackendKnobType_t",
+        Type.NAN_PROPOGATION: "cudnnNanPropagation_t",
         Type.NUMERICAL_NOTE: "cudnnBackendNumericalNote_t",
         Type.POINTWISE_MODE: "cudnnPointwiseMode_t",
         Type.BACKEND_DESCRIPTOR: "cudnnBackendDescriptor_t",

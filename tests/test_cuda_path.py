@@ -92,7 +92,7 @@ def test_transposed_sliced_and_batched_operands_are_not_copied(gpu, left, right)
     ("residual", "activation"), [(False, None), (False, "relu"), (True, "relu")]
 )
 def test_bias_residual_and_relu_fused_or_not(gpu, layer, fused, residual, activation):
-    mp.configure(force=fused)
+    mp.configure(force=fused, keep_nans=False)
     z = [torch.randn(2, 16, 6, 6).half()] * residual
     choice = lookup.choose(
         state.current, gpu, "conv", Geometry.plain(2), (*layer, *z), "changing", activation
@@ -106,7 +106,7 @@ def test_bias_residual_and_relu_fused_or_not(gpu, layer, fused, residual, activa
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("activation", ["relu", "gelu_tanh"])
 def test_cublaslt_epilogues(gpu, gemm, activation, residual, with_bias):
-    mp.configure(force="cublaslt")
+    mp.configure(force="cublaslt", keep_nans=False)
     operands = (
         *gemm[:2],
         gemm[2] if with_bias else None,

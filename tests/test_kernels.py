@@ -15,7 +15,6 @@ from megapick import heuristic, lookup, registry, state
 from megapick.algorithms.compiled import tiling
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
-from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS
 from megapick.compilers import c
 from megapick.devices import DEVICES
 from megapick.problem import Geometry, Product
@@ -234,15 +233,6 @@ def test_an_activation_is_right_over_the_whole_range(activation, processor, monk
     actual = fused("c_gemm", Product(True), [x, torch.ones(1, 1), None], activation)
     expected = ACTIVATIONS[activation](x.double()).float()
     torch.testing.assert_close(actual, expected, atol=4e-7, rtol=6e-7, equal_nan=True)
-
-
-def test_an_activation_that_hides_a_nan_is_disqualified(monkeypatch):
-    mp.set_execution_strategy("PROFILE")
-    monkeypatch.setitem(ONEDNN_ACTIVATIONS, "relu", ("relu", (), ""))
-    operands, cpu = [torch.randn(shape) for shape in IMAGE[:3]], DEVICES[torch.device("cpu")]
-    with mp.options(op_compile=False):
-        report = lookup.choose(state.current, cpu, "conv", PLAIN, operands, "hashed", "relu").report
-    assert "turns a NaN into a number" in trials(report)["onednn_packed_conv"].reason
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from megapick.algorithms.compiled.gemm import CompiledGemm
 from megapick.algorithms.compiled.winograd import CompiledWinograd
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
-from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
-from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
+from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
+from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm, OnednnReluGemm
 from megapick.algorithms.cuda.cublaslt import Cublaslt
 from megapick.algorithms.cuda.cudnn import Cudnn
 from megapick.algorithms.cuda.triton_gemm import TritonGemm
@@ -49,6 +49,7 @@ for _source in (
     PointwiseGemm(),
     PatchesAsGemm(),
     OnednnPackedConv(),
+    OnednnReluConv(),
     Winograd(tile=4),
     Winograd(tile=2),
     Subpixel(),
@@ -60,6 +61,7 @@ for _source in (
     OtherLayout(),
     MklPackedGemm(),
     OnednnPackedGemm(),
+    OnednnReluGemm(),
     Pretransposed(),
     Swapped(),
     # Last, because their long lists could use up the budget.

@@ -8,6 +8,7 @@ from megapick.algorithms.portable import fold_broadcast
 from megapick.devices.cpu import capabilities
 from megapick.operators import OPERATORS, product
 from megapick.problem import HALF_DTYPES, Problem
+from megapick.trial import Limits
 
 _NATIVE_ARITHMETIC = {
     torch.float16: ("avx512_fp16", "amx_fp16"),
@@ -21,7 +22,7 @@ _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
 
 
-def preferred_sources(problem: Problem, reproducible: bool) -> Iterator[str]:
+def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     """Names of sources, best first. One that does not support the problem is passed over."""
     products = problem.output.numel * OPERATORS[problem.op].reduction_length(problem)
     if products >= _FEWEST_PRODUCTS:
@@ -31,9 +32,11 @@ def preferred_sources(problem: Problem, reproducible: bool) -> Iterator[str]:
             yield "half_as_float32"
         if problem.weights == "fixed" and problem.dtype == torch.float32:
             # torch would rearrange the weight on every call.
+            if not limits.keep_nans:
+                yield "onednn_relu_conv"
             yield "onednn_packed_conv"
     yield "torch"
-    if reproducible:
+    if limits.reproducible:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
 
 

@@ -46,6 +46,7 @@ class Type(IntEnum):
     CONVOLUTION_MODE = 7
     HEUR_MODE = 8
     KNOB_TYPE = 9
+    NAN_PROPOGATION = 10  # so spelled
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     BACKEND_DESCRIPTOR = 15
@@ -59,6 +60,7 @@ class Attr(IntEnum):
 
     POINTWISE_MODE = 0
     POINTWISE_MATH_PREC = 1
+    POINTWISE_NAN_PROPAGATION = 2
     CONVOLUTION_COMP_TYPE = 100
     CONVOLUTION_CONV_MODE = 101
     CONVOLUTION_DILATIONS = 102
@@ -140,6 +142,12 @@ class ConvolutionMode(IntEnum):
     """CUDNN_{}"""
 
     CROSS_CORRELATION = 1
+
+
+class Nans(IntEnum):
+    """CUDNN_{}"""
+
+    PROPAGATE_NAN = 1
 
 
 class Pointwise(IntEnum):

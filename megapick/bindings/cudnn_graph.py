@@ -12,6 +12,7 @@ from megapick.bindings.cudnn_constants import (
     Data,
     Heuristic,
     Kind,
+    Nans,
     Note,
     Pointwise,
     Type,
@@ -234,6 +235,8 @@ def _operations(conv: Convolution) -> Iterator[Descriptor]:
     for addend, before, after in zip(steps, results, results[1:], strict=False):
         mode = Pointwise.RELU_FWD if addend is None else Pointwise.ADD
         function = Descriptor(Kind.POINTWISE).set(Attr.POINTWISE_MODE, Type.POINTWISE_MODE, mode)
+        if addend is None:
+            function.set(Attr.POINTWISE_NAN_PROPAGATION, Type.NAN_PROPOGATION, Nans.PROPAGATE_NAN)
         function.set(Attr.POINTWISE_MATH_PREC, Type.DATA_TYPE, compute).finalize()
         operation = Descriptor(Kind.OPERATION_POINTWISE)
         operation.refer(Attr.OPERATION_POINTWISE_PW_DESCRIPTOR, function)

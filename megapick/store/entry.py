@@ -101,6 +101,7 @@ def _trial(data: Any) -> Trial:
         error=optional("error", amount),
         repeats_bits=optional("repeats_bits", flag),
         ignores_place=optional("ignores_place", flag),
+        keeps_nans=optional("keeps_nans", flag),
         samples=optional("samples", whole(0)),
     )
     if trial.status not in get_args(Status):

@@ -127,8 +127,8 @@ def _run_twice(
     trial = replace(trial, error=error)
     if complaint:
         return _wrong(trial, complaint), None
-    if problem.activation and not trial.is_torch and specimen.loses_nans(call):
-        return _wrong(trial, "its activation turns a NaN into a number"), None
+    if problem.activation and not trial.is_torch:
+        trial = replace(trial, keeps_nans=specimen.keeps_nans(call))
 
     second, seconds = timer.once(call)
     if second.data_ptr() == first.data_ptr():

@@ -10,7 +10,7 @@ from statistics import median
 from megapick.device import Sample, Timer
 from megapick.problem import Problem
 from megapick.settings import Settings
-from megapick.trial import Trial
+from megapick.trial import Limits, Trial
 from megapick.tuning.audition import Call, after_exception
 from megapick.tuning.ranking import OUT_OF_TIME
 
@@ -45,7 +45,10 @@ class _Entrant:
 
 
 class Race:
-    def __init__(self, problem: Problem, timer: Timer, settings: Settings, noting: Noting) -> None:
+    def __init__(
+        self, problem: Problem, timer: Timer, limits: Limits, settings: Settings, noting: Noting
+    ) -> None:
+        self._limits = limits
         self._problem = problem
         self._noting = noting
         self._timer = timer
@@ -119,7 +122,11 @@ class Race:
             entrant.samples.clear()
 
     def leading_time(self) -> float:
-        return min((median(e.times) for e in self._entrants if e.samples), default=math.inf)
+        """Among those that may win. One that verification rules out races on, for the report."""
+        eligible = (
+            e for e in self._entrants if e.trial.is_torch or not self._limits.objection(e.trial)
+        )
+        return min((median(e.times) for e in eligible if e.samples), default=math.inf)
 
     def _drop_hopeless(self) -> None:
         leading = self.leading_time()

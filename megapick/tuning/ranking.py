@@ -2,7 +2,8 @@
 
 import math
 
-from megapick.trial import Trial
+from megapick.problem import Problem
+from megapick.trial import Limits, Trial
 
 LEAST_MARGIN = 0.03
 _PROXY_SECONDS = 3e-6  # the checks that the proxy makes before any algorithm but torch's
@@ -13,6 +14,10 @@ OUT_OF_TIME = "time_budget ran out"
 
 def time_of(trial: Trial) -> float:
     return trial.seconds if trial.is_verified and trial.seconds is not None else math.inf
+
+
+def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
+    return winner(limits.admitted(trials), problem.weights == "fixed")
 
 
 def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:

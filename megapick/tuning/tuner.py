@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from megapick.problem import Problem
 from megapick.settings import Settings
-from megapick.trial import Trial
+from megapick.trial import Limits, Trial
+from megapick.tuning import ranking
 from megapick.tuning.audition import Call, audition
 from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
 from megapick.tuning.ranking import OUT_OF_TIME
@@ -27,21 +28,21 @@ def tune(
     candidates: list[Trial],
     yardstick: Trial | None,
     variations: Variations,
+    limits: Limits,
     settings: Settings,
     show: Callable[[str], None],
     noting: Noting,
-    pick: Callable[[list[Trial]], Trial | None],
 ) -> list[Trial]:
     """Try the candidates within the budget, and return what was learnt.
 
     `yardstick` is torch's earlier trial, if torch is not a candidate this time. It races along
-    so that the new times can be put on the scale of the stored ones. `pick` chooses the winner.
+    so that the new times can be put on the scale of the stored ones.
     """
     specimen = Specimen(problem)
     activation = specimen.operands[0]
     assert activation is not None
     timer = problem.device.timer(activation, problem.nbytes(problem.weight))
-    race = Race(problem, timer, settings, noting)
+    race = Race(problem, timer, limits, settings, noting)
     queue = sorted([yardstick, *candidates] if yardstick else candidates, key=_torch_first)
 
     def try_out(trial: Trial) -> tuple[Trial, Call | None]:
@@ -78,7 +79,7 @@ def tune(
     admit(variations(race.results, allowance), timer.now() + allowance)
     show("timing")
     race.run(deadline)
-    race.confirm(pick)
+    race.confirm(lambda results: ranking.pick(problem, limits, results))
 
     results = race.results()
     tried = {trial.plan for trial in results}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.operators import OPERATORS, epilogue
+from megapick.operators import OPERATORS, epilogue, torch_runner
 from megapick.operators.base import ChannelAxis
 from megapick.problem import HALF_DTYPES, Problem
 from megapick.tuning.guards import GuardedBuffer
@@ -101,14 +101,18 @@ class Specimen:
                 changed = True
         return changed
 
-    def loses_nans(self, call: Callable[[], torch.Tensor]) -> bool:
-        """Whether a call on these operands hides a NaN, as a ReLU by `fmax` would."""
+    def keeps_nans(self, call: Callable[[], torch.Tensor]) -> bool:
+        """Whether a call has a NaN wherever torch has, which a ReLU by `fmax` has not."""
         assert self._buffers[0] is not None
         input = self._buffers[0].elements
         kept = input.clone()
         input.fill_(math.nan)
         try:
-            return not call().isnan().any()
+            is_nan = call().isnan()
+            if is_nan.all():
+                return True
+            # An output that sees only padding is a number all the same.
+            return bool((is_nan | ~torch_runner(self._problem)(*self.operands).isnan()).all())
         finally:
             input.copy_(kept)
 

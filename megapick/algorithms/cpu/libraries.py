@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 import torch
 
@@ -34,19 +35,23 @@ def has_mkl() -> bool:
     return torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")
 
 
-# oneDNN's name for each activation, its numbers, and its variant. Its ReLU and ReLU6 are left
-# out, because they turn a NaN into zero.
-ONEDNN_ACTIVATIONS: dict[str | None, tuple[str, tuple[float, ...], str]] = {
+# oneDNN's name for each activation, its numbers, and its variant.
+Activations = Mapping[str | None, tuple[str, tuple[float, ...], str]]
+ONEDNN_ACTIVATIONS: Activations = {
     None: ("none", (), ""),
     "gelu": ("gelu", (), "none"),
     "gelu_tanh": ("gelu", (), "tanh"),
     "silu": ("swish", (), ""),
     "hardswish": ("hardswish", (), ""),
 }
+# These turn a NaN into zero, so they make candidates of their own, for `keep_nans=False`.
+ONEDNN_RELUS: Activations = {"relu": ("relu", (), ""), "relu6": ("hardtanh", (0.0, 6.0), "")}
 
 
 class PackedByOnednn(Algorithm):
     """oneDNN lays a weight out for one input shape, and can use that copy for any other."""
+
+    activations = ONEDNN_ACTIVATIONS
 
     def __init__(self, lenders_shape: tuple[int, ...] = ()) -> None:
         self._lenders_shape = lenders_shape

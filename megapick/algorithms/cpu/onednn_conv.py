@@ -4,7 +4,12 @@ import torch
 
 from megapick import layouts, packing
 from megapick.algorithm import Runner
-from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, PackedByOnednn, has_onednn
+from megapick.algorithms.cpu.libraries import (
+    ONEDNN_ACTIVATIONS,
+    ONEDNN_RELUS,
+    PackedByOnednn,
+    has_onednn,
+)
 from megapick.operators import epilogue
 from megapick.operators.convolution import is_forward
 from megapick.problem import Problem, TensorSpec
@@ -43,8 +48,10 @@ class OnednnPackedConv(PackedByOnednn):
         # Even after a copy, adding into the residual is quicker than oneDNN's other way to add.
         add_into = torch.ops.mkldnn._convolution_pointwise_.binary
         # After a residual, torch lets oneDNN apply nothing but its ReLU.
-        is_fused = problem.activation in ONEDNN_ACTIVATIONS and problem.residual is None
-        activation = ONEDNN_ACTIVATIONS[problem.activation if is_fused else None]
+        may_fuse = problem.residual is None or problem.activation == "relu"
+        is_fused = may_fuse and problem.activation in self.activations
+        activation = self.activations[problem.activation] if is_fused else ONEDNN_ACTIVATIONS[None]
+        after_sum = (activation[0] if is_fused else None, (), None)
         features = TensorSpec.dense(problem.output.shape, channels_last=True)
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
@@ -68,7 +75,7 @@ class OnednnPackedConv(PackedByOnednn):
                 if keeps_residual and sums.data_ptr() == residual.data_ptr():
                     sums = layouts.allocate(problem, features).copy_(residual)
                 output = add_into(
-                    sums, input, pack(weight), bias, *arguments, "add", None, None, (), None
+                    sums, input, pack(weight), bias, *arguments, "add", None, *after_sum
                 )
             else:
                 output = convolve(input, pack(weight), bias, *arguments, *activation)
@@ -76,3 +83,12 @@ class OnednnPackedConv(PackedByOnednn):
             return output.squeeze(2) if is_1d else output
 
         return run
+
+
+class OnednnReluConv(OnednnPackedConv):
+    name = "onednn_relu_conv"
+    activations = ONEDNN_RELUS
+
+    def supports(self, problem: Problem) -> bool:
+        fusable = ("relu",) if problem.residual else self.activations
+        return problem.activation in fusable and super().supports(problem)

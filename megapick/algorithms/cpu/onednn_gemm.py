@@ -6,7 +6,7 @@ import torch
 
 from megapick import layouts, packing
 from megapick.algorithm import Runner
-from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, PackedByOnednn, has_onednn
+from megapick.algorithms.cpu.libraries import ONEDNN_RELUS, PackedByOnednn, has_onednn
 from megapick.operators import product
 from megapick.problem import Problem, TensorSpec
 
@@ -15,7 +15,7 @@ class OnednnPackedGemm(PackedByOnednn):
     name = "onednn_packed_gemm"
 
     def fuses(self, problem: Problem) -> bool:
-        return problem.activation in ((None,) if problem.residual else ONEDNN_ACTIVATIONS)
+        return problem.activation in ((None,) if problem.residual else self.activations)
 
     def supports(self, problem: Problem) -> bool:
         return (
@@ -35,7 +35,7 @@ class OnednnPackedGemm(PackedByOnednn):
         usual_rows = math.prod(self.shape_to_pack_for(problem)[:-1])
         multiply = torch.ops.mkldnn._linear_pointwise.default
         multiply_and_add = torch.ops.mkldnn._linear_pointwise.binary
-        activation = ONEDNN_ACTIVATIONS[problem.activation]
+        activation = self.activations[problem.activation]
         sums = TensorSpec.dense((gemm.rows, gemm.columns))
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
@@ -62,3 +62,11 @@ class OnednnPackedGemm(PackedByOnednn):
             return output.view(problem.output.shape)
 
         return run
+
+
+class OnednnReluGemm(OnednnPackedGemm):
+    name = "onednn_relu_gemm"
+    activations = ONEDNN_RELUS
+
+    def supports(self, problem: Problem) -> bool:
+        return problem.activation in self.activations and super().supports(problem)
