@@ -32,7 +32,7 @@ def make_problem(
     """A problem under torch's switches as they stand."""
     operator = OPERATORS[op]
     switches = device.switches(operator.family, dtype)
-    if device.kind != "cpu":
+    if device.kind != "cpu" and weights != "fixed":
         weights = "changing"  # hashing a weight on a GPU would stall the stream
     output = operator.output(op, params, operands, dtype, device)
     return Problem(
