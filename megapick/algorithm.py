@@ -61,6 +61,7 @@ class Source(ABC):
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
+    has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod
     def supports(self, problem: Problem) -> bool:

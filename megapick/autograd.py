@@ -12,6 +12,7 @@ from megapick.algorithm import Runner
 from megapick.choice import Choice
 from megapick.problem import Geometry, Op, Product
 from megapick.state import State
+from megapick.trial import Mode
 
 Tensor = torch.Tensor
 
@@ -19,12 +20,15 @@ Tensor = torch.Tensor
 class _Forward(NamedTuple):
     choice: Choice
     epoch: State  # backward uses its forward's strategy and settings
+    mode: Mode
     hand_back: Callable[[], None] | None
 
 
-def recorded(choice: Choice, epoch: State, hand_back: Callable[[], None] | None) -> Runner:
+def recorded(
+    choice: Choice, epoch: State, mode: Mode, hand_back: Callable[[], None] | None
+) -> Runner:
     """`hand_back` is called if torch wins every gradient, and its own autograd would be quicker."""
-    return partial(_Operator.apply, _Forward(choice, epoch, hand_back))
+    return partial(_Operator.apply, _Forward(choice, epoch, mode, hand_back))
 
 
 def saved_tensors_are_hooked() -> bool:
@@ -33,7 +37,9 @@ def saved_tensors_are_hooked() -> bool:
 
 def has_rule_for_gradients(choice: Choice) -> bool:
     """Whether HEURISTIC may prefer something to torch's backward, though not to its forward."""
-    return choice.problem.device.kind != "cpu" and choice.reproducible
+    problem, switches = choice.problem, choice.problem.switches
+    torch_repeats = problem.op == "matmul" or (switches.deterministic and not switches.benchmark)
+    return problem.device.kind != "cpu" and choice.reproducible and not torch_repeats
 
 
 class _Operator(torch.autograd.Function):
@@ -51,7 +57,7 @@ class _Operator(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        (grad,), (choice, epoch, hand_back) = grads, ctx.forward_call
+        (grad,), (choice, epoch, mode, hand_back) = grads, ctx.forward_call
         if grad is None:
             return None, None, None, None
         problem, made = choice.problem, []
@@ -60,7 +66,7 @@ class _Operator(torch.autograd.Function):
         def choose(op: Op, params: Geometry | Product, operands: Sequence[Any]) -> Choice | None:
             if not ordinary or any(type(t) not in _KNOWN_TYPES for t in operands):
                 return None
-            made.append(lookup.choose(epoch, problem.device, op, params, operands))
+            made.append(lookup.choose(epoch, problem.device, op, params, operands, mode=mode))
             return made[-1]
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from megapick import by_rule, heuristic, registry, state
-from megapick.choice import Choice
+from megapick.choice import TOO_SHORT, Choice
 from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
 from megapick.operators import sizes, torch_runner
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.state import State
-from megapick.trial import Limits
+from megapick.trial import Limits, Trial
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.audition import after_exception
 from megapick.tuning.isolation import isolated
@@ -74,11 +74,16 @@ def borrow(
     if nearest:
         lender = nearest[0].choice
         fit = [t for t in lender.report.trials if t.is_verified and not t.attributes.compiled]
+        scale = sizes.work(problem) / sizes.work(lender.problem)
         remaining = [
-            replace(trial, noise=trial.noise + _DOUBT)
+            limits.mode.priced(_at_another_size(trial, scale))
             for trial in fit
             if not unfit or registry.family_of(trial.plan) not in unfit
         ]
+        baseline = next((trial for trial in limits.admitted(remaining) if trial.is_torch), None)
+        if baseline and ranking.is_too_short(baseline, limits.mode):
+            why = f"too short to repay a launch from Python, to judge by {lender.problem}"
+            return None, Choice(problem, TOO_SHORT, limits.reproducible, why)
         while best := ranking.winner(limits.admitted(remaining)):
             remaining.remove(best)
             try:
@@ -93,6 +98,15 @@ def borrow(
                 reraise_if_fatal(error)
                 logger.debug("%s cannot borrow %s", problem, best.name, exc_info=True)
     return None, by_rule.choose(problem, limits, "not tuned, and nothing could be borrowed")
+
+
+def _at_another_size(trial: Trial, scale: float) -> Trial:
+    """A GPU's kernels grow with the size, and the host's time does not."""
+    trial = replace(trial, noise=trial.noise + _DOUBT)
+    if trial.kernel_seconds is None:
+        return trial
+    seconds = trial.kernel_seconds * scale
+    return replace(trial, seconds=seconds, loop_seconds=seconds, kernel_seconds=seconds)
 
 
 def calls_to_repay(problem: Problem, nearest: list[Lender], settings: Settings) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 from megapick import borrowing, by_rule, heuristic, registry, state
 from megapick.algorithm import Plan, plan_name
 from megapick.borrowing import Lender, Loan
-from megapick.choice import Choice
+from megapick.choice import TOO_SHORT, Choice
 from megapick.counters import counters
 from megapick.errors import CannotRunNow, NotTunedError, reraise_if_fatal, summarise, warn_once
 from megapick.operators import sizes
@@ -39,8 +39,10 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
     # A graph's layers never change their sizes.
     is_fixed = problem.weights == "fixed"
     if not is_fixed and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
-        lent = epoch.choices.get((shared, limits.reproducible)) or choose(shared, limits, epoch)
-        lent = state.remember(epoch.choices, (shared, limits.reproducible), lent)
+        key = (shared, limits.reproducible, limits.mode)
+        lent = state.remember(
+            epoch.choices, key, epoch.choices.get(key) or choose(shared, limits, epoch)
+        )
         if lender := borrowing.lender_behind(lent):
             return _borrowed(profile, [lender], epoch, is_for_good=True)
     if settings.on_miss == "error":
@@ -68,7 +70,7 @@ def without_running(problem: Problem, limits: Limits, epoch: State) -> Choice | 
 
 def in_full(problem: Problem, limits: Limits, settings: Settings) -> Choice:
     """The problem's own winner, whatever other sizes there are, and however long it takes."""
-    profile = Profile(problem, limits, settings)
+    profile = Profile(problem, limits, settings.in_full())
     return _built(profile, *(_stored(profile, accepts_unfinished=False) or _search(profile)))
 
 
@@ -104,6 +106,8 @@ def _search(profile: Profile) -> tuple[Plan | None, str]:
         if found := _stored(profile, accepts_unfinished=False):
             counters.store_hits += 1
             return found
+        if state.is_explaining.get():
+            profile.settings = profile.settings.in_full()
         profile.list_new_sources()
         profile.tune()
         return _settle(profile), "tuned in this process"
@@ -139,6 +143,8 @@ def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good
         return _for_life(profile, "total_time_budget is spent")
     unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
     lender, choice = borrowing.borrow(problem, limits, lenders, unfit)
+    if choice.is_too_short:
+        return _pinned(profile, choice, is_for_good) if limits.reproducible else choice
 
     def keep(operands: borrowing.Operands) -> Choice:
         with profile.recording_crashes():
@@ -192,11 +198,12 @@ def _settle(profile: Profile) -> Plan | None:
         warn_once(("unverified", profile.store.folder), message)
     else:
         by_rule.warn_of_overrule(problem, limits, winner, profile.trials)
+    plan = TOO_SHORT if winner.is_torch and profile.is_too_short else winner.plan
     if not limits.reproducible:
         profile.save()
-        return winner.plan
+        return plan
     if winner.attributes.reproducible and not profile.ran_out_of_memory:
-        return profile.save(pin=winner.plan)
+        return profile.save(pin=plan)
     profile.save()
     if profile.ran_out_of_memory:
         profile.store.warn(f"memory ran out while tuning {problem}, so no winner is stored")
@@ -206,6 +213,8 @@ def _settle(profile: Profile) -> Plan | None:
 def _rebuilt(profile: Profile, plan: Plan, why: str) -> Choice | None:
     limits = profile.limits
     admitted = limits.admitted(profile.trials)
+    if plan == TOO_SHORT:
+        why += "; too short to repay a launch from Python, so nothing else is tried"
     trials = tuple(
         trial
         if trial in admitted or trial.is_disqualified

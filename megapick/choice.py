@@ -3,7 +3,7 @@
 import torch
 
 from megapick import packing, registry
-from megapick.algorithm import TORCH, Plan, plan_name
+from megapick.algorithm import TORCH, Plan, Step, plan_name
 from megapick.counters import counters
 from megapick.errors import CannotRunNow, is_out_of_memory, reraise_if_fatal, summarise, warn_once
 from megapick.operators import torch_runner
@@ -11,8 +11,13 @@ from megapick.problem import Problem
 from megapick.report import Report
 from megapick.trial import Trial
 
+# torch's operator for a call that is too short to tune, and so with torch's own autograd.
+TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
+
 
 class Choice:
+    is_too_short = False
+
     def __init__(
         self,
         problem: Problem,
@@ -25,6 +30,7 @@ class Choice:
         self.plan = plan
         self.report = Report(problem, plan_name(plan), why, trials)
         self.is_torch = plan[0].name == TORCH
+        self.is_too_short = plan == TOO_SHORT
         self.reproducible = reproducible
         self.calls = 0  # those that the proxy did not hand straight to torch
         self._runner = registry.build(problem, plan)

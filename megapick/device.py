@@ -1,6 +1,7 @@
 """What the rest of the library needs to know about a processor or a GPU."""
 
 import contextlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -31,10 +32,11 @@ class Switches(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Seconds for one call, measured in two ways."""
+    """Seconds for one call."""
 
-    cold: float  # alone, with the weight out of cache, as in a large model
+    cold: float  # alone, with the weight out of cache, as in a large model; on a GPU, its kernels
     loop: float  # back to back, with all that the caller pays
+    host: float | None = None  # on a GPU: what the processor spends on queuing the kernels
 
 
 class Timer(Protocol):
@@ -80,6 +82,10 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int | None:
         """Memory that can be allocated now, where that is known."""
+
+    def now(self) -> float:
+        """The same clock as its timers'."""
+        return time.perf_counter()
 
     def identity(self) -> str:
         """The same in all processes on this machine that mean this device."""

@@ -84,7 +84,8 @@ def tune_jobs(
             for name in jobs.keys() & result:
                 _adopt(*plans.parse(result[name]))
                 with offline.posed(jobs[name]) as problem:
-                    by_profile.reopen(problem, offline.all_limits()[-1], state.current.settings)
+                    for limits in offline.all_limits(problem):
+                        by_profile.reopen(problem, limits, state.current.settings)
             done += len(result)
         progress(done, sum(map(len, queues)))
     state.advance_epoch()

@@ -14,10 +14,14 @@ from megapick.report import ModelReport, Report, Stats
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Call one of megapick's functions or layers, and report on the algorithm that it ran.
 
-    The current strategy applies: under PROFILE a new problem is tuned first.
+    The current strategy applies: under PROFILE a new problem is tuned first, by a full search.
     """
-    with lookup.listening() as heard:
-        function(*args, **kwargs)
+    token = state.is_explaining.set(True)
+    try:
+        with lookup.listening() as heard:
+            function(*args, **kwargs)
+    finally:
+        state.is_explaining.reset(token)
     choices = {choice for thread, choice in heard if thread == threading.get_ident()}
     if len(choices) > 1:
         raise ValueError(f"this call met {len(choices)} problems: use explain_model")

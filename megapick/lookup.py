@@ -11,9 +11,11 @@ from megapick.choice import Choice
 from megapick.device import Device
 from megapick.problem import Geometry, Op, Product, Weights
 from megapick.state import State
+from megapick.trial import EAGER, Mode
 
 # While anyone listens, no shortcut is kept, so that every call is seen. The hit path pays nothing.
 _listeners: dict[object, list[tuple[int, Choice]]] = {}
+_own_threads: set[int] = set()
 
 
 @contextlib.contextmanager
@@ -29,8 +31,23 @@ def listening() -> Iterator[list[tuple[int, Choice]]]:
         del _listeners[token]
 
 
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """For a thread of megapick's own, whose calls are not the user's."""
+    _own_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _own_threads.discard(threading.get_ident())
+
+
+def _listening_to_this_thread() -> list[list[tuple[int, Choice]]]:
+    is_heard = _listeners and threading.get_ident() not in _own_threads
+    return list(_listeners.copy().values()) if is_heard else []
+
+
 def may_keep_shortcuts(device: Device) -> bool:
-    return not _listeners and not device.is_capturing()
+    return not _listening_to_this_thread() and not device.is_capturing()
 
 
 def choose(
@@ -41,6 +58,7 @@ def choose(
     operands: Sequence[torch.Tensor | None],
     weights: Weights = "changing",
     activation: str | None = None,
+    mode: Mode = EAGER,
 ) -> Choice:
     """The choice for operands that are known to be valid, dense and not empty."""
     assert operands[0] is not None
@@ -49,13 +67,13 @@ def choose(
         [None if tensor is None else layouts.spec_of(tensor, device) for tensor in operands]
     )
     switches = device.read_switches(operators.OPERATORS[op].family)
-    key = (op, params, specs, dtype, device, switches, weights, activation)
+    key = (op, params, specs, dtype, device, switches, weights, activation, mode)
     choice: Choice | None = epoch.routes.get(key)
     if choice is None:
         problem = operators.make_problem(op, params, specs, dtype, device, weights, activation)
-        choice = selector.select(problem, epoch)
+        choice = selector.select(problem, epoch, mode)
         if may_keep_shortcuts(device):
             state.remember(epoch.routes, key, choice)
-    for heard in _listeners.copy().values():
+    for heard in _listening_to_this_thread():
         heard.append((threading.get_ident(), choice))
     return choice

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megapick import by_profile, invariance, modes, selector, state
+from megapick import by_profile, invariance, modes, selector, state, training_cost
 from megapick.counters import counters
 from megapick.operators import sizes
 from megapick.problem import Problem
 from megapick.profiler import Profile
 from megapick.report import Report
-from megapick.trial import Limits
+from megapick.trial import EAGER, REPLAY, Limits
 from megapick.workload.job import Job
 
 _COPIES_WHILE_TUNING = 4  # of each tensor: the operand, its backup, and the reference's
@@ -33,19 +33,21 @@ def posed(job: Job) -> Iterator[Problem]:
         yield shared or problem
 
 
-def all_limits() -> list[Limits]:
-    """A workload is tuned for PROFILE with and without REPRODUCIBLE. The second costs little."""
-    epoch = state.current
+def all_limits(problem: Problem | None = None) -> list[Limits]:
+    """A workload is tuned for PROFILE with and without REPRODUCIBLE, and on a GPU for each mode
+    that the problem can meet. All but the first cost little. The last is eager and reproducible.
+    """
+    epoch, kinds = state.current, [EAGER]
     selector.check_names(epoch.limits(False))
-    return (
-        [epoch.limits(True)]
-        if epoch.settings.batch_invariant
-        else [epoch.limits(False), epoch.limits(True)]
-    )
+    if problem and problem.device.kind != "cpu":
+        kinds.append(REPLAY if problem.weights == "fixed" else training_cost.training())
+    loose = [] if epoch.settings.batch_invariant else [epoch.limits(False, m) for m in kinds]
+    return loose + [epoch.limits(True, mode) for mode in reversed(kinds)]
 
 
 def is_tuned(problem: Problem) -> bool:
-    profiles = [Profile(problem, limits, state.current.settings) for limits in all_limits()]
+    settings = state.current.settings.in_full()
+    profiles = [Profile(problem, limits, settings) for limits in all_limits(problem)]
     profiles[0].list_new_sources()
     return bool(profiles[-1].pinned()) and not profiles[0].missing()
 
@@ -60,7 +62,7 @@ def tune(problem: Problem, limits: list[Limits] | None = None) -> Result:
         raise MemoryError(f"tuning it needs {needed >> 20} MiB, and {free >> 20} MiB are free")
     settings, before = replace(state.current.settings, record=None), counters.problems_profiled
     reports = [
-        by_profile.in_full(problem, each, settings).report for each in limits or all_limits()
+        by_profile.in_full(problem, each, settings).report for each in limits or all_limits(problem)
     ]
     # One problem, though a second set of limits may have had some candidates timed again.
     counters.problems_profiled = min(counters.problems_profiled, before + 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from megapick import heuristic, registry
-from megapick.algorithm import Plan, Rewrite, Source
+from megapick.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.counters import counters
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, summarise
 from megapick.problem import Problem
@@ -21,7 +21,7 @@ from megapick.tuning.audition import UnexpectedLayout
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import progress
 from megapick.tuning.race import SLOW_CALL_SECONDS
-from megapick.tuning.variations import vary
+from megapick.tuning.variations import LEADERS_VARIED, vary
 
 
 class Profile:
@@ -41,6 +41,7 @@ class Profile:
         self.settings = settings
         self._ancestors = ancestors
         self._changed = False
+        self._listing_seconds = 0.0
         self._inner_ran_out_of_memory = False
 
     # Both on demand: a size that borrows needs neither, and they cost as much as a small call.
@@ -64,9 +65,29 @@ class Profile:
     @property
     def trials(self) -> list[Trial]:
         """The stored trials of the algorithms that this process has, in the order of trial."""
-        order = list(self._sources)
-        current = (trial for plan, trial in self.entry.trials.items() if self._is_current(plan))
+        order, priced = list(self._sources), self.limits.mode.priced
+        current = (priced(t) for plan, t in self.entry.trials.items() if self._is_current(plan))
         return sorted(current, key=lambda trial: order.index(trial.plan[0].source))
+
+    @property
+    def is_too_short(self) -> bool:
+        """Whether torch keeps the call with no search, since no rival could repay its launch."""
+        baseline = self._baseline_to_go_by()
+        return baseline is not None and ranking.is_too_short(baseline, self.limits.mode)
+
+    def _baseline_to_go_by(self) -> Trial | None:
+        """torch's trial, where its time alone may show that a search is of no use."""
+        problem, limits = self.problem, self.limits
+        is_one_call = problem.weights != "fixed" and not self._ancestors
+        if problem.device.kind == "cpu" or not is_one_call or limits.force:
+            return None
+        baseline = heuristic.torch_trial(problem)
+        baseline = self.entry.trials.get(baseline.plan, baseline)
+        return None if limits.objection(baseline) else baseline
+
+    def _needs_rivals(self) -> bool:
+        baseline = self._baseline_to_go_by()
+        return baseline is None or not (baseline.status == "untried" or self.is_too_short)
 
     @property
     def winner(self) -> Trial | None:
@@ -94,8 +115,8 @@ class Profile:
         return None
 
     def list_new_sources(self) -> None:
-        news = Entry(listed=set(self.entry.listed))
-        for source in self._sources.values():
+        news, start = Entry(listed=set(self.entry.listed)), self.problem.device.now()
+        for source in self._sources.values() if self._needs_rivals() else [self._sources[TORCH]]:
             identity = (source.name, source.version)
             if identity not in self.entry.listed:
                 trials = heuristic.offered(self.problem, source, self._ancestors)
@@ -107,13 +128,30 @@ class Profile:
             news.record(trial for trial in chains if trial.plan not in self.entry.trials)
         self._changed |= bool(news.trials) or news.listed != self.entry.listed
         self.entry.absorb(news)
+        self._listing_seconds += self.problem.device.now() - start
 
     def missing(self) -> list[Trial]:
-        searched = self.entry.budgets.get(self.limits.key, -1.0) >= self._budget
-        wanted = ranking.missing(self.limits.admitted(self.trials), self.trials, searched)
+        admitted = self.limits.admitted(self.trials)
+        if not self._needs_rivals():
+            return [trial for trial in admitted if trial.is_torch and not trial.is_verified]
+        has_searched = [self.entry.budgets.get(key, -1.0) >= self._budget for key in self._searches]
+        wanted = ranking.missing(admitted, self.trials, has_searched[0])
+        if not has_searched[-1] and len(has_searched) > 1:
+            # The leaders race again, for the neighbours that an earlier search left alone.
+            leaders = [t for t in ranking.contenders(admitted) if self._has_untested_neighbours(t)]
+            wanted += [trial for trial in leaders[:LEADERS_VARIED] if trial not in wanted]
         if tuner.insists_on_compiling(self.settings):
             return wanted
         return [trial for trial in wanted if trial.reason != tuner.TOO_QUICK]
+
+    def _has_untested_neighbours(self, trial: Trial) -> bool:
+        return self._sources[trial.plan[0].source].has_untested_neighbours
+
+    @property
+    def _searches(self) -> list[str]:
+        """This search's names in the store. A full one does the work of an ordinary one too."""
+        is_full = self.settings.searches_in_full and self.problem.device.kind != "cpu"
+        return [self.limits.key, f"{self.limits.key} in full"] if is_full else [self.limits.key]
 
     @property
     def _budget(self) -> float:
@@ -148,13 +186,19 @@ class Profile:
         self._changed = True
         notes = Notes(self.store.path_of(self.problem))
         with self.recording_crashes(), isolated(self.problem.device), notes:
+            if not self._needs_rivals():
+                self._race(show, notes)
+                if self.is_too_short:
+                    return
+                self.list_new_sources()
             self.entry.record(notes.culprits(self.trials))
             was_forced = self.limits.admitted(self.trials) != self._unforced()
             self._race(show, notes)
             is_free_now = self.limits.admitted(self.trials) == self._unforced()
             if was_forced and is_free_now and self.missing():
                 self._race(show, notes)  # the forced one proved unfit, so the rest get their turn
-        self.entry.budgets[self.limits.key] = self._budget
+        for key in self._searches:
+            self.entry.budgets[key] = max(self._budget, self.entry.budgets.get(key, 0.0))
 
     @contextlib.contextmanager
     def recording_crashes(self) -> Iterator[None]:
@@ -183,7 +227,7 @@ class Profile:
             if baseline.status == "untried":
                 candidates.append(baseline)
             elif ranking.time_of(baseline) < SLOW_CALL_SECONDS / 4:
-                yardstick = baseline
+                yardstick = self.entry.trials[baseline.plan]
         if not candidates:
             return
 
@@ -195,9 +239,13 @@ class Profile:
                 return self._tuned_inside(rewrite, 0.7 * max(0, until - time.perf_counter()), show)
 
             known = set(self.entry.trials)
-            found = vary(self.problem, self.limits, self._sources, known, results, tuned_inside)
+            is_full, sources = self.settings.searches_in_full, self._sources
+            found = vary(self.problem, self.limits, is_full, sources, known, results, tuned_inside)
             return (trial for trial in found if not notes.culprits([trial]))
 
+        # Listing counts, but may not leave the search without time.
+        budget = self.settings.time_budget
+        settings = self.settings.with_budget(max(budget - self._listing_seconds, budget / 2))
         try:
             results = tuner.tune(
                 self.problem,
@@ -205,7 +253,7 @@ class Profile:
                 yardstick,
                 variations,
                 self.limits,
-                self.settings,
+                settings,
                 show,
                 notes.noting,
             )
@@ -227,7 +275,7 @@ class Profile:
         inner = Profile(
             rewrite.subproblem(share),
             heuristic.inner_limits(self.limits, rewrite.workspace_bytes(share)),
-            replace(self.settings, time_budget=seconds, force=None),
+            replace(self.settings.with_budget(seconds), force=None),
             (*self._ancestors, rewrite.name),
         )
         inner.list_new_sources()

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megapick import autograd, lookup
+from megapick import autograd, lookup, training_cost
 from megapick.algorithm import Runner
 from megapick.device import Device
 from megapick.entrances import Call, Entrance
 from megapick.problem import HALF_DTYPES, Weights
 from megapick.state import State
 from megapick.strategy import Strategy
+from megapick.trial import EAGER
 
 Tensor = torch.Tensor
 
@@ -79,16 +80,16 @@ def make_route(
     weights: Weights = "changing"
     if second is operands[1] and not is_trained and (entrance.has_weight or is_parameter(second)):
         weights = constant_weights(epoch, second)
-    choice = lookup.choose(
-        epoch, device, call.op, call.params, (arranged(first, call), second, bias), weights
-    )
+    mode = training_cost.mode_for(device, epoch) if needs else EAGER
+    given = (arranged(first, call), second, bias)
+    choice = lookup.choose(epoch, device, call.op, call.params, given, weights, mode=mode)
 
     run: Runner = choice.run
     wants_gradients = Strategy.PROFILE in epoch.strategy or epoch.settings.record
-    tunes_gradients = wants_gradients or not choice.is_torch
+    tunes_gradients = (wants_gradients and not choice.is_too_short) or not choice.is_torch
     is_recorded = needs and (tunes_gradients or autograd.has_rule_for_gradients(choice))
     if is_recorded:
-        run = autograd.recorded(choice, epoch, hand_back if choice.is_torch else None)
+        run = autograd.recorded(choice, epoch, mode, hand_back if choice.is_torch else None)
     elif choice.is_torch:
         return TO_TORCH
     if call.unbatched or call.extra_padding:

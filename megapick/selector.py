@@ -18,7 +18,7 @@ from megapick.operators import OPERATORS
 from megapick.problem import Problem
 from megapick.state import State
 from megapick.strategy import Strategy
-from megapick.trial import Limits
+from megapick.trial import EAGER, Limits, Mode
 
 
 def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
@@ -26,18 +26,20 @@ def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
     return is_asked or device.read_switches(family)[0]
 
 
-def select(problem: Problem, epoch: State) -> Choice:
+def select(problem: Problem, epoch: State, mode: Mode = EAGER) -> Choice:
     reproducible = wants_reproducible(epoch, problem.device, OPERATORS[problem.op].family)
     if epoch.settings.batch_invariant and invariance.covers(problem):
-        return invariance.choose(problem, partial(_select, epoch=epoch, reproducible=True))
-    return _select(problem, epoch, reproducible)
+        return invariance.choose(
+            problem, partial(_select, epoch=epoch, reproducible=True, mode=EAGER)
+        )
+    return _select(problem, epoch, reproducible, mode)
 
 
-def _select(problem: Problem, epoch: State, reproducible: bool) -> Choice:
-    key = (problem, reproducible)
+def _select(problem: Problem, epoch: State, reproducible: bool, mode: Mode) -> Choice:
+    key = (problem, reproducible, mode)
     if (choice := epoch.choices.get(key)) is not None:
         return choice
-    limits = epoch.limits(reproducible)
+    limits = epoch.limits(reproducible, mode)
     check_names(limits)
     if epoch.settings.record:
         recording.record(problem, epoch.settings.record, epoch.settings.frozen_weights)

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Hashable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from megapick.devices import host_memory
 from megapick.problem import Problem
 from megapick.settings import Settings, settings_from_environment
 from megapick.strategy import Strategy, strategy_from_environment
-from megapick.trial import Limits
+from megapick.trial import EAGER, Limits, Mode
 
 MOST_CACHED = 2048
 MOST_WEIGHTS = 8192
@@ -30,8 +31,8 @@ class State:
 
     strategy: Strategy
     settings: Settings
-    # The algorithm cache, by problem and whether the choice had to be reproducible.
-    choices: dict[tuple[Problem, bool], Choice] = field(default_factory=dict)
+    # The algorithm cache, by problem, whether the choice had to be reproducible, and mode.
+    choices: dict[tuple[Problem, bool, Mode], Choice] = field(default_factory=dict)
     # Shortcuts to those choices, by the raw signature of a call.
     routes: dict[Hashable, Any] = field(default_factory=dict)
     # The proxy's guess at the next call, by the id of its weight: the last call with that weight.
@@ -39,7 +40,7 @@ class State:
     # The sizes at which each layer has been tuned, for the others to borrow from.
     layers: dict[Hashable, Any] = field(default_factory=dict)
 
-    def limits(self, reproducible: bool) -> Limits:
+    def limits(self, reproducible: bool, mode: Mode = EAGER) -> Limits:
         settings = self.settings
         return Limits(
             reproducible,
@@ -50,6 +51,7 @@ class State:
             settings.op_compile,
             settings.batch_invariant,
             settings.keep_nans,
+            mode,
         )
 
 
@@ -83,6 +85,10 @@ _pass_on(current.settings)
 # may itself call megapick.
 tuning_lock = threading.RLock()
 _change_lock = threading.Lock()
+
+
+# Set while `explain` makes its call, which searches a new problem in full.
+is_explaining = ContextVar("is_explaining", default=False)
 
 
 def _reset_locks() -> None:

@@ -1,9 +1,9 @@
 """The record of one candidate on one problem, and the limits that decide who may run."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from megapick.algorithm import TORCH, Attributes, Plan, Step, plan_name
 
@@ -17,6 +17,8 @@ Status = Literal[
     "excluded",  # in reports only: the store keeps what is known of it
 ]
 
+PROXY_SECONDS = 3e-6  # the checks that the proxy makes before any algorithm but torch's
+TIMES = ("seconds", "loop_seconds", "kernel_seconds", "host_seconds")
 LOSES_NANS = "its activation turns a NaN into a number, and keep_nans is on"
 
 
@@ -35,6 +37,9 @@ class Trial:
     ignores_place: bool | None = None  # whether a row's bits are the same anywhere in a tile
     samples: int | None = None  # how many times it was timed; None if that was not recorded
     keeps_nans: bool | None = None  # whether its fused activation passes a NaN on, as torch's does
+    # On a GPU the two run side by side, and `seconds` is about the longer.
+    kernel_seconds: float | None = None
+    host_seconds: float | None = None
 
     @property
     def name(self) -> str:
@@ -63,9 +68,30 @@ def matches(pattern: str, step: Step) -> bool:
     return step.source == pattern or fnmatchcase(step.name, pattern)
 
 
+class Mode(NamedTuple):
+    """How calls reach a GPU, which decides how much of the host's time they pay."""
+
+    name: Literal["eager", "training", "replay"] = "eager"
+    node_seconds: float = 0.0  # in training: what megapick's autograd node takes beyond torch's
+
+    def priced(self, trial: Trial) -> Trial:
+        """The trial with the times that it would take in this mode."""
+        if not (trial.seconds and trial.loop_seconds) or trial.host_seconds is None:
+            return trial
+        if self.name == "replay":
+            return replace(trial, seconds=trial.kernel_seconds, loop_seconds=trial.kernel_seconds)
+        host = trial.host_seconds + (0 if trial.is_torch else PROXY_SECONDS + self.node_seconds)
+        return replace(
+            trial, seconds=max(trial.seconds, host), loop_seconds=max(trial.loop_seconds, host)
+        )
+
+
+EAGER, REPLAY = Mode(), Mode("replay")
+
+
 @dataclass(frozen=True)
 class Limits:
-    """The strategy and the settings, as far as they narrow the candidates."""
+    """The strategy and the settings, as far as they narrow and rank the candidates."""
 
     reproducible: bool = False
     allow_transforms: bool = True
@@ -75,12 +101,15 @@ class Limits:
     op_compile: bool | None = None
     batch_invariant: bool = False
     keep_nans: bool = True
+    mode: Mode = EAGER
 
     @property
     def key(self) -> str:
         """Names these limits in the store. Defaults are left out, so fields can be added."""
         defaults = vars(Limits())
         changed = {k: v for k, v in sorted(vars(self).items()) if v != defaults[k]}
+        if self.mode != EAGER:
+            changed["mode"] = self.mode.name
         return json.dumps(changed).lower()
 
     def objection(self, trial: Trial) -> str | None:

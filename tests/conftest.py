@@ -60,6 +60,7 @@ def clock(monkeypatch):
     """PROFILE with scripted timings, and no built-in algorithm but torch's."""
     clock = Clock()
     monkeypatch.setattr(Cpu, "timer", lambda *args: clock)
+    monkeypatch.setattr(Cpu, "now", lambda *args: clock.now())
     monkeypatch.setattr(registry, "_sources", {(None, "torch"): registry._sources[None, "torch"]})
     mp.set_execution_strategy("PROFILE")
     return clock

@@ -15,6 +15,7 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void
 import torch
 import torch.nn.functional as F
 
+from megapick import training_cost
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.bindings import cublaslt, cudnn, driver
 from megapick.bindings.cublaslt_constants import Algo, Knob
@@ -65,7 +66,7 @@ def without_nans(tensor):
 
 
 class StandInGpu(Cuda):
-    """Also its own timer: `cost` says how long a launch takes, and torch takes a millisecond."""
+    """Also its own timer: `cost` says how long a launch takes, in seconds on the GPU."""
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
@@ -82,6 +83,8 @@ class StandInGpu(Cuda):
         self.lasting_error = None  # set it as a kernel's illegal access would
         self.on_release = lambda: None
         self.cost = lambda identity: 5e-4
+        self.torch_seconds = 1e-3
+        self.host_seconds = {"torch": 10e-6, "launch": 20e-6}
         self.sabotage = lambda identity, output, workspace, nbytes: None
 
     def install(self, patch):
@@ -94,6 +97,7 @@ class StandInGpu(Cuda):
         )
         exchange = types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=self.exchange_mode)
         patch.setattr(driver, "library", lambda: exchange)
+        patch.setattr(training_cost, "node_seconds", lambda: 60e-6)
         CudnnLaunches(self).install(patch)
         CublasltDevice(self).install(patch)
         return self
@@ -142,15 +146,23 @@ class StandInGpu(Cuda):
         return 0.0
 
     def once(self, call):
+        result, sample = self.measure(call)
+        return result, sample.cold + sample.host
+
+    def sample(self, call):
+        return self.measure(call)[1]
+
+    def measure(self, call):
+        """A call that launches nothing of the vendors' is taken for one of torch's."""
         self.synchronize()
         self.timed += 1
         before = len(self.launches)
         result = call()
         self.synchronize()
-        return result, sum(self.cost(launch[0]) for launch in self.launches[before:]) or 1e-3
-
-    def sample(self, call):
-        return Sample(*[self.once(call)[1]] * 2)
+        costs = [self.cost(launch[0]) for launch in self.launches[before:]]
+        kernels = sum(costs) or self.torch_seconds
+        host = len(costs) * self.host_seconds["launch"] or self.host_seconds["torch"]
+        return result, Sample(kernels, max(kernels, host), host)
 
     def finish(self, identity, handle, stream, output, workspace, nbytes):
         if self.lasting_error:

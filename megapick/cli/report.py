@@ -7,11 +7,12 @@ from typing import Any
 
 from megapick import state
 from megapick.algorithm import plan_name
+from megapick.choice import TOO_SHORT
 from megapick.cli.common import add_command, count, differences, show, store
 from megapick.report import format_gain, format_seconds, format_table
 from megapick.store.entry import Entry
 from megapick.store.files import Key
-from megapick.trial import Trial
+from megapick.trial import EAGER, Trial
 from megapick.tuning import ranking
 
 
@@ -44,7 +45,7 @@ def _report(parsed: argparse.Namespace) -> None:
 
 
 def _row(key: Key, entry: Entry) -> dict[str, Any]:
-    limits, trials = state.current.limits(False), list(entry.trials.values())
+    limits, trials = state.current.limits(False), list(map(EAGER.priced, entry.trials.values()))
     baseline = next((trial for trial in trials if trial.is_torch), None)
     is_graph = key.problem.get("op") == "graph"
     is_in_graph = key.problem.get("weights") == "fixed"
@@ -53,7 +54,7 @@ def _row(key: Key, entry: Entry) -> dict[str, Any]:
     ]
     winner = None if is_graph else ranking.winner(limits.admitted(trials), is_in_graph)
     if pins and (winner is None or replace(limits, reproducible=True).key in entry.pins):
-        plan, winner = pins[0], entry.trials.get(pins[0])
+        plan, winner = pins[0], baseline if pins[0] == TOO_SHORT else entry.trials.get(pins[0])
         why = "the stored plan" if is_graph else f"pinned; {_why(winner, baseline, trials)}"
     else:
         plan, why = winner.plan if winner else (), _why(winner, baseline, trials)

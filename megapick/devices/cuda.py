@@ -172,7 +172,7 @@ class Cuda(Device):
 
 
 class CudaTimer:
-    """Times the kernels alone, by events and with a cold L2, and then the whole call in a loop."""
+    """Times the host's part and the whole call in a loop, and the kernels alone by events."""
 
     def __init__(self, activation: torch.Tensor, weight_bytes: int) -> None:
         self._location = activation.device
@@ -194,17 +194,21 @@ class CudaTimer:
         return result, time.perf_counter() - start
 
     def sample(self, call: Callable[[], torch.Tensor]) -> Sample:
-        whole = self.once(call)[1]
-        if whole > _CACHES_IRRELEVANT_SECONDS:
-            return Sample(whole, whole)
-        repeats = max(3, math.ceil(_SHORTEST_LOOP_SECONDS / whole))
+        host, whole = self._in_a_loop(call, 1)
+        if whole > _CACHES_IRRELEVANT_SECONDS and whole > 2 * host:
+            return Sample(whole, whole, host)
+        host, loop = self._in_a_loop(call, math.ceil(_SHORTEST_LOOP_SECONDS / whole) + 2)
+        return Sample(self._kernel_seconds(call, host), loop, host)
+
+    def _in_a_loop(self, call: Callable[[], torch.Tensor], repeats: int) -> tuple[float, float]:
+        """The seconds for each call until the last is queued, and until it has run."""
+        self._stream.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
             call()
-        host = (time.perf_counter() - start) / repeats
+        queued = time.perf_counter()
         self._stream.synchronize()
-        loop = (time.perf_counter() - start) / repeats
-        return Sample(self._kernel_seconds(call, host), loop)
+        return (queued - start) / repeats, (time.perf_counter() - start) / repeats
 
     def _kernel_seconds(self, call: Callable[[], torch.Tensor], host_seconds: float) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -3,7 +3,6 @@
 import functools
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,7 +58,7 @@ class Costs:
 
     def _of_glance(self, problem: Problem) -> float:
         settings = self._epoch.settings
-        brief = replace(settings, time_budget=settings.time_budget * _SHARE_FOR_A_GLANCE)
+        brief = settings.with_budget(settings.time_budget * _SHARE_FOR_A_GLANCE)
         profile = Profile(problem, self._limits, brief)
         profile.list_new_sources()
         if profile.missing():

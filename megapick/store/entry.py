@@ -102,10 +102,14 @@ def _trial(data: Any) -> Trial:
         repeats_bits=optional("repeats_bits", flag),
         ignores_place=optional("ignores_place", flag),
         keeps_nans=optional("keeps_nans", flag),
+        kernel_seconds=optional("kernel_seconds", amount),
+        host_seconds=optional("host_seconds", amount),
         samples=optional("samples", whole(0)),
     )
     if trial.status not in get_args(Status):
         raise ValueError(f"unknown status {trial.status!r:.40}")
     if trial.is_verified and not (trial.seconds and trial.loop_seconds):
         raise ValueError(f"{trial.name} is verified but has no time")
+    if trial.host_seconds is not None and not trial.kernel_seconds:
+        raise ValueError(f"{trial.name} has the host's time but not its kernels'")
     return trial

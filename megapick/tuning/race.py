@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from statistics import median
+from typing import Any
 
 from megapick.device import Sample, Timer
 from megapick.problem import Problem
 from megapick.settings import Settings
-from megapick.trial import Limits, Trial
+from megapick.trial import TIMES, Limits, Mode, Trial
 from megapick.tuning.audition import Call, after_exception
-from megapick.tuning.ranking import OUT_OF_TIME
+from megapick.tuning.ranking import OUT_OF_TIME, time_of
 
 SLOW_CALL_SECONDS = 1.0
 
@@ -30,14 +31,25 @@ _ERROR_OF_MEDIAN = 1.25 * 1.48  # standard error of a median, from the median ab
 class _Entrant:
     trial: Trial
     call: Call | None  # None once it is out of the race
-    samples: dict[int, Sample] = field(default_factory=dict)  # by round
+    mode: Mode
+    samples: dict[int, Trial] = field(default_factory=dict)  # each round's times
+
+    def add(self, round_: int, sample: Sample) -> None:
+        cold, loop, host = sample
+        self.samples[round_] = replace(
+            self.trial,
+            seconds=(max(cold, host or 0) + loop) / 2,
+            loop_seconds=loop,
+            kernel_seconds=None if host is None else cold,
+            host_seconds=host,
+        )
 
     @property
     def is_slow(self) -> bool:
         return (self.trial.seconds or 0) > SLOW_CALL_SECONDS
 
     def time_in(self, round_: int) -> float:
-        return (self.samples[round_].cold + self.samples[round_].loop) / 2
+        return time_of(self.mode.priced(self.samples[round_]))
 
     @property
     def times(self) -> list[float]:
@@ -60,7 +72,7 @@ class Race:
 
     def enter(self, trial: Trial, call: Call | None, deadline: float) -> None:
         """Add an auditioned candidate and time it once, so that a hopeless one leaves at once."""
-        entrant = _Entrant(trial, call)
+        entrant = _Entrant(trial, call, self._limits.mode)
         self._entrants.append(entrant)
         if call is None:
             return
@@ -69,7 +81,7 @@ class Race:
         if trial.seconds > max(2 * _HOPELESS[1] * self.leading_time(), 2e-3):
             self._drop(entrant, trial.seconds)
         elif entrant.is_slow:
-            entrant.samples[self._round] = Sample(trial.seconds, trial.seconds)
+            entrant.add(self._round, Sample(trial.seconds, trial.seconds))
             self._drop_hopeless()
         elif self._timer.now() + trial.seconds < deadline:
             # The audition's second run was the first warm-up.
@@ -116,7 +128,7 @@ class Race:
                 for _ in range(warmups):
                     if self._timer.now() < deadline:
                         self._timer.once(entrant.call)
-                entrant.samples[self._round] = self._timer.sample(entrant.call)
+                entrant.add(self._round, self._timer.sample(entrant.call))
         except Exception as error:
             entrant.trial, entrant.call = after_exception(self._problem, entrant.trial, error), None
             entrant.samples.clear()
@@ -151,19 +163,27 @@ class Race:
 def _summarise(entrant: _Entrant, yardstick: _Entrant | None) -> Trial:
     if not entrant.samples:
         return entrant.trial
-    seconds = median(entrant.times)
-    loop_seconds = median(sample.loop for sample in entrant.samples.values())
-    relative = [time / seconds for time in entrant.times]
     shared = [r for r in entrant.samples if yardstick and r in yardstick.samples]
-    if yardstick and yardstick is not entrant and len(shared) >= _FEWEST_FOR_NOISE:
-        # Ratios within a round cancel whatever slowed the whole machine during it.
-        relative = [entrant.time_in(r) / yardstick.time_in(r) for r in shared]
-        seconds = median(relative) * median(yardstick.times)
-        loops = [entrant.samples[r].loop / yardstick.samples[r].loop for r in shared]
-        loop_seconds = median(loops) * median(s.loop for s in yardstick.samples.values())
+    if yardstick is entrant or len(shared) < _FEWEST_FOR_NOISE:
+        yardstick = None
+
+    def typical(name: str) -> float | None:
+        own, torchs = _series(entrant, name), _series(yardstick, name) if yardstick else {}
+        if both := own.keys() & torchs:
+            # Ratios within a round cancel whatever slowed the whole machine during it.
+            return median(own[r] / torchs[r] for r in both) * median(torchs.values())
+        return median(own.values()) if own else None
+
+    relative = (
+        [entrant.time_in(r) / yardstick.time_in(r) for r in shared] if yardstick else entrant.times
+    )
     noise = entrant.trial.noise
     if len(relative) >= _FEWEST_FOR_NOISE:
         deviation = median(abs(math.log(ratio / median(relative))) for ratio in relative)
         noise = _ERROR_OF_MEDIAN * deviation / math.sqrt(len(relative))
-    times = replace(entrant.trial, seconds=seconds, loop_seconds=loop_seconds)
-    return replace(times, noise=noise, samples=len(entrant.samples))
+    times: dict[str, Any] = {name: typical(name) for name in TIMES}
+    return replace(entrant.trial, **times, noise=noise, samples=len(entrant.samples))
+
+
+def _series(entrant: _Entrant, name: str) -> dict[int, float]:
+    return {r: time for r, sample in entrant.samples.items() if (time := getattr(sample, name))}

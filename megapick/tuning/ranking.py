@@ -3,10 +3,10 @@
 import math
 
 from megapick.problem import Problem
-from megapick.trial import Limits, Trial
+from megapick.trial import PROXY_SECONDS, Limits, Mode, Trial
 
 LEAST_MARGIN = 0.03
-_PROXY_SECONDS = 3e-6  # the checks that the proxy makes before any algorithm but torch's
+_LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
 _TIE = 1.02
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
@@ -17,7 +17,9 @@ def time_of(trial: Trial) -> float:
 
 
 def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
-    return winner(limits.admitted(trials), problem.weights == "fixed")
+    return winner(
+        limits.admitted(list(map(limits.mode.priced, trials))), problem.weights == "fixed"
+    )
 
 
 def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
@@ -35,14 +37,25 @@ def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
         return None
     best = min(map(time_of, verified))
     tied = [trial for trial in verified if time_of(trial) <= best * _TIE]
+    # Where the host's time hides several kernels, the shortest leaves most of the GPU free.
+    shortest = min(trial.kernel_seconds or 0 for trial in tied)
+    tied = [trial for trial in tied if (trial.kernel_seconds or 0) <= shortest * _TIE]
     return min(tied, key=lambda trial: (trial.workspace_bytes, time_of(trial)))
 
 
 def _beats(trial: Trial, baseline: Trial) -> bool:
     margin = max(LEAST_MARGIN, 2 * trial.noise)
     # A gain with a cold cache, or a quick kernel behind a slow call, must hold end to end too.
-    holds_in_a_loop = (trial.loop_seconds or 0) + _PROXY_SECONDS <= (baseline.loop_seconds or 0)
+    proxy = PROXY_SECONDS if trial.host_seconds is None else 0  # on a GPU it is priced in
+    holds_in_a_loop = (trial.loop_seconds or 0) + proxy <= (baseline.loop_seconds or 0)
     return holds_in_a_loop and time_of(trial) * (1 + margin) < time_of(baseline)
+
+
+def is_too_short(baseline: Trial, mode: Mode) -> bool:
+    """Whether torch's call on a GPU is over before Python could have launched another kernel."""
+    if mode.name == "replay" or baseline.host_seconds is None:
+        return False
+    return time_of(baseline) <= _LAUNCH_FROM_PYTHON * baseline.host_seconds + mode.node_seconds
 
 
 def contenders(trials: list[Trial], within: float = 1.5) -> list[Trial]:
@@ -62,7 +75,9 @@ def missing(admitted: list[Trial], known: list[Trial], searched: bool) -> list[T
     if not searched:
         wanted += [trial for trial in admitted if trial.status == "untried"]
         wanted += [trial for trial in close if trial.reason == OUT_OF_TIME]
-        if len(close) > 1 and min(map(time_of, known)) < time_of(close[0]):
-            # They were dropped for trailing a leader that may not run now.
+        if len(close) > 1 and (
+            close[0].status == "dropped" or min(map(time_of, known)) < time_of(close[0])
+        ):
+            # They were dropped for trailing a leader that may not run now, or led in another mode.
             wanted += [trial for trial in close if trial.status == "dropped"]
     return [trial for trial in admitted if trial in wanted]

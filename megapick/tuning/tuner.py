@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from megapick.problem import Problem
 from megapick.settings import Settings
-from megapick.trial import Limits, Trial
+from megapick.trial import TIMES, Limits, Trial
 from megapick.tuning import ranking
 from megapick.tuning.audition import Call, audition
 from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
@@ -101,14 +101,12 @@ def _torch_first(trial: Trial) -> bool:
 
 def _on_stored_scale(results: list[Trial], stored: Trial) -> list[Trial]:
     fresh, *others = results
-    if not (fresh.seconds and fresh.loop_seconds and stored.seconds and stored.loop_seconds):
-        return others
+    factors = {
+        name: getattr(stored, name) / getattr(fresh, name)
+        for name in TIMES
+        if getattr(stored, name) and getattr(fresh, name)
+    }
     return [
-        replace(
-            trial,
-            seconds=trial.seconds and trial.seconds * stored.seconds / fresh.seconds,
-            loop_seconds=trial.loop_seconds
-            and trial.loop_seconds * stored.loop_seconds / fresh.loop_seconds,
-        )
+        replace(trial, **{n: (time := getattr(trial, n)) and time * f for n, f in factors.items()})
         for trial in others
     ]

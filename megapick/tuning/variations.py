@@ -12,7 +12,7 @@ from megapick.tuning import ranking
 from megapick.tuning.search import best_first
 
 _REWRITES_VARIED = 3
-_LEADERS_VARIED = 8  # many have no valid neighbour
+LEADERS_VARIED = 8  # many have no valid neighbour
 _COMPILED_VARIATIONS = 4  # each costs a run of the compiler
 _WORTH_VARYING_SECONDS = 50e-6  # below this, a call on a CPU is mostly overhead
 
@@ -20,6 +20,7 @@ _WORTH_VARYING_SECONDS = 50e-6  # below this, a call on a CPU is mostly overhead
 def vary(
     problem: Problem,
     limits: Limits,
+    is_full_search: bool,
     sources: Mapping[str, Source],
     known: set[Plan],
     results: Callable[[], list[Trial]],
@@ -31,7 +32,8 @@ def vary(
     compiled = 0
 
     def leaders(within: float) -> list[Trial]:
-        return [t for t in ranking.contenders(limits.admitted(results()), within) if not t.is_torch]
+        admitted = limits.admitted(list(map(limits.mode.priced, results())))
+        return [t for t in ranking.contenders(admitted, within) if not t.is_torch]
 
     def direct_leaders() -> list[Plan]:
         may_compile = compiled < _COMPILED_VARIATIONS or limits.op_compile
@@ -41,10 +43,12 @@ def vary(
             torchs = min((ranking.time_of(t) for t in results() if t.is_torch), default=math.inf)
             close = [t for t in close if ranking.time_of(t) * (1 + ranking.LEAST_MARGIN) < torchs]
         trials = [t for t in leaders(1.5) if not t.attributes.compiled or t in close[:1]]
-        return [trial.plan for trial in trials if not trial.plan[1:]][:_LEADERS_VARIED]
+        return [trial.plan for trial in trials if not trial.plan[1:]][:LEADERS_VARIED]
 
     def neighbours(plan: Plan) -> Iterator[Plan]:
         source = sources[plan[0].source]
+        if source.has_untested_neighbours and not is_full_search:
+            return
         share = source.share_of(problem)
         for neighbour in source.neighbours(share, plan[0]):
             trial = registry.new_trial(share, neighbour)

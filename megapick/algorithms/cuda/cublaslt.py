@@ -36,6 +36,7 @@ def matmul_of(problem: Problem) -> Matmul:
 
 class Cublaslt(Source):
     name = "cublaslt"
+    has_untested_neighbours = True
 
     def fuses(self, problem: Problem) -> bool:
         return problem.activation in cublaslt_problem.EPILOGUES

@@ -48,6 +48,7 @@ def is_allowed(problem: Problem, traits: Traits) -> bool:
 
 class Cudnn(Source):
     name = "cudnn"
+    has_untested_neighbours = True
 
     def fuses(self, problem: Problem) -> bool:
         return True

@@ -1,0 +1,59 @@
+"""What megapick's autograd node costs this host. A short call on a GPU cannot hide that time."""
+
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.nn.functional as F
+
+from megapick import autograd, lookup, modes
+from megapick.device import Device
+from megapick.devices import DEVICES
+from megapick.problem import Product
+from megapick.settings import Settings
+from megapick.state import State
+from megapick.strategy import Strategy
+from megapick.trial import EAGER, Mode
+
+_RUNS = 30
+
+
+def mode_for(device: Device, epoch: State) -> Mode:
+    """The mode of a call that records a gradient."""
+    if device.kind == "cpu" or Strategy.PROFILE not in epoch.strategy:
+        return EAGER
+    return training()
+
+
+def training() -> Mode:
+    return Mode("training", node_seconds())
+
+
+@functools.cache
+def node_seconds() -> float:
+    """For one forward and backward pass, beyond torch's own node."""
+    # On a new thread, which has none of the caller's modes, hooks or autocast.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_measure).result()
+
+
+def _measure() -> float:
+    """On the CPU, with operands so small that only the host's work is left."""
+    epoch, cpu = State(Strategy.HEURISTIC, Settings()), DEVICES[torch.device("cpu")]
+    assert cpu is not None
+    x, weight = (torch.ones(2, 2, dtype=torch.float32, device="cpu").requires_grad_() for _ in "xw")
+    grad = torch.ones_like(x)
+
+    def best(linear: Callable[..., torch.Tensor]) -> float:
+        times = []
+        for _ in range(_RUNS):
+            start = time.perf_counter()
+            torch.autograd.grad(linear(x, weight, None), (x, weight), grad)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    with lookup.unheard(), modes.suspended():  # `megapick run` routes new threads too
+        choice = lookup.choose(epoch, cpu, "matmul", Product(transposed=True), (x, weight, None))
+        return max(0.0, best(autograd.recorded(choice, epoch, EAGER, None)) - best(F.linear))
