@@ -1,8 +1,16 @@
 """The library's exceptions and warnings."""
 
+import contextlib
+import dis
+import inspect
+import itertools
 import logging
+import signal
+import sys
+import traceback
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -12,6 +20,8 @@ logger.addHandler(logging.NullHandler())
 
 # Dependencies that are imported at first use. Without one, megapick is not properly installed.
 _IMPORTED_LATE = ("networkx", "platformdirs", "rich")
+
+_LONGEST_CHAIN = 20
 
 _already_warned: set[Hashable] = set()
 
@@ -48,6 +58,63 @@ def reraise_if_fatal(error: BaseException) -> None:
     package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
     if is_asked_for or isinstance(error, DeviceLostError) or package in _IMPORTED_LATE:
         raise error
+    # torch wraps whatever it catches while tracing.
+    cause: BaseException | None = error
+    for _ in range(_LONGEST_CHAIN):
+        if cause is None or _is_handled_outside(cause):
+            return
+        if _is_interruption(cause):
+            raise cause
+        cause = cause.__cause__ or cause.__context__
+
+
+def _is_handled_outside(error: BaseException) -> bool:
+    """As when the caller, having caught a timeout, calls megapick from its ``except`` block."""
+    catcher = error.__traceback__ and error.__traceback__.tb_frame
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_ours = catcher and str(catcher.f_globals.get("__name__")).startswith("megapick.")
+    return not is_ours and any(frame is catcher for frame in callers)
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """Whether it was raised by a signal handler, or set on this thread by another."""
+    steps = list(_steps_of(error))
+    if any(_handles_signal(step.tb_frame) for step in steps):
+        return True
+    # One that is set from outside can be only a class, and appears where nothing raises.
+    if error.args or not steps or isinstance(error, MemoryError | StopIteration):
+        return False
+    last = steps[-1]
+    return not dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]].startswith(
+        ("RAISE", "RERAISE")
+    )
+
+
+def _steps_of(error: BaseException) -> Iterator[TracebackType]:
+    step = error.__traceback__
+    while step:
+        yield step
+        step = step.tb_next
+
+
+def _handles_signal(frame: FrameType) -> bool:
+    """By its arguments, since it may have been uninstalled: a signal, and the frame it stopped."""
+    arguments = inspect.getargvalues(frame)
+    values = [arguments.locals.get(name) for name in arguments.args]
+    values += arguments.locals.get(arguments.varargs or "", ())
+    if any(type(a) is int and type(b) is FrameType for a, b in itertools.pairwise(values)):
+        return True
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
+
+
+@contextlib.contextmanager
+def suppress(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, but for what is the caller's: a `TimeoutError` is an `OSError`."""
+    try:
+        yield
+    except kinds as error:
+        reraise_if_fatal(error)
 
 
 def warn_once(topic: Hashable, message: str) -> None:
