@@ -50,6 +50,15 @@ class Timer(Protocol):
         """Measure a call that is known to be quick enough to repeat."""
 
 
+class RecordedGraph(Protocol):
+    outputs: list[Any]  # each replay writes to these same tensors
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """Sole use of the graph's inputs and outputs."""
+
+    def replay(self) -> None: ...
+
+
 class Device(ABC):
     kind: Literal["cpu", "cuda"]
 
@@ -107,6 +116,9 @@ class Device(ABC):
     def is_capturing(self) -> bool:
         """Whether calls are being recorded into a graph rather than run."""
         return False
+
+    def record_graph(self, call: Callable[[], list[Any]]) -> RecordedGraph:
+        raise NotImplementedError("only a GPU has graphs")
 
 
 def set_flags(changes: Iterable[tuple[Callable[[], Any], Callable[[Any], Any], Any]]) -> Undo:

@@ -12,7 +12,18 @@ import torch
 
 from megapick.bindings import cublaslt, cudnn_errata, driver
 from megapick.bindings.loading import Handles
-from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
+from megapick.device import (
+    Device,
+    Family,
+    RecordedGraph,
+    Sample,
+    Switches,
+    Timer,
+    Undo,
+    precision_flag,
+    set_flags,
+)
+from megapick.devices.cuda_graph import CudaGraph
 from megapick.errors import DeviceLostError, summarise
 
 T = TypeVar("T")
@@ -142,6 +153,9 @@ class Cuda(Device):
 
     def is_capturing(self) -> bool:
         return self.while_current(torch.cuda.is_current_stream_capturing)
+
+    def record_graph(self, call: Callable[[], list[Any]]) -> RecordedGraph:
+        return CudaGraph(self.location, call)
 
     def stream(self) -> int:
         return _C._cuda_getCurrentRawStream(self.location.index)
