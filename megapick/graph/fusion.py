@@ -161,7 +161,18 @@ def _fold(
     else:
         by_channel, factors = weight.reshape(len(weight), -1), scale[:, None]
     wide = torch.promote_types(weight.dtype, torch.float32)
-    layer.weight = (by_channel * factors.to(wide)).to(weight.dtype).reshape(weight.shape)
-    bias = shift if layer.bias is None else layer.bias * scale + shift
-    layer.bias = bias.to(weight.dtype).contiguous()
+    scaled = (by_channel * factors.to(wide)).to(weight.dtype)
+    bias = (shift if layer.bias is None else layer.bias * scale + shift).to(weight.dtype)
+    if not (bias.isfinite().all() and _holds(scaled, by_channel, factors)):
+        return False
+    layer.weight, layer.bias = scaled.reshape(weight.shape), bias.contiguous()
     return True
+
+
+def _holds(scaled: Tensor, weight: Tensor, factors: Tensor) -> bool:
+    """Whether each channel has kept its digits, with no overflow and no underflow."""
+    axes = [axis for axis in range(weight.dim()) if axis not in (0, weight.dim() - 2)]
+    exact, eps = weight.double() * factors, torch.finfo(weight.dtype).eps
+    lost, size = (torch.linalg.vector_norm(t, dim=axes) for t in (scaled - exact, exact))
+    # Training leaves dead channels, which no output could tell from zero.
+    return bool((lost <= 2 * eps * size.clamp(min=eps**2 * size.max())).all())
