@@ -5,7 +5,7 @@ holds folded copies, runs only once its weights are known to be the same.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -14,12 +14,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from megapick import packing, state
-from megapick.graph import snapshot
-from megapick.graph.variant import Variant, is_plain_inference, make_variant, signature
+from megapick import changes, state
+from megapick.errors import SettingError, warn_once
+from megapick.graph.planner import Options
+from megapick.graph.variant import (
+    Variant,
+    Variants,
+    any_requires_grad,
+    is_plain_inference,
+    make_variant,
+    signature,
+)
 from megapick.interception import routing
 
 _MOST_SHAPES = 4  # for one set of weights; later ones have their operators tuned one by one
+_MODES = (None, "default", "reduce-overhead")
 
 
 class _WithWeights(nn.Module):
@@ -33,7 +42,8 @@ class _WithWeights(nn.Module):
         self.graph = graph
         self.places = list(weights)
         for place, weight in weights.items():
-            self.register_buffer(f"weight_{place}", weight.detach())
+            # As parameters, which a rehearsal shares where it would copy a buffer.
+            setattr(self, f"weight_{place}", nn.Parameter(weight.detach(), requires_grad=False))
 
     def forward(self, *inputs: Any) -> Any:
         arguments = list(inputs)
@@ -50,12 +60,35 @@ class _WithWeights(nn.Module):
 class _Programs:
     """For one set of weights. Dynamo shares a graph among all the instances of a class."""
 
-    owner: "weakref.ref[torch.Tensor] | None"
-    stamp: object
-    variants: dict[Hashable, Variant] = field(default_factory=dict)
+    owner: "weakref.ref[torch.Tensor]"
+    kinds: Hashable
+    trusts_torch: bool
+    watch: changes.Watch
+    variants: dict[Hashable, Variants] = field(default_factory=dict)
 
 
-def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def _options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    if mode not in _MODES:
+        raise SettingError(
+            f"the megapick back end has no mode {mode!r}: it takes 'default' and "
+            "'reduce-overhead', and tunes as mp.set_execution_strategy says"
+        )
+    if unknown := sorted(set(options or ()) - set(Options._fields)):
+        raise SettingError(
+            f"the megapick back end has no option {unknown[0]!r}: it takes "
+            f"{' and '.join(Options._fields)}, and mp.configure takes the settings"
+        )
+    return Options.checked(**{"cuda_graph": mode == "reduce-overhead", **(options or {})})
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = _options(mode, options)
     # With dynamic shapes, a float such as BatchNorm's epsilon arrives wrapped in a tensor.
     numbers = [
         place
@@ -69,25 +102,41 @@ def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Calla
         for place, example in enumerate(examples)
         if place not in numbers
         and (isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type"))
+        # On a GPU nothing tells when BatchNorm has changed its statistics, so they are not folded.
+        and (example.is_cpu or not changes.may_be_statistics(example))
     ]
     others = [place for place in range(len(examples)) if place not in places]
     known: dict[int, _Programs] = {}
+    # A program would not leave the mode as the graph does.
+    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    last_grad_mode = switches[-1].args[0] if switches else None
 
     def programs_for(weights: list[torch.Tensor]) -> _Programs | None:
         """None for a call whose weights cannot be vouched for, or have only just changed."""
-        stamp, key = _stamp(weights), id(weights[0])
-        if stamp is None:
+        kinds, key = signature(weights), id(weights[0])
+        trusts_torch, old = state.current.settings.frozen_weights, known.get(key)
+        if kinds is None:
             return None
-        programs = known.get(key)
-        if programs is None or programs.stamp != stamp:
-            known[key] = _Programs(weakref.ref(weights[0], lambda _: known.pop(key, None)), stamp)
-            # Weights that change between all calls would otherwise be packed for each.
-            return None if programs else known[key]
-        return programs
+        is_alike = old and (old.kinds, old.trusts_torch) == (kinds, trusts_torch)
+        if old and is_alike and not old.watch.sees_change(weights):
+            return old
+        owner = weakref.ref(weights[0], lambda _: known.pop(key, None))
+        new = known[key] = _Programs(
+            owner, kinds, trusts_torch, changes.Watch(weights, trusts_torch)
+        )
+        if new.watch.is_blind:
+            advice = "set frozen_weights, and make them outside inference_mode"
+            warn_once("blind", f"a graph with weights on a GPU runs operator by operator: {advice}")
+        # Weights that change between all calls would otherwise be packed for each.
+        return None if is_alike or new.watch.is_blind else new
 
     def variant_for(arguments: Sequence[Any], inputs: list[Any]) -> Variant | None:
         kind = signature(inputs)
         if not places or kind is None or not is_plain_inference(arguments):
+            return None
+        if last_grad_mode not in (None, torch.is_grad_enabled()):
+            return None
+        if any(node.args[0] for node in switches[:-1]) and any_requires_grad(arguments):
             return None
         weights = [arguments[place] for place in places]
         programs = programs_for(weights)
@@ -95,15 +144,21 @@ def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Calla
             kind not in programs.variants and len(programs.variants) >= _MOST_SHAPES
         ):
             return None
-        if kind not in programs.variants or not programs.variants[kind].is_current():
+        variants = programs.variants.setdefault(kind, Variants())
+        if variant := variants.current():
+            return variant
+        with state.tuning_lock:
+            if variant := variants.current():
+                return variant
             module = _WithWeights(graph, dict(zip(places, weights, strict=True)), numbers)
-            variant = make_variant("a compiled graph", module, tuple(inputs), {}, cuda_graph=False)
-            if variant.returns_views:
+            variant = make_variant(
+                "a compiled graph", module, tuple(inputs), {}, chosen, variants.captured
+            )
+            if variant.model and variant.model.returns_views:
                 # The code after a graph break may write to one output and read another.
                 variant.program = None
-            programs.variants[kind] = variant
-            variant.warn()
-        return programs.variants[kind]
+            variants.add(variant).warn()
+        return variant
 
     def run(*arguments: Any) -> Any:
         inputs = [arguments[i].item() if i in numbers else arguments[i] for i in others]
@@ -116,14 +171,3 @@ def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Calla
             return graph(*arguments)
 
     return run
-
-
-def _stamp(weights: list[torch.Tensor]) -> object:
-    """Equal for equal weights. None where telling would stall a GPU."""
-    kinds = signature(weights)
-    if kinds is None:
-        return None
-    if state.current.settings.frozen_weights and not any(w.is_inference() for w in weights):
-        places = [(id(weight), weight.data_ptr()) for weight in weights]
-        return kinds, places, snapshot.versions(weights), packing.generation()
-    return (kinds, snapshot.digest(weights)) if all(weight.is_cpu for weight in weights) else None

@@ -9,9 +9,18 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from megapick import state
-from megapick.errors import summarise
-from megapick.graph import snapshot
-from megapick.graph.variant import Variant, is_plain_inference, make_variant, signature
+from megapick.errors import summarise, warn_once
+from megapick.graph import generators, snapshot
+from megapick.graph.planner import Options
+from megapick.graph.variant import (
+    Variant,
+    Variants,
+    any_requires_grad,
+    gpus_among,
+    is_plain_inference,
+    make_variant,
+    signature,
+)
 from megapick.nn import convert
 from megapick.report import GraphReport
 
@@ -24,11 +33,13 @@ def optimize(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     cuda_graph: bool = False,
+    tolerance: float | None = None,
 ) -> "OptimizedModule":
     """A new module for inference, tuned as a whole for inputs like these, under the strategy.
 
     It holds a snapshot of the weights, and `model` is left as it is. `example_inputs` is a tuple
-    of arguments, a single tensor, or a mapping of keyword arguments.
+    of arguments, a single tensor, or a mapping of keyword arguments. `tolerance` is how far an
+    output may be from the model's, as a share of its largest value.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
@@ -44,7 +55,7 @@ def optimize(
         copy = snapshot.take(model)
     except Exception as error:
         raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
-    optimized = OptimizedModule(copy, cuda_graph)
+    optimized = OptimizedModule(copy, cuda_graph, tolerance)
     optimized.prepare(example_inputs, example_kwargs)
     return optimized
 
@@ -52,16 +63,19 @@ def optimize(
 class OptimizedModule(nn.Module):
     """Inputs like a prepared example run its program. Any others run `model`, layer by layer."""
 
-    def __init__(self, model: nn.Module, cuda_graph: bool = False) -> None:
+    _tolerance: float | None = None  # for one that release 0.1.0 saved
+
+    def __init__(
+        self, model: nn.Module, cuda_graph: bool = False, tolerance: float | None = None
+    ) -> None:
         super().__init__()
         self.model = model
         self.training = False
-        self._cuda_graph = cuda_graph
-        # By signature. None stands for one that has to be optimized anew at its next call.
-        self._variants: dict[Hashable, Variant | None] = {}
+        self._cuda_graph, self._tolerance = Options.checked(cuda_graph, tolerance)
+        self._variants: dict[Hashable, Variants] = {}  # by signature
         self._converted: list[nn.Module] = []  # in a list, so that it is not a child
         self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
-        self._forget()
+        self._watch: snapshot.ModelWatch | None = None
 
     @property
     def report(self) -> GraphReport:
@@ -73,56 +87,94 @@ class OptimizedModule(nn.Module):
     ) -> GraphReport:
         """Optimize for one more kind of input."""
         args, kwargs = self._in_order(*_as_arguments(example_inputs, example_kwargs), strict=True)
-        variant = self._optimize(args, kwargs)
+        with state.tuning_lock:
+            self._fresh_watch()
+            variant = self._optimize(args, kwargs)
         if variant.report.chosen == "operators":
             # Tune now, on copies, since the model may write to its buffers or its inputs.
             leaves, structure = pytree.tree_flatten((args, kwargs))
             args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
-            with torch.no_grad(), torch.random.fork_rng(variant.gpus):
-                convert(snapshot.take(self.model))(*args, **kwargs)
+            twin = convert(snapshot.take(self.model))
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng(gpus_among(variant.locations)),
+                generators.preserved(generators.reachable_from(twin)),
+            ):
+                twin(*args, **kwargs)
         variant.warn()  # last, since a bad example deserves the model's own error instead
         return variant.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        # Not `is_compiling`, which is true in every thread while one of them exports.
+        if torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get():
             return self.model(*args, **kwargs)
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
-        if self._watch is None or self._watch.sees_change():
-            self._forget()
-        assert self._watch is not None
-        is_trained = torch.is_grad_enabled() and self._watch.sees_training()
         leaves, key = _flatten(args, kwargs)
-        if key not in self._variants or is_trained or not is_plain_inference(leaves):
+        variant = self._variant_for(args, kwargs, leaves, key)
+        if variant is None or variant.report.chosen == "operators":
             return self._by_operators()(*args, **kwargs)
-        variant = self._variants[key]
-        if variant is None or not variant.is_current():
-            with state.tuning_lock:
-                variant = self._variants[key]
-                if variant is None or not variant.is_current():
-                    variant = self._optimize(args, kwargs)
-                    variant.warn()
         if variant.program:
             return variant.run(leaves)
-        model = self.model if variant.report.chosen == "plain" else self._by_operators()
-        return model(*args, **kwargs)
+        assert variant.model is not None
+        return variant.model.model(*args, **kwargs)
+
+    def _variant_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: Any, key: Hashable | None
+    ) -> Variant | None:
+        if self._converted == [self.model] and not any(map(_is_whole, self._variants.values())):
+            return None  # nothing holds a copy, and the model may change itself on every call
+        watch = self._fresh_watch()
+        if key not in self._variants or watch.is_in_training_mode or not is_plain_inference(leaves):
+            return None
+        if torch.is_grad_enabled() and watch.requires_grad():
+            return None
+        if watch.is_blind:
+            why = "its weights are inference tensors on a GPU, whose changes cannot be seen"
+            warn_once("blind", f"{type(self.model).__name__} runs operator by operator: {why}")
+            return None
+        if (variant := self._variants[key].current()) is None:
+            with state.tuning_lock:
+                self._fresh_watch()
+                variant = self._variants[key].current() or self._optimize(args, kwargs)
+            variant.warn()
+        is_recorded = variant.enables_grad and (watch.requires_grad() or any_requires_grad(leaves))
+        return None if is_recorded else variant
 
     def _optimize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
-        name = type(self.model).__name__
-        variant = make_variant(name, self.model, args, kwargs, self._cuda_graph)
         _, key = _flatten(args, kwargs)
+        name, options = type(self.model).__name__, Options(self._cuda_graph, self._tolerance)
+        variants = self._variants.get(key) or Variants()
+        variant = make_variant(name, self.model, args, kwargs, options, variants.captured)
         if key is not None:
-            self._variants[key] = variant
+            variants.add(variant)
+            self._variants = self._variants | {key: variants}
         if variant.warning and variant.report.chosen == "operators":
             # The model itself, so that whatever state it keeps is kept in one place.
-            self._converted[:] = [convert(self.model)]
+            self._converted = [convert(self.model)]
         self._report = variant.report
         return variant
 
     def _by_operators(self) -> nn.Module:
-        if not self._converted:
-            self._converted.append(convert(snapshot.sharing_weights(self.model)))
-        return self._converted[0]
+        if not (converted := self._converted):
+            converted.append(convert(snapshot.sharing_weights(self.model)))
+        return converted[0]
+
+    def _fresh_watch(self) -> snapshot.ModelWatch:
+        """If the model has changed, forget the programs, which hold copies of the old one."""
+        watch = self._watch
+        if watch and watch.model is self.model and not watch.sees_change():
+            return watch
+        with state.tuning_lock:
+            if self._watch is watch or self._watch is None:
+                fresh = snapshot.ModelWatch(self.model)
+                self._variants = {
+                    key: Variants() if _is_whole(known) else known
+                    for key, known in self._variants.items()
+                }
+                self._converted = [model for model in self._converted if model is self.model]
+                self._watch = fresh  # last, since other threads take it for leave to go on
+            return self._watch
 
     def _in_order(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False
@@ -145,20 +197,9 @@ class OptimizedModule(nn.Module):
         )
         return (args, kwargs) if is_seen else (bound.args, bound.kwargs)
 
-    def _forget(self) -> None:
-        """The weights have changed, and the programs hold folded copies of the old ones."""
-        self._variants = {
-            key: variant if variant and variant.report.chosen == "operators" else None
-            for key, variant in self._variants.items()
-        }
-        is_converted = self._converted == [self.model]
-        self._converted = [self.model] * is_converted
-        self._watch: snapshot.Watch | None = snapshot.Watch(self.model)
-
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._forget()
-        return self
+        with torch.inference_mode(False):  # so that the new weights have version counters
+            return super()._apply(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "OptimizedModule":
         """It stays in evaluation mode, so that it can be a frozen part of a model in training."""
@@ -169,6 +210,18 @@ class OptimizedModule(nn.Module):
         forgotten["_converted"] = [model for model in self._converted if model is self.model]
         report = GraphReport(self._report.title, "operators", "not called since it was copied")
         return super().__getstate__() | forgotten | {"_report": report}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        super().__setstate__(saved)
+        self._variants = {key: Variants() for key in self._variants}
+        self.model = snapshot.without_inference_tensors(self.model)
+        self._converted = [self.model] * len(self._converted)
+
+
+def _is_whole(variants: Variants) -> bool:
+    """Whether the model is, or may turn out to be, more than operators tuned one by one."""
+    latest = variants.latest
+    return latest is None or latest.report.chosen != "operators" or not latest.warning
 
 
 def _as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:

@@ -1,19 +1,15 @@
 """Packed copies of weights that are never stale, are bounded, and die with their weight."""
 
 import contextlib
-import ctypes
-import functools
 import threading
 import time
-import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
-import xxhash
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from megapick import changes
 from megapick.problem import Problem
 
 Pack = Callable[[torch.Tensor], torch.Tensor]
@@ -31,10 +27,7 @@ class _Copy:
     nbytes: int
     digest: bytes
     used_at: float = 0.0
-    # Whose version counter vouches for the digest. `.data` and NumPy views have counters of
-    # their own, so one tensor's word says nothing about another on the same memory.
-    witness: "weakref.ref[torch.Tensor] | None" = None
-    version: tuple[int, int] = (0, 0)
+    watch: changes.Watch | None = None  # under `frozen_weights`, it spares the hash
 
 
 class _Thread(threading.local):
@@ -46,7 +39,6 @@ class _Thread(threading.local):
 _copies: dict[int, dict[Hashable, _Copy]] = {}
 _limit = 0  # set with the settings
 _thread = _Thread()
-_optimisers = types.SimpleNamespace(have_stepped=False, generation=0)
 
 
 def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
@@ -59,35 +51,26 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
     if problem.weights == "fixed":
         return _once(pack)
     frozen = problem.weights == "frozen"
-    if frozen:
-        _watch_optimisers()
-    weight_bytes = ctypes.c_char * (problem.weight.span * problem.dtype.itemsize)
     layout = (recipe, problem.weight, problem.dtype)
 
     def packed_copy(weight: torch.Tensor) -> torch.Tensor:
         storage = weight.untyped_storage()
         key = (layout, weight.storage_offset())
         copy = _copies.get(id(storage), {}).get(key)
-        if frozen:
-            if _optimisers.have_stepped:
-                _distrust_trained_weights()
-            owner = weight if weight._base is None else weight._base
-            version = (weight._version, weight.data_ptr())
-            if copy and copy.witness and copy.witness() is owner and copy.version == version:
-                copy.used_at = time.monotonic()
-                return copy.packed
+        if frozen and copy and copy.watch and not copy.watch.sees_change([weight]):
+            copy.used_at = time.monotonic()
+            return copy.packed
         if copy is None and not _make_room(nbytes):
             return _pack_unkept(pack, weight)
-        # By address, because `.numpy()` would forbid resizing the weight ever after.
-        digest = xxhash.xxh3_128_digest(weight_bytes.from_address(_address(weight, weight_bytes)))
+        watch = changes.Watch([weight], trusts_torch=True) if frozen else None
+        digest = changes.digest([weight])
         if copy is None or copy.digest != digest:
             with torch.inference_mode(False), torch.no_grad():
                 packed = pack(weight)
             if not packed.is_mkldnn and packed.untyped_storage() is storage:
                 return packed  # a mere view; keeping it would keep the weight alive
             copy = _copies_of(storage)[key] = _Copy(packed, nbytes, digest)
-        if frozen:
-            copy.witness, copy.version = weakref.ref(owner), version
+        copy.watch = watch
         copy.used_at = time.monotonic()
         return copy.packed
 
@@ -104,38 +87,6 @@ def _once(pack: Pack) -> Pack:
         return packed[0]
 
     return packed_copy
-
-
-@functools.cache
-def _watch_optimisers() -> None:
-    """A fused optimiser writes to its weights without advancing their version counters."""
-
-    def note_step(*_: object) -> None:
-        _optimisers.have_stepped = True  # no more than this, since it may be compiled
-        _optimisers.generation = object()
-
-    register_optimizer_step_post_hook(note_step)
-
-
-def generation() -> object:
-    """Changes whenever frozen weights may have changed without their version counters."""
-    _watch_optimisers()
-    return _optimisers.generation
-
-
-def _distrust_trained_weights() -> None:
-    for _, _, copy in _all_copies():
-        owner = copy.witness() if copy.witness else None
-        if owner is not None and owner.requires_grad:
-            copy.witness = None
-    _optimisers.have_stepped = False
-
-
-def _address(weight: torch.Tensor, span: "type[ctypes.Array[ctypes.c_char]]") -> int:
-    end = weight.storage_offset() * weight.element_size() + ctypes.sizeof(span)
-    if end > weight.untyped_storage().nbytes():
-        raise RuntimeError("the weight's storage has been freed")
-    return weight.data_ptr()
 
 
 def _pack_unkept(pack: Pack, weight: torch.Tensor) -> torch.Tensor:
@@ -191,12 +142,13 @@ def reconfigure(limit: int) -> None:
     _limit = limit
     _make_room(0, idle_seconds=0)
     for _, _, copy in _all_copies():
-        copy.witness = None
+        copy.watch = None
 
 
 def forget(weight: torch.Tensor | None = None) -> None:
     """Drop the copies of one weight, or of all."""
-    _optimisers.generation = object()
+    if weight is None:
+        changes.distrust_all()
     for storage, copies in _copies.copy().items():
         if weight is None or storage == id(weight.untyped_storage()):
             copies.clear()

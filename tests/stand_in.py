@@ -14,6 +14,8 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from megapick import training_cost
 from megapick.algorithms.cuda import cudnn as cudnn_source
@@ -76,6 +78,8 @@ class StandInGpu(Cuda):
         self.capture_mode = 0
         self.heeds_nan_request = False  # the attribute is deprecated, so cuDNN may not
         self.launches = []  # (identity, handle, stream, thread)
+        self.graphs = []
+        self.replays = 0
         self.loaded_kernels = set()
         self.queries = 0
         self.plans_built = 0
@@ -122,6 +126,11 @@ class StandInGpu(Cuda):
     def is_capturing(self):
         return self.capturing
 
+    def record_graph(self, call):
+        call()
+        self.graphs.append(Recording(self, call))
+        return self.graphs[-1]
+
     def synchronize(self):
         assert not self.capturing
         if self.lasting_error:
@@ -156,12 +165,13 @@ class StandInGpu(Cuda):
         """A call that launches nothing of the vendors' is taken for one of torch's."""
         self.synchronize()
         self.timed += 1
-        before = len(self.launches)
+        before, replays = len(self.launches), self.replays
         result = call()
         self.synchronize()
         costs = [self.cost(launch[0]) for launch in self.launches[before:]]
         kernels = sum(costs) or self.torch_seconds
         host = len(costs) * self.host_seconds["launch"] or self.host_seconds["torch"]
+        host = host if self.replays == replays else self.host_seconds["torch"]
         return result, Sample(kernels, max(kernels, host), host)
 
     def finish(self, identity, handle, stream, output, workspace, nbytes):
@@ -177,6 +187,40 @@ class StandInGpu(Cuda):
         self.sabotage(identity, output, workspace, nbytes)
         self.launches.append((identity, handle, stream, threading.get_ident()))
         return 0
+
+
+class Recording(TorchDispatchMode):
+    """As a CUDA graph does, a replay runs no Python, and uses the memory of the capture."""
+
+    def __init__(self, gpu, call):
+        super().__init__()
+        self.gpu, self.steps, before = gpu, [], len(gpu.launches)
+        gpu.capturing = True
+        try:
+            with self:
+                self.outputs = call()
+        finally:
+            gpu.capturing = False
+        self.launches = gpu.launches[before:]
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        self.steps.append((func, args, kwargs or {}, func(*args, **kwargs or {})))
+        return self.steps[-1][-1]
+
+    def turn(self):
+        return contextlib.nullcontext()
+
+    @torch.inference_mode()
+    def replay(self):
+        self.gpu.replays += 1
+        self.gpu.launches += self.launches
+        for func, args, kwargs, result in self.steps:
+            again = func(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
 
 
 # The numbers below are the headers', written out so as not to share a mistake with the binding.

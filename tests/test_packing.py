@@ -10,7 +10,7 @@ import torch
 from support import assert_near
 
 import megapick as mp
-from megapick import packing, registry
+from megapick import changes, packing, registry
 
 PACKERS = {
     "winograd_f43": ("conv", torch.float32),
@@ -161,8 +161,8 @@ def test_an_unchanged_weight_is_not_packed_again(frozen, hashes, monkeypatch):
     problem = mp.explain(mp.linear, x, w).problem
     pack = packing.packer(problem, "test", lambda weight: packs.append(1) or -weight, 1)
     pack(w)
-    digest = packing.xxhash.xxh3_128_digest
-    monkeypatch.setattr(packing.xxhash, "xxh3_128_digest", lambda b: hashed.append(1) or digest(b))
+    digest = changes.digest
+    monkeypatch.setattr(changes, "digest", lambda b: hashed.append(1) or digest(b))
     for _ in range(3):
         pack(w)
     assert (len(packs), len(hashed)) == (1, hashes)

@@ -1,9 +1,7 @@
 """How a graph's plan is chosen, stored and replayed, and the same passes under `torch.compile`."""
 
-import contextlib
 import itertools
 import random
-import types
 
 import pytest
 import torch
@@ -18,12 +16,14 @@ from support import (
     start_python,
 )
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import megapick as mp
 from megapick import compile_backend
 from megapick.devices.cpu import Cpu
-from megapick.graph import capture, fusion, nodes, placement, recognise, replay
+from megapick.graph import capture, fusion, nodes, placement, recognise
 from megapick.graph.costs import Costs
+from megapick.graph.rehearsal import Rehearsal
 
 IMAGE = (2, 8, 10, 10)
 
@@ -86,7 +86,8 @@ def test_products_are_merged_where_that_is_faster(merged_seconds, layers, whole_
 def test_the_layouts_are_the_cheapest_of_all():
     blocks = {name: conv_block() for name in "abcd"}
     model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
-    graph = capture.capture(model, (torch.randn(IMAGE),), {}).graph
+    leaves, structure = pytree.tree_flatten(((torch.randn(IMAGE),), {}))
+    graph = capture.capture(Rehearsal(model, leaves, structure, []), leaves)
     recognise.recognise_layers(graph)
     fusion.fuse(graph)
     free = placement.images(graph)
@@ -178,43 +179,6 @@ def test_on_the_cuda_path_a_block_is_one_fused_launch(gpu, monkeypatch):
     gpu.launches.clear()
     assert_near(optimized(x), model(x))
     assert len(gpu.launches) == 1
-
-
-def test_a_replay_copies_in_and_out(model, monkeypatch):
-    """The stand-in for a CUDA graph calls the program again on the tensors it was captured with."""
-    calls = []
-    idle = types.SimpleNamespace(
-        wait_stream=lambda *_: None, wait=lambda: None, record=lambda *_: None
-    )
-
-    def program(inputs):
-        calls.append((inputs, [model(inputs[0]).detach()]))
-        return calls[-1][1]
-
-    program.operations, idle.synchronize = [], idle.wait
-
-    def run_again():
-        inputs, outputs = calls[-1]
-        outputs[0].copy_(model(inputs[0]).detach())
-
-    for name in ("device", "stream", "graph"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
-    for name in ("Stream", "Event", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda: idle)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: types.SimpleNamespace(replay=run_again))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(replay, "_is_on_gpu", lambda tensor: True)
-    inputs = [torch.randn(IMAGE) for _ in range(3)]
-    replayed = replay.Replay(program, inputs[:1])
-    outputs = [replayed([x])[0] for x in inputs]
-    torch.testing.assert_close(outputs, [model(x) for x in inputs])
-    assert len(calls) == 2
-
-
-def test_cuda_graph_on_a_cpu_warns_and_works(model):
-    with pytest.warns(mp.MegapickWarning, match="without a CUDA graph"):
-        optimized = mp.optimize(model, x := torch.randn(IMAGE), cuda_graph=True)
-    assert_near(optimized(x), model(x))
 
 
 def broken(m, x):

@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.utils import _pytree as pytree
 
 from megapick import layouts, operators, registry
 from megapick.algorithm import Runner
 from megapick.choice import Choice
 from megapick.devices import DEVICES
-from megapick.graph import nodes, placement, simplify, small_kernels
-from megapick.graph.nodes import Layer, Value
+from megapick.graph import nodes, placement, simplify, small_kernels, snapshot
+from megapick.graph.nodes import Layer, Value, storages
 from megapick.problem import Problem, TensorSpec
 
 Choose = Callable[[Problem], Choice]
@@ -56,7 +55,7 @@ class Assembly:
         self._done: set[Node] = set()
         self._conversions: dict[tuple[Node, TensorSpec], Node] = {}
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> None:
         remaining = iter(inputs)
         for node in list(self.graph.nodes):
             if node.op == "output":
@@ -75,7 +74,6 @@ class Assembly:
                 if n.op != "call_function" or not self._done.issuperset(n.users)
             }
         self._prepare_outputs(node)
-        return list(map_arg(node.args[0], self._values.__getitem__))
 
     def _prepare(self, node: Node) -> None:
         is_last = nodes.key_of(node) in self._channels_last and node in self._images
@@ -134,12 +132,17 @@ class Assembly:
         # By their captured names, since `y` and `y.clone()` may have become one node.
         results: dict[str, Any] = {}
         names: list[str] = output.meta["captured"]
-        for name, source in zip(names, output.args[0], strict=True):  # type: ignore[arg-type]
+        sources: Any = output.args[0]
+        for name, source, real in zip(names, sources, output.meta["values"], strict=True):
             if name in results or not isinstance(source, Node):
                 continue
-            value = nodes.value_of(source)
-            spec = value and (value.dense() if value.spec.may_overlap else value.spec)
-            result = self._laid_out(source, spec, output) if spec else source
+            # The real call's strides, which export's fake tensors do not always have.
+            spec = real.spec if real and nodes.value_of(source) else None
+            result = source
+            if spec and self._values[source].stride() != spec.strides:
+                is_dense = not spec.may_overlap
+                lay_out = partial(layouts.laid_out if is_dense else _copy, spec=spec)
+                result = self._insert(lay_out, source, output)
             owners = result.meta["owners"]
             is_shared = any(
                 n in taken or n.op != "call_function" or "launch" in n.meta for n in owners
@@ -150,7 +153,7 @@ class Assembly:
                 )
             taken |= result.meta["owners"]
             results[name] = result
-        output.args = (tuple(map(results.get, names, output.args[0])),)  # type: ignore[arg-type]
+        output.args = (tuple(map(results.get, names, sources)),)
 
     def _as_captured(self, source: Node, value: Value, user: Node) -> Node:
         """A copy, too, where the user might keep hold of a buffer that is used again."""
@@ -193,9 +196,4 @@ class Assembly:
 
 
 def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    return tensor.new_empty_strided(spec.shape, spec.strides).copy_(tensor)
-
-
-def storages(value: Any) -> set[int]:
-    tensors = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
-    return {t.untyped_storage()._cdata for t in tensors if Value.of(t)}
+    return snapshot.copy_into(tensor.new_empty_strided(spec.shape, spec.strides), tensor)

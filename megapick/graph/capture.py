@@ -1,21 +1,20 @@
 """From a module to a graph of ATen's operators, by `torch.export`."""
 
-import contextlib
-import io
-import logging
 import operator
 import re
-import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from megapick.errors import logger, reraise_if_fatal, summarise
+from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import nodes, snapshot
+from megapick.graph.effects import CannotCapture
+from megapick.graph.exporting import exporting
 from megapick.graph.nodes import Value, aten
+from megapick.graph.rehearsal import Rehearsal
 
 # Besides the pointwise operators, these never return their input or a view of it.
 _ALLOCATING = re.compile(
@@ -29,24 +28,16 @@ _KEEPING_DTYPE = re.compile(
 )
 
 
-class CannotCapture(Exception):
-    """The model is not a function of its inputs that a graph can hold."""
-
-
-class Captured(NamedTuple):
-    graph: Graph  # takes the leaves of (args, kwargs), and returns those of the output
-    structure: pytree.TreeSpec  # of the output
-
-
-def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
+def capture(model: Rehearsal, leaves: Sequence[Any]) -> Graph:
+    """A graph from the leaves of a call's arguments to those of its output."""
     # On copies, because export puts fakes into the module, and may write to what it is given.
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
+    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), model.input_structure)
     try:
-        with _quietly():
-            stand_in = snapshot.sharing_weights(model)
+        with exporting():
+            stand_in = snapshot.sharing_weights(model.model)
             exported = torch.export.export(stand_in, args, kwargs, strict=False)
             graph = _own_graph(exported)
+            _refuse_offsets(graph)
             if not _undo_in_place(graph):
                 # This handles any writes, but traces everything again.
                 graph = _own_graph(exported.run_decompositions({}))
@@ -55,21 +46,16 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     except Exception as error:
         reraise_if_fatal(error)
         raise CannotCapture(f"torch.export raised {summarise(error)}") from error
-    return Captured(graph, exported.call_spec.out_spec)
+    if exported.call_spec.out_spec != model.output_structure:
+        raise CannotCapture("it returns something else under torch.export")
+    graph.output_node().meta["values"] = model.output_values
+    return graph
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """A failing export prints its whole graph, where the user is owed one warning."""
-    chatter, shapes = io.StringIO(), logging.getLogger("torch.fx.experimental.symbolic_shapes")
-    was_disabled, shapes.disabled = shapes.disabled, True
-    try:
-        with contextlib.redirect_stderr(chatter), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        shapes.disabled = was_disabled
-        logger.debug("torch.export wrote: %s", chatter.getvalue())
+def _refuse_offsets(graph: Graph) -> None:
+    for node in graph.nodes:
+        if nodes.operator_name(node) and nodes.arguments(node).get("storage_offset") is not None:
+            raise CannotCapture("it gives as_strided a storage offset, which a graph would fix")
 
 
 def _own_graph(exported: Any) -> Graph:

@@ -1,36 +1,116 @@
 """Whether a program's outputs are the model's."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
+
+from megapick import errors
+from megapick.graph import snapshot
+from megapick.graph.probes import Probe
+from megapick.graph.rehearsal import Rehearsal
 
 # Of an output's largest value. A layer's rounding is far less, but a model has many layers.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# Past that, a program may be this many times as far from float64 as the model itself is,
+_TIMES_THE_MODELS_ERROR = 8
+# unless the model has lost so many digits that this would admit anything.
+_MOST_TOLERANCES, _MOST_ERROR = 100, 0.25
 
 
-def tolerance(dtype: torch.dtype, precision: str) -> float:
+def default_tolerance(dtype: torch.dtype, precision: str) -> float:
     narrower = {"tf32": torch.float16, "float16": torch.bfloat16, "bf16": torch.bfloat16}
     return _TOLERANCE[narrower.get(precision, dtype)]
 
 
-def difference(actual: Sequence[Any], expected: Sequence[Any], allowed: float) -> str | None:
-    """The first output that is not equal within tolerance, in words."""
-    if len(actual) != len(expected):
-        return f"there are {len(actual)} outputs, not {len(expected)}"
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+class Comparison:
+    """`tolerance` is the user's, and holds exactly; `default` is for the layers' arithmetic."""
+
+    def __init__(
+        self, model: Rehearsal, probes: list[Probe], default: float, tolerance: float | None
+    ) -> None:
+        self._model, self._probes = model, probes
+        self._default, self._tolerance = default, tolerance
+        self._in_float64: dict[str, list[Any] | None] = {}
+
+    def difference(self, program: Callable[[Sequence[Any]], list[Any]]) -> str | None:
+        """The first output that is not equal within tolerance, in words."""
+        for probe in self._probes:
+            try:
+                with self._model.same_random_numbers():
+                    outputs = program(probe.inputs)
+            except (RuntimeError, IndexError) as error:
+                errors.reraise_if_fatal(error)
+                return f"it raised {errors.summarise(error)} on {probe.name}"
+            if len(outputs) != len(probe.outputs):
+                return f"there are {len(outputs)} outputs, not {len(probe.outputs)}"
+            for index, output in enumerate(outputs):
+                if complaint := self._complaint(output, probe, index):
+                    return f"{self._name_of(index)} {complaint}, on {probe.name}"
+        return None
+
+    def _complaint(self, ours: Any, probe: Probe, index: int) -> str | None:
+        theirs = probe.outputs[index]
         if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
-            if type(ours) is not type(theirs) or ours != theirs:
-                return f"output {index} is {ours!r:.40}, not {theirs!r:.40}"
-        elif (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            return f"output {index} has another shape or dtype"
-        elif not (theirs.is_floating_point() or theirs.is_complex()):
-            if not torch.equal(ours, theirs):
-                return f"output {index} has other values"
-        elif theirs.numel():
-            size = float(theirs.abs().nan_to_num(0, 0, 0).max())
-            limit = max(allowed, _TOLERANCE.get(theirs.dtype, 0)) * size
-            if not torch.allclose(ours, theirs, rtol=0, atol=limit, equal_nan=True):
-                error = float((ours - theirs).abs().max()) / (size or 1)
-                return f"output {index} differs by {error:.1e} of its largest value"
-    return None
+            is_equal = type(ours) is type(theirs) and ours == theirs
+            return None if is_equal else f"is {ours!r:.40}, not {theirs!r:.40}"
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return "has another shape or dtype"
+        allowed = self._tolerance
+        if allowed is None:
+            allowed = max(self._default, _TOLERANCE.get(theirs.dtype, 0))
+        error = distance(ours, theirs)
+        if error <= (allowed if _is_continuous(theirs) else 0):
+            return None
+        if (self._tolerance is None or probe.is_extreme) and (exact := self._exact(probe)):
+            limit = _TIMES_THE_MODELS_ERROR * distance(theirs, exact[index])
+            most = math.inf if probe.is_extreme else min(_MOST_TOLERANCES * allowed, _MOST_ERROR)
+            if math.isfinite(limit) and distance(ours, exact[index]) <= min(limit, most):
+                return None
+        if _is_continuous(theirs):
+            return f"differs by {error:.1e} of its largest value, where {allowed:.0e} is allowed"
+        # As when two classes tie in a few of a picture's pixels.
+        return None if error <= allowed else f"has other values in {error:.1%} of its places"
+
+    def _exact(self, probe: Probe) -> list[Any] | None:
+        """The outputs in float64, if the model runs in it. Made only when there is doubt."""
+        if probe.name not in self._in_float64:
+            self._in_float64[probe.name] = None
+            with errors.suppress(Exception):
+                if not self._model.effects.draws:
+                    wide = {id(x): _widened(x) for x in probe.inputs}
+                    inputs = [wide[id(x)] for x in probe.inputs]
+                    args, kwargs = pytree.tree_unflatten(inputs, self._model.input_structure)
+                    outputs = snapshot.take(self._model.model).double()(*args, **kwargs)
+                    self._in_float64[probe.name] = pytree.tree_leaves(outputs)
+        return self._in_float64[probe.name]
+
+    def _name_of(self, index: int) -> str:
+        with errors.suppress(Exception):  # not every container names its parts
+            path = self._model.output_paths()[index]
+            return f"output{pytree.keystr(path)}" if path else "the output"
+        return f"output {index}"
+
+
+def _is_continuous(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _widened(leaf: Any) -> Any:
+    return leaf.double() if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
+
+
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """As a share of the largest expected value; for integers, the share that differs."""
+    if actual.shape != expected.shape or not expected.numel():
+        return 0.0 if actual.shape == expected.shape else math.inf
+    if not _is_continuous(expected):
+        return float((actual != expected).sum()) / expected.numel()
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    actual, expected = actual.to(wide), expected.to(wide)
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    error = float((actual - expected).abs().masked_fill(is_same, 0).nan_to_num(math.inf).max())
+    size = float(expected.abs().nan_to_num(0, 0, 0).max())
+    return error and (error / size if size else math.inf)

@@ -15,7 +15,7 @@ from megapick.graph.nodes import Value
 from megapick.problem import Problem, TensorSpec
 from megapick.profiler import Profile
 from megapick.state import State
-from megapick.trial import Limits
+from megapick.trial import REPLAY, Limits
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
 _SHARE_FOR_A_GLANCE = 0.1
@@ -54,7 +54,10 @@ class Costs:
         return merged + sum(self.of_conversion(nodes.known_value(n)) for n in copied) < apart
 
     def _of_problem(self, problem: Problem) -> float:
-        return selector.select(problem, self._epoch).report.seconds or _UNKNOWN_SECONDS
+        return (
+            selector.select(problem, self._epoch, self._limits.mode).report.seconds
+            or _UNKNOWN_SECONDS
+        )
 
     def _of_glance(self, problem: Problem) -> float:
         settings = self._epoch.settings
@@ -83,6 +86,8 @@ class Costs:
         return self._best(lambda: source.new_empty_strided(*target[:2]).copy_(source))
 
     def _best(self, call: Callable[[], torch.Tensor]) -> float:
+        if self._limits.mode == REPLAY:
+            return min(self.timer.sample(call).cold for _ in range(3))
         return min(self.timer.once(call)[1] for _ in range(3))
 
     def of_whole_calls(self, calls: list[Callable[[], Any]]) -> list[float]:

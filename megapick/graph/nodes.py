@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
 
 from megapick.problem import Geometry, Op, Product, TensorSpec
 
@@ -160,3 +161,8 @@ def copy_of(graph: Graph) -> Graph:
 def key_of(node: Node) -> str:
     """What a plan calls this node, and its copies."""
     return node.meta.get("key", node.name)
+
+
+def storages(value: Any) -> set[int]:
+    tensors = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+    return {t.untyped_storage()._cdata for t in tensors if Value.of(t)}

@@ -2,38 +2,43 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph
 
-from megapick import by_profile, selector
+from megapick import by_profile, errors, selector, state
 from megapick.counters import counters
 from megapick.devices import DEVICES
+from megapick.errors import SettingError
 from megapick.graph import (
-    comparison,
     fusion,
     merging,
     nodes,
     placement,
     plan,
+    probes,
     recognise,
     small_kernels,
     summary,
 )
 from megapick.graph.assembly import Assembly
+from megapick.graph.comparison import Comparison, default_tolerance
 from megapick.graph.costs import Costs, likely_channels_last
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
+from megapick.graph.rehearsal import Rehearsal
+from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.graph.simplify import simplify
 from megapick.report import GraphReport
 from megapick.state import State
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
+from megapick.trial import EAGER, REPLAY
 from megapick.tuning import turns
 from megapick.tuning.ranking import LEAST_MARGIN
 
@@ -42,74 +47,148 @@ _answered_by_rule: set[tuple[str, Path]] = set()
 
 
 class Outcome(NamedTuple):
-    program: Program | None  # None if the plain model serves
+    program: Function | None  # None if the plain model serves, with no CUDA graph
     report: GraphReport
-    mismatch: str | None = None
+    warning: str | None = None
+
+
+class Options(NamedTuple):
+    cuda_graph: bool = False
+    tolerance: float | None = None
+
+    @classmethod
+    def checked(cls, cuda_graph: Any = False, tolerance: Any = None) -> "Options":
+        is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
+        if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+            raise SettingError(f"tolerance must be a number, zero or more, not {tolerance!r}")
+        return cls(bool(cuda_graph), tolerance and float(tolerance))
 
 
 class Planner:
-    """`plain` runs the model itself on `inputs`, and `expected` are the leaves of its output."""
-
     def __init__(
-        self,
-        name: str,
-        captured: Graph,
-        inputs: Sequence[Any],
-        plain: Callable[[], list[Any]],
-        expected: list[Any],
+        self, name: str, captured: Graph, model: Rehearsal, example: Sequence[Any], options: Options
     ) -> None:
-        self._name, self._captured, self._inputs, self._plain = name, captured, inputs, plain
-        self._expected = expected
-        self._graph = nodes.copy_of(captured)
-        simplify(self._graph)
-        recognise.recognise_layers(self._graph)
-        fusion.fuse(self._graph)
+        self.name, self.captured, self.model, self._options = name, captured, model, options
+        self.graph = nodes.copy_of(captured)
+        simplify(self.graph)
+        recognise.recognise_layers(self.graph)
+        fusion.fuse(self.graph)
+        self._example = example
+        self.why_not_replayed = ""
+
+    @cached_property
+    def _probes(self) -> list[probes.Probe]:
+        return probes.like(self._example, self.model)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """To assemble and time on. Not the example, whose values must not change the plan."""
+        return self._probes[0].inputs
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        weights = {
+            (layer.weight.device, layer.weight.dtype) for _, layer in nodes.layers(self.graph)
+        }
+        defaults = [
+            default_tolerance(dtype, device.switches(family, dtype).precision)
+            for location, dtype in weights
+            if (device := DEVICES[location])
+            for family in ("conv", "matmul")
+        ]
+        return Comparison(
+            self.model, self._probes, max(defaults, default=0), self._options.tolerance
+        )
+
+    @cached_property
+    def original(self) -> Program:
+        """The operators as they were captured."""
+        graph = nodes.copy_of(self.captured)
+        with self.model.same_random_numbers():
+            Assembly(graph, (), partial(selector.select, epoch=state.current), False).run(
+                self.inputs
+            )
+        return Program(graph)
+
+    @cached_property
+    def plain_replay(self) -> Replay | None:
+        """Of the model, or of its graph if its Python waits for a value that export did without."""
+        if not self._options.cuda_graph:
+            return None
+        try:
+            with errors.suppress(CannotReplay):
+                return self.replay(self.model)
+            replay = self.replay(self.original)
+            self.why_not_replayed = self.comparison.difference(replay) or ""
+            return None if self.why_not_replayed else replay
+        except CannotReplay as error:
+            self.why_not_replayed = str(error)
+            return None
+
+    def replay(self, function: Function) -> Replay:
+        with self.model.same_random_numbers():
+            return Replay(function, self.inputs)
 
     def solve(self, epoch: State) -> Outcome:
-        layers = nodes.layers(self._graph)
-        if not layers:
+        outcome = self._solve(epoch)
+        program = outcome.program
+        if program and self.plain_replay:
+            try:
+                program = self.replay(program)
+            except CannotReplay as error:
+                self.why_not_replayed = str(error)
+        warnings = [outcome.warning]
+        if self._options.cuda_graph and not isinstance(
+            program := program or self.plain_replay, Replay
+        ):
+            warnings.append(f"{self.name} runs without a CUDA graph: {self.why_not_replayed}")
+        return Outcome(program, outcome.report, "; ".join(filter(None, warnings)))
+
+    def _solve(self, epoch: State) -> Outcome:
+        if not nodes.layers(self.graph):
             why = "it has no convolution or product with constant weights"
-            return Outcome(None, GraphReport(self._name, "plain", why))
-        outcome = _Attempt(self, epoch).outcome()
-        chosen = summary.chosen_trials(outcome.report)
-        if outcome.mismatch and any(trial.attributes.transform for trial in chosen):
-            # A model that amplifies rounding errors may still do with the exact algorithms.
-            exact = State(epoch.strategy, replace(epoch.settings, allow_transforms=False))
-            return _Attempt(self, exact).outcome()
-        return outcome
+            return Outcome(None, GraphReport(self.name, "plain", why))
+        first = _Attempt(self, epoch)
+        outcome = first.outcome()
+        if not (outcome.warning and first.has_transforms):
+            return outcome
+        # A model that amplifies rounding errors may still do with the exact algorithms.
+        exact = State(epoch.strategy, replace(epoch.settings, allow_transforms=False))
+        second = _Attempt(self, exact).outcome()
+        warning = f"{self.name} is optimized without Winograd and FFT: with them, {first.mismatch}"
+        return second._replace(warning=second.warning or warning)
 
 
 class _Attempt:
     def __init__(self, planner: Planner, epoch: State) -> None:
-        self._graph, self._captured = planner._graph, planner._captured
-        self._inputs, self._plain = planner._inputs, planner._plain
-        self._expected = planner._expected
+        self._planner, self._graph = planner, planner.graph
         weight = nodes.layers(self._graph)[0][1].weight
         device = DEVICES[weight.device]
         assert device is not None
         self._device, self._dtype, self._epoch = device, weight.dtype, epoch
-        self._limits = epoch.limits(selector.wants_reproducible(epoch, device, "conv"))
-        self._subject = plan.Subject(planner._name, self._graph, device)
-        self._built: dict[str, tuple[Program, list[Any]]] = {}
+        mode = REPLAY if planner.plain_replay else EAGER
+        self._limits = epoch.limits(selector.wants_reproducible(epoch, device, "conv"), mode)
+        self._subject = plan.Subject(planner.name, self._graph, device)
+        self._built: dict[str, Program] = {}
+        self.mismatch: str | None = None
+        self.has_transforms = False
 
     def outcome(self) -> Outcome:
         chosen, why = self._choose()
-        report = partial(summary.report, str(self._subject), chosen)
+        title = str(self._subject)
         if chosen.keeps_plain:
-            return Outcome(None, report("plain", f"the optimized one was not faster; {why}"))
-        program, outputs = self._build(chosen)
-        allowed = max(
-            comparison.tolerance(
-                layer.weight.dtype, self._device.switches(family, self._dtype).precision
-            )
-            for _, layer in nodes.layers(self._graph)
-            for family in ("conv", "matmul")
-        )
+            why = f"the optimized one was not faster; {why}"
+            return Outcome(None, summary.report(title, chosen, "plain", why))
+        program = self._build(chosen)
+        report = summary.report(title, chosen, "optimized", why, program)
+        self.has_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
         # Never stored, since it depends on the weights.
-        mismatch = comparison.difference(outputs, self._expected, allowed)
-        if mismatch:
-            return Outcome(None, report("plain", f"optimized, {mismatch}", program), mismatch)
-        return Outcome(program, report("optimized", why, program))
+        self.mismatch = self._planner.comparison.difference(program)
+        if self.mismatch is None:
+            return Outcome(program, report)
+        why = f"optimized, {self.mismatch}"
+        warning = f"the plain {self._planner.name} is kept: {why}"
+        return Outcome(None, GraphReport(title, "plain", why), warning)
 
     def _choose(self) -> tuple[GraphPlan, str]:
         settings, subject, limits = self._epoch.settings, self._subject, self._limits
@@ -129,7 +208,7 @@ class _Attempt:
             if not limits.reproducible or store.can_write(subject):
                 with turns.turn_on(self._device):
                     stored = plan.load(store, subject, limits)  # by whoever had the last turn
-                    with self._same_random_numbers():
+                    with self._planner.model.same_random_numbers():
                         stored = stored or plan.save(store, subject, limits, self._search())
                 if stored:
                     return stored, "tuned in this process"
@@ -157,12 +236,13 @@ class _Attempt:
         plans = [uniform]
         if last != set(uniform.channels_last):
             plans.append(replace(uniform, channels_last=sorted(last)))
-        programs = [self._build(candidate)[0] for candidate in plans]
-        calls = [partial(program, self._inputs) for program in programs]
-        before, *times = costs.of_whole_calls([self._plain, *calls])
+        planner, programs = self._planner, list(map(self._build, plans))
+        rivals: list[Function] = [planner.model, *programs]
+        if planner.plain_replay:
+            rivals = [planner.plain_replay, *map(planner.replay, programs)]
+        before, *times = costs.of_whole_calls([partial(one, planner.inputs) for one in rivals])
         best = times.index(min(times))
-        original = Program(self._assembly(nodes.copy_of(self._captured), GraphPlan())[0])
-        rows = summary.times(original, programs[best], self._inputs, costs.timer)
+        rows = summary.times(planner.original, programs[best], planner.inputs, costs.timer)
         counters.problems_profiled += 1
         counters.tuning_seconds = spent + time.perf_counter() - start
         keeps_plain = times[best] * (1 + LEAST_MARGIN) > before
@@ -170,25 +250,16 @@ class _Attempt:
             plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows
         )
 
-    def _build(self, chosen: GraphPlan) -> tuple[Program, list[Any]]:
+    def _build(self, chosen: GraphPlan) -> Program:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])
         if key not in self._built:
             graph = nodes.copy_of(self._graph)
             for group in merging.siblings(graph):
                 if nodes.key_of(group[0]) in chosen.merged:
                     merging.merge(group)
-            graph, outputs = self._assembly(graph, chosen)
-            self._built[key] = Program(graph), outputs
+            choose = partial(selector.select, epoch=self._epoch, mode=self._limits.mode)
+            assembly = Assembly(graph, set(chosen.channels_last), choose, chosen.compiles)
+            with self._planner.model.same_random_numbers():
+                assembly.run(self._planner.inputs)
+            self._built[key] = Program(graph)
         return self._built[key]
-
-    def _assembly(self, graph: Graph, chosen: GraphPlan) -> tuple[Graph, list[Any]]:
-        choose = partial(selector.select, epoch=self._epoch)
-        assembly = Assembly(graph, set(chosen.channels_last), choose, chosen.compiles)
-        with self._same_random_numbers():
-            return graph, assembly.run(self._inputs)
-
-    def _same_random_numbers(self) -> Any:
-        """So that every first run of a program draws what the model drew for `expected`."""
-        location = self._device.location
-        gpus = [location] if location.type == "cuda" else []
-        return torch.random.fork_rng(gpus, enabled=nodes.draws_random_numbers(self._graph))

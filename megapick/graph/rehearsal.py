@@ -1,8 +1,8 @@
-"""Running a model for real, to see what a trace would miss: state that Python keeps or draws."""
+"""Running a model for real, to see what a trace would miss: its state, and side effects."""
 
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,58 +10,125 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from megapick.graph import snapshot
-from megapick.graph.assembly import storages
-from megapick.graph.capture import CannotCapture
+from megapick import changes
+from megapick.graph import generators, snapshot
+from megapick.graph.effects import CannotCapture, Effects
+from megapick.graph.nodes import Value, storages
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEEPEST = 4
 _LONGEST = 1000
 
 
-def rehearse(model: nn.Module, leaves: list[Any], structure: pytree.TreeSpec) -> list[Any]:
-    """Raises if a graph cannot stand for the model. Returns the leaves of its output."""
-    stand_in, draws = snapshot.sharing_weights(model), _generators()
-    before = dict(_state(stand_in))
-    for is_first in (True, False):
-        arguments = pytree.tree_unflatten(leaves, structure)
-        outputs = pytree.tree_leaves(stand_in(*arguments[0], **arguments[1]))
-        left, form = pytree.tree_flatten(arguments)
-        if form != structure or list(map(id, left)) != list(map(id, leaves)):
-            raise CannotCapture("it changes a list or a dict among its inputs")
-        if _generators() != draws:
-            raise CannotCapture("it draws random numbers outside torch")
-        after = dict(_state(stand_in))
-        changed = [name for name in before | after if before.get(name) != after.get(name)]
-        if not changed:
-            break
+class Rehearsal:
+    """Two calls of a copy of the model. Raises if a graph cannot stand for it.
+
+    Afterwards it is that copy, as a function from the leaves of a call to those of the output.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        leaves: Sequence[Any],
+        structure: pytree.TreeSpec,
+        gpus: list[torch.device],
+    ) -> None:
+        self.model = snapshot.sharing_parameters(model)
+        self.input_structure, self._gpus = structure, gpus
+        self._reachable = generators.reachable_from(self.model)
+        leaves = snapshot.copies(leaves)
+        weights = dict([*self.model.named_parameters(), *self.model.named_buffers()])
+        effects = Effects({f"input {i}": leaf for i, leaf in enumerate(leaves)} | weights)
+        start = self._torch_states()
+        try:
+            with generators.preserved(self._reachable):
+                output = self._call_twice(leaves, effects)
+        finally:
+            # Only where it is needed, since it rewinds other threads too.
+            if effects.draws or self._seeds() != [seed for _, seed, _ in start]:
+                for generator, _, state in start:
+                    generator.set_state(state)
+        self.effects = effects
+        outputs, self.output_structure = pytree.tree_flatten(output)
+        self.output_values = list(map(Value.of, outputs))
+        self.returns_views = _share_memory(outputs, [*leaves, *weights.values()])
+
+    def __call__(self, leaves: Sequence[Any]) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(leaves, self.input_structure)
+        with torch.no_grad():
+            return pytree.tree_leaves(self.model(*args, **kwargs))
+
+    def output_paths(self) -> list[pytree.KeyPath]:
+        output = pytree.tree_unflatten([0] * len(self.output_values), self.output_structure)
+        return [path for path, _ in pytree.tree_flatten_with_path(output)[0]]
+
+    def same_random_numbers(self) -> Any:
+        """A context in which every run draws what the one before drew."""
+        return torch.random.fork_rng(self._gpus, enabled=self.effects.draws)
+
+    def _call_twice(self, leaves: list[Any], effects: Effects) -> Any:
+        seeds, before = self._seeds(), dict(_state(self.model))
+        try:
+            with effects:
+                self._call(leaves)
+        finally:
+            if effects.complaint:
+                raise CannotCapture(effects.complaint)
+        drawn, between = self._torch_states(), dict(_state(self.model))
         # A flag that is set once is harmless, but a tensor may have come from the input.
-        tensors = [name for name in changed if isinstance(after.get(name), bytes)]
-        if tensors or not is_first:
-            raise CannotCapture(f"a call changes its attribute {(tensors or changed)[0]!r}")
-        before = after
-    return outputs
+        _require_equal(before, between, of_tensors_only=True)
+        output = self._call(leaves)
+        _require_equal(between, dict(_state(self.model)), of_tensors_only=False)
+        is_stuck = all(torch.equal(generator.get_state(), state) for generator, _, state in drawn)
+        if self._seeds() != seeds or (effects.draws and is_stuck):
+            raise CannotCapture("it seeds torch's random generator")
+        return output
+
+    def _call(self, leaves: list[Any]) -> Any:
+        arguments, draws = pytree.tree_unflatten(leaves, self.input_structure), self._draws()
+        with torch.no_grad():
+            output = self.model(*arguments[0], **arguments[1])
+        left, form = pytree.tree_flatten(arguments)
+        if form != self.input_structure or list(map(id, left)) != list(map(id, leaves)):
+            raise CannotCapture("it changes a list or a dict among its inputs")
+        if self._draws() != draws:
+            raise CannotCapture("it draws random numbers outside torch")
+        return output
+
+    def _draws(self) -> list[bytes]:
+        shared: list[Any] = [random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+        return list(map(generators.state_of, [*shared, *self._reachable]))
+
+    def _torch_states(self) -> list[tuple[torch.Generator, int, torch.Tensor]]:
+        own = [
+            torch.default_generator,
+            *(torch.cuda.default_generators[g.index] for g in self._gpus),
+        ]
+        return [(generator, generator.initial_seed(), generator.get_state()) for generator in own]
+
+    def _seeds(self) -> list[int]:
+        return [seed for _, seed, _ in self._torch_states()]
 
 
-def share_memory(outputs: list[Any], others: list[Any]) -> bool:
+def _require_equal(
+    before: dict[str, object], after: dict[str, object], of_tensors_only: bool
+) -> None:
+    for name in before | after:
+        is_changed = before.get(name) != after.get(name)
+        if is_changed and (isinstance(after.get(name), bytes) or not of_tensors_only):
+            raise CannotCapture(f"a call changes its attribute {name!r}")
+
+
+def _share_memory(outputs: list[Any], others: list[Any]) -> bool:
     """With each other, or with any of the others."""
     held = [storage for output in outputs for storage in storages(output)]
     return len(set(held) - storages(others)) < len(held)
 
 
-def _generators() -> object:
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest
-
-
 def _state(model: nn.Module) -> Iterator[tuple[str, object]]:
     for path, module in model.named_modules():
-        # `weight_norm` and pruning compute a weight anew, by a hook, before every call.
-        hooks = module._forward_pre_hooks.values()
-        computed = {
-            getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks
-        }
-        for name, value in vars(module).items():
+        computed = snapshot.computed_by_hooks(module)
+        for name, value in (vars(module) | module._buffers).items():
             if name not in _OF_EVERY_MODULE and name not in computed:
                 yield from _contents(f"{path}.{name}".lstrip("."), value, _DEEPEST)
 
@@ -71,7 +138,7 @@ def _contents(name: str, value: object, depth: int) -> Iterator[tuple[str, objec
     parts: list[tuple[object, object]] = []
     if isinstance(value, torch.Tensor):
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-            yield name, snapshot.digest([value.cpu()])
+            yield name, changes.digest([value.cpu()])
     elif isinstance(value, np.ndarray):
         yield name, value.tobytes()
     elif isinstance(value, int | float | str | np.generic | None):

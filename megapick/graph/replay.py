@@ -1,70 +1,86 @@
-"""A program as a CUDA graph, which launches all its kernels with one call."""
+"""A function of tensors as a CUDA graph, which launches all its kernels with one call."""
 
-import threading
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from megapick.graph import nodes
-from megapick.graph.program import Program
-from megapick.graph.snapshot import exact_copy
+from megapick.devices import DEVICES
+from megapick.errors import reraise_if_fatal, summarise
+from megapick.graph import snapshot
+
+Function = Callable[[Sequence[Any]], list[Any]]
+
+
+class CannotReplay(Exception):
+    """A replay would leave out something that the function does."""
 
 
 class Replay:
     """The graph reads and writes fixed addresses, so calls take turns and get copies."""
 
-    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
-        self._program = program
-        self._inputs = [exact_copy(x) if isinstance(x, torch.Tensor) else x for x in inputs]
-        tensors = [x for x in self._inputs if isinstance(x, torch.Tensor)]
-        if not tensors or not all(_is_on_gpu(x) and x.device == tensors[0].device for x in tensors):
-            raise ValueError("its inputs are not all on one GPU")
-        self._location = tensors[0].device
-        values = filter(None, map(nodes.value_of, program.operations))
-        if any(value.location != self._location for value in values):
-            raise ValueError("it computes something elsewhere, which a replay would leave out")
-        self._lock = threading.Lock()
-        with torch.cuda.device(self._location):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            # Around the capture too, which leaves its own stream current if it fails.
-            with torch.cuda.stream(stream):
-                self._load(inputs)
-                program(self._inputs)  # handles and workspaces cannot be made during a capture
-                self._graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(
-                    self._graph, stream=stream, capture_error_mode="thread_local"
-                ):
-                    self._outputs = program(self._inputs)
-            self._finished = torch.cuda.Event()
-            self._finished.record(stream)
-        # The memory must outlive a replay that is still queued on some stream.
-        held = (self._graph, self._inputs, self._outputs, program)
-        weakref.finalize(self, _release, self._finished, held).atexit = False
-
-    def _load(self, inputs: Sequence[Any]) -> None:
-        for fixed, given in zip(self._inputs, inputs, strict=True):
-            if isinstance(fixed, torch.Tensor):
-                fixed.copy_(given)
+    def __init__(self, function: Function, inputs: Sequence[Any]) -> None:
+        self._function, self._inputs = function, snapshot.copies(inputs)
+        locations = {x.device for x in inputs if isinstance(x, torch.Tensor)}
+        device = DEVICES[locations.pop()] if len(locations) == 1 else None
+        if device is None or device.kind == "cpu":
+            raise CannotReplay("its inputs are not all on one GPU")
+        self._device = device
+        try:
+            # Asked first, since a capture that fails can leave the allocator in a bad state.
+            with _OnOneGpu(device.location):
+                function(self._inputs)
+            self._graph = device.record_graph(partial(function, self._inputs))
+        except (RuntimeError, ValueError) as error:
+            reraise_if_fatal(error)
+            device.raise_if_lost()
+            raise CannotReplay(f"the capture raised {summarise(error)}") from error
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        with self._lock, torch.cuda.device(self._location):
-            if torch.cuda.is_current_stream_capturing():
-                return self._program(inputs)
-            # The last call may have been queued on another stream.
-            self._finished.wait()
-            self._load(inputs)
+        if self._device.is_capturing():
+            return self._function(inputs)
+        with self._graph.turn():
+            for fixed, given in zip(self._inputs, inputs, strict=True):
+                if isinstance(fixed, torch.Tensor):
+                    snapshot.copy_into(fixed, given)
             self._graph.replay()
-            outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in self._outputs]
-            self._finished.record()
-        return outputs
+            return snapshot.copies(self._graph.outputs)
 
 
-def _release(finished: torch.cuda.Event, held: object) -> None:
-    finished.synchronize()
+class _OnOneGpu(TorchDispatchMode):
+    """Refuses what the host would have to do again on every call."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, location: torch.device) -> None:
+        super().__init__()
+        self._location = location
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given, made = (
+            [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+            for tree in [(args, kwargs), result]
+        )
+        reads_gpu = any(tensor.device == self._location for tensor in given)
+        if made and made[0].device == self._location:
+            if any(tensor.dim() and tensor.device != self._location for tensor in given):
+                raise CannotReplay(f"{func} reads a tensor from another device")
+        elif made and torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            raise CannotReplay(f"{func} draws random numbers on another device")
+        elif made and reads_gpu:
+            raise CannotReplay(f"{func} sends a tensor to another device")
+        if reads_gpu and _waits_for_values(func, given):
+            raise CannotReplay(f"{func} waits for a tensor's values")
+        return result
 
 
-def _is_on_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda
+def _waits_for_values(func: Any, given: list[torch.Tensor]) -> bool:
+    if not isinstance(func, torch._ops.OpOverload):
+        return func.name() in ("cond", "while_loop")
+    if func is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in given[1:])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))

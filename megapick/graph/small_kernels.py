@@ -77,7 +77,7 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
     output = TensorSpec.dense(shape, name != "layer_norm" and len(shape) == 4)
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     expected = node.target(*args, **kwargs)  # type: ignore[operator]
-    if not comparison.difference([_call(launch, output, input)], [expected], _TOLERANCE):
+    if comparison.distance(_call(launch, output, input), expected) <= _TOLERANCE:
         node.args, node.kwargs, node.meta["kind"] = (source,), {}, name
         install(node, launch, output)
 

@@ -1,20 +1,20 @@
 """Copies of a model and of tensors, and telling when weights have changed."""
 
 import copy
-import ctypes
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-import xxhash
 from torch import nn
 
-from megapick import layouts
+from megapick import changes
+from megapick.errors import reraise_if_fatal
 from megapick.problem import TensorSpec
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
 def weights_of(model: nn.Module) -> Iterator[torch.Tensor]:
@@ -34,6 +34,22 @@ def sharing_weights(model: ModuleT) -> ModuleT:
     return _copy(model, {id(tensor): tensor for tensor in weights_of(model)})
 
 
+def without_inference_tensors(model: ModuleT) -> ModuleT:
+    """They have no version counter, so every call would have to hash them."""
+    ordinary = {id(tensor): tensor for tensor in weights_of(model) if not tensor.is_inference()}
+    return model if len(ordinary) == len(list(weights_of(model))) else _copy(model, ordinary)
+
+
+def sharing_parameters(model: ModuleT) -> ModuleT:
+    return _copy(model, {id(tensor): tensor for tensor in model.parameters()})
+
+
+def computed_by_hooks(module: nn.Module) -> set[str]:
+    """`weight_norm` and pruning compute a weight anew, by a hook, before every call."""
+    hooks = module._forward_pre_hooks.values()
+    return {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks}
+
+
 def _copy(model: ModuleT, shared: dict[int, Any]) -> ModuleT:
     with torch.inference_mode(False):
         # `deepcopy` refuses a computed weight, such as the one that `weight_norm` leaves.
@@ -48,7 +64,8 @@ def _copy(model: ModuleT, shared: dict[int, Any]) -> ModuleT:
 
 def copies(leaves: Sequence[Any]) -> list[Any]:
     """Of the tensors among these. One that is there twice is copied once."""
-    made = {id(leaf): exact_copy(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
+    tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+    made = {id(t): exact_copy(t).requires_grad_(t.requires_grad) for t in tensors}
     return [made.get(id(leaf), leaf) for leaf in leaves]
 
 
@@ -60,41 +77,43 @@ def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((spec.span,), (1,)).clone().as_strided(*spec[:2])
 
 
-class Watch:
-    """Tells whether a model's weights were replaced, or written to in a way that torch sees."""
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_`, which refuses a target that is expanded."""
+    if 0 not in target.stride():
+        return target.copy_(source)
+    firsts = tuple(slice(None if step else 1) for step in target.stride())
+    target[firsts].copy_(source[firsts])
+    return target
+
+
+class ModelWatch:
+    """Tells whether a model's modules, attributes, hooks or weights have changed."""
 
     def __init__(self, model: nn.Module) -> None:
-        tables: Any = (
-            table for module in model.modules() for table in (module._parameters, module._buffers)
-        )
-        self._tables = [table for table in tables if table]
-        self._held = self._tensors()  # so that no id is used again
-        self._versioned = [t for t in self._held if t is not None and not t.is_inference()]
-        self._versions = versions(self._versioned)
-
-    def _tensors(self) -> list[Any]:
-        return list(
-            itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables))
-        )
+        self.model, self._modules = model, list(model.modules())
+        self._tables: list[dict[Any, Any]] = [
+            table
+            for module in self._modules
+            for table in (vars(module), *(vars(module).get(name) for name in _TABLES))
+            if isinstance(table, dict)
+        ]
+        self._copies = list(map(dict, self._tables))
+        self._weights = [w for w in weights_of(model) if type(w) in (torch.Tensor, nn.Parameter)]
+        self._weights += [
+            v for m in self._modules for v in vars(m).values() if type(v) is torch.Tensor
+        ]
+        self._weights = [w for w in self._weights if w.layout is torch.strided]
+        self._watch = changes.Watch(self._weights, trusts_torch=True)
+        self.is_blind = self._watch.is_blind
+        self.is_in_training_mode = any(module.training for module in self._modules)
 
     def sees_change(self) -> bool:
-        is_replaced = any(map(operator.is_not, self._held, self._tensors()))
-        return is_replaced or self._versions != versions(self._versioned)
+        try:
+            is_rearranged = self._tables != self._copies  # by identity first, so this is quick
+        except (RuntimeError, ValueError) as error:  # a new tensor or array is not True or False
+            reraise_if_fatal(error)
+            return True
+        return is_rearranged or (not self.is_blind and self._watch.sees_change(self._weights))
 
-    def sees_training(self) -> bool:
-        return any(map(operator.attrgetter("requires_grad"), self._versioned))
-
-
-def versions(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """Changes with every write that torch sees."""
-    return list(map(operator.attrgetter("_version"), tensors))
-
-
-def digest(tensors: Sequence[torch.Tensor]) -> bytes:
-    """Changes with every write to these tensors, which are on the CPU."""
-    hasher = xxhash.xxh3_128()
-    for tensor in tensors:
-        if tensor.numel():
-            span = TensorSpec(tensor.shape, tensor.stride()).span * tensor.element_size()
-            hasher.update((ctypes.c_char * span).from_address(layouts.address_of(tensor)))
-    return hasher.digest()
+    def requires_grad(self) -> bool:
+        return any(map(operator.attrgetter("requires_grad"), self._weights))

@@ -1,13 +1,14 @@
 """A model optimized for one kind of input, and the test of whether a call is of that kind."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
 from megapick import modes, state
@@ -17,13 +18,15 @@ from megapick.errors import (
     logger,
     reraise_if_fatal,
     summarise,
+    suppress,
     warn_once,
 )
-from megapick.graph import nodes, snapshot, summary
-from megapick.graph.capture import CannotCapture, capture
-from megapick.graph.planner import Planner
-from megapick.graph.rehearsal import rehearse, share_memory
-from megapick.graph.replay import Replay
+from megapick.graph import snapshot, summary
+from megapick.graph.capture import capture
+from megapick.graph.effects import CannotCapture
+from megapick.graph.planner import Options, Planner
+from megapick.graph.rehearsal import Rehearsal
+from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.report import GraphReport
 from megapick.state import State
 from megapick.strategy import Strategy
@@ -59,8 +62,18 @@ def is_plain_inference(leaves: Sequence[Any]) -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
         or (torch._C._is_torch_function_mode_enabled() and not modes.all_are_transparent())
-        or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves))
+        or (torch.is_grad_enabled() and any_requires_grad(leaves))
     )
+
+
+def any_requires_grad(leaves: Sequence[Any]) -> bool:
+    return any(getattr(leaf, "requires_grad", False) for leaf in leaves)
+
+
+class Captured(NamedTuple):
+    model: Rehearsal
+    graph: Graph
+    default_dtype: torch.dtype
 
 
 @dataclass
@@ -69,16 +82,17 @@ class Variant:
 
     report: GraphReport
     epoch: State
-    circumstances: list[tuple[Any, ...]]
     locations: list[torch.device]
-    program: Callable[[Sequence[Any]], list[Any]] | None = None
-    structure: pytree.TreeSpec | None = None
-    returns_views: bool = False  # the model does; the program returns copies
+    switches: Hashable
+    program: Function | None = None
+    model: Rehearsal | None = None
+    captured: Captured | None = None  # kept, so that other switches need no new export
     warning: str | None = None
 
     @property
-    def gpus(self) -> list[torch.device]:
-        return [location for location in self.locations if location.type == "cuda"]
+    def enables_grad(self) -> bool:
+        """Then it cannot serve a call in which anything requires a gradient."""
+        return self.model is not None and self.model.effects.enables_grad
 
     def warn(self) -> None:
         if self.warning:
@@ -86,21 +100,18 @@ class Variant:
 
     def run(self, leaves: Sequence[Any]) -> Any:
         assert self.program is not None
-        assert self.structure is not None
+        assert self.model is not None
         if torch._C._is_torch_function_mode_enabled():
             with modes.suspended():
                 return self.run(leaves)
         with torch.no_grad():
-            return pytree.tree_unflatten(self.program(leaves), self.structure)
+            return pytree.tree_unflatten(self.program(leaves), self.model.output_structure)
 
-    def is_current(self) -> bool:
+    def is_allowed(self) -> bool:
         """A plan outlasts the strategy and settings that made it, unless new ones forbid it."""
         epoch = state.current
-        if self.circumstances != _switches(self.locations):
-            return False
-        return epoch is self.epoch or self._is_allowed_under(epoch)
-
-    def _is_allowed_under(self, epoch: State) -> bool:
+        if epoch is self.epoch:
+            return True
         old, new = self.epoch.settings, epoch.settings
         if new.batch_invariant != old.batch_invariant or new.force not in (None, old.force):
             return False
@@ -111,12 +122,39 @@ class Variant:
         return not any(limits.objection(trial) for trial in chosen if not trial.is_torch)
 
 
+class Variants:
+    """For one kind of input: a variant for each state of torch's switches, threads included."""
+
+    def __init__(self) -> None:
+        self._by_switches: dict[Hashable, Variant] = {}
+        self.latest: Variant | None = None
+
+    def current(self) -> Variant | None:
+        if self.latest is None:
+            return None
+        variant = self._by_switches.get(_switches(self.latest.locations))
+        return variant if variant and variant.is_allowed() else None
+
+    def add(self, variant: Variant) -> Variant:
+        self._by_switches[variant.switches] = self.latest = variant
+        return variant
+
+    @property
+    def captured(self) -> Captured | None:
+        found = self.latest and self.latest.captured
+        return found if found and found.default_dtype == torch.get_default_dtype() else None
+
+
 def _devices(locations: list[torch.device]) -> list[Device]:
     return [device for at in locations if (device := DEVICES[at])]
 
 
-def _switches(locations: list[torch.device]) -> list[tuple[Any, ...]]:
-    return [device.read_switches("conv") for device in _devices(locations)]
+def _switches(locations: list[torch.device]) -> Hashable:
+    return torch.get_default_dtype(), *[d.read_switches("conv") for d in _devices(locations)]
+
+
+def gpus_among(locations: list[torch.device]) -> list[torch.device]:
+    return [location for location in locations if location.type == "cuda"]
 
 
 @contextlib.contextmanager
@@ -135,51 +173,54 @@ def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
 
 
 def make_variant(
-    name: str, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cuda_graph: bool
+    name: str,
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    captured: Captured | None = None,
 ) -> Variant:
     leaves, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
-    variant = Variant(GraphReport(name, "operators", ""), epoch, _switches(locations), locations)
+    variant = Variant(GraphReport(name, "operators", ""), epoch, locations, _switches(locations))
 
     if epoch.settings.batch_invariant:
         # Another batch size would miss the program, and get other bits.
         variant.report = GraphReport(name, "operators", "batch_invariant is set")
         return variant
 
-    def plain() -> list[Any]:
-        return pytree.tree_leaves(model(*args, **kwargs))
-
     try:
         with _undisturbed(locations):
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
-            graph, variant.structure = capture(model, args, kwargs)
-            # Only where it is needed, since it rewinds other threads too.
-            with torch.random.fork_rng(variant.gpus, enabled=nodes.draws_random_numbers(graph)):
-                expected = rehearse(model, leaves, structure)
-            variant.returns_views = share_memory(expected, tensors)
-            outcome = Planner(name, graph, leaves, plain, expected).solve(epoch)
-            variant.program, variant.report, mismatch = outcome
-            if outcome.program and cuda_graph:
-                variant.program = _replayed(name, outcome.program, leaves)
+            if captured is None:
+                variant.model = Rehearsal(model, leaves, structure, gpus_among(locations))
+                graph = capture(variant.model, leaves)
+                captured = Captured(variant.model, graph, torch.get_default_dtype())
+            variant.model, variant.captured = captured.model, captured
+            planner = Planner(name, captured.graph, captured.model, leaves, options)
+            variant.program, variant.report, variant.warning = planner.solve(epoch)
     except Exception as error:
         reraise_if_fatal(error)
         for device in _devices(locations):
             device.raise_if_lost()
         logger.info("optimizing %s failed", name, exc_info=True)
         why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"
-        variant.program, variant.report = None, GraphReport(name, "operators", why)
-        variant.warning = f"{name} is tuned operator by operator, not as a whole: {why}"
-        return variant
-    if mismatch:
-        variant.warning = f"the plain {name} is kept: optimized, {mismatch}"
+        _do_without_graph(variant, name, why, leaves, options)
     return variant
 
 
-def _replayed(name: str, program: Any, leaves: Sequence[Any]) -> Any:
-    try:
-        return Replay(program, leaves)
-    except (ValueError, RuntimeError) as error:
-        warn_once((name, "replay"), f"{name} runs without a CUDA graph: {summarise(error)}")
-        return program
+def _do_without_graph(
+    variant: Variant, name: str, why: str, leaves: list[Any], options: Options
+) -> None:
+    if options.cuda_graph and variant.model:
+        with suppress(CannotReplay), _undisturbed(variant.locations):
+            with variant.model.same_random_numbers():
+                variant.program = Replay(variant.model, leaves)
+            variant.report = GraphReport(name, "plain", why)
+            variant.warning = f"the plain {name} is replayed as a CUDA graph, not optimized: {why}"
+            return
+    how = "not as a whole or as a CUDA graph" if options.cuda_graph else "not as a whole"
+    variant.report = GraphReport(name, "operators", why)
+    variant.warning = f"{name} is tuned operator by operator, {how}: {why}"

@@ -1,0 +1,72 @@
+"""Keeping `torch.export` quiet in this thread, and out of the way of the others."""
+
+import contextlib
+import io
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from megapick.errors import logger
+
+_thread = threading.local()
+
+
+def _is_exporting() -> bool:
+    return getattr(_thread, "chatter", None) is not None
+
+
+class _Stderr:
+    """Holds back what the exporting thread writes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return (_thread.chatter if _is_exporting() else self._stream).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _InThisThread:
+    """Stands for the pattern of a warning filter, which is only ever asked to `match`."""
+
+    pattern = "megapick is exporting in this thread"
+
+    def match(self, text: str) -> bool:
+        return _is_exporting()
+
+
+def _is_from_elsewhere(record: logging.LogRecord) -> bool:
+    return not _is_exporting()
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """A failing export prints its whole graph, where the user is owed one warning."""
+    from torch.export import _trace
+
+    shapes = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    ignore: Any = ("ignore", _InThisThread(), Warning, None, 0)
+    filters: Any = warnings.filters
+    stderr, flags_off = sys.stderr, _trace._ignore_backend_decomps
+    _thread.chatter, own = io.StringIO(), _Stderr(stderr)
+    try:
+        shapes.addFilter(_is_from_elsewhere)
+        filters.insert(0, ignore)
+        sys.stderr = stderr and own
+        # It turns oneDNN and cuDNN off for the whole process, which changes other threads' bits.
+        _trace._ignore_backend_decomps = contextlib.nullcontext  # type: ignore[assignment]
+        yield
+    finally:
+        _trace._ignore_backend_decomps = flags_off
+        if sys.stderr is own:
+            sys.stderr = stderr
+        with contextlib.suppress(ValueError):
+            filters.remove(ignore)
+        shapes.removeFilter(_is_from_elsewhere)
+        chatter, _thread.chatter = _thread.chatter, None
+        logger.debug("torch.export wrote: %s", chatter.getvalue())

@@ -1,0 +1,114 @@
+"""Inputs like the example but with other values, since one example proves too little.
+
+They follow from its shapes and dtypes and the range of its integers, so that a zero or NaN example
+neither hides a fault nor changes the plan.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from megapick import errors
+from megapick.graph import snapshot
+from megapick.graph.nodes import Value
+from megapick.graph.rehearsal import Rehearsal
+from megapick.problem import TensorSpec
+
+
+class Probe(NamedTuple):
+    name: str
+    inputs: list[Any]
+    outputs: list[Any]  # the model's own
+    is_extreme: bool = False  # the model itself may lose all its digits on it
+
+
+class _Recipe(NamedTuple):
+    name: str
+    size: float  # of the floats; 0 for a mask of ones and zeros
+    is_positive: bool
+    masks: tuple[int, int]  # the value at the start of a mask, and in its padding
+
+
+_RECIPES = (
+    _Recipe("random values", 1, False, (1, 1)),
+    _Recipe("large values and padded masks", 255, True, (1, 0)),
+    _Recipe("small values and inverted masks", 1e-3, False, (0, 1)),
+    _Recipe("masks of floats", 0, True, (1, 0)),
+)
+_OFFSET = 64  # elements before a probe in its storage, in case the model reads `storage_offset`
+
+
+def like(example: Sequence[Any], model: Rehearsal) -> list[Probe]:
+    """The probes that the model accepts, with its outputs, and last the example itself."""
+    tensors = [leaf for leaf in example if isinstance(leaf, torch.Tensor) and leaf.numel()]
+    has_several_floats = sum(tensor.is_floating_point() for tensor in tensors) > 1
+    # A bad index is an exception on a CPU, but on a GPU it ends the process.
+    on_cpu = all(tensor.is_cpu for tensor in tensors)
+    varies_floats = on_cpu or not model.effects.makes_indices
+    probes = []
+    for seed, recipe in enumerate(_RECIPES if has_several_floats else _RECIPES[:-1]):
+        for varies_integers in (True, False) if on_cpu else (False,):
+            generator, made = torch.Generator().manual_seed(seed), {}
+            for index, tensor in enumerate(tensors):
+                if not (tensor.is_floating_point() or tensor.is_complex()):
+                    values = _integers(tensor, recipe, varies_integers, generator)
+                else:
+                    values = _floats(tensor, recipe, index, generator) if varies_floats else tensor
+                made[id(tensor)] = _placed(values, tensor)
+            inputs = [made.get(id(leaf), leaf) for leaf in example]
+            with errors.suppress(Exception), model.same_random_numbers():
+                probes.append(Probe(recipe.name, inputs, model(inputs), is_extreme=seed > 0))
+                break
+    with model.same_random_numbers():
+        inputs = snapshot.copies(example)
+        probes.append(Probe("the example", inputs, model(inputs)))
+    # A NaN says little, and Winograd or FFT may spread it.
+    return [probe for probe in probes if _is_telling(probe)] or probes[:1]
+
+
+def _is_telling(probe: Probe) -> bool:
+    outputs = [leaf for leaf in probe.outputs if Value.of(leaf)]
+    if probe.is_extreme or not all(x.isfinite().all() for x in probe.inputs if Value.of(x)):
+        return all(output.isfinite().all() for output in outputs)
+    return not any(output.isnan().any() for output in outputs)
+
+
+def _floats(
+    example: torch.Tensor, recipe: _Recipe, index: int, generator: torch.Generator
+) -> torch.Tensor:
+    if index and not recipe.size:
+        return _mask(example.shape, *recipe.masks)
+    draw = torch.rand if recipe.is_positive else torch.randn
+    dtype = torch.complex64 if example.is_complex() else torch.float32
+    return draw(example.shape, generator=generator, dtype=dtype, device="cpu") * (recipe.size or 1)
+
+
+def _integers(
+    example: torch.Tensor, recipe: _Recipe, may_be_invalid: bool, generator: torch.Generator
+) -> torch.Tensor:
+    least, most = map(int, example.long().aminmax())
+    if least >= 0 and most <= 1:
+        mask = _mask(example.shape, *recipe.masks)
+        # A table that the example reads at row 0 may have no other row.
+        return mask if may_be_invalid or example.dtype == torch.bool else mask * example.cpu()
+    if not may_be_invalid:
+        return example
+    return torch.randint(least, max(most, least + 1), example.shape, generator=generator)
+
+
+def _mask(shape: torch.Size, start: int, padding: int) -> torch.Tensor:
+    """The last sample is a third shorter than the others."""
+    mask = torch.full(shape, start, device="cpu")
+    if shape:
+        last = mask[-1] if len(shape) > 1 else mask
+        last[..., shape[-1] - shape[-1] // 3 :] = padding
+    return mask
+
+
+def _placed(values: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    spec = TensorSpec(tuple(example.shape), example.stride())
+    # Not zeroed, so that the gaps of a slice take no memory.
+    storage = example.new_empty(_OFFSET + spec.span)
+    storage[:_OFFSET] = 0
+    return snapshot.copy_into(storage.as_strided(*spec[:2], _OFFSET), values)

@@ -1,0 +1,147 @@
+"""`optimize` on the CUDA path, with and without `cuda_graph`."""
+
+import contextlib
+import types
+
+import pytest
+import torch
+from support import Net, assert_near, conv_block, is_vendors, randomised
+from torch import nn
+
+import megapick as mp
+from megapick.devices.cuda_graph import CudaGraph
+
+pytestmark = pytest.mark.cudnn
+
+US = 1e-6
+IMAGE = (2, 8, 10, 10)
+
+
+@pytest.fixture(autouse=True)
+def profiling():
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(timed_runs=3)
+
+
+def assert_replays(gpu, optimized, model, shape):
+    inputs, before = [torch.randn(shape) for _ in range(3)], gpu.replays
+    outputs = [optimized(inputs[0]), optimized(inputs[1])]
+    with torch.inference_mode():
+        outputs.append(optimized(inputs[2]))
+    assert gpu.replays == before + 3
+    for x, output in zip(inputs, outputs, strict=True):
+        assert_near(output, model(x))
+
+
+def test_a_replay_is_ranked_by_its_kernels_alone(gpu):
+    gpu.torch_seconds, gpu.cost = 20 * US, lambda identity: 10 * US
+    gpu.host_seconds["launch"] = 50 * US
+    model, x = nn.Linear(32, 40).eval(), torch.randn(24, 32)
+    assert mp.optimize(model, x).report.chosen == "plain"
+    optimized = mp.optimize(model, x, cuda_graph=True)
+    assert is_vendors(optimized.report.layers[0].report)
+    assert_replays(gpu, optimized, model, x.shape)
+    mp.clear_algorithm_cache()
+    assert mp.optimize(model, x).report.chosen == "plain"  # each way keeps its own plan
+
+
+@pytest.mark.parametrize("model", [nn.Linear(32, 40), nn.Softmax(1)], ids=["slower", "no layer"])
+def test_a_plain_model_gets_a_graph_too(model, gpu):
+    gpu.torch_seconds = 20 * US
+    optimized = mp.optimize(model.eval(), torch.randn(24, 32), cuda_graph=True)
+    assert optimized.report.chosen == "plain"
+    assert_replays(gpu, optimized, model, (24, 32))
+
+
+def test_so_does_one_that_export_refuses(gpu):
+    model = Net(lambda m, x: m.f(x) * (x.data_ptr() > 0), f=nn.Linear(32, 40)).eval()
+    with pytest.warns(mp.MegapickWarning, match="plain Net is replayed as a CUDA graph"):
+        optimized = mp.optimize(model, torch.randn(24, 32), cuda_graph=True)
+    assert_replays(gpu, optimized, model, (24, 32))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda m, x: (y := m.f(x))[y > 0].sum(), lambda m, x: m.f(x if x.sum() > 0 else -x)],
+    ids=["a size", "a branch"],
+)
+def test_a_model_that_waits_for_values_is_never_replayed_and_says_so(forward, gpu):
+    model, x = Net(forward, f=nn.Linear(32, 40)).eval(), torch.rand(24, 32)
+    with pytest.warns(mp.MegapickWarning, match="CUDA graph"):
+        optimized = mp.optimize(model, x, cuda_graph=True)
+    assert_near(optimized(-x), model(-x))
+    assert not gpu.graphs
+
+
+def test_inside_the_callers_capture_the_kernels_are_launched(gpu):
+    model, x = randomised(conv_block()), torch.randn(IMAGE)
+    optimized = mp.optimize(model, x, cuda_graph=True)
+    outer = gpu.record_graph(lambda: [optimized(x)])
+    x.normal_()
+    outer.replay()
+    assert_near(outer.outputs[0], model(x))
+
+
+def test_the_back_end_replays_under_reduce_overhead(gpu):
+    mp.configure(frozen_weights=True)
+    model = nn.Linear(32, 40).eval()
+    torch._dynamo.reset()
+    compiled = torch.compile(model, backend="megapick", mode="reduce-overhead")
+    with torch.no_grad():
+        for x in torch.randn(2, 24, 32):
+            before = gpu.replays
+            assert_near(compiled(x), model(x))
+    assert gpu.replays == before + 1
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_one_weight_at_many_sizes_is_verified_at_each(strategy, gpu):
+    mp.set_execution_strategy(strategy)
+    mp.configure(tuned_sizes=1, force="cublaslt")
+    gpu.cost = lambda identity: 10 * US
+    model = Net(lambda m, x: [m.f(x[: 8 * n].sin()) for n in (1, 2, 3, 4)], f=nn.Linear(32, 40))
+    optimized = mp.optimize(model.eval(), torch.randn(32, 32))
+    reports = [row.report for row in optimized.report.layers if row.report]
+    assert [is_vendors(report) and report.seconds is not None for report in reports] == [True] * 4
+
+
+def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(monkeypatch):
+    log = []
+
+    def noting(name):
+        return lambda *_: log.append(name)
+
+    @contextlib.contextmanager
+    def within(name):
+        log.append(name)
+        yield
+        log.append(f"end of {name}")
+
+    event = types.SimpleNamespace(**{n: noting(n) for n in ("record", "wait", "synchronize")})
+    fakes = {
+        "device": lambda _: contextlib.nullcontext(),
+        "stream": lambda _: within("side stream"),
+        "graph": lambda *_, **__: within("capture"),
+        "Stream": lambda: types.SimpleNamespace(wait_stream=noting("join")),
+        "current_stream": lambda: None,
+        "Event": lambda: event,
+        "CUDAGraph": lambda: types.SimpleNamespace(replay=noting("replay")),
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    graph = CudaGraph(torch.device("cpu"), noting("call"))
+    with graph.turn():
+        graph.replay()
+    del graph
+    assert ", ".join(log) == (
+        "join, side stream, call, capture, call, end of capture, end of side stream, record, "
+        "wait, replay, record, synchronize"
+    )
+
+
+def test_on_a_cpu_it_warns_and_works():
+    mp.set_execution_strategy("HEURISTIC")
+    model = randomised(conv_block())
+    with pytest.warns(mp.MegapickWarning, match="without a CUDA graph"):
+        optimized = mp.optimize(model, x := torch.randn(IMAGE), cuda_graph=True)
+    assert_near(optimized(x), model(x))
