@@ -183,6 +183,7 @@ def checked(choice: Choice, operands: Operands) -> Choice:
             if agrees:
                 return choice
         except Exception as error:
+            reraise_if_fatal(error)
             after_exception(problem, trial, error)
     trial = by_rule.verified(problem, trial)
     why = f"{trial.name} was borrowed, but at this size is {trial.status}: {trial.reason}"

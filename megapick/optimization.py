@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from megapick import state
-from megapick.errors import summarise, warn_once
+from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.graph import generators, snapshot
 from megapick.graph.planner import Options
 from megapick.graph.variant import (
@@ -54,6 +54,7 @@ def optimize(
     try:
         copy = snapshot.take(model)
     except Exception as error:
+        reraise_if_fatal(error)
         raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
     optimized = OptimizedModule(copy, cuda_graph, tolerance)
     optimized.prepare(example_inputs, example_kwargs)
@@ -183,7 +184,8 @@ class OptimizedModule(nn.Module):
         forward = self.model.forward
         try:
             bound = inspect.signature(forward).bind(*args, **kwargs)
-        except ValueError:  # it has no signature to go by
+        except ValueError as error:  # it has no signature to go by
+            reraise_if_fatal(error)
             return args, kwargs
         except TypeError as error:
             if strict and not self.model._forward_pre_hooks:

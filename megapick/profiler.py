@@ -9,7 +9,7 @@ from functools import cached_property
 from megapick import heuristic, registry
 from megapick.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.counters import counters
-from megapick.errors import DeviceLostError, is_out_of_memory, logger, summarise
+from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.store.entry import Entry
@@ -260,6 +260,7 @@ class Profile:
         except UnexpectedLayout as error:
             results = [replace(t, status="failed", reason=str(error)) for t in self.trials]
         except Exception as error:
+            reraise_if_fatal(error)
             if not is_out_of_memory(error):
                 raise
             results = [

@@ -17,6 +17,7 @@ from megapick.algorithms import user
 from megapick.device import Device
 from megapick.devices import DEVICES
 from megapick.entrances import Entrance, are_well_typed, weightless
+from megapick.errors import reraise_if_fatal
 from megapick.routes import TO_TORCH, autocast_dtype, gradient_needs, is_parameter, make_route
 from megapick.state import State
 
@@ -72,7 +73,8 @@ def dispatch(
                 == _circumstances(known.device, entrance, first, second, bias)
             )
         )
-    except (ValueError, RuntimeError):  # an argument is an array
+    except (ValueError, RuntimeError) as error:  # an argument is an array
+        reraise_if_fatal(error)
         is_right = False
     if not is_right:
         return _dispatch_by_signature(entrance, first, second, bias, arguments)

@@ -8,7 +8,7 @@ from typing import Any
 
 from megapick import workload
 from megapick.device import Switches
-from megapick.errors import summarise, warn_once
+from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.problem import Geometry, Problem, TensorSpec
 from megapick.store import lines
 
@@ -28,6 +28,7 @@ def record(problem: Problem, path: Path, frozen_weights: bool) -> None:
     try:
         _append(json.dumps(describe(problem, frozen_weights)).encode(), path)
     except (OSError, ValueError) as error:
+        reraise_if_fatal(error)
         warn_once(("record", path), f"cannot record to {path}: {summarise(error)}")
 
 

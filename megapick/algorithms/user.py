@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from megapick.algorithm import Algorithm, Attributes, Runner
+from megapick.errors import reraise_if_fatal
 from megapick.operators import product
 from megapick.problem import Problem
 
@@ -101,7 +102,8 @@ def essence(thing: object, depth: int = 0) -> Iterator[object]:
         for cell in thing.__closure__ or ():
             try:
                 parts.append(cell.cell_contents)
-            except ValueError:  # not yet assigned
+            except ValueError as error:  # not yet assigned
+                reraise_if_fatal(error)
                 continue
     elif isinstance(thing, functools.partial):
         parts = [thing.func, thing.args, *sorted(thing.keywords.items())]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megapick.bindings.cudnn_graph import Config, Convolution
-from megapick.errors import warn_once
+from megapick.errors import reraise_if_fatal, warn_once
 
 VARIABLE = "CUDNN_ERRATA_JSON_FILE"
 
@@ -60,6 +60,7 @@ def _contents(path: str | None) -> bytes | None:
     try:
         return Path(path).read_bytes() if path else None
     except OSError as error:
+        reraise_if_fatal(error)
         warn_once(VARIABLE, f"{VARIABLE} is ignored: cannot read {path}: {error.strerror}")
         return None
 
@@ -70,6 +71,7 @@ def _users_rules(path: str | None) -> list[Rule]:
     try:
         return [] if contents is None else list(map(_rule, json.loads(contents)["rules"]))
     except (ValueError, TypeError, KeyError) as error:
+        reraise_if_fatal(error)
         raise ValueError(f"{VARIABLE} ({path}) is not a list of errata: {error!r}") from None
 
 

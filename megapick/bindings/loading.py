@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from megapick.errors import CannotRunNow
+from megapick.errors import CannotRunNow, reraise_if_fatal
 
 # By function name: the result type, and the types of the arguments.
 Signatures = Mapping[str, tuple[Any, Sequence[Any]]]
@@ -25,6 +25,7 @@ def load(posix_name: str, windows_name: str, signatures: Signatures) -> ctypes.C
     try:
         library = ctypes.CDLL(name, mode=getattr(os, "RTLD_NOLOAD", 0))
     except OSError as error:
+        reraise_if_fatal(error)
         raise OSError(f"this build of torch has not loaded {name}") from error
     for function, (result, arguments) in signatures.items():
         getattr(library, function).restype = result

@@ -1,7 +1,6 @@
 """The system's C compiler, and the cache of what it has built."""
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -17,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.errors import warn_once
+from megapick.errors import reraise_if_fatal, suppress, warn_once
 from megapick.settings import cache_folder
 
 _TIMEOUT_SECONDS = 300
@@ -44,7 +43,7 @@ def _find(name: str, search_path: str | None) -> Compiler | None:
     for words in [shlex.split(name)] if name else [["cc"], ["gcc"], ["clang"]]:
         path = shutil.which(words[0], path=search_path)
         if path is not None and os.name == "posix":
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 identity = _digest(Path(path).read_bytes() + repr(words[1:]).encode())
                 return Compiler((path, *words[1:]), identity)
     return None
@@ -90,7 +89,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     folder = _objects_folder(_cache_dir)
     # A file is named for its contents too, so damage shows before any of it is run.
     for path in (folder / key[:2]).glob(f"{key}-*.so"):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if path.stem == f"{key}-{_digest(path.read_bytes())}":
                 return ctypes.CDLL(str(path))
             path.unlink()
@@ -98,6 +97,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     try:
         return _save_and_load(folder / key[:2], key, binary)
     except OSError as error:
+        reraise_if_fatal(error)
         # Under the store's topic: one folder that cannot be written is worth one warning.
         warn_once(("store", folder.parent), f"compiled kernels cannot be kept in {folder}: {error}")
         return _save_and_load(_temporary_folder(), key, binary)
@@ -118,6 +118,7 @@ def _compile(compiler: Compiler, source: str, flags: Sequence[str], language: st
                 timeout=_TIMEOUT_SECONDS,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
+            reraise_if_fatal(error)
             raise CompileError(f"cannot run {compiler.command[0]}: {error}") from error
         if result.returncode != 0 or not output.exists():
             errors = [line for line in result.stderr.splitlines() if "error" in line]
@@ -144,7 +145,8 @@ def _objects_folder(cache_dir: Path | None) -> Path:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except OSError:
+    except OSError as error:
+        reraise_if_fatal(error)
         return _temporary_folder()  # the store gives the warning
     if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022:
         warn_once("kernel cache", f"{folder} is not used, because others can write to it")

@@ -12,6 +12,7 @@ import torch
 
 from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
 from megapick.devices import host_memory
+from megapick.errors import reraise_if_fatal
 from megapick.problem import HALF_DTYPES
 
 # Each makes torch, oneDNN or MKL run other code on the same processor.
@@ -143,5 +144,6 @@ def _last_level_bytes() -> int:
     try:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text()
         return int(size.strip().removesuffix("K")) * 1024
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        reraise_if_fatal(error)
         return 32 * _MIB

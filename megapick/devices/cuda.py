@@ -24,7 +24,7 @@ from megapick.device import (
     set_flags,
 )
 from megapick.devices.cuda_graph import CudaGraph
-from megapick.errors import DeviceLostError, summarise
+from megapick.errors import DeviceLostError, reraise_if_fatal, summarise
 
 T = TypeVar("T")
 
@@ -114,7 +114,8 @@ class Cuda(Device):
         gpu = torch.cuda.get_device_properties(self.location)
         try:
             cublas = cublaslt.library().cublasLtGetVersion()
-        except (OSError, AttributeError):
+        except (OSError, AttributeError) as error:
+            reraise_if_fatal(error)
             cublas = None  # the cuBLASLt source warns of it
         return {
             "gpu": f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs",
@@ -138,6 +139,7 @@ class Cuda(Device):
                     self.synchronize()
                 return
             except RuntimeError as error:
+                reraise_if_fatal(error)
                 if is_second_try:
                     raise DeviceLostError(f"{self} is unusable: {summarise(error)}") from error
 

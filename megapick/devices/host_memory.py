@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from megapick.errors import reraise_if_fatal
+
 _PROC = Path("/proc")
 
 # By file system: the files that hold a group's limits, and the statistic of what cannot be evicted.
@@ -60,5 +62,6 @@ def _field(path: Path, name: str) -> int | None:
 def _read(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
-    except OSError:
+    except OSError as error:
+        reraise_if_fatal(error)
         return ""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from megapick import errors
+from megapick.errors import reraise_if_fatal, summarise, suppress
 from megapick.graph import snapshot
 from megapick.graph.probes import Probe
 from megapick.graph.rehearsal import Rehearsal
@@ -42,8 +42,8 @@ class Comparison:
                 with self._model.same_random_numbers():
                     outputs = program(probe.inputs)
             except (RuntimeError, IndexError) as error:
-                errors.reraise_if_fatal(error)
-                return f"it raised {errors.summarise(error)} on {probe.name}"
+                reraise_if_fatal(error)
+                return f"it raised {summarise(error)} on {probe.name}"
             if len(outputs) != len(probe.outputs):
                 return f"there are {len(outputs)} outputs, not {len(probe.outputs)}"
             for index, output in enumerate(outputs):
@@ -78,7 +78,7 @@ class Comparison:
         """The outputs in float64, if the model runs in it. Made only when there is doubt."""
         if probe.name not in self._in_float64:
             self._in_float64[probe.name] = None
-            with errors.suppress(Exception):
+            with suppress(Exception):
                 if not self._model.effects.draws:
                     wide = {id(x): _widened(x) for x in probe.inputs}
                     inputs = [wide[id(x)] for x in probe.inputs]
@@ -88,7 +88,7 @@ class Comparison:
         return self._in_float64[probe.name]
 
     def _name_of(self, index: int) -> str:
-        with errors.suppress(Exception):  # not every container names its parts
+        with suppress(Exception):  # not every container names its parts
             path = self._model.output_paths()[index]
             return f"output{pytree.keystr(path)}" if path else "the output"
         return f"output {index}"

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megapick.errors import logger
+from megapick.errors import logger, suppress
 
 _thread = threading.local()
 
@@ -65,7 +65,7 @@ def exporting() -> Iterator[None]:
         _trace._ignore_backend_decomps = flags_off
         if sys.stderr is own:
             sys.stderr = stderr
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             filters.remove(ignore)
         shapes.removeFilter(_is_from_elsewhere)
         chatter, _thread.chatter = _thread.chatter, None

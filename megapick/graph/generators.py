@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from megapick.errors import suppress
+
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 
 _DEEPEST = 6
@@ -53,7 +55,7 @@ def _parts(value: Any) -> list[Any]:
 def _named_by(function: types.FunctionType) -> list[Any]:
     parts = [function.__defaults__, vars(function)]
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is empty
+        with suppress(ValueError):  # it is empty
             parts.append(cell.cell_contents)
     scopes = [] if str(function.__module__).startswith("torch.") else [function.__globals__]
     for scope in scopes:  # grows, as `np.random.rand` is followed

@@ -1,12 +1,12 @@
 """The memory of a program's C functions: one block for their weights, and one for their results."""
 
-import contextlib
 import mmap
 
 import torch
 from torch.fx import Node
 
 from megapick.algorithms.compiled.tiling import round_up
+from megapick.errors import suppress
 from megapick.graph import nodes
 
 _CACHE_LINE = 64
@@ -18,7 +18,7 @@ def allocate(size: int) -> torch.Tensor:
     if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     block = torch.frombuffer(pages, dtype=torch.uint8)
     return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)

@@ -11,7 +11,7 @@ from torch.fx import Graph, map_arg
 from megapick import registry
 from megapick.algorithm import TORCH, Attributes, Plan, Step
 from megapick.device import Device
-from megapick.errors import summarise
+from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import nodes
 from megapick.operators import OPERATORS
 from megapick.store.entry import Entry
@@ -95,6 +95,7 @@ def _standing(entry: Entry, limits: Limits, store: Store) -> GraphPlan | None:
             if limits.reproducible or step.version == _version():
                 return GraphPlan.from_step(step)
         except MALFORMED as error:
+            reraise_if_fatal(error)
             store.warn(f"ignoring a damaged plan: {summarise(error)}")
     return None
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph
 
-from megapick import by_profile, errors, selector, state
+from megapick import by_profile, selector, state
 from megapick.counters import counters
 from megapick.devices import DEVICES
-from megapick.errors import SettingError
+from megapick.errors import SettingError, suppress
 from megapick.graph import (
     fusion,
     merging,
@@ -116,7 +116,7 @@ class Planner:
         if not self._options.cuda_graph:
             return None
         try:
-            with errors.suppress(CannotReplay):
+            with suppress(CannotReplay):
                 return self.replay(self.model)
             replay = self.replay(self.original)
             self.why_not_replayed = self.comparison.difference(replay) or ""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick import errors
+from megapick.errors import suppress
 from megapick.graph import snapshot
 from megapick.graph.nodes import Value
 from megapick.graph.rehearsal import Rehearsal
@@ -57,7 +57,7 @@ def like(example: Sequence[Any], model: Rehearsal) -> list[Probe]:
                     values = _floats(tensor, recipe, index, generator) if varies_floats else tensor
                 made[id(tensor)] = _placed(values, tensor)
             inputs = [made.get(id(leaf), leaf) for leaf in example]
-            with errors.suppress(Exception), model.same_random_numbers():
+            with suppress(Exception), model.same_random_numbers():
                 probes.append(Probe(recipe.name, inputs, model(inputs), is_extreme=seed > 0))
                 break
     with model.same_random_numbers():

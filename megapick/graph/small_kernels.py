@@ -13,7 +13,7 @@ from megapick import layouts
 from megapick.algorithm import Attributes, Launch, Step
 from megapick.algorithms.compiled import kernel
 from megapick.compilers import c
-from megapick.errors import logger
+from megapick.errors import logger, reraise_if_fatal
 from megapick.graph import comparison, nodes
 from megapick.problem import TensorSpec
 from megapick.trial import Limits, Trial
@@ -70,7 +70,8 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
     text = kernel.read_sources(*kernel.HEADERS, "between.c")
     try:
         library = kernel.load(kernel.fill_in(text, recipe.macros | {"THREADS": threads}))
-    except (c.CompileError, OSError):
+    except (c.CompileError, OSError) as error:
+        reraise_if_fatal(error)
         logger.info("torch serves %s", node.name, exc_info=True)
         return
     launch = Launch(kernel.address_of_run(library), spec, recipe.weight, recipe.bias, 0)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megapick.errors import DeviceLostError
+from megapick.errors import DeviceLostError, reraise_if_fatal
 
 FORMAT_VERSION = 1
 
@@ -100,6 +100,7 @@ def _dump(data: object, sort_keys: bool = False) -> str:
 def _parse(line: str) -> dict[str, Any]:
     try:
         data = json.loads(line)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        reraise_if_fatal(error)
         return {}
     return data if isinstance(data, dict) else {}

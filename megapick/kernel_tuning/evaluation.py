@@ -15,7 +15,7 @@ from megapick.algorithms.common import without_gaps
 from megapick.algorithms.user import essence
 from megapick.device import Device
 from megapick.devices import DEVICES
-from megapick.errors import summarise
+from megapick.errors import reraise_if_fatal, summarise
 from megapick.kernel_tuning.languages import Kernel
 from megapick.problem import TensorSpec
 from megapick.tuning.guards import GuardedBuffer
@@ -115,11 +115,13 @@ class Evaluator:
         try:
             bind = self._kernel.compile(params)
         except Exception as error:
+            reraise_if_fatal(error)
             return {"status": "compile_failed", "reason": summarise(error)}
         call = bind(self._in_kind(copies) if self._kernel.language == "Python" else copies)
         try:
             timer.once(call)
         except Exception as error:
+            reraise_if_fatal(error)
             self._device.raise_if_lost()  # or every later configuration would be blamed
             return {"status": "run_failed", "reason": summarise(error)}
         if not all(buffer.guards_are_intact() for buffer in buffers if buffer):
@@ -135,6 +137,7 @@ class Evaluator:
             try:
                 times.append(1e3 * timer.sample(call).cold)
             except Exception as error:
+                reraise_if_fatal(error)
                 self._device.raise_if_lost()
                 return {"status": "run_failed", "reason": summarise(error)}
             self._notify("during")

@@ -1,6 +1,5 @@
 """Reading and writing entries. No failure here reaches the user's call."""
 
-import contextlib
 import copy
 import functools
 import hashlib
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from megapick.device import Device
-from megapick.errors import summarise, warn_once
+from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
 from megapick.settings import cache_folder
 from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, one_of, part, text, typed
@@ -126,6 +125,7 @@ class Store:
                     entry.pins = pins
                 replace_file(path, json.dumps(as_data(key, entry), indent=1))
         except (OSError, NewerFormat) as error:
+            reraise_if_fatal(error)
             self.warn(f"cannot write {path}: {summarise(error)}")
             return None
         if not is_locked:
@@ -151,6 +151,7 @@ class Store:
         try:
             return self._read(path)
         except (OSError, NewerFormat) as error:
+            reraise_if_fatal(error)
             self.warn(f"cannot read {path}: {summarise(error)}")
             return None
 
@@ -167,6 +168,7 @@ class Store:
         except FileNotFoundError:
             return None
         except MALFORMED as error:
+            reraise_if_fatal(error)
             self.warn(f"ignoring the damaged file {path}: {summarise(error)}")
             return None
 
@@ -210,7 +212,7 @@ def replace_file(path: Path, contents: str) -> None:
             os.fsync(file.fileno())
         _patiently(lambda: draft.replace(path))
     finally:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             draft.unlink()
 
 

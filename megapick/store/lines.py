@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from megapick.errors import FileError
+from megapick.errors import FileError, reraise_if_fatal
 from megapick.store.fields import MALFORMED, FieldError, part, typed, whole
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ def read(path: Path, kind: str, version: int, parse: Callable[[dict[str, Any]], 
             complaint = f"not JSON at column {error.colno}: {error.msg}"
             raise FileError(f"{path}, line {number}: {complaint}") from None
         except MALFORMED as error:
+            reraise_if_fatal(error)
             raise FileError(f"{path}, line {number}: {error}") from None
     return results
 
@@ -53,6 +54,7 @@ def _contents(path: Path) -> str:
             is_too_large = path.stat().st_size > LARGEST_FILE
             data = b"" if is_too_large else file.read(LARGEST_FILE + 1)
     except OSError as error:
+        reraise_if_fatal(error)
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     if is_too_large or len(data) > LARGEST_FILE:
         raise FileError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB")

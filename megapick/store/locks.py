@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
+from megapick.errors import reraise_if_fatal
+
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 _ABANDONED_SECONDS = 5.0
 
@@ -21,6 +23,7 @@ def locked(path: Path, timeout: float) -> Iterator[bool]:
             lock = FileLock(path)
             lock.acquire(timeout, poll_interval=0.01)
         except (NotImplementedError, OSError) as error:
+            reraise_if_fatal(error)
             if isinstance(error, OSError) and error.errno not in _UNSUPPORTED:
                 raise
             lock = _by_creating_a_file(path.with_suffix(".held"), timeout)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from megapick.errors import reraise_if_fatal, suppress
 from megapick.store.files import digest
 from megapick.trial import Trial
 
@@ -27,9 +28,9 @@ class Notes:
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> "Notes":
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for path in self._own.parent.glob(self._pattern):
-                with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                with suppress(OSError), contextlib.ExitStack() as stack:
                     if _take(path, stack):
                         self._abandoned[path] = path.read_bytes()[: len(_BLANK)]
             self._own.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +45,7 @@ class Notes:
         # Once a search has ended, its entry holds the verdicts.
         for note in (self._own, *(self._abandoned if exception is None else ())):
             for path in (note, note.with_suffix(".alive")):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     path.unlink()
 
     def culprits(self, trials: Iterable[Trial]) -> list[Trial]:
@@ -69,7 +70,7 @@ class Notes:
     def _write(self, mark: bytes) -> None:
         # The page cache outlives the process, so there is no need to wait for the disk.
         if self._descriptor is not None:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.lseek(self._descriptor, 0, os.SEEK_SET)
                 os.write(self._descriptor, mark)
 
@@ -83,5 +84,6 @@ def _take(note: Path, stack: contextlib.ExitStack) -> bool:
     try:
         stack.enter_context(FileLock(note.with_suffix(".alive"), timeout=0))
     except (OSError, NotImplementedError) as error:  # there may be no locks here
+        reraise_if_fatal(error)
         return not isinstance(error, Timeout)
     return True

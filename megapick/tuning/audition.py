@@ -74,6 +74,7 @@ def audition(
     except UnexpectedLayout:
         raise
     except Exception as error:
+        reraise_if_fatal(error)
         trial, call = after_exception(problem, trial, error), None
         has_strayed = specimen.restore()
     if has_strayed:

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from megapick.device import Sample, Timer
+from megapick.errors import reraise_if_fatal
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.trial import TIMES, Limits, Mode, Trial
@@ -130,6 +131,7 @@ class Race:
                         self._timer.once(entrant.call)
                 entrant.add(self._round, self._timer.sample(entrant.call))
         except Exception as error:
+            reraise_if_fatal(error)
             entrant.trial, entrant.call = after_exception(self._problem, entrant.trial, error), None
             entrant.samples.clear()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from megapick.device import Device
-from megapick.errors import logger
+from megapick.errors import logger, reraise_if_fatal, suppress
 
 # A holder that has shown no sign of life for so long is taken to hang, and is not waited for.
 SILENCE_SECONDS = 15.0
@@ -32,6 +32,7 @@ def turn_on(device: Device) -> Iterator[Callable[[], None]]:
         try:
             _held[key] = _wait_for(_folder() / key[1], stack)
         except (OSError, NotImplementedError) as error:
+            reraise_if_fatal(error)
             logger.info("timing on %s without its lock: %s", device, error)
             _held[key] = lambda: None
         stack.callback(_held.pop, key)
@@ -43,7 +44,7 @@ def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
     start = time.monotonic()
 
     def show_life() -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             pulse.touch()
 
     while not lock.is_locked:
