@@ -8,6 +8,7 @@ from megapick.problem import Problem
 from megapick.trial import LOSES_NANS, Trial
 
 _BAR = 24
+_WIDEST_COLUMN, _LONGEST_CELL = 120, 300  # a cell may be from a file
 
 
 @dataclass(frozen=True)
@@ -150,14 +151,20 @@ def _outline(problem: Problem) -> str:
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rows = [list(map(_cell, row)) for row in rows]
+    columns = zip(header, *rows, strict=True)
+    widths = [max(len(cell) for cell in cells if len(cell) <= _WIDEST_COLUMN) for cells in columns]
     return "\n".join(
         "  ".join(
             f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
         ).rstrip()
         for row in (header, *rows)
     )
+
+
+def _cell(text: str) -> str:
+    text = printable(text[: _LONGEST_CELL + 1])
+    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
 
 
 def format_seconds(seconds: float | None) -> str:

@@ -1,5 +1,6 @@
 """Workloads, plans and the command."""
 
+import io
 import json
 import os
 import signal
@@ -336,6 +337,28 @@ def test_a_plans_text_is_printed_as_text(plan, run):
         printed = "".join(run(*arguments)[1:])
         assert "\x1b" not in printed
         assert "\\x1b[2J[bold]../x\\n" in printed
+
+
+def test_a_plan_and_a_store_whose_whole_numbers_have_points_are_found(plan, conv, run, store_dir):
+    def with_points(text):
+        return json.dumps(json.loads(text, parse_int=float))
+
+    plan.write_text("\n".join(map(with_points, plan.read_text().splitlines())))
+    run("cache", "import", plan)
+    for path in store_dir.rglob("*.json"):
+        path.write_text(with_points(path.read_text()))
+    mp.configure(on_miss="error")
+    assert mp.explain(mp.conv2d, *conv).chosen == "theirs"
+
+
+@pytest.mark.parametrize("arguments", [("cache", "list"), ("report",)])
+def test_a_long_or_accented_title_neither_floods_nor_fails(arguments, plan, run, monkeypatch):
+    plan.write_text(plan.read_text().replace("conv2d ", "\\u00e9" + "x" * 100_000))
+    run("cache", "import", plan)
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run(*arguments)[0] == 0
+    assert b"\\xe9xxx" in out.buffer.getvalue()
+    assert len(out.buffer.getvalue()) < 1000
 
 
 def test_report_list_path_and_clear(plan, run, store_dir):

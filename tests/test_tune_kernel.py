@@ -293,3 +293,13 @@ def test_a_cached_verdict_holds_only_under_the_same_check_and_sizes(tmp_path):
     mp.tune_kernel("k", lambda n, x: 0, 1, [np.int32(8)], {"x": [0]}, cache=tmp_path / "b")
     with pytest.raises(ValueError, match="int32 8"):
         mp.tune_kernel("k", lambda n, x: 0, 1, [np.int32(1)], {"x": [0]}, cache=tmp_path / "b")
+
+
+def test_a_cache_whose_whole_numbers_have_points_is_replayed(tmp_path):
+    path = tmp_path / "cache.json"
+    timed = tune_fill(cache=path)[0]
+    lines = (
+        json.dumps(json.loads(line, parse_int=float)) for line in path.read_text().splitlines()
+    )
+    path.write_text("\n".join(lines))
+    assert tune_fill(cache=path, simulation_mode=True)[0] == timed

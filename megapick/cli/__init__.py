@@ -1,6 +1,7 @@
 """The `megapick` command."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if parsed.name == "run":
         parsed.command(parsed)  # the program's errors are its own
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megapick.errors import DeviceLostError, reraise_if_fatal
+from megapick.store.fields import number
 
 FORMAT_VERSION = 1
 
@@ -36,7 +37,7 @@ class Cache:
 
     def _read(self, lines: list[str]) -> None:
         header = _parse(lines[0])
-        if not isinstance(header.get("format"), int) or "device_name" not in header:
+        if not isinstance(header.get("format"), int | float) or "device_name" not in header:
             raise ValueError(f"{self._path} is not a cache that tune_kernel wrote")
         if header["format"] > FORMAT_VERSION:
             raise ValueError(f"{self._path} is from a later release of megapick")
@@ -47,13 +48,13 @@ class Cache:
                 )
         self.identity = header
         for line in map(_parse, lines[1:]):
-            key, result = _dump(line.get("params"), sort_keys=True), line.get("result")
+            key, result = _key(line.get("params")), line.get("result")
             if isinstance(result, dict) and ("reason" in result or _is_timed(result)):
                 self._records[key] = result
             self._unfinished[key] += {"began": 1, "interrupted": -1}.get(str(line.get("event")), 0)
 
     def get(self, params: Mapping[str, Any]) -> dict[str, Any] | None:
-        key = _dump(params, sort_keys=True)
+        key = _key(params)
         if key not in self._records and self._unfinished[key] >= _CRASHES_BEFORE_GIVING_UP:
             return {"status": "run_failed", "reason": "the process died in it twice"}
         return self._records.get(key)
@@ -90,11 +91,15 @@ def _is_timed(result: Mapping[str, Any]) -> bool:
     return all(isinstance(time, int | float) and 0 <= time < math.inf for time in times)
 
 
-def _dump(data: object, sort_keys: bool = False) -> str:
+def _key(params: object) -> str:
+    return json.dumps(json.loads(_dump(params), parse_float=number), sort_keys=True)
+
+
+def _dump(data: object) -> str:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
-    return json.dumps(data, default=plain, sort_keys=sort_keys)
+    return json.dumps(data, default=plain)
 
 
 def _parse(line: str) -> dict[str, Any]:

@@ -49,9 +49,14 @@ def amount(value: Any) -> float:
     return float(value)
 
 
+def number(text: str) -> int | float:
+    """For JSON's floats. A spreadsheet or pandas writes 3 as 3.0, which must name the same key."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 1 << 53 else value
+
+
 def whole(least: int, most: int = 1 << 40) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
-        # A spreadsheet or pandas writes 3 as 3.0.
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise ValueError(f"expected a whole number from {least} to {most}, not {value!r:.40}")
         return int(value)

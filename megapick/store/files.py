@@ -17,7 +17,7 @@ from megapick.device import Device
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
 from megapick.settings import cache_folder
 from megapick.store.entry import Entry
-from megapick.store.fields import MALFORMED, one_of, part, text, typed
+from megapick.store.fields import MALFORMED, number, one_of, part, text, typed
 from megapick.store.locks import locked
 
 T = TypeVar("T")
@@ -158,7 +158,7 @@ class Store:
     def _read(self, path: Path) -> tuple[Key, Entry] | None:
         try:
             with _patiently(lambda: path.open("rb")) as file:
-                data = json.loads(file.read(_LARGEST_FILE))
+                data = json.loads(file.read(_LARGEST_FILE), parse_float=number)
             if data["format"] > FORMAT_VERSION:
                 raise NewerFormat(f"its format is {data['format']}, from a later release")
             key = Key.from_data(data)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megapick.errors import FileError, reraise_if_fatal
+from megapick.store import fields
 from megapick.store.fields import MALFORMED, FieldError, part, typed, whole
 
 T = TypeVar("T")
@@ -75,7 +76,10 @@ def decode(line: str) -> dict[str, Any]:
     depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
     if any(depth > DEEPEST_NESTING for depth in depths):
         raise ValueError(f"nested deeper than the limit of {DEEPEST_NESTING}")
-    return typed(json.loads("".join(pieces), object_pairs_hook=_with_lower_keys), dict)
+    data = json.loads(
+        "".join(pieces), object_pairs_hook=_with_lower_keys, parse_float=fields.number
+    )
+    return typed(data, dict)
 
 
 def _with_lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
