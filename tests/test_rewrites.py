@@ -147,3 +147,14 @@ def test_odd_sizes_are_padded_for_a_gpu(gpu, name, shapes, inner):
     assert mp.explain(getattr(mp, name), *operands).chosen.startswith(f"padded_sizes>{inner}:")
     theirs = getattr(F, name, None) or torch.mm
     assert_near(getattr(mp, name)(*operands), theirs(*(tensor.double() for tensor in operands)))
+
+
+@pytest.mark.parametrize("shape", [(1024,), (9, 9)])
+def test_fft_keeps_the_digits_of_a_quiet_passage(shape):
+    mp.configure(force="fft")
+    power, window = torch.rand(1, 1, *[7 * size for size in shape]), torch.rand(1, 1, *shape)
+    power[..., 4 * shape[-1] :] *= 1e-8
+    ours, torchs = (getattr(module, f"conv{len(shape)}d") for module in (mp, F))
+    assert mp.explain(ours, power, window).chosen == "fft"
+    exact = torchs(power.double(), window.double()).float()
+    torch.testing.assert_close(ours(power, window), exact, atol=0, rtol=1e-6)

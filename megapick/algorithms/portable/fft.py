@@ -1,4 +1,7 @@
-"""Convolution with a large kernel by FFT, in overlapping tiles so that memory is bounded."""
+"""Convolution with a large kernel by FFT, in overlapping tiles so that memory is bounded.
+
+It works in float64, since every output of a tile gets the rounding error of the tile's largest.
+"""
 
 import itertools
 import math
@@ -12,6 +15,7 @@ from megapick.operators.convolution import is_forward, per_channel
 from megapick.problem import Geometry, Problem, TensorSpec
 
 _FEWEST_TAPS = 48
+_WIDE = torch.float64
 _BLOCK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
 _LARGEST_SPECTRUM_BYTES = 256 << 20
 
@@ -31,11 +35,12 @@ def _tile_lengths(problem: Problem) -> list[int]:
 
 
 def _spectrum_bytes(problem: Problem) -> int:
-    return math.prod([*problem.weight.shape[:2], *_tile_lengths(problem)]) * problem.dtype.itemsize
+    return math.prod([*problem.weight.shape[:2], *_tile_lengths(problem)]) * _WIDE.itemsize
 
 
 class Fft(Algorithm):
     name = "fft"
+    version = "2"
     multiplies = True
     transform = True
 
@@ -57,7 +62,7 @@ class Fft(Algorithm):
     def _row_bytes(self, problem: Problem) -> int:
         channels = problem.input.shape[1] + problem.output.shape[1]
         tiles = math.prod(self._tiling(problem)[1][1:])
-        return 2 * channels * tiles * math.prod(_tile_lengths(problem)) * problem.dtype.itemsize
+        return 2 * channels * tiles * math.prod(_tile_lengths(problem)) * _WIDE.itemsize
 
     def _block(self, problem: Problem) -> tuple[int, int]:
         fit = _BLOCK_BYTES[problem.device.kind] // self._row_bytes(problem)
@@ -83,7 +88,7 @@ class Fft(Algorithm):
 
         def transform_filter(weight: torch.Tensor) -> torch.Tensor:
             # Conjugated, since torch's convolution is a correlation.
-            spectrum = torch.fft.rfftn(weight, lengths, axes).conj().resolve_conj()
+            spectrum = torch.fft.rfftn(weight.to(_WIDE), lengths, axes).conj().resolve_conj()
             return spectrum.unflatten(0, (groups, -1))
 
         pack = packing.packer(
@@ -91,9 +96,8 @@ class Fft(Algorithm):
         )
 
         def convolve(tiles: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
-            spectra = torch.fft.rfftn(tiles.flatten(2, 1 + rank), lengths, axes).unflatten(
-                1, (groups, 1, -1)
-            )
+            spectra = torch.fft.rfftn(tiles.flatten(2, 1 + rank).to(_WIDE), lengths, axes)
+            spectra = spectra.unflatten(1, (groups, 1, -1))
             if filters.shape[2] == 1:
                 mixed = spectra[:, :, :, 0] * filters
             else:
