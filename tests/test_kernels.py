@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from support import assert_near, counting, layout, run_python, trials
 
 import megapick as mp
 from megapick import heuristic, lookup, registry, state
-from megapick.algorithms.compiled import tiling
+from megapick.algorithms import portable
+from megapick.algorithms.compiled import kernel, tiling, winograd
+from megapick.algorithms.compiled import shapes as conv_shapes
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
 from megapick.compilers import c
@@ -142,8 +145,8 @@ int main(void) {{
 def run_under_address_sanitizer(name, case, folder, output_shortfall=0):
     problem = mp.explain(case.ours, *case.tensors(), **case.options).problem
     template = registry.sources_for(problem)[name]
-    (kernel,) = template.algorithms(problem)
-    build, itemsize = template.build(problem, kernel._knobs), problem.dtype.itemsize
+    (default,) = template.algorithms(problem)
+    build, itemsize = template.build(problem, default._knobs), problem.dtype.itemsize
     main = MAIN.format(
         weight=problem.weight.span * itemsize,
         packed=build.packed_bytes,
@@ -154,7 +157,7 @@ def run_under_address_sanitizer(name, case, folder, output_shortfall=0):
     )
     flags = [*FLAGS, *c.host_flags(), "-O0", "-fsanitize=address"]
     command = [*c.find().command, *flags, "-o", folder / "program", "-xc", "-"]
-    subprocess.run(command, input=kernel.source(problem) + main, text=True, check=True)
+    subprocess.run(command, input=default.source(problem) + main, text=True, check=True)
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     return subprocess.run(folder / "program", env=environment, capture_output=True, text=True)
 
@@ -363,3 +366,12 @@ def test_stored_knobs_never_become_code():
         registry.build(
             problem, (step._replace(config=step.config.replace(": ", ': "f()", "_": ', 1)),)
         )
+
+
+@pytest.mark.parametrize("module", [kernel, conv_shapes, tiling, winograd, portable.winograd])
+def test_a_kernels_version_covers_its_python(module, tmp_path, monkeypatch):
+    before, edited = winograd.CompiledWinograd(4).version, tmp_path / "edited.py"
+    edited.write_text(Path(module.__file__).read_text() + "LANES = 3\n")
+    monkeypatch.setattr(module, "__file__", str(edited))
+    monkeypatch.setattr(kernel, "_version", kernel._version.__wrapped__)
+    assert winograd.CompiledWinograd(4).version != before

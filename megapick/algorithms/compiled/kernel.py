@@ -3,16 +3,20 @@
 import ctypes
 import functools
 import hashlib
+import inspect
 import json
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from megapick import layouts, packing
 from megapick.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
+from megapick.algorithms.compiled import shapes, tiling
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
 from megapick.compilers import c
 from megapick.problem import Problem, TensorSpec
@@ -40,6 +44,7 @@ class Template(Source):
     """A C file that exports `run`, and perhaps `pack`."""
 
     files: tuple[str, ...]
+    modules: tuple[str, ...] = (__name__, shapes.__name__, tiling.__name__)  # that make macros
     transform = False
 
     @abstractmethod
@@ -58,9 +63,10 @@ class Template(Source):
 
     @property
     def version(self) -> str:  # type: ignore[override]
-        """Another compiler makes another kernel, which has to be verified anew."""
+        """Other C, other macros or another compiler make a kernel that must be verified anew."""
         compiler = c.find()
-        return _version(self.text, compiler.identity if compiler else "no compiler")
+        python = (type(self).__module__, *self.modules)
+        return _version(self.text, python, compiler.identity if compiler else "no compiler")
 
     def supports(self, problem: Problem) -> bool:
         return problem.device.kind == "cpu" and self.covers(problem)
@@ -115,8 +121,9 @@ def address_of_run(library: ctypes.CDLL) -> int:
 
 
 @functools.cache
-def _version(text: str, compiler: str) -> str:
-    return hashlib.sha256(repr([text, FLAGS, compiler]).encode()).hexdigest()[:12]
+def _version(text: str, modules: tuple[str, ...], compiler: str) -> str:
+    python = [Path(inspect.getfile(sys.modules[name])).read_bytes() for name in modules]
+    return hashlib.sha256(repr([text, python, compiler]).encode()).hexdigest()[:12]
 
 
 class Kernel(Algorithm):

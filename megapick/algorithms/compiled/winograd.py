@@ -27,6 +27,7 @@ def _in_c(matrix: np.ndarray) -> str:
 
 class CompiledWinograd(Template):
     files = ("pixels.h", "winograd.c")
+    modules = (*Template.modules, transforms.__module__)
     transform = True
 
     def __init__(self, tile: int) -> None:
