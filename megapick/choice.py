@@ -1,18 +1,23 @@
 """A prepared algorithm, as the algorithm cache holds it."""
 
+from functools import cached_property
+
 import torch
 
 from megapick import packing, registry
 from megapick.algorithm import TORCH, Plan, Step, plan_name
+from megapick.algorithms.rules import preferred_sources
 from megapick.counters import counters
 from megapick.errors import CannotRunNow, is_out_of_memory, reraise_if_fatal, summarise, warn_once
 from megapick.operators import torch_runner
 from megapick.problem import Problem
 from megapick.report import Report
-from megapick.trial import Trial
+from megapick.trial import Limits, Trial
 
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
+
+_BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
 class Choice:
@@ -47,23 +52,32 @@ class Choice:
         counters.seconds_saved += self._saving
         try:
             return self._runner(*operands)
+        except packing.NoRoomToPack:
+            return self._run_without_room(*operands)
         except Exception as error:
             reraise_if_fatal(error)
             if self.is_torch:
                 raise
-            if isinstance(error, packing.NoRoomToPack):
-                return self._run_without_room(*operands)
             self.problem.device.raise_if_lost()  # any earlier kernel may be to blame
             self._note_failure(error)
         # Outside the handler, whose traceback would hold on to the failed call's memory.
         return torch_runner(self.problem)(*operands)
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
-        if not self.reproducible:
+        advice = "so some weights are packed on every call, or left to torch"
+        warn_once("packed_limit", f"packed_limit is reached, {advice}")
+        if not self._is_worth_packing_each_call:
             return torch_runner(self.problem)(*operands)
-        warn_once("packed_limit", "packed_limit is reached, so some weights are packed every call")
         with packing.even_without_room():
             return self.run(*operands)
+
+    @cached_property
+    def _is_worth_packing_each_call(self) -> bool:
+        if self.reproducible:
+            return True
+        if self._saving:
+            return self._saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
+        return next(preferred_sources(self.problem, Limits())) != TORCH  # a known cliff
 
     def _note_failure(self, error: Exception) -> None:
         name = self.report.chosen

@@ -1,6 +1,7 @@
 """Packed copies of weights that are never stale, are bounded, and die with their weight."""
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -15,10 +16,11 @@ from megapick.problem import Problem
 Pack = Callable[[torch.Tensor], torch.Tensor]
 
 _IDLE_SECONDS = 60.0
+_SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 1.0
 
 
 class NoRoomToPack(Exception):
-    """`packed_limit` is reached. Packing on every call would be slower than torch."""
+    """`packed_limit` is reached, and packing on every call may be slower than torch."""
 
 
 @dataclass(slots=True)
@@ -37,6 +39,7 @@ class _Thread(threading.local):
 # By the id of the weight's storage. Each step on these dicts is atomic, so there is no lock
 # for a finalizer or a fork to trip over.
 _copies: dict[int, dict[Hashable, _Copy]] = {}
+_on_trial: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 _limit = 0  # set with the settings
 _thread = _Thread()
 
@@ -52,6 +55,17 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
         return _once(pack)
     frozen = problem.weights == "frozen"
     layout = (recipe, problem.weight, problem.dtype)
+    refused_at = -math.inf
+
+    def finds_room(storage: torch.UntypedStorage) -> bool:
+        nonlocal refused_at
+        if storage in _on_trial:
+            return True
+        if time.monotonic() < refused_at + _SECONDS_BETWEEN_SEARCHES_FOR_ROOM:
+            return False
+        if not (has_room := _make_room(nbytes)):
+            refused_at = time.monotonic()
+        return has_room
 
     def packed_copy(weight: torch.Tensor) -> torch.Tensor:
         storage = weight.untyped_storage()
@@ -60,7 +74,7 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
         if frozen and copy and copy.watch and not copy.watch.sees_change([weight]):
             copy.used_at = time.monotonic()
             return copy.packed
-        if copy is None and not _make_room(nbytes):
+        if copy is None and not finds_room(storage):
             return _pack_unkept(pack, weight)
         watch = changes.Watch([weight], trusts_torch=True) if frozen else None
         digest = changes.digest([weight])
@@ -130,6 +144,11 @@ def even_without_room() -> Iterator[None]:
         yield
     finally:
         _thread.must_pack = before
+
+
+def exempt(weight: torch.Tensor) -> None:
+    """From the limit: a full cache must not slow a candidate whose time will be stored."""
+    _on_trial.add(weight.untyped_storage())
 
 
 def packed_bytes() -> int:

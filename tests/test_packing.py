@@ -11,6 +11,8 @@ from support import assert_near
 
 import megapick as mp
 from megapick import changes, packing, registry
+from megapick.algorithm import Algorithm
+from megapick.algorithms import rules
 
 PACKERS = {
     "winograd_f43": ("conv", torch.float32),
@@ -201,3 +203,37 @@ def test_whether_a_weight_is_constant_follows_from_the_call():
         assert weights(mp.matmul, x, w.data) == weights(normed, x) == "changing"
         with torch.autocast("cpu"):
             assert weights(mp.linear, x, w) == "changing"
+
+
+def test_a_full_cache_never_brings_back_a_cliff(monkeypatch):
+    monkeypatch.setattr(rules, "capabilities", lambda: {"architecture": "x86_64"})
+    x, w = torch.randn(64, 128).half(), torch.randn(96, 128).half()
+    mp.configure(packed_limit=0)
+    with pytest.warns(mp.MegapickWarning, match="packed_limit is reached"):
+        assert mp.explain(mp.linear, x, w).chosen.startswith("half_as_float32")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        mp.linear(x, w)
+    assert {event.input_dtypes[0] for event in profile.events() if "mm" in event.name} == {"float"}
+    assert packing.packed_bytes() == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*packed_limit is reached")
+@pytest.mark.parametrize(("saving", "is_packed"), [(1e-5, False), (1e-2, True)])
+def test_nor_does_it_slow_a_trial_and_a_winner_packs_if_that_pays(saving, is_packed, clock):
+    packs = []
+
+    class Packing(Algorithm):
+        name = "packing"
+
+        def supports(self, problem):
+            return True
+
+        def prepare(self, problem):
+            pack = packing.packer(problem, "test", lambda w: packs.append(1) or -w, 1 << 10)
+            return lambda x, w, b: clock.charge(1e-5) or -F.linear(x, pack(w), b)
+
+    registry.add(Packing())
+    clock.torch_seconds = 1e-5 + saving
+    mp.configure(packed_limit=0)
+    assert mp.explain(mp.linear, torch.randn(4, 256), torch.randn(256, 256)).chosen == "packing"
+    assert len(packs) == 1 + is_packed

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from megapick import packing
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.trial import TIMES, Limits, Trial
@@ -39,8 +40,10 @@ def tune(
     so that the new times can be put on the scale of the stored ones.
     """
     specimen = Specimen(problem)
-    activation = specimen.operands[0]
+    activation, weight = specimen.operands[0], specimen.operands[1 + problem.is_gradient]
     assert activation is not None
+    assert weight is not None
+    packing.exempt(weight)
     timer = problem.device.timer(activation, problem.nbytes(problem.weight))
     race = Race(problem, timer, limits, settings, noting)
     queue = sorted([yardstick, *candidates] if yardstick else candidates, key=_torch_first)
