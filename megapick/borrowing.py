@@ -21,6 +21,8 @@ from megapick.tuning.isolation import isolated
 
 Operands = tuple[torch.Tensor | None, ...]
 
+CALLS_IN_USE = 2
+
 _MOST_LENDERS = 64  # for one layer
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
@@ -33,7 +35,7 @@ class Lender(NamedTuple):
 
     @property
     def is_in_use(self) -> bool:
-        return self.choice.calls > 1
+        return self.choice.calls >= CALLS_IN_USE
 
 
 def offer(choice: Choice, epoch: State, search_seconds: float = 0.0) -> Choice:

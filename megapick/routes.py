@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megapick import autograd, lookup, training_cost
+from megapick import autograd, borrowing, lookup, training_cost
 from megapick.algorithm import Runner
+from megapick.choice import Choice
 from megapick.device import Device
 from megapick.entrances import Call, Entrance
 from megapick.problem import HALF_DTYPES, Weights
@@ -84,6 +85,9 @@ def make_route(
     given = (arranged(first, call), second, bias)
     choice = lookup.choose(epoch, device, call.op, call.params, given, weights, mode=mode)
 
+    def torchs(*operands: Any) -> Tensor:
+        return entrance.original(*operands, *arguments)
+
     run: Runner = choice.run
     wants_gradients = Strategy.PROFILE in epoch.strategy or epoch.settings.record
     tunes_gradients = (wants_gradients and not choice.is_too_short) or not choice.is_torch
@@ -91,12 +95,25 @@ def make_route(
     if is_recorded:
         run = autograd.recorded(choice, epoch, mode, hand_back if choice.is_torch else None)
     elif choice.is_torch:
-        return TO_TORCH
+        is_lender = choice.report.seconds and choice.calls < borrowing.CALLS_IN_USE
+        return _counting(choice, torchs, hand_back) if is_lender else TO_TORCH
     if call.unbatched or call.extra_padding:
         run = _with_arranging(run, call)
     # Autograd can keep the Parameter itself, where each call would otherwise keep a cast of it.
     keeps_weight = bool(is_recorded) and not is_hooked and is_parameter(operands[1])
     return run if cast_to is None else _with_casting(run, cast_to, keeps_weight)
+
+
+def _counting(choice: Choice, run: Runner, hand_back: Callable[[], None]) -> Runner:
+    """Whether a size comes again decides how the layer's next size is tuned."""
+
+    def count_and_run(*operands: Any) -> Tensor:
+        choice.calls += 1
+        if choice.calls >= borrowing.CALLS_IN_USE:
+            hand_back()
+        return run(*operands)
+
+    return count_and_run
 
 
 def cast(operands: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, ...]:

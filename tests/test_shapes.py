@@ -317,3 +317,11 @@ def test_it_holds_for_an_optimized_model_and_in_training():
         for f in (mp.conv2d, F.conv2d)
     ]
     assert_near(*gradients)
+
+
+def test_a_size_that_torch_wins_counts_as_in_use_too(clock):
+    registry.add(CompiledDirect())
+    mp.configure(op_compile=None)
+    for _ in range(2):
+        mp.conv2d(torch.randn(1, 4, 6, 10), WEIGHT)
+    assert any(trial.attributes.compiled and trial.is_verified for trial in at(11).trials)
