@@ -61,6 +61,7 @@ class RecordedGraph(Protocol):
 
 class Device(ABC):
     kind: Literal["cpu", "cuda"]
+    alignment: int  # in bytes, beyond which no library orders its sums by an operand's address
 
     def __init__(self, location: torch.device) -> None:
         self.location = location

@@ -1,6 +1,7 @@
 """Between tensors and their specs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,6 +12,46 @@ from megapick.problem import FULL_ALIGNMENT, Problem, TensorSpec
 def alignment_of(tensor: torch.Tensor) -> int:
     address = tensor.data_ptr() | FULL_ALIGNMENT
     return address & -address
+
+
+def is_aligned(tensor: torch.Tensor | None, device: Device) -> bool:
+    return tensor is None or not tensor.data_ptr() % device.alignment
+
+
+def aligned(tensor: Any, device: Device) -> Any:
+    return tensor if is_aligned(tensor, device) else _Moved.apply(tensor)
+
+
+class _Moved(torch.autograd.Function):
+    """Autograd would misjudge the writes to an expanded copy."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return exact_copy(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return gradients
+
+
+def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides. Gaps are not written to, so they take no memory on a CPU."""
+    return copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_`, which refuses a target that is expanded."""
+    distinct(target).copy_(source[_firsts(target)])
+    return target
+
+
+def distinct(tensor: torch.Tensor) -> torch.Tensor:
+    """A view without the repetitions of an expanded tensor."""
+    return tensor[_firsts(tensor)]
+
+
+def _firsts(tensor: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(slice(None if step else 1) for step in tensor.stride())
 
 
 def address_of(tensor: torch.Tensor) -> int:

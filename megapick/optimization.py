@@ -115,10 +115,7 @@ class OptimizedModule(nn.Module):
         variant = self._variant_for(args, kwargs, leaves, key)
         if variant is None or variant.report.chosen == "operators":
             return self._by_operators()(*args, **kwargs)
-        if variant.program:
-            return variant.run(leaves)
-        assert variant.model is not None
-        return variant.model.model(*args, **kwargs)
+        return variant.run(leaves)
 
     def _variant_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: Any, key: Hashable | None

@@ -19,6 +19,7 @@ from megapick.devices import DEVICES
 from megapick.entrances import Entrance, are_well_typed, weightless
 from megapick.errors import reraise_if_fatal
 from megapick.routes import TO_TORCH, autocast_dtype, gradient_needs, is_parameter, make_route
+from megapick.selector import wants_reproducible
 from megapick.state import State
 
 Tensor = torch.Tensor
@@ -42,6 +43,7 @@ class _Known:
     has_bias: bool
     # Whether `guard` leaves any of the circumstances open.
     is_circumstantial: bool
+    heeds_alignment: bool
     route: Any = None
     # Checks types, shapes, strides, dtypes, devices, `requires_grad`, and the dispatch keys of the
     # tensors and of this thread: layout, autocast, inference mode, functorch, tracers and modes.
@@ -70,7 +72,9 @@ def dispatch(
             and (
                 not known.is_circumstantial
                 or known.circumstances
-                == _circumstances(known.device, entrance, first, second, bias)
+                == _circumstances(
+                    known.device, entrance, known.heeds_alignment, first, second, bias
+                )
             )
         )
     except (ValueError, RuntimeError) as error:  # an argument is an array
@@ -86,14 +90,24 @@ def dispatch(
 
 
 def _circumstances(
-    device: Device, entrance: Entrance, first: Tensor, second: Tensor, bias: Tensor | None
+    device: Device,
+    entrance: Entrance,
+    heeds_alignment: bool,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
 ) -> tuple[Any, ...]:
+    mask = device.alignment - 1
     return (
         gradient_needs(first, second, bias),
         torch._C._is_any_autocast_enabled() and autocast_dtype(device.location.type),
         entrance.has_weight or is_parameter(second),
-        device.kind == "cpu"
-        or (first.data_ptr() & 15, second.data_ptr() & 15, bias is None or bias.data_ptr() & 15),
+        heeds_alignment
+        and (
+            first.data_ptr() & mask,
+            second.data_ptr() & mask,
+            bias is None or bias.data_ptr() & mask,
+        ),
     )
 
 
@@ -152,7 +166,8 @@ def _look_up(
     _, second, bias = operands
     tensors = operands[:2] if bias is None else operands
     switches = device.read_switches(entrance.family)
-    circumstances = _circumstances(device, entrance, *operands)
+    heeds_alignment = device.kind != "cpu" or wants_reproducible(epoch, device, entrance.family)
+    circumstances = _circumstances(device, entrance, heeds_alignment, *operands)
     layouts = tuple([(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors])
     kind = (type(second), second.is_inference())
     key = (entrance, arguments, device, switches, circumstances, layouts, kind)
@@ -160,7 +175,7 @@ def _look_up(
     known: _Known | None = epoch.routes.get(key)
     if known is None:
         is_circumstantial = (
-            device.kind != "cpu"
+            heeds_alignment
             or any(tensor.requires_grad for tensor in tensors)
             or autocast_dtype(device.location.type) is not None
             or not (entrance.has_weight or type(second) is torch.nn.Parameter)
@@ -173,6 +188,7 @@ def _look_up(
             circumstances,
             bias is not None,
             is_circumstantial,
+            heeds_alignment,
         )
         new.route = make_route(
             epoch, device, entrance, operands, arguments, lambda: setattr(new, "route", TO_TORCH)

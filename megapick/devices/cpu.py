@@ -49,6 +49,7 @@ def _features() -> str:
 
 class Cpu(Device):
     kind = "cpu"
+    alignment = 64
 
     def read_switches(self, family: Family) -> tuple[Any, ...]:
         return (

@@ -25,6 +25,7 @@ from megapick.device import (
 )
 from megapick.devices.cuda_graph import CudaGraph
 from megapick.errors import DeviceLostError, reraise_if_fatal, summarise
+from megapick.problem import FULL_ALIGNMENT
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ _C: Any = torch._C
 
 class Cuda(Device):
     kind = "cuda"
+    alignment = FULL_ALIGNMENT
 
     def read_switches(self, family: Family) -> tuple[Any, ...]:
         # By the getter: reading `allow_tf32` raises once `fp32_precision` has been set.

@@ -14,7 +14,7 @@ from megapick import layouts, operators, registry
 from megapick.algorithm import Runner
 from megapick.choice import Choice
 from megapick.devices import DEVICES
-from megapick.graph import nodes, placement, simplify, small_kernels, snapshot
+from megapick.graph import nodes, placement, simplify, small_kernels
 from megapick.graph.nodes import Layer, Value, storages
 from megapick.problem import Problem, TensorSpec
 
@@ -196,4 +196,4 @@ class Assembly:
 
 
 def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    return snapshot.copy_into(tensor.new_empty_strided(spec.shape, spec.strides), tensor)
+    return layouts.copy_into(tensor.new_empty_strided(spec.shape, spec.strides), tensor)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megapick import layouts
 from megapick.errors import suppress
 from megapick.graph import snapshot
 from megapick.graph.nodes import Value
@@ -111,4 +112,4 @@ def _placed(values: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     # Not zeroed, so that the gaps of a slice take no memory.
     storage = example.new_empty(_OFFSET + spec.span)
     storage[:_OFFSET] = 0
-    return snapshot.copy_into(storage.as_strided(*spec[:2], _OFFSET), values)
+    return layouts.copy_into(storage.as_strided(*spec[:2], _OFFSET), values)

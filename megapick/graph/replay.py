@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megapick import layouts
 from megapick.devices import DEVICES
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import snapshot
@@ -45,7 +46,7 @@ class Replay:
         with self._graph.turn():
             for fixed, given in zip(self._inputs, inputs, strict=True):
                 if isinstance(fixed, torch.Tensor):
-                    snapshot.copy_into(fixed, given)
+                    layouts.copy_into(fixed, given)
             self._graph.replay()
             return snapshot.copies(self._graph.outputs)
 

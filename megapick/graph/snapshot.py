@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from megapick import changes
+from megapick import changes, layouts
 from megapick.errors import reraise_if_fatal
-from megapick.problem import TensorSpec
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -65,25 +64,13 @@ def _copy(model: ModuleT, shared: dict[int, Any]) -> ModuleT:
 def copies(leaves: Sequence[Any]) -> list[Any]:
     """Of the tensors among these. One that is there twice is copied once."""
     tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
-    made = {id(t): exact_copy(t).requires_grad_(t.requires_grad) for t in tensors}
+    made = {id(t): _copy_of(t).requires_grad_(t.requires_grad) for t in tensors}
     return [made.get(id(leaf), leaf) for leaf in leaves]
 
 
-def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, gaps and overlaps included."""
-    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
-        return tensor.detach().clone()
-    spec = TensorSpec(tuple(tensor.shape), tensor.stride())
-    return tensor.detach().as_strided((spec.span,), (1,)).clone().as_strided(*spec[:2])
-
-
-def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`copy_`, which refuses a target that is expanded."""
-    if 0 not in target.stride():
-        return target.copy_(source)
-    firsts = tuple(slice(None if step else 1) for step in target.stride())
-    target[firsts].copy_(source[firsts])
-    return target
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    has_strides = tensor.layout is torch.strided and not tensor.is_nested
+    return layouts.exact_copy(tensor.detach()) if has_strides else tensor.detach().clone()
 
 
 class ModelWatch:

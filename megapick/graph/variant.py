@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
-from megapick import modes, state
+from megapick import layouts, modes, selector, state
 from megapick.device import Device
 from megapick.devices import DEVICES
 from megapick.errors import (
@@ -88,6 +88,7 @@ class Variant:
     model: Rehearsal | None = None
     captured: Captured | None = None  # kept, so that other switches need no new export
     warning: str | None = None
+    aligns_for: Device | None = None  # so that the inputs' addresses do not change the bits
 
     @property
     def enables_grad(self) -> bool:
@@ -99,13 +100,19 @@ class Variant:
             warn_once(self.warning, self.warning)
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        assert self.program is not None
+        """The program, or else the plain model."""
         assert self.model is not None
         if torch._C._is_torch_function_mode_enabled():
             with modes.suspended():
                 return self.run(leaves)
         with torch.no_grad():
-            return pytree.tree_unflatten(self.program(leaves), self.model.output_structure)
+            if device := self.aligns_for:
+                moved = {
+                    id(x): layouts.aligned(x, device) for x in leaves if type(x) in _PLAIN_TENSORS
+                }
+                leaves = [moved.get(id(leaf), leaf) for leaf in leaves]
+            outputs = (self.program or self.model)(leaves)
+            return pytree.tree_unflatten(outputs, self.model.output_structure)
 
     def is_allowed(self) -> bool:
         """A plan outlasts the strategy and settings that made it, unless new ones forbid it."""
@@ -184,6 +191,9 @@ def make_variant(
     tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
     variant = Variant(GraphReport(name, "operators", ""), epoch, locations, _switches(locations))
+
+    if any(selector.wants_reproducible(epoch, device, "conv") for device in _devices(locations)):
+        variant.aligns_for = max(_devices(locations), key=lambda device: device.alignment)
 
     if epoch.settings.batch_invariant:
         # Another batch size would miss the program, and get other bits.

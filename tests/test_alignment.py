@@ -1,0 +1,77 @@
+"""Under REPRODUCIBLE, equal values give equal bits wherever they lie in memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, assert_near, is_vendors
+from torch import nn
+
+import megapick as mp
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*a weight is not aligned")
+
+
+def shifted(tensor, elements):
+    memory = tensor.new_empty(tensor.numel() + elements)
+    return memory[elements:].view(tensor.shape).copy_(tensor)
+
+
+def by_address(x, w, b):
+    """Right, but rounded by where the operands lie, as MKL's sums are."""
+    return F.linear(x, w, b) * (1 + 2e-7 * any(t.data_ptr() % 64 for t in (x, w, b)))
+
+
+@pytest.mark.parametrize("force", ["torch", "by_address", "mkl_packed_gemm"])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_product_and_its_gradients(rows, trains, force):
+    mp.register("linear", reproducible=True)(by_address)
+    mp.set_execution_strategy("REPRODUCIBLE")
+    mp.configure(force=force)
+    operands = torch.randn(rows, 777), torch.randn(301, 777), torch.randn(301)
+
+    def results(*shifts):
+        tensors = [t.requires_grad_(trains) for t in map(shifted, operands, shifts)]
+        output = mp.linear(*tensors)
+        return output, *(torch.autograd.grad(output.square().sum(), tensors) if trains else ())
+
+    expected = results(0, 0, 0)
+    for shifts in [(1, 0, 0), (0, 2, 0), (0, 0, 4), (3, 3, 3)]:
+        torch.testing.assert_close(results(*shifts), expected, atol=0, rtol=0)
+
+
+def test_a_known_weight_notices_a_moved_input_and_a_changed_copy_is_not_stale():
+    mp.register("linear", reproducible=True)(by_address)
+    mp.set_execution_strategy("REPRODUCIBLE")
+    mp.configure(force="by_address")
+    x, w, b = torch.randn(3, 50), torch.randn(9, 50), torch.randn(9)
+    assert torch.equal(mp.linear(x, w, b), mp.linear(shifted(x, 1), w, b))
+    w = shifted(w, 1)
+    with pytest.warns(mp.MegapickWarning, match="clone the weights"):
+        before = mp.linear(x, w, b * 0)
+    w.data.neg_()
+    assert torch.equal(mp.linear(x, w, b * 0), -before)
+
+
+def test_an_expanded_operand_gets_its_gradient():
+    mp.set_execution_strategy("REPRODUCIBLE")
+    row, w = shifted(torch.randn(1, 7), 1).requires_grad_(), torch.randn(5, 7)
+    gradients = (torch.autograd.grad(m.linear(row.expand(4, 7), w).sum(), row)[0] for m in (mp, F))
+    assert_near(*gradients)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(301, 8), nn.Identity()])
+def test_an_optimized_model(layer):
+    mp.set_execution_strategy("REPRODUCIBLE")
+    model = Net(lambda m, x, y: m.f(F.linear(x, y)), f=layer).eval()
+    x, y = torch.randn(1, 777), torch.randn(301, 777)
+    optimized = mp.optimize(model, (x, y))
+    assert torch.equal(optimized(x, y), optimized(shifted(x, 1), shifted(y, 1)))
+
+
+@pytest.mark.cudnn
+def test_on_a_gpu_one_winner_serves_every_address(gpu, gemm):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    reports = [mp.explain(mp.linear, shifted(gemm[0], n), *gemm[1:]) for n in (0, 1)]
+    assert is_vendors(reports[0])
+    assert reports[0] is reports[1]
