@@ -1,18 +1,16 @@
 """A route: all that happens around the chosen algorithm for one kind of call, worked out once."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from megapick import autograd, borrowing, layouts, lookup, packing, training_cost
+from megapick import alignment, autograd, borrowing, layouts, lookup, training_cost
 from megapick.algorithm import Runner
 from megapick.choice import Choice
 from megapick.device import Device
 from megapick.entrances import Call, Entrance
-from megapick.errors import warn_once
 from megapick.problem import HALF_DTYPES, Weights
 from megapick.selector import wants_reproducible
 from megapick.state import State
@@ -88,13 +86,13 @@ def make_route(
     must_align = wants_reproducible(epoch, device, entrance.family) and not all(
         layouts.is_aligned(operand, device) for operand in operands
     )
-    if must_align:
-        if weights != "changing" and not layouts.is_aligned(second, device):
-            why = f"a weight is not aligned to {device.alignment} bytes, so equal bits need a copy"
-            warn_once("alignment", f"{why}, which slows every call: clone the weights once")
+    if must_align and device.kind != "cpu":  # where addresses are part of the problem
         first, second, bias = (layouts.aligned(t, device) for t in (first, second, bias))
     given = (arranged(first, call), second, bias)
     choice = lookup.choose(epoch, device, call.op, call.params, given, weights, mode=mode)
+
+    if must_align and not needs and cast_to is None and layouts.is_aligned(operands[0], device):
+        must_align = alignment.matters(choice, given)
 
     def torchs(*operands: Any) -> Tensor:
         return entrance.original(*operands, *arguments)
@@ -106,7 +104,7 @@ def make_route(
     if is_recorded:
         run = autograd.recorded(choice, epoch, mode, hand_back if choice.is_torch else None)
     elif choice.is_torch and must_align:
-        return _with_aligning(torchs, choice)
+        return alignment.around(torchs, choice)
     elif choice.is_torch:
         is_lender = choice.report.seconds and choice.calls < borrowing.CALLS_IN_USE
         return _counting(choice, torchs, hand_back) if is_lender else TO_TORCH
@@ -115,23 +113,7 @@ def make_route(
     # Autograd can keep the Parameter itself, where each call would otherwise keep a cast of it.
     keeps_weight = bool(is_recorded) and not is_hooked and is_parameter(operands[1])
     run = run if cast_to is None else _with_casting(run, cast_to, keeps_weight)
-    return _with_aligning(run, choice) if must_align else run
-
-
-def _with_aligning(run: Runner, choice: Choice) -> Runner:
-    """So that equal values give equal bits, wherever they lie."""
-    problem, device = choice.problem, choice.problem.device
-    # Kept like a packed weight, or whatever is packed from it would be packed on every call.
-    copy = partial(layouts.aligned, device=device)
-    kept_copy = packing.packer(problem, "aligned", copy, problem.nbytes(problem.weight))
-
-    def align_and_run(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not layouts.is_aligned(weight, device):
-            with packing.even_without_room():
-                weight = kept_copy(weight)
-        return run(copy(input), weight, copy(bias))
-
-    return align_and_run
+    return alignment.around(run, choice) if must_align else run
 
 
 def _counting(choice: Choice, run: Runner, hand_back: Callable[[], None]) -> Runner:

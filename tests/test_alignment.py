@@ -7,8 +7,7 @@ from support import Net, assert_near, is_vendors
 from torch import nn
 
 import megapick as mp
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*a weight is not aligned")
+from megapick import alignment, packing
 
 
 def shifted(tensor, elements):
@@ -40,7 +39,8 @@ def test_a_product_and_its_gradients(rows, trains, force):
         torch.testing.assert_close(results(*shifts), expected, atol=0, rtol=0)
 
 
-def test_a_known_weight_notices_a_moved_input_and_a_changed_copy_is_not_stale():
+def test_a_known_weight_notices_a_moved_input_and_a_changed_copy_is_not_stale(monkeypatch):
+    monkeypatch.setattr(alignment, "_WORTH_A_WARNING", 0)
     mp.register("linear", reproducible=True)(by_address)
     mp.set_execution_strategy("REPRODUCIBLE")
     mp.configure(force="by_address")
@@ -51,6 +51,14 @@ def test_a_known_weight_notices_a_moved_input_and_a_changed_copy_is_not_stale():
         before = mp.linear(x, w, b * 0)
     w.data.neg_()
     assert torch.equal(mp.linear(x, w, b * 0), -before)
+
+
+def test_a_weight_is_not_copied_for_an_algorithm_that_ignores_its_address():
+    mp.set_execution_strategy("REPRODUCIBLE")
+    x, w = torch.randn(2, 16, 40, 40), torch.randn(16, 16, 3, 3)
+    moved = shifted(w, 2)
+    assert torch.equal(mp.conv2d(x, moved), mp.conv2d(x, w))
+    assert packing.packed_bytes() == 0
 
 
 def test_an_expanded_operand_gets_its_gradient():
