@@ -5,7 +5,7 @@ import torch
 
 import megapick as mp
 from megapick import packing
-from megapick.devices import host_memory
+from megapick.devices import host_memory, load
 
 MIB = 1 << 20
 
@@ -88,3 +88,18 @@ def test_packed_weights_get_a_quarter_of_it(memory, is_kept, monkeypatch):
     weight = torch.randn(256, 256)
     mp.linear(torch.randn(4, 256), weight)
     assert packing.packed_bytes() == weight.nbytes * is_kept
+
+
+@pytest.mark.parametrize(
+    ("membership", "mounts", "files"),
+    [
+        ("0::/a/b\n", V2, {"v2/a/cpu.max": "50000 100000", "v2/a/b/cpu.max": "max 100000"}),
+        (
+            "3:cpu,cpuacct:/\n",
+            [("/", "v1", "cgroup", "rw,cpu,cpuacct")],
+            {"v1/cpu.cfs_quota_us": 50000, "v1/cpu.cfs_period_us": 100000},
+        ),
+    ],
+)
+def test_a_quota_limits_the_cores(membership, mounts, files, tmp_path):
+    assert load.cores(machine(tmp_path, membership, mounts, files)) == 0.5
