@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from support import assert_near, trials
 
 import megapick as mp
-from megapick import operators
+from megapick import lookup, operators
+from megapick.tuning import verify
 from megapick.tuning.verify import Specimen
 
 
@@ -166,4 +167,25 @@ def test_the_reference_for_large_filters_agrees_with_torch():
     x, w = torch.randn(3, 2, 40, 37).double(), torch.randn(4, 1, 11, 10).double()
     options = {"stride": (2, 1), "padding": (3, 0), "dilation": (1, 2), "groups": 2}
     problem = mp.explain(mp.conv2d, x, w, **options).problem
-    assert_near(operators.OPERATORS["conv"].reference(problem, (x, w)), F.conv2d(x, w, **options))
+    assert_near(
+        operators.OPERATORS["conv"].reference(problem, (x, w), x.dtype), F.conv2d(x, w, **options)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@given(st.one_of(convolutions([torch.float64]), products([torch.float64])), st.integers(1, 300))
+def test_the_reference_is_the_same_piece_by_piece(case, piece):
+    with (
+        lookup.listening() as heard,
+        mp.execution_strategy("PROFILE"),
+        mp.options(on_miss="heuristic"),
+    ):
+        tensors = [t if t is None else t.requires_grad_() for t in case.tensors()]
+        case.ours(*tensors, **case.options).sum().backward()
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (operators.product, operators.convolution_reference, verify):
+            patch.setattr(module, "PIECE", piece * 10)
+        for _, choice in heard:
+            specimen = Specimen(choice.problem)
+            output = operators.torch_runner(choice.problem)(*specimen.operands)
+            assert specimen.judge(output, transform=False).complaint is None

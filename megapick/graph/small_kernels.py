@@ -13,16 +13,16 @@ from megapick import layouts
 from megapick.algorithm import Attributes, Launch, Step
 from megapick.algorithms.compiled import kernel
 from megapick.compilers import c
-from megapick.errors import logger, reraise_if_fatal
-from megapick.graph import comparison, nodes
+from megapick.errors import logger, reraise_if_fatal, warn_once
+from megapick.graph import nodes
 from megapick.problem import TensorSpec
 from megapick.trial import Limits, Trial
+from megapick.tuning.verify import judge_function
 
 NAME = "c_between"
 
 _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
 _ELEMENTS_PER_THREAD = 1 << 14
-_TOLERANCE = 1e-5
 
 
 class _Recipe(NamedTuple):
@@ -53,7 +53,7 @@ def _call(
 
 
 def substitute(node: Node, values: dict[Node, Any]) -> None:
-    """Put a C function in the node's place, if there is one and it agrees with torch."""
+    """Put a C function in the node's place, if there is one and it passes the verifier."""
     name = nodes.operator_name(node)
     if name not in _RECIPES or not nodes.value_of(node) or not nodes.value_of(node.args[0]):
         return
@@ -76,9 +76,15 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
         return
     launch = Launch(kernel.address_of_run(library), spec, recipe.weight, recipe.bias, 0)
     output = TensorSpec.dense(shape, name != "layer_norm" and len(shape) == 4)
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    expected = node.target(*args, **kwargs)  # type: ignore[operator]
-    if comparison.distance(_call(launch, output, input), expected) <= _TOLERANCE:
+
+    def in_float64(input: torch.Tensor) -> torch.Tensor:
+        wide = {source: input} | {other: values[other].double() for other in others}
+        args, kwargs = map_arg((node.args, node.kwargs), wide.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    if complaint := judge_function(partial(_call, launch, output), in_float64, spec).complaint:
+        warn_once(NAME, f"torch serves {name} on {spec.shape}, because {NAME} {complaint}")
+    else:
         node.args, node.kwargs, node.meta["kind"] = (source,), {}, name
         install(node, launch, output)
 

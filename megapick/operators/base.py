@@ -10,6 +10,8 @@ from megapick.algorithm import Runner
 from megapick.device import Device, Family
 from megapick.problem import Op, Problem, TensorSpec
 
+PIECE = 1 << 21  # elements that are worked on at once, where a whole copy would be too large
+
 
 class ChannelAxis(NamedTuple):
     """Slice ``i`` of the output depends on slice ``i`` of one operand, and on no other slice."""
@@ -38,8 +40,10 @@ class Operator(ABC):
         """torch's own operator, taking the first three operands."""
 
     @abstractmethod
-    def reference(self, problem: Problem, operands: Sequence[Any]) -> torch.Tensor:
-        """The result without its bias, in float64, from plain sums of products.
+    def reference(
+        self, problem: Problem, operands: Sequence[Any], kept_as: torch.dtype
+    ) -> torch.Tensor:
+        """The result without its bias, from plain sums of products in float64, piece by piece.
 
         One operand may have been narrowed along the `channel_axis`.
         """

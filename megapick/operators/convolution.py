@@ -103,22 +103,18 @@ class Convolution(Operator):
             return lambda *operands: backward(*operands, None, *geometry, mask)[wanted]
         return lambda input, weight, bias: torch.convolution(input, weight, bias, *geometry)
 
-    def reference(self, problem: Problem, operands: Sequence[Any]) -> torch.Tensor:
+    def reference(
+        self, problem: Problem, operands: Sequence[Any], kept_as: torch.dtype
+    ) -> torch.Tensor:
         known = {role: operands[index] for role, index in known_operands(problem).items()}
-        sizes, geometry = problem.output.shape[2:], problem.geometry
+        rest = (problem.output.shape[2:], problem.geometry, kept_as)
         match solved_for(problem):
             case "features":
-                return convolution_reference.gather(
-                    known["image"], known["filter"], sizes, geometry
-                )
+                return convolution_reference.gather(known["image"], known["filter"], *rest)
             case "image":
-                return convolution_reference.scatter(
-                    known["features"], known["filter"], sizes, geometry
-                )
+                return convolution_reference.scatter(known["features"], known["filter"], *rest)
             case "filter":
-                return convolution_reference.correlate(
-                    known["image"], known["features"], sizes, geometry
-                )
+                return convolution_reference.correlate(known["image"], known["features"], *rest)
 
     def reduction_length(self, problem: Problem) -> int:
         filters, channels, *taps = problem.weight.shape

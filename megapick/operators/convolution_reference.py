@@ -1,118 +1,139 @@
-"""Convolution in float64, one filter tap at a time, sharing no code with any candidate."""
+"""Convolution in float64, by bands of rows and one tap at a time, sharing no candidate's code."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from megapick.operators.base import PIECE
 from megapick.problem import Geometry
 
-_ELEMENTS_AT_ONCE = 1 << 22
+Tensor = torch.Tensor
+
 _TOO_MANY_TAPS = 100
-_LARGEST_IN_FLOAT64 = 1 << 26  # a larger image is converted a few rows at a time, at each tap
 _LEADING = (slice(None),) * 3  # the axes before the spatial ones, once channels are split by group
 
 
+class _Band(NamedTuple):
+    """Views of a few rows of the feature map and of the pixels that they see, split by group."""
+
+    image: Tensor
+    features: Tensor
+    borders: list[tuple[int, int]]  # the padding around those pixels
+
+    def padded(self) -> Tensor:
+        return F.pad(self.image.double(), [pad for pair in self.borders[::-1] for pad in pair])
+
+    def inside(self, padded: Tensor) -> Tensor:
+        sizes = zip(self.borders, self.image.shape[3:], strict=True)
+        return padded[(*_LEADING, *(slice(pad, pad + size) for (pad, _), size in sizes))]
+
+
 def gather(
-    image: torch.Tensor, filter_: torch.Tensor, sizes: Sequence[int], geometry: Geometry
-) -> torch.Tensor:
+    image: Tensor, filter_: Tensor, sizes: Sequence[int], geometry: Geometry, kept_as: torch.dtype
+) -> Tensor:
     """The feature map."""
-    if filter_.shape[1] == 1 and filter_[0].numel() >= _TOO_MANY_TAPS:
-        return _gather_by_fft(image, filter_, sizes, geometry)
-    taps = _by_group(filter_.double(), 0, geometry)
-    features = taps.new_zeros((len(image), *taps.shape[:2], *sizes))
-    for batch in _batches(image):
-        padded = _padded(image[batch], geometry)
-        for tap, window in _windows(padded, filter_.shape[2:], sizes, geometry):
-            _add_product(features[batch], taps[tap], window)
-    return features.flatten(1, 2)
+    features = image.new_empty((len(image), len(filter_), *sizes), dtype=kept_as)
+    taps, kernel = _by_group(filter_, 0, geometry), filter_.shape[2:]
+    for band in _bands(image, features, kernel, geometry):
+        if filter_.shape[1] == 1 and kernel.numel() >= _TOO_MANY_TAPS:
+            band.features.copy_(_gather_by_fft(band, taps, geometry))
+            continue
+        sums = band.features.new_zeros(band.features.shape, dtype=torch.float64)
+        for tap, window in _windows(band.padded(), kernel, sums.shape[3:], geometry):
+            _add_product(sums, taps[tap].double(), window)
+        band.features.copy_(sums)
+    return features
 
 
-def _gather_by_fft(
-    image: torch.Tensor, filter_: torch.Tensor, sizes: Sequence[int], geometry: Geometry
-) -> torch.Tensor:
+def _gather_by_fft(band: _Band, taps: Tensor, geometry: Geometry) -> Tensor:
     """For a large filter on single channels, where each tap would be a pass through memory."""
-    axes, kernel = tuple(range(-len(sizes), 0)), filter_.shape[2:]
-    reach = [gap * (taps - 1) + 1 for gap, taps in zip(geometry.dilation, kernel, strict=True)]
-    dilated = filter_.new_zeros(
-        (geometry.groups, len(filter_) // geometry.groups, *reach), dtype=torch.float64
+    padded, sizes = band.padded(), band.features.shape[3:]
+    axes, lengths = tuple(range(-len(sizes), 0)), padded.shape[3:]
+    dilated = padded.new_zeros((*taps.shape[:2], *_reach(taps.shape[3:], geometry)))
+    dilated[tuple(slice(None, None, gap) for gap in (1, 1, *geometry.dilation))] = taps[:, :, 0]
+    spectrum = (
+        torch.fft.rfftn(padded, lengths, axes) * torch.fft.rfftn(dilated, lengths, axes).conj()
     )
-    taps = (slice(None, None, gap) for gap in (1, 1, *geometry.dilation))
-    dilated[tuple(taps)] = _by_group(filter_[:, 0], 0, geometry)
     kept = [slice(0, size * step, step) for size, step in zip(sizes, geometry.stride, strict=True)]
-    features = []
-    for batch in _batches(image):
-        padded = _padded(image[batch], geometry).double()
-        lengths = padded.shape[3:]
-        spectrum = (
-            torch.fft.rfftn(padded, lengths, axes) * torch.fft.rfftn(dilated, lengths, axes).conj()
-        )
-        features.append(torch.fft.irfftn(spectrum, lengths, axes)[(*_LEADING, *kept)].flatten(1, 2))
-    return torch.cat(features)
+    return torch.fft.irfftn(spectrum, lengths, axes)[(*_LEADING, *kept)]
 
 
 def scatter(
-    features: torch.Tensor, filter_: torch.Tensor, sizes: Sequence[int], geometry: Geometry
-) -> torch.Tensor:
+    features: Tensor,
+    filter_: Tensor,
+    sizes: Sequence[int],
+    geometry: Geometry,
+    kept_as: torch.dtype,
+) -> Tensor:
     """The image."""
-    taps = _by_group(filter_.double(), 0, geometry).transpose(1, 2)
     shape = (len(features), geometry.groups * filter_.shape[1], *sizes)
-    padded = _padded(taps.new_zeros(shape), geometry)
-    for batch in _batches(features):
-        source = _by_group(features[batch].double(), 1, geometry)
-        for tap, window in _windows(padded[batch], filter_.shape[2:], source.shape[3:], geometry):
-            _add_product(window, taps[tap], source)
-    inside = [slice(pad, pad + size) for pad, size in zip(geometry.padding, sizes, strict=True)]
-    return padded[(*_LEADING, *inside)].flatten(1, 2)
+    image = features.new_zeros(shape, dtype=kept_as)
+    taps, kernel = _by_group(filter_, 0, geometry).transpose(1, 2), filter_.shape[2:]
+    for band in _bands(image, features, kernel, geometry):
+        padded, source = band.padded(), band.features.double()
+        for tap, window in _windows(padded, kernel, source.shape[3:], geometry):
+            _add_product(window, taps[tap].double(), source)
+        band.image.copy_(band.inside(padded))
+    return image
 
 
 def correlate(
-    image: torch.Tensor, features: torch.Tensor, sizes: Sequence[int], geometry: Geometry
-) -> torch.Tensor:
+    image: Tensor, features: Tensor, sizes: Sequence[int], geometry: Geometry, kept_as: torch.dtype
+) -> Tensor:
     """The filter."""
     groups = geometry.groups
     shape = (groups, features.shape[1] // groups, image.shape[1] // groups, *sizes)
-    taps = image.new_zeros(shape, dtype=torch.float64)
-    for batch in _batches(image):
-        source = _by_group(features[batch].double(), 1, geometry)
-        padded = _padded(image[batch], geometry)
-        for tap, window in _windows(padded, sizes, source.shape[3:], geometry):
-            taps[tap] += torch.einsum(
-                "ngkp,ngcp->gkc", source.flatten(3), window.flatten(3).double()
-            )
+    taps = image.new_zeros(shape, dtype=kept_as)
+    for band in _bands(image, features, sizes, geometry):
+        source = band.features.double()
+        for tap, window in _windows(band.padded(), sizes, source.shape[3:], geometry):
+            taps[tap] += torch.einsum("ngkp,ngcp->gkc", source.flatten(3), window.flatten(3))
     return taps.flatten(0, 1)
 
 
-def _add_product(total: torch.Tensor, matrices: torch.Tensor, source: torch.Tensor) -> None:
+def _add_product(total: Tensor, matrices: Tensor, source: Tensor) -> None:
     """``total[n, g, i] += sum(matrices[g, i, j] * source[n, g, j] for j)``, at every position."""
-    rows_at_once = max(1, _LARGEST_IN_FLOAT64 * source.shape[3] // source.numel())
-    for part, rows in zip(total.split(rows_at_once, 3), source.split(rows_at_once, 3), strict=True):
-        if matrices.shape[2] == 1:
-            part.addcmul_(matrices.reshape(*matrices.shape, *[1] * (rows.dim() - 4)), rows.double())
-        else:
-            part += torch.einsum("gij,ngj...->ngi...", matrices, rows.double())
+    if matrices.shape[2] == 1:
+        total.addcmul_(matrices.reshape(*matrices.shape, *[1] * (source.dim() - 4)), source)
+    else:
+        total += torch.einsum("gij,ngj...->ngi...", matrices, source)
 
 
-def _by_group(tensor: torch.Tensor, axis: int, geometry: Geometry) -> torch.Tensor:
+def _by_group(tensor: Tensor, axis: int, geometry: Geometry) -> Tensor:
     return tensor.unflatten(axis, (geometry.groups, -1))
 
 
-def _padded(image: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    if image.numel() <= _LARGEST_IN_FLOAT64:
-        image = image.double()
-    borders = [pad for pad in reversed(geometry.padding) for _ in range(2)]
-    return _by_group(F.pad(image, borders), 1, geometry)
+def _reach(kernel: Sequence[int], geometry: Geometry) -> list[int]:
+    return [gap * (taps - 1) + 1 for gap, taps in zip(geometry.dilation, kernel, strict=True)]
 
 
-def _batches(tensor: torch.Tensor) -> Iterator[slice]:
-    step = max(1, _ELEMENTS_AT_ONCE // tensor[0].numel())
-    return (slice(start, start + step) for start in range(0, len(tensor), step))
+def _bands(
+    image: Tensor, features: Tensor, kernel: Sequence[int], geometry: Geometry
+) -> Iterator[_Band]:
+    sample = max(image[0].numel(), features[0].numel())
+    height, samples = features.shape[2], max(1, PIECE // sample)
+    (step, *_), (pad, *pads), (reach, *_) = (
+        geometry.stride,
+        geometry.padding,
+        _reach(kernel, geometry),
+    )
+    rows = max(1, reach // step, height * PIECE // sample)
+    image, features = _by_group(image, 1, geometry), _by_group(features, 1, geometry)
+    for first, row in itertools.product(range(0, len(image), samples), range(0, height, rows)):
+        own = features[first : first + samples, :, :, row : row + rows]
+        top, extent = row * step - pad, (own.shape[3] - 1) * step + reach
+        seen = image[first : first + samples, :, :, max(top, 0) : max(top + extent, 0)]
+        above = min(max(-top, 0), extent)
+        borders = [(above, extent - above - seen.shape[3]), *zip(pads, pads, strict=True)]
+        yield _Band(seen, own, borders)
 
 
 def _windows(
-    padded: torch.Tensor, kernel: Sequence[int], sizes: Sequence[int], geometry: Geometry
-) -> Iterator[tuple[tuple[slice | int, ...], torch.Tensor]]:
+    padded: Tensor, kernel: Sequence[int], sizes: Sequence[int], geometry: Geometry
+) -> Iterator[tuple[tuple[slice | int, ...], Tensor]]:
     """The index of each tap, with the pixels that it meets."""
     for tap in itertools.product(*map(range, kernel)):
         pixels = [

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from megapick.algorithm import Runner
 from megapick.device import Device
-from megapick.operators.base import ChannelAxis, Operator
+from megapick.operators.base import PIECE, ChannelAxis, Operator
 from megapick.problem import Op, Problem, Product, TensorSpec
 
 
@@ -60,6 +60,24 @@ def output_shape(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...] |
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """The three have one rank. The longest axis of the largest is halved until all are small."""
+    tensors, batch = (total, left, right), "abcdefghijlopqrstuvwxyz"[: total.dim() - 2]
+    axes = [batch + own for own in ("mn", "mk", "kn")]
+    largest, names = max(zip(tensors, axes, strict=True), key=lambda pair: pair[0].numel())
+    if largest.numel() <= PIECE:
+        # einsum does not expand a broadcast operand, as matmul would.
+        total += torch.einsum("...mk,...kn->...mn", left.double(), right.double())
+        return
+    name = names[largest.shape.index(max(largest.shape))]
+    halves = [
+        tensor.chunk(2, own.index(name)) if name in own else [tensor]
+        for tensor, own in zip(tensors, axes, strict=True)
+    ]
+    for side in (0, -1):
+        _add_product(*(half[side] for half in halves))
+
+
 class MatrixProduct(Operator):
     family = "matmul"
 
@@ -85,13 +103,18 @@ class MatrixProduct(Operator):
             return lambda input, other, bias: torch.matmul(input, other)
         return lambda input, other, bias: torch.addmm(bias, input, other)
 
-    def reference(self, problem: Problem, operands: Sequence[Any]) -> torch.Tensor:
-        left, right = operands[0].double(), right_matrix(problem, operands[1]).double()
-        # einsum does not expand a broadcast operand, as matmul would.
-        rows, columns = "...m" * (left.dim() > 1), "n" * (right.dim() > 1)
-        batch = "..." if max(left.dim(), right.dim()) > 1 else ""
-        equation = f"{rows}k,{'...' * bool(columns)}k{columns}->{batch}{rows[3:]}{columns}"
-        return torch.einsum(equation, left, right)
+    def reference(
+        self, problem: Problem, operands: Sequence[Any], kept_as: torch.dtype
+    ) -> torch.Tensor:
+        left, right = operands[0], right_matrix(problem, operands[1])
+        shape = output_shape(left.shape, right.shape)
+        assert shape is not None
+        rank = max(left.dim(), right.dim(), 2)
+        right = right[:, None] if right.dim() == 1 else right
+        left, right = (tensor[(None,) * (rank - tensor.dim())] for tensor in (left, right))
+        total = left.new_zeros(output_shape(left.shape, right.shape) or (), dtype=kept_as)
+        _add_product(total, left, right)
+        return total.view(shape)
 
     def reduction_length(self, problem: Problem) -> int:
         return problem.input.shape[-1]

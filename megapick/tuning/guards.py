@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from megapick import layouts
 from megapick.problem import FULL_ALIGNMENT, TensorSpec
 
 # Signalling NaNs: reading one spoils a result, and even adding to one changes its bits.
@@ -19,6 +20,8 @@ _POISON_FOR_THE_REST = (torch.uint8, 0xFF)
 
 # Multiples of 256, so that what lies between is as aligned as a fresh allocation.
 _GUARD_BYTES = {"cpu": 1 << 12, "cuda": 1 << 20}
+_HELD_UNCHECKED = 32 << 20
+_ROW = 1 << 10  # words
 
 
 class GuardedBuffer:
@@ -28,15 +31,43 @@ class GuardedBuffer:
         self._end = self._start + spec.span * dtype.itemsize
         self._word, self._poison = _POISON.get(dtype, _POISON_FOR_THE_REST)
         words = (self._end + guard) // self._word.itemsize
-        self.bytes = torch.full((words,), self._poison, dtype=self._word, device=location).view(
-            torch.uint8
-        )
-        self.elements = self.bytes[self._start : self._end].view(dtype)
-        self.tensor = self.elements.as_strided(spec.shape, spec.strides).detach()
+        self.bytes = torch.empty(words, dtype=self._word, device=location).view(torch.uint8)
+        span = self.bytes[self._start : self._end].view(dtype)
+        self.tensor = span.as_strided(spec.shape, spec.strides).detach()
+        # The wide gaps of a slice are never touched, so that a CPU gives them no memory.
+        self._has_wide_gaps = spec.span > 2 * spec.numel + guard
+        self.elements = layouts.distinct(self.tensor) if self._has_wide_gaps else span
+        self.poison()
+
+    def _zones(self) -> list[torch.Tensor]:
+        return [self.bytes[: self._start], self.bytes[self._end :]]
+
+    def poison(self) -> None:
+        for part in self._zones() if self._has_wide_gaps else [self.bytes]:
+            part.view(self._word).fill_(self._poison)
 
     def guards_are_intact(self) -> bool:
-        zones = torch.cat([self.bytes[: self._start], self.bytes[self._end :]])
-        return bool((zones.view(self._word) == self._poison).all())
+        return bool((torch.cat(self._zones()).view(self._word) == self._poison).all())
+
+    def checksum(self) -> torch.Tensor:
+        parts = (
+            [*self._zones(), self.elements.contiguous()] if self._has_wide_gaps else [self.bytes]
+        )
+        return torch.cat(list(map(checksum, parts)))
+
+
+def checksum(dense: torch.Tensor) -> torch.Tensor:
+    """Stands in for a copy: the sums of the rows and the columns of its bits, on its own device."""
+    bits = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    head = -bits.storage_offset() % 8
+    rows = max(0, len(bits) - head) // (8 * _ROW)
+    end = head + rows * 8 * _ROW
+    parts = [bits[:head], bits[end:]]
+    if rows:
+        words = bits[head:end].view(torch.int64).view(rows, _ROW)
+        # The top bits of an even number of words would cancel, as when all signs are flipped.
+        parts += [sums.view(torch.uint8) for sums in (words.sum(0), words.sum(1), words.amax(1))]
+    return torch.cat(parts)
 
 
 _ALLOCATORS = (
@@ -57,7 +88,8 @@ class GuardedAllocations(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._buffers: list[GuardedBuffer] = []
+        self._buffers: list[tuple[GuardedBuffer, int]] = []  # each with its own views' count
+        self._were_intact = True
 
     def __torch_function__(
         self,
@@ -76,8 +108,26 @@ class GuardedAllocations(TorchFunctionMode):
         if location.type not in _GUARD_BYTES or not outline.numel():
             return func(*args, **kwargs)
         spec = TensorSpec(tuple(outline.shape), outline.stride())
-        self._buffers.append(GuardedBuffer(spec, outline.dtype, location))
-        return self._buffers[-1].tensor
+        if sum(len(buffer.bytes) for buffer, _ in self._buffers) > _HELD_UNCHECKED:
+            self._release_dead()
+        buffer = GuardedBuffer(spec, outline.dtype, location)
+        self._buffers.append((buffer, _views_of(buffer)))
+        return buffer.tensor.detach()
+
+    def _release_dead(self) -> None:
+        """Or a candidate that works block by block would hold all its blocks at once."""
+        known, self._buffers = self._buffers, []
+        for buffer, own in known:
+            if _views_of(buffer) > own:
+                self._buffers.append((buffer, own))
+            else:
+                self._were_intact &= buffer.guards_are_intact()
 
     def guards_are_intact(self) -> bool:
-        return all(buffer.guards_are_intact() for buffer in self._buffers)
+        """Lets go of the buffers."""
+        known, self._buffers = self._buffers, []
+        return self._were_intact and all(buffer.guards_are_intact() for buffer, _ in known)
+
+
+def _views_of(buffer: GuardedBuffer) -> int:
+    return torch._C._storage_Use_Count(buffer.bytes.untyped_storage()._cdata)

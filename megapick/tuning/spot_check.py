@@ -1,5 +1,6 @@
 """A cheap check of an algorithm that was verified at another size: one call, against torch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from megapick.algorithm import Runner
 from megapick.operators import OPERATORS, torch_runner
 from megapick.operators.base import ChannelAxis
 from megapick.problem import Problem
-from megapick.tuning.verify import same_bits, tolerance
+from megapick.tuning.guards import GuardedBuffer
+from megapick.tuning.verify import tolerance
 
 
 def agrees_with_torch(
@@ -23,28 +25,26 @@ def agrees_with_torch(
         return False
     location = problem.device.location
     generator = torch.Generator(location).manual_seed(0x5EED)
-
-    def noise(count: int, least: float) -> torch.Tensor:
-        values = torch.empty(count, dtype=problem.dtype, device=location)
-        return values.uniform_(least, 1, generator=generator)
-
-    drawn = {
-        index: noise(spec.span + spec.alignment % 16, -1)
+    buffers = {
+        index: GuardedBuffer(spec, problem.dtype, location)
         for index, spec in enumerate(problem.operands)
         if spec and not (index == 1 and problem.has_constant_weight)
     }
-    pristine = [values.clone() for values in drawn.values()]
     operands = list(operands)
-    for index, values in drawn.items():
-        shape, strides, alignment = problem.operand(index)
-        operands[index] = values.as_strided(shape, strides, alignment % 16 // values.itemsize)
+    for index, buffer in buffers.items():
+        buffer.elements.uniform_(-1, 1, generator=generator)
+        operands[index] = buffer.tensor
+    before = torch.cat([buffer.checksum() for buffer in buffers.values()])
     output = run(*operands)
-    if output.dtype != problem.dtype or not all(map(same_bits, drawn.values(), pristine)):
+    after = torch.cat([buffer.checksum() for buffer in buffers.values()])
+    if output.dtype != problem.dtype or not torch.equal(before, after):
         return False
 
     if axis := _axis_to_sum(problem):
         # A random sum of the channels is one channel's work for torch, yet every output is in it.
-        factors = noise(output.shape[axis.output_axis], 0.5)
+        factors = output.new_empty(output.shape[axis.output_axis]).uniform_(
+            0.5, 1, generator=generator
+        )
         factors[::2] *= -1
 
         def summed(tensor: Any, along: int) -> Any:
@@ -55,8 +55,8 @@ def agrees_with_torch(
         operands[1:] = summed(operands[1], axis.operand_axis), summed(operands[2], 0)
         output = summed(output, axis.output_axis)
     expected = torch_runner(problem)(*operands)
-    size = float(expected.abs().max())
-    return float((output - expected).abs().max()) < sum(tolerance(problem, transform)) * size
+    size = float(expected.norm(math.inf))
+    return float(expected.sub_(output).norm(math.inf)) < sum(tolerance(problem, transform)) * size
 
 
 def _axis_to_sum(problem: Problem) -> ChannelAxis | None:

@@ -6,15 +6,15 @@ element of the output is checked, for an eighth of the cost of a full reference.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from megapick.operators import OPERATORS, epilogue, torch_runner
-from megapick.operators.base import ChannelAxis
-from megapick.problem import HALF_DTYPES, Problem
-from megapick.tuning.guards import GuardedBuffer
+from megapick.operators.base import PIECE, ChannelAxis
+from megapick.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
 
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
 _FEWEST_SAMPLED_CHANNELS = 16
@@ -26,6 +26,12 @@ _LARGEST_INTEGER = 15
 class Verdict(NamedTuple):
     complaint: str | None
     error: float | None = None
+
+
+class _Expectation(NamedTuple):
+    actual: torch.Tensor
+    expected: torch.Tensor
+    size: float  # of such values
 
 
 class Specimen:
@@ -40,13 +46,12 @@ class Specimen:
         ]
         self.operands = [buffer.tensor if buffer else None for buffer in self._buffers]
         self._axis = self._usable_channel_axis()
-        typical = _OUTPUT_SIZE if problem.activation in (None, "relu") else _SIZE_FOR_CURVES
-        self._fill(typical)
-        self._pristine = [(buffer, buffer.bytes.clone()) for buffer in self._buffers if buffer]
-        sampled = self._operator.reference(problem, self._sampled_operands())
-        self._size = max(typical, float(sampled.norm()) / math.sqrt(sampled.numel()))
-        exact_in_float32 = problem.dtype in (torch.float32, *HALF_DTYPES)
-        self._sampled = sampled.float() if exact_in_float32 else sampled
+        self._typical = _OUTPUT_SIZE if problem.activation in (None, "relu") else _SIZE_FOR_CURVES
+        self._fill()
+        self._checksums = [(buffer, buffer.checksum()) for buffer in self._buffers if buffer]
+        kept_as = torch.float32 if problem.dtype in (torch.float32, *HALF_DTYPES) else torch.float64
+        self._sampled = self._operator.reference(problem, self._sampled_operands(), kept_as)
+        self._size = max(self._typical, float(self._sampled.norm()) / self._sampled.numel() ** 0.5)
 
     def _usable_channel_axis(self) -> ChannelAxis | None:
         axis = self._operator.channel_axis(self._problem)
@@ -60,8 +65,8 @@ class Specimen:
         for start, factor in zip(range(0, channels, length), _FACTORS, strict=False):
             yield start, min(length, channels - start), factor
 
-    def _fill(self, typical: float) -> None:
-        problem = self._problem
+    def _fill(self) -> None:
+        problem, typical = self._problem, self._typical
         generator = torch.Generator(problem.device.location).manual_seed(0x5EED)
         factor_size = (typical**2 / self._operator.reduction_length(problem)) ** 0.25
         for index, buffer in enumerate(self._buffers):
@@ -71,7 +76,7 @@ class Specimen:
             if self._axis is not None and index == self._axis.operand:
                 target = self._sampled_operands()[index]
             # Drawn apart, because torch's generator is slow on strided tensors.
-            values = torch.empty(target.shape, dtype=target.dtype, device=target.device)
+            values = target if target.is_contiguous() else target.new_empty(target.shape)
             if problem.dtype.is_floating_point:
                 size = factor_size if index < 2 or problem.is_gradient else typical
                 values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
@@ -94,18 +99,18 @@ class Specimen:
 
     def restore(self) -> bool:
         """Undo any write to the operands or their guard zones, and say whether there was one."""
-        changed = False
-        for buffer, pristine in self._pristine:
-            if not same_bits(buffer.bytes, pristine):
-                buffer.bytes.copy_(pristine)
-                changed = True
-        return changed
+        if all(torch.equal(buffer.checksum(), before) for buffer, before in self._checksums):
+            return False
+        for buffer, _ in self._checksums:
+            buffer.poison()
+        self._fill()
+        return True
 
     def keeps_nans(self, call: Callable[[], torch.Tensor]) -> bool:
         """Whether a call has a NaN wherever torch has, which a ReLU by `fmax` has not."""
         assert self._buffers[0] is not None
         input = self._buffers[0].elements
-        kept = input.clone()
+        kept = input.clone() if input.numel() <= PIECE else None
         input.fill_(math.nan)
         try:
             is_nan = call().isnan()
@@ -114,50 +119,78 @@ class Specimen:
             # An output that sees only padding is a number all the same.
             return bool((is_nan | ~torch_runner(self._problem)(*self.operands).isnan()).all())
         finally:
-            input.copy_(kept)
+            self._fill() if kept is None else input.copy_(kept)
 
     def judge(self, output: torch.Tensor, transform: bool) -> Verdict:
         problem = self._problem
         if output.dtype != problem.dtype or output.device != problem.device.location:
             return Verdict(f"returned {output.dtype} on {output.device}")
         storage = output.untyped_storage().data_ptr()
-        if any(storage == buffer.bytes.data_ptr() for buffer, _ in self._pristine):
+        if any(storage == buffer.bytes.data_ptr() for buffer, _ in self._checksums):
             return Verdict("returned a view of an input")
-        relative, absolute = tolerance(problem, transform)
-        errors, excesses = [], []
-        for actual, expected, size in self._expectations(output):
-            distance = (actual - expected).abs_()
-            errors.append(distance.max() / size)
-            if relative:
-                distance.sub_(expected.abs_(), alpha=relative)
-            excesses.append(distance.max() / size)
-        error, excess = torch.stack([torch.stack(errors), torch.stack(excesses)]).amax(1).tolist()
-        if not math.isfinite(error):
-            return Verdict("left outputs unwritten, or not finite")
-        if excess > absolute:
-            complaint = f"differs from float64 by {error:.1e}; the tolerance is {absolute:.1e}"
-            return Verdict(complaint, error)
-        return Verdict(None, error)
+        return _verdict(self._expectations(output), *tolerance(problem, transform))
 
-    def _expectations(
-        self, output: torch.Tensor
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, float]]:
-        """Block by block: the output, what it should be, and the size of such values."""
+    def _expectations(self, output: torch.Tensor) -> Iterator[_Expectation]:
         problem = self._problem
         addends = [tensor for tensor in self.operands[3:] if tensor is not None]
         if problem.bias is not None and (bias := self.operands[2]) is not None:
             addends.append(self._operator.broadcast_bias(problem, bias))
         for start, length, factor in self._blocks() if self._axis else [(0, 0, 1)]:
-            expected = self._block(self._sampled, 0, length) * factor
-            for addend in addends:
-                expected += self._block(addend, start, length)
-            expected = epilogue.finish(problem, expected, None)
-            if not problem.dtype.is_floating_point:
-                expected = expected.long().to(problem.dtype).double()  # wraps, as torch does
-            yield self._block(output, start, length), expected, self._size * abs(factor)
+            blocks = (self._block(tensor, start, length) for tensor in (output, *addends))
+            for sums, actual, *others in _pieces(self._block(self._sampled, 0, length), *blocks):
+                expected = sums * factor
+                for addend in others:
+                    expected += addend
+                expected = epilogue.finish(problem, expected, None)
+                if not problem.dtype.is_floating_point:
+                    expected = expected.long().to(problem.dtype).double()  # wraps, as torch does
+                yield _Expectation(actual, expected, self._size * abs(factor))
 
     def _block(self, tensor: torch.Tensor, start: int, length: int) -> torch.Tensor:
         return tensor.narrow(self._axis.output_axis, start, length) if self._axis else tensor
+
+
+def judge_function(
+    run: Callable[[torch.Tensor], torch.Tensor],
+    in_float64: Callable[[torch.Tensor], torch.Tensor],
+    spec: TensorSpec,
+) -> Verdict:
+    """For pooling and norms, which take one float32 tensor on the CPU."""
+    buffer = GuardedBuffer(spec, torch.float32, torch.device("cpu"))
+    buffer.elements.uniform_(-1, 3, generator=torch.Generator().manual_seed(0x5EED))
+    before, expected = buffer.checksum(), in_float64(buffer.tensor.double())
+    with GuardedAllocations() as allocations:
+        actual = run(buffer.tensor)
+    if not (allocations.guards_are_intact() and torch.equal(buffer.checksum(), before)):
+        return Verdict("wrote outside its output")
+    size = float(expected.abs().max()) or 1
+    return _verdict([_Expectation(actual, expected, size)], 0, 32 * torch.finfo(torch.float32).eps)
+
+
+def _verdict(expectations: Iterable[_Expectation], relative: float, absolute: float) -> Verdict:
+    errors, excesses = [], []
+    for actual, expected, size in expectations:
+        distance = (actual - expected).abs_()
+        errors.append(distance.max() / size)
+        if relative:
+            distance.sub_(expected.abs_(), alpha=relative)
+        excesses.append(distance.max() / size)
+    error, excess = torch.stack([torch.stack(errors), torch.stack(excesses)]).amax(1).tolist()
+    if not math.isfinite(error):
+        return Verdict("left outputs unwritten, or not finite")
+    if excess > absolute:
+        complaint = f"differs from float64 by {error:.1e}; the tolerance is {absolute:.1e}"
+        return Verdict(complaint, error)
+    return Verdict(None, error)
+
+
+def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    if alike[0].numel() <= PIECE:
+        yield alike
+        return
+    axis = alike[0].shape.index(max(alike[0].shape))
+    for halves in zip(*(tensor.chunk(2, axis) for tensor in alike), strict=True):
+        yield from _pieces(*halves)
 
 
 def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
@@ -182,10 +215,5 @@ def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.dtype == torch.uint8 and first.dim() == 1:
-        # Eight bytes at a time is eight times as fast.
-        whole = len(first) // 8 * 8
-        head = torch.equal(first[:whole].view(torch.int64), second[:whole].view(torch.int64))
-        return head and torch.equal(first[whole:], second[whole:])
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
     return first.dtype == second.dtype and torch.equal(first.view(bits), second.view(bits))
