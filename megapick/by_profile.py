@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from megapick import borrowing, by_rule, heuristic, registry, state
-from megapick.algorithm import Plan, plan_name
+from megapick.algorithm import Plan, Source, plan_name
 from megapick.borrowing import Lender, Loan
 from megapick.choice import TOO_SHORT, Choice
 from megapick.counters import counters
@@ -16,7 +16,7 @@ from megapick.profiler import Profile
 from megapick.settings import Settings
 from megapick.state import State
 from megapick.trial import Limits
-from megapick.tuning import turns
+from megapick.tuning import memory, turns
 
 _UNSTORED = "no winner could be stored or rebuilt"
 _ROUNDS_WHILE_CHANGING = 3
@@ -24,6 +24,9 @@ _ROUNDS_WHILE_CHANGING = 3
 # The hashes of reproducible requests that had to be answered by rule. No clear empties this:
 # the bits must not change later in the process.
 _answered_by_rule: set[int] = set()
+# Choices that the store lacks, with the algorithms that raced. Without this, a busy program that
+# changes a setting for each request would tune for each request.
+_in_doubt: dict[int, tuple[list[Source], Choice]] = {}
 
 
 def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
@@ -68,15 +71,19 @@ def without_running(problem: Problem, limits: Limits, epoch: State) -> Choice | 
     return _rebuilt(profile, plan, "stored") if plan else None
 
 
-def in_full(problem: Problem, limits: Limits, settings: Settings) -> Choice:
+def in_full(problem: Problem, limits: Limits, settings: Settings, again: bool = False) -> Choice:
     """The problem's own winner, whatever other sizes there are, and however long it takes."""
-    profile = Profile(problem, limits, settings.in_full())
+    profile = Profile(problem, limits, settings.in_full(), again=again)
     return _built(profile, *(_stored(profile, accepts_unfinished=False) or _search(profile)))
 
 
 def reopen(problem: Problem, limits: Limits, settings: Settings) -> None:
     """Let a winner serve where the rule had to, though that changes the bits."""
     _answered_by_rule.discard(_request(problem, limits, settings))
+
+
+def forget_doubts() -> None:
+    _in_doubt.clear()
 
 
 def has_time_left(settings: Settings) -> bool:
@@ -114,8 +121,19 @@ def _search(profile: Profile) -> tuple[Plan | None, str]:
 
 
 def _tuned(profile: Profile, epoch: State) -> Choice:
-    start = time.perf_counter()
-    choice = _built(profile, *_search(profile))
+    start, sources = time.perf_counter(), registry.all_sources()
+    request = _request(profile.problem, profile.limits, profile.settings)
+    earlier = _in_doubt.pop(request, None)
+    if earlier and earlier[0] == sources and not state.is_explaining.get():
+        choice = earlier[1]
+    elif shortage := memory.shortage(profile.problem):
+        warn_once("memory", f"the rule chooses for {profile.problem}, because {shortage}")
+        choice = _for_life(profile, shortage)
+        choice.doubt = shortage
+    else:
+        choice = _built(profile, *_search(profile))
+    if choice.doubt:
+        state.remember(_in_doubt, request, (sources, choice))
     return borrowing.offer(choice, epoch, time.perf_counter() - start)
 
 
@@ -130,7 +148,7 @@ def _while_changing(profile: Profile, epoch: State) -> Choice:
     )
     choice = _tuned(brief, epoch)
     if limits.reproducible:
-        return _pinned(profile, choice)
+        return _for_life(profile, _UNSTORED) if choice.doubt else _pinned(profile, choice)
     if limits.op_compile is False:
         return choice
     calls = borrowing.calls_to_repay(problem, borrowing.lenders(problem, epoch)[0], settings)
@@ -141,6 +159,8 @@ def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good
     problem, limits, settings = profile.problem, profile.limits, epoch.settings
     if not lenders:
         return _for_life(profile, "total_time_budget is spent")
+    if limits.reproducible and not (lenders := [one for one in lenders if not one.choice.doubt]):
+        return _for_life(profile, _UNSTORED)
     unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
     lender, choice = borrowing.borrow(problem, limits, lenders, unfit)
     if choice.is_too_short:
@@ -174,7 +194,12 @@ def _pinned(profile: Profile, choice: Choice, is_alike_everywhere: bool = False)
 
 
 def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
-    return (plan and _rebuilt(profile, plan, why)) or _for_life(profile, _UNSTORED)
+    if profile.is_disturbed:
+        why += f", and not stored: {profile.doubt}"
+    choice = (plan and _rebuilt(profile, plan, why)) or _for_life(profile, _UNSTORED)
+    is_pinned = plan and profile.limits.reproducible
+    choice.doubt = None if is_pinned else profile.doubt
+    return choice
 
 
 def _for_life(profile: Profile, why: str) -> Choice:
@@ -199,15 +224,16 @@ def _settle(profile: Profile) -> Plan | None:
     else:
         by_rule.warn_of_overrule(problem, limits, winner, profile.trials)
     plan = TOO_SHORT if winner.is_torch and profile.is_too_short else winner.plan
-    if not limits.reproducible:
-        profile.save()
-        return plan
-    if winner.attributes.reproducible and not profile.ran_out_of_memory:
+    if limits.reproducible and winner.attributes.reproducible and not profile.doubt:
         return profile.save(pin=plan)
     profile.save()
-    if profile.ran_out_of_memory:
-        profile.store.warn(f"memory ran out while tuning {problem}, so no winner is stored")
-    return None
+    if limits.reproducible and profile.doubt:
+        outcome = "no winner is stored, and the rule chooses for the life of this process"
+        warn_once("unpinned", f"while {problem} was tuned, {profile.doubt}; {outcome}")
+    elif profile.is_disturbed:
+        outcome = "its result serves this process, and is not stored"
+        warn_once("disturbed", f"while {problem} was tuned, {profile.doubt}; {outcome}")
+    return None if limits.reproducible else plan
 
 
 def _rebuilt(profile: Profile, plan: Plan, why: str) -> Choice | None:

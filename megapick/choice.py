@@ -8,7 +8,13 @@ from megapick import packing, registry
 from megapick.algorithm import TORCH, Plan, Step, plan_name
 from megapick.algorithms.rules import preferred_sources
 from megapick.counters import counters
-from megapick.errors import CannotRunNow, is_out_of_memory, reraise_if_fatal, summarise, warn_once
+from megapick.errors import (
+    is_out_of_memory,
+    is_passing,
+    reraise_if_fatal,
+    summarise,
+    warn_once,
+)
 from megapick.operators import torch_runner
 from megapick.problem import Problem
 from megapick.report import Report
@@ -22,6 +28,7 @@ _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 class Choice:
     is_too_short = False
+    doubt: str | None = None  # why it was not stored as the problem's answer
 
     def __init__(
         self,
@@ -45,7 +52,9 @@ class Choice:
     def own_copy(self) -> "Choice":
         """For a fixed weight, whose packed form stays with the prepared algorithm."""
         report = self.report
-        return Choice(self.problem, self.plan, self.reproducible, report.why, report.trials)
+        copy = Choice(self.problem, self.plan, self.reproducible, report.why, report.trials)
+        copy.doubt = self.doubt
+        return copy
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         self.calls += 1
@@ -83,6 +92,6 @@ class Choice:
         name = self.report.chosen
         why = f"{name} raised {summarise(error)}"
         warn_once(("run", name), f"torch answers {self.problem}, because {why}")
-        if not is_out_of_memory(error) and not isinstance(error, CannotRunNow):
+        if not is_out_of_memory(error) and not is_passing(error):
             self._runner, self.is_torch, self._saving = torch_runner(self.problem), True, 0.0
             self.report = Report(self.problem, TORCH, why, self.report.trials)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from megapick import packing, registry, state
+from megapick import by_profile, packing, registry, state
 from megapick.algorithm import Attributes
 from megapick.algorithms import user
 from megapick.problem import Problem
@@ -63,6 +63,7 @@ def _strategy_scope(strategy: Strategy) -> Iterator[None]:
 def clear_algorithm_cache() -> None:
     """Forget the choices and packed weights held in memory. The profile store stays."""
     state.advance_epoch()
+    by_profile.forget_doubts()
     packing.forget()
 
 

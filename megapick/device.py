@@ -40,6 +40,8 @@ class Sample(NamedTuple):
 
 
 class Timer(Protocol):
+    was_disturbed: bool  # whether other work held up the last measurement
+
     def now(self) -> float:
         """The clock that budgets are kept by."""
 

@@ -41,7 +41,10 @@ def tune(workload_path: str | os.PathLike[str], *, timeout: float = 300.0) -> No
 
 
 def tune_jobs(
-    read: Callable[[], list[Job]], timeout: float, progress: Progress = lambda done, total: None
+    read: Callable[[], list[Job]],
+    timeout: float,
+    again: bool = False,
+    progress: Progress = lambda done, total: None,
 ) -> Counter[int]:
     """Returns how many problems each rank served."""
     if not (dist.is_available() and dist.is_initialized()):
@@ -60,7 +63,10 @@ def tune_jobs(
                 with offline.posed(job) as problem:
                     # Equal only between ranks with equal hardware, versions, flags and limits.
                     name = files.digest([str(Key.of(problem).place), offline.all_limits()[-1].key])
-                    jobs[name], listed[name] = job, [sizes.work(problem), offline.is_tuned(problem)]
+                    jobs[name], listed[name] = (
+                        job,
+                        [sizes.work(problem), not again and offline.is_tuned(problem)],
+                    )
             except RuntimeError as error:
                 failures.append(f"{job.op} on {job.kind}: {error}")
         return listed
@@ -70,7 +76,7 @@ def tune_jobs(
         for name in names:
             with offline.posed(jobs[name]) as problem:
                 try:
-                    results[name] = _tuned(problem)
+                    results[name] = _tuned(problem, again)
                 except (MemoryError, RuntimeError) as error:
                     reraise_if_fatal(error)
                     failures.append(f"{problem}: {summarise(error)}")
@@ -109,8 +115,8 @@ def _share_out(lists: list[dict[str, Any]]) -> list[list[str]]:
     return queues
 
 
-def _tuned(problem: Problem) -> dict[str, Any]:
-    offline.tune(problem)
+def _tuned(problem: Problem, again: bool) -> dict[str, Any]:
+    offline.tune(problem, again=again)
     profile = Profile(problem, offline.all_limits()[-1], state.current.settings)
     if profile.pinned() is None:
         # This rank's store cannot be written, and the exchange takes its place.

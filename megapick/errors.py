@@ -6,6 +6,7 @@ import inspect
 import itertools
 import logging
 import signal
+import subprocess
 import sys
 import traceback
 import warnings
@@ -50,6 +51,15 @@ class DeviceLostError(RuntimeError):
 
 class CannotRunNow(Exception):
     """An algorithm is sound, but torch has to answer this one call."""
+
+
+class PassingFault(Exception):
+    """The machine's fault, such as a full disk, and so no verdict on an algorithm."""
+
+
+def is_passing(error: BaseException) -> bool:
+    """Triton, too, writes files and starts a compiler."""
+    return isinstance(error, PassingFault | CannotRunNow | OSError | subprocess.SubprocessError)
 
 
 def reraise_if_fatal(error: BaseException) -> None:

@@ -12,9 +12,9 @@ from megapick.problem import Problem
 from megapick.profiler import Profile
 from megapick.report import Report
 from megapick.trial import EAGER, REPLAY, Limits
+from megapick.tuning import memory
+from megapick.tuning.disturbance import BUSY
 from megapick.workload.job import Job
-
-_COPIES_WHILE_TUNING = 4  # of each tensor: the operand, its backup, and the reference's
 
 
 class Result(NamedTuple):
@@ -52,18 +52,17 @@ def is_tuned(problem: Problem) -> bool:
     return bool(profiles[-1].pinned()) and not profiles[0].missing()
 
 
-def tune(problem: Problem, limits: list[Limits] | None = None) -> Result:
-    needed = (
-        _COPIES_WHILE_TUNING
-        * problem.dtype.itemsize
-        * sum(max(spec.span, spec.numel) for spec in (problem.output, *problem.operands) if spec)
-    )
-    if (free := problem.device.free_bytes()) is not None and needed > free:
-        raise MemoryError(f"tuning it needs {needed >> 20} MiB, and {free >> 20} MiB are free")
+def tune(problem: Problem, limits: list[Limits] | None = None, again: bool = False) -> Result:
+    """With `again`, what is stored is replaced, reproducible winners included."""
+    if shortage := memory.shortage(problem):
+        raise MemoryError(shortage)
     settings, before = replace(state.current.settings, record=None), counters.problems_profiled
-    reports = [
-        by_profile.in_full(problem, each, settings).report for each in limits or all_limits(problem)
-    ]
+    reports: list[Report] = []
+    for each in limits or all_limits(problem):
+        choice = by_profile.in_full(problem, each, settings, again and not reports)
+        if choice.doubt == BUSY or (choice.doubt and each.reproducible):
+            raise RuntimeError(choice.doubt)
+        reports.append(choice.report)
     # One problem, though a second set of limits may have had some candidates timed again.
     counters.problems_profiled = min(counters.problems_profiled, before + 1)
     return Result(reports[0], counters.problems_profiled == before)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from megapick import heuristic, registry
 from megapick.algorithm import TORCH, Plan, Rewrite, Source
+from megapick.compilers import c
 from megapick.counters import counters
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.problem import Problem
@@ -16,7 +17,7 @@ from megapick.store.entry import Entry
 from megapick.store.files import open_store
 from megapick.store.notes import Notes
 from megapick.trial import Limits, Trial
-from megapick.tuning import ranking, tuner, turns
+from megapick.tuning import disturbance, ranking, tuner, turns
 from megapick.tuning.audition import UnexpectedLayout
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import progress
@@ -33,16 +34,23 @@ class Profile:
         limits: Limits,
         settings: Settings,
         ancestors: heuristic.Ancestors = (),
+        again: bool = False,
     ) -> None:
+        """With `again`, the stored entry is ignored, and is replaced when this one is saved."""
         self.problem = problem
         self.limits = limits
         self.store = open_store(settings.cache_dir)
-        self.entry = self.store.load(problem)
+        self._again = again
+        self.entry = self._load()
         self.settings = settings
         self._ancestors = ancestors
         self._changed = False
         self._listing_seconds = 0.0
-        self._inner_ran_out_of_memory = False
+        self._inner_doubt: str | None = None
+        self.is_disturbed = False  # then its times serve this process alone
+
+    def _load(self) -> Entry:
+        return Entry() if self._again else self.store.load(self.problem)
 
     # Both on demand: a size that borrows needs neither, and they cost as much as a small call.
     @cached_property
@@ -94,9 +102,16 @@ class Profile:
         return ranking.pick(self.problem, self.limits, self.trials)
 
     @property
-    def ran_out_of_memory(self) -> bool:
+    def doubt(self) -> str | None:
+        """Why the winner must not be pinned: on a better day another might have won."""
         admitted = self.limits.admitted(self.trials)
-        return self._inner_ran_out_of_memory or any(t.status == "out_of_memory" for t in admitted)
+        if self.is_disturbed:
+            return disturbance.BUSY
+        if any(trial.status == "out_of_memory" for trial in admitted):
+            return "memory ran out"
+        if postponed := next((trial for trial in admitted if trial.is_postponed), None):
+            return f"{postponed.name} was {postponed.reason}"
+        return self._inner_doubt
 
     def pinned(self, entry: Entry | None = None) -> Plan | None:
         """The reproducible winner. If its algorithm has changed, it must be verified anew."""
@@ -140,6 +155,8 @@ class Profile:
             # The leaders race again, for the neighbours that an earlier search left alone.
             leaders = [t for t in ranking.contenders(admitted) if self._has_untested_neighbours(t)]
             wanted += [trial for trial in leaders[:LEADERS_VARIED] if trial not in wanted]
+        if c.recent_fault():
+            wanted = [t for t in wanted if not (t.is_postponed and t.attributes.compiled)]
         if tuner.insists_on_compiling(self.settings):
             return wanted
         return [trial for trial in wanted if trial.reason != tuner.TOO_QUICK]
@@ -159,7 +176,7 @@ class Profile:
 
     def reload(self) -> None:
         """Take in what other processes have stored meanwhile."""
-        stored = self.store.load(self.problem)
+        stored = self._load()
         self.entry.absorb(stored)
         self.entry.pins = stored.pins
 
@@ -208,6 +225,8 @@ class Profile:
         except DeviceLostError as error:
             if culprit := error.culprit:
                 error.culprit, self._changed = None, True
+                if self.is_disturbed:
+                    self.entry, self.is_disturbed = self.store.load(self.problem), False
                 family, why = registry.family_of(culprit.plan), f"{culprit.name} {culprit.reason}"
                 kin = [t for t in self.trials if registry.family_of(t.plan) == family]
                 self.entry.record([*(t.disqualified("failed", why) for t in kin), culprit])
@@ -247,16 +266,18 @@ class Profile:
         budget = self.settings.time_budget
         settings = self.settings.with_budget(max(budget - self._listing_seconds, budget / 2))
         try:
-            results = tuner.tune(
+            results, is_disturbed = tuner.tune(
                 self.problem,
                 candidates,
                 yardstick,
+                heuristic.by_rule(self.problem, replace(self.limits, reproducible=False)).plan,
                 variations,
                 self.limits,
                 settings,
                 show,
                 notes.noting,
             )
+            self.is_disturbed |= is_disturbed
         except UnexpectedLayout as error:
             results = [replace(t, status="failed", reason=str(error)) for t in self.trials]
         except Exception as error:
@@ -278,23 +299,27 @@ class Profile:
             heuristic.inner_limits(self.limits, rewrite.workspace_bytes(share)),
             replace(self.settings.with_budget(seconds), force=None),
             (*self._ancestors, rewrite.name),
+            self._again,
         )
         inner.list_new_sources()
         if inner.missing():
             inner._complete(show)
         inner.save()
-        self._inner_ran_out_of_memory |= inner.ran_out_of_memory
+        self._inner_doubt = self._inner_doubt or inner.doubt
+        self.is_disturbed |= inner.is_disturbed
         return inner.winner and registry.new_trial(share, rewrite, inner.winner)
 
     def save(self, pin: Plan | None = None) -> Plan | None:
         """Write what is new. Offer a reproducible winner, and get back the one that stands."""
 
         def merge(stored: Entry) -> None:
+            if self._again:
+                stored.forget(keeps_pins=bool(self._ancestors))
             stored.absorb(self.entry)
             if pin is not None and self.pinned(stored) is None:
                 stored.pins.setdefault(self.limits.key, []).append(pin)
 
-        if not self._changed and pin is None:
+        if self.is_disturbed or (not self._changed and pin is None):
             return None
         self._changed = False
         stored = self.store.update(self.problem, merge)
@@ -302,7 +327,7 @@ class Profile:
             if self.entry.trials:
                 self.store.remember(self.problem, self.entry)
             return None
-        self.entry = stored
+        self.entry, self._again = stored, False
         return self.pinned()
 
 

@@ -35,6 +35,10 @@ def has_users_algorithms() -> bool:
     return any(operator is not None for operator, _ in _sources.copy())
 
 
+def runs_users_code(plan: Plan) -> bool:
+    return any((None, step.source) not in _sources for step in plan)
+
+
 def all_sources() -> list[Source]:
     """In the order of trial: torch, then users' own, then the rest as they were added."""
     ranked = sorted(_sources.copy().items(), key=lambda kv: (kv[0][1] != TORCH, kv[0][0] is None))

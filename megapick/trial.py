@@ -19,6 +19,9 @@ Status = Literal[
 
 PROXY_SECONDS = 3e-6  # the checks that the proxy makes before any algorithm but torch's
 TIMES = ("seconds", "loop_seconds", "kernel_seconds", "host_seconds")
+POSTPONED = (
+    "postponed: "  # starts the reason of one that a fault of the machine kept from its trial
+)
 LOSES_NANS = "its activation turns a NaN into a number, and keep_nans is on"
 
 
@@ -56,6 +59,10 @@ class Trial:
     @property
     def is_disqualified(self) -> bool:
         return self.status in ("wrong", "failed")
+
+    @property
+    def is_postponed(self) -> bool:
+        return self.status == "untried" and self.reason.startswith(POSTPONED)
 
     def disqualified(self, status: Status, reason: str) -> "Trial":
         """The same candidate with this verdict, and with no time."""

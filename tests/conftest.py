@@ -15,6 +15,7 @@ import megapick as mp  # noqa: E402
 from megapick import by_profile, errors, registry, state  # noqa: E402
 from megapick.devices.cpu import Cpu  # noqa: E402
 from megapick.settings import Settings  # noqa: E402
+from megapick.tuning import disturbance  # noqa: E402
 
 hypothesis.settings.register_profile(
     "quick",
@@ -48,6 +49,8 @@ def fresh_library(store_dir, monkeypatch):
     monkeypatch.setattr(registry, "_sources", dict(registry._sources))
     monkeypatch.setattr(errors, "_already_warned", set())
     monkeypatch.setattr(by_profile, "_answered_by_rule", set())
+    monkeypatch.setattr(by_profile, "_in_doubt", {})
+    monkeypatch.setattr(disturbance, "_patience", disturbance._Patience())
     # Compiling is slow, so only the tests that are about it turn it on.
     monkeypatch.setenv("MEGAPICK_OP_COMPILE", "0")
     mp.configure(cache_dir=store_dir, op_compile=False)

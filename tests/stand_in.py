@@ -84,6 +84,7 @@ class StandInGpu(Cuda):
         self.queries = 0
         self.plans_built = 0
         self.timed = 0
+        self.was_disturbed = False
         self.lasting_error = None  # set it as a kernel's illegal access would
         self.on_release = lambda: None
         self.cost = lambda identity: 5e-4

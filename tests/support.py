@@ -23,6 +23,8 @@ class Clock:
 
     def __init__(self):
         self.time = 0.0
+        self.was_disturbed = False
+        self.slowdown = lambda: 1  # by other work on the machine
         self.torch_seconds = 1e-3
         self.calls = collections.Counter()
         self._charged = None
@@ -55,6 +57,9 @@ class Clock:
             self.calls["torch"] += 1
             cost = self.torch_seconds
             sample = Sample(*[cost(self.calls["torch"]) if callable(cost) else cost] * 2)
+        slowdown = self.slowdown()
+        self.was_disturbed = slowdown > 1
+        sample = Sample(sample.cold * slowdown, sample.loop * slowdown)
         self.time += sample.cold
         return result, sample
 

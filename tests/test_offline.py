@@ -399,7 +399,7 @@ def test_doctor(run, tmp_path, monkeypatch):
     assert found["compiler"]["check"] == "builds and loads kernels"
     monkeypatch.setenv("CC", "false")
     code, out, err = run("doctor", "--cache-dir", f"{os.devnull}/store")
-    assert (code, "unusable: CompileError" in out, err.count("\n")) == (1, True, 1)
+    assert (code, "unusable: Compile" in out, err.count("\n")) == (1, True, 1)
 
 
 @pytest.mark.parametrize(

@@ -241,3 +241,16 @@ class TestCompileBackend:
 
         model, x = randomised(Net(forward, block=conv_block())), torch.randn(IMAGE)
         assert_near(torch.compile(model, backend="megapick")(x), model(x))
+
+
+def test_a_plan_for_other_algorithms_answers_where_none_may_be_tuned(
+    model, whole_times, clock, monkeypatch
+):
+    monkeypatch.setattr(Costs, "of_node", lambda self, node, last: 10 * last)
+    whole_times[2], x = 0.5, torch.randn(IMAGE)
+    expected = mp.optimize(model, x)(x)
+    clock.candidate("new", 1e-4)
+    mp.configure(on_miss="error")
+    optimized = mp.optimize(model, x)
+    assert "stored for other algorithms" in optimized.report.why
+    assert torch.equal(optimized(x), expected)

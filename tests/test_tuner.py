@@ -255,6 +255,7 @@ def test_a_choice_made_short_of_memory_is_not_stored_as_the_best(
 
 def test_a_candidate_that_cannot_fit_in_memory_is_not_even_run(conv, clock):
     clock.candidate("vast", 1e-4, memory=1 << 50)
+    mp.configure(workspace_limit=1 << 62)
     assert trials(mp.explain(mp.conv2d, *conv))["vast"].status == "out_of_memory"
     assert clock.calls["vast"] == 0
 

@@ -1,15 +1,20 @@
 """What tuning allocates, and that it gives it back."""
 
 import gc
+import sys
 import weakref
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megapick as mp
+from megapick.devices.cpu import Cpu
 from megapick.devices.cuda import Cuda
-from megapick.tuning import guards
+from megapick.tuning import guards, memory
 
 
 class Allocations(TorchDispatchMode):
@@ -19,7 +24,8 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and not result.is_meta and not func.is_view:
+        is_new = not (func.is_view or func._schema.is_mutable)
+        if is_new and isinstance(result, torch.Tensor) and not result.is_meta:
             self.sizes.append(result.nbytes)
         return result
 
@@ -77,3 +83,79 @@ def test_torchs_cache_is_emptied_only_if_it_grew(after, releases, monkeypatch):
     with Cuda(torch.device("cuda", 0)).returning_memory():
         assert not emptied
     assert len(emptied) == releases
+
+
+PEAKS = """
+    import resource
+    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(time_budget=0.5)
+    mp.linear(torch.ones(8, 8), torch.ones(8, 8))
+    start = peak()
+    x, w = {}
+    F.{name}(x, w)
+    torchs = peak() - start
+    mp.{name}(x, w)
+    print(torchs, peak() - start)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.parametrize(
+    ("name", "operands"),
+    [
+        ("linear", "torch.empty(64, 4096, 1024)[:, 0].normal_(), torch.ones(8, 1024)"),
+        ("linear", "torch.ones(40, 8192), torch.ones(8192, 8192)"),
+        (
+            "conv2d",
+            "torch.ones(1, 1024, 2048, 16).permute(0, 3, 1, 2), torch.ones(16, 16, 1, 1)",
+        ),
+    ],
+    ids=["a slice", "a large weight", "a large image"],
+)
+def test_the_peak_is_at_most_three_times_torchs(name, operands):
+    torchs, tunings = map(int, run_python(PEAKS.format(operands, name=name)).split())
+    assert tunings <= 3 * torchs + 100
+
+
+def test_where_that_will_not_fit_the_rule_chooses(clock, monkeypatch, store_dir):
+    monkeypatch.setattr(Cpu, "free_bytes", lambda self: 20 << 20)
+    with pytest.warns(mp.MegapickWarning, match="needs 32 MiB, and 20 MiB are free"):
+        mp.linear(torch.ones(1, 2048), torch.ones(4096, 2048))
+    assert (clock.time, store_dir.exists()) == (0, False)
+
+
+def test_a_huge_workspace_is_tried_only_on_request(clock, conv):
+    clock.candidate("greedy", 1e-4, memory=1 << 29)
+    assert "workspace_limit admits it" in mp.explain(mp.conv2d, *conv).trials[1].reason
+    mp.configure(workspace_limit="1GiB")
+    assert mp.explain(mp.conv2d, *conv).chosen == "greedy"
+
+
+def test_rivals_that_cannot_be_held_together_are_timed_in_turn(clock, conv, monkeypatch):
+    monkeypatch.setattr(memory, "allowance", lambda problem: 5000)
+    for name, seconds in {"a": 6e-4, "b": 4e-4, "c": 5e-4}.items():
+        clock.candidate(name, seconds, memory=3000)
+    report = mp.explain(mp.conv2d, *conv)
+    assert (report.chosen, [trial.samples for trial in report.trials[1:3]]) == ("b", [3, 3])
+
+
+@given(st.sampled_from([torch.float64, torch.float16]), st.integers(0, 19_999), st.integers(0, 2))
+def test_a_checksum_sees_one_bit_a_swap_and_a_change_of_all_signs(dtype, place, kind):
+    tensor = torch.arange(20_001).remainder(1999).add(1).to(dtype)[1:]
+    before = guards.checksum(tensor)
+    if kind == 0:
+        tensor.view(torch.uint8)[place] ^= 1
+    elif kind == 1:
+        tensor[[place, place - 8]] = tensor[[place - 8, place]]
+    else:
+        tensor.neg_()
+    assert not torch.equal(guards.checksum(tensor), before)
+
+
+def test_a_stray_write_is_seen_in_a_block_that_has_been_let_go():
+    with guards.GuardedAllocations() as allocations:
+        torch.empty(1 << 24).as_strided((1,), (1,), 0).zero_()
+        for _ in range(2):
+            torch.empty(1 << 24)
+    assert not allocations.guards_are_intact()

@@ -31,6 +31,9 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--threads", type=int, help="default: as recorded, or else torch's")
     parser.add_argument("--time-budget", metavar="SECONDS", help="for each problem")
     parser.add_argument(
+        "--again", action="store_true", help="measure afresh, and replace the stored results"
+    )
+    parser.add_argument(
         "--timeout",
         type=float,
         default=300,
@@ -75,7 +78,7 @@ def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
             advance(done, len(queue), str(problem))
             try:
                 with offline.posed(job):
-                    report, was_stored = offline.tune(problem)
+                    report, was_stored = offline.tune(problem, again=parsed.again)
             except (MemoryError, RuntimeError) as error:
                 reraise_if_fatal(error)
                 failures.append(f"{problem}: {summarise(error)}")
@@ -128,12 +131,12 @@ def _together(parsed: argparse.Namespace, read: Callable[[], list[Job]]) -> None
     if dist.get_rank() == 0:
         with _bar() as advance:
             shares = distributed.tune_jobs(
-                read, parsed.timeout, lambda done, total: advance(done, total, "")
+                read, parsed.timeout, parsed.again, lambda done, total: advance(done, total, "")
             )
         text = f"{count(shares.total(), 'problem')} shared among {count(len(shares), 'rank')}"
         show(parsed, {"problems_by_rank": list(shares.values())}, text)
     else:
-        distributed.tune_jobs(read, parsed.timeout)
+        distributed.tune_jobs(read, parsed.timeout, parsed.again)
     dist.destroy_process_group()
     if store().has_unsaved:
         raise Failure(store().last_fault)

@@ -4,28 +4,38 @@ import atexit
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from megapick.errors import reraise_if_fatal, suppress, warn_once
+from megapick.errors import PassingFault, reraise_if_fatal, suppress, warn_once
 from megapick.settings import cache_folder
 
 _TIMEOUT_SECONDS = 300
 
+_SECONDS_BEFORE_RETRYING = 60
+
 _cache_dir: Path | None = None
+_faults: dict["Compiler", tuple[float, str]] = {}  # when it last failed, and how
 
 
 class CompileError(RuntimeError):
     """There is no compiler, or it refused the source."""
+
+
+class CompilerFault(CompileError, PassingFault):
+    """It failed with no complaint about the source: a full disk, a kill, a missing header."""
 
 
 class Compiler(NamedTuple):
@@ -63,6 +73,13 @@ def with_macros(source: str, macros: Mapping[str, object]) -> str:
 def reconfigure(cache_dir: Path | None) -> None:
     global _cache_dir
     _cache_dir = cache_dir
+    _faults.clear()
+
+
+def recent_fault() -> str | None:
+    compiler = find()
+    when, how = (compiler and _faults.get(compiler)) or (-math.inf, None)
+    return how if time.monotonic() < when + _SECONDS_BEFORE_RETRYING else None
 
 
 def require(name: str | None = None) -> Compiler:
@@ -93,7 +110,20 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
             if path.stem == f"{key}-{_digest(path.read_bytes())}":
                 return ctypes.CDLL(str(path))
             path.unlink()
-    binary = _compile(compiler, source, flags, "c")
+    if fault := recent_fault():
+        raise CompilerFault(fault)
+    try:
+        return _keep(folder, key, _compile(compiler, source, flags, "c"))
+    except (CompilerFault, OSError) as error:
+        reraise_if_fatal(error)
+        fault = str(error).partition("\n")[0]
+        _faults[compiler] = (time.monotonic(), fault)
+        advice = "they are tried again later, unless op_compile=False"
+        warn_once("compiler", f"the C kernels cannot be built now ({fault}); {advice}")
+        raise CompilerFault(fault) from error
+
+
+def _keep(folder: Path, key: str, binary: bytes) -> ctypes.CDLL:
     try:
         return _save_and_load(folder / key[:2], key, binary)
     except OSError as error:
@@ -112,6 +142,7 @@ def _compile(compiler: Compiler, source: str, flags: Sequence[str], language: st
             result = subprocess.run(
                 [*command, "-x", "none", *flags],
                 input=source,
+                env=os.environ | {"LC_ALL": "C"},  # its messages are read below
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
@@ -119,10 +150,12 @@ def _compile(compiler: Compiler, source: str, flags: Sequence[str], language: st
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             reraise_if_fatal(error)
-            raise CompileError(f"cannot run {compiler.command[0]}: {error}") from error
+            raise CompilerFault(f"cannot run {compiler.command[0]}: {error}") from error
         if result.returncode != 0 or not output.exists():
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            raise CompileError(f"the compiler failed: {(errors or [''])[0]}\n{result.stderr}")
+            lines = [*result.stderr.splitlines(), f"exit status {result.returncode}"]
+            first = next((line for line in lines if "error" in line), lines[0])
+            kind = CompileError if re.search(r":\d+:\d+: error: ", first) else CompilerFault
+            raise kind(f"the compiler failed: {first}\n{result.stderr}")
         return output.read_bytes()
 
 

@@ -1,17 +1,18 @@
 """The processor: its switches, its fingerprint, and timing on it."""
 
+import contextlib
 import functools
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
-from megapick.devices import host_memory
+from megapick.devices import host_memory, load
 from megapick.errors import reraise_if_fatal
 from megapick.problem import HALF_DTYPES
 
@@ -102,6 +103,8 @@ class CpuTimer:
     """Times a call as a large model would meet it (input cached, weight not), then in a loop."""
 
     def __init__(self, activation: torch.Tensor, weight_bytes: int) -> None:
+        self.was_disturbed = False
+        self._threads_per_core = torch.get_num_threads() / load.cores()
         self._activation = activation
         self._ballast = torch.ones(
             _eviction_bytes(weight_bytes) // 4, dtype=torch.float32, device="cpu"
@@ -111,23 +114,35 @@ class CpuTimer:
         return time.perf_counter()
 
     def once(self, call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
-        start = time.perf_counter()
-        return call(), time.perf_counter() - start
+        with self._watching():
+            return _timed(call)
 
     def sample(self, call: Callable[[], torch.Tensor]) -> Sample:
-        if len(self._ballast):
-            self._ballast.sum()
-            self._activation.sum()
-        cold = self.once(call)[1]
-        if cold > _CACHES_IRRELEVANT_SECONDS:
-            return Sample(cold, cold)
-        repeats = math.ceil(_SHORTEST_LOOP_SECONDS / cold)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        loop = (time.perf_counter() - start) / repeats
+        with self._watching():
+            if len(self._ballast):
+                self._ballast.sum()
+                self._activation.sum()
+            cold = _timed(call)[1]
+            if cold > _CACHES_IRRELEVANT_SECONDS:
+                return Sample(cold, cold)
+            repeats = math.ceil(_SHORTEST_LOOP_SECONDS / cold)
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            loop = (time.perf_counter() - start) / repeats
         # With nothing evicted, a lone call differs from the loop by noise alone.
         return Sample(cold if len(self._ballast) or repeats == 1 else loop, loop)
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        before = load.reading()
+        yield
+        self.was_disturbed = load.is_disturbed(before, load.reading(), self._threads_per_core)
+
+
+def _timed(call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
 
 
 def _eviction_bytes(weight_bytes: int) -> int:

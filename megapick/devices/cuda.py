@@ -192,6 +192,8 @@ class Cuda(Device):
 class CudaTimer:
     """Times the host's part and the whole call in a loop, and the kernels alone by events."""
 
+    was_disturbed = False  # a GPU does not tell when it serves another process
+
     def __init__(self, activation: torch.Tensor, weight_bytes: int) -> None:
         self._location = activation.device
         self._stream = torch.cuda.current_stream(self._location)

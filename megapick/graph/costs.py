@@ -16,6 +16,7 @@ from megapick.problem import Problem, TensorSpec
 from megapick.profiler import Profile
 from megapick.state import State
 from megapick.trial import REPLAY, Limits
+from megapick.tuning.disturbance import BUSY, Steady
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
 _SHARE_FOR_A_GLANCE = 0.1
@@ -32,6 +33,8 @@ class Costs:
     def __init__(self, device: Device, epoch: State, limits: Limits) -> None:
         self._epoch, self._limits = epoch, limits
         self.timer: Timer = device.timer(torch.empty(0, device=device.location), 0)
+        self._steady = Steady(self.timer, limits.reproducible)
+        self.doubt: str | None = None  # why a plan that is made from these must not be stored
         self.of_conversion = functools.cache(self._of_conversion)
         self._glance = functools.cache(self._of_glance)
 
@@ -54,10 +57,9 @@ class Costs:
         return merged + sum(self.of_conversion(nodes.known_value(n)) for n in copied) < apart
 
     def _of_problem(self, problem: Problem) -> float:
-        return (
-            selector.select(problem, self._epoch, self._limits.mode).report.seconds
-            or _UNKNOWN_SECONDS
-        )
+        choice = selector.select(problem, self._epoch, self._limits.mode)
+        self.doubt = self.doubt or choice.doubt
+        return choice.report.seconds or _UNKNOWN_SECONDS
 
     def _of_glance(self, problem: Problem) -> float:
         settings = self._epoch.settings
@@ -67,6 +69,7 @@ class Costs:
         if profile.missing():
             profile.tune()
         profile.save()
+        self.doubt = self.doubt or profile.doubt
         return (profile.winner and profile.winner.seconds) or _UNKNOWN_SECONDS
 
     def _of_operator(self, node: Node, channels_last: bool) -> float:
@@ -88,7 +91,10 @@ class Costs:
     def _best(self, call: Callable[[], torch.Tensor]) -> float:
         if self._limits.mode == REPLAY:
             return min(self.timer.sample(call).cold for _ in range(3))
-        return min(self.timer.once(call)[1] for _ in range(3))
+        return min(self._seconds(call) for _ in range(3))
+
+    def _seconds(self, call: Callable[[], Any]) -> float:
+        return self._steady(lambda: self.timer.once(call)[1])
 
     def of_whole_calls(self, calls: list[Callable[[], Any]]) -> list[float]:
         """In interleaved rounds, and on the scale of the first call's median."""
@@ -96,11 +102,15 @@ class Costs:
         rounds: list[list[float]] = []
         for call in calls * max(1, settings.warmup_runs):
             self.timer.once(call)
-        deadline = self.timer.now() + settings.time_budget
+        deadline, disturbed = self.timer.now() + settings.time_budget, 0
         while len(rounds) < settings.timed_runs and (
             len(rounds) < 3 or self.timer.now() < deadline
         ):
-            rounds.append([self.timer.once(call)[1] for call in calls])
+            timed = [(self._seconds(call), self.timer.was_disturbed) for call in calls]
+            rounds.append([seconds for seconds, _ in timed])
+            disturbed += any(was_disturbed for _, was_disturbed in timed)
+        if 2 * disturbed >= len(rounds):
+            self.doubt = BUSY
         scale = statistics.median(times[0] for times in rounds)
         ratios = ([time / times[0] for time in times] for times in rounds)
         return [scale * statistics.median(own) for own in zip(*ratios, strict=True)]

@@ -89,10 +89,12 @@ def _version() -> str:
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
 
 
-def _standing(entry: Entry, limits: Limits, store: Store) -> GraphPlan | None:
+def _standing(
+    entry: Entry, limits: Limits, store: Store, of_any_version: bool = False
+) -> GraphPlan | None:
     for step, *_ in entry.pins.get(limits.key, ()):
         try:
-            if limits.reproducible or step.version == _version():
+            if limits.reproducible or of_any_version or step.version == _version():
                 return GraphPlan.from_step(step)
         except MALFORMED as error:
             reraise_if_fatal(error)
@@ -100,8 +102,10 @@ def _standing(entry: Entry, limits: Limits, store: Store) -> GraphPlan | None:
     return None
 
 
-def load(store: Store, subject: Subject, limits: Limits) -> GraphPlan | None:
-    return _standing(store.load(subject), limits, store)
+def load(
+    store: Store, subject: Subject, limits: Limits, of_any_version: bool = False
+) -> GraphPlan | None:
+    return _standing(store.load(subject), limits, store, of_any_version)
 
 
 def save(store: Store, subject: Subject, limits: Limits, plan: GraphPlan) -> GraphPlan | None:

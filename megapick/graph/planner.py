@@ -14,7 +14,7 @@ from torch.fx import Graph
 from megapick import by_profile, selector, state
 from megapick.counters import counters
 from megapick.devices import DEVICES
-from megapick.errors import SettingError, suppress
+from megapick.errors import SettingError, suppress, warn_once
 from megapick.graph import (
     fusion,
     merging,
@@ -201,6 +201,8 @@ class _Attempt:
                 counters.store_hits += 1
                 return stored, "from the stored plan"
             if settings.record or settings.on_miss != "tune":
+                if not settings.record and (stored := plan.load(store, subject, limits, True)):
+                    return stored, "from a plan that was stored for other algorithms"
                 # The rule's layers are those that `record` notes, so they may have been tuned.
                 return self._by_rule(), "no plan is stored, and none may be tuned"
             if not by_profile.has_time_left(settings):
@@ -209,9 +211,20 @@ class _Attempt:
                 with turns.turn_on(self._device):
                     stored = plan.load(store, subject, limits)  # by whoever had the last turn
                     with self._planner.model.same_random_numbers():
-                        stored = stored or plan.save(store, subject, limits, self._search())
+                        found, doubt = (stored, None) if stored else self._search()
+                    if not (stored or doubt):
+                        stored = plan.save(store, subject, limits, found)
                 if stored:
                     return stored, "tuned in this process"
+                if doubt:
+                    outcome = (
+                        "the rule lays it out" if limits.reproducible else "it serves all the same"
+                    )
+                    warn_once(
+                        "plan", f"the plan for {subject} is not stored, since {doubt}; {outcome}"
+                    )
+                    if not limits.reproducible:
+                        return found, f"tuned in this process, and not stored: {doubt}"
         _answered_by_rule.add(request)
         return self._by_rule(), "no plan could be stored"
 
@@ -219,7 +232,8 @@ class _Attempt:
         is_last = likely_channels_last(self._device, self._dtype)
         return GraphPlan([nodes.key_of(node) for node in placement.images(self._graph) if is_last])
 
-    def _search(self) -> GraphPlan:
+    def _search(self) -> tuple[GraphPlan, str | None]:
+        """The best plan, and why it must not be stored."""
         start, spent = time.perf_counter(), counters.tuning_seconds
         # A search that has begun is finished, since its plan is stored for good.
         unhurried = replace(self._epoch.settings, total_time_budget=math.inf)
@@ -246,9 +260,11 @@ class _Attempt:
         counters.problems_profiled += 1
         counters.tuning_seconds = spent + time.perf_counter() - start
         keeps_plain = times[best] * (1 + LEAST_MARGIN) > before
-        return replace(
+        found = replace(
             plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows
         )
+        choices = (node.meta.get("choice") for one in programs for node in one.operations)
+        return found, next((c.doubt for c in choices if c and c.doubt), costs.doubt)
 
     def _build(self, chosen: GraphPlan) -> Program:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])

@@ -15,10 +15,19 @@ from megapick.algorithms.common import without_gaps
 from megapick.algorithms.user import essence
 from megapick.device import Device
 from megapick.devices import DEVICES
-from megapick.errors import reraise_if_fatal, summarise
+from megapick.errors import is_out_of_memory, is_passing, reraise_if_fatal, summarise, warn_once
 from megapick.kernel_tuning.languages import Kernel
 from megapick.problem import TensorSpec
+from megapick.tuning.disturbance import BUSY, Steady
 from megapick.tuning.guards import GuardedBuffer
+
+# No later search has this check, so it repeats the attempt.
+_NO_VERDICT = {"check": "the machine was at fault"}
+
+
+def _failure(status: str, error: Exception) -> dict[str, Any]:
+    is_no_verdict = is_passing(error) or is_out_of_memory(error)
+    return {"status": status, "reason": summarise(error)} | (_NO_VERDICT if is_no_verdict else {})
 
 
 class Evaluator:
@@ -101,7 +110,7 @@ class Evaluator:
         start = time.perf_counter()
         with torch.no_grad():
             result = self._attempt(params)
-        return result | {"seconds": time.perf_counter() - start, "check": self.check}
+        return {"seconds": time.perf_counter() - start, "check": self.check} | result
 
     def _attempt(self, params: Mapping[str, Any]) -> dict[str, Any]:
         buffers = [
@@ -116,33 +125,41 @@ class Evaluator:
             bind = self._kernel.compile(params)
         except Exception as error:
             reraise_if_fatal(error)
-            return {"status": "compile_failed", "reason": summarise(error)}
+            return _failure("compile_failed", error)
         call = bind(self._in_kind(copies) if self._kernel.language == "Python" else copies)
         try:
             timer.once(call)
         except Exception as error:
             reraise_if_fatal(error)
             self._device.raise_if_lost()  # or every later configuration would be blamed
-            return {"status": "run_failed", "reason": summarise(error)}
+            return _failure("run_failed", error)
         if not all(buffer.guards_are_intact() for buffer in buffers if buffer):
             return {"status": "wrong", "reason": "wrote outside its arguments"}
         if complaint := self._complaint(copies):
             return {"status": "wrong", "reason": complaint}
 
+        may_sleep, sample = self._kernel.language == "Python", functools.partial(timer.sample, call)
+        measure = sample if may_sleep else functools.partial(Steady(timer, False), sample)
         self._notify("register_configuration", dict(params))
-        times = []
+        times, disturbed = [], 0
         for _ in range(self._iterations):
             self._notify("before_start")
             self._notify("after_start")
             try:
-                times.append(1e3 * timer.sample(call).cold)
+                times.append(1e3 * measure().cold)
+                disturbed += timer.was_disturbed and not may_sleep
             except Exception as error:
                 reraise_if_fatal(error)
                 self._device.raise_if_lost()
-                return {"status": "run_failed", "reason": summarise(error)}
+                return _failure("run_failed", error)
             self._notify("during")
             self._notify("after_finish")
         observed = {k: v for observer in self._observers for k, v in observer.get_results().items()}
+        if 2 * disturbed >= len(times):
+            warn_once(
+                "tune_kernel", f"{BUSY}, so some times will be measured again by a later search"
+            )
+            observed |= _NO_VERDICT
         return {"time": statistics.median(times), "times": times, **observed}
 
     def _in_kind(self, copies: Sequence[Any]) -> list[Any]:

@@ -38,6 +38,11 @@ class Entry:
                 self.budgets[key] = max(budget, self.budgets.get(key, 0.0))
         self.listed |= other.listed
 
+    def forget(self, keeps_pins: bool) -> None:
+        """All but that an algorithm was wrong, which may show only now and then."""
+        self.trials = {plan: t for plan, t in self.trials.items() if t.status == "wrong"}
+        self.listed, self.budgets, self.pins = set(), {}, self.pins if keeps_pins else {}
+
     def as_data(self) -> dict[str, Any]:
         return {
             "trials": [

@@ -9,12 +9,22 @@ import torch
 
 from megapick import registry
 from megapick.algorithm import TORCH
+from megapick.compilers.c import CompilerFault
 from megapick.device import Timer
-from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
+from megapick.errors import (
+    DeviceLostError,
+    is_out_of_memory,
+    is_passing,
+    logger,
+    reraise_if_fatal,
+    summarise,
+    warn_once,
+)
+from megapick.operators.base import PIECE
 from megapick.problem import Problem
-from megapick.trial import Status, Trial
+from megapick.trial import POSTPONED, Status, Trial
 from megapick.tuning import places
-from megapick.tuning.guards import GuardedAllocations
+from megapick.tuning.guards import GuardedAllocations, checksum
 from megapick.tuning.ranking import ROUGH_NOISE
 from megapick.tuning.verify import Specimen, same_bits
 
@@ -35,6 +45,13 @@ def after_exception(problem: Problem, trial: Trial, error: Exception) -> Trial:
         problem.device.raise_if_lost()
     except DeviceLostError as lost:
         raise _blaming(problem, trial, summarise(lost.__cause__ or lost)) from error
+    if is_passing(error):
+        if not isinstance(error, CompilerFault):  # which has had its warning
+            warn_once(
+                ("postponed", trial.plan[0].source),
+                f"{trial.name} is tried later: {summarise(error)}",
+            )
+        return trial.disqualified("untried", POSTPONED + summarise(error))
     status: Status = "out_of_memory" if is_out_of_memory(error) else "failed"
     return trial.disqualified(status, summarise(error))
 
@@ -128,13 +145,17 @@ def _run_twice(
     trial = replace(trial, error=error)
     if complaint:
         return _wrong(trial, complaint), None
+    # A large result is let go, unless it may be a user's own buffer, which must then be found out.
+    held = first if registry.runs_users_code(trial.plan) or first.numel() <= PIECE else None
+    bits = checksum(first) if held is None else held
+    del first
     if problem.activation and not trial.is_torch:
         trial = replace(trial, keeps_nans=specimen.keeps_nans(call))
 
     second, seconds = timer.once(call)
-    if second.data_ptr() == first.data_ptr():
+    if held is not None and second.data_ptr() == held.data_ptr():
         return _wrong(trial, "returns the same buffer on every call"), None
-    repeats_bits = same_bits(first, second)
+    repeats_bits = torch.equal(checksum(second), bits) if held is None else same_bits(held, second)
     if not repeats_bits and (
         complaint := specimen.judge(second, _may_transform(problem, trial))[0]
     ):

@@ -5,15 +5,18 @@ import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
+from megapick import registry
 from megapick.device import Sample, Timer
 from megapick.errors import reraise_if_fatal
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.trial import TIMES, Limits, Mode, Trial
 from megapick.tuning.audition import Call, after_exception
+from megapick.tuning.disturbance import Steady
 from megapick.tuning.ranking import OUT_OF_TIME, time_of
 
 SLOW_CALL_SECONDS = 1.0
@@ -34,6 +37,7 @@ class _Entrant:
     call: Call | None  # None once it is out of the race
     mode: Mode
     samples: dict[int, Trial] = field(default_factory=dict)  # each round's times
+    disturbed: int = 0  # of those samples
 
     def add(self, round_: int, sample: Sample) -> None:
         cold, loop, host = sample
@@ -47,7 +51,7 @@ class _Entrant:
 
     @property
     def is_slow(self) -> bool:
-        return (self.trial.seconds or 0) > SLOW_CALL_SECONDS
+        return min(self.times, default=self.trial.seconds or 0) > SLOW_CALL_SECONDS
 
     def time_in(self, round_: int) -> float:
         return time_of(self.mode.priced(self.samples[round_]))
@@ -65,6 +69,7 @@ class Race:
         self._problem = problem
         self._noting = noting
         self._timer = timer
+        self._steady = Steady(timer, limits.reproducible)
         self._warmup_runs = settings.warmup_runs
         self._timed_runs = settings.timed_runs
         self._entrants: list[_Entrant] = []
@@ -79,12 +84,15 @@ class Race:
             return
         assert trial.seconds is not None
         # A rough time includes the timer's own overhead, so it only condemns long calls.
-        if trial.seconds > max(2 * _HOPELESS[1] * self.leading_time(), 2e-3):
+        if self._timer.was_disturbed and not registry.runs_users_code(trial.plan):
+            self._measure(entrant, deadline)  # the rough time says nothing
+            self._drop_hopeless()
+        elif trial.seconds > max(2 * _HOPELESS[1] * self.leading_time(), 2e-3):
             self._drop(entrant, trial.seconds)
         elif entrant.is_slow:
             entrant.add(self._round, Sample(trial.seconds, trial.seconds))
             self._drop_hopeless()
-        elif self._timer.now() + trial.seconds < deadline:
+        elif self.now() + trial.seconds < deadline:
             # The audition's second run was the first warm-up.
             self._measure(entrant, deadline, warmups=self._warmup_runs - 1)
             self._drop_hopeless()
@@ -97,7 +105,7 @@ class Race:
                 return
             self._round += 1
             for entrant in self._shuffler.sample(racing, len(racing)):
-                if self._timer.now() >= deadline:
+                if self.now() >= deadline:
                     return
                 self._measure(entrant, deadline)
             self._drop_hopeless()
@@ -117,6 +125,18 @@ class Race:
             if len(entrant.samples) < fewest:
                 entrant.trial = replace(entrant.trial, status="dropped", reason=OUT_OF_TIME)
 
+    def retire_rivals(self) -> None:
+        """Give all but torch the samples that a verdict needs, and let go of their memory."""
+        fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
+        while any(len(e.samples) < fewest and not e.trial.is_torch for e in self._racing()):
+            self._round += 1
+            for entrant in self._racing():
+                self._measure(entrant, math.inf)
+            self._drop_hopeless()
+        self._round += 1
+        for entrant in self._entrants:
+            entrant.call = entrant.call if entrant.trial.is_torch else None
+
     def _racing(self) -> list[_Entrant]:
         """A slow one with no rival left has won, and is not worth waiting for again."""
         racing = [entrant for entrant in self._entrants if entrant.call]
@@ -127,13 +147,27 @@ class Race:
         try:
             with self._noting(entrant.trial):
                 for _ in range(warmups):
-                    if self._timer.now() < deadline:
+                    if self.now() < deadline:
                         self._timer.once(entrant.call)
-                entrant.add(self._round, self._timer.sample(entrant.call))
+                sample = partial(self._timer.sample, entrant.call)
+                if registry.runs_users_code(entrant.trial.plan):  # which may sleep
+                    entrant.add(self._round, sample())
+                else:
+                    entrant.add(self._round, self._steady(sample))
+                    entrant.disturbed += self._timer.was_disturbed
         except Exception as error:
             reraise_if_fatal(error)
             entrant.trial, entrant.call = after_exception(self._problem, entrant.trial, error), None
             entrant.samples.clear()
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether some candidate's median is a time that other work has made."""
+        return any(0 < len(e.samples) <= 2 * e.disturbed for e in self._entrants)
+
+    def now(self) -> float:
+        """The clock of the budget, which stands still while the machine is busy."""
+        return self._timer.now() - self._steady.waited
 
     def leading_time(self) -> float:
         """Among those that may win. One that verification rules out races on, for the report."""

@@ -66,7 +66,7 @@ def contenders(trials: list[Trial], within: float = 1.5) -> list[Trial]:
 
 def missing(admitted: list[Trial], known: list[Trial], searched: bool) -> list[Trial]:
     """What to time before choosing. `searched`: these limits have had their budget already."""
-    wanted = [trial for trial in admitted if trial.status == "out_of_memory"]
+    wanted = [trial for trial in admitted if trial.status == "out_of_memory" or trial.is_postponed]
     close = contenders(admitted)
     # Release 0.1.0 stored first calls and lone samples as times, and no count of samples.
     wanted += [t for t in admitted if t.is_verified and t.repeats_bits is None]

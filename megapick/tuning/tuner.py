@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from megapick import packing
+from megapick.algorithm import Plan
 from megapick.problem import Problem
 from megapick.settings import Settings
 from megapick.trial import TIMES, Limits, Trial
-from megapick.tuning import ranking
+from megapick.tuning import memory, ranking
 from megapick.tuning.audition import Call, audition
 from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
 from megapick.tuning.ranking import OUT_OF_TIME
@@ -28,16 +29,18 @@ def tune(
     problem: Problem,
     candidates: list[Trial],
     yardstick: Trial | None,
+    by_rule: Plan,
     variations: Variations,
     limits: Limits,
     settings: Settings,
     show: Callable[[str], None],
     noting: Noting,
-) -> list[Trial]:
-    """Try the candidates within the budget, and return what was learnt.
+) -> tuple[list[Trial], bool]:
+    """Try the candidates within the budget. Returns their trials, and whether it was disturbed.
 
     `yardstick` is torch's earlier trial, if torch is not a candidate this time. It races along
-    so that the new times can be put on the scale of the stored ones.
+    so that the new times can be put on the scale of the stored ones. `by_rule` is what would run
+    untuned, and so is tried whatever memory it takes.
     """
     specimen = Specimen(problem)
     activation, weight = specimen.operands[0], specimen.operands[1 + problem.is_gradient]
@@ -56,30 +59,37 @@ def tune(
     # The budget starts after the first candidate's audition. When torch's own call outlasts
     # the budget, the others are needed most.
     first = try_out(queue[0])
-    deadline = timer.now() + settings.time_budget
+    deadline = race.now() + settings.time_budget
     race.enter(*first, deadline)
 
-    skipped = {}
+    skipped, held = {}, 0
     if race.leading_time() < WORTH_COMPILING_SECONDS and not insists_on_compiling(settings):
         skipped = {trial.plan: TOO_QUICK for trial in queue[1:] if trial.attributes.compiled}
 
     def admit(trials: Iterator[Trial], until: float) -> None:
-        nonlocal deadline
-        while timer.now() < until and (trial := next(trials, None)):
+        nonlocal deadline, held
+        while race.now() < until and (trial := next(trials, None)):
+            if memory.is_too_large(problem, limits, trial) and trial.plan != by_rule:
+                skipped[trial.plan] = memory.TOO_LARGE
+                continue
+            if held and held + trial.workspace_bytes > memory.allowance(problem):
+                race.retire_rivals()
+                packing.forget(weight)
+                held = 0
+            held += memory.held_by(problem, trial)
             trial, call = try_out(trial)
             if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
                 # One of its two runs is free, or it would crowd out the cure for a cliff.
                 until, deadline = until + trial.seconds, deadline + trial.seconds
             race.enter(trial, call, deadline)
+            del call  # which may hold a packed weight
 
     def share(fraction: float) -> float:
-        return fraction * max(deadline - timer.now(), 0.0)
+        return fraction * max(deadline - race.now(), 0.0)
 
-    admit(
-        (t for t in queue[1:] if t.plan not in skipped), timer.now() + share(_SHARE_FOR_AUDITIONS)
-    )
+    admit((t for t in queue[1:] if t.plan not in skipped), race.now() + share(_SHARE_FOR_AUDITIONS))
     allowance = share(_SHARE_FOR_VARIATIONS)
-    admit(variations(race.results, allowance), timer.now() + allowance)
+    admit(variations(race.results, allowance), race.now() + allowance)
     show("timing")
     race.run(deadline)
     race.confirm(lambda results: ranking.pick(problem, limits, results))
@@ -91,7 +101,8 @@ def tune(
         for trial in queue
         if trial.plan not in tried and not trial.is_verified
     ]
-    return (_on_stored_scale(results, yardstick) if yardstick else results) + left_out
+    results = _on_stored_scale(results, yardstick) if yardstick else results
+    return results + left_out, race.is_disturbed
 
 
 def insists_on_compiling(settings: Settings) -> bool:

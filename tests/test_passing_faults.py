@@ -1,0 +1,218 @@
+"""The store keeps verdicts on algorithms, and none on a busy machine or a full disk."""
+
+import errno
+import itertools
+import shutil
+import time
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_near, command, conv_block, counting, randomised, trials
+
+import megapick as mp
+from megapick import registry
+from megapick.algorithm import Algorithm
+from megapick.algorithms.compiled.direct import CompiledDirect
+from megapick.devices import cpu, load
+from megapick.store.files import open_store
+from megapick.tuning import disturbance
+
+STRATEGIES = ["PROFILE", "PROFILE_REPRODUCIBLE"]
+
+
+def stored():
+    return [entry for _, entry in open_store(mp.get_settings().cache_dir).entries()]
+
+
+@pytest.fixture
+def busy(clock, monkeypatch):
+    """A built-in rival that is twice as fast as torch, and a way to slow some calls 18 times."""
+
+    class Rival(Algorithm):
+        name = "rival"
+
+        def supports(self, problem):
+            return problem.op == "conv"
+
+        def prepare(self, problem):
+            return lambda *operands: (
+                clock.charge(5e-4) or torch.convolution(*operands, *problem.geometry)
+            )
+
+    def sleep(seconds):
+        clock.time += seconds
+
+    def during(is_slowed):
+        calls = itertools.count()
+        clock.slowdown = lambda: 18 if is_slowed(next(calls)) else 1
+
+    registry.add(Rival())
+    monkeypatch.setattr(
+        disturbance, "time", types.SimpleNamespace(sleep=sleep, monotonic=clock.now)
+    )
+    return during
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("start", range(0, 12, 2))
+@pytest.mark.parametrize("length", [1, 40])
+def test_a_disturbed_time_is_measured_again(length, start, strategy, busy, conv):
+    mp.set_execution_strategy(strategy)
+    mp.configure(time_budget=1)
+    busy(lambda call: start <= call < start + length)
+    mp.conv2d(*conv)
+    (entry,) = stored()
+    assert [trial.seconds for trial in entry.trials.values()] == pytest.approx([1e-3, 5e-4])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_race_that_stays_disturbed_is_not_stored(strategy, busy, conv, clock):
+    mp.set_execution_strategy(strategy)
+    busy(lambda call: True)
+    with pytest.warns(mp.MegapickWarning, match="stayed busy"):
+        report = mp.explain(mp.conv2d, *conv)
+    # Only a stored winner may run under REPRODUCIBLE, or two processes could differ.
+    assert (report.chosen, stored()) == ("rival" if strategy == "PROFILE" else "torch", [])
+    with counting() as change, mp.options(tuned_sizes=9):
+        mp.conv2d(*conv)
+    assert change.profiled == 0
+
+
+def test_a_machine_that_is_never_quiet_is_waited_for_once(busy, conv, clock):
+    mp.configure(time_budget=0.2, tuned_sizes=9)
+    busy(lambda call: True)
+    with pytest.warns(mp.MegapickWarning, match="stayed busy"):
+        [mp.conv2d(conv[0], conv[1][:filters].clone()) for filters in range(1, 7)]
+    assert 3 < clock.time < 8
+    busy(lambda call: False)
+    mp.clear_algorithm_cache()
+    mp.conv2d(*conv)
+    assert len(stored()) == 1
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_nor_is_a_models_plan(strategy, busy):
+    mp.set_execution_strategy(strategy)
+    busy(lambda call: True)
+    model, x = randomised(conv_block()), torch.randn(1, 8, 5, 5)
+    with pytest.warns(mp.MegapickWarning) as caught:
+        assert_near(mp.optimize(model, x)(x), model(x))
+    assert any("the plan for Sequential" in str(warning.message) for warning in caught)
+    assert stored() == []
+
+
+def test_tune_again_replaces_what_is_stored_unless_it_is_disturbed(busy, clock, tmp_path, capsys):
+    path = tmp_path / "workload.jsonl"
+    path.write_text('{"op": "conv2d", "input": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}')
+
+    def tune(*options):
+        code = command(capsys, "tune", path, *options)[0]
+        (entry,) = stored()
+        return code, *[plan[0].name for plans in entry.pins.values() for plan in plans]
+
+    assert tune() == (0, "rival")
+    clock.torch_seconds = 1e-4
+    assert tune() == (0, "rival")
+    busy(lambda call: True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("warnings.warn", lambda *_, **__: None)
+        assert tune("--again") == (1, "rival")
+    busy(lambda call: False)
+    assert tune("--again") == (0, "torch")
+
+
+@pytest.mark.parametrize(
+    ("queued", "running", "threads_per_core", "expected"),
+    [
+        (0.01, 0.99, 1, False),
+        (0.4, 1, 1, True),
+        (0, 0.2, 0.5, True),
+        (0, 0.7, 1, False),
+        (0.8, 0.2, 4, False),
+    ],
+    ids=["quiet", "a worker waits", "a rival for the GIL", "uneven cores", "too many threads"],
+)
+def test_what_counts_as_disturbed(queued, running, threads_per_core, expected):
+    before = load.Reading({"1": 5, "2": 7}, 100, 50)
+    after = load.Reading({"1": 5, "2": 7 + queued, "3": 9}, 101, 50 + running)
+    assert load.is_disturbed(before, after, threads_per_core) == expected
+
+
+def test_the_real_timer_sees_a_thread_that_did_not_run():
+    timer = cpu.CpuTimer(torch.ones(1), 0)
+    timer.sample(lambda: time.sleep(0.05))
+    assert timer.was_disturbed
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch, clock):
+    """Runs the shell code that is written to this file first, and counts its starts beside it."""
+    script, first = tmp_path / "cc", tmp_path / "first"
+    script.write_text(
+        f'#!/bin/sh\necho >> {first}.log\n. {first}\nexec {shutil.which("cc")} "$@"\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+    mp.configure(op_compile=None)
+    registry.add(CompiledDirect())
+    return first
+
+
+X, W = torch.ones(1, 3, 12, 12), torch.ones(16, 3, 3, 3)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "echo '<stdin>:9:1: fatal error: error writing to a.s: No space left' >&2; exit 1",
+        "echo '<stdin>:1:10: fatal error: stdint.h: No such file' >&2; exit 1",
+        "kill -9 $$",
+    ],
+)
+def test_a_compiler_that_fails_is_tried_again_later(fault, strategy, compiler):
+    mp.set_execution_strategy(strategy)
+    compiler.write_text(fault)
+    with pytest.warns(mp.MegapickWarning) as caught:
+        [mp.conv2d(X, W[:filters]) for filters in (16, 15, 14)]
+    assert sum("cannot be built now" in str(warning.message) for warning in caught) == 1
+    assert len(compiler.with_suffix(".log").read_text()) == 1
+    assert not any(entry.pins for entry in stored())
+    compiler.write_text("")
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(time_budget=1)
+    assert mp.explain(mp.conv2d, X, W).trials[1].is_verified
+
+
+def test_a_complaint_about_the_source_is_a_verdict(compiler):
+    compiler.write_text("echo '<stdin>:9:1: error: unknown type name' >&2; exit 1")
+    assert mp.explain(mp.conv2d, X, W).trials[1].status == "failed"
+
+
+def test_so_is_no_error_of_the_system_in_any_candidate(clock, conv):
+    errors = [OSError(errno.EMFILE, "Too many open files")]
+
+    def flaky(*operands):
+        if errors:
+            raise errors.pop()
+        return F.conv2d(*operands)
+
+    clock.candidate("flaky", 1e-4, flaky)
+    with pytest.warns(mp.MegapickWarning, match="flaky is tried later"):
+        assert trials(mp.explain(mp.conv2d, *conv))["flaky"].status == "untried"
+    mp.clear_algorithm_cache()
+    assert mp.explain(mp.conv2d, *conv).chosen == "flaky"
+
+
+@pytest.mark.filterwarnings("ignore:.*stayed busy")
+def test_tune_kernel_tries_such_a_configuration_again(compiler, tmp_path):
+    def timed():
+        options = {"cache": tmp_path / "cache", "quiet": True}
+        return len(mp.tune_kernel("k", "void k(float *x) {}", 1, [X], {"n": [1]}, **options)[0])
+
+    compiler.write_text("kill -9 $$")
+    assert timed() == 0
+    compiler.write_text("")
+    assert timed() == 1
