@@ -17,14 +17,20 @@ _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "scratch");
 
 // ROWS pixels from `x` on, in the output row that sees the patch's rows from `top` down.
 INLINE void convolve(Scratch *s, long top, long x) {
-    vec sums[ROWS] = {0};
-    for (long y = 0; y < KERNEL_H; y++) {
-        const vec *pixels = &s->ring[(top + y * DILATION_H) % REACH_H][x * STRIDE_W];
-        _Pragma("GCC unroll 7") for (long i = 0; i < KERNEL_W; i++)
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                sums[r] += pixels[r * STRIDE_W + i * DILATION_W] * s->taps[y][i];
+    enum { DOWNWARD = STRETCH(KERNEL_H, KERNEL_W), ALONG = STRETCH(KERNEL_W, 1) };
+    Total totals[ROWS][1];
+    EACH_STRETCH(y0, KERNEL_H, DOWNWARD) EACH_STRETCH(i0, KERNEL_W, ALONG) {
+        vec sums[ROWS][1] = {0};
+        WITHIN(y, y0, KERNEL_H, DOWNWARD) {
+            const vec *pixels = &s->ring[(top + (y0 + y) * DILATION_H) % REACH_H][x * STRIDE_W + i0 * DILATION_W];
+            const long count = KERNEL_W % ALONG ? MIN(ALONG, KERNEL_W - i0) : ALONG;
+            _Pragma("GCC unroll 7") for (long i = 0; i < count; i++)
+                UNROLLED for (int r = 0; r < ROWS; r++)
+                    sums[r][0] += pixels[r * STRIDE_W + i * DILATION_W] * s->taps[y0 + y][i0 + i];
+        }
+        GATHER(totals, sums, ROWS, 1, y0 + i0 == 0, KERNEL_H * KERNEL_W);
     }
-    UNROLLED for (int r = 0; r < ROWS; r++) s->sums[x + r] = sums[r];
+    UNROLLED for (int r = 0; r < ROWS; r++) s->sums[x + r] = totals[r][0].sum;
 }
 
 INLINE void run_task(const float *input, const float *weight, const float *bias, const float *residual,

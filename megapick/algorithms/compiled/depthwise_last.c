@@ -21,25 +21,31 @@ INLINE void convolve(const float *image, const Filter *packed, const Result *res
     const long left = x * STRIDE_W - PAD_W;
     for (long c = 0; c < CHANNELS; c += LANES, packed++) {
         long lanes = CHANNELS % LANES ? MIN(LANES, CHANNELS - c) : LANES;
-        vec sums[ROWS], bias = HAS_BIAS ? load_some(result->bias + c, lanes) : (vec){0};
-        UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = bias;
-        _Pragma("GCC unroll 1") for (long y = 0; y < KERNEL_H; y++) {
-            if (top + y * DILATION_H < 0 || top + y * DILATION_H >= HEIGHT) continue;
-            const float *pixels = image + ((top + y * DILATION_H) * WIDTH + left) * CHANNELS + c;
-            // Each pixel is loaded once, and meets every tap that reaches it.
-            _Pragma("GCC unroll 64") for (int i = 0; i < (ROWS - 1) * STRIDE_W + REACH; i++) {
-                if (!is_inner && (left + i < 0 || left + i >= WIDTH)) continue;
-                vec pixel = load_some(pixels + i * CHANNELS, lanes);
-                UNROLLED for (int tap = 0; tap < KERNEL_W; tap++) {
-                    int offset = i - tap * DILATION_W;
-                    if (offset >= 0 && offset % STRIDE_W == 0 && offset / STRIDE_W < ROWS)
-                        sums[offset / STRIDE_W] += pixel * (*packed)[y][tap];
+        enum { DOWNWARD = STRETCH(KERNEL_H, KERNEL_W) };
+        Total totals[ROWS][1];
+        EACH_STRETCH(first, KERNEL_H, DOWNWARD) {
+            vec sums[ROWS][1] = {0};
+            const long end = MIN(first + DOWNWARD, KERNEL_H);
+            _Pragma("GCC unroll 1") for (long y = first; y < end; y++) {
+                if (top + y * DILATION_H < 0 || top + y * DILATION_H >= HEIGHT) continue;
+                const float *pixels = image + ((top + y * DILATION_H) * WIDTH + left) * CHANNELS + c;
+                // Each pixel is loaded once, and meets every tap that reaches it.
+                _Pragma("GCC unroll 64") for (int i = 0; i < (ROWS - 1) * STRIDE_W + REACH; i++) {
+                    if (!is_inner && (left + i < 0 || left + i >= WIDTH)) continue;
+                    vec pixel = load_some(pixels + i * CHANNELS, lanes);
+                    UNROLLED for (int tap = 0; tap < KERNEL_W; tap++) {
+                        int offset = i - tap * DILATION_W;
+                        if (offset >= 0 && offset % STRIDE_W == 0 && offset / STRIDE_W < ROWS)
+                            sums[offset / STRIDE_W][0] += pixel * (*packed)[y][tap];
+                    }
                 }
             }
+            GATHER(totals, sums, ROWS, 1, first == 0, KERNEL_H * KERNEL_W);
         }
+        vec bias = HAS_BIAS ? load_some(result->bias + c, lanes) : (vec){0};
         UNROLLED for (int r = 0; r < ROWS; r++)
             if (is_inner || x + r < OUT_WIDTH)
-                finish(result, (row * OUT_WIDTH + x + r) * CHANNELS + c, sums[r], lanes);
+                finish(result, (row * OUT_WIDTH + x + r) * CHANNELS + c, totals[r][0].sum + bias, lanes);
     }
 }
 

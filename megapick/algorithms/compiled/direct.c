@@ -23,11 +23,13 @@
 #define SEEN_FLOATS (CHANNELS * SEEN_C)
 #endif
 
-// Visits the taps in the order that they lie in memory.
+// The taps in the order that they lie in memory, as three loops.
 #if IN_C == 1
-#define EACH_TAP(c, y, x) EACH(y, KERNEL_H) EACH(x, KERNEL_W) EACH(c, CHANNELS)
+enum { OUTER = KERNEL_H, MIDDLE = KERNEL_W, INNER = CHANNELS };
+#define NAME_TAP(outer, middle, inner) long y = outer, x = middle, c = inner
 #else
-#define EACH_TAP(c, y, x) EACH(c, CHANNELS) EACH(y, KERNEL_H) EACH(x, KERNEL_W)
+enum { OUTER = CHANNELS, MIDDLE = KERNEL_H, INNER = KERNEL_W };
+#define NAME_TAP(outer, middle, inner) long c = outer, y = middle, x = inner
 #endif
 
 typedef vec Panel[CHANNELS * KERNEL_H * KERNEL_W][VECTORS];
@@ -41,8 +43,10 @@ _Static_assert(sizeof(Panel) * PANELS <= PACKED_BYTES, "packed");
 
 INLINE void pack_task(const float *weight, Panel *packed, long vector) {
     long tap = 0;
-    EACH_TAP(c, y, x)
+    EACH(i, OUTER) EACH(j, MIDDLE) EACH(k, INNER) {
+        NAME_TAP(i, j, k);
         packed[vector / VECTORS][tap++][vector % VECTORS] = read_tap(weight, vector * LANES, c, y, x);
+    }
 }
 DEFINE_PACK(pack_task, PANELS * VECTORS)
 
@@ -68,20 +72,26 @@ static void copy_seen(float *seen, const float *image, long top, long left) {
 }
 
 INLINE void multiply(const float *seen, const vec *panel, vec *to) {
-    vec sums[ROWS][VECTORS] = {0};
-    EACH_TAP(c, y, x) {
-        const float *pixels = seen + c * SEEN_C + y * DILATION_H * SEEN_H + x * DILATION_W * SEEN_W;
-        // Hides the address, or the compiler would hoard overlapping pixels in registers.
-        __asm__("" : "+r"(pixels));
-        if (sizeof(Panel) > 8192)
-            UNROLLED for (int v = 0; v < VECTORS; v++) __builtin_prefetch((const char *)(panel + v) + 4096);
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[r][v] += pixels[r * STRIDE_W * SEEN_W] * panel[v];
-        panel += VECTORS;
+    enum { I = STRETCH(OUTER, MIDDLE * INNER), J = STRETCH(MIDDLE, INNER), K = STRETCH(INNER, 1) };
+    Total totals[ROWS][VECTORS];
+    EACH_STRETCH(i0, OUTER, I) EACH_STRETCH(j0, MIDDLE, J) EACH_STRETCH(k0, INNER, K) {
+        vec sums[ROWS][VECTORS] = {0};
+        WITHIN(i, i0, OUTER, I) WITHIN(j, j0, MIDDLE, J) WITHIN(k, k0, INNER, K) {
+            NAME_TAP(i0 + i, j0 + j, k0 + k);
+            const float *pixels = seen + c * SEEN_C + y * DILATION_H * SEEN_H + x * DILATION_W * SEEN_W;
+            // Hides the address, or the compiler would hoard overlapping pixels in registers.
+            __asm__("" : "+r"(pixels));
+            if (sizeof(Panel) > 8192)
+                UNROLLED for (int v = 0; v < VECTORS; v++) __builtin_prefetch((const char *)(panel + v) + 4096);
+            UNROLLED for (int r = 0; r < ROWS; r++)
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] += pixels[r * STRIDE_W * SEEN_W] * panel[v];
+            panel += VECTORS;
+        }
+        GATHER(totals, sums, ROWS, VECTORS, i0 + j0 + k0 == 0, OUTER * MIDDLE * INNER);
     }
     UNROLLED for (int v = 0; v < VECTORS; v++)
-        UNROLLED for (int r = 0; r < ROWS; r++) to[v * (PATCH_WIDTH + LANES) + r] = sums[r][v];
+        UNROLLED for (int r = 0; r < ROWS; r++) to[v * (PATCH_WIDTH + LANES) + r] = totals[r][v].sum;
 }
 
 INLINE void run_task(const float *input, const Panel *packed, const float *bias, const float *residual,

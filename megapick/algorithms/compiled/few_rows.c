@@ -67,14 +67,20 @@ INLINE void run_task(const element *input, const element *weight, const element 
     for (long group = 0; group < CEIL_DIV(ALL_ROWS, ROWS); group++) {
         // A last, partial block moves back to overlap its neighbour, and stores only its own.
         long column = MIN(block * COLUMNS, ALL_COLUMNS - COLUMNS);
-        long row = MIN(group * ROWS, ALL_ROWS - ROWS), k = 0;
+        long row = MIN(group * ROWS, ALL_ROWS - ROWS);
         const element *rows = input + row * DEPTH, *columns = weight + column * WEIGHT_STRIDE;
-        vec sums[ROWS][COLUMNS] = {0};
-        for (; k + LANES <= DEPTH; k += LANES) accumulate(sums, rows + k, columns + k, LANES);
-        if (DEPTH % LANES) accumulate(sums, rows + k, columns + k, DEPTH % LANES);
+        enum { STEPS = CEIL_DIV(DEPTH, LANES), LENGTH = STRETCH(STEPS, 1) * LANES };
+        Total by_lane[ROWS][COLUMNS];
+        EACH_STRETCH(start, DEPTH, LENGTH) {
+            vec sums[ROWS][COLUMNS] = {0};
+            long k = start, end = MIN(start + LENGTH, DEPTH);
+            for (; k + LANES <= end; k += LANES) accumulate(sums, rows + k, columns + k, LANES);
+            if (DEPTH % LANES && k < end) accumulate(sums, rows + k, columns + k, DEPTH % LANES);
+            GATHER(by_lane, sums, ROWS, COLUMNS, start == 0, STEPS);
+        }
         float totals[ROWS][COLUMNS];
         UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int c = 0; c < COLUMNS; c++) totals[r][c] = sum_of_lanes(sums[r][c]);
+            UNROLLED for (int c = 0; c < COLUMNS; c++) totals[r][c] = sum_of_lanes(by_lane[r][c].sum);
         for (long r = group * ROWS - row; r < ROWS; r++)
             for (long c = block * COLUMNS - column; c < COLUMNS; c++) {
                 long at = (row + r) * ALL_COLUMNS + column + c;

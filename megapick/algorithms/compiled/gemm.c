@@ -1,7 +1,7 @@
 // A GEMM on packed filters that reads its rows where they lie: a product, or a convolution with
 // channels last, each of whose taps is a stretch of the sum. ROWS pixels and VECTORS * LANES
 // filters (a panel) are summed in registers, and finished from there. A task takes BLOCK pixels
-// and a share of the panels, DEPTH terms at a time. Every sum runs in one order whatever the knobs.
+// and a share of the panels, DEPTH terms at a time.
 
 #define PIXELS (IMAGES * OUT_HEIGHT * OUT_WIDTH)
 #define TERMS (KERNEL_H * KERNEL_W * CHANNELS)
@@ -51,38 +51,40 @@ INLINE long lanes_at(long filter) {
 INLINE void multiply(const int rows, const float *input, const vec *taps, const Result *result,
                      long pixel, long filter, long first, long end, const char *coming) {
     const long at = pixel * FILTERS + filter;
-    vec sums[ROWS][VECTORS] = {0};
-    if (DEPTH < TERMS && first)
-        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = load_some(result->output + at + r * FILTERS + v * LANES, lanes_at(filter + v * LANES));
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < VECTORS; v++) {
         __builtin_prefetch(result->output + at + r * FILTERS + v * LANES, 1);
         if (HAS_RESIDUAL) __builtin_prefetch(result->residual + at + r * FILTERS + v * LANES, 0, 2);
     }
     Windows windows;
     if (!IS_ONE_MATRIX) locate(&windows, pixel);
-    for (long term = first; term < end;) {
-        long tap = TERMS == CHANNELS ? 0 : term / CHANNELS, stop = MIN(CHANNELS, end - tap * CHANNELS);
-        const float *pixels[ROWS], *column = input + pixel * CHANNELS + term;
-        UNROLLED for (int r = 0; r < rows && !IS_ONE_MATRIX; r++) pixels[r] = tap_of(input, &windows, r, tap);
-        _Pragma("GCC unroll 4") for (long c = term - tap * CHANNELS; c < stop; c++, taps += VECTORS) {
-            UNROLLED for (int i = 0; i < FETCHES; i++, coming += 64) __builtin_prefetch(coming, 0, 2);
-            UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++)
-                    sums[r][v] += (IS_ONE_MATRIX ? column[r * CHANNELS] : pixels[r][c]) * taps[v];
-            column++;
+    Total totals[ROWS][VECTORS];
+    for (long term = first;;) {
+        vec sums[ROWS][VECTORS] = {0};
+        const long start = term, stretch_end = DEPTH > LONGEST_STRETCH ? MIN(end, term + STRETCH(DEPTH, 1)) : end;
+        while (term < stretch_end) {
+            long tap = TERMS == CHANNELS ? 0 : term / CHANNELS, stop = MIN(CHANNELS, stretch_end - tap * CHANNELS);
+            const float *pixels[ROWS], *column = input + pixel * CHANNELS + term;
+            UNROLLED for (int r = 0; r < rows && !IS_ONE_MATRIX; r++) pixels[r] = tap_of(input, &windows, r, tap);
+            _Pragma("GCC unroll 4") for (long c = term - tap * CHANNELS; c < stop; c++, taps += VECTORS) {
+                UNROLLED for (int i = 0; i < FETCHES; i++, coming += 64) __builtin_prefetch(coming, 0, 2);
+                UNROLLED for (int r = 0; r < rows; r++)
+                    UNROLLED for (int v = 0; v < VECTORS; v++)
+                        sums[r][v] += (IS_ONE_MATRIX ? column[r * CHANNELS] : pixels[r][c]) * taps[v];
+                column++;
+            }
+            term = tap * CHANNELS + stop;
         }
-        term = tap * CHANNELS + stop;
+        GATHER(totals, sums, rows, VECTORS, start == first, DEPTH);
+        if (DEPTH <= LONGEST_STRETCH || term == end) break;
     }
     UNROLLED for (int v = 0; v < VECTORS; v++) {
         long lanes = lanes_at(filter + v * LANES);
-        if (DEPTH < TERMS && end < TERMS) {
-            UNROLLED for (int r = 0; r < rows; r++)
-                store_some(result->output + at + r * FILTERS + v * LANES, sums[r][v], lanes);
-        } else {
-            vec bias = HAS_BIAS ? load_some(result->bias + filter + v * LANES, lanes) : (vec){0};
-            UNROLLED for (int r = 0; r < rows; r++)
-                finish(result, at + r * FILTERS + v * LANES, sums[r][v] + bias, lanes);
+        vec bias = HAS_BIAS ? load_some(result->bias + filter + v * LANES, lanes) : (vec){0};
+        UNROLLED for (int r = 0; r < rows; r++) {
+            float *output = result->output + at + r * FILTERS + v * LANES;
+            vec sum = DEPTH < TERMS && first ? totals[r][v].sum + load_some(output, lanes) : totals[r][v].sum;
+            if (DEPTH < TERMS && end < TERMS) store_some(output, sum, lanes);
+            else finish(result, at + r * FILTERS + v * LANES, sum + bias, lanes);
         }
     }
 }

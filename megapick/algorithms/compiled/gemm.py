@@ -14,6 +14,7 @@ from megapick.algorithms.compiled.tiling import (
 from megapick.problem import Problem
 
 _FEWEST_CHANNELS = 8  # for a filter with several taps: each tap starts the inner loop anew
+_MOST_PASSES = 32  # each rounds the sums that wait in the output
 
 
 def _pixels(conv: Conv) -> int:
@@ -65,7 +66,8 @@ class CompiledGemm(Template):
         assert conv is not None
         threads, panel = conv.threads(problem), knobs["VECTORS"] * vectors().lanes
         panels = math.ceil(conv.output.shape[1] / panel)
-        most = max(1, knobs["BLOCK_KIB"] * 256 // (knobs["DEPTH"] * rows))
+        depth = max(knobs["DEPTH"], math.ceil(math.prod(conv.weight.shape[1:]) / _MOST_PASSES))
+        most = max(1, knobs["BLOCK_KIB"] * 256 // (depth * rows))
         all_groups = math.ceil(_pixels(conv) / rows)
         # Threads that divide the pixels must each read all the filters, and the other way round.
         if panels % threads or conv.input.numel > conv.weight.numel:
@@ -73,7 +75,8 @@ class CompiledGemm(Template):
         groups, blocks = balanced(all_groups, most, threads)
         splits = filter_splits(blocks, panels, threads)
         return Build(
-            conv.macros() | {"GROUPS": groups, "SPLITS": splits, "PLAIN_POINTERS": True},
+            conv.macros()
+            | {"DEPTH": depth, "GROUPS": groups, "SPLITS": splits, "PLAIN_POINTERS": True},
             threads,
             conv.operands,
             conv.given_input,

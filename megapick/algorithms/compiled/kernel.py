@@ -22,7 +22,7 @@ from megapick.compilers import c
 from megapick.problem import Problem, TensorSpec
 
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
-HEADERS = ("vectors.h", "threads.h", "activations.h")
+HEADERS = ("vectors.h", "threads.h", "activations.h", "sums.h")
 _MOST = {"ROWS": 32, "VECTORS": 8, "COLUMNS": 8, "BAND": 1 << 30}  # other knobs: 1024
 
 

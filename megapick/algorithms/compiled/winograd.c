@@ -90,16 +90,24 @@ static void transform_input(Scratch *s, const float *input, long first, long end
 }
 
 INLINE void multiply(const float *tiles, const vec *panel, vec *to) {
-    vec sums[ROWS][VECTORS] = {0};
-    for (long c = 0; c < CHANNEL_VECTORS; c++, tiles += (ROWS - 1) * LANES)
-        for (int lane = 0; lane < LANES; lane++, tiles++, panel += VECTORS) {
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                __builtin_prefetch((const char *)(panel + v) + sizeof(Panel), 0, 2);
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += tiles[r * LANES] * panel[v];
+    // A larger tile magnifies the sums' errors more, so its terms count double.
+    enum { TERMS = LANES * TILE / 2, LENGTH = STRETCH(CHANNEL_VECTORS, TERMS) };
+    Total totals[ROWS][VECTORS];
+    EACH_STRETCH(start, CHANNEL_VECTORS, LENGTH) {
+        vec sums[ROWS][VECTORS] = {0};
+        WITHIN(c, start, CHANNEL_VECTORS, LENGTH) {
+            for (int lane = 0; lane < LANES; lane++, tiles++, panel += VECTORS) {
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    __builtin_prefetch((const char *)(panel + v) + sizeof(Panel), 0, 2);
+                UNROLLED for (int r = 0; r < ROWS; r++)
+                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += tiles[r * LANES] * panel[v];
+            }
+            tiles += (ROWS - 1) * LANES;
         }
+        GATHER(totals, sums, ROWS, VECTORS, start == 0, CHANNEL_VECTORS * TERMS);
+    }
     UNROLLED for (int v = 0; v < VECTORS; v++)
-        UNROLLED for (int r = 0; r < ROWS; r++) to[v * BLOCK + r] = sums[r][v];
+        UNROLLED for (int r = 0; r < ROWS; r++) to[v * BLOCK + r] = totals[r][v].sum;
 }
 
 static void transform_output(Scratch *s, const Result *result, long vector, long filter,
