@@ -1,37 +1,44 @@
 """Checks and times the CUDA back end on a real GPU, from a bare checkout, in under 8 minutes.
 
-Each part runs in a process of its own, since one illegal access ruins a CUDA context. A part
-that fails or runs out of time keeps the rows it had finished, and the next one starts.
+Each part runs in a process of its own. After an illegal access, which ruins a CUDA context, a new
+process goes on from the same step. A part that runs out of time keeps the rows it had finished.
 With --device cpu the same parts run on small problems, which tests the script itself.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
+
+from acceptance.journal import Journal
 
 HERE = Path(__file__).resolve().parent
 TOTAL_SECONDS = 460
 SKIPPED = 77
 
 # Where each part lives, and the seconds kept for it. An earlier part may borrow a third of them.
+# The most telling come first.
 PARTS = {
-    "candidates": ("checks", 75),
-    "streams": ("checks", 25),
-    "capture": ("checks", 20),
-    "arrays": ("checks", 25),
-    "processes": ("checks", 45),
-    "tune_kernel": ("checks", 20),
-    "host_cost": ("speed", 20),
-    "convolutions": ("speed", 85),
-    "products": ("speed", 80),
-    "reported": ("speed", 50),
     "fixtures": ("fixtures", 15),
+    "candidates": ("checks", 70),
+    "host_cost": ("speed", 15),
+    "convolutions": ("speed", 85),
+    "products": ("speed", 60),
+    "capture": ("checks", 20),
+    "autocast": ("checks", 15),
+    "training": ("training", 50),
+    "streams": ("checks", 20),
+    "processes": ("checks", 35),
+    "arrays": ("checks", 20),
+    "tune_kernel": ("checks", 15),
+    "reported": ("speed", 40),
     "models": ("models", TOTAL_SECONDS),
 }
 # Compiling its peers takes a whole run, so it has one to itself: --only models.
@@ -53,35 +60,51 @@ def run_here(args: argparse.Namespace) -> None:
         sys.exit(SKIPPED)
 
 
-def run_part(name: str, seconds: float, args: argparse.Namespace) -> dict[str, Any]:
-    command = [sys.executable, __file__, "--part", name, "--device", args.device]
-    command += ["--models", *args.models] if args.models else []
-    command += ["--cases", str(args.cases)] if args.cases else []
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as store:
-        environment = os.environ | {"PYTHONPATH": str(HERE.parent), "MEGAPICK_CACHE_DIR": store}
-        try:
-            done = subprocess.run(command, capture_output=True, timeout=seconds, env=environment)
-            status = {0: "passed", SKIPPED: "skipped"}.get(done.returncode, "failed")
-            out, err = done.stdout, done.stderr
-        except subprocess.TimeoutExpired as expired:
-            status, out, err = "timed out", expired.stdout or b"", expired.stderr or b""
+def run_child(command: list[str], store: str, seconds: float) -> tuple[str, list[Any], str]:
+    """Its status, its rows, and the end of its log."""
+    search_path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path, "MEGAPICK_CACHE_DIR": store}
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=seconds, env=environment)
+        status = {0: "passed", SKIPPED: "skipped"}.get(done.returncode, "failed")
+        out, err = done.stdout, done.stderr
+    except subprocess.TimeoutExpired as expired:
+        status, out, err = "timed out", expired.stdout or b"", expired.stderr or b""
     lines = out.decode(errors="replace").split("\n")[:-1]
     rows = [json.loads(line[4:]) for line in lines if line.startswith("ROW ")]
+    return status, rows, err.decode(errors="replace")[-4000:]
+
+
+def run_part(command: list[str], seconds: float) -> dict[str, Any]:
+    start, rows, restarts = time.monotonic(), [], []
+    with tempfile.TemporaryDirectory() as store:
+        while True:
+            status, more, log = run_child(command, store, start + seconds - time.monotonic())
+            rows += more
+            if status != "failed" or not (culprit := Journal(Path(store)).blame()):
+                break
+            restarts.append({"in": culprit, "log": log[-1000:]})
     if status == "passed" and any(row.get("ok") is False for row in rows):
         status = "failed"
     elapsed = round(time.monotonic() - start, 1)
-    log = err.decode(errors="replace")[-4000:]
-    return {"status": status, "seconds": elapsed, "rows": rows, "log": log}
+    return {"status": status, "seconds": elapsed, "rows": rows, "restarts": restarts, "log": log}
 
 
-def summary_of(part: dict[str, Any]) -> str:
-    rows = part["rows"]
-    if rows and "summary" in rows[-1]:
-        return rows[-1]["summary"]
-    wrong = sum(row.get("ok") is False for row in rows)
-    last_words = part["log"].strip().rpartition("\n")[2] if part["status"] != "passed" else ""
-    return f"{len(rows)} rows, {wrong} not ok. {last_words[:150]}"
+def summary_of(part: dict[str, Any]) -> list[str]:
+    rows, speedups = part["rows"], defaultdict(list)
+    wrong = [row for row in rows if row.get("ok") is False]
+    lines = [f"{len(rows)} rows, {len(wrong)} not ok, {len(part['restarts'])} restarts"]
+    for row in rows:
+        for who, speedup in row.get("speed-ups", {}).items():
+            speedups[f"{row['group']}, {who}"].append(speedup)
+    for name, values in speedups.items():
+        lines.append(f"{name}: {statistics.geometric_mean(values):.3f}x, worst {min(values):.2f}x")
+    if rejected := sum(len(row.get("rejected neighbours", ())) for row in rows):
+        lines.append(f"{rejected} unlisted neighbours were rejected, which is no failure")
+    lines += [json.dumps(row)[:400] for row in wrong[:3]]
+    logs = [restart["log"] for restart in part["restarts"][:3]]
+    logs += [part["log"]] * (part["status"] != "passed" and not wrong)
+    return lines + [log.strip().rpartition("\n")[2][:300] for log in logs]
 
 
 def main() -> None:
@@ -102,11 +125,11 @@ def main() -> None:
     for index, name in enumerate(args.only):
         later = [other for other in args.only[index + 1 :] if args.cases or other != "reported"]
         reserved = sum(PARTS[other][1] for other in later if other in USUAL) * 2 / 3
-        part = results[name] = run_part(name, deadline - time.monotonic() - reserved, args)
+        command = [sys.executable, __file__, *sys.argv[1:], "--part", name]
+        part = results[name] = run_part(command, deadline - time.monotonic() - reserved)
         args.output.write_text(json.dumps(results, indent=1))
-        print(
-            f"{name:13}{part['status']:10}{part['seconds']:6.1f} s  {summary_of(part)}", flush=True
-        )
+        summary = "\n    ".join(summary_of(part))
+        print(f"{name:13}{part['status']:10}{part['seconds']:6.1f} s  {summary}", flush=True)
     print(f"written to {args.output}")
     sys.exit(any(part["status"] not in ("passed", "skipped") for part in results.values()))
 

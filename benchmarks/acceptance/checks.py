@@ -1,29 +1,33 @@
 """The parts that check results."""
 
 import contextlib
+import copy
 import hashlib
 import importlib
-import itertools
 import multiprocessing
 import runpy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from harness import relative_error
+from torch import nn
 
 import megapick as mp
 from megapick import heuristic, layouts, operators, registry
 from megapick.devices import DEVICES
 from megapick.problem import Geometry, Op, Problem, Product
+from megapick.trial import Trial
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen
 
-from acceptance.common import Rows, Run, Skip
+from acceptance.common import Row, Rows, Run, Skip
 
 TOLERANCE = 3e-2  # for bfloat16, as a share of the largest value
 NEIGHBOURS_CHECKED = 12
@@ -77,30 +81,44 @@ def problems(run: Run) -> Iterator[Problem]:
 
 def candidates(run: Run) -> Rows:
     """Every listed candidate, and some neighbours of the first, against float64."""
-    for problem in problems(run):
-        listed = heuristic.by_name(problem, "*" if run.on_gpu else "[!c]*")  # no compiling on a CPU
-        vendors = [trial for trial in listed if trial.name.startswith(("cudnn:", "cublaslt:"))]
-        if vendors:
-            first = vendors[0].plan[0]
-            near = heuristic.usable_sources(problem)[first.source].neighbours(problem, first)
-            listed += [
-                registry.new_trial(problem, n) for n in itertools.islice(near, NEIGHBOURS_CHECKED)
-            ]
-        with isolated(problem.device):
-            specimen = Specimen(problem)
-            timer = problem.device.timer(specimen.operands[0], 0)
-            results = [audition(problem, trial, specimen, timer)[0] for trial in listed]
-        unfit = {trial.name: trial.reason for trial in results if not trial.is_verified}
-        yield {
-            "problem": str(problem),
-            "ok": not unfit and bool(vendors or not run.on_gpu),
-            "listed": len(listed),
-            "from the vendor": len(vendors),
-            "unfit": unfit,
-            "declared reproducible, but not": [
-                t.name for t in results if t.attributes.reproducible and t.repeats_bits is False
-            ],
-        }
+    return run.steps(partial(_candidates_for, run), enumerate(problems(run)))
+
+
+def _candidates_for(run: Run, number: int, problem: Problem) -> Row:
+    listed = heuristic.by_name(problem, "*" if run.on_gpu else "[!c]*")  # no compiling on a CPU
+    vendors = [trial for trial in listed if trial.name.startswith(("cudnn:", "cublaslt:"))]
+    neighbours = []
+    for first, *_ in (trial.plan for trial in vendors[:1]):
+        near = heuristic.usable_sources(problem)[first.source].neighbours(problem, first)
+        neighbours = [registry.new_trial(problem, n) for n in islice(near, NEIGHBOURS_CHECKED)]
+    with isolated(problem.device):
+        specimen = Specimen(problem)
+        timer = problem.device.timer(specimen.operands[0], 0)
+
+        def tried(trial: Trial) -> Trial:
+            name = f"problem {number}, {trial.name}"
+            if name in run.journal.deaths:
+                return trial.disqualified("failed", "ruined the process")
+            with run.journal.running(name):
+                return audition(problem, trial, specimen, timer)[0]
+
+        listed, neighbours = (list(map(tried, trials)) for trials in (listed, neighbours))
+    unfit, rejected = (
+        {trial.name: trial.reason for trial in trials if not trial.is_verified}
+        for trials in (listed, neighbours)
+    )
+    return {
+        "problem": str(problem),
+        "ok": not unfit and bool(vendors or not run.on_gpu),
+        "listed": len(listed),
+        "from the vendor": len(vendors),
+        "unfit": unfit,
+        "rejected neighbours": rejected,
+        "lose NaNs": [trial.name for trial in listed if trial.keeps_nans is False],
+        "declared reproducible, but not": [
+            t.name for t in listed if t.attributes.reproducible and t.repeats_bits is False
+        ],
+    }
 
 
 def _workload(run: Run) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
@@ -159,6 +177,43 @@ def capture(run: Run) -> Rows:
         graph.replay()
         yield _compared(name, output, model(F, images))
         yield {"check": f"{name}: nothing tuned", "ok": mp.stats().problems_profiled == before}
+
+    leaf, side = x.clone().requires_grad_(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # as torch asks for a warm-up of backward
+        _gradient(partial(model, mp), leaf)
+    side.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        gradient = _gradient(partial(model, mp), leaf)
+    leaf.detach().normal_()
+    graph.replay()
+    yield _compared("backward", gradient, _gradient(partial(model, F), leaf))
+
+
+def _gradient(model: Callable[..., torch.Tensor], leaf: torch.Tensor) -> torch.Tensor:
+    return torch.autograd.grad(model(leaf).float().square().sum(), leaf)[0]
+
+
+def autocast(run: Run) -> Rows:
+    """Converted layers on float32 weights: the output, and every gradient."""
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(time_budget=0.2, force="cu*" if run.on_gpu else "half_as_float32")
+    model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.Linear(16, 48)).to(run.device)
+    twins, x = (mp.convert(copy.deepcopy(model)), model), run.randn(4, 32, 18, 18).float()
+
+    def results(model: nn.Module, dtype: torch.dtype) -> list[torch.Tensor]:
+        with torch.autocast(run.device, dtype):
+            output = model(x.requires_grad_())
+        leaves = [x, *model.parameters()]
+        return [output, *torch.autograd.grad(output, leaves, output.detach())]
+
+    def compared(dtype: torch.dtype) -> Row:
+        pairs = list(zip(*(results(twin, dtype) for twin in twins), strict=True))
+        error = max(relative_error(*pair) for pair in pairs)
+        is_alike = all(ours.dtype == theirs.dtype for ours, theirs in pairs)
+        return {"check": str(dtype), "ok": is_alike and error < TOLERANCE, "error": error}
+
+    return run.steps(compared, [(torch.bfloat16,), (torch.float16,)])
 
 
 def arrays(run: Run) -> Rows:

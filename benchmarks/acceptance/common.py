@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,10 @@ import torch
 
 import megapick as mp
 
-Rows = Iterator[dict[str, Any]]
+from acceptance.journal import Journal
+
+Row = dict[str, Any]
+Rows = Iterator[Row]
 
 
 class Skip(Exception):
@@ -25,6 +28,7 @@ class Run:
         self.on_gpu = device == "cuda"
         self.cases = cases
         self.models = models
+        self.journal = Journal(Path(mp.get_settings().cache_dir))
         self.half = torch.bfloat16
         # The log then ends with the name of a candidate that crashes.
         logging.basicConfig(format="%(message)s")
@@ -33,7 +37,17 @@ class Run:
         warnings.simplefilter("error", mp.MegapickWarning)
         torch.manual_seed(0)
         if not self.on_gpu:
+            warnings.filterwarnings("ignore", ".*stayed busy")
             mp.configure(op_compile=False)  # keeps the script's own test short
+
+    def steps(self, work: Callable[..., Row], cases: Iterable[tuple[Any, ...]]) -> Rows:
+        """A row for each case. One that ruins the process is tried again, without the culprit."""
+        for index, case in enumerate(cases):
+            name = f"step {index}"
+            if name not in self.journal.done:
+                with self.journal.running(name):
+                    is_hopeless = self.journal.deaths.count(name) >= 2
+                    yield {"case": str(case)[:200], "ok": False} if is_hopeless else work(*case)
 
     def randn(
         self, *shape: int, dtype: torch.dtype | None = None, last: bool = False

@@ -13,7 +13,7 @@ from megapick.bindings.cudnn_graph import Graph, Target, describe_gpu
 from megapick.problem import Problem
 
 from acceptance.checks import problems
-from acceptance.common import Rows, Run
+from acceptance.common import Row, Rows, Run
 
 
 def fixtures(run: Run) -> Rows:
@@ -22,12 +22,13 @@ def fixtures(run: Run) -> Rows:
     if run.on_gpu:
         description = describe_gpu(torch.cuda.current_device())
         yield {"cudnn device": description}
-        for problem in chosen:
+
+        def answers(problem: Problem) -> Row:
             if problem.op == "matmul":
-                answers = cublaslt_answers(problem)
-            else:
-                answers = cudnn_answers(problem, description)
-            yield {"problem": problem.as_data(), **answers}
+                return {"problem": problem.as_data(), **cublaslt_answers(problem)}
+            return {"problem": problem.as_data(), **cudnn_answers(problem, description)}
+
+        yield from run.steps(answers, zip(chosen))
 
 
 def cudnn_answers(problem: Problem, description: str) -> dict[str, object]:

@@ -6,11 +6,11 @@ from functools import partial
 import peers
 import torch
 import zoo
-from harness import Contender, geomean, interleaved, relative_error
+from harness import Contender, interleaved, relative_error
 
 import megapick as mp
 
-from acceptance.common import Rows, Run
+from acceptance.common import Row, Rows, Run
 
 TOLERANCE = 2e-2  # convolutions are TF32, as torch's are by default
 
@@ -19,8 +19,9 @@ def models(run: Run) -> Rows:
     mp.set_execution_strategy("PROFILE")
     mp.configure(time_budget=0.5 if run.on_gpu else 0.0)
     torch.set_grad_enabled(False)
-    rows = []
-    for name in (run.models or zoo.MODELS) if run.on_gpu else ["a small U-Net"]:
+
+    def row(name: str) -> Row:
+        torch.compiler.reset()
         if run.on_gpu:
             model, inputs = zoo.load(name)
         else:
@@ -42,8 +43,13 @@ def models(run: Run) -> Rows:
             calls["Inductor, replayed"] = peers.inductor(model, inputs, "reduce-overhead")
         error = max(relative_error(call(), model(*inputs)) for call in calls.values())
         timings = interleaved({who: Contender(call) for who, call in calls.items()})
-        rows.append({who: round(timing.speedup, 3) for who, timing in timings.items()})
-        yield {"model": name, "chosen": optimized.report.chosen, "ok": error < TOLERANCE} | rows[-1]
-        torch.compiler.reset()
-    means = (f"{who} {geomean(row[who] for row in rows):.2f}x" for who in list(rows[0])[1:])
-    yield {"summary": "geomean: " + ", ".join(means)}
+        speedups = {who: round(timing.speedup, 3) for who, timing in list(timings.items())[1:]}
+        return {
+            "model": name,
+            "chosen": optimized.report.chosen,
+            "ok": error < TOLERANCE,
+            "group": "over cudnn.benchmark",
+            "speed-ups": speedups,
+        }
+
+    return run.steps(row, zip((run.models or zoo.MODELS) if run.on_gpu else ["a small U-Net"]))

@@ -6,16 +6,17 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from typing import Any
 
 import reported as reported_cases
 import torch
 import torch.nn.functional as F
-from harness import Contender, geomean, interleaved, require_close
+from harness import Contender, interleaved, require_close
 
 import megapick as mp
 
-from acceptance.common import Rows, Run, Skip
+from acceptance.common import Row, Rows, Run, Skip
 
 # ResNet-50's layers: channels in, image size, channels out, kernel, stride.
 LAYERS = [
@@ -52,7 +53,7 @@ def _start(run: Run, time_budget: float) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
 
 
-def _row(contenders: dict[str, Contender]) -> dict[str, Any]:
+def _row(group: str, contenders: dict[str, Contender]) -> Row:
     start = time.perf_counter()
     report = mp.explain(contenders["megapick"].call)
     row = {"problem": str(report.problem), "chosen": report.chosen}
@@ -61,17 +62,8 @@ def _row(contenders: dict[str, Contender]) -> dict[str, Any]:
     timings, (peer, *_) = interleaved(contenders, rounds=9), contenders
     require_close(contenders["megapick"].call(), contenders[peer].call(), TOLERANCE)
     row[f"{peer} us"] = round(timings.pop(peer).seconds * 1e6, 1)
-    return row | {name: round(timing.speedup, 3) for name, timing in timings.items()}
-
-
-def _summarised(rows: Iterator[dict[str, Any]], *names: str) -> Rows:
-    done = []
-    for row in rows:
-        done.append(row)
-        yield row
-    columns = {name: [row[name] for row in done] for name in names if name in done[0]}
-    words = [f"{name} {geomean(v):.3f}x (worst {min(v):.2f}x)" for name, v in columns.items()]
-    yield {"summary": "geomean: " + ", ".join(words)}
+    speedups = {name: round(timing.speedup, 3) for name, timing in timings.items()}
+    return row | {"group": f"{group}, over {peer}", "speed-ups": speedups}
 
 
 @contextlib.contextmanager
@@ -84,27 +76,33 @@ def _cudnn_benchmark(limit: int) -> Iterator[None]:
 
 
 def convolutions(run: Run) -> Rows:
-    """Against `cudnn.benchmark=True`, channels last, with bias."""
-    _start(run, time_budget=2.0)
+    """Against `cudnn.benchmark=True`, channels last. torch adds a bias by a second kernel."""
+    _start(run, time_budget=1.0)
     # torch keeps its plans by thread and not by flag, so each setting needs a thread of its own.
     threads = {10: ThreadPoolExecutor(1), 0: ThreadPoolExecutor(1)}
 
-    def rows() -> Rows:
-        for channels, size, filters, kernel, stride in LAYERS if run.on_gpu else LAYERS[-1:]:
-            for dtype in DTYPES:
-                x = run.randn(32 if run.on_gpu else 1, channels, size, size, dtype=dtype, last=True)
-                w = run.randn(filters, channels, kernel, kernel, dtype=dtype, last=True)
-                arguments = (x, w, run.randn(filters, dtype=dtype), stride, kernel // 2)
-                theirs = partial(F.conv2d, *arguments)
-                contenders = {"torch": Contender(theirs)}
-                if run.on_gpu:
-                    contenders = {
-                        name: Contender(theirs, partial(_cudnn_benchmark, limit), threads[limit])
-                        for name, limit in [("benchmark", 10), ("benchmark_limit=0", 0)]
-                    }
-                yield _row(contenders | {"megapick": Contender(partial(mp.conv2d, *arguments))})
+    def row(has_bias: bool, dtype: torch.dtype, layer: tuple[int, ...]) -> Row:
+        channels, size, filters, kernel, stride = layer
+        x = run.randn(32 if run.on_gpu else 1, channels, size, size, dtype=dtype, last=True)
+        w = run.randn(filters, channels, kernel, kernel, dtype=dtype, last=True)
+        arguments = (
+            x,
+            w,
+            run.randn(filters, dtype=dtype) if has_bias else None,
+            stride,
+            kernel // 2,
+        )
+        theirs = partial(F.conv2d, *arguments)
+        contenders = {"torch": Contender(theirs)}
+        if run.on_gpu:
+            contenders = {
+                name: Contender(theirs, partial(_cudnn_benchmark, limit), threads[limit])
+                for name, limit in [("benchmark", 10), ("benchmark_limit=0", 0)]
+            }
+        contenders["megapick"] = Contender(partial(mp.conv2d, *arguments))
+        return _row("with bias" if has_bias else "no bias", contenders)
 
-    return _summarised(rows(), "megapick", "benchmark_limit=0")
+    return run.steps(row, product((False, True), DTYPES, LAYERS if run.on_gpu else LAYERS[-1:]))
 
 
 @contextlib.contextmanager
@@ -122,18 +120,16 @@ def products(run: Run) -> Rows:
     if run.on_gpu:
         torch.cuda.tunable.set_filename(os.path.join(mp.get_settings().cache_dir, "tunable.csv"))
 
-    def rows() -> Rows:
-        for tokens, ins, outs in PROJECTIONS if run.on_gpu else [(16, 256, 256)]:
-            for dtype in DTYPES:
-                arguments = [
-                    run.randn(*s, dtype=dtype) for s in [(tokens, ins), (outs, ins), (outs,)]
-                ]
-                contenders = {"torch": Contender(partial(F.linear, *arguments))}
-                if run.on_gpu:
-                    contenders["TunableOp"] = Contender(partial(F.linear, *arguments), _tunable_op)
-                yield _row(contenders | {"megapick": Contender(partial(mp.linear, *arguments))})
+    def row(dtype: torch.dtype, sizes: tuple[int, int, int]) -> Row:
+        tokens, ins, outs = sizes
+        arguments = [run.randn(*s, dtype=dtype) for s in [(tokens, ins), (outs, ins), (outs,)]]
+        contenders = {"torch": Contender(partial(F.linear, *arguments))}
+        if run.on_gpu:
+            contenders["TunableOp"] = Contender(partial(F.linear, *arguments), _tunable_op)
+        contenders["megapick"] = Contender(partial(mp.linear, *arguments))
+        return _row("with bias", contenders)
 
-    return _summarised(rows(), "megapick", "TunableOp")
+    return run.steps(row, product(DTYPES, PROJECTIONS if run.on_gpu else [(16, 256, 256)]))
 
 
 def host_cost(run: Run) -> Rows:
@@ -141,28 +137,36 @@ def host_cost(run: Run) -> Rows:
     mp.set_execution_strategy("PROFILE")
     mp.configure(time_budget=0.2)
     image, matrix = run.randn(8, 8, 1, 1), run.randn(8, 8)
-    for force in ("torch", "cu*" if run.on_gpu else "half_as_float32"):
+
+    def row(force: str, name: str) -> Row:
         mp.configure(force=force)
-        for name, operand in [("conv2d", image), ("linear", matrix)]:
-            weight = operand.clone()
-            calls = {home: partial(getattr(home, name), operand, weight) for home in (F, mp)}
-            yield _row({"torch": Contender(calls[F]), "megapick": Contender(calls[mp])})
+        operand = image if name == "conv2d" else matrix
+        calls = (partial(getattr(home, name), operand, operand.clone()) for home in (F, mp))
+        contenders = dict(zip(("torch", "megapick"), map(Contender, calls), strict=True))
+        return _row(f"force={force}", contenders)
+
+    forced = ("torch", "cu*" if run.on_gpu else "half_as_float32")
+    return run.steps(row, product(forced, ("conv2d", "linear")))
 
 
 def reported(run: Run) -> Rows:
     if run.cases is None:
         raise Skip("no --cases file was given")
     _start(run, time_budget=1.5)
-    for row in reported_cases.load(run.cases, run.device):
+
+    def row(case: dict[str, Any]) -> Row:
+        torch.cuda.empty_cache()
         # A fault that was reported must not hide behind TF32's rounding.
-        torch.backends.cudnn.allow_tf32 = row["kind"] == "slow"
-        torch.backends.cuda.matmul.allow_tf32 = row["kind"] == "slow"
+        torch.backends.cudnn.allow_tf32 = case["kind"] == "slow"
+        torch.backends.cuda.matmul.allow_tf32 = case["kind"] == "slow"
         try:
-            yield reported_cases.measure(row)
+            return reported_cases.measure(case)
         except (Exception, SystemExit) as error:
-            yield {
-                "problem": f"{row['op']} {row['input']}",
+            run.synchronize()  # raises if the context is ruined, and so the part starts anew
+            return {
+                "problem": f"{case['op']} {case['input']}",
                 "ok": False,
                 "error": repr(error)[:300],
             }
-        torch.cuda.empty_cache()
+
+    return run.steps(row, zip(reported_cases.load(run.cases, run.device)))
