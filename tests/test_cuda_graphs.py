@@ -1,6 +1,7 @@
 """`optimize` on the CUDA path, with and without `cuda_graph`."""
 
 import contextlib
+import copy
 import types
 
 import pytest
@@ -145,3 +146,42 @@ def test_on_a_cpu_it_warns_and_works():
     with pytest.warns(mp.MegapickWarning, match="without a CUDA graph"):
         optimized = mp.optimize(model, x := torch.randn(IMAGE), cuda_graph=True)
     assert_near(optimized(x), model(x))
+
+
+def pretrained(name):
+    transformers = pytest.importorskip("transformers")
+    if name == "ResNet-50":
+        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+        return model, lambda: torch.randn(2, 3, 32, 32)
+    model = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased")
+    return model, lambda: torch.randint(1000, 9000, (2, 6))
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("name", ["ResNet-50", "BERT"])
+def test_a_pretrained_model_matches_eager_on_the_vendors_kernels(name, gpu):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    mp.configure(time_budget=1, timed_runs=1, warmup_runs=0, keep_nans=False)
+    gpu.now = lambda: 0.15 * gpu.timed  # so that a search has time for a few engines
+    gpu.cost = lambda identity: 5 * US  # the stand-in takes the whole plain model for one kernel
+    model, make = pretrained(name)
+    twin, x = mp.convert(copy.deepcopy(model)), make()
+
+    def gradients(model):
+        output = model(x)[0]
+        weights = [weight for weight in model.parameters() if weight.dim() > 1][:-1]
+        return output, *torch.autograd.grad(output[..., 0].sum(), weights)
+
+    found = []
+    reports = mp.explain_model(lambda: found.extend(gradients(twin))).reports
+    assert all(map(is_vendors, reports))
+    assert len(reports) >= 9
+    for actual, expected in zip(found, gradients(model), strict=True):
+        assert (actual - expected).norm() <= 2e-3 * expected.norm()
+
+    optimized, other = mp.optimize(model, x, cuda_graph=True), make()
+    assert optimized.report.chosen == "optimized"
+    assert all(is_vendors(row.report) for row in optimized.report.layers if row.report)
+    replays = gpu.replays
+    assert_near(optimized(other)[0], model(other)[0])
+    assert gpu.replays == replays + 1
