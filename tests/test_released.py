@@ -1,8 +1,10 @@
 """What a release promised: its files open, and its calls work. Never edit formats/ or PUBLIC."""
 
+import filecmp
 import inspect
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +61,28 @@ def test_a_workload_opens():
         "conv2d 1x8x6x6:last 8x8x3x3:last padding=1,1 +bias +relu float32 cpu fixed",
         "linear 3x8 5x8 +bias float32 cpu hashed",
     ]
+
+
+@pytest.mark.parametrize("name", ["optimized", "converted"])
+def test_a_saved_model_opens_and_is_served(name):
+    saved = torch.load(VERSION_1 / f"{name}.pt", weights_only=False)
+    model, input = saved["model"], saved["input"]
+    torch.testing.assert_close(model(input), saved["output"])
+    if name == "optimized":
+        assert model.report.chosen == "optimized"
+    else:
+        assert len(mp.explain_model(model, input).reports) == 3
+
+
+@pytest.mark.parametrize("simulation_mode", [False, True])
+def test_a_tune_kernel_cache_opens(simulation_mode, their_machine, tmp_path):
+    cache = shutil.copy(VERSION_1 / "tune_kernel.jsonl", tmp_path)
+    source = "void fill(float *x) { for (int i = 0; i < 4; i++) x[i] = VALUE; }"
+    zeros = np.zeros(4, np.float32)
+    options = {"answer": [zeros + 2], "cache": cache, "simulation_mode": simulation_mode}
+    results, env = mp.tune_kernel("fill", source, 4, [zeros], {"VALUE": [1, 2]}, **options)
+    assert [result["VALUE"] for result in (*results, *env["failures"])] == [2, 1]
+    assert filecmp.cmp(cache, VERSION_1 / "tune_kernel.jsonl", shallow=False)
 
 
 PUBLIC = {
