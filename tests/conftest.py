@@ -14,6 +14,7 @@ from support import Clock, channels_last  # noqa: E402
 import megapick as mp  # noqa: E402
 from megapick import by_profile, errors, registry, state  # noqa: E402
 from megapick.devices.cpu import Cpu  # noqa: E402
+from megapick.graph import planner  # noqa: E402
 from megapick.settings import Settings  # noqa: E402
 from megapick.tuning import disturbance  # noqa: E402
 
@@ -67,6 +68,15 @@ def clock(monkeypatch):
     monkeypatch.setattr(registry, "_sources", {(None, "torch"): registry._sources[None, "torch"]})
     mp.set_execution_strategy("PROFILE")
     return clock
+
+
+@pytest.fixture
+def in_c(monkeypatch, kernels_dir):
+    """A graph runs the C kernels wherever they apply, with no timing."""
+    mp.configure(op_compile=None, force="c_*", cache_dir=kernels_dir)
+    by_rule = planner._Attempt._by_rule
+    compiling = lambda self: planner.replace(by_rule(self), compiles=True)  # noqa: E731
+    monkeypatch.setattr(planner._Attempt, "_by_rule", compiling)
 
 
 @pytest.fixture

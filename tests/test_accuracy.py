@@ -13,7 +13,7 @@ from support import Net
 from torch import nn
 
 import megapick as mp
-from megapick.graph import planner, small_kernels
+from megapick.graph import small_kernels
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -91,18 +91,14 @@ BETWEEN = {
 
 
 @cache
-def in_c(name):
+def with_kernel(name):
     module, shape = BETWEEN[name]
     is_norm = isinstance(module, nn.LayerNorm)
     order = (0, 2, 3, 1) if is_norm else (0, 1, 2, 3)
     # A graph needs a layer, and this one keeps the input's channels last.
     beside = nn.Conv2d(shape[1], 1, 1)
     model = Net(lambda m, x: (m.f(x.permute(order)), m.beside(x)), f=module, beside=beside).eval()
-    with pytest.MonkeyPatch.context() as patch:
-        by_rule = planner._Attempt._by_rule
-        patch.setattr(
-            planner._Attempt, "_by_rule", lambda s: planner.replace(by_rule(s), compiles=True)
-        )
+    with mp.options(force=None):
         optimized = mp.optimize(model, make(("normal", 0, 0), shape, True))
     assert small_kernels.NAME in [row.chosen for row in optimized.report.layers]
     return optimized, model, copy.deepcopy(model).double()
@@ -111,9 +107,10 @@ def in_c(name):
 @pytest.mark.parametrize("name", BETWEEN)
 @settings(max_examples=settings().max_examples // 2)
 @given(VALUES, st.sampled_from([1, 1e12, 1e-12]))
-def test_pooling_and_norms(name, values, scale):
+def test_pooling_and_norms(name, in_c, values, scale):
+    mp.configure(force=None)
     x = make(values, BETWEEN[name][1], True) * scale
-    optimized, model, wide = in_c(name)
+    optimized, model, wide = with_kernel(name)
     with torch.no_grad():
         assert_as_accurate(optimized(x)[0], model(x)[0], wide(x.double())[0], 1)
 
@@ -126,7 +123,7 @@ def test_an_infinity_in_a_long_sum_stays_one(kernel):
     assert mp.linear(x, w)[:, 0].tolist() == [math.inf, 200_000]
 
 
-def test_a_faulty_norm_is_caught_whatever_the_example(monkeypatch):
+def test_a_faulty_norm_is_caught_whatever_the_example(in_c, monkeypatch):
     recipe = small_kernels._RECIPES["layer_norm"]
     faulty = lambda *given: (r := recipe(*given))._replace(macros=r.macros | {"EPSILON": 1e-3})  # noqa: E731
     monkeypatch.setitem(small_kernels._RECIPES, "layer_norm", faulty)
@@ -134,4 +131,4 @@ def test_a_faulty_norm_is_caught_whatever_the_example(monkeypatch):
         pytest.warns(mp.MegapickWarning, match="c_between differs from float64"),
         pytest.raises(AssertionError),
     ):
-        in_c.__wrapped__("a short norm")
+        with_kernel.__wrapped__("a short norm")

@@ -488,14 +488,8 @@ def test_a_transformer_with_its_nested_output():
         assert_near(actual.pooler_output, expected.pooler_output)
 
 
+@pytest.mark.usefixtures("in_c")
 class TestWithCompiledKernels:
-    @pytest.fixture(autouse=True)
-    def forced(self, monkeypatch, kernels_dir):
-        mp.configure(op_compile=None, force="c_*", cache_dir=kernels_dir)
-        by_rule = mp.graph.planner._Attempt._by_rule
-        compiling = lambda self: mp.graph.planner.replace(by_rule(self), compiles=True)  # noqa: E731
-        monkeypatch.setattr(mp.graph.planner._Attempt, "_by_rule", compiling)
-
     @settings(max_examples=settings().max_examples // 3)
     @given(GRAPHS)
     def test_buffers_are_reused_only_once_they_are_free(self, steps):

@@ -1,0 +1,251 @@
+"""An optimized or compiled model follows every change, and one example does not mislead it."""
+
+import copy
+import random
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, assert_near, conv_block, randomised
+from torch import nn
+
+import megapick as mp
+from megapick.graph import variant
+
+IMAGE = (2, 8, 6, 6)
+
+
+def fused_step(model):
+    weights = list(model.requires_grad_().parameters())
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(weights, lr=0.1, fused=True).step()
+
+
+def load_in_inference_mode(model, assign):
+    with torch.inference_mode():
+        model.load_state_dict(randomised(conv_block()).state_dict(), assign=assign)
+
+
+def gather_statistics(model):
+    model.train()(5 + torch.randn(IMAGE))
+    model.eval()
+
+
+CHANGES = {
+    "a fused optimiser": fused_step,
+    "a new submodule": lambda model: model.__setitem__(0, nn.Conv2d(8, 8, 3, padding=1).eval()),
+    "a load": lambda model: load_in_inference_mode(model, False),
+    "a load that assigns": lambda model: load_in_inference_mode(model, True),
+    "new statistics": gather_statistics,
+    "new data": lambda model: setattr(model[0].weight, "data", torch.randn(8, 8, 3, 3)),
+    "an attribute": lambda model: setattr(model[1], "eps", 3.0),
+}
+
+
+@pytest.mark.parametrize("change", [*CHANGES, "a hook"])
+def test_an_optimized_model_follows(change):
+    optimized = mp.optimize(randomised(conv_block()), x := torch.randn(IMAGE))
+    before = optimized(x)
+    with torch.no_grad():
+        hook = lambda model: model[0].register_forward_hook(lambda *given: -given[2])  # noqa: E731
+        CHANGES.get(change, hook)(optimized.model)
+        assert (optimized.model(x) - before).abs().max() > 0.01
+        assert_near(optimized(x), optimized.model(x))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_so_does_a_compiled_one(change, frozen):
+    torch._dynamo.reset()
+    mp.configure(frozen_weights=frozen)
+    model, x = randomised(conv_block()), torch.randn(IMAGE)
+    compiled = torch.compile(model, backend="megapick")
+    with torch.no_grad():
+        compiled(x)
+        CHANGES[change](model)
+        for _ in range(2):
+            assert_near(compiled(x), model(x))
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    made, capture = [], variant.capture
+    monkeypatch.setattr(variant, "capture", lambda *given: made.append(1) or capture(*given))
+    return made
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_a_computed_weight_is_no_change(norm, exports):
+    model, x = norm(nn.Conv2d(8, 8, 3)).eval(), torch.randn(IMAGE)
+    optimized = mp.optimize(model, x)
+    for input in (x, x[:1], x, x[:1], x):
+        assert_near(optimized(input), model(input))
+    assert (optimized.report.chosen, len(exports)) == ("optimized", 1)
+
+
+def test_threads_with_other_thread_counts_share_one_export(exports):
+    optimized = mp.optimize(randomised(conv_block()), x := torch.randn(IMAGE))
+    threads = torch.get_num_threads()
+    start = lambda: torch.get_num_threads() and torch.set_num_threads(threads + 1)  # noqa: E731
+    with ThreadPoolExecutor(1, initializer=start) as pool:
+        reports = [
+            (pool.submit(optimized, x).result(), optimized(x), optimized.report)[2]
+            for _ in range(3)
+        ]
+    torch.set_num_threads(threads)
+    assert (len(exports), len(set(map(id, reports)))) == (1, 1)
+
+
+def test_during_a_rebuild_every_thread_gets_the_new_programs_bits():
+    mp.set_execution_strategy("REPRODUCIBLE")
+    optimized = mp.optimize(randomised(conv_block()), x := torch.randn(IMAGE))
+    optimized.model[0].weight.neg_()
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(optimized, [x] * 40))
+    assert all(torch.equal(output, optimized(x)) for output in outputs)
+
+
+def test_other_threads_keep_their_stderr_their_warnings_and_onednn(capsys):
+    def bystander():
+        print("a line", file=sys.stderr)
+        warnings.warn(f"oneDNN: {torch.backends.mkldnn.enabled}", stacklevel=1)
+
+    def forward(m, x):
+        if torch.compiler.is_exporting():
+            thread = threading.Thread(target=bystander)
+            thread.start()
+            thread.join()
+        return m.f(x)
+
+    with pytest.warns(UserWarning, match="oneDNN: True"):
+        mp.optimize(Net(forward, f=nn.Linear(4, 3)).eval(), torch.ones(4))
+    assert capsys.readouterr().err == "a line\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|operator by operator)")
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_padded_mask_that_the_example_lacked(nested):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=nested).eval()
+    x, mask = torch.randn(2, 7, 16), torch.zeros(2, 7, dtype=torch.bool)
+    optimized = mp.optimize(model, (x,), {"src_key_padding_mask": mask})
+    mask[1, 4:] = True
+    with torch.no_grad():
+        assert_near(*(run(x, src_key_padding_mask=mask) for run in (optimized, model)))
+
+
+def test_a_storage_offset_is_not_baked_in():
+    def forward(m, x):
+        return m.f(x.as_strided((3, 4), (2, 1), x.storage_offset()))
+
+    model, data = Net(forward, f=nn.Linear(4, 3)).eval(), torch.randn(2, 8)
+    with pytest.warns(mp.MegapickWarning, match="storage offset"):
+        optimized = mp.optimize(model, data[0])
+    assert_near(optimized(data[1]), model(data[1]))
+
+
+@pytest.mark.parametrize(
+    ("generator", "draw"),
+    [
+        (lambda: torch.Generator().manual_seed(1), lambda g: torch.rand(1, generator=g)),
+        (lambda: np.random.default_rng(1), lambda g: g.random()),
+        (lambda: random.Random(1), lambda g: g.random()),
+    ],
+    ids=["torch", "NumPy", "Python"],
+)
+def test_a_private_generator_is_neither_baked_in_nor_advanced(generator, draw):
+    own, twin, x = generator(), generator(), torch.ones(4)
+    model = Net(lambda m, x: m.f(x) + draw(own), f=nn.Linear(4, 3)).eval()
+    with pytest.warns(mp.MegapickWarning, match="random numbers"):
+        optimized = mp.optimize(model, x)
+    for _ in range(2):
+        assert_near(optimized(x), model.f(x) + draw(twin))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 3e4])
+def test_a_scale_is_folded_only_if_float16_holds_the_result(scale):
+    model = Net(lambda m, x: m.f(x) * scale, f=nn.Linear(64, 8, bias=False)).eval().half()
+    model.f.weight.data *= 30 if scale > 1 else 1
+    optimized = mp.optimize(model, torch.zeros(4, 64).half())
+    x = (torch.randn(4, 64) * (1e-3 if scale > 1 else 1e3)).half()
+    exact = F.linear(x.double(), model.f.weight.double()) * scale
+    assert (optimized(x) - exact).abs().max() < 2e-3 * exact.abs().max()
+
+
+def test_a_gradient_inside_enable_grad():
+    def forward(m, x):
+        with torch.enable_grad():
+            return torch.autograd.grad(m.f(x).tanh().sum(), x)[0]
+
+    torch._dynamo.reset()
+    model, x = Net(forward, f=nn.Linear(4, 4)).eval(), torch.randn(2, 4, requires_grad=True)
+    with pytest.warns(mp.MegapickWarning, match="inside enable_grad"):
+        optimized = mp.optimize(model, x)
+    with torch.no_grad():
+        for run in (optimized, torch.compile(model, backend="megapick")):
+            assert_near(run(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*operator by operator")
+def test_the_back_end_writes_to_buffers_and_draws_as_often_as_eager():
+    def forward(m, x):
+        return m.block(x) + torch.rand(1) + m.block[1].running_mean.add_(1).sum()
+
+    torch._dynamo.reset()
+    model, x = randomised(Net(forward, block=conv_block())), torch.randn(IMAGE)
+    results = []
+    for run in (copy.deepcopy(model), torch.compile(model, backend="megapick")):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            results.append(torch.stack([run(x), run(x)]))
+    assert_near(*results)
+
+
+def amplified(factor):
+    forward = lambda m, x: {"calm": x + 1, "wild": (m.block(x) * factor).sin()}  # noqa: E731
+    return randomised(Net(forward, block=conv_block()))
+
+
+def test_a_plan_may_be_as_far_from_float64_as_the_model_is():
+    assert mp.optimize(amplified(1e3), torch.randn(IMAGE)).report.chosen == "optimized"
+
+
+@pytest.mark.parametrize("example", [0, 1, float("nan")])
+def test_a_tolerance_holds_exactly_and_the_output_is_named(example):
+    with pytest.warns(mp.MegapickWarning, match=r"output\['wild'\] differs by .* 1e-05 is allowed"):
+        report = mp.optimize(amplified(1e3), example * torch.randn(IMAGE), tolerance=1e-5).report
+    assert (report.chosen, report.seconds) == ("plain", None)
+    assert mp.optimize(amplified(1e7), torch.ones(IMAGE), tolerance=2).report.chosen == "optimized"
+
+
+@pytest.mark.parametrize("tolerance", [-1, "1e-3", float("nan"), True])
+def test_a_bad_tolerance_is_refused(tolerance):
+    with pytest.raises(mp.SettingError, match="tolerance must be a number"):
+        mp.optimize(nn.Linear(4, 3).eval(), torch.ones(4), tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
+        ({"options": {"x": 1}}, "no option 'x'"),
+    ],
+)
+def test_the_back_end_refuses_what_it_does_not_take(arguments, complaint):
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match=complaint):
+        torch.compile(nn.Linear(4, 3), backend="megapick", **arguments)(torch.ones(4))
+
+
+def test_and_takes_a_tolerance():
+    torch._dynamo.reset()
+    compiled = torch.compile(amplified(1e3), backend="megapick", options={"tolerance": 1e-6})
+    with pytest.warns(mp.MegapickWarning, match="1e-06 is allowed"), torch.no_grad():
+        compiled(torch.randn(IMAGE))
