@@ -5,7 +5,7 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,13 @@ from megapick.problem import TensorSpec
 
 _MOST_STEPPED = 1 << 16
 
-_version_of = operator.attrgetter("_version")
-_address_of = torch.Tensor.data_ptr
+# Assigning to `.data` advances no counter, and a view keeps the address.
+_MARKS: tuple[Callable[[torch.Tensor], object], ...] = (
+    operator.attrgetter("_version"),
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    torch.Tensor.numel,
+)
 
 # Writes that advance no version counter, such as a fused optimiser's. Each holds a token that is
 # new with each write: to anything, to the storage at an address, to any trained tensor, and to all.
@@ -28,10 +33,12 @@ class Watch:
     """Sees replaced tensors, optimisers' steps, and writes by any of torch's operators.
 
     Without `trusts_torch` it hashes every byte, and so sees writes through `.data` or NumPy too.
-    It keeps no tensor alive.
+    It keeps no tensor alive. With `are_held`, the caller shows it the same objects every time.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], trusts_torch: bool) -> None:
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], trusts_torch: bool, are_held: bool = False
+    ) -> None:
         _watch_optimisers()
         is_counted = [trusts_torch and _counts_writes(tensor) for tensor in tensors]
         self._counted = [index for index, is_so in enumerate(is_counted) if is_so]
@@ -41,18 +48,17 @@ class Watch:
         self._latest = _writes.latest
         counted = [tensors[index] for index in self._counted]
         # `.data` and NumPy views have counters of their own, so the owner has to be the same.
-        self._owners = [weakref.ref(_owner(tensor)) for tensor in counted]
+        self._owners = [] if are_held else [weakref.ref(_owner(tensor)) for tensor in counted]
         self._uncounted_writes = _uncounted_writes(counted)
         self._marks = self._marks_of(tensors, counted)
 
     def _marks_of(self, tensors: Sequence[torch.Tensor], counted: list[torch.Tensor]) -> object:
         hashed = [] if self.is_blind else [tensors[index] for index in self._hashed]
-        versions, addresses = list(map(_version_of, counted)), list(map(_address_of, counted))
-        return versions, addresses, hashed and digest(hashed)
+        return [list(map(mark, counted)) for mark in _MARKS], hashed and digest(hashed)
 
     def sees_change(self, tensors: Sequence[torch.Tensor]) -> bool:
         counted = [tensors[index] for index in self._counted]
-        for owner, tensor in zip(self._owners, counted, strict=True):
+        for owner, tensor in zip(self._owners, counted, strict=False):
             if owner() is not tensor and owner() is not _owner(tensor):
                 return True
         if (latest := _writes.latest) is not self._latest:

@@ -28,6 +28,7 @@ from megapick.graph.variant import (
 from megapick.interception import routing
 
 _MOST_SHAPES = 4  # for one set of weights; later ones have their operators tuned one by one
+_MOST_SHARERS = 4  # of one first weight
 _MODES = (None, "default", "reduce-overhead")
 
 
@@ -106,7 +107,7 @@ def compile_graph(
         and (example.is_cpu or not changes.may_be_statistics(example))
     ]
     others = [place for place in range(len(examples)) if place not in places]
-    known: dict[int, _Programs] = {}
+    known: dict[int, dict[Hashable, _Programs]] = {}  # by the first weight, and then by all
     # A program would not leave the mode as the graph does.
     switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     last_grad_mode = switches[-1].args[0] if switches else None
@@ -114,21 +115,23 @@ def compile_graph(
     def programs_for(weights: list[torch.Tensor]) -> _Programs | None:
         """None for a call whose weights cannot be vouched for, or have only just changed."""
         kinds, key = signature(weights), id(weights[0])
-        trusts_torch, old = state.current.settings.frozen_weights, known.get(key)
         if kinds is None:
             return None
+        sharers, ids = known.setdefault(key, {}), tuple(map(id, weights))
+        trusts_torch, old = state.current.settings.frozen_weights, sharers.get(ids)
         is_alike = old and (old.kinds, old.trusts_torch) == (kinds, trusts_torch)
         if old and is_alike and not old.watch.sees_change(weights):
             return old
         owner = weakref.ref(weights[0], lambda _: known.pop(key, None))
-        new = known[key] = _Programs(
-            owner, kinds, trusts_torch, changes.Watch(weights, trusts_torch)
-        )
+        has_changed = is_alike or (old is None and bool(sharers))
+        sharers.pop(ids, None)
+        new = _Programs(owner, kinds, trusts_torch, changes.Watch(weights, trusts_torch))
+        state.remember(sharers, ids, new, _MOST_SHARERS)
         if new.watch.is_blind:
             advice = "set frozen_weights, and make them outside inference_mode"
             warn_once("blind", f"a graph with weights on a GPU runs operator by operator: {advice}")
         # Weights that change between all calls would otherwise be packed for each.
-        return None if is_alike or new.watch.is_blind else new
+        return None if has_changed or new.watch.is_blind else new
 
     def variant_for(arguments: Sequence[Any], inputs: list[Any]) -> Variant | None:
         kind = signature(inputs)

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from megapick import state
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.graph import generators, snapshot
+from megapick.graph.effects import OUTSIDE
 from megapick.graph.planner import Options
 from megapick.graph.variant import (
     Variant,
@@ -65,6 +66,7 @@ class OptimizedModule(nn.Module):
     """Inputs like a prepared example run its program. Any others run `model`, layer by layer."""
 
     _tolerance: float | None = None  # for one that release 0.1.0 saved
+    _tries_left = 8  # bounded, since a model may give itself a new parameter on every call
 
     def __init__(
         self, model: nn.Module, cuda_graph: bool = False, tolerance: float | None = None
@@ -91,7 +93,7 @@ class OptimizedModule(nn.Module):
         with state.tuning_lock:
             self._fresh_watch()
             variant = self._optimize(args, kwargs)
-        if variant.report.chosen == "operators":
+        if variant.report.chosen == "operators" and not variant.report.why.endswith(OUTSIDE):
             # Tune now, on copies, since the model may write to its buffers or its inputs.
             leaves, structure = pytree.tree_flatten((args, kwargs))
             args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
@@ -120,7 +122,10 @@ class OptimizedModule(nn.Module):
     def _variant_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: Any, key: Hashable | None
     ) -> Variant | None:
-        if self._converted == [self.model] and not any(map(_is_whole, self._variants.values())):
+        is_refused = self._converted == [self.model] and not any(
+            map(_is_whole, self._variants.values())
+        )
+        if is_refused and not self._deserves_another_try():
             return None  # nothing holds a copy, and the model may change itself on every call
         watch = self._fresh_watch()
         if key not in self._variants or watch.is_in_training_mode or not is_plain_inference(leaves):
@@ -166,13 +171,23 @@ class OptimizedModule(nn.Module):
         with state.tuning_lock:
             if self._watch is watch or self._watch is None:
                 fresh = snapshot.ModelWatch(self.model)
+                tries_again = self._deserves_another_try() and not all(
+                    map(_is_whole, self._variants.values())
+                )
+                self._tries_left -= tries_again
                 self._variants = {
-                    key: Variants() if _is_whole(known) else known
+                    key: Variants() if tries_again or _is_whole(known) else known
                     for key, known in self._variants.items()
                 }
                 self._converted = [model for model in self._converted if model is self.model]
                 self._watch = fresh  # last, since other threads take it for leave to go on
             return self._watch
+
+    def _deserves_another_try(self) -> bool:
+        """What made a capture fail, such as a hook, may be gone."""
+        watch = self._watch
+        is_new = watch is not None and (watch.model is not self.model or watch.sees_new_structure())
+        return is_new and self._tries_left > 0
 
     def _in_order(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False

@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -249,3 +250,105 @@ def test_and_takes_a_tolerance():
     compiled = torch.compile(amplified(1e3), backend="megapick", options={"tolerance": 1e-6})
     with pytest.warns(mp.MegapickWarning, match="1e-06 is allowed"), torch.no_grad():
         compiled(torch.randn(IMAGE))
+
+
+def streams(m, x):
+    output, m.past = m.f(x + m.past), x.clone()
+    return output
+
+
+def calibrates(m, x):
+    m.scale = m.scale or float(x.std()) + 1e-3
+    return m.f(x) / m.scale
+
+
+@pytest.mark.parametrize("forward", [streams, calibrates])
+def test_a_zero_example_does_not_hide_a_state(forward):
+    model = Net(forward, f=nn.Linear(4, 3), past=torch.zeros(4), scale=None).eval()
+    with pytest.warns(mp.MegapickWarning, match="changes its attribute"):
+        optimized = mp.optimize(model, torch.zeros(4))
+    for x in torch.randn(3, 4):
+        assert_near(optimized(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.tensors[0].mul_(3),
+        lambda m: setattr(m.config, "factor", 3),
+        lambda m: m.config.table.update(shift=3),
+        lambda m: m.steps.update({"a": m.steps.pop("a")}),
+        lambda m: setattr(m.steps.a.weight, "data", m.steps.a.weight.data.t()),
+    ],
+)
+def test_a_change_deep_inside_is_followed_and_an_equal_number_is_none(change, exports):
+    def forward(m, x):
+        for step in m.steps.values():
+            x = step(x)
+        return x * m.tensors[0] * m.config.factor + m.config.table["shift"]
+
+    config = types.SimpleNamespace(factor=1.5, table={"shift": 0})
+    steps = nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Tanh()})
+    model = Net(forward, tensors=[torch.ones(1, 4)], config=config, steps=steps).eval()
+    optimized = mp.optimize(model, x := torch.randn(4))
+    optimized.model.config.factor = float("1.5")
+    optimized(x)
+    change(optimized.model)
+    assert_near(optimized(x), optimized.model(x))
+    assert len(exports) == 2
+
+
+def test_a_refusal_ends_with_its_cause_and_writes_to_nothing():
+    count, x = torch.zeros(1), torch.ones(4)
+    model = nn.Linear(4, 3).eval()
+    model.register_forward_hook(lambda *given: given[2] + count.add_(1))
+    with pytest.warns(mp.MegapickWarning, match="a tensor outside it"):
+        optimized = mp.optimize(model, x)
+    assert count == 0
+    optimized.model._forward_hooks.clear()
+    optimized(x)
+    assert optimized.report.chosen == "optimized"
+
+
+def test_ties_on_a_made_input_do_not_cost_the_plan():
+    def peaks(m, x):
+        heat = m.block(x)
+        return heat * (F.max_pool2d(heat, 3, 1, 1) == heat)
+
+    for _ in range(4):
+        model = randomised(Net(peaks, block=nn.Sequential(conv_block(), conv_block()[:2])))
+        assert mp.optimize(model, torch.randn(2, 8, 32, 32)).report.chosen == "optimized"
+
+
+def test_a_made_input_is_not_large_where_it_may_be_a_length():
+    lengths = []
+
+    def forward(m, x, seconds):
+        frames = m.f(x).repeat_interleave((seconds.abs() * 8).long(), 0)
+        lengths.extend([] if torch.compiler.is_exporting() else [len(frames)])
+        return frames
+
+    mp.optimize(Net(forward, f=nn.Linear(4, 3)).eval(), (torch.ones(5, 4), torch.ones(5)))
+    assert max(lengths) < 200
+
+
+def test_compiled_models_that_share_their_first_weight_keep_their_programs(exports):
+    torch._dynamo.reset()
+    first, x = nn.Linear(4, 4), torch.ones(4)
+    models = [nn.Sequential(first, nn.Linear(4, 4)).eval() for _ in range(2)]
+    compiled = [torch.compile(model, backend="megapick") for model in models]
+    with torch.no_grad():
+        for index in [0, 0, 1, 1] * 3:
+            assert_near(compiled[index](x), models[index](x))
+    assert len(exports) == 2
+
+
+def test_an_export_waits_for_dynamo():
+    def forward(m, x):
+        if torch.compiler.is_exporting():
+            is_free.append(ThreadPoolExecutor(1).submit(lock.acquire, False).result())
+        return m.f(x)
+
+    is_free, lock = [], torch._dynamo.convert_frame.compile_lock
+    mp.optimize(Net(forward, f=nn.Linear(4, 3)).eval(), torch.ones(4))
+    assert is_free == [False]

@@ -87,7 +87,7 @@ def test_the_layouts_are_the_cheapest_of_all():
     blocks = {name: conv_block() for name in "abcd"}
     model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
     leaves, structure = pytree.tree_flatten(((torch.randn(IMAGE),), {}))
-    graph = capture.capture(Rehearsal(model, leaves, structure, []), leaves)
+    graph = capture.capture(model, Rehearsal(model, leaves, structure, []), leaves)
     recognise.recognise_layers(graph)
     fusion.fuse(graph)
     free = placement.images(graph)

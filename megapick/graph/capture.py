@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
@@ -28,13 +29,16 @@ _KEEPING_DTYPE = re.compile(
 )
 
 
-def capture(model: Rehearsal, leaves: Sequence[Any]) -> Graph:
-    """A graph from the leaves of a call's arguments to those of its output."""
+def capture(module: nn.Module, model: Rehearsal, leaves: Sequence[Any]) -> Graph:
+    """A graph from the leaves of a call's arguments to those of its output.
+
+    Of `module`, not of its rehearsed copy, in which a first call may have set something.
+    """
     # On copies, because export puts fakes into the module, and may write to what it is given.
     args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), model.input_structure)
     try:
         with exporting():
-            stand_in = snapshot.sharing_weights(model.model)
+            stand_in = snapshot.sharing_weights(module)
             exported = torch.export.export(stand_in, args, kwargs, strict=False)
             graph = _own_graph(exported)
             _refuse_offsets(graph)

@@ -1,7 +1,6 @@
 """Whether a program's outputs are the model's."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from megapick.errors import reraise_if_fatal, summarise, suppress
 from megapick.graph import snapshot
 from megapick.graph.probes import Probe
 from megapick.graph.rehearsal import Rehearsal
+from megapick.graph.replay import Function
 
 # Of an output's largest value. A layer's rounding is far less, but a model has many layers.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -35,12 +35,12 @@ class Comparison:
         self._default, self._tolerance = default, tolerance
         self._in_float64: dict[str, list[Any] | None] = {}
 
-    def difference(self, program: Callable[[Sequence[Any]], list[Any]]) -> str | None:
+    def difference(self, program: Function, on_extremes: Function | None = None) -> str | None:
         """The first output that is not equal within tolerance, in words."""
         for probe in self._probes:
             try:
                 with self._model.same_random_numbers():
-                    outputs = program(probe.inputs)
+                    outputs = ((probe.is_extreme and on_extremes) or program)(probe.inputs)
             except (RuntimeError, IndexError) as error:
                 reraise_if_fatal(error)
                 return f"it raised {summarise(error)} on {probe.name}"

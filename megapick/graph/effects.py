@@ -1,6 +1,6 @@
 """Watching the operators of one real call for what a graph cannot stand for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megapick.graph.nodes import storages
 
 _CHECKING_VALUES = ("bernoulli", "binary_cross_entropy", "multinomial", "poisson", "searchsorted")
+OUTSIDE = "a tensor outside it"
 
 
 class CannotCapture(Exception):
@@ -20,10 +21,13 @@ class Effects(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, names: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Any], weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
+        names = {f"input {index}": leaf for index, leaf in enumerate(inputs)} | dict(weights)
         self._names = {storage: name for name, t in names.items() for storage in storages(t)}
         self._made: set[int] = set()
+        self.from_inputs = storages(inputs)  # and all that is computed from them
+        self.reads_values = False  # of those, into Python
         self.draws = False  # from torch's default generator
         self.enables_grad = False
         self.makes_indices = False  # or probabilities, of floats: then not every value is valid
@@ -41,7 +45,13 @@ class Effects(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.makes_indices |= _makes_indices(func, args, result)
         given = set() if func is torch.ops.aten.lift_fresh.default else storages((args, kwargs))
-        self._made |= storages(result) - given
+        made = storages(result) - given
+        self._made |= made
+        if given & self.from_inputs:
+            self.from_inputs |= storages(result)
+            self.reads_values |= func is torch.ops.aten._local_scalar_dense.default
+        else:
+            self.from_inputs -= made  # a dead storage's name is used again
         return result
 
     def _complaints(self, func: Any, given: dict[str, Any]) -> Iterator[str]:
@@ -60,7 +70,7 @@ class Effects(TorchDispatchMode):
         if given.get("training"):  # BatchNorm's schema does not admit to these
             written += ["running_mean", "running_var"]
         for storage in storages([given.get(name) for name in written]) - self._made:
-            yield f"it has a side effect on {self._names.get(storage, 'a tensor outside it')}"
+            yield f"it has a side effect on {self._names.get(storage, OUTSIDE)}"
 
 
 def _makes_indices(func: Any, args: Any, result: Any) -> bool:
@@ -68,4 +78,4 @@ def _makes_indices(func: Any, args: Any, result: Any) -> bool:
     if name in ("_to_copy", "copy_", "bucketize") and not result.is_floating_point():
         floats = (x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point())
         return result.dtype != torch.bool and next(floats, None) is not None
-    return name in _CHECKING_VALUES
+    return name in _CHECKING_VALUES or isinstance(result, float)

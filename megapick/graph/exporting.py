@@ -46,6 +46,15 @@ def _is_from_elsewhere(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
+    from torch._dynamo.convert_frame import compile_lock
+
+    # Export and Dynamo save and restore the same flags, which an overlap leaves set for good.
+    with compile_lock, _quietly():
+        yield
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
     """A failing export prints its whole graph, where the user is owed one warning."""
     from torch.export import _trace
 

@@ -9,7 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from megapick import by_profile, selector, state
 from megapick.counters import counters
@@ -41,6 +41,8 @@ from megapick.strategy import Strategy
 from megapick.trial import EAGER, REPLAY
 from megapick.tuning import turns
 from megapick.tuning.ranking import LEAST_MARGIN
+
+_ROUNDING = ("ceil", "floor", "round", "sign", "trunc")
 
 # Reproducible requests whose plan could not be stored. The bits must not change later.
 _answered_by_rule: set[tuple[str, Path]] = set()
@@ -159,6 +161,19 @@ class Planner:
         return second._replace(warning=second.warning or warning)
 
 
+def _has_thresholds(graph: Graph) -> bool:
+    """Whether what comes from a layer is compared, ranked or rounded."""
+    after_layers: set[Node] = set()
+    for node in graph.nodes:
+        if nodes.layer_of(node) or after_layers.intersection(node.all_input_nodes):
+            after_layers.add(node)
+            value = nodes.value_of(node)
+            is_discrete = value and not (value.dtype.is_floating_point or value.dtype.is_complex)
+            if is_discrete or nodes.operator_name(node) in _ROUNDING:
+                return True
+    return False
+
+
 class _Attempt:
     def __init__(self, planner: Planner, epoch: State) -> None:
         self._planner, self._graph = planner, planner.graph
@@ -183,7 +198,9 @@ class _Attempt:
         report = summary.report(title, chosen, "optimized", why, program)
         self.has_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
         # Never stored, since it depends on the weights.
-        self.mismatch = self._planner.comparison.difference(program)
+        # Extreme inputs make near ties, which rounding decides. There only the capture is judged.
+        on_extremes = self._planner.original if _has_thresholds(self._graph) else None
+        self.mismatch = self._planner.comparison.difference(program, on_extremes)
         if self.mismatch is None:
             return Outcome(program, report)
         why = f"optimized, {self.mismatch}"

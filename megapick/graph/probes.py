@@ -49,6 +49,8 @@ def like(example: Sequence[Any], model: Rehearsal) -> list[Probe]:
     varies_floats = on_cpu or not model.effects.makes_indices
     probes = []
     for seed, recipe in enumerate(_RECIPES if has_several_floats else _RECIPES[:-1]):
+        if model.effects.makes_indices:  # a large value might be a length
+            recipe = recipe._replace(size=min(recipe.size, 1))
         for varies_integers in (True, False) if on_cpu else (False,):
             generator, made = torch.Generator().manual_seed(seed), {}
             for index, tensor in enumerate(tensors):

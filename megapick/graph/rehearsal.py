@@ -1,7 +1,6 @@
 """Running a model for real, to see what a trace would miss: its state, and side effects."""
 
 import random
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,10 +13,6 @@ from megapick import changes
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.nodes import Value, storages
-
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_DEEPEST = 4
-_LONGEST = 1000
 
 
 class Rehearsal:
@@ -38,7 +33,8 @@ class Rehearsal:
         self._reachable = generators.reachable_from(self.model)
         leaves = snapshot.copies(leaves)
         weights = dict([*self.model.named_parameters(), *self.model.named_buffers()])
-        effects = Effects({f"input {i}": leaf for i, leaf in enumerate(leaves)} | weights)
+        weights |= {name: v for name, v in _attributes(self.model) if isinstance(v, torch.Tensor)}
+        effects = Effects(leaves, weights)
         start = self._torch_states()
         try:
             with generators.preserved(self._reachable):
@@ -50,6 +46,11 @@ class Rehearsal:
                     generator.set_state(state)
         self.effects = effects
         outputs, self.output_structure = pytree.tree_flatten(output)
+        given = set(map(id, [*leaves, *weights.values()]))
+        if any(
+            Value.of(x) and x.requires_grad and x.is_leaf and id(x) not in given for x in outputs
+        ):
+            raise CannotCapture("it asks for an output's gradient")
         self.output_values = list(map(Value.of, outputs))
         self.returns_views = _share_memory(outputs, [*leaves, *weights.values()])
 
@@ -76,7 +77,11 @@ class Rehearsal:
                 raise CannotCapture(effects.complaint)
         drawn, between = self._torch_states(), dict(_state(self.model))
         # A flag that is set once is harmless, but a tensor may have come from the input.
-        _require_equal(before, between, of_tensors_only=True)
+        _require_equal(before, between, of_tensors_only=not effects.reads_values)
+        # By where it came from as well, since an example of zeros leaves a state of zeros.
+        for name, value in _attributes(self.model):
+            if isinstance(value, torch.Tensor) and storages(value) & effects.from_inputs:
+                raise CannotCapture(f"a call changes its attribute {name!r}")
         output = self._call(leaves)
         _require_equal(between, dict(_state(self.model)), of_tensors_only=False)
         is_stuck = all(torch.equal(generator.get_state(), state) for generator, _, state in drawn)
@@ -125,28 +130,20 @@ def _share_memory(outputs: list[Any], others: list[Any]) -> bool:
     return len(set(held) - storages(others)) < len(held)
 
 
-def _state(model: nn.Module) -> Iterator[tuple[str, object]]:
+def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, module in model.named_modules():
-        computed = snapshot.computed_by_hooks(module)
-        for name, value in (vars(module) | module._buffers).items():
-            if name not in _OF_EVERY_MODULE and name not in computed:
-                yield from _contents(f"{path}.{name}".lstrip("."), value, _DEEPEST)
+        for name, value in (snapshot.own_attributes(module) | module._buffers).items():
+            yield from snapshot.contents(f"{path}.{name}".lstrip("."), value)
 
 
-def _contents(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+def _state(model: nn.Module) -> Iterator[tuple[str, object]]:
     """Tensors as a hash of their values, in bytes, and all else as text."""
-    parts: list[tuple[object, object]] = []
-    if isinstance(value, torch.Tensor):
+    for name, value in _attributes(model):
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
             yield name, changes.digest([value.cpu()])
-    elif isinstance(value, np.ndarray):
-        yield name, value.tobytes()
-    elif isinstance(value, int | float | str | np.generic | None):
-        yield name, repr(value)
-    elif isinstance(value, dict | list | tuple | set | deque):
-        yield name, f"{len(value)} items"
-        parts = list(value.items() if isinstance(value, dict) else enumerate(value))
-    elif not callable(value):
-        parts = list(getattr(value, "__dict__", {}).items())
-    for key, part in parts[-_LONGEST:] if depth else ():
-        yield from _contents(f"{name}.{key}", part, depth - 1)
+        elif isinstance(value, np.ndarray):
+            yield name, value.tobytes()
+        elif isinstance(value, int | float | str | np.generic | None):
+            yield name, repr(value)
+        elif isinstance(value, snapshot.CONTAINERS):
+            yield name, f"{len(value)} items"

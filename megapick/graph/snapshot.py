@@ -1,19 +1,27 @@
 """Copies of a model and of tensors, and telling when weights have changed."""
 
 import copy
+import itertools
+import logging
 import operator
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from megapick import changes, layouts
-from megapick.errors import reraise_if_fatal
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+CONTAINERS = (dict, list, tuple, set, deque)
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_DEEPEST = 4
+_LONGEST = 1000
+_STRUCTURE = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 
 
 def weights_of(model: nn.Module) -> Iterator[torch.Tensor]:
@@ -43,10 +51,31 @@ def sharing_parameters(model: ModuleT) -> ModuleT:
     return _copy(model, {id(tensor): tensor for tensor in model.parameters()})
 
 
-def computed_by_hooks(module: nn.Module) -> set[str]:
+def _computed_by_hooks(module: nn.Module) -> set[str]:
     """`weight_norm` and pruning compute a weight anew, by a hook, before every call."""
     hooks = module._forward_pre_hooks.values()
     return {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks}
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    left_out = _OF_EVERY_MODULE | _computed_by_hooks(module)
+    return {name: value for name, value in vars(module).items() if name not in left_out}
+
+
+def contents(name: str, value: object, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
+    """The value, and what it holds, each with its path."""
+    yield name, value
+    table = _table_of(value)
+    parts = list(table.items() if isinstance(table, dict) else enumerate(table or ()))
+    for key, part in parts[-_LONGEST:] if depth else ():
+        yield from contents(f"{name}.{key}", part, depth - 1)
+
+
+def _table_of(value: object) -> Collection[Any] | None:
+    if isinstance(value, CONTAINERS):
+        return value
+    is_opaque = callable(value) or isinstance(value, torch.Tensor | logging.Logger | ModuleType)
+    return None if is_opaque else getattr(value, "__dict__", None)
 
 
 def _copy(model: ModuleT, shared: dict[int, Any]) -> ModuleT:
@@ -73,34 +102,62 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return layouts.exact_copy(tensor.detach()) if has_strides else tensor.detach().clone()
 
 
+class _Tables:
+    """Tells whether containers still hold the same objects, in the same order."""
+
+    def __init__(self, tables: Iterable[Collection[Any]], volatile: Collection[int] = ()) -> None:
+        self._views = [table.values() if isinstance(table, dict) else table for table in tables]
+        self._held = list(itertools.chain.from_iterable(self._views))
+        self._volatile = {place for place, x in enumerate(self._held) if id(x) in volatile}
+
+    def differ(self) -> bool:
+        held = list(itertools.chain.from_iterable(self._views))
+        if len(held) != len(self._held):
+            return True
+        if all(map(operator.is_, held, self._held)):
+            return False
+        for place, (new, old) in enumerate(zip(held, self._held, strict=True)):
+            is_equal = type(new) is type(old) and isinstance(new, int | float | str) and new == old
+            if not (new is old or is_equal or place in self._volatile):
+                return True
+        self._held = held
+        return False
+
+
 class ModelWatch:
     """Tells whether a model's modules, attributes, hooks or weights have changed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self._modules = model, list(model.modules())
-        self._tables: list[dict[Any, Any]] = [
-            table
-            for module in self._modules
-            for table in (vars(module), *(vars(module).get(name) for name in _TABLES))
-            if isinstance(table, dict)
+        self.model, modules = model, list(model.modules())
+        attributes = {id(v): v for module in modules for v in own_attributes(module).values()}
+        values = {id(part): part for v in attributes.values() for _, part in contents("", v)}
+        inner = (table for v in values.values() if (table := _table_of(v)) is not None)
+
+        def tables(*names: str) -> list[dict[Any, Any]]:
+            return [
+                t for m in modules for name in names if isinstance(t := vars(m).get(name), dict)
+            ]
+
+        computed = {id(vars(m)[n]) for m in modules for n in _computed_by_hooks(m) & vars(m).keys()}
+        self._structure = _Tables(tables(*_STRUCTURE))
+        self._state = _Tables([*map(vars, modules), *tables("_buffers"), *inner], computed)
+        self._weights = [
+            tensor
+            for tensor in (*weights_of(model), *values.values())
+            if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
         ]
-        self._copies = list(map(dict, self._tables))
-        self._weights = [w for w in weights_of(model) if type(w) in (torch.Tensor, nn.Parameter)]
-        self._weights += [
-            v for m in self._modules for v in vars(m).values() if type(v) is torch.Tensor
-        ]
-        self._weights = [w for w in self._weights if w.layout is torch.strided]
-        self._watch = changes.Watch(self._weights, trusts_torch=True)
+        self._watch = changes.Watch(self._weights, trusts_torch=True, are_held=True)
         self.is_blind = self._watch.is_blind
-        self.is_in_training_mode = any(module.training for module in self._modules)
+        self.is_in_training_mode = any(module.training for module in modules)
+
+    def sees_new_structure(self) -> bool:
+        """Other modules, parameters or hooks, which few models give themselves as they run."""
+        return self._structure.differ()
 
     def sees_change(self) -> bool:
-        try:
-            is_rearranged = self._tables != self._copies  # by identity first, so this is quick
-        except (RuntimeError, ValueError) as error:  # a new tensor or array is not True or False
-            reraise_if_fatal(error)
+        if self._structure.differ() or self._state.differ():
             return True
-        return is_rearranged or (not self.is_blind and self._watch.sees_change(self._weights))
+        return not self.is_blind and self._watch.sees_change(self._weights)
 
     def requires_grad(self) -> bool:
         return any(map(operator.attrgetter("requires_grad"), self._weights))

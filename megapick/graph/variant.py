@@ -206,7 +206,7 @@ def make_variant(
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             if captured is None:
                 variant.model = Rehearsal(model, leaves, structure, gpus_among(locations))
-                graph = capture(variant.model, leaves)
+                graph = capture(model, variant.model, leaves)
                 captured = Captured(variant.model, graph, torch.get_default_dtype())
             variant.model, variant.captured = captured.model, captured
             planner = Planner(name, captured.graph, captured.model, leaves, options)
