@@ -12,6 +12,8 @@ from support import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megapick as mp
+from megapick.algorithms.cpu.libraries import has_mkl
+from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.devices.cpu import Cpu
 from megapick.devices.cuda import Cuda
 from megapick.tuning import guards, memory
@@ -159,3 +161,22 @@ def test_a_stray_write_is_seen_in_a_block_that_has_been_let_go():
         for _ in range(2):
             torch.empty(1 << 24)
     assert not allocations.guards_are_intact()
+
+
+@pytest.mark.skipif(not has_mkl(), reason="needs MKL")
+@pytest.mark.parametrize("shape", [(2, 20_000), (300, 9000), (3072, 768)])
+def test_mkl_declares_what_it_packs(shape):
+    weight = torch.ones(shape)
+    problem = mp.explain(mp.linear, weight[:2], weight).problem
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, 2)
+    assert 4 * packed.numel() <= MklPackedGemm().workspace_bytes(problem)
+
+
+def test_a_guarded_buffer_for_gpu_0_is_not_put_on_the_cpu(monkeypatch):
+    asked, empty = [], torch.empty
+    with guards.GuardedAllocations():
+        monkeypatch.setattr(
+            torch, "empty", lambda *size, **k: asked.append(k["device"]) or empty(*size)
+        )
+        empty(4, device=0)
+    assert asked[0] == 0

@@ -102,7 +102,8 @@ class GuardedAllocations(TorchFunctionMode):
         if func not in _ALLOCATORS or not kwargs.keys() <= _PLAIN_KEYWORDS:
             return func(*args, **kwargs)
         inherited = getattr(args[0], "device", None) if args else None
-        location = torch.empty(0, device=kwargs.get("device") or inherited).device
+        asked = kwargs.get("device")
+        location = torch.empty(0, device=inherited if asked is None else asked).device
         # On the meta device, which gives the strides and takes no memory.
         outline = func(*args, **kwargs | {"device": "meta"})
         if location.type not in _GUARD_BYTES or not outline.numel():

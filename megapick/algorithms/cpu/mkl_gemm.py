@@ -8,7 +8,9 @@ from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.operators import product
 from megapick.problem import Problem
 
-_PACKING_OVERHEAD = 12 << 20  # what MKL reserves beyond the matrix, whatever its size
+# MKL reserves up to twice a padded matrix, and more whatever its size.
+_FEWEST_PACKED_COLUMNS = 384
+_PACKING_OVERHEAD = 12 << 20
 
 
 class MklPackedGemm(Algorithm):
@@ -25,7 +27,9 @@ class MklPackedGemm(Algorithm):
         )
 
     def workspace_bytes(self, problem: Problem) -> int:
-        return problem.nbytes(problem.weight) + _PACKING_OVERHEAD
+        depth, columns = product.right_spec(problem).shape
+        padded = 2 * depth * max(columns, _FEWEST_PACKED_COLUMNS) * problem.dtype.itemsize
+        return padded + _PACKING_OVERHEAD
 
     def lend(self, problem: Problem, step: Step) -> None:
         """MKL packs for one number of rows."""
