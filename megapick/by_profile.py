@@ -9,14 +9,22 @@ from megapick.algorithm import Plan, Source, plan_name
 from megapick.borrowing import Lender, Loan
 from megapick.choice import TOO_SHORT, Choice
 from megapick.counters import counters
-from megapick.errors import CannotRunNow, NotTunedError, reraise_if_fatal, summarise, warn_once
+from megapick.errors import (
+    CannotRunNow,
+    NotTunedError,
+    reraise_if_fatal,
+    summarise,
+    suppress,
+    warn_once,
+)
 from megapick.operators import sizes
 from megapick.problem import Problem
 from megapick.profiler import Profile
 from megapick.settings import Settings
 from megapick.state import State
-from megapick.trial import Limits
+from megapick.trial import TIMES, Limits, Trial
 from megapick.tuning import memory, turns
+from megapick.tuning.ranking import OUT_OF_TIME
 
 _UNSTORED = "no winner could be stored or rebuilt"
 _ROUNDS_WHILE_CHANGING = 3
@@ -94,6 +102,8 @@ def has_time_left(settings: Settings) -> bool:
 
 
 def _stored(profile: Profile, accepts_unfinished: bool) -> tuple[Plan | None, str] | None:
+    for outdated in profile.outdated_winners() if accepts_unfinished else ():
+        _pass_to_successor(profile, *outdated)
     if profile.limits.reproducible and (plan := profile.pinned()):
         return plan, "the stored reproducible winner"
     if not profile.entry.trials:
@@ -102,6 +112,17 @@ def _stored(profile: Profile, accepts_unfinished: bool) -> tuple[Plan | None, st
     if profile.missing() and not (accepts_unfinished and profile.winner):
         return None
     return _settle(profile), "from stored timings"
+
+
+def _pass_to_successor(profile: Profile, old: Trial, plan: Plan) -> None:
+    """Where nothing may be timed, a winner's new version is verified, and keeps the old times."""
+    with suppress(registry.CannotRebuild, ValueError, KeyError), profile.recording_crashes():
+        new = by_rule.verified(profile.problem, registry.trial_of(profile.problem, plan))
+        if new.is_verified:
+            times = {name: getattr(old, name) for name in (*TIMES, "noise", "samples")}
+            new = replace(new, **times, status="dropped", reason=OUT_OF_TIME)
+        profile.record(new)
+        profile.save()
 
 
 def _search(profile: Profile) -> tuple[Plan | None, str]:

@@ -129,6 +129,24 @@ class Profile:
                     return trial.plan
         return None
 
+    def outdated_winners(self) -> Iterator[tuple[Trial, Plan]]:
+        """Those of built-in algorithms that have a new version, each with its untried successor."""
+        known, versions = self.entry.trials, dict(self._versions)
+        best = ranking.pick(self.problem, self.limits, list(known.values()))
+        pins = self.entry.pins.get(self.limits.key, [])
+        for old in filter(None, [*map(known.get, pins), best]):
+            if old.is_verified and not registry.runs_users_code(old.plan):
+                plan = tuple(step._replace(version=versions[step.source]) for step in old.plan)
+                if plan not in known or (known[plan].status, known[plan].is_postponed) == (
+                    "untried",
+                    False,
+                ):
+                    yield old, plan
+
+    def record(self, trial: Trial) -> None:
+        self.entry.record([trial])
+        self._changed = True
+
     def list_new_sources(self) -> None:
         news, start = Entry(listed=set(self.entry.listed)), self.problem.device.now()
         for source in self._sources.values() if self._needs_rivals() else [self._sources[TORCH]]:

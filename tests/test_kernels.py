@@ -381,3 +381,23 @@ def test_a_kernels_version_covers_its_python(module, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "__file__", str(edited))
     monkeypatch.setattr(kernel, "_version", kernel._version.__wrapped__)
     assert winograd.CompiledWinograd(4).version != before
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_a_winners_new_version_answers_where_nothing_may_be_tuned(
+    strategy, tuned, clock, monkeypatch
+):
+    mp.set_execution_strategy(strategy)
+    prepare = kernel.Kernel.prepare
+
+    def quick(self, problem):
+        run = prepare(self, problem)
+        return lambda *operands: clock.charge(2e-4) or run(*operands)
+
+    monkeypatch.setattr(kernel.Kernel, "prepare", quick)
+    before = tuned().chosen
+    monkeypatch.setattr(CompiledDirect, "version", "later")
+    mp.configure(on_miss="error")
+    with counting() as change:
+        assert tuned().chosen == before != "torch"
+    assert change.profiled == 0

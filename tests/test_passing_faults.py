@@ -187,8 +187,14 @@ def test_a_compiler_that_fails_is_tried_again_later(fault, strategy, compiler):
 
 
 def test_a_complaint_about_the_source_is_a_verdict(compiler):
-    compiler.write_text("echo '<stdin>:9:1: error: unknown type name' >&2; exit 1")
+    compiler.write_text('set -- "$@" -Dvec=int')
     assert mp.explain(mp.conv2d, X, W).trials[1].status == "failed"
+
+
+def test_unless_it_complains_of_any_source(compiler):
+    compiler.write_text('set -- "$@" -nostdinc')
+    with pytest.warns(mp.MegapickWarning, match="cannot be built now"):
+        assert mp.explain(mp.conv2d, X, W).trials[1].status == "untried"
 
 
 def test_so_is_no_error_of_the_system_in_any_candidate(clock, conv):

@@ -113,7 +113,13 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     if fault := recent_fault():
         raise CompilerFault(fault)
     try:
-        return _keep(folder, key, _compile(compiler, source, flags, "c"))
+        try:
+            binary = _compile(compiler, source, flags, "c")
+        except CompileError as error:
+            if isinstance(error, CompilerFault) or _builds_anything(compiler, flags):
+                raise
+            raise CompilerFault(str(error)) from error
+        return _keep(folder, key, binary)
     except (CompilerFault, OSError) as error:
         reraise_if_fatal(error)
         fault = str(error).partition("\n")[0]
@@ -121,6 +127,12 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
         advice = "they are tried again later, unless op_compile=False"
         warn_once("compiler", f"the C kernels cannot be built now ({fault}); {advice}")
         raise CompilerFault(fault) from error
+
+
+def _builds_anything(compiler: Compiler, flags: Sequence[str]) -> bool:
+    with suppress(CompileError):
+        return bool(_compile(compiler, "#include <stdint.h>\n#include <string.h>\n", flags, "c"))
+    return False
 
 
 def _keep(folder: Path, key: str, binary: bytes) -> ctypes.CDLL:

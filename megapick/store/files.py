@@ -1,5 +1,6 @@
 """Reading and writing entries. No failure here reaches the user's call."""
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -115,7 +116,7 @@ class Store:
         key = Key.of(subject)
         path = self.path_of(key)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
             with locked(path.parent / ".lock", self._lock_timeout) as is_locked:
                 _, entry = self._read(path) or (key, Entry())
                 pins = copy.deepcopy(entry.pins)
@@ -200,6 +201,12 @@ def digest(data: object) -> str:
 @functools.lru_cache(maxsize=16)
 def _digest_of_items(items: tuple[tuple[str, str], ...]) -> str:
     return digest(dict(items))
+
+
+def make_folder(path: Path) -> None:
+    """`exist_ok` would swallow any `OSError`, a caller's timeout too."""
+    with contextlib.suppress(FileExistsError):
+        os.makedirs(path)
 
 
 def replace_file(path: Path, contents: str) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from megapick.errors import reraise_if_fatal, suppress
-from megapick.store.files import digest
+from megapick.store.files import digest, make_folder
 from megapick.trial import Trial
 
 _DEATHS_BEFORE_SKIPPING = 2  # once may have been a kill from outside
@@ -33,7 +33,7 @@ class Notes:
                 with suppress(OSError), contextlib.ExitStack() as stack:
                     if _take(path, stack):
                         self._abandoned[path] = path.read_bytes()[: len(_BLANK)]
-            self._own.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self._own.parent)
             _take(self._own, self._held)
             self._descriptor = os.open(self._own, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         return self

@@ -45,7 +45,7 @@ def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
 
     def show_life() -> None:
         with suppress(OSError):
-            pulse.touch()
+            pulse.write_bytes(b".")
 
     while not lock.is_locked:
         try:
