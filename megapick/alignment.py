@@ -8,13 +8,17 @@ import torch
 from megapick import layouts, packing
 from megapick.algorithm import Runner
 from megapick.choice import Choice
+from megapick.device import Device
+from megapick.devices.cpu import Cpu
 from megapick.errors import warn_once
+from megapick.problem import TensorSpec
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import same_bits
 
 Tensor = torch.Tensor
 
 _FEWEST_OUTPUTS = 256  # with fewer, two orders of summing might agree by chance
+_PERIOD = 65537  # of the noise, since copying is quicker than drawing; a prime
 _WORTH_A_WARNING = 64 << 20
 
 _copied_bytes = 0
@@ -22,22 +26,52 @@ _copied_bytes = 0
 
 def matters(choice: Choice, operands: tuple[Any, ...]) -> bool:
     """Whether the weight's address shows in the bits. Mapped from a file, few are aligned."""
-    problem, (input, weight, bias) = choice.problem, operands
-    if problem.device.kind != "cpu":
-        return True
+    problem = choice.problem
     if not problem.dtype.is_floating_point:
         return False
-    if problem.output.numel < _FEWEST_OUTPUTS:
+    if problem.device.kind != "cpu" or problem.output.numel < _FEWEST_OUTPUTS:
         return True
     with isolated(problem.device):
-        if 2 * weight.count_nonzero() < weight.numel():  # zeros sum alike in any order
-            return True
-        noise, calls = layouts.exact_copy(input), choice.calls
-        layouts.distinct(noise).uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+        generator, calls = torch.Generator().manual_seed(0), choice.calls
+        input, weight, bias = (t if t is None else _noise_like(t, generator) for t in operands)
         moved = [layouts.aligned(tensor, problem.device) for tensor in (weight, bias)]
-        is_same = same_bits(choice.run(noise, weight, bias), choice.run(noise, *moved))
+        is_same = same_bits(choice.run(input, weight, bias), choice.run(input, *moved))
     choice.calls = calls
     return not is_same
+
+
+def _noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """As misaligned. The caller's values will not do: the verdict serves other weights too."""
+    offset = tensor.data_ptr() % Cpu.alignment // tensor.itemsize
+    spec = TensorSpec(tuple(tensor.shape), tensor.stride())
+    noise = tensor.new_empty(offset + spec.span).as_strided(*spec[:2], offset)
+    if not spec.is_contiguous:
+        layouts.distinct(noise).uniform_(-1, 1, generator=generator)
+        return noise
+    first, *rest = noise.view(-1).split(_PERIOD)
+    first.uniform_(-1, 1, generator=generator)
+    for part in rest:
+        part.copy_(first[: len(part)])
+    return noise
+
+
+def with_aligned_gradient(run: Runner, device: Device) -> Runner:
+    """A gradient may arrive as a slice of another, as from a concatenation."""
+
+    def align(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(layouts.aligned(g, device) if _has_address(g) else g for g in gradients)
+
+    def run_and_hook(*operands: Any) -> Tensor:
+        output = run(*operands)
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(align)
+        return output
+
+    return run_and_hook
+
+
+def _has_address(gradient: object) -> bool:
+    return type(gradient) is Tensor and torch._C._has_storage(gradient)
 
 
 def around(run: Runner, choice: Choice) -> Runner:

@@ -83,9 +83,8 @@ def make_route(
     if second is operands[1] and not is_trained and (entrance.has_weight or is_parameter(second)):
         weights = constant_weights(epoch, second)
     mode = training_cost.mode_for(device, epoch) if needs else EAGER
-    must_align = wants_reproducible(epoch, device, entrance.family) and not all(
-        layouts.is_aligned(operand, device) for operand in operands
-    )
+    reproducible = wants_reproducible(epoch, device, entrance.family)
+    must_align = reproducible and not all(layouts.is_aligned(t, device) for t in operands)
     if must_align and device.kind != "cpu":  # where addresses are part of the problem
         first, second, bias = (layouts.aligned(t, device) for t in (first, second, bias))
     given = (arranged(first, call), second, bias)
@@ -101,18 +100,21 @@ def make_route(
     wants_gradients = Strategy.PROFILE in epoch.strategy or epoch.settings.record
     tunes_gradients = (wants_gradients and not choice.is_too_short) or not choice.is_torch
     is_recorded = needs and (tunes_gradients or autograd.has_rule_for_gradients(choice))
-    if is_recorded:
-        run = autograd.recorded(choice, epoch, mode, hand_back if choice.is_torch else None)
-    elif choice.is_torch and must_align:
-        return alignment.around(torchs, choice)
-    elif choice.is_torch:
-        is_lender = choice.report.seconds and choice.calls < borrowing.CALLS_IN_USE
-        return _counting(choice, torchs, hand_back) if is_lender else TO_TORCH
-    if call.unbatched or call.extra_padding:
-        run = _with_arranging(run, call)
-    # Autograd can keep the Parameter itself, where each call would otherwise keep a cast of it.
-    keeps_weight = bool(is_recorded) and not is_hooked and is_parameter(operands[1])
-    run = run if cast_to is None else _with_casting(run, cast_to, keeps_weight)
+    aligns_gradient = reproducible and bool(needs)
+    if choice.is_torch and not is_recorded:
+        if not (must_align or aligns_gradient):
+            is_lender = choice.report.seconds and choice.calls < borrowing.CALLS_IN_USE
+            return _counting(choice, torchs, hand_back) if is_lender else TO_TORCH
+        run = torchs
+    else:
+        if is_recorded:
+            run = autograd.recorded(choice, epoch, mode, hand_back if choice.is_torch else None)
+        if call.unbatched or call.extra_padding:
+            run = _with_arranging(run, call)
+        # Autograd can keep the Parameter itself, where each call would otherwise keep a cast of it.
+        keeps_weight = bool(is_recorded) and not is_hooked and is_parameter(operands[1])
+        run = run if cast_to is None else _with_casting(run, cast_to, keeps_weight)
+    run = alignment.with_aligned_gradient(run, device) if aligns_gradient else run
     return alignment.around(run, choice) if must_align else run
 
 

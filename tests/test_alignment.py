@@ -61,6 +61,25 @@ def test_a_weight_is_not_copied_for_an_algorithm_that_ignores_its_address():
     assert packing.packed_bytes() == 0
 
 
+@pytest.mark.parametrize("strategy", ["REPRODUCIBLE", "PROFILE_REPRODUCIBLE"])
+def test_nor_does_the_incoming_gradients_address_show(strategy):
+    mp.set_execution_strategy(strategy)
+    mp.configure(on_miss="heuristic")
+    x, w = torch.randn(5, 1, 333, requires_grad=True), torch.randn(5, 333, 77, requires_grad=True)
+    grad = torch.randn(5, 1, 77)
+    first, *others = (
+        torch.autograd.grad(mp.matmul(x, w), (x, w), shifted(grad, n)) for n in range(4)
+    )
+    torch.testing.assert_close(others, [first] * 3, atol=0, rtol=0)
+
+
+def test_a_first_weight_of_nans_does_not_decide_for_the_rest():
+    mp.set_execution_strategy("REPRODUCIBLE")
+    x, w = torch.randn(1, 777), torch.randn(301, 777)
+    mp.linear(x, shifted(w * torch.nan, 1))
+    assert torch.equal(mp.linear(x, shifted(w, 1)), mp.linear(x, w))
+
+
 def test_an_expanded_operand_gets_its_gradient():
     mp.set_execution_strategy("REPRODUCIBLE")
     row, w = shifted(torch.randn(1, 7), 1).requires_grad_(), torch.randn(5, 7)
