@@ -124,20 +124,20 @@ def test_tune_again_replaces_what_is_stored_unless_it_is_disturbed(busy, clock, 
 
 
 @pytest.mark.parametrize(
-    ("queued", "running", "threads_per_core", "expected"),
+    ("queued", "running", "all_running", "threads", "expected"),
     [
-        (0.01, 0.99, 1, False),
-        (0.4, 1, 1, True),
-        (0, 0.2, 0.5, True),
-        (0, 0.7, 1, False),
-        (0.8, 0.2, 4, False),
+        pytest.param(0.01, 0.99, 2, 2, False, id="quiet"),
+        pytest.param(0.4, 1, 1.6, 2, True, id="a worker waits"),
+        pytest.param(0, 0.2, 1, 1, True, id="a rival for the GIL"),
+        pytest.param(0, 0.7, 1.7, 2, False, id="uneven cores"),
+        pytest.param(0.8, 0.2, 1.9, 8, False, id="too many threads"),
+        pytest.param(0.8, 0.1, 0.8, 8, True, id="too many threads, and busy"),
     ],
-    ids=["quiet", "a worker waits", "a rival for the GIL", "uneven cores", "too many threads"],
 )
-def test_what_counts_as_disturbed(queued, running, threads_per_core, expected):
-    before = load.Reading({"1": 5, "2": 7}, 100, 50)
-    after = load.Reading({"1": 5, "2": 7 + queued, "3": 9}, 101, 50 + running)
-    assert load.is_disturbed(before, after, threads_per_core) == expected
+def test_what_counts_as_disturbed(queued, running, all_running, threads, expected):
+    before = load.Reading({"1": 5, "2": 7}, 100, 50, 60)
+    after = load.Reading({"1": 5, "2": 7 + queued, "3": 9}, 101, 50 + running, 60 + all_running)
+    assert load.is_disturbed(before, after, threads, cores=2) == expected
 
 
 def test_the_real_timer_sees_a_thread_that_did_not_run():

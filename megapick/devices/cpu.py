@@ -104,7 +104,7 @@ class CpuTimer:
 
     def __init__(self, activation: torch.Tensor, weight_bytes: int) -> None:
         self.was_disturbed = False
-        self._threads_per_core = torch.get_num_threads() / load.cores()
+        self._cores = load.cores()
         self._activation = activation
         self._ballast = torch.ones(
             _eviction_bytes(weight_bytes) // 4, dtype=torch.float32, device="cpu"
@@ -137,7 +137,7 @@ class CpuTimer:
     def _watching(self) -> Iterator[None]:
         before = load.reading()
         yield
-        self.was_disturbed = load.is_disturbed(before, load.reading(), self._threads_per_core)
+        self.was_disturbed = load.is_disturbed(before, load.reading(), _threads(), self._cores)
 
 
 def _timed(call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
@@ -147,7 +147,7 @@ def _timed(call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
 
 def _eviction_bytes(weight_bytes: int) -> int:
     """How much to read between calls: as much as is worth it for a weight of this size."""
-    if weight_bytes < _MIB // 16:
+    if not _MIB // 16 <= weight_bytes < 4 * _last_level_bytes():  # a huge one evicts itself
         return 0
     private = 2 * int(capabilities().get("l2_cache_size") or _MIB) * torch.get_num_threads()
     if weight_bytes < _MIB:

@@ -10,6 +10,7 @@ from megapick.errors import suppress
 
 _MOST_QUEUED = 0.2  # of the time, for any thread
 _LEAST_RUNNING = 0.5  # for this one, which may sleep while a slower core finishes its share
+_LEAST_SHARE = 0.48  # of the cores, for all threads together; two may share one by chance
 _GRAIN = 0.03 if os.name == "nt" else 1e-4  # a shorter loss cannot be told from nothing
 
 
@@ -19,6 +20,7 @@ class Reading(NamedTuple):
     queued: dict[str, float]  # by thread: ready to run, with no core free. Known on Linux only.
     clock: float
     running: float  # less than the clock under a rival for the interpreter, or a hypervisor
+    all_running: float  # summed over the threads
 
 
 def reading() -> Reading:
@@ -27,17 +29,19 @@ def reading() -> Reading:
         for thread in os.listdir("/proc/self/task"):
             with suppress(OSError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
                 queued[thread] = int(file.read().split()[1]) / 1e9
-    return Reading(queued, time.perf_counter(), time.thread_time())
+    return Reading(queued, time.perf_counter(), time.thread_time(), time.process_time())
 
 
-def is_disturbed(before: Reading, after: Reading, threads_per_core: float) -> bool:
+def is_disturbed(before: Reading, after: Reading, threads: int, cores: float) -> bool:
     elapsed, running = after.clock - before.clock, after.running - before.running
-    if threads_per_core > 1:
-        # torch's own threads hold each other up, and will do so after tuning as well.
-        return running + _GRAIN < _LEAST_RUNNING * elapsed / threads_per_core**2
     waits = (seconds - before.queued.get(t, seconds) for t, seconds in after.queued.items())
     is_queued = max(waits, default=0) > _MOST_QUEUED * elapsed + _GRAIN
-    return is_queued or running + _GRAIN < _LEAST_RUNNING * elapsed
+    if threads <= cores:
+        return is_queued or running + _GRAIN < _LEAST_RUNNING * elapsed
+    # torch's own threads hold each other up, and will do so after tuning as well.
+    is_starved = after.all_running - before.all_running + _GRAIN < _LEAST_SHARE * cores * elapsed
+    is_held_up = running + _GRAIN < _LEAST_RUNNING * elapsed * (cores / threads) ** 2
+    return (is_queued and is_starved) or is_held_up
 
 
 def cores(proc: Path = cgroups.PROC) -> float:
