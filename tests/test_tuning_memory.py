@@ -88,8 +88,7 @@ def test_torchs_cache_is_emptied_only_if_it_grew(after, releases, monkeypatch):
 
 
 PEAKS = """
-    import resource
-    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
     mp.set_execution_strategy("PROFILE")
     mp.configure(time_budget=0.5)
     mp.linear(torch.ones(8, 8), torch.ones(8, 8))
@@ -102,16 +101,13 @@ PEAKS = """
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize(
     ("name", "operands"),
     [
         ("linear", "torch.empty(64, 4096, 1024)[:, 0].normal_(), torch.ones(8, 1024)"),
         ("linear", "torch.ones(40, 8192), torch.ones(8192, 8192)"),
-        (
-            "conv2d",
-            "torch.ones(1, 1024, 2048, 16).permute(0, 3, 1, 2), torch.ones(16, 16, 1, 1)",
-        ),
+        ("conv2d", "torch.ones(1, 1024, 2048, 4).permute(0, 3, 1, 2), torch.ones(16, 4, 1, 1)"),
     ],
     ids=["a slice", "a large weight", "a large image"],
 )

@@ -1,5 +1,6 @@
 """How much memory a search takes: with the caller's own operands, three times torch's call."""
 
+from megapick.algorithm import TORCH
 from megapick.problem import Problem
 from megapick.trial import Limits, Trial
 
@@ -32,12 +33,17 @@ def shortage(problem: Problem) -> str | None:
 
 def allowance(problem: Problem) -> int:
     """For the candidates' workspaces and packed weights, at any one time."""
-    return max(_LEAST_ALLOWANCE, _operand_bytes(problem) + problem.nbytes(problem.output))
+    torchs = _operand_bytes(problem) + problem.nbytes(problem.output)
+    return max(_LEAST_ALLOWANCE, 3 * torchs - _operand_bytes(problem) - _needed(problem))
 
 
 def is_too_large(problem: Problem, limits: Limits, trial: Trial) -> bool:
     is_asked_for = limits.workspace_limit is not None or limits.is_forced(trial)
-    return trial.workspace_bytes > allowance(problem) and not is_asked_for
+    # Inside a rewrite, torch may reorder the copies once more for oneDNN, and declares nothing.
+    copies = 2 if problem.device.kind == "cpu" and trial.plan[-1].name == TORCH else 1
+    is_packed = trial.workspace_bytes <= held_by(problem, trial)
+    needed = trial.workspace_bytes * (1 if is_packed else copies)
+    return needed > allowance(problem) and not is_asked_for
 
 
 def held_by(problem: Problem, trial: Trial) -> int:

@@ -168,14 +168,18 @@ def judge_function(
 
 
 def _verdict(expectations: Iterable[_Expectation], relative: float, absolute: float) -> Verdict:
-    errors, excesses = [], []
+    # In place, since small results that outlive their pieces would fragment the heap.
+    worst: torch.Tensor | None = None
     for actual, expected, size in expectations:
+        if worst is None:
+            worst = expected.new_zeros(2)
         distance = (actual - expected).abs_()
-        errors.append(distance.max() / size)
+        worst[0].clamp_(min=distance.max() / size)
         if relative:
             distance.sub_(expected.abs_(), alpha=relative)
-        excesses.append(distance.max() / size)
-    error, excess = torch.stack([torch.stack(errors), torch.stack(excesses)]).amax(1).tolist()
+        worst[1].clamp_(min=distance.max() / size)
+    assert worst is not None
+    error, excess = worst.tolist()
     if not math.isfinite(error):
         return Verdict("left outputs unwritten, or not finite")
     if excess > absolute:
