@@ -21,6 +21,10 @@ class Effects(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch 2.11 can never again compile `torch.cond`, as it does in eager mode
+
     def __init__(self, inputs: Sequence[Any], weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         names = {f"input {index}": leaf for index, leaf in enumerate(inputs)} | dict(weights)

@@ -56,6 +56,10 @@ class _OnOneGpu(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch 2.11 can never again compile `torch.cond`, as it does in eager mode
+
     def __init__(self, location: torch.device) -> None:
         super().__init__()
         self._location = location
