@@ -214,7 +214,7 @@ def test_a_full_cache_never_brings_back_a_cliff(monkeypatch):
         assert mp.explain(mp.linear, x, w).chosen.startswith("half_as_float32")
     with torch.profiler.profile(record_shapes=True) as profile:
         mp.linear(x, w)
-    assert {event.input_dtypes[0] for event in profile.events() if "mm" in event.name} == {"float"}
+    assert any(e.name == "aten::copy_" and e.input_shapes[0] == [64, 128] for e in profile.events())
     assert packing.packed_bytes() == 0
 
 

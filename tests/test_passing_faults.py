@@ -187,7 +187,7 @@ def test_a_compiler_that_fails_is_tried_again_later(fault, strategy, compiler):
 
 
 def test_a_complaint_about_the_source_is_a_verdict(compiler):
-    compiler.write_text('set -- "$@" -Werror=unused-parameter')
+    compiler.write_text('set -- "$@" -Werror=declaration-after-statement')
     assert mp.explain(mp.conv2d, X, W).trials[1].status == "failed"
 
 
