@@ -14,6 +14,8 @@ from megapick.control import (
     set_execution_strategy,
     unregister,
 )
+from megapick.core.problem import Problem
+from megapick.core.trial import Trial
 from megapick.errors import DeviceLostError, FileError, MegapickWarning, NotTunedError, SettingError
 from megapick.explanation import explain, explain_model, stats
 from megapick.functional import (
@@ -42,10 +44,8 @@ from megapick.nn import (
     convert,
 )
 from megapick.optimization import OptimizedModule, optimize
-from megapick.problem import Problem
 from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats
 from megapick.strategy import Strategy
-from megapick.trial import Trial
 
 __version__ = "0.1.0"
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from megapick import gradients, layouts, lookup, modes
-from megapick.algorithm import Runner
 from megapick.choice import Choice
-from megapick.problem import Geometry, Op, Product
+from megapick.core.algorithm import Runner
+from megapick.core.problem import Geometry, Op, Product
+from megapick.core.trial import Mode
 from megapick.state import State
-from megapick.trial import Mode
 
 Tensor = torch.Tensor
 

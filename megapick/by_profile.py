@@ -5,10 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from megapick import borrowing, by_rule, heuristic, registry, state
-from megapick.algorithm import Plan, Source, plan_name
 from megapick.borrowing import Lender, Loan
 from megapick.choice import TOO_SHORT, Choice
-from megapick.counters import counters
+from megapick.core.algorithm import Plan, Source, plan_name
+from megapick.core.counters import counters
+from megapick.core.operators import sizes
+from megapick.core.problem import Problem
+from megapick.core.settings import Settings
+from megapick.core.trial import TIMES, Limits, Trial
 from megapick.errors import (
     CannotRunNow,
     NotTunedError,
@@ -17,12 +21,8 @@ from megapick.errors import (
     suppress,
     warn_once,
 )
-from megapick.operators import sizes
-from megapick.problem import Problem
 from megapick.profiler import Profile
-from megapick.settings import Settings
 from megapick.state import State
-from megapick.trial import TIMES, Limits, Trial
 from megapick.tuning import memory, turns
 from megapick.tuning.ranking import OUT_OF_TIME
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from megapick import heuristic, state
-from megapick.algorithm import TORCH, Attributes
 from megapick.choice import Choice
+from megapick.core.algorithm import TORCH, Attributes
+from megapick.core.problem import Problem
+from megapick.core.trial import LOSES_NANS, Limits, Trial
 from megapick.errors import warn_once
-from megapick.problem import Problem
-from megapick.trial import LOSES_NANS, Limits, Trial
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen

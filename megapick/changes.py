@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from megapick.problem import TensorSpec
+from megapick.core.problem import TensorSpec
 
 _MOST_STEPPED = 1 << 16
 

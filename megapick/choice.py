@@ -5,9 +5,12 @@ from functools import cached_property
 import torch
 
 from megapick import packing, registry
-from megapick.algorithm import TORCH, Plan, Step, plan_name
 from megapick.algorithms.rules import preferred_sources
-from megapick.counters import counters
+from megapick.core.algorithm import TORCH, Plan, Step, plan_name
+from megapick.core.counters import counters
+from megapick.core.operators import torch_runner
+from megapick.core.problem import Problem
+from megapick.core.trial import Limits, Trial
 from megapick.errors import (
     is_out_of_memory,
     is_passing,
@@ -15,10 +18,7 @@ from megapick.errors import (
     summarise,
     warn_once,
 )
-from megapick.operators import torch_runner
-from megapick.problem import Problem
 from megapick.report import Report
-from megapick.trial import Limits, Trial
 
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)

@@ -9,10 +9,10 @@ from typing import TypeVar
 import torch
 
 from megapick import by_profile, packing, registry, state
-from megapick.algorithm import Attributes
 from megapick.algorithms import user
-from megapick.problem import Problem
-from megapick.settings import Settings
+from megapick.core.algorithm import Attributes
+from megapick.core.problem import Problem
+from megapick.core.settings import Settings
 from megapick.strategy import Strategy, parse_strategy
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., torch.Tensor])

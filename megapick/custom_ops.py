@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from megapick import gradients, layouts, lookup, routes, state
+from megapick.core.operators import convolution, product
+from megapick.core.operators.signatures import Entrance
+from megapick.core.problem import Geometry, Op, Product, TensorSpec
 from megapick.devices import DEVICES
-from megapick.entrances import Entrance
-from megapick.operators import convolution, product
-from megapick.problem import Geometry, Op, Product, TensorSpec
 
 Tensor = torch.Tensor
 

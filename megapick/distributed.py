@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from megapick import by_profile, offline, state
 from megapick import workload as workloads
+from megapick.core.operators import sizes
+from megapick.core.problem import Problem
 from megapick.errors import FileError, reraise_if_fatal, summarise
-from megapick.operators import sizes
-from megapick.problem import Problem
 from megapick.profiler import Profile
 from megapick.store import files, plans
 from megapick.store.entry import Entry

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from megapick import lookup, state
-from megapick.algorithm import TORCH
-from megapick.counters import counters
+from megapick.core.algorithm import TORCH
+from megapick.core.counters import counters
 from megapick.report import ModelReport, Report, Stats
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from megapick import entrances
+from megapick.core.operators import signatures
 from megapick.proxy import dispatch
 
 Tensor = torch.Tensor
 Sizes = int | Sequence[int]
 
-_CONV1D, _CONV2D, _CONV3D = entrances.CONV.values()
-_TRANSPOSE1D, _TRANSPOSE2D, _TRANSPOSE3D = entrances.CONV_TRANSPOSE.values()
+_CONV1D, _CONV2D, _CONV3D = signatures.CONV.values()
+_TRANSPOSE1D, _TRANSPOSE2D, _TRANSPOSE3D = signatures.CONV_TRANSPOSE.values()
 
 
 def conv1d(
@@ -101,7 +101,7 @@ def conv_transpose3d(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the chosen algorithm."""
-    return dispatch(entrances.LINEAR, input, weight, bias)
+    return dispatch(signatures.LINEAR, input, weight, bias)
 
 
 def matmul(
@@ -119,25 +119,25 @@ def matmul(
         other = other.swapaxes(-1, -2)
     if out is not None:
         return torch.matmul(input, other, out=out)
-    return dispatch(entrances.MATMUL, input, other, None)
+    return dispatch(signatures.MATMUL, input, other, None)
 
 
 def mm(input: Tensor, mat2: Tensor, *args: Any, **options: Any) -> Tensor:
     """`torch.mm`. With `out` or `out_dtype`, torch answers."""
     if args or options:
         return torch.mm(input, mat2, *args, **options)
-    return dispatch(entrances.MM, input, mat2, None)
+    return dispatch(signatures.MM, input, mat2, None)
 
 
 def bmm(input: Tensor, mat2: Tensor, *args: Any, **options: Any) -> Tensor:
     """`torch.bmm`. With `out` or `out_dtype`, torch answers."""
     if args or options:
         return torch.bmm(input, mat2, *args, **options)
-    return dispatch(entrances.BMM, input, mat2, None)
+    return dispatch(signatures.BMM, input, mat2, None)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *args: Any, **options: Any) -> Tensor:
     """`torch.addmm`. With `beta`, `alpha`, `out` or `out_dtype`, torch answers."""
     if args or options or input is None:
         return torch.addmm(input, mat1, mat2, *args, **options)
-    return dispatch(entrances.ADDMM, mat1, mat2, input)
+    return dispatch(signatures.ADDMM, mat1, mat2, input)

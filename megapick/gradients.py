@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megapick.choice import Choice
-from megapick.problem import Geometry, Op, Problem, Product, TensorSpec
+from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import _get_current_function_mode_stack
 
-from megapick import entrances, modes
-from megapick.entrances import Entrance, weightless
+from megapick import modes
+from megapick.core.operators import signatures
+from megapick.core.operators.signatures import Entrance, weightless
 from megapick.proxy import dispatch
 
 Tensor = torch.Tensor
@@ -19,7 +20,7 @@ Tensor = torch.Tensor
 _Call = tuple[Entrance, Any, Any, Any, tuple[Any, ...]]
 
 # In code written for torch, a weight that is not a Parameter is most likely computed on each call.
-_LINEAR = weightless(entrances.LINEAR)
+_LINEAR = weightless(signatures.LINEAR)
 
 
 def _conv(
@@ -56,7 +57,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> _Call:
 
 
 def _matmul(input: Any, other: Any) -> _Call:
-    return entrances.MATMUL, input, other, None, ()
+    return signatures.MATMUL, input, other, None, ()
 
 
 def _mm(entrance: Entrance, /, input: Any, mat2: Any) -> _Call:
@@ -64,24 +65,24 @@ def _mm(entrance: Entrance, /, input: Any, mat2: Any) -> _Call:
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any) -> _Call:
-    return entrances.ADDMM, mat1, mat2, input, ()
+    return signatures.ADDMM, mat1, mat2, input, ()
 
 
 # From the arguments of torch's function to those of `dispatch`; TypeError if they do not fit.
 _BINDERS: dict[Any, Callable[..., _Call]] = {
-    **{e.original: partial(_conv, weightless(e)) for e in entrances.CONV.values()},
+    **{e.original: partial(_conv, weightless(e)) for e in signatures.CONV.values()},
     **{
         e.original: partial(_conv_transpose, weightless(e))
-        for e in entrances.CONV_TRANSPOSE.values()
+        for e in signatures.CONV_TRANSPOSE.values()
     },
     F.linear: _linear,
     torch.matmul: _matmul,
     torch.linalg.matmul: _matmul,
     Tensor.matmul: _matmul,  # `a @ b` arrives as this
-    torch.mm: partial(_mm, entrances.MM),
-    Tensor.mm: partial(_mm, entrances.MM),
-    torch.bmm: partial(_mm, entrances.BMM),
-    Tensor.bmm: partial(_mm, entrances.BMM),
+    torch.mm: partial(_mm, signatures.MM),
+    Tensor.mm: partial(_mm, signatures.MM),
+    torch.bmm: partial(_mm, signatures.BMM),
+    Tensor.bmm: partial(_mm, signatures.BMM),
     torch.addmm: _addmm,
     Tensor.addmm: _addmm,
 }

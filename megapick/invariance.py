@@ -13,8 +13,8 @@ import torch
 
 from megapick import layouts
 from megapick.choice import Choice
-from megapick.operators import product, sizes
-from megapick.problem import Problem, TensorSpec
+from megapick.core.operators import product, sizes
+from megapick.core.problem import Problem, TensorSpec
 from megapick.tuning import places
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from megapick.device import Device
-from megapick.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.core.device import Device
+from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 
 
 def alignment_of(tensor: torch.Tensor) -> int:

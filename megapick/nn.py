@@ -10,16 +10,16 @@ from torch._jit_internal import is_scripting
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from megapick import entrances
-from megapick.entrances import weightless
+from megapick.core.operators import signatures
+from megapick.core.operators.signatures import weightless
 from megapick.proxy import dispatch
 
 Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-_LINEAR = weightless(entrances.LINEAR)
-_CONV = {rank: weightless(entrance) for rank, entrance in entrances.CONV.items()}
-_TRANSPOSE = {rank: weightless(entrance) for rank, entrance in entrances.CONV_TRANSPOSE.items()}
+_LINEAR = weightless(signatures.LINEAR)
+_CONV = {rank: weightless(entrance) for rank, entrance in signatures.CONV.items()}
+_TRANSPOSE = {rank: weightless(entrance) for rank, entrance in signatures.CONV_TRANSPOSE.items()}
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megapick import by_profile, invariance, modes, selector, state, training_cost
-from megapick.counters import counters
-from megapick.operators import sizes
-from megapick.problem import Problem
+from megapick.core.counters import counters
+from megapick.core.operators import sizes
+from megapick.core.problem import Problem
+from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.profiler import Profile
 from megapick.report import Report
-from megapick.trial import EAGER, REPLAY, Limits
 from megapick.tuning import memory
 from megapick.tuning.disturbance import BUSY
 from megapick.workload.job import Job

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from megapick import changes
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 Pack = Callable[[torch.Tensor], torch.Tensor]
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import cached_property
 
 from megapick import heuristic, registry
-from megapick.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.compilers import c
-from megapick.counters import counters
+from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
+from megapick.core.counters import counters
+from megapick.core.problem import Problem
+from megapick.core.settings import Settings
+from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
-from megapick.problem import Problem
-from megapick.settings import Settings
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
 from megapick.store.notes import Notes
-from megapick.trial import Limits, Trial
 from megapick.tuning import disturbance, ranking, tuner, turns
 from megapick.tuning.audition import UnexpectedLayout
 from megapick.tuning.isolation import isolated

@@ -14,9 +14,9 @@ from torch.autograd import forward_ad
 
 from megapick import arrays, custom_ops, lookup, modes, state
 from megapick.algorithms import user
-from megapick.device import Device
+from megapick.core.device import Device
+from megapick.core.operators.signatures import Entrance, are_well_typed, weightless
 from megapick.devices import DEVICES
-from megapick.entrances import Entrance, are_well_typed, weightless
 from megapick.errors import reraise_if_fatal
 from megapick.routes import TO_TORCH, autocast_dtype, gradient_needs, is_parameter, make_route
 from megapick.selector import wants_reproducible

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megapick import workload
-from megapick.device import Switches
+from megapick.core.device import Switches
+from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.errors import reraise_if_fatal, summarise, warn_once
-from megapick.problem import Geometry, Problem, TensorSpec
 from megapick.store import lines
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megapick.core.problem import Problem
+from megapick.core.trial import LOSES_NANS, Trial
 from megapick.errors import printable
-from megapick.problem import Problem
-from megapick.trial import LOSES_NANS, Trial
 
 _BAR = 24
 _WIDEST_COLUMN, _LONGEST_CELL = 120, 300  # a cell may be from a file

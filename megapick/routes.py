@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from megapick import alignment, autograd, borrowing, layouts, lookup, training_cost
-from megapick.algorithm import Runner
 from megapick.choice import Choice
-from megapick.device import Device
-from megapick.entrances import Call, Entrance
-from megapick.problem import HALF_DTYPES, Weights
+from megapick.core.algorithm import Runner
+from megapick.core.device import Device
+from megapick.core.operators.signatures import Call, Entrance
+from megapick.core.problem import HALF_DTYPES, Weights
+from megapick.core.trial import EAGER
 from megapick.selector import wants_reproducible
 from megapick.state import State
 from megapick.strategy import Strategy
-from megapick.trial import EAGER
 
 Tensor = torch.Tensor
 

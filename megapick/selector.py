@@ -6,7 +6,10 @@ from functools import partial
 
 from megapick import by_profile, by_rule, heuristic, invariance, recording, registry, state
 from megapick.choice import Choice
-from megapick.device import Device, Family
+from megapick.core.device import Device, Family
+from megapick.core.operators import OPERATORS
+from megapick.core.problem import Problem
+from megapick.core.trial import EAGER, Limits, Mode
 from megapick.errors import (
     SettingError,
     logger,
@@ -14,11 +17,8 @@ from megapick.errors import (
     summarise,
     warn_once,
 )
-from megapick.operators import OPERATORS
-from megapick.problem import Problem
 from megapick.state import State
 from megapick.strategy import Strategy
-from megapick.trial import EAGER, Limits, Mode
 
 
 def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from megapick import packing
 from megapick.choice import Choice
 from megapick.compilers import c
+from megapick.core.problem import Problem
+from megapick.core.settings import Settings, settings_from_environment
+from megapick.core.trial import EAGER, Limits, Mode
 from megapick.devices import host_memory
-from megapick.problem import Problem
-from megapick.settings import Settings, settings_from_environment
 from megapick.strategy import Strategy, strategy_from_environment
-from megapick.trial import EAGER, Limits, Mode
 
 MOST_CACHED = 2048
 MOST_WEIGHTS = 8192

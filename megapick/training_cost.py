@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from megapick import autograd, lookup, modes
-from megapick.device import Device
+from megapick.core.device import Device
+from megapick.core.problem import Product
+from megapick.core.settings import Settings
+from megapick.core.trial import EAGER, Mode
 from megapick.devices import DEVICES
-from megapick.problem import Product
-from megapick.settings import Settings
 from megapick.state import State
 from megapick.strategy import Strategy
-from megapick.trial import EAGER, Mode
 
 _RUNS = 30
 

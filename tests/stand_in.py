@@ -23,7 +23,7 @@ from megapick.bindings import cublaslt, cudnn, driver
 from megapick.bindings.cublaslt_constants import Algo, Knob
 from megapick.bindings.cudnn_graph import Target
 from megapick.bindings.loading import Handles
-from megapick.device import Sample
+from megapick.core.device import Sample
 from megapick.devices import DEVICES
 from megapick.devices.cuda import Cuda
 

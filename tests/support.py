@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import megapick as mp
 from megapick import cli, heuristic, registry
 from megapick.algorithms.user import UsersAlgorithm
-from megapick.device import Sample
+from megapick.core.device import Sample
 
 ROOT = Path(__file__).parent.parent
 

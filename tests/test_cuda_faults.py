@@ -19,7 +19,7 @@ from megapick.bindings import cublaslt, cudnn_errata
 from megapick.bindings.cudnn_constants import Data, Heuristic
 from megapick.bindings.cudnn_graph import Config, Convolution, Graph
 from megapick.bindings.loading import VendorError
-from megapick.problem import TensorSpec
+from megapick.core.problem import TensorSpec
 from megapick.tuning.verify import tolerance
 
 pytestmark = pytest.mark.cudnn

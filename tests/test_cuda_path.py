@@ -29,7 +29,7 @@ from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.bindings import cublaslt, cudnn
 from megapick.bindings.cudnn_constants import Heuristic, Note
 from megapick.bindings.loading import load
-from megapick.problem import Geometry, Product
+from megapick.core.problem import Geometry, Product
 
 pytestmark = [pytest.mark.cudnn, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 

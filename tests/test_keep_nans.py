@@ -8,8 +8,8 @@ from support import assert_near, conv_block, is_vendors, randomised, trials
 import megapick as mp
 from megapick import lookup, registry, state
 from megapick.algorithms.cpu.onednn_conv import OnednnReluConv
+from megapick.core.problem import Geometry, Product
 from megapick.devices import DEVICES
-from megapick.problem import Geometry, Product
 
 
 def fused(operands, activation="relu", params=None):

@@ -19,8 +19,8 @@ from megapick.algorithms.compiled import shapes as conv_shapes
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
 from megapick.compilers import c
+from megapick.core.problem import Geometry, Product
 from megapick.devices import DEVICES
-from megapick.problem import Geometry, Product
 
 F32 = torch.float32
 

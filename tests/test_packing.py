@@ -12,8 +12,8 @@ from support import assert_near
 
 import megapick as mp
 from megapick import changes, packing, registry
-from megapick.algorithm import Algorithm
 from megapick.algorithms import rules
+from megapick.core.algorithm import Algorithm
 
 PACKERS = {
     "winograd_f43": ("conv", torch.float32),

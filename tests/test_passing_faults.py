@@ -13,8 +13,8 @@ from support import assert_near, command, conv_block, counting, randomised, tria
 
 import megapick as mp
 from megapick import registry
-from megapick.algorithm import Algorithm
 from megapick.algorithms.compiled.direct import CompiledDirect
+from megapick.core.algorithm import Algorithm
 from megapick.devices import cpu, load
 from megapick.store.files import open_store
 from megapick.tuning import disturbance

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT
 
 import megapick as mp
-from megapick.settings import Settings, settings_from_environment
+from megapick.core.settings import Settings, settings_from_environment
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from support import assert_near, counting, output_of, run_python, start_python, trials
 
 import megapick as mp
-from megapick.algorithm import Attributes, Step
+from megapick.core.algorithm import Attributes, Step
 from megapick.devices.cpu import Cpu
 from megapick.store import files
 from megapick.store.notes import Notes

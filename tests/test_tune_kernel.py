@@ -9,7 +9,7 @@ import torch
 from support import ROOT, start_python
 
 import megapick as mp
-from megapick.device import Sample
+from megapick.core.device import Sample
 from megapick.devices.cpu import CpuTimer
 from megapick.kernel_tuning.languages import Launch, kernel_for
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from support import assert_near, trials
 
 import megapick as mp
-from megapick import lookup, operators
+from megapick import lookup
+from megapick.core import operators
 from megapick.tuning import verify
 from megapick.tuning.verify import Specimen
 

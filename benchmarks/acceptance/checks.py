@@ -19,10 +19,11 @@ from harness import relative_error
 from torch import nn
 
 import megapick as mp
-from megapick import heuristic, layouts, operators, registry
+from megapick import heuristic, layouts, registry
+from megapick.core import operators
+from megapick.core.problem import Geometry, Op, Problem, Product
+from megapick.core.trial import Trial
 from megapick.devices import DEVICES
-from megapick.problem import Geometry, Op, Problem, Product
-from megapick.trial import Trial
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen

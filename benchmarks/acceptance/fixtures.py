@@ -10,7 +10,7 @@ from megapick.bindings import cublaslt
 from megapick.bindings.cublaslt_constants import Capability, Knob, Reduction
 from megapick.bindings.cudnn_constants import Heuristic
 from megapick.bindings.cudnn_graph import Graph, Target, describe_gpu
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 from acceptance.checks import problems
 from acceptance.common import Row, Rows, Run

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from megapick import operators
-from megapick.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
+from megapick.core import operators
+from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
 
 FULL_PRECISION = (torch.float32, torch.float64)
 

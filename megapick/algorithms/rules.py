@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from megapick.algorithms.portable import fold_broadcast
+from megapick.core.operators import OPERATORS, product
+from megapick.core.problem import HALF_DTYPES, Problem
+from megapick.core.trial import Limits
 from megapick.devices.cpu import capabilities
-from megapick.operators import OPERATORS, product
-from megapick.problem import HALF_DTYPES, Problem
-from megapick.trial import Limits
 
 _NATIVE_ARITHMETIC = {
     torch.float16: ("avx512_fp16", "amx_fp16"),

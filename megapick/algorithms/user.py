@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from megapick.algorithm import Algorithm, Attributes, Runner
+from megapick.core.algorithm import Algorithm, Attributes, Runner
+from megapick.core.operators import product
+from megapick.core.problem import Problem
 from megapick.errors import reraise_if_fatal
-from megapick.operators import product
-from megapick.problem import Problem
 
 OPERATORS = (
     *(f"{stem}{rank}d" for stem in ("conv", "conv_transpose") for rank in (1, 2, 3)),

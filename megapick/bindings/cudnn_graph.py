@@ -18,7 +18,7 @@ from megapick.bindings.cudnn_constants import (
     Type,
 )
 from megapick.bindings.loading import VendorError
-from megapick.problem import TensorSpec
+from megapick.core.problem import TensorSpec
 
 _MOST_KNOBS = 64
 _MOST_NOTES = 32

@@ -15,10 +15,10 @@ from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.bindings import cublaslt, cudnn
 from megapick.cli.common import Failure, add_command, count, differences, show, store
 from megapick.compilers import c
+from megapick.core.settings import Settings
 from megapick.devices.cpu import capabilities
 from megapick.errors import summarise
 from megapick.report import format_table
-from megapick.settings import Settings
 
 
 def add_to(commands: Any) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from megapick import offline, selector, state, strategy, workload
 from megapick.cli.common import add_command, parse_strategy, show
+from megapick.core.operators import OPERATORS, epilogue
 from megapick.errors import FileError
-from megapick.operators import OPERATORS, epilogue
 from megapick.report import Report
 from megapick.store.fields import FieldError
 from megapick.strategy import Strategy

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from megapick import state
-from megapick.algorithm import plan_name
 from megapick.choice import TOO_SHORT
 from megapick.cli.common import add_command, count, differences, show, store
+from megapick.core.algorithm import plan_name
+from megapick.core.trial import EAGER, Trial
 from megapick.report import format_gain, format_seconds, format_table
 from megapick.store.entry import Entry
 from megapick.store.files import Key
-from megapick.trial import EAGER, Trial
 from megapick.tuning import ranking
 
 

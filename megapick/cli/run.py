@@ -11,7 +11,7 @@ from typing import Any
 
 from megapick import control, interception, strategy
 from megapick.cli.common import parse_strategy
-from megapick.counters import counters
+from megapick.core.counters import counters
 from megapick.report import format_seconds
 
 

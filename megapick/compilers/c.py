@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import torch
 
+from megapick.core.settings import cache_folder
 from megapick.errors import PassingFault, reraise_if_fatal, suppress, warn_once
-from megapick.settings import cache_folder
 
 _TIMEOUT_SECONDS = 300
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from megapick.device import Device
+from megapick.core.device import Device
 from megapick.devices.cpu import Cpu
 from megapick.devices.cuda import Cuda
 

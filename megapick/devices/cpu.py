@@ -11,10 +11,19 @@ from typing import Any
 
 import torch
 
-from megapick.device import Device, Family, Sample, Switches, Timer, Undo, precision_flag, set_flags
+from megapick.core.device import (
+    Device,
+    Family,
+    Sample,
+    Switches,
+    Timer,
+    Undo,
+    precision_flag,
+    set_flags,
+)
+from megapick.core.problem import HALF_DTYPES
 from megapick.devices import host_memory, load
 from megapick.errors import reraise_if_fatal
-from megapick.problem import HALF_DTYPES
 
 # Each makes torch, oneDNN or MKL run other code on the same processor.
 _DISPATCH_VARIABLES = (

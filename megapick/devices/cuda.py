@@ -12,7 +12,7 @@ import torch
 
 from megapick.bindings import cublaslt, cudnn_errata, driver
 from megapick.bindings.loading import Handles
-from megapick.device import (
+from megapick.core.device import (
     Device,
     Family,
     RecordedGraph,
@@ -23,9 +23,9 @@ from megapick.device import (
     precision_flag,
     set_flags,
 )
+from megapick.core.problem import FULL_ALIGNMENT
 from megapick.devices.cuda_graph import CudaGraph
 from megapick.errors import DeviceLostError, reraise_if_fatal, summarise
-from megapick.problem import FULL_ALIGNMENT
 
 T = TypeVar("T")
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from megapick import layouts, operators, registry
-from megapick.algorithm import Runner
+from megapick import layouts, registry
 from megapick.choice import Choice
+from megapick.core import operators
+from megapick.core.algorithm import Runner
+from megapick.core.problem import Problem, TensorSpec
 from megapick.devices import DEVICES
 from megapick.graph import nodes, placement, simplify, small_kernels
 from megapick.graph.nodes import Layer, Value, storages
-from megapick.problem import Problem, TensorSpec
 
 Choose = Callable[[Problem], Choice]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from megapick.core.problem import Geometry
 from megapick.graph import nodes
 from megapick.graph.nodes import Layer, aten
-from megapick.problem import Geometry
 
 Tensor = torch.Tensor
 

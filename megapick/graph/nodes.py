@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from megapick.problem import Geometry, Op, Product, TensorSpec
+from megapick.core.problem import Geometry, Op, Product, TensorSpec
 
 aten = torch.ops.aten
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from megapick import by_profile, selector, state
-from megapick.counters import counters
+from megapick.core.counters import counters
+from megapick.core.trial import EAGER, REPLAY
 from megapick.devices import DEVICES
 from megapick.errors import SettingError, suppress, warn_once
 from megapick.graph import (
@@ -38,7 +39,6 @@ from megapick.report import GraphReport
 from megapick.state import State
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
-from megapick.trial import EAGER, REPLAY
 from megapick.tuning import turns
 from megapick.tuning.ranking import LEAST_MARGIN
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from megapick import layouts
 from megapick.compilers import c
-from megapick.device import Timer
+from megapick.core.device import Timer
 from megapick.graph import memory, nodes
 
 Values = dict[Node, Any]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from megapick import entrances
+from megapick.core.operators import signatures
+from megapick.core.operators.signatures import Call
+from megapick.core.problem import HALF_DTYPES
 from megapick.devices import DEVICES
-from megapick.entrances import Call
 from megapick.graph import nodes
 from megapick.graph.nodes import Layer
-from megapick.problem import HALF_DTYPES
 
 _FLOATS = (torch.float64, torch.float32, *HALF_DTYPES)
 
@@ -40,7 +40,7 @@ def recognise_layers(graph: Graph) -> None:
             call = _convolution(name, input, weight, bias, given)
         elif weight.dim() == 2 and given.get("alpha", 1) == given.get("beta", 1) == 1:
             weight = weight if name == "linear" else weight.t()
-            call = entrances.LINEAR.normalise(input, weight, bias)
+            call = signatures.LINEAR.normalise(input, weight, bias)
         else:
             continue
         if call and not call.unbatched and not call.extra_padding:
@@ -67,9 +67,9 @@ def _convolution(
     name: str, input: torch.Tensor, weight: torch.Tensor, bias: Any, given: dict[str, Any]
 ) -> Call | None:
     if given.get("transposed", "transpose" in name):
-        table = entrances.CONV_TRANSPOSE
+        table = signatures.CONV_TRANSPOSE
         order = ["stride", "padding", "output_padding", "groups", "dilation"]
     else:
-        table, order = entrances.CONV, ["stride", "padding", "dilation", "groups"]
+        table, order = signatures.CONV, ["stride", "padding", "dilation", "groups"]
     arguments = [tuple(a) if isinstance(a, list) else a for a in map(given.get, order)]
     return table[weight.dim() - 2].normalise(input, weight, bias, *arguments)

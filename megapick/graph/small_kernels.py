@@ -10,13 +10,13 @@ import torch
 from torch.fx import Node, map_arg
 
 from megapick import layouts
-from megapick.algorithm import Attributes, Launch, Step
 from megapick.algorithms.compiled import kernel
 from megapick.compilers import c
+from megapick.core.algorithm import Attributes, Launch, Step
+from megapick.core.problem import TensorSpec
+from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, warn_once
 from megapick.graph import nodes
-from megapick.problem import TensorSpec
-from megapick.trial import Limits, Trial
 from megapick.tuning.verify import judge_function
 
 NAME = "c_between"

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from megapick.device import Timer
+from megapick.core.device import Timer
+from megapick.core.trial import Trial
 from megapick.graph import nodes, small_kernels
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.report import GraphReport, LayerReport
-from megapick.trial import Trial
 
 _RUNS = 3
 _REMOVED = "folded away"

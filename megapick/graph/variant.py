@@ -12,7 +12,7 @@ from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
 from megapick import layouts, modes, selector, state
-from megapick.device import Device
+from megapick.core.device import Device
 from megapick.devices import DEVICES
 from megapick.errors import (
     logger,

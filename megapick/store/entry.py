@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
-from megapick.algorithm import Attributes, Plan, Step
+from megapick.core.algorithm import Attributes, Plan, Step
+from megapick.core.trial import Status, Trial
 from megapick.store.fields import amount, part, text, typed, whole
-from megapick.trial import Status, Trial
 
 T = TypeVar("T")
 

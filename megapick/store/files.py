@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from megapick.device import Device
+from megapick.core.device import Device
+from megapick.core.settings import cache_folder
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
-from megapick.settings import cache_folder
 from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, number, one_of, part, text, typed
 from megapick.store.locks import locked

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from megapick.core.trial import Trial
 from megapick.errors import reraise_if_fatal, suppress
 from megapick.store.files import digest, make_folder
-from megapick.trial import Trial
 
 _DEATHS_BEFORE_SKIPPING = 2  # once may have been a kill from outside
 _BLANK = b" " * len(digest(None))

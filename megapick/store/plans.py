@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megapick.problem import LARGEST_TENSOR_BYTES
+from megapick.core.problem import LARGEST_TENSOR_BYTES
 from megapick.store import files, lines
 from megapick.store.entry import Entry
 from megapick.store.fields import part, typed, whole

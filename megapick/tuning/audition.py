@@ -8,9 +8,12 @@ from functools import partial
 import torch
 
 from megapick import registry
-from megapick.algorithm import TORCH
 from megapick.compilers.c import CompilerFault
-from megapick.device import Timer
+from megapick.core.algorithm import TORCH
+from megapick.core.device import Timer
+from megapick.core.operators.base import PIECE
+from megapick.core.problem import Problem
+from megapick.core.trial import POSTPONED, Status, Trial
 from megapick.errors import (
     DeviceLostError,
     is_out_of_memory,
@@ -20,9 +23,6 @@ from megapick.errors import (
     summarise,
     warn_once,
 )
-from megapick.operators.base import PIECE
-from megapick.problem import Problem
-from megapick.trial import POSTPONED, Status, Trial
 from megapick.tuning import places
 from megapick.tuning.guards import GuardedAllocations, checksum
 from megapick.tuning.ranking import ROUGH_NOISE

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from megapick.device import Timer
+from megapick.core.device import Timer
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megapick import layouts
-from megapick.problem import FULL_ALIGNMENT, TensorSpec
+from megapick.core.problem import FULL_ALIGNMENT, TensorSpec
 
 # Signalling NaNs: reading one spoils a result, and even adding to one changes its bits.
 _POISON = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from megapick import packing, registry
-from megapick.device import Device
+from megapick.core.device import Device
 
 
 @contextlib.contextmanager

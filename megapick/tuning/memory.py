@@ -1,8 +1,8 @@
 """How much memory a search takes: with the caller's own operands, three times torch's call."""
 
-from megapick.algorithm import TORCH
-from megapick.problem import Problem
-from megapick.trial import Limits, Trial
+from megapick.core.algorithm import TORCH
+from megapick.core.problem import Problem
+from megapick.core.trial import Limits, Trial
 
 TOO_LARGE = "would take over three times torch's memory; workspace_limit admits it"
 

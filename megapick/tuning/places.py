@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from megapick.algorithm import Runner
-from megapick.operators import product
-from megapick.problem import Problem
+from megapick.core.algorithm import Runner
+from megapick.core.operators import product
+from megapick.core.problem import Problem
 from megapick.tuning.verify import same_bits
 
 # Enough rows to share the reading of the weight, and few enough to waste on a single one.

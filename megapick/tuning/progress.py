@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 QUIET_SECONDS = 1.0
 

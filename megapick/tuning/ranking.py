@@ -2,8 +2,8 @@
 
 import math
 
-from megapick.problem import Problem
-from megapick.trial import PROXY_SECONDS, Limits, Mode, Trial
+from megapick.core.problem import Problem
+from megapick.core.trial import PROXY_SECONDS, Limits, Mode, Trial
 
 LEAST_MARGIN = 0.03
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call

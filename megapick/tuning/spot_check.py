@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from megapick.algorithm import Runner
-from megapick.operators import OPERATORS, torch_runner
-from megapick.operators.base import ChannelAxis
-from megapick.problem import Problem
+from megapick.core.algorithm import Runner
+from megapick.core.operators import OPERATORS, torch_runner
+from megapick.core.operators.base import ChannelAxis
+from megapick.core.problem import Problem
 from megapick.tuning.guards import GuardedBuffer
 from megapick.tuning.verify import tolerance
 

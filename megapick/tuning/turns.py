@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from megapick.device import Device
+from megapick.core.device import Device
 from megapick.errors import logger, reraise_if_fatal, suppress
 
 # A holder that has shown no sign of life for so long is taken to hang, and is not waited for.

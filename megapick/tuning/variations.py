@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from megapick import registry
-from megapick.algorithm import Plan, Rewrite, Source
+from megapick.core.algorithm import Plan, Rewrite, Source
+from megapick.core.problem import Problem
+from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal
-from megapick.problem import Problem
-from megapick.trial import Limits, Trial
 from megapick.tuning import ranking
 from megapick.tuning.search import best_first
 

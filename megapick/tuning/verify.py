@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.operators import OPERATORS, epilogue, torch_runner
-from megapick.operators.base import PIECE, ChannelAxis
-from megapick.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.core.operators import OPERATORS, epilogue, torch_runner
+from megapick.core.operators.base import PIECE, ChannelAxis
+from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
 
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)

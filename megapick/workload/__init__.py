@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from megapick.device import Switches
-from megapick.operators import convolution, epilogue, product
-from megapick.problem import Geometry, Product, TensorSpec
+from megapick.core.device import Switches
+from megapick.core.operators import convolution, epilogue, product
+from megapick.core.problem import Geometry, Product, TensorSpec
 from megapick.store import lines
 from megapick.store.fields import FieldError, one_of, only, part, typed, whole
 from megapick.workload.job import Job

@@ -7,16 +7,10 @@ from typing import Any
 
 import torch
 
-from megapick import operators
-from megapick.device import Device, Switches
+from megapick.core import operators
+from megapick.core.device import Device, Switches
+from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec
 from megapick.devices import DEVICES
-from megapick.problem import (
-    Geometry,
-    Op,
-    Problem,
-    Product,
-    TensorSpec,
-)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,9 @@ from typing import Any
 
 import torch
 
-from megapick import entrances
 from megapick.algorithms.common import padded_shape
-from megapick.operators import convolution, product
-from megapick.problem import (
-    FULL_ALIGNMENT,
-    LARGEST_TENSOR_BYTES,
-    Geometry,
-    TensorSpec,
-)
+from megapick.core.operators import convolution, product, signatures
+from megapick.core.problem import FULL_ALIGNMENT, LARGEST_TENSOR_BYTES, Geometry, TensorSpec
 from megapick.store.fields import FieldError, only, part, typed, whole
 
 MOST_AXES = 16
@@ -93,9 +87,9 @@ def geometry_of(
     stand_ins = (torch.empty(spec.shape, device="meta") for spec in (input, weight))
     if transposed:
         arguments = (stride, padding, output_padding, groups, dilation)
-        call = entrances.CONV_TRANSPOSE[rank].normalise(*stand_ins, None, *arguments)
+        call = signatures.CONV_TRANSPOSE[rank].normalise(*stand_ins, None, *arguments)
     else:
-        call = entrances.CONV[rank].normalise(*stand_ins, None, stride, padding, dilation, groups)
+        call = signatures.CONV[rank].normalise(*stand_ins, None, stride, padding, dilation, groups)
     if call is None or call.params != geometry:
         complaint = (
             f"{list(weight.shape)} does not fit the input {list(input.shape)} with these arguments"

@@ -5,7 +5,7 @@ import math
 from megapick.algorithms.compiled.kernel import Build, Template
 from megapick.algorithms.compiled.shapes import as_conv
 from megapick.algorithms.compiled.tiling import Knobs, balanced, round_up, vectors
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 _WIDEST_PATCH = 256
 

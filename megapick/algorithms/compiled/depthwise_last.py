@@ -5,7 +5,7 @@ import math
 from megapick.algorithms.compiled.kernel import Build, Template
 from megapick.algorithms.compiled.shapes import as_conv
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 _WIDEST_WINDOW = 64  # of a group of pixels, whose code is unrolled
 

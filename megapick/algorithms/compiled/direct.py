@@ -11,7 +11,7 @@ from megapick.algorithms.compiled.tiling import (
     register_tiles,
     vectors,
 )
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 _WIDEST_PATCH = 256
 _LARGEST_WINDOW = 1 << 16  # beyond it a panel of filters leaves the cache, and BLAS does better

@@ -6,8 +6,8 @@ import torch
 
 from megapick.algorithms.compiled.kernel import Build, Template
 from megapick.algorithms.compiled.tiling import Knobs, threads_for, vectors
-from megapick.operators import product
-from megapick.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.core.operators import product
+from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 
 _MOST_ROWS = 32
 

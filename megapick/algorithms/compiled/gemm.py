@@ -11,7 +11,7 @@ from megapick.algorithms.compiled.tiling import (
     round_up,
     vectors,
 )
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 8  # for a filter with several taps: each tap starts the inner loop anew
 _MOST_PASSES = 32  # each rounds the sums that wait in the output

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
 from megapick.algorithms.compiled import shapes, tiling
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
 from megapick.compilers import c
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
+from megapick.core.problem import Problem, TensorSpec
 
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
 HEADERS = ("vectors.h", "threads.h", "activations.h", "sums.h")

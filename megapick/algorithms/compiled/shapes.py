@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from megapick.algorithms.compiled.tiling import threads_for
-from megapick.operators import product
-from megapick.operators.convolution import known_operands, solved_for
-from megapick.problem import Problem, TensorSpec
+from megapick.core.operators import product
+from megapick.core.operators.convolution import known_operands, solved_for
+from megapick.core.problem import Problem, TensorSpec
 
 
 class Conv(NamedTuple):

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from megapick.core.problem import Problem
 from megapick.devices.cpu import capabilities
-from megapick.problem import Problem
 
 Knobs = dict[str, int]
 

@@ -15,7 +15,7 @@ from megapick.algorithms.compiled.tiling import (
     vectors,
 )
 from megapick.algorithms.portable.winograd import transforms
-from megapick.problem import Problem
+from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16
 

@@ -3,9 +3,9 @@
 import torch
 
 from megapick import packing
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import copy_as, derive, without_gaps
-from megapick.problem import HALF_DTYPES, Problem
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.problem import HALF_DTYPES, Problem
 
 
 class HalfAsFloat32(Rewrite):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from megapick.algorithm import Algorithm, Step
-from megapick.problem import Problem
+from megapick.core.algorithm import Algorithm, Step
+from megapick.core.problem import Problem
 
 
 def has_onednn(problem: Problem) -> bool:

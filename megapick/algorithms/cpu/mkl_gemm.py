@@ -3,10 +3,10 @@
 import torch
 
 from megapick import packing
-from megapick.algorithm import Algorithm, Runner, Step
 from megapick.algorithms.cpu.libraries import has_mkl
-from megapick.operators import product
-from megapick.problem import Problem
+from megapick.core.algorithm import Algorithm, Runner, Step
+from megapick.core.operators import product
+from megapick.core.problem import Problem
 
 # MKL reserves up to twice a padded matrix, and more whatever its size.
 _FEWEST_PACKED_COLUMNS = 384

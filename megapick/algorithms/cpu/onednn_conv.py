@@ -3,16 +3,16 @@
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Runner
 from megapick.algorithms.cpu.libraries import (
     ONEDNN_ACTIVATIONS,
     ONEDNN_RELUS,
     PackedByOnednn,
     has_onednn,
 )
-from megapick.operators import epilogue
-from megapick.operators.convolution import is_forward
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Runner
+from megapick.core.operators import epilogue
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import Problem, TensorSpec
 
 
 class OnednnPackedConv(PackedByOnednn):

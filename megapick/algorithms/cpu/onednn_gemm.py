@@ -5,10 +5,10 @@ import math
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Runner
 from megapick.algorithms.cpu.libraries import ONEDNN_RELUS, PackedByOnednn, has_onednn
-from megapick.operators import product
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Runner
+from megapick.core.operators import product
+from megapick.core.problem import Problem, TensorSpec
 
 
 class OnednnPackedGemm(PackedByOnednn):

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from megapick.algorithm import Runner
+from megapick.core.algorithm import Runner
+from megapick.core.problem import Problem
 from megapick.devices.cuda import Cuda
-from megapick.problem import Problem
 
 T = TypeVar("T")
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.algorithms.cuda import cublaslt_problem
 from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
 from megapick.bindings import cublaslt
 from megapick.bindings.cublaslt import Matmul, capability, knob
 from megapick.bindings.cublaslt_constants import Algo, Capability, Cluster, Knob, Reduction
 from megapick.bindings.loading import VendorError
+from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
+from megapick.core.operators import product
+from megapick.core.problem import Problem
 from megapick.errors import logger
-from megapick.operators import product
-from megapick.problem import Problem
 
 _SUGGESTIONS = 16
 _LARGEST_WORKSPACE = 64 << 20

@@ -11,8 +11,8 @@ import torch
 from megapick.algorithms.common import single_stride
 from megapick.bindings.cublaslt import Gemm, Matrix
 from megapick.bindings.cublaslt_constants import Compute, Data, Epilogue
-from megapick.operators import product
-from megapick.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.core.operators import product
+from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 
 DATA = {
     torch.float32: Data.R_32F,

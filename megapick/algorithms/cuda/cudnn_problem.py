@@ -6,8 +6,8 @@ import torch
 
 from megapick.bindings.cudnn_constants import Data
 from megapick.bindings.cudnn_graph import Convolution
-from megapick.operators.convolution import Role, is_forward, known_operands, solved_for
-from megapick.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.core.operators.convolution import Role, is_forward, known_operands, solved_for
+from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 
 DATA = {
     torch.float32: Data.FLOAT,

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.algorithms.common import merged
 from megapick.algorithms.cuda.common import gpu_of
-from megapick.operators import product
-from megapick.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
+from megapick.core.operators import product
+from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 
 KNOBS = {
     "m": (16, 32, 64, 128, 256),

@@ -9,10 +9,10 @@ import math
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Algorithm, Runner
 from megapick.algorithms.common import FULL_PRECISION, block_size, crop, padded, spans, windows
-from megapick.operators.convolution import is_forward, per_channel
-from megapick.problem import Geometry, Problem, TensorSpec
+from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.operators.convolution import is_forward, per_channel
+from megapick.core.problem import Geometry, Problem, TensorSpec
 
 _FEWEST_TAPS = 48
 _WIDE = torch.float64

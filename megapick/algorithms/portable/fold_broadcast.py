@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import derive, merged
-from megapick.problem import Problem, Product, TensorSpec
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.problem import Problem, Product, TensorSpec
 
 
 class _Axes(NamedTuple):

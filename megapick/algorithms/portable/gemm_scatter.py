@@ -6,10 +6,10 @@ import math
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import crop, derive, padded_shape, windows
-from megapick.operators.convolution import known_operands, per_channel, solved_for
-from megapick.problem import Problem, Product, TensorSpec
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.operators.convolution import known_operands, per_channel, solved_for
+from megapick.core.problem import Problem, Product, TensorSpec
 
 _MOST_TAPS = 64  # each is a call
 _LARGEST_COLUMNS_BYTES = 256 << 20

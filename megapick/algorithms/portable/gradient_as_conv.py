@@ -2,9 +2,9 @@
 
 import torch
 
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import derive
-from megapick.problem import Problem
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.problem import Problem
 
 
 class GradientAsConv(Rewrite):

@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from megapick.algorithm import Algorithm, Runner
 from megapick.algorithms.common import (
     FULL_PRECISION,
     block_size,
@@ -13,8 +12,9 @@ from megapick.algorithms.common import (
     spans,
     windows,
 )
-from megapick.operators.convolution import known_operands
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.operators.convolution import known_operands
+from megapick.core.problem import Problem, TensorSpec
 
 _BLOCK_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 _LARGEST_ROW_BYTES = 256 << 20

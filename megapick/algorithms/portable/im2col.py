@@ -5,10 +5,10 @@ import math
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Algorithm, Runner
 from megapick.algorithms.common import block_size, padded, padded_shape, spans, windows
-from megapick.operators.convolution import is_forward, per_channel
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.operators.convolution import is_forward, per_channel
+from megapick.core.problem import Problem, TensorSpec
 
 _BLOCK_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
 _LARGEST_ROW_BYTES = 256 << 20

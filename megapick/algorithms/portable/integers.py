@@ -2,10 +2,10 @@
 
 import torch
 
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import copy_as, derive, without_gaps
-from megapick.operators import torch_runner
-from megapick.problem import Problem
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.operators import torch_runner
+from megapick.core.problem import Problem
 
 _LARGEST_EXACT = 2**53
 

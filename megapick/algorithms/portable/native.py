@@ -1,9 +1,9 @@
 """torch's own operator: the candidate to beat, and the one to fall back on."""
 
-from megapick import operators
-from megapick.algorithm import TORCH, Algorithm, Attributes, Runner
-from megapick.operators.convolution import solved_for
-from megapick.problem import Problem
+from megapick.core import operators
+from megapick.core.algorithm import TORCH, Algorithm, Attributes, Runner
+from megapick.core.operators.convolution import solved_for
+from megapick.core.problem import Problem
 
 
 class TorchOperator(Algorithm):

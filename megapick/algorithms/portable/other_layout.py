@@ -3,9 +3,9 @@
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import derive
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.problem import Problem, TensorSpec
 
 
 def _flipped(problem: Problem, spec: TensorSpec | None) -> TensorSpec | None:

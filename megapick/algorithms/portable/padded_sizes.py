@@ -5,11 +5,11 @@ import math
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import crop, derive
-from megapick.operators import product
-from megapick.operators.convolution import is_forward
-from megapick.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.operators import product
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 
 
 def _grown(problem: Problem, index: int) -> TensorSpec | None:

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import derive, windows
-from megapick.operators.convolution import is_forward
-from megapick.problem import Problem, Product, TensorSpec
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import Problem, Product, TensorSpec
 
 
 class PatchesAsGemm(Rewrite):

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from megapick.algorithm import Algorithm, Runner
-from megapick.operators.convolution import is_forward
-from megapick.problem import Problem
+from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import Problem
 
 
 class PointwiseGemm(Algorithm):

@@ -3,9 +3,9 @@
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Algorithm, Runner
-from megapick.operators import product, torch_runner
-from megapick.problem import Problem, TensorSpec
+from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.operators import product, torch_runner
+from megapick.core.problem import Problem, TensorSpec
 
 
 class Pretransposed(Algorithm):

@@ -5,10 +5,10 @@ import math
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Rewrite, Runner
 from megapick.algorithms.common import crop, derive, padded, padded_shape
-from megapick.operators.convolution import is_forward
-from megapick.problem import Geometry, Problem, TensorSpec
+from megapick.core.algorithm import Rewrite, Runner
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import Geometry, Problem, TensorSpec
 
 
 def _sub_image_sizes(problem: Problem) -> list[int]:

@@ -8,10 +8,10 @@ import math
 import torch
 
 from megapick import layouts, packing
-from megapick.algorithm import Attributes, Rewrite, Runner
 from megapick.algorithms.common import crop, derive, padded
-from megapick.operators.convolution import known_operands, per_channel, solved_for
-from megapick.problem import Geometry, Problem, TensorSpec
+from megapick.core.algorithm import Attributes, Rewrite, Runner
+from megapick.core.operators.convolution import known_operands, per_channel, solved_for
+from megapick.core.problem import Geometry, Problem, TensorSpec
 
 
 def _phase_taps(problem: Problem) -> list[int]:

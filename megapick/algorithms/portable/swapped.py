@@ -3,9 +3,9 @@
 import torch
 
 from megapick import layouts
-from megapick.algorithm import Algorithm, Runner
-from megapick.operators import product
-from megapick.problem import Problem
+from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.operators import product
+from megapick.core.problem import Problem
 
 
 class Swapped(Algorithm):

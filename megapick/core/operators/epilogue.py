@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from megapick.algorithm import Runner
-from megapick.problem import Problem
+from megapick.core.algorithm import Runner
+from megapick.core.problem import Problem
 
 # Each may overwrite its argument.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from megapick.device import Device, Switches
+from megapick.core.device import Device, Switches
 
 # Operands: conv and matmul (input, weight, bias[, residual]);
 # the two gradients (grad_output, input, weight).

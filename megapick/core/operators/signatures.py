@@ -12,9 +12,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megapick.device import Family
-from megapick.operators import convolution, product
-from megapick.problem import Geometry, Op, Product
+from megapick.core.device import Family
+from megapick.core.operators import convolution, product
+from megapick.core.problem import Geometry, Op, Product
 
 Tensor = torch.Tensor
 

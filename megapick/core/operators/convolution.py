@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import torch
 
-from megapick.algorithm import Runner
-from megapick.device import Device
-from megapick.operators import convolution_reference
-from megapick.operators.base import ChannelAxis, Operator
-from megapick.problem import Geometry, Op, Problem, TensorSpec
+from megapick.core.algorithm import Runner
+from megapick.core.device import Device
+from megapick.core.operators import convolution_reference
+from megapick.core.operators.base import ChannelAxis, Operator
+from megapick.core.problem import Geometry, Op, Problem, TensorSpec
 
 Role = Literal["image", "features", "filter"]
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from megapick.algorithm import Runner
-from megapick.device import Device
-from megapick.operators import epilogue
-from megapick.operators.base import Operator
-from megapick.operators.convolution import Convolution
-from megapick.operators.product import MatrixProduct
-from megapick.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
+from megapick.core.algorithm import Runner
+from megapick.core.device import Device
+from megapick.core.operators import epilogue
+from megapick.core.operators.base import Operator
+from megapick.core.operators.convolution import Convolution
+from megapick.core.operators.product import MatrixProduct
+from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
 
 OPERATORS: dict[Op, Operator] = {
     "conv": Convolution(),

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from megapick.algorithm import Runner
-from megapick.device import Device
-from megapick.operators.base import PIECE, ChannelAxis, Operator
-from megapick.problem import Op, Problem, Product, TensorSpec
+from megapick.core.algorithm import Runner
+from megapick.core.device import Device
+from megapick.core.operators.base import PIECE, ChannelAxis, Operator
+from megapick.core.problem import Op, Problem, Product, TensorSpec
 
 
 class Gemm(NamedTuple):

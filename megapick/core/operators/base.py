@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick.algorithm import Runner
-from megapick.device import Device, Family
-from megapick.problem import Op, Problem, TensorSpec
+from megapick.core.algorithm import Runner
+from megapick.core.device import Device, Family
+from megapick.core.problem import Op, Problem, TensorSpec
 
 PIECE = 1 << 21  # elements that are worked on at once, where a whole copy would be too large
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.problem import Problem, TensorSpec
+from megapick.core.problem import Problem, TensorSpec
 
 TORCH = "torch"
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from megapick.operators.base import PIECE
-from megapick.problem import Geometry
+from megapick.core.operators.base import PIECE
+from megapick.core.problem import Geometry
 
 Tensor = torch.Tensor
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Hashable
 
-from megapick.operators import OPERATORS, make_problem, product
-from megapick.problem import Problem, TensorSpec
+from megapick.core.operators import OPERATORS, make_problem, product
+from megapick.core.problem import Problem, TensorSpec
 
 # Unrelated products often share one size, so such a family gets more sizes tuned at once.
 _LOOSE = 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from megapick.algorithm import TORCH, Attributes, Plan, Step, plan_name
+from megapick.core.algorithm import TORCH, Attributes, Plan, Step, plan_name
 
 Status = Literal[
     "ok",  # verified and timed

@@ -1,0 +1,1 @@
+"""Small frozen values, the operators with their float64 references, and the process's state."""
