@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick import gradients, layouts, lookup, modes
+from megapick import gradients, lookup
 from megapick.choice import Choice
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Geometry, Op, Product
 from megapick.core.trial import Mode
+from megapick.runtime import layouts, torch_internals
 from megapick.state import State
 
 Tensor = torch.Tensor
@@ -78,7 +79,10 @@ class _Operator(torch.autograd.Function):
             grad = layouts.laid_out(grad, problem.output)
         saved = [_cast(tensor, problem.dtype) for tensor in ctx.saved_tensors]
         needed = ctx.needs_input_grad[1:]
-        with torch._C._DisableAutocast(), modes.suspended() if ordinary else nullcontext():
+        with (
+            torch._C._DisableAutocast(),
+            torch_internals.suspended() if ordinary else nullcontext(),
+        ):
             if isinstance(problem.params, Product):
                 results = gradients.of_product(
                     problem.params, problem.operands, multiply, grad, saved, needed
@@ -110,5 +114,5 @@ def _is_ordinary_backward(grad: Tensor) -> bool:
         or torch._C._functorch.is_legacy_batchedtensor(grad)
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
-        or not modes.all_are_transparent()
+        or not torch_internals.all_are_transparent()
     )

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from megapick import by_rule, heuristic, registry, state
+from megapick import by_rule, heuristic, state
 from megapick.choice import TOO_SHORT, Choice
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
+from megapick.runtime import registry
 from megapick.state import State
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.audition import after_exception

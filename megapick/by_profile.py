@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from megapick import borrowing, by_rule, heuristic, registry, state
+from megapick import borrowing, by_rule, heuristic, state
 from megapick.borrowing import Lender, Loan
 from megapick.choice import TOO_SHORT, Choice
 from megapick.core.algorithm import Plan, Source, plan_name
@@ -22,6 +22,7 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.profiler import Profile
+from megapick.runtime import registry
 from megapick.state import State
 from megapick.tuning import memory, turns
 from megapick.tuning.ranking import OUT_OF_TIME

@@ -4,7 +4,6 @@ from functools import cached_property
 
 import torch
 
-from megapick import packing, registry
 from megapick.algorithms.rules import preferred_sources
 from megapick.core.algorithm import TORCH, Plan, Step, plan_name
 from megapick.core.counters import counters
@@ -19,6 +18,7 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.report import Report
+from megapick.runtime import packing, registry
 
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from megapick import gradients, layouts, lookup, routes, state
+from megapick import gradients, lookup, routes, state
 from megapick.core.operators import convolution, product
 from megapick.core.operators.signatures import Entrance
 from megapick.core.problem import Geometry, Op, Product, TensorSpec
-from megapick.devices import DEVICES
+from megapick.runtime import layouts
+from megapick.runtime.devices import DEVICES
 
 Tensor = torch.Tensor
 

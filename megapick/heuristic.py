@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from megapick import registry
 from megapick.algorithms.rules import preferred_sources
 from megapick.core.algorithm import TORCH, Algorithm, Rewrite, Source
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits, Trial, matches
 from megapick.errors import reraise_if_fatal, summarise, warn_once
+from megapick.runtime import registry
 
 DEEPEST_REWRITE = 3
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import _get_current_function_mode_stack
 
-from megapick import modes
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import Entrance, weightless
 from megapick.proxy import dispatch
+from megapick.runtime import torch_internals
 
 Tensor = torch.Tensor
 
@@ -88,7 +88,7 @@ _BINDERS: dict[Any, Callable[..., _Call]] = {
 }
 
 
-class _Routing(modes.Transparent):
+class _Routing(torch_internals.Transparent):
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -114,10 +114,10 @@ _torchs_has_torch_function = torch.overrides.has_torch_function
 
 def _has_torch_function(args: Any) -> bool:
     """The transformer layers leave their fast path under any mode, which changes padded outputs."""
-    if torch.compiler.is_dynamo_compiling() or not modes.all_are_transparent():
+    if torch.compiler.is_dynamo_compiling() or not torch_internals.all_are_transparent():
         return _torchs_has_torch_function(args)
     stack = _get_current_function_mode_stack()
-    with modes.suspended():
+    with torch_internals.suspended():
         has_others = any(not isinstance(mode, _Routing) for mode in stack)
         return has_others or _torchs_has_torch_function(args)
 

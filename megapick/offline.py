@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megapick import by_profile, invariance, modes, selector, state, training_cost
+from megapick import by_profile, invariance, selector, state, training_cost
 from megapick.core.counters import counters
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.profiler import Profile
 from megapick.report import Report
+from megapick.runtime import torch_internals
 from megapick.tuning import memory
 from megapick.tuning.disturbance import BUSY
 from megapick.workload.job import Job
@@ -26,7 +27,11 @@ class Result(NamedTuple):
 def posed(job: Job) -> Iterator[Problem]:
     """The problem that a run of this job would look up."""
     settings = state.current.settings
-    with state.tuning_lock, modes.suspended(), job.posed(settings.frozen_weights) as problem:
+    with (
+        state.tuning_lock,
+        torch_internals.suspended(),
+        job.posed(settings.frozen_weights) as problem,
+    ):
         if settings.batch_invariant and invariance.covers(problem):
             problem = invariance.piece_of(problem)
         shared = problem.weights != "fixed" and sizes.at_batch(problem, settings.shared_batch_size)

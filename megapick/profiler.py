@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from megapick import heuristic, registry
-from megapick.compilers import c
+from megapick import heuristic
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.core.counters import counters
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
+from megapick.runtime import c_compiler, registry
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
 from megapick.store.notes import Notes
@@ -173,7 +173,7 @@ class Profile:
             # The leaders race again, for the neighbours that an earlier search left alone.
             leaders = [t for t in ranking.contenders(admitted) if self._has_untested_neighbours(t)]
             wanted += [trial for trial in leaders[:LEADERS_VARIED] if trial not in wanted]
-        if c.recent_fault():
+        if c_compiler.recent_fault():
             wanted = [t for t in wanted if not (t.is_postponed and t.attributes.compiled)]
         if tuner.insists_on_compiling(self.settings):
             return wanted

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from megapick import arrays, custom_ops, lookup, modes, state
+from megapick import arrays, custom_ops, lookup, state
 from megapick.algorithms import user
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Entrance, are_well_typed, weightless
-from megapick.devices import DEVICES
 from megapick.errors import reraise_if_fatal
 from megapick.routes import TO_TORCH, autocast_dtype, gradient_needs, is_parameter, make_route
+from megapick.runtime import torch_internals
+from megapick.runtime.devices import DEVICES
 from megapick.selector import wants_reproducible
 from megapick.state import State
 
@@ -56,9 +57,9 @@ def dispatch(
     if _is_compiling():
         return custom_ops.trace(entrance, first, second, bias, arguments)
     if _has_function_mode():
-        if not modes.all_are_transparent():
+        if not torch_internals.all_are_transparent():
             return entrance.original(first, second, bias, *arguments)
-        with modes.suspended():
+        with torch_internals.suspended():
             return dispatch(entrance, first, second, bias, arguments)
     known = state.current.guesses.get(id(second))
     try:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megapick import alignment, autograd, borrowing, layouts, lookup, training_cost
+from megapick import alignment, autograd, borrowing, lookup, training_cost
 from megapick.choice import Choice
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Call, Entrance
 from megapick.core.problem import HALF_DTYPES, Weights
 from megapick.core.trial import EAGER
+from megapick.runtime import layouts
 from megapick.selector import wants_reproducible
 from megapick.state import State
 from megapick.strategy import Strategy

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 
-from megapick import by_profile, by_rule, heuristic, invariance, recording, registry, state
+from megapick import by_profile, by_rule, heuristic, invariance, recording, state
 from megapick.choice import Choice
 from megapick.core.device import Device, Family
 from megapick.core.operators import OPERATORS
@@ -17,6 +17,7 @@ from megapick.errors import (
     summarise,
     warn_once,
 )
+from megapick.runtime import registry
 from megapick.state import State
 from megapick.strategy import Strategy
 

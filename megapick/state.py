@@ -8,13 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from megapick import packing
 from megapick.choice import Choice
-from megapick.compilers import c
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings, settings_from_environment
 from megapick.core.trial import EAGER, Limits, Mode
-from megapick.devices import host_memory
+from megapick.runtime import c_compiler, packing
+from megapick.runtime.devices import host_memory
 from megapick.strategy import Strategy, strategy_from_environment
 
 MOST_CACHED = 2048
@@ -61,7 +60,7 @@ def _pass_on(settings: Settings) -> None:
     if limit is None:
         limit = (host_memory.total_bytes() or _ASSUMED_MEMORY) // 4
     packing.reconfigure(limit)
-    c.reconfigure(settings.cache_dir)
+    c_compiler.reconfigure(settings.cache_dir)
 
 
 def _from_environment() -> State:

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.nn.functional as F
 
-from megapick import autograd, lookup, modes
+from megapick import autograd, lookup
 from megapick.core.device import Device
 from megapick.core.problem import Product
 from megapick.core.settings import Settings
 from megapick.core.trial import EAGER, Mode
-from megapick.devices import DEVICES
+from megapick.runtime import torch_internals
+from megapick.runtime.devices import DEVICES
 from megapick.state import State
 from megapick.strategy import Strategy
 
@@ -54,6 +55,6 @@ def _measure() -> float:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    with lookup.unheard(), modes.suspended():  # `megapick run` routes new threads too
+    with lookup.unheard(), torch_internals.suspended():  # `megapick run` routes new threads too
         choice = lookup.choose(epoch, cpu, "matmul", Product(transposed=True), (x, weight, None))
         return max(0.0, best(autograd.recorded(choice, epoch, EAGER, None)) - best(F.linear))

@@ -19,13 +19,13 @@ from torch.utils._pytree import tree_leaves
 
 from megapick import training_cost
 from megapick.algorithms.cuda import cudnn as cudnn_source
-from megapick.bindings import cublaslt, cudnn, driver
-from megapick.bindings.cublaslt_constants import Algo, Knob
-from megapick.bindings.cudnn_graph import Target
-from megapick.bindings.loading import Handles
 from megapick.core.device import Sample
-from megapick.devices import DEVICES
-from megapick.devices.cuda import Cuda
+from megapick.runtime.bindings import cublaslt, cudnn, driver
+from megapick.runtime.bindings.cublaslt_constants import Algo, Knob
+from megapick.runtime.bindings.cudnn_graph import Target
+from megapick.runtime.bindings.loading import Handles
+from megapick.runtime.devices import DEVICES
+from megapick.runtime.devices.cuda import Cuda
 
 # From NVIDIA's published figures for the H100 SXM, not from a card.
 H100 = {

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import megapick as mp
-from megapick import cli, heuristic, registry
+from megapick import cli, heuristic
 from megapick.algorithms.user import UsersAlgorithm
 from megapick.core.device import Sample
+from megapick.runtime import registry
 
 ROOT = Path(__file__).parent.parent
 

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from support import assert_near, layout
 
 import megapick as mp
-from megapick import heuristic, lookup, registry
+from megapick import heuristic, lookup
 from megapick.algorithms import common
 from megapick.algorithms.portable import im2col, winograd
+from megapick.runtime import registry
 from megapick.tuning.verify import Specimen
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from support import assert_near, is_vendors, listed, setting, trials
 
 import megapick as mp
-from megapick import recording, registry, workload
+from megapick import recording, workload
 from megapick.algorithms.cuda import cudnn as cudnn_source
-from megapick.bindings import cublaslt, cudnn_errata
-from megapick.bindings.cudnn_constants import Data, Heuristic
-from megapick.bindings.cudnn_graph import Config, Convolution, Graph
-from megapick.bindings.loading import VendorError
 from megapick.core.problem import TensorSpec
+from megapick.runtime import registry
+from megapick.runtime.bindings import cublaslt, cudnn_errata
+from megapick.runtime.bindings.cudnn_constants import Data, Heuristic
+from megapick.runtime.bindings.cudnn_graph import Config, Convolution, Graph
+from megapick.runtime.bindings.loading import VendorError
 from megapick.tuning.verify import tolerance
 
 pytestmark = pytest.mark.cudnn

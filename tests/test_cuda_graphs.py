@@ -10,7 +10,7 @@ from support import Net, assert_near, conv_block, is_vendors, randomised
 from torch import nn
 
 import megapick as mp
-from megapick.devices.cuda_graph import CudaGraph
+from megapick.runtime.devices.cuda_graph import CudaGraph
 
 pytestmark = pytest.mark.cudnn
 

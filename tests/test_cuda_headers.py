@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import run_python
 
-from megapick.bindings import (
+from megapick.runtime.bindings import (
     cublaslt,
     cublaslt_constants,
     cudnn,
@@ -19,7 +19,7 @@ from megapick.bindings import (
     cudnn_graph,
     driver,
 )
-from megapick.bindings.cudnn_constants import Type
+from megapick.runtime.bindings.cudnn_constants import Type
 
 pytestmark = pytest.mark.cudnn
 

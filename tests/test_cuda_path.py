@@ -22,14 +22,15 @@ from support import (
 )
 
 import megapick as mp
-from megapick import lookup, registry, state
+from megapick import lookup, state
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
-from megapick.bindings import cublaslt, cudnn
-from megapick.bindings.cudnn_constants import Heuristic, Note
-from megapick.bindings.loading import load
 from megapick.core.problem import Geometry, Product
+from megapick.runtime import registry
+from megapick.runtime.bindings import cublaslt, cudnn
+from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
+from megapick.runtime.bindings.loading import load
 
 pytestmark = [pytest.mark.cudnn, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 

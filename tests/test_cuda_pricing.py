@@ -9,7 +9,7 @@ from support import assert_near, counting, is_vendors, listed, setting
 
 import megapick as mp
 from megapick import offline, training_cost
-from megapick.devices import cuda
+from megapick.runtime.devices import cuda
 
 pytestmark = pytest.mark.cudnn
 

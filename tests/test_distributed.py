@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from test_faults import FORKS
 
 import megapick as mp
-from megapick.devices.cpu import Cpu
+from megapick.runtime.devices.cpu import Cpu
 
 FILTERS = range(2, 8)
 

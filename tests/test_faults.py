@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from support import assert_near, run_python, trials
 
 import megapick as mp
-from megapick import registry
-from megapick.devices.cpu import Cpu
+from megapick.runtime import registry
+from megapick.runtime.devices.cpu import Cpu
 from megapick.store import files, locks
 from megapick.tuning import turns
 

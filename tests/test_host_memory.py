@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import megapick as mp
-from megapick import packing
-from megapick.devices import host_memory, load
+from megapick.runtime import packing
+from megapick.runtime.devices import host_memory, load
 
 MIB = 1 << 20
 

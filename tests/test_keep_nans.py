@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from support import assert_near, conv_block, is_vendors, randomised, trials
 
 import megapick as mp
-from megapick import lookup, registry, state
+from megapick import lookup, state
 from megapick.algorithms.cpu.onednn_conv import OnednnReluConv
 from megapick.core.problem import Geometry, Product
-from megapick.devices import DEVICES
+from megapick.runtime import registry
+from megapick.runtime.devices import DEVICES
 
 
 def fused(operands, activation="relu", params=None):

@@ -12,15 +12,15 @@ from cases import Case
 from support import assert_near, counting, layout, run_python, trials
 
 import megapick as mp
-from megapick import heuristic, lookup, registry, state
+from megapick import heuristic, lookup, state
 from megapick.algorithms import portable
 from megapick.algorithms.compiled import kernel, tiling, winograd
 from megapick.algorithms.compiled import shapes as conv_shapes
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
-from megapick.compilers import c
 from megapick.core.problem import Geometry, Product
-from megapick.devices import DEVICES
+from megapick.runtime import c_compiler, registry
+from megapick.runtime.devices import DEVICES
 
 F32 = torch.float32
 
@@ -161,8 +161,8 @@ def run_under_address_sanitizer(name, case, folder, output_shortfall=0):
         bias=problem.nbytes(problem.bias),
         output=problem.nbytes(problem.output) - output_shortfall,
     )
-    flags = [*FLAGS, *c.host_flags(), "-O0", "-fsanitize=address"]
-    command = [*c.find().command, *flags, "-o", folder / "program", "-xc", "-"]
+    flags = [*FLAGS, *c_compiler.host_flags(), "-O0", "-fsanitize=address"]
+    command = [*c_compiler.find().command, *flags, "-o", folder / "program", "-xc", "-"]
     subprocess.run(command, input=default.source(problem) + main, text=True, check=True)
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     return subprocess.run(folder / "program", env=environment, capture_output=True, text=True)
@@ -361,7 +361,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(store_dir):
     (store_dir / "kernels").mkdir(parents=True)
     (store_dir / "kernels").chmod(0o777)
     with pytest.warns(mp.MegapickWarning, match="others can write"):
-        assert c.load("int answer(void) { return 42; }", []).answer() == 42
+        assert c_compiler.load("int answer(void) { return 42; }", []).answer() == 42
     assert not list(store_dir.rglob("*.so"))
 
 

@@ -17,8 +17,8 @@ from support import assert_near, command, conv_block, counting, randomised, sett
 
 import megapick as mp
 from megapick import lookup, recording, workload
-from megapick.devices.cpu import Cpu
 from megapick.graph.costs import Costs
+from megapick.runtime.devices.cpu import Cpu
 from megapick.store import lines
 
 CONV = '{"op": "conv2d", "input": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}'

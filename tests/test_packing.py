@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from support import assert_near
 
 import megapick as mp
-from megapick import changes, packing, registry
 from megapick.algorithms import rules
 from megapick.core.algorithm import Algorithm
+from megapick.runtime import changes, packing, registry
 
 PACKERS = {
     "winograd_f43": ("conv", torch.float32),

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from support import assert_near, command, conv_block, counting, randomised, trials
 
 import megapick as mp
-from megapick import registry
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.core.algorithm import Algorithm
-from megapick.devices import cpu, load
+from megapick.runtime import registry
+from megapick.runtime.devices import cpu, load
 from megapick.store.files import open_store
 from megapick.tuning import disturbance
 

@@ -20,10 +20,10 @@ from torch.utils import _pytree as pytree
 
 import megapick as mp
 from megapick import compile_backend
-from megapick.devices.cpu import Cpu
 from megapick.graph import capture, fusion, nodes, placement, recognise
 from megapick.graph.costs import Costs
 from megapick.graph.rehearsal import Rehearsal
+from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
 

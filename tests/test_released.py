@@ -12,8 +12,8 @@ from support import ROOT, command
 
 import megapick as mp
 from megapick import workload
-from megapick.devices.cpu import Cpu
 from megapick.graph.plan import GraphPlan
+from megapick.runtime.devices.cpu import Cpu
 from megapick.store import plans
 
 VERSION_1 = ROOT / "tests" / "formats" / "1"

@@ -6,13 +6,14 @@ import torch.nn.functional as F
 from support import assert_near, counting, setting, trials
 
 import megapick as mp
-from megapick import heuristic, registry
+from megapick import heuristic
 from megapick.algorithms import rules
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.portable import fft, gradient_im2col
 from megapick.algorithms.portable.im2col import Im2col
 from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.algorithms.portable.padded_sizes import PaddedSizes
+from megapick.runtime import registry
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from support import assert_near, conv_block, counting, randomised, trials
 
 import megapick as mp
-from megapick import packing, registry, state
+from megapick import state
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
-from megapick.compilers import c
+from megapick.runtime import c_compiler, packing, registry
 from megapick.store import files
 from megapick.tuning import ranking
 
@@ -159,7 +159,7 @@ def test_sizes_that_keep_changing_compile_nothing(clock, monkeypatch):
     clock.candidate("slow", 1e-2)
     assert any(trial.attributes.compiled and trial.is_verified for trial in at(10).trials)
     sources = []
-    monkeypatch.setattr(c, "load", lambda source, flags: sources.append(source))
+    monkeypatch.setattr(c_compiler, "load", lambda source, flags: sources.append(source))
     for width in range(11, 40):
         at(width)
     assert not sources

@@ -14,7 +14,7 @@ from support import assert_near, counting, output_of, run_python, start_python, 
 
 import megapick as mp
 from megapick.core.algorithm import Attributes, Step
-from megapick.devices.cpu import Cpu
+from megapick.runtime.devices.cpu import Cpu
 from megapick.store import files
 from megapick.store.notes import Notes
 

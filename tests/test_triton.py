@@ -5,8 +5,8 @@ import torch
 from support import run_python
 
 import megapick as mp
-from megapick import registry
 from megapick.algorithms.cuda.triton_gemm import TritonGemm
+from megapick.runtime import registry
 
 pytestmark = pytest.mark.cudnn
 

@@ -10,8 +10,8 @@ from support import ROOT, start_python
 
 import megapick as mp
 from megapick.core.device import Sample
-from megapick.devices.cpu import CpuTimer
 from megapick.kernel_tuning.languages import Launch, kernel_for
+from megapick.runtime.devices.cpu import CpuTimer
 
 SCALE = """
 void scale(float *out, const float *in, float factor, int size) {

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import megapick as mp
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
-from megapick.devices.cpu import Cpu
-from megapick.devices.cuda import Cuda
+from megapick.runtime.devices.cpu import Cpu
+from megapick.runtime.devices.cuda import Cuda
 from megapick.tuning import guards, memory
 
 

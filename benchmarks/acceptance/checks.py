@@ -19,11 +19,12 @@ from harness import relative_error
 from torch import nn
 
 import megapick as mp
-from megapick import heuristic, layouts, registry
+from megapick import heuristic
 from megapick.core import operators
 from megapick.core.problem import Geometry, Op, Problem, Product
 from megapick.core.trial import Trial
-from megapick.devices import DEVICES
+from megapick.runtime import layouts, registry
+from megapick.runtime.devices import DEVICES
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen

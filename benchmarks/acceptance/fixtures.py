@@ -6,11 +6,11 @@ from harness import describe_machine
 from megapick.algorithms.cuda import cudnn_problem
 from megapick.algorithms.cuda.cublaslt import matmul_of
 from megapick.algorithms.cuda.cudnn import graph_of
-from megapick.bindings import cublaslt
-from megapick.bindings.cublaslt_constants import Capability, Knob, Reduction
-from megapick.bindings.cudnn_constants import Heuristic
-from megapick.bindings.cudnn_graph import Graph, Target, describe_gpu
 from megapick.core.problem import Problem
+from megapick.runtime.bindings import cublaslt
+from megapick.runtime.bindings.cublaslt_constants import Capability, Knob, Reduction
+from megapick.runtime.bindings.cudnn_constants import Heuristic
+from megapick.runtime.bindings.cudnn_graph import Graph, Target, describe_gpu
 
 from acceptance.checks import problems
 from acceptance.common import Row, Rows, Run

@@ -1,6 +1,5 @@
 """The built-in algorithms, in the order of trial: the likeliest cures for a cliff come first."""
 
-from megapick import registry
 from megapick.algorithms.compiled.depthwise import CompiledDepthwise
 from megapick.algorithms.compiled.depthwise_last import CompiledDepthwiseLast
 from megapick.algorithms.compiled.direct import CompiledDirect
@@ -31,6 +30,7 @@ from megapick.algorithms.portable.space_to_batch import SpaceToBatch
 from megapick.algorithms.portable.subpixel import Subpixel
 from megapick.algorithms.portable.swapped import Swapped
 from megapick.algorithms.portable.winograd import Winograd
+from megapick.runtime import registry
 
 for _source in (
     TorchOperator(),

@@ -8,7 +8,7 @@ from megapick.algorithms.portable import fold_broadcast
 from megapick.core.operators import OPERATORS, product
 from megapick.core.problem import HALF_DTYPES, Problem
 from megapick.core.trial import Limits
-from megapick.devices.cpu import capabilities
+from megapick.runtime.devices.cpu import capabilities
 
 _NATIVE_ARITHMETIC = {
     torch.float16: ("avx512_fp16", "amx_fp16"),

@@ -12,13 +12,13 @@ import megapick
 from megapick import state
 from megapick.algorithms.compiled.kernel import FLAGS, HEADERS, fill_in, read_sources
 from megapick.algorithms.cpu.libraries import has_mkl
-from megapick.bindings import cublaslt, cudnn
 from megapick.cli.common import Failure, add_command, count, differences, show, store
-from megapick.compilers import c
 from megapick.core.settings import Settings
-from megapick.devices.cpu import capabilities
 from megapick.errors import summarise
 from megapick.report import format_table
+from megapick.runtime import c_compiler
+from megapick.runtime.bindings import cublaslt, cudnn
+from megapick.runtime.devices.cpu import capabilities
 
 
 def add_to(commands: Any) -> None:
@@ -74,10 +74,10 @@ def _libraries() -> dict[str, Any]:
 def _compiler() -> dict[str, Any]:
     def build() -> str:
         source = fill_in(read_sources(*HEADERS), {})
-        c.load_afresh(source, [*FLAGS, *c.host_flags()], None, "c")
+        c_compiler.load_afresh(source, [*FLAGS, *c_compiler.host_flags()], None, "c")
         return "builds and loads kernels"
 
-    compiler = c.find()
+    compiler = c_compiler.find()
     if compiler is None:
         return {"command": "none found, so nothing is compiled; install gcc, or set CC"}
     command = " ".join(compiler.command)

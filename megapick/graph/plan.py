@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, map_arg
 
-from megapick import registry
 from megapick.core.algorithm import TORCH, Attributes, Plan, Step
 from megapick.core.device import Device
 from megapick.core.operators import OPERATORS
 from megapick.core.trial import Limits, Trial
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import nodes
+from megapick.runtime import registry
 from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, amount, typed
 from megapick.store.files import Store

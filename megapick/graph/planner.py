@@ -14,7 +14,6 @@ from torch.fx import Graph, Node
 from megapick import by_profile, selector, state
 from megapick.core.counters import counters
 from megapick.core.trial import EAGER, REPLAY
-from megapick.devices import DEVICES
 from megapick.errors import SettingError, suppress, warn_once
 from megapick.graph import (
     fusion,
@@ -36,6 +35,7 @@ from megapick.graph.rehearsal import Rehearsal
 from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.graph.simplify import simplify
 from megapick.report import GraphReport
+from megapick.runtime.devices import DEVICES
 from megapick.state import State
 from megapick.store.files import open_store
 from megapick.strategy import Strategy

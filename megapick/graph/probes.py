@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick import layouts
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
 from megapick.graph import snapshot
 from megapick.graph.nodes import Value
 from megapick.graph.rehearsal import Rehearsal
+from megapick.runtime import layouts
 
 
 class Probe(NamedTuple):

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from megapick import layouts
-from megapick.compilers import c
 from megapick.core.device import Timer
 from megapick.graph import memory, nodes
+from megapick.runtime import c_compiler, layouts
 
 Values = dict[Node, Any]
 Step = Callable[[Values], None]
@@ -112,7 +111,7 @@ class Program:
                 else:
                     foreign.append((start + column, source, spec))
         results = {n: self._view(n, buffer) for n in group if not set(n.users).issubset(group)}
-        done, run = self._done_after(group), c.load(_DRIVER, ["-O2"]).run
+        done, run = self._done_after(group), c_compiler.load(_DRIVER, ["-O2"]).run
         run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_long], None
 
         def call(values: Values) -> None:

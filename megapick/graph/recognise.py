@@ -9,9 +9,9 @@ from torch.fx import Graph, Node
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import Call
 from megapick.core.problem import HALF_DTYPES
-from megapick.devices import DEVICES
 from megapick.graph import nodes
 from megapick.graph.nodes import Layer
+from megapick.runtime.devices import DEVICES
 
 _FLOATS = (torch.float64, torch.float32, *HALF_DTYPES)
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from megapick import changes
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.nodes import Value, storages
+from megapick.runtime import changes
 
 
 class Rehearsal:

@@ -8,10 +8,10 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megapick import layouts
-from megapick.devices import DEVICES
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import snapshot
+from megapick.runtime import layouts
+from megapick.runtime.devices import DEVICES
 
 Function = Callable[[Sequence[Any]], list[Any]]
 

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from megapick import layouts
 from megapick.algorithms.compiled import kernel
-from megapick.compilers import c
 from megapick.core.algorithm import Attributes, Launch, Step
 from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, warn_once
 from megapick.graph import nodes
+from megapick.runtime import c_compiler, layouts
 from megapick.tuning.verify import judge_function
 
 NAME = "c_between"
@@ -33,7 +32,7 @@ class _Recipe(NamedTuple):
 
 def are_allowed(limits: Limits) -> bool:
     trial = Trial((Step(NAME, "1", NAME),), Attributes(compiled=True), 0)
-    return limits.objection(trial) is None and c.find() is not None
+    return limits.objection(trial) is None and c_compiler.find() is not None
 
 
 def install(node: Node, launch: Launch, spec: TensorSpec) -> None:
@@ -70,7 +69,7 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
     text = kernel.read_sources(*kernel.HEADERS, "between.c")
     try:
         library = kernel.load(kernel.fill_in(text, recipe.macros | {"THREADS": threads}))
-    except (c.CompileError, OSError) as error:
+    except (c_compiler.CompileError, OSError) as error:
         reraise_if_fatal(error)
         logger.info("torch serves %s", node.name, exc_info=True)
         return

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from megapick import changes, layouts
+from megapick.runtime import changes, layouts
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

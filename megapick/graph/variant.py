@@ -11,9 +11,8 @@ from torch.autograd import forward_ad
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
-from megapick import layouts, modes, selector, state
+from megapick import selector, state
 from megapick.core.device import Device
-from megapick.devices import DEVICES
 from megapick.errors import (
     logger,
     reraise_if_fatal,
@@ -28,6 +27,8 @@ from megapick.graph.planner import Options, Planner
 from megapick.graph.rehearsal import Rehearsal
 from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.report import GraphReport
+from megapick.runtime import layouts, torch_internals
+from megapick.runtime.devices import DEVICES
 from megapick.state import State
 from megapick.strategy import Strategy
 
@@ -61,7 +62,9 @@ def is_plain_inference(leaves: Sequence[Any]) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
-        or (torch._C._is_torch_function_mode_enabled() and not modes.all_are_transparent())
+        or (
+            torch._C._is_torch_function_mode_enabled() and not torch_internals.all_are_transparent()
+        )
         or (torch.is_grad_enabled() and any_requires_grad(leaves))
     )
 
@@ -103,7 +106,7 @@ class Variant:
         """The program, or else the plain model."""
         assert self.model is not None
         if torch._C._is_torch_function_mode_enabled():
-            with modes.suspended():
+            with torch_internals.suspended():
                 return self.run(leaves)
         with torch.no_grad():
             if device := self.aligns_for:
@@ -169,7 +172,7 @@ def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
         contextlib.ExitStack() as stack,
         state.tuning_lock,
-        modes.suspended(),
+        torch_internals.suspended(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),

@@ -16,8 +16,8 @@ import torch
 
 from megapick import arrays
 from megapick.algorithms.user import essence
-from megapick.compilers import c
 from megapick.kernel_tuning.space import evaluate
+from megapick.runtime import c_compiler
 
 Params = Mapping[str, Any]
 # Converts the arguments once, so that the call which it returns does nothing but run the kernel.
@@ -84,7 +84,9 @@ class Kernel(ABC):
         grid = zip(
             ("grid_size_x", "grid_size_y", "grid_size_z"), self.launch.grid(params), strict=True
         )
-        return c.with_macros(self.text(params), {"kernel_tuner": 1, **dict(grid), **params})
+        return c_compiler.with_macros(
+            self.text(params), {"kernel_tuner": 1, **dict(grid), **params}
+        )
 
     def identity(self) -> str:
         text = list(essence(self.source)) if callable(self.source) else self.source
@@ -114,7 +116,7 @@ class CKernel(Kernel):
     language = "C"
 
     def location(self, tensors: Sequence[torch.Tensor]) -> torch.device:
-        c.require(self.compiler)
+        c_compiler.require(self.compiler)
         return torch.device("cpu")
 
     def compile(self, params: Params) -> Binder:
@@ -122,11 +124,13 @@ class CKernel(Kernel):
         is_cpp = 'extern "C"' in source or "++" in (self.compiler or "")
         libraries = ["-fopenmp"] * ("omp" in source) + ["-lm"] + ["-lstdc++"] * is_cpp
         flags = ["-O2", *self.options, *libraries]
-        library = c.load_afresh(source, flags, self.compiler, "c++" if is_cpp else "c")
+        library = c_compiler.load_afresh(source, flags, self.compiler, "c++" if is_cpp else "c")
         try:
             function = library[self.name]
         except AttributeError:
-            raise c.CompileError(f'{self.name} is not exported; C++ needs extern "C"') from None
+            raise c_compiler.CompileError(
+                f'{self.name} is not exported; C++ needs extern "C"'
+            ) from None
         function.restype = None
 
         def in_c(argument: Any) -> Any:

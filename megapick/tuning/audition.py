@@ -7,8 +7,6 @@ from functools import partial
 
 import torch
 
-from megapick import registry
-from megapick.compilers.c import CompilerFault
 from megapick.core.algorithm import TORCH
 from megapick.core.device import Timer
 from megapick.core.operators.base import PIECE
@@ -23,6 +21,8 @@ from megapick.errors import (
     summarise,
     warn_once,
 )
+from megapick.runtime import registry
+from megapick.runtime.c_compiler import CompilerFault
 from megapick.tuning import places
 from megapick.tuning.guards import GuardedAllocations, checksum
 from megapick.tuning.ranking import ROUGH_NOISE

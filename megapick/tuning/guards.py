@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from megapick import layouts
 from megapick.core.problem import FULL_ALIGNMENT, TensorSpec
+from megapick.runtime import layouts
 
 # Signalling NaNs: reading one spoils a result, and even adding to one changes its bits.
 _POISON = {

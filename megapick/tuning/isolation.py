@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from megapick import packing, registry
 from megapick.core.device import Device
+from megapick.runtime import packing, registry
 
 
 @contextlib.contextmanager

@@ -9,12 +9,12 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from megapick import registry
 from megapick.core.device import Sample, Timer
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import reraise_if_fatal
+from megapick.runtime import registry
 from megapick.tuning.audition import Call, after_exception
 from megapick.tuning.disturbance import Steady
 from megapick.tuning.ranking import OUT_OF_TIME, time_of

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from megapick import packing
 from megapick.core.algorithm import Plan
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
+from megapick.runtime import packing
 from megapick.tuning import memory, ranking
 from megapick.tuning.audition import Call, audition
 from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race

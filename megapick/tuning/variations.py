@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from megapick import registry
 from megapick.core.algorithm import Plan, Rewrite, Source
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal
+from megapick.runtime import registry
 from megapick.tuning import ranking
 from megapick.tuning.search import best_first
 

@@ -10,7 +10,7 @@ import torch
 from megapick.core import operators
 from megapick.core.device import Device, Switches
 from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec
-from megapick.devices import DEVICES
+from megapick.runtime.devices import DEVICES
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.compiled import shapes, tiling
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
-from megapick.compilers import c
 from megapick.core.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import c_compiler, layouts, packing
 
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
 HEADERS = ("vectors.h", "threads.h", "activations.h", "sums.h")
@@ -64,7 +63,7 @@ class Template(Source):
     @property
     def version(self) -> str:  # type: ignore[override]
         """Other C, other macros or another compiler make a kernel that must be verified anew."""
-        compiler = c.find()
+        compiler = c_compiler.find()
         python = (type(self).__module__, *self.modules)
         return _version(self.text, python, compiler.identity if compiler else "no compiler")
 
@@ -101,12 +100,12 @@ def read_sources(*names: str) -> str:
 def fill_in(text: str, macros: dict[str, Any]) -> str:
     # As longs, so that no product of sizes overflows.
     longs = {name: f"({v}L)" if type(v) is int else v for name, v in macros.items()}
-    return c.with_macros(text, longs | {"LANES": vectors().lanes})
+    return c_compiler.with_macros(text, longs | {"LANES": vectors().lanes})
 
 
 def load(source: str) -> ctypes.CDLL:
     """Build a source that includes `HEADERS`, and give it torch's threads."""
-    library = c.load(source, [*FLAGS, *c.host_flags()])
+    library = c_compiler.load(source, [*FLAGS, *c_compiler.host_flags()])
     # Looking a name up in a library also searches those that it depends on.
     parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
     ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for.value

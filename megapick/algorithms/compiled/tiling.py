@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from megapick.core.problem import Problem
-from megapick.devices.cpu import capabilities
+from megapick.runtime.devices.cpu import capabilities
 
 Knobs = dict[str, int]
 

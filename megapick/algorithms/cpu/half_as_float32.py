@@ -2,10 +2,10 @@
 
 import torch
 
-from megapick import packing
 from megapick.algorithms.common import copy_as, derive, without_gaps
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.problem import HALF_DTYPES, Problem
+from megapick.runtime import packing
 
 
 class HalfAsFloat32(Rewrite):

@@ -2,11 +2,11 @@
 
 import torch
 
-from megapick import packing
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.core.algorithm import Algorithm, Runner, Step
 from megapick.core.operators import product
 from megapick.core.problem import Problem
+from megapick.runtime import packing
 
 # MKL reserves up to twice a padded matrix, and more whatever its size.
 _FEWEST_PACKED_COLUMNS = 384

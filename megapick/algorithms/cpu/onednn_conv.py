@@ -2,7 +2,6 @@
 
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.cpu.libraries import (
     ONEDNN_ACTIVATIONS,
     ONEDNN_RELUS,
@@ -13,6 +12,7 @@ from megapick.core.algorithm import Runner
 from megapick.core.operators import epilogue
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 
 class OnednnPackedConv(PackedByOnednn):

@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.cpu.libraries import ONEDNN_RELUS, PackedByOnednn, has_onednn
 from megapick.core.algorithm import Runner
 from megapick.core.operators import product
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 
 class OnednnPackedGemm(PackedByOnednn):

@@ -9,7 +9,7 @@ import torch
 
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Problem
-from megapick.devices.cuda import Cuda
+from megapick.runtime.devices.cuda import Cuda
 
 T = TypeVar("T")
 

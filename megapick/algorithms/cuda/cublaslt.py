@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.cuda import cublaslt_problem
 from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
-from megapick.bindings import cublaslt
-from megapick.bindings.cublaslt import Matmul, capability, knob
-from megapick.bindings.cublaslt_constants import Algo, Capability, Cluster, Knob, Reduction
-from megapick.bindings.loading import VendorError
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.core.operators import product
 from megapick.core.problem import Problem
 from megapick.errors import logger
+from megapick.runtime import layouts
+from megapick.runtime.bindings import cublaslt
+from megapick.runtime.bindings.cublaslt import Matmul, capability, knob
+from megapick.runtime.bindings.cublaslt_constants import Algo, Capability, Cluster, Knob, Reduction
+from megapick.runtime.bindings.loading import VendorError
 
 _SUGGESTIONS = 16
 _LARGEST_WORKSPACE = 64 << 20

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from megapick.algorithms.common import single_stride
-from megapick.bindings.cublaslt import Gemm, Matrix
-from megapick.bindings.cublaslt_constants import Compute, Data, Epilogue
 from megapick.core.operators import product
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.runtime.bindings.cublaslt import Gemm, Matrix
+from megapick.runtime.bindings.cublaslt_constants import Compute, Data, Epilogue
 
 DATA = {
     torch.float32: Data.R_32F,

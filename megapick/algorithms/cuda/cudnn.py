@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.cuda import cudnn_problem
 from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
-from megapick.bindings import cudnn, cudnn_errata
-from megapick.bindings.cudnn_constants import Heuristic, Note
-from megapick.bindings.cudnn_graph import Config, Graph, Plan, Target, Traits
-from megapick.bindings.loading import VendorError
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.core.operators import epilogue
 from megapick.core.operators.convolution import per_channel
 from megapick.core.problem import HALF_DTYPES, Problem
-from megapick.devices.cuda import Cuda
 from megapick.errors import is_out_of_memory, logger
+from megapick.runtime import layouts
+from megapick.runtime.bindings import cudnn, cudnn_errata
+from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
+from megapick.runtime.bindings.cudnn_graph import Config, Graph, Plan, Target, Traits
+from megapick.runtime.bindings.loading import VendorError
+from megapick.runtime.devices.cuda import Cuda
 
 _TRANSFORMS = {note for note in Note if note == Note.FFT or note.name.startswith("WINOGRAD")}
 _MOST_VALUES_OF_A_KNOB = 16

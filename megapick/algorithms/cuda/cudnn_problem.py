@@ -4,10 +4,10 @@ from typing import Literal
 
 import torch
 
-from megapick.bindings.cudnn_constants import Data
-from megapick.bindings.cudnn_graph import Convolution
 from megapick.core.operators.convolution import Role, is_forward, known_operands, solved_for
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.runtime.bindings.cudnn_constants import Data
+from megapick.runtime.bindings.cudnn_graph import Convolution
 
 DATA = {
     torch.float32: Data.FLOAT,

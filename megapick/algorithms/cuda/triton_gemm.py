@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.common import merged
 from megapick.algorithms.cuda.common import gpu_of
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.core.operators import product
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.runtime import layouts
 
 KNOBS = {
     "m": (16, 32, 64, 128, 256),

@@ -8,11 +8,11 @@ import math
 
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.common import FULL_PRECISION, block_size, crop, padded, spans, windows
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators.convolution import is_forward, per_channel
 from megapick.core.problem import Geometry, Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 _FEWEST_TAPS = 48
 _WIDE = torch.float64

@@ -5,11 +5,11 @@ import math
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.common import crop, derive, padded_shape, windows
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.operators.convolution import known_operands, per_channel, solved_for
 from megapick.core.problem import Problem, Product, TensorSpec
+from megapick.runtime import layouts
 
 _MOST_TAPS = 64  # each is a call
 _LARGEST_COLUMNS_BYTES = 256 << 20

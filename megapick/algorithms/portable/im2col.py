@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.common import block_size, padded, padded_shape, spans, windows
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators.convolution import is_forward, per_channel
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import layouts
 
 _BLOCK_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
 _LARGEST_ROW_BYTES = 256 << 20

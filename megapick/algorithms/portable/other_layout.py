@@ -2,10 +2,10 @@
 
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.common import derive
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 
 def _flipped(problem: Problem, spec: TensorSpec | None) -> TensorSpec | None:

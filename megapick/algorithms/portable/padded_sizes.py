@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.common import crop, derive
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.operators import product
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.runtime import layouts
 
 
 def _grown(problem: Problem, index: int) -> TensorSpec | None:

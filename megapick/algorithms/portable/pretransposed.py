@@ -2,10 +2,10 @@
 
 import torch
 
-from megapick import layouts, packing
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators import product, torch_runner
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 
 class Pretransposed(Algorithm):

@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from megapick import layouts
 from megapick.algorithms.common import crop, derive, padded, padded_shape
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Geometry, Problem, TensorSpec
+from megapick.runtime import layouts
 
 
 def _sub_image_sizes(problem: Problem) -> list[int]:

@@ -7,11 +7,11 @@ import math
 
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.common import crop, derive, padded
 from megapick.core.algorithm import Attributes, Rewrite, Runner
 from megapick.core.operators.convolution import known_operands, per_channel, solved_for
 from megapick.core.problem import Geometry, Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 
 def _phase_taps(problem: Problem) -> list[int]:

@@ -2,10 +2,10 @@
 
 import torch
 
-from megapick import layouts
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators import product
 from megapick.core.problem import Problem
+from megapick.runtime import layouts
 
 
 class Swapped(Algorithm):

@@ -6,11 +6,11 @@ import math
 import numpy as np
 import torch
 
-from megapick import layouts, packing
 from megapick.algorithms.common import FULL_PRECISION, block_size, padded, spans
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import layouts, packing
 
 # For F(4, 3) these points lose fewer digits than the textbook's 0, +-1, +-2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}

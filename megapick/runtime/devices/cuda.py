@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from megapick.bindings import cublaslt, cudnn_errata, driver
-from megapick.bindings.loading import Handles
 from megapick.core.device import (
     Device,
     Family,
@@ -24,8 +22,10 @@ from megapick.core.device import (
     set_flags,
 )
 from megapick.core.problem import FULL_ALIGNMENT
-from megapick.devices.cuda_graph import CudaGraph
 from megapick.errors import DeviceLostError, reraise_if_fatal, summarise
+from megapick.runtime.bindings import cublaslt, cudnn_errata, driver
+from megapick.runtime.bindings.loading import Handles
+from megapick.runtime.devices.cuda_graph import CudaGraph
 
 T = TypeVar("T")
 

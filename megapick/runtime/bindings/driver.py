@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_void_p
 
-from megapick.bindings.loading import Signatures, VendorError, load
+from megapick.runtime.bindings.loading import Signatures, VendorError, load
 
 SIGNATURES: Signatures = {"cuThreadExchangeStreamCaptureMode": (c_int, [c_void_p])}
 CAPTURE_MODE_RELAXED = 2

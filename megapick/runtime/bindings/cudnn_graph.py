@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int64, c_void_p
 from typing import Any, Literal, NamedTuple
 
-from megapick.bindings.cudnn import Descriptor, check, is_refusal, library
-from megapick.bindings.cudnn_constants import (
+from megapick.core.problem import TensorSpec
+from megapick.runtime.bindings.cudnn import Descriptor, check, is_refusal, library
+from megapick.runtime.bindings.cudnn_constants import (
     Attr,
     Behaviour,
     ConvolutionMode,
@@ -17,8 +18,7 @@ from megapick.bindings.cudnn_constants import (
     Pointwise,
     Type,
 )
-from megapick.bindings.loading import VendorError
-from megapick.core.problem import TensorSpec
+from megapick.runtime.bindings.loading import VendorError
 
 _MOST_KNOBS = 64
 _MOST_NOTES = 32

@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megapick.bindings.cudnn_graph import Config, Convolution
 from megapick.errors import reraise_if_fatal, warn_once
+from megapick.runtime.bindings.cudnn_graph import Config, Convolution
 
 VARIABLE = "CUDNN_ERRATA_JSON_FILE"
 

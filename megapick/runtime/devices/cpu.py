@@ -22,8 +22,8 @@ from megapick.core.device import (
     set_flags,
 )
 from megapick.core.problem import HALF_DTYPES
-from megapick.devices import host_memory, load
 from megapick.errors import reraise_if_fatal
+from megapick.runtime.devices import host_memory, load
 
 # Each makes torch, oneDNN or MKL run other code on the same processor.
 _DISPATCH_VARIABLES = (

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from megapick import layouts
 from megapick.core.algorithm import TORCH, Algorithm, Launch, Plan, Rewrite, Runner, Source
 from megapick.core.operators import epilogue
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
 from megapick.errors import reraise_if_fatal, summarise, warn_once
+from megapick.runtime import layouts
 
 # By operator and name; the operator is None for built-in sources.
 _sources: dict[tuple[str | None, str], Source] = {}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
-from megapick import changes
 from megapick.core.problem import Problem
+from megapick.runtime import changes
 
 Pack = Callable[[torch.Tensor], torch.Tensor]
 

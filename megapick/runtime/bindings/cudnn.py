@@ -17,8 +17,8 @@ from ctypes import (
 )
 from typing import Any
 
-from megapick.bindings.cudnn_constants import Attr, Kind, Status, Type
-from megapick.bindings.loading import Handles, Signatures, VendorError, load
+from megapick.runtime.bindings.cudnn_constants import Attr, Kind, Status, Type
+from megapick.runtime.bindings.loading import Handles, Signatures, VendorError, load
 
 SIGNATURES: Signatures = {
     "cudnnGetVersion": (c_size_t, []),

@@ -3,8 +3,8 @@
 import torch
 
 from megapick.core.device import Device
-from megapick.devices.cpu import Cpu
-from megapick.devices.cuda import Cuda
+from megapick.runtime.devices.cpu import Cpu
+from megapick.runtime.devices.cuda import Cuda
 
 
 class _Devices(dict[torch.device, Device | None]):

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from megapick.devices import cgroups
 from megapick.errors import suppress
+from megapick.runtime.devices import cgroups
 
 _MOST_QUEUED = 0.2  # of the time, for any thread
 _LEAST_RUNNING = 0.5  # for this one, which may sleep while a slower core finishes its share

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick.bindings.cublaslt_constants import (
+from megapick.runtime.bindings.cublaslt_constants import (
     Algo,
     Attribute,
     Capability,
@@ -34,7 +34,7 @@ from megapick.bindings.cublaslt_constants import (
     Preference,
     Status,
 )
-from megapick.bindings.loading import Handles, Signatures, VendorError, load
+from megapick.runtime.bindings.loading import Handles, Signatures, VendorError, load
 
 _SET = (c_int, [c_void_p, c_int, c_void_p, c_size_t])
 _GET = (c_int, [c_void_p, c_int, c_void_p, c_size_t, c_void_p])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from megapick.devices.cgroups import PROC, folders, read
+from megapick.runtime.devices.cgroups import PROC, folders, read
 
 # By file system: the files that hold a group's limits, and the statistic of what cannot be evicted.
 _FILES = {

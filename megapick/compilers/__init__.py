@@ -1,1 +1,0 @@
-"""Turning source code into something that can be called."""

@@ -1,0 +1,1 @@
+"""What an algorithm runs on: devices, libraries, the compiler, packed weights and torch."""
