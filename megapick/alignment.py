@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from megapick.choice import Choice
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
 from megapick.errors import warn_once
 from megapick.runtime import layouts, packing
 from megapick.runtime.devices.cpu import Cpu
+from megapick.selection.choice import Choice
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import same_bits
 

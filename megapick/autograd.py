@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from megapick import gradients, lookup
-from megapick.choice import Choice
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Geometry, Op, Product
 from megapick.core.trial import Mode
 from megapick.runtime import layouts, torch_internals
-from megapick.state import State
+from megapick.selection.choice import Choice
+from megapick.selection.state import State
 
 Tensor = torch.Tensor
 

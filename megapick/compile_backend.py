@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from megapick import state
 from megapick.errors import SettingError, warn_once
 from megapick.graph.planner import Options
 from megapick.graph.variant import (
@@ -27,6 +26,7 @@ from megapick.graph.variant import (
 )
 from megapick.interception import routing
 from megapick.runtime import changes
+from megapick.selection import state
 
 _MOST_SHAPES = 4  # for one set of weights; later ones have their operators tuned one by one
 _MOST_SHARERS = 4  # of one first weight

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import torch
 
-from megapick import by_profile, state
 from megapick.algorithms import user
 from megapick.core.algorithm import Attributes
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.runtime import packing, registry
+from megapick.selection import by_profile, state
 from megapick.strategy import Strategy, parse_strategy
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., torch.Tensor])

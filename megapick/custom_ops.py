@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from megapick import gradients, lookup, routes, state
+from megapick import gradients, lookup, routes
 from megapick.core.operators import convolution, product
 from megapick.core.operators.signatures import Entrance
 from megapick.core.problem import Geometry, Op, Product, TensorSpec
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
+from megapick.selection import state
 
 Tensor = torch.Tensor
 

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megapick import by_profile, offline, state
+from megapick import offline
 from megapick import workload as workloads
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.errors import FileError, reraise_if_fatal, summarise
-from megapick.profiler import Profile
+from megapick.selection import by_profile, state
+from megapick.selection.profiler import Profile
 from megapick.store import files, plans
 from megapick.store.entry import Entry
 from megapick.store.files import Key, open_store

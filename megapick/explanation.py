@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from megapick import lookup, state
+from megapick import lookup
 from megapick.core.algorithm import TORCH
 from megapick.core.counters import counters
 from megapick.report import ModelReport, Report, Stats
+from megapick.selection import state
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

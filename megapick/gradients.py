@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from megapick.choice import Choice
 from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec
+from megapick.selection.choice import Choice
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]

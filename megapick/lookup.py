@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from megapick import selector, state
-from megapick.choice import Choice
 from megapick.core import operators
 from megapick.core.device import Device
 from megapick.core.problem import Geometry, Op, Product, Weights
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import layouts
-from megapick.state import State
+from megapick.selection import selector, state
+from megapick.selection.choice import Choice
+from megapick.selection.state import State
 
 # While anyone listens, no shortcut is kept, so that every call is seen. The hit path pays nothing.
 _listeners: dict[object, list[tuple[int, Choice]]] = {}

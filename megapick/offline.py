@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megapick import by_profile, invariance, selector, state, training_cost
+from megapick import training_cost
 from megapick.core.counters import counters
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.trial import EAGER, REPLAY, Limits
-from megapick.profiler import Profile
 from megapick.report import Report
 from megapick.runtime import torch_internals
+from megapick.selection import batch_invariance, by_profile, selector, state
+from megapick.selection.profiler import Profile
 from megapick.tuning import memory
 from megapick.tuning.disturbance import BUSY
 from megapick.workload.job import Job
@@ -32,8 +33,8 @@ def posed(job: Job) -> Iterator[Problem]:
         torch_internals.suspended(),
         job.posed(settings.frozen_weights) as problem,
     ):
-        if settings.batch_invariant and invariance.covers(problem):
-            problem = invariance.piece_of(problem)
+        if settings.batch_invariant and batch_invariance.covers(problem):
+            problem = batch_invariance.piece_of(problem)
         shared = problem.weights != "fixed" and sizes.at_batch(problem, settings.shared_batch_size)
         yield shared or problem
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from megapick import state
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import OUTSIDE
@@ -24,6 +23,7 @@ from megapick.graph.variant import (
 )
 from megapick.nn import convert
 from megapick.report import GraphReport
+from megapick.selection import state
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

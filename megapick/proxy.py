@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from megapick import arrays, custom_ops, lookup, state
+from megapick import arrays, custom_ops, lookup
 from megapick.algorithms import user
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Entrance, are_well_typed, weightless
@@ -20,8 +20,9 @@ from megapick.errors import reraise_if_fatal
 from megapick.routes import TO_TORCH, autocast_dtype, gradient_needs, is_parameter, make_route
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.selector import wants_reproducible
-from megapick.state import State
+from megapick.selection import state
+from megapick.selection.selector import wants_reproducible
+from megapick.selection.state import State
 
 Tensor = torch.Tensor
 

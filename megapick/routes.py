@@ -6,16 +6,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megapick import alignment, autograd, borrowing, lookup, training_cost
-from megapick.choice import Choice
+from megapick import alignment, autograd, lookup, training_cost
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Call, Entrance
 from megapick.core.problem import HALF_DTYPES, Weights
 from megapick.core.trial import EAGER
 from megapick.runtime import layouts
-from megapick.selector import wants_reproducible
-from megapick.state import State
+from megapick.selection import reuse
+from megapick.selection.choice import Choice
+from megapick.selection.selector import wants_reproducible
+from megapick.selection.state import State
 from megapick.strategy import Strategy
 
 Tensor = torch.Tensor
@@ -104,7 +105,7 @@ def make_route(
     aligns_gradient = reproducible and bool(needs)
     if choice.is_torch and not is_recorded:
         if not (must_align or aligns_gradient):
-            is_lender = choice.report.seconds and choice.calls < borrowing.CALLS_IN_USE
+            is_lender = choice.report.seconds and choice.calls < reuse.CALLS_IN_USE
             return _counting(choice, torchs, hand_back) if is_lender else TO_TORCH
         run = torchs
     else:
@@ -124,7 +125,7 @@ def _counting(choice: Choice, run: Runner, hand_back: Callable[[], None]) -> Run
 
     def count_and_run(*operands: Any) -> Tensor:
         choice.calls += 1
-        if choice.calls >= borrowing.CALLS_IN_USE:
+        if choice.calls >= reuse.CALLS_IN_USE:
             hand_back()
         return run(*operands)
 

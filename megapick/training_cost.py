@@ -15,7 +15,7 @@ from megapick.core.settings import Settings
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.state import State
+from megapick.selection.state import State
 from megapick.strategy import Strategy
 
 _RUNS = 30

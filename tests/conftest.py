@@ -12,15 +12,12 @@ from stand_in import StandInGpu  # noqa: E402
 from support import Clock, channels_last  # noqa: E402
 
 import megapick as mp  # noqa: E402
-from megapick import (
-    by_profile,
-    errors,
-    state,
-)
+from megapick import errors
 from megapick.core.settings import Settings  # noqa: E402
 from megapick.graph import planner  # noqa: E402
 from megapick.runtime import registry  # noqa: E402
 from megapick.runtime.devices.cpu import Cpu  # noqa: E402
+from megapick.selection import by_profile, state
 from megapick.tuning import disturbance  # noqa: E402
 
 hypothesis.settings.register_profile(

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 
 import megapick as mp
-from megapick import cli, heuristic
+from megapick import cli
 from megapick.algorithms.user import UsersAlgorithm
 from megapick.core.device import Sample
 from megapick.runtime import registry
+from megapick.selection import candidates
 
 ROOT = Path(__file__).parent.parent
 
@@ -84,7 +85,7 @@ def listed(function, *args, **kwargs):
     """A call's problem, and what cuDNN and cuBLASLt offer for it."""
     with mp.execution_strategy("HEURISTIC"):
         problem = mp.explain(function, *args, **kwargs).problem
-    return problem, heuristic.by_name(problem, "cu*")
+    return problem, candidates.by_name(problem, "cu*")
 
 
 def channels_last(*shape, dtype=torch.float16):

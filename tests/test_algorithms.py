@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from support import assert_near, layout
 
 import megapick as mp
-from megapick import heuristic, lookup
+from megapick import lookup
 from megapick.algorithms import common
 from megapick.algorithms.portable import im2col, winograd
 from megapick.runtime import registry
+from megapick.selection import candidates
 from megapick.tuning.verify import Specimen
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -22,7 +23,7 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 
 def uncompiled(problem):
     """The compiled kernels have test_kernels.py, since each case costs a run of the compiler."""
-    return [trial for trial in heuristic.by_name(problem, "*") if not trial.attributes.compiled]
+    return [trial for trial in candidates.by_name(problem, "*") if not trial.attributes.compiled]
 
 
 def check_every_algorithm(case, seen):
@@ -94,7 +95,7 @@ def test_every_algorithm_for_a_gradient_agrees_with_float64(case):
 def test_the_tuners_reference_agrees_with_torch(case):
     problem = mp.explain(case.ours, *case.tensors(), **case.options).problem
     specimen = Specimen(problem)
-    output = registry.build(problem, heuristic.torch_trial(problem).plan)(*specimen.operands)
+    output = registry.build(problem, candidates.torch_trial(problem).plan)(*specimen.operands)
     verdict = specimen.judge(output, transform=False)
     assert verdict.complaint is None
     assert verdict.error < 1e-12

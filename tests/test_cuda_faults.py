@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from support import assert_near, is_vendors, listed, setting, trials
 
 import megapick as mp
-from megapick import recording, workload
+from megapick import workload
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.core.problem import TensorSpec
 from megapick.runtime import registry
@@ -22,6 +22,7 @@ from megapick.runtime.bindings.cudnn_constants import Data, Heuristic
 from megapick.runtime.bindings.cudnn_graph import Config, Convolution, Graph
 from megapick.runtime.bindings.loading import VendorError
 from megapick.tuning.verify import tolerance
+from megapick.workload import recording
 
 pytestmark = pytest.mark.cudnn
 

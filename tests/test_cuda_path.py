@@ -22,7 +22,7 @@ from support import (
 )
 
 import megapick as mp
-from megapick import lookup, state
+from megapick import lookup
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
@@ -31,6 +31,7 @@ from megapick.runtime import registry
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
 from megapick.runtime.bindings.loading import load
+from megapick.selection import state
 
 pytestmark = [pytest.mark.cudnn, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 

@@ -12,7 +12,7 @@ from cases import Case
 from support import assert_near, counting, layout, run_python, trials
 
 import megapick as mp
-from megapick import heuristic, lookup, state
+from megapick import lookup
 from megapick.algorithms import portable
 from megapick.algorithms.compiled import kernel, tiling, winograd
 from megapick.algorithms.compiled import shapes as conv_shapes
@@ -21,6 +21,7 @@ from megapick.algorithms.compiled.kernel import FLAGS
 from megapick.core.problem import Geometry, Product
 from megapick.runtime import c_compiler, registry
 from megapick.runtime.devices import DEVICES
+from megapick.selection import candidates, state
 
 F32 = torch.float32
 
@@ -367,7 +368,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(store_dir):
 
 def test_stored_knobs_never_become_code():
     problem = mp.explain(mp.conv2d, torch.ones(1, 3, 9, 9), torch.ones(16, 3, 3, 3)).problem
-    (step,) = heuristic.by_name(problem, "c_direct")[0].plan
+    (step,) = candidates.by_name(problem, "c_direct")[0].plan
     with pytest.raises(ValueError, match="invalid literal"):
         registry.build(
             problem, (step._replace(config=step.config.replace(": ", ': "f()", "_": ', 1)),)

@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 from support import assert_near, command, conv_block, counting, randomised, setting, start_python
 
 import megapick as mp
-from megapick import lookup, recording, workload
+from megapick import lookup, workload
 from megapick.graph.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import lines
+from megapick.workload import recording
 
 CONV = '{"op": "conv2d", "input": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}'
 LINEAR = '{"op": "linear", "input": [3, 8], "weight": [5, 8], "bias": true, "dtype": "float64"}'

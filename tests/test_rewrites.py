@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from support import assert_near, counting, setting, trials
 
 import megapick as mp
-from megapick import heuristic
 from megapick.algorithms import rules
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.portable import fft, gradient_im2col
@@ -14,6 +13,7 @@ from megapick.algorithms.portable.im2col import Im2col
 from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.algorithms.portable.padded_sizes import PaddedSizes
 from megapick.runtime import registry
+from megapick.selection import candidates
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,9 @@ def test_nor_on_a_gpu(gpu, conv):
 
 def test_no_rewrite_is_applied_twice(conv):
     problem = mp.explain(mp.conv2d, *conv).problem
-    assert heuristic.by_name(problem, "other_layout>im2col")
-    assert not heuristic.by_name(problem, "other_layout>other_layout")
-    assert "other_layout" in heuristic.usable_sources(OtherLayout().subproblem(problem))
+    assert candidates.by_name(problem, "other_layout>im2col")
+    assert not candidates.by_name(problem, "other_layout>other_layout")
+    assert "other_layout" in candidates.usable_sources(OtherLayout().subproblem(problem))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from support import assert_near, conv_block, counting, randomised, trials
 
 import megapick as mp
-from megapick import state
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
 from megapick.runtime import c_compiler, packing, registry
+from megapick.selection import state
 from megapick.store import files
 from megapick.tuning import ranking
 

@@ -249,7 +249,9 @@ def test_a_choice_made_short_of_memory_is_not_stored_as_the_best(
     assert chosen(conv) == "torch"
     short.clear()
     mp.clear_algorithm_cache()
-    monkeypatch.setattr("megapick.by_profile._answered_by_rule", set())  # as in a new process
+    monkeypatch.setattr(
+        "megapick.selection.by_profile._answered_by_rule", set()
+    )  # as in a new process
     assert chosen(conv) == "hungry"
 
 

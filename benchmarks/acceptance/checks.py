@@ -19,12 +19,12 @@ from harness import relative_error
 from torch import nn
 
 import megapick as mp
-from megapick import heuristic
 from megapick.core import operators
 from megapick.core.problem import Geometry, Op, Problem, Product
 from megapick.core.trial import Trial
 from megapick.runtime import layouts, registry
 from megapick.runtime.devices import DEVICES
+from megapick.selection import candidates
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen
@@ -87,11 +87,11 @@ def candidates(run: Run) -> Rows:
 
 
 def _candidates_for(run: Run, number: int, problem: Problem) -> Row:
-    listed = heuristic.by_name(problem, "*" if run.on_gpu else "[!c]*")  # no compiling on a CPU
+    listed = candidates.by_name(problem, "*" if run.on_gpu else "[!c]*")  # no compiling on a CPU
     vendors = [trial for trial in listed if trial.name.startswith(("cudnn:", "cublaslt:"))]
     neighbours = []
     for first, *_ in (trial.plan for trial in vendors[:1]):
-        near = heuristic.usable_sources(problem)[first.source].neighbours(problem, first)
+        near = candidates.usable_sources(problem)[first.source].neighbours(problem, first)
         neighbours = [registry.new_trial(problem, n) for n in islice(near, NEIGHBOURS_CHECKED)]
     with isolated(problem.device):
         specimen = Specimen(problem)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 import megapick
-from megapick import state
 from megapick.algorithms.compiled.kernel import FLAGS, HEADERS, fill_in, read_sources
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.cli.common import Failure, add_command, count, differences, show, store
@@ -19,6 +18,7 @@ from megapick.report import format_table
 from megapick.runtime import c_compiler
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
+from megapick.selection import state
 
 
 def add_to(commands: Any) -> None:

@@ -5,11 +5,12 @@ import os
 import re
 from typing import Any
 
-from megapick import offline, selector, state, strategy, workload
+from megapick import offline, strategy, workload
 from megapick.cli.common import add_command, parse_strategy, show
 from megapick.core.operators import OPERATORS, epilogue
 from megapick.errors import FileError
 from megapick.report import Report
+from megapick.selection import selector, state
 from megapick.store.fields import FieldError
 from megapick.strategy import Strategy
 

@@ -5,12 +5,12 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from megapick import state
-from megapick.choice import TOO_SHORT
 from megapick.cli.common import add_command, count, differences, show, store
 from megapick.core.algorithm import plan_name
 from megapick.core.trial import EAGER, Trial
 from megapick.report import format_gain, format_seconds, format_table
+from megapick.selection import state
+from megapick.selection.choice import TOO_SHORT
 from megapick.store.entry import Entry
 from megapick.store.files import Key
 from megapick.tuning import ranking

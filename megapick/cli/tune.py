@@ -14,11 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megapick import distributed, offline, state, workload
+from megapick import distributed, offline, workload
 from megapick.cli.common import Failure, add_command, count, show, store, tell
 from megapick.core.operators import sizes
 from megapick.errors import SettingError, reraise_if_fatal, summarise
 from megapick.report import format_gain, format_seconds, format_table
+from megapick.selection import state
 from megapick.tuning import progress
 from megapick.workload.job import Job
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from megapick.choice import Choice
 from megapick.core import operators
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Problem, TensorSpec
@@ -18,6 +17,7 @@ from megapick.graph import nodes, placement, simplify, small_kernels
 from megapick.graph.nodes import Layer, Value, storages
 from megapick.runtime import layouts, registry
 from megapick.runtime.devices import DEVICES
+from megapick.selection.choice import Choice
 
 Choose = Callable[[Problem], Choice]
 

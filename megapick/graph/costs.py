@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from megapick import selector
 from megapick.core.device import Device, Timer
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.trial import REPLAY, Limits
 from megapick.graph import assembly, merging, nodes, placement
 from megapick.graph.nodes import Value
-from megapick.profiler import Profile
-from megapick.state import State
+from megapick.selection import selector
+from megapick.selection.profiler import Profile
+from megapick.selection.state import State
 from megapick.tuning.disturbance import BUSY, Steady
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from megapick import by_profile, selector, state
 from megapick.core.counters import counters
 from megapick.core.trial import EAGER, REPLAY
 from megapick.errors import SettingError, suppress, warn_once
@@ -36,7 +35,8 @@ from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.graph.simplify import simplify
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
-from megapick.state import State
+from megapick.selection import by_profile, selector, state
+from megapick.selection.state import State
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
 from megapick.tuning import turns

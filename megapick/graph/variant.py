@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
-from megapick import selector, state
 from megapick.core.device import Device
 from megapick.errors import (
     logger,
@@ -29,7 +28,8 @@ from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.state import State
+from megapick.selection import selector, state
+from megapick.selection.state import State
 from megapick.strategy import Strategy
 
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)

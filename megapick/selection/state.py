@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from megapick.choice import Choice
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings, settings_from_environment
 from megapick.core.trial import EAGER, Limits, Mode
 from megapick.runtime import c_compiler, packing
 from megapick.runtime.devices import host_memory
+from megapick.selection.choice import Choice
 from megapick.strategy import Strategy, strategy_from_environment
 
 MOST_CACHED = 2048

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 
-from megapick import by_profile, by_rule, heuristic, invariance, recording, state
-from megapick.choice import Choice
 from megapick.core.device import Device, Family
 from megapick.core.operators import OPERATORS
 from megapick.core.problem import Problem
@@ -18,8 +16,11 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.runtime import registry
-from megapick.state import State
+from megapick.selection import batch_invariance, by_profile, by_rule, candidates, state
+from megapick.selection.choice import Choice
+from megapick.selection.state import State
 from megapick.strategy import Strategy
+from megapick.workload import recording
 
 
 def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
@@ -29,8 +30,8 @@ def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
 
 def select(problem: Problem, epoch: State, mode: Mode = EAGER) -> Choice:
     reproducible = wants_reproducible(epoch, problem.device, OPERATORS[problem.op].family)
-    if epoch.settings.batch_invariant and invariance.covers(problem):
-        return invariance.choose(
+    if epoch.settings.batch_invariant and batch_invariance.covers(problem):
+        return batch_invariance.choose(
             problem, partial(_select, epoch=epoch, reproducible=True, mode=EAGER)
         )
     return _select(problem, epoch, reproducible, mode)
@@ -72,7 +73,7 @@ def _safely(
         why = f"choosing raised {summarise(error)}"
         logger.info("choosing for %s failed", problem, exc_info=True)
         warn_once("choosing", f"torch answers {problem}, because {why}")
-        return Choice(problem, heuristic.torch_trial(problem).plan, limits.reproducible, why)
+        return Choice(problem, candidates.torch_trial(problem).plan, limits.reproducible, why)
 
 
 def _by_heuristic(problem: Problem, limits: Limits, epoch: State) -> Choice:

@@ -2,26 +2,26 @@
 
 from dataclasses import replace
 
-from megapick import heuristic, state
-from megapick.choice import Choice
 from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
 from megapick.core.trial import LOSES_NANS, Limits, Trial
 from megapick.errors import warn_once
+from megapick.selection import candidates, state
+from megapick.selection.choice import Choice
 from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen
 
 
 def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> Choice:
-    pick = heuristic.by_rule(problem, limits)
-    requested = heuristic.by_name(problem, limits.force) if limits.force and may_run else []
+    pick = candidates.by_rule(problem, limits)
+    requested = candidates.by_name(problem, limits.force) if limits.force and may_run else []
     if may_run and pick.is_torch and limits.objection(pick) == "denied":
-        requested += [t for t in heuristic.by_name(problem, "*") if t.attributes == Attributes()]
+        requested += [t for t in candidates.by_name(problem, "*") if t.attributes == Attributes()]
     requested = limits.admitted(requested)
     if may_run and pick.plan[-1].name != TORCH:
         # The rules vouch for rewrites onto torch's operators, not for a vendor's kernel.
-        requested, pick = [*requested, pick], heuristic.torch_trial(problem)
+        requested, pick = [*requested, pick], candidates.torch_trial(problem)
     checked = []
     for trial in requested:
         checked.append(verified(problem, trial))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from megapick import heuristic
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.core.counters import counters
 from megapick.core.problem import Problem
@@ -14,6 +13,7 @@ from megapick.core.settings import Settings
 from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.runtime import c_compiler, registry
+from megapick.selection import candidates
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
 from megapick.store.notes import Notes
@@ -33,7 +33,7 @@ class Profile:
         problem: Problem,
         limits: Limits,
         settings: Settings,
-        ancestors: heuristic.Ancestors = (),
+        ancestors: candidates.Ancestors = (),
         again: bool = False,
     ) -> None:
         """With `again`, the stored entry is ignored, and is replaced when this one is saved."""
@@ -55,7 +55,7 @@ class Profile:
     # Both on demand: a size that borrows needs neither, and they cost as much as a small call.
     @cached_property
     def _sources(self) -> dict[str, Source]:
-        return heuristic.usable_sources(self.problem, self._ancestors)
+        return candidates.usable_sources(self.problem, self._ancestors)
 
     @cached_property
     def _versions(self) -> set[tuple[str, str]]:
@@ -89,7 +89,7 @@ class Profile:
         is_one_call = problem.weights != "fixed" and not self._ancestors
         if problem.device.kind == "cpu" or not is_one_call or limits.force:
             return None
-        baseline = heuristic.torch_trial(problem)
+        baseline = candidates.torch_trial(problem)
         baseline = self.entry.trials.get(baseline.plan, baseline)
         return None if limits.objection(baseline) else baseline
 
@@ -152,12 +152,12 @@ class Profile:
         for source in self._sources.values() if self._needs_rivals() else [self._sources[TORCH]]:
             identity = (source.name, source.version)
             if identity not in self.entry.listed:
-                trials = heuristic.offered(self.problem, source, self._ancestors)
+                trials = candidates.offered(self.problem, source, self._ancestors)
                 if trials is not None:
                     news.record(trials)
                     news.listed.add(identity)
         if self.limits.force and ">" in self.limits.force:
-            chains = heuristic.by_name(self.problem, self.limits.force)
+            chains = candidates.by_name(self.problem, self.limits.force)
             news.record(trial for trial in chains if trial.plan not in self.entry.trials)
         self._changed |= bool(news.trials) or news.listed != self.entry.listed
         self.entry.absorb(news)
@@ -288,7 +288,7 @@ class Profile:
                 self.problem,
                 candidates,
                 yardstick,
-                heuristic.by_rule(self.problem, replace(self.limits, reproducible=False)).plan,
+                candidates.by_rule(self.problem, replace(self.limits, reproducible=False)).plan,
                 variations,
                 self.limits,
                 settings,
@@ -314,7 +314,7 @@ class Profile:
         share = rewrite.share_of(self.problem)
         inner = Profile(
             rewrite.subproblem(share),
-            heuristic.inner_limits(self.limits, rewrite.workspace_bytes(share)),
+            candidates.inner_limits(self.limits, rewrite.workspace_bytes(share)),
             replace(self.settings.with_budget(seconds), force=None),
             (*self._ancestors, rewrite.name),
             self._again,

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from megapick.choice import Choice
 from megapick.core.operators import product, sizes
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts
+from megapick.selection.choice import Choice
 from megapick.tuning import places
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import Specimen

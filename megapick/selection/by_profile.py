@@ -4,9 +4,6 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from megapick import borrowing, by_rule, heuristic, state
-from megapick.borrowing import Lender, Loan
-from megapick.choice import TOO_SHORT, Choice
 from megapick.core.algorithm import Plan, Source, plan_name
 from megapick.core.counters import counters
 from megapick.core.operators import sizes
@@ -21,9 +18,12 @@ from megapick.errors import (
     suppress,
     warn_once,
 )
-from megapick.profiler import Profile
 from megapick.runtime import registry
-from megapick.state import State
+from megapick.selection import by_rule, candidates, reuse, state
+from megapick.selection.choice import TOO_SHORT, Choice
+from megapick.selection.profiler import Profile
+from megapick.selection.reuse import Lender, Loan
+from megapick.selection.state import State
 from megapick.tuning import memory, turns
 from megapick.tuning.ranking import OUT_OF_TIME
 
@@ -46,7 +46,7 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
     may_tune = settings.on_miss == "tune" and not settings.record
     if plan_and_why := _stored(profile, accepts_unfinished=not may_tune):
         counters.store_hits += 1
-        return borrowing.offer(_built(profile, *plan_and_why), epoch)
+        return reuse.offer(_built(profile, *plan_and_why), epoch)
 
     # A graph's layers never change their sizes.
     is_fixed = problem.weights == "fixed"
@@ -55,7 +55,7 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
         lent = state.remember(
             epoch.choices, key, epoch.choices.get(key) or choose(shared, limits, epoch)
         )
-        if lender := borrowing.lender_behind(lent):
+        if lender := reuse.lender_behind(lent):
             return _borrowed(profile, [lender], epoch, is_for_good=True)
     if settings.on_miss == "error":
         raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
@@ -64,7 +64,7 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
     if settings.on_miss == "heuristic":
         return _for_life(profile, "nothing is stored, and on_miss is 'heuristic'")
 
-    lenders, has_had_its_sizes = ([], False) if is_fixed else borrowing.lenders(problem, epoch)
+    lenders, has_had_its_sizes = ([], False) if is_fixed else reuse.lenders(problem, epoch)
     if has_had_its_sizes or not has_time_left(settings):
         return _borrowed(profile, lenders, epoch, is_for_good=False)
     if lenders and not any(lender.is_in_use for lender in lenders) and not limits.force:
@@ -156,7 +156,7 @@ def _tuned(profile: Profile, epoch: State) -> Choice:
         choice = _built(profile, *_search(profile))
     if choice.doubt:
         state.remember(_in_doubt, request, (sources, choice))
-    return borrowing.offer(choice, epoch, time.perf_counter() - start)
+    return reuse.offer(choice, epoch, time.perf_counter() - start)
 
 
 def _while_changing(profile: Profile, epoch: State) -> Choice:
@@ -173,7 +173,7 @@ def _while_changing(profile: Profile, epoch: State) -> Choice:
         return _for_life(profile, _UNSTORED) if choice.doubt else _pinned(profile, choice)
     if limits.op_compile is False:
         return choice
-    calls = borrowing.calls_to_repay(problem, borrowing.lenders(problem, epoch)[0], settings)
+    calls = reuse.calls_to_repay(problem, reuse.lenders(problem, epoch)[0], settings)
     return Loan(choice, None, None, calls, partial(_repaid, problem, limits, epoch))
 
 
@@ -184,18 +184,18 @@ def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good
     if limits.reproducible and not (lenders := [one for one in lenders if not one.choice.doubt]):
         return _for_life(profile, _UNSTORED)
     unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
-    lender, choice = borrowing.borrow(problem, limits, lenders, unfit)
+    lender, choice = reuse.borrow(problem, limits, lenders, unfit)
     if choice.is_too_short:
         return _pinned(profile, choice, is_for_good) if limits.reproducible else choice
 
-    def keep(operands: borrowing.Operands) -> Choice:
+    def keep(operands: reuse.Operands) -> Choice:
         with profile.recording_crashes():
-            checked = borrowing.checked(choice, operands) if lender else choice
+            checked = reuse.checked(choice, operands) if lender else choice
         return _pinned(profile, checked, is_for_good) if limits.reproducible else checked
 
     if limits.reproducible or is_for_good:
         return Loan(choice, lender, keep)
-    calls = borrowing.calls_to_repay(problem, lenders, settings)
+    calls = reuse.calls_to_repay(problem, lenders, settings)
     return Loan(choice, lender, keep, calls, partial(_repaid, problem, limits, epoch))
 
 
@@ -240,7 +240,7 @@ def _settle(profile: Profile) -> Plan | None:
     problem, limits = profile.problem, profile.limits
     winner = profile.winner
     if winner is None:
-        winner = heuristic.torch_trial(problem)
+        winner = candidates.torch_trial(problem)
         message = f"no candidate passed for {problem}, so torch runs; explain() has the reasons"
         warn_once(("unverified", profile.store.folder), message)
     else:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from megapick import by_rule, heuristic, state
-from megapick.choice import TOO_SHORT, Choice
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
 from megapick.runtime import registry
-from megapick.state import State
+from megapick.selection import by_rule, candidates, state
+from megapick.selection.choice import TOO_SHORT, Choice
+from megapick.selection.state import State
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.audition import after_exception
 from megapick.tuning.isolation import isolated
@@ -194,5 +194,5 @@ def checked(choice: Choice, operands: Operands) -> Choice:
 
 
 def _torchs(instead_of: Choice, why: str) -> Choice:
-    trial = heuristic.torch_trial(instead_of.problem)
+    trial = candidates.torch_trial(instead_of.problem)
     return Choice(instead_of.problem, trial.plan, instead_of.reproducible, why, (trial,))

@@ -1,0 +1,1 @@
+"""From a problem to a choice, by the strategy. Start with `selector`."""
