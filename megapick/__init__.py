@@ -16,6 +16,7 @@ from megapick.control import (
 )
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
+from megapick.dispatch.routing import routing
 from megapick.errors import DeviceLostError, FileError, MegapickWarning, NotTunedError, SettingError
 from megapick.explanation import explain, explain_model, stats
 from megapick.functional import (
@@ -31,7 +32,6 @@ from megapick.functional import (
     matmul,
     mm,
 )
-from megapick.interception import routing
 from megapick.kernel_tuning import compile_kernel, tune_kernel
 from megapick.nn import (
     Conv1d,

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from megapick.dispatch.routing import routing
 from megapick.errors import SettingError, warn_once
 from megapick.graph.planner import Options
 from megapick.graph.variant import (
@@ -24,7 +25,6 @@ from megapick.graph.variant import (
     make_variant,
     signature,
 )
-from megapick.interception import routing
 from megapick.runtime import changes
 from megapick.selection import state
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from megapick import lookup
 from megapick.core.algorithm import TORCH
 from megapick.core.counters import counters
+from megapick.dispatch import lookup
 from megapick.report import ModelReport, Report, Stats
 from megapick.selection import state
 

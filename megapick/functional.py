@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megapick.core.operators import signatures
-from megapick.proxy import dispatch
+from megapick.dispatch.proxy import dispatch
 
 Tensor = torch.Tensor
 Sizes = int | Sequence[int]

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import weightless
-from megapick.proxy import dispatch
+from megapick.dispatch.proxy import dispatch
 
 Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)

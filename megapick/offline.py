@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megapick import training_cost
 from megapick.core.counters import counters
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.trial import EAGER, REPLAY, Limits
+from megapick.dispatch import training_cost
 from megapick.report import Report
 from megapick.runtime import torch_internals
 from megapick.selection import batch_invariance, by_profile, selector, state

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megapick import training_cost
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.core.device import Sample
+from megapick.dispatch import training_cost
 from megapick.runtime.bindings import cublaslt, cudnn, driver
 from megapick.runtime.bindings.cublaslt_constants import Algo, Knob
 from megapick.runtime.bindings.cudnn_graph import Target

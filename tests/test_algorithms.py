@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import assert_near, layout
 
 import megapick as mp
-from megapick import lookup
 from megapick.algorithms import common
 from megapick.algorithms.portable import im2col, winograd
+from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.selection import candidates
 from megapick.tuning.verify import Specimen

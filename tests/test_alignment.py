@@ -7,7 +7,7 @@ from support import Net, assert_near, is_vendors
 from torch import nn
 
 import megapick as mp
-from megapick import alignment
+from megapick.dispatch import alignment
 from megapick.runtime import packing
 
 

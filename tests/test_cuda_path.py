@@ -22,11 +22,11 @@ from support import (
 )
 
 import megapick as mp
-from megapick import lookup
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.core.problem import Geometry, Product
+from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.bindings.cudnn_constants import Heuristic, Note

@@ -8,7 +8,8 @@ import torch
 from support import assert_near, counting, is_vendors, listed, setting
 
 import megapick as mp
-from megapick import offline, training_cost
+from megapick import offline
+from megapick.dispatch import training_cost
 from megapick.runtime.devices import cuda
 
 pytestmark = pytest.mark.cudnn

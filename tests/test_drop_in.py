@@ -11,7 +11,7 @@ from support import assert_near, layout
 from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
-from megapick import proxy
+from megapick.dispatch import proxy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

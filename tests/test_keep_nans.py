@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from support import assert_near, conv_block, is_vendors, randomised, trials
 
 import megapick as mp
-from megapick import lookup
 from megapick.algorithms.cpu.onednn_conv import OnednnReluConv
 from megapick.core.problem import Geometry, Product
+from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection import state

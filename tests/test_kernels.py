@@ -12,13 +12,13 @@ from cases import Case
 from support import assert_near, counting, layout, run_python, trials
 
 import megapick as mp
-from megapick import lookup
 from megapick.algorithms import portable
 from megapick.algorithms.compiled import kernel, tiling, winograd
 from megapick.algorithms.compiled import shapes as conv_shapes
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
 from megapick.core.problem import Geometry, Product
+from megapick.dispatch import lookup
 from megapick.runtime import c_compiler, registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection import candidates, state

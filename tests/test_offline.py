@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from support import assert_near, command, conv_block, counting, randomised, setting, start_python
 
 import megapick as mp
-from megapick import lookup, workload
+from megapick import workload
+from megapick.dispatch import lookup
 from megapick.graph.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import lines

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import assert_near, trials
 
 import megapick as mp
-from megapick import lookup
 from megapick.core import operators
+from megapick.dispatch import lookup
 from megapick.tuning import verify
 from megapick.tuning.verify import Specimen
 

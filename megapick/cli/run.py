@@ -9,9 +9,10 @@ import sys
 from functools import partial
 from typing import Any
 
-from megapick import control, interception, strategy
+from megapick import control, strategy
 from megapick.cli.common import parse_strategy
 from megapick.core.counters import counters
+from megapick.dispatch import routing
 from megapick.report import format_seconds
 
 
@@ -47,7 +48,7 @@ def _run(parser: argparse.ArgumentParser, parsed: argparse.Namespace) -> None:
 
     if parsed.strategy or not os.environ.get(strategy.VARIABLE, "").strip():
         control.set_execution_strategy(parsed.strategy or "PROFILE")
-    interception.route_for_good()
+    routing.route_for_good()
     # At exit, so that it comes after the program's threads, and after its traceback.
     atexit.register(_print_summary, os.getpid())
     if parsed.is_module:

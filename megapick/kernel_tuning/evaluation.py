@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from megapick import arrays
 from megapick.algorithms.common import without_gaps
 from megapick.algorithms.user import essence
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
+from megapick.dispatch import arrays
 from megapick.errors import is_out_of_memory, is_passing, reraise_if_fatal, summarise, warn_once
 from megapick.kernel_tuning.languages import Kernel
 from megapick.runtime.devices import DEVICES

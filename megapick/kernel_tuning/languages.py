@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from megapick import arrays
 from megapick.algorithms.user import essence
+from megapick.dispatch import arrays
 from megapick.kernel_tuning.space import evaluate
 from megapick.runtime import c_compiler
 

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.nn.functional as F
 
-from megapick import autograd, lookup
 from megapick.core.device import Device
 from megapick.core.problem import Product
 from megapick.core.settings import Settings
 from megapick.core.trial import EAGER, Mode
+from megapick.dispatch import autograd, lookup
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.selection.state import State

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick import gradients, lookup
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Geometry, Op, Product
 from megapick.core.trial import Mode
+from megapick.dispatch import gradients, lookup
 from megapick.runtime import layouts, torch_internals
 from megapick.selection.choice import Choice
 from megapick.selection.state import State

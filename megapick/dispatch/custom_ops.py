@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from megapick import gradients, lookup, routes
 from megapick.core.operators import convolution, product
 from megapick.core.operators.signatures import Entrance
 from megapick.core.problem import Geometry, Op, Product, TensorSpec
+from megapick.dispatch import gradients, lookup, routes
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
 from megapick.selection import state

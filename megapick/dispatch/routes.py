@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megapick import alignment, autograd, lookup, training_cost
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Call, Entrance
 from megapick.core.problem import HALF_DTYPES, Weights
 from megapick.core.trial import EAGER
+from megapick.dispatch import alignment, autograd, lookup, training_cost
 from megapick.runtime import layouts
 from megapick.selection import reuse
 from megapick.selection.choice import Choice

@@ -12,12 +12,18 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from megapick import arrays, custom_ops, lookup
 from megapick.algorithms import user
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Entrance, are_well_typed, weightless
+from megapick.dispatch import arrays, custom_ops, lookup
+from megapick.dispatch.routes import (
+    TO_TORCH,
+    autocast_dtype,
+    gradient_needs,
+    is_parameter,
+    make_route,
+)
 from megapick.errors import reraise_if_fatal
-from megapick.routes import TO_TORCH, autocast_dtype, gradient_needs, is_parameter, make_route
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.selection import state

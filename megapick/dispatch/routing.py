@@ -12,7 +12,7 @@ from torch.overrides import _get_current_function_mode_stack
 
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import Entrance, weightless
-from megapick.proxy import dispatch
+from megapick.dispatch.proxy import dispatch
 from megapick.runtime import torch_internals
 
 Tensor = torch.Tensor

@@ -1,0 +1,1 @@
+"""From one call to its problem and its prepared call. Start with `proxy`."""
