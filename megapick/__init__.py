@@ -1,7 +1,7 @@
 """Runs each convolution and matrix product with the fastest algorithm that is correct."""
 
 from megapick import distributed
-from megapick.control import (
+from megapick.api import (
     clear_algorithm_cache,
     configure,
     execution_strategy,

@@ -5,20 +5,20 @@ for variable in list(os.environ):
     if variable.startswith(("MEGAPICK_", "MEGENGINE_")):
         del os.environ[variable]
 
-import hypothesis  # noqa: E402
-import pytest  # noqa: E402
-import torch  # noqa: E402
-from stand_in import StandInGpu  # noqa: E402
-from support import Clock, channels_last  # noqa: E402
+import hypothesis
+import pytest
+import torch
+from stand_in import StandInGpu
+from support import Clock, channels_last
 
-import megapick as mp  # noqa: E402
+import megapick as mp
 from megapick import errors
-from megapick.core.settings import Settings  # noqa: E402
-from megapick.graph import planner  # noqa: E402
-from megapick.runtime import registry  # noqa: E402
-from megapick.runtime.devices.cpu import Cpu  # noqa: E402
+from megapick.core.settings import Settings
+from megapick.graph import planner
+from megapick.runtime import registry
+from megapick.runtime.devices.cpu import Cpu
 from megapick.selection import by_profile, state
-from megapick.tuning import disturbance  # noqa: E402
+from megapick.tuning import disturbance
 
 hypothesis.settings.register_profile(
     "quick",

@@ -14,7 +14,7 @@ from megapick.algorithms.portable import im2col, winograd
 from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.selection import candidates
-from megapick.tuning.verify import Specimen
+from megapick.tuning.known_answer import Specimen
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

@@ -131,7 +131,7 @@ def test_attribute_sizes_are_those_the_header_documents(include_folders):
 
 def test_nothing_loads_before_a_cuda_tensor_and_then_only_torchs_copies():
     printed = run_python("""
-        from megapick.bindings import cublaslt, cudnn
+        from megapick.runtime.bindings import cublaslt, cudnn
         mp.set_execution_strategy("PROFILE")
         mp.conv2d(torch.ones(1, 1, 3, 3), torch.ones(1, 1, 3, 3))
         mp.matmul(torch.ones(2, 2), torch.ones(2, 2))

@@ -23,7 +23,7 @@ import megapick as mp
 from megapick.runtime import registry
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import files, locks
-from megapick.tuning import turns
+from megapick.tuning import device_lock
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["megapick", "pytest", "support"])
@@ -202,7 +202,11 @@ def stop_while_writing(pipe, more):
 
 def impatient(pipe, more):
     more and more(pipe)
-    files.LOCK_TIMEOUT_SECONDS, turns.SILENCE_SECONDS, locks._ABANDONED_SECONDS = 1.0, 0.5, 0.3
+    files.LOCK_TIMEOUT_SECONDS, device_lock.SILENCE_SECONDS, locks._ABANDONED_SECONDS = (
+        1.0,
+        0.5,
+        0.3,
+    )
 
 
 @pytest.mark.parametrize(("dies", "more"), [(True, None), (False, None), (True, no_locks)])

@@ -20,9 +20,9 @@ from torch.utils import _pytree as pytree
 
 import megapick as mp
 from megapick import compile_backend
-from megapick.graph import capture, fusion, nodes, placement, recognise
+from megapick.graph import capture, fusion, ir, placement, recognise
 from megapick.graph.costs import Costs
-from megapick.graph.rehearsal import Rehearsal
+from megapick.graph.dry_run import Rehearsal
 from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
@@ -103,7 +103,7 @@ def test_the_layouts_are_the_cheapest_of_all():
         draw = random.Random(seed)
         times = {(node, last): draw.randint(1, 9) for node in free for last in (False, True)}
         keys = placement.cheapest_layouts(graph, lambda *key, t=times: t[key], lambda value: 2)
-        found = {node for node in free if nodes.key_of(node) in keys}
+        found = {node for node in free if ir.key_of(node) in keys}
         assert cost(times, found) == min(cost(times, subset) for subset in subsets)
 
 

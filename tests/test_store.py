@@ -16,7 +16,7 @@ import megapick as mp
 from megapick.core.algorithm import Attributes, Step
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import files
-from megapick.store.notes import Notes
+from megapick.store.crash_log import Notes
 
 
 def chosen(conv):
@@ -299,7 +299,7 @@ def test_processes_that_share_a_store_give_the_same_bits_and_a_later_one_times_n
 def test_a_child_forked_during_a_tuning_can_tune():
     printed = run_python("""
         import os, signal, threading
-        from megapick import state
+        from megapick.selection import state
         torch.set_num_threads(1)
         mp.set_execution_strategy("PROFILE")
         holder = threading.Thread(target=state.tuning_lock.acquire)

@@ -11,8 +11,7 @@ from support import assert_near, trials
 import megapick as mp
 from megapick.core import operators
 from megapick.dispatch import lookup
-from megapick.tuning import verify
-from megapick.tuning.verify import Specimen
+from megapick.tuning.known_answer import Specimen
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -184,7 +183,7 @@ def test_the_reference_is_the_same_piece_by_piece(case, piece):
         tensors = [t if t is None else t.requires_grad_() for t in case.tensors()]
         case.ours(*tensors, **case.options).sum().backward()
     with pytest.MonkeyPatch.context() as patch:
-        for module in (operators.product, operators.convolution_reference, verify):
+        for module in (operators.matmul, operators.convolution_reference, test_inputs):
             patch.setattr(module, "PIECE", piece * 10)
         for _, choice in heard:
             specimen = Specimen(choice.problem)

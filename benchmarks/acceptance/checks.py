@@ -24,10 +24,10 @@ from megapick.core.problem import Geometry, Op, Problem, Product
 from megapick.core.trial import Trial
 from megapick.runtime import layouts, registry
 from megapick.runtime.devices import DEVICES
-from megapick.selection import candidates
-from megapick.tuning.audition import audition
+from megapick.selection.candidates import by_name, usable_sources
 from megapick.tuning.isolation import isolated
-from megapick.tuning.verify import Specimen
+from megapick.tuning.known_answer import Specimen
+from megapick.tuning.verify import audition
 
 from acceptance.common import Row, Rows, Run, Skip
 
@@ -87,11 +87,11 @@ def candidates(run: Run) -> Rows:
 
 
 def _candidates_for(run: Run, number: int, problem: Problem) -> Row:
-    listed = candidates.by_name(problem, "*" if run.on_gpu else "[!c]*")  # no compiling on a CPU
+    listed = by_name(problem, "*" if run.on_gpu else "[!c]*")  # no compiling on a CPU
     vendors = [trial for trial in listed if trial.name.startswith(("cudnn:", "cublaslt:"))]
     neighbours = []
     for first, *_ in (trial.plan for trial in vendors[:1]):
-        near = candidates.usable_sources(problem)[first.source].neighbours(problem, first)
+        near = usable_sources(problem)[first.source].neighbours(problem, first)
         neighbours = [registry.new_trial(problem, n) for n in islice(near, NEIGHBOURS_CHECKED)]
     with isolated(problem.device):
         specimen = Specimen(problem)

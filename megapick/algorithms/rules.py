@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from megapick.algorithms.portable import fold_broadcast
-from megapick.core.operators import OPERATORS, product
+from megapick.core.operators import OPERATORS, matmul
 from megapick.core.problem import HALF_DTYPES, Problem
 from megapick.core.trial import Limits
 from megapick.runtime.devices.cpu import capabilities
@@ -58,7 +58,7 @@ def _emulates_half(problem: Problem, products: int) -> bool:
     if any(features.get(name) for name in _NATIVE_ARITHMETIC[problem.dtype]):
         return False
     # Only products along both operands' rows have a tolerable float16 kernel.
-    is_by_rows = problem.op == "matmul" and product.right_spec(problem).strides[-2:][0] == 1
+    is_by_rows = problem.op == "matmul" and matmul.right_spec(problem).strides[-2:][0] == 1
     if problem.dtype == torch.float16 and not is_by_rows:
         return True
     converted = sum(spec.numel for spec in (problem.output, *problem.operands) if spec)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from megapick.core.algorithm import Algorithm, Attributes, Runner
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.errors import reraise_if_fatal
 
@@ -75,7 +75,7 @@ class UsersAlgorithm(Algorithm):
         if self._operator == "linear":
             return self._function(input, weight, bias)
         if self._operator == "matmul":
-            output = self._function(input, product.right_matrix(problem, weight))
+            output = self._function(input, matmul.right_matrix(problem, weight))
             return output if bias is None else output + bias
         stride, padding, dilation, transposed, output_padding, groups = problem.geometry
         if transposed:

@@ -9,7 +9,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from megapick import control, strategy
+from megapick import api, strategy
 from megapick.cli.common import parse_strategy
 from megapick.core.counters import counters
 from megapick.dispatch import routing
@@ -47,7 +47,7 @@ def _run(parser: argparse.ArgumentParser, parsed: argparse.Namespace) -> None:
         parser.error(f"there is no file {target!r}")
 
     if parsed.strategy or not os.environ.get(strategy.VARIABLE, "").strip():
-        control.set_execution_strategy(parsed.strategy or "PROFILE")
+        api.set_execution_strategy(parsed.strategy or "PROFILE")
     routing.route_for_good()
     # At exit, so that it comes after the program's threads, and after its traceback.
     atexit.register(_print_summary, os.getpid())

@@ -13,7 +13,7 @@ from megapick.runtime import layouts, packing
 from megapick.runtime.devices.cpu import Cpu
 from megapick.selection.choice import Choice
 from megapick.tuning.isolation import isolated
-from megapick.tuning.verify import same_bits
+from megapick.tuning.known_answer import same_bits
 
 Tensor = torch.Tensor
 

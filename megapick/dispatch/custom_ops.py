@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from megapick.core.operators import convolution, product
+from megapick.core.operators import convolution, matmul
 from megapick.core.operators.signatures import Entrance
 from megapick.core.problem import Geometry, Op, Product, TensorSpec
 from megapick.dispatch import gradients, lookup, routes
@@ -120,7 +120,7 @@ def _fake_conv_grad(grad: Tensor, input: Tensor, weight: Tensor, op: Op, *fields
 def _fake_matmul(
     input: Tensor, other: Tensor, bias: Any, constant: bool, transposed: bool
 ) -> Tensor:
-    shape = product.output_shape(input.shape, other.shape[::-1] if transposed else other.shape)
+    shape = matmul.output_shape(input.shape, other.shape[::-1] if transposed else other.shape)
     assert shape is not None
     return input.new_empty(shape)
 

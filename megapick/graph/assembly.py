@@ -13,8 +13,8 @@ from torch.fx import Graph, Node, map_arg
 from megapick.core import operators
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Problem, TensorSpec
-from megapick.graph import nodes, placement, simplify, small_kernels
-from megapick.graph.nodes import Layer, Value, storages
+from megapick.graph import ir, placement, simplify, small_kernels
+from megapick.graph.ir import Layer, Value, storages
 from megapick.runtime import layouts, registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection.choice import Choice
@@ -23,7 +23,7 @@ Choose = Callable[[Problem], Choice]
 
 
 def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
-    input = nodes.known_value(node.args[0])
+    input = ir.known_value(node.args[0])
     device = DEVICES[input.location]
     assert device is not None
     specs = [
@@ -67,7 +67,7 @@ class Assembly:
             else:
                 node.meta["owners"] = {node}
                 self._values[node] = (
-                    nodes.constant_of(node) if nodes.is_constant(node) else next(remaining)
+                    ir.constant_of(node) if ir.is_constant(node) else next(remaining)
                 )
             self._values = {
                 n: v
@@ -77,18 +77,18 @@ class Assembly:
         self._prepare_outputs(node)
 
     def _prepare(self, node: Node) -> None:
-        is_last = nodes.key_of(node) in self._channels_last and node in self._images
-        if layer := nodes.layer_of(node):
+        is_last = ir.key_of(node) in self._channels_last and node in self._images
+        if layer := ir.layer_of(node):
             self._prepare_layer(node, layer, is_last)
             return
         if simplify.reads_strides(node):
             for source in node.all_input_nodes:
-                value = nodes.value_of(source)
+                value = ir.value_of(source)
                 if value and source.op == "call_function" and not value.spec.may_overlap:
                     node.replace_input_with(source, self._as_captured(source, value, node))
         elif node in self._images:
             for source in list(placement.image_inputs(node)):
-                spec = nodes.known_value(source).dense(is_last)
+                spec = ir.known_value(source).dense(is_last)
                 node.replace_input_with(source, self._laid_out(source, spec, node))
         if self._may_compile:
             small_kernels.substitute(node, self._values)
@@ -138,7 +138,7 @@ class Assembly:
             if name in results or not isinstance(source, Node):
                 continue
             # The real call's strides, which export's fake tensors do not always have.
-            spec = real.spec if real and nodes.value_of(source) else None
+            spec = real.spec if real and ir.value_of(source) else None
             result = source
             if spec and self._values[source].stride() != spec.strides:
                 is_dense = not spec.may_overlap
@@ -166,10 +166,10 @@ class Assembly:
     def _laid_out(self, source: Node, spec: TensorSpec, user: Node) -> Node:
         if self._values[source].stride() == spec.strides:
             return source
-        if nodes.is_constant(source):
+        if ir.is_constant(source):
             with self.graph.inserting_before(user):
-                copy = nodes.add_constant(self.graph, layouts.laid_out(self._values[source], spec))
-            copy.meta["owners"], self._values[copy] = {copy}, nodes.constant_of(copy)
+                copy = ir.add_constant(self.graph, layouts.laid_out(self._values[source], spec))
+            copy.meta["owners"], self._values[copy] = {copy}, ir.constant_of(copy)
             return copy
         if self._conversions.get((source, spec)) not in self._values:
             convert = partial(layouts.laid_out, spec=spec)
@@ -179,7 +179,7 @@ class Assembly:
     def _insert(self, function: Callable[..., Any], source: Node, user: Node) -> Node:
         with self.graph.inserting_before(user):
             node = self.graph.create_node("call_function", function, (source,), name="copy")
-        node.meta = {"value": nodes.value_of(source), "is_copy": True}
+        node.meta = {"value": ir.value_of(source), "is_copy": True}
         self._evaluate(node)
         return node
 
@@ -190,7 +190,7 @@ class Assembly:
         own = set() if node.meta.get("inherits_memory") else storages(result)
         shared = [source for source in node.all_input_nodes if own & storages(self._values[source])]
         owners = set().union(*(source.meta["owners"] for source in shared)) or {node}
-        if nodes.value_of(node) is None and nodes.operator_name(node):
+        if ir.value_of(node) is None and ir.operator_name(node):
             # Its shape may depend on the data, and with that whether it is a view.
             owners = owners.union(*(source.meta["owners"] for source in node.all_input_nodes))
         node.meta["owners"] = owners

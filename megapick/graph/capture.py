@@ -11,11 +11,11 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph import nodes, snapshot
+from megapick.graph import ir, snapshot
+from megapick.graph.dry_run import Rehearsal
 from megapick.graph.effects import CannotCapture
 from megapick.graph.exporting import exporting
-from megapick.graph.nodes import Value, aten
-from megapick.graph.rehearsal import Rehearsal
+from megapick.graph.ir import Value, aten
 
 # Besides the pointwise operators, these never return their input or a view of it.
 _ALLOCATING = re.compile(
@@ -58,7 +58,7 @@ def capture(module: nn.Module, model: Rehearsal, leaves: Sequence[Any]) -> Graph
 
 def _refuse_offsets(graph: Graph) -> None:
     for node in graph.nodes:
-        if nodes.operator_name(node) and nodes.arguments(node).get("storage_offset") is not None:
+        if ir.operator_name(node) and ir.arguments(node).get("storage_offset") is not None:
             raise CannotCapture("it gives as_strided a storage offset, which a graph would fix")
 
 
@@ -76,10 +76,10 @@ def _own_graph(exported: Any) -> Graph:
         if node.op == "placeholder" and targets.get(node.name):
             value = held[targets[node.name]]
             value = value.detach() if isinstance(value, torch.Tensor) else value
-            copies[node] = nodes.add_constant(graph, value)
+            copies[node] = ir.add_constant(graph, value)
         elif node.op == "get_attr":
             branch = operator.attrgetter(node.target)(exported.graph_module)
-            copies[node] = nodes.add_constant(graph, branch)
+            copies[node] = ir.add_constant(graph, branch)
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             path, _ = list(node.meta.get("nn_module_stack", {}).values() or [("", "")])[-1]
@@ -88,11 +88,11 @@ def _own_graph(exported: Any) -> Graph:
     output = graph.output_node()
     output.meta["captured"] = [str(result) for result in output.args[0]]  # type: ignore[union-attr]
     for node in list(graph.nodes):
-        name = nodes.operator_name(node)
+        name = ir.operator_name(node)
         if name == "_assert_tensor_metadata":
             graph.erase_node(node)
         elif re.fullmatch(r"(feature_)?(alpha_)?dropout_?", name) and not node.args[2]:
-            nodes.replace(node, node.args[0])
+            ir.replace(node, node.args[0])
     return graph
 
 
@@ -103,12 +103,12 @@ def _undo_in_place(graph: Graph) -> bool:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             return False
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-            name, written = nodes.operator_name(node), node.args[0]
+            name, written = ir.operator_name(node), node.args[0]
             pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
             if not _KEEPING_DTYPE.fullmatch(name) or pure is None or not _allocates(written):
                 return False
             readers = [user for user in written.users if user is not node]
-            dtypes = {value and value.dtype for value in map(nodes.value_of, node.all_input_nodes)}
+            dtypes = {value and value.dtype for value in map(ir.value_of, node.all_input_nodes)}
             node.target = pure
             if len(dtypes) > 1 or not seen.issuperset(readers):
                 return False
@@ -119,8 +119,8 @@ def _undo_in_place(graph: Graph) -> bool:
 
 
 def _allocates(node: object) -> bool:
-    if not isinstance(node, Node) or not (name := nodes.operator_name(node)):
+    if not isinstance(node, Node) or not (name := ir.operator_name(node)):
         return False
     results = node.target._schema.returns  # type: ignore[union-attr]
-    is_plain = bool(_ALLOCATING.fullmatch(name)) or nodes.has_tag(node, torch.Tag.pointwise)
+    is_plain = bool(_ALLOCATING.fullmatch(name)) or ir.has_tag(node, torch.Tag.pointwise)
     return is_plain and all(result.alias_info is None for result in results)

@@ -8,8 +8,8 @@ from torch.utils import _pytree as pytree
 
 from megapick.errors import reraise_if_fatal, summarise, suppress
 from megapick.graph import snapshot
+from megapick.graph.dry_run import Rehearsal
 from megapick.graph.probes import Probe
-from megapick.graph.rehearsal import Rehearsal
 from megapick.graph.replay import Function
 
 # Of an output's largest value. A layer's rounding is far less, but a model has many layers.

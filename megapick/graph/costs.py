@@ -11,8 +11,8 @@ from torch.fx import Node, map_arg
 from megapick.core.device import Device, Timer
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.trial import REPLAY, Limits
-from megapick.graph import assembly, merging, nodes, placement
-from megapick.graph.nodes import Value
+from megapick.graph import assembly, ir, merging, placement
+from megapick.graph.ir import Value
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
 from megapick.selection.state import State
@@ -39,7 +39,7 @@ class Costs:
         self._glance = functools.cache(self._of_glance)
 
     def of_node(self, node: Node, channels_last: bool) -> float:
-        layer = nodes.layer_of(node)
+        layer = ir.layer_of(node)
         if layer is None:
             return self._of_operator(node, channels_last)
         problem = assembly.problem_of(layer, node, channels_last)
@@ -53,8 +53,8 @@ class Costs:
         )
         merged = self._of_problem(assembly.problem_of(merging.merged_layer(group), group[0], False))
         # A part of the merged result is not dense, so a layer that reads it needs a copy.
-        copied = [node for node in group if any(map(nodes.layer_of, node.users))]
-        return merged + sum(self.of_conversion(nodes.known_value(n)) for n in copied) < apart
+        copied = [node for node in group if any(map(ir.layer_of, node.users))]
+        return merged + sum(self.of_conversion(ir.known_value(n)) for n in copied) < apart
 
     def _of_problem(self, problem: Problem) -> float:
         choice = selector.select(problem, self._epoch, self._limits.mode)
@@ -76,9 +76,9 @@ class Costs:
         images = set(placement.image_inputs(node))
 
         def operand(source: Node) -> Any:
-            if nodes.is_constant(source):
-                return nodes.constant_of(source)
-            value = nodes.known_value(source)
+            if ir.is_constant(source):
+                return ir.constant_of(source)
+            value = ir.known_value(source)
             return _ones(value, value.dense(channels_last and source in images))
 
         args, kwargs = map_arg((node.args, node.kwargs), operand)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megapick.graph.nodes import storages
+from megapick.graph.ir import storages
 
 _CHECKING_VALUES = ("bernoulli", "binary_cross_entropy", "multinomial", "poisson", "searchsorted")
 OUTSIDE = "a tensor outside it"

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from megapick.core.problem import Geometry
-from megapick.graph import nodes
-from megapick.graph.nodes import Layer, aten
+from megapick.graph import ir
+from megapick.graph.ir import Layer, aten
 
 Tensor = torch.Tensor
 
@@ -20,31 +20,31 @@ Inverse = tuple[Callable[..., Tensor], tuple[Any, ...]]
 def fuse(graph: Graph) -> None:
     for node in list(graph.nodes):
         _name_batch_norm(node)
-    for node, layer in nodes.layers(graph):
+    for node, layer in ir.layers(graph):
         while _absorb_next(node, layer):
             pass
-    nodes.drop_unused(graph)
+    ir.drop_unused(graph)
 
 
 def _name_batch_norm(node: Node) -> None:
     """A graph that was made functional has another operator for it, with three results."""
-    if nodes.operator_name(node) == "_native_batch_norm_legit_no_training":
-        user = nodes.only_user(node)
+    if ir.operator_name(node) == "_native_batch_norm_legit_no_training":
+        user = ir.only_user(node)
         if user and user.target is operator.getitem and user.args[1] == 0:
-            node.target, node.meta["value"] = aten.batch_norm.default, nodes.value_of(user)
+            node.target, node.meta["value"] = aten.batch_norm.default, ir.value_of(user)
             node.args = (*node.args[:5], False, *node.args[5:], torch.backends.cudnn.enabled)
-            nodes.replace(user, node)
+            ir.replace(user, node)
 
 
 def _absorb_next(node: Node, layer: Layer) -> bool:
     """Take in the layer's only user, looking through one view."""
-    view = nodes.only_user(node)
+    view = ir.only_user(node)
     inverse = _inverse(view, node) if view else None
     tail = view if view and inverse else node
-    user = nodes.only_user(tail)
-    if user is None or layer.activation or not nodes.operator_name(user):
+    user = ir.only_user(tail)
+    if user is None or layer.activation or not ir.operator_name(user):
         return False
-    before, after = nodes.known_value(tail), nodes.value_of(user)
+    before, after = ir.known_value(tail), ir.value_of(user)
     if after is None or (after.spec.shape, *after[1:]) != (before.spec.shape, *before[1:]):
         return False
 
@@ -59,21 +59,21 @@ def _absorb_next(node: Node, layer: Layer) -> bool:
         if inverse:
             with node.graph.inserting_before(user):
                 residual = node.graph.call_function(inverse[0], (residual, *inverse[1]))
-            residual.meta["value"] = nodes.value_of(node)
+            residual.meta["value"] = ir.value_of(node)
         node.args = (*node.args, residual)
         # The residual may be made after the layer was.
         user.prepend(node)
         if tail is not node:
             user.prepend(tail)
-    nodes.origins(node).extend(user.meta.pop("origins", ()))
-    nodes.replace(user, tail)
+    ir.origins(node).extend(user.meta.pop("origins", ()))
+    ir.replace(user, tail)
     return True
 
 
 def _inverse(view: Node, source: Node) -> Inverse | None:
-    name = nodes.operator_name(view)
-    if name in ("reshape", "flatten", "unflatten") and nodes.value_of(view):
-        return aten.reshape.default, (nodes.known_value(source).spec.shape,)
+    name = ir.operator_name(view)
+    if name in ("reshape", "flatten", "unflatten") and ir.value_of(view):
+        return aten.reshape.default, (ir.known_value(source).spec.shape,)
     if name == "transpose":
         return aten.transpose.int, view.args[1:]
     if name == "permute":
@@ -84,7 +84,7 @@ def _inverse(view: Node, source: Node) -> Inverse | None:
 
 
 def _activation(node: Node) -> str | None:
-    name, given = nodes.operator_name(node), nodes.arguments(node)
+    name, given = ir.operator_name(node), ir.arguments(node)
     if name == "gelu":
         return "gelu_tanh" if given["approximate"] == "tanh" else "gelu"
     if name in ("hardtanh", "clamp", "clamp_min"):
@@ -94,10 +94,10 @@ def _activation(node: Node) -> str | None:
 
 
 def _residual(node: Node, source: Node) -> Node | None:
-    if node.target is not aten.add.Tensor or nodes.arguments(node)["alpha"] != 1:
+    if node.target is not aten.add.Tensor or ir.arguments(node)["alpha"] != 1:
         return None
     other = node.args[node.args[0] is source]
-    value, own = nodes.value_of(other), nodes.known_value(source)
+    value, own = ir.value_of(other), ir.known_value(source)
     if other is source or value is None or not isinstance(other, Node):
         return None
     return other if (value.spec.shape, *value[1:]) == (own.spec.shape, *own[1:]) else None
@@ -105,14 +105,14 @@ def _residual(node: Node, source: Node) -> Node | None:
 
 def _affine(node: Node, source: Node) -> tuple[Tensor, Tensor] | None:
     """The constants in ``node = source * scale + shift``, in float64."""
-    name, given = nodes.operator_name(node), nodes.arguments(node)
+    name, given = ir.operator_name(node), ir.arguments(node)
     others = [other for other in node.all_input_nodes if other is not source]
-    if not all(map(nodes.is_constant, others)) or node.args.count(source) != 1:
+    if not all(map(ir.is_constant, others)) or node.args.count(source) != 1:
         return None
-    value = nodes.known_value(source)
+    value = ir.known_value(source)
 
     def number(argument: object, default: float = 0.0) -> Tensor:
-        constant = default if argument is None else nodes.constant_of(argument)
+        constant = default if argument is None else ir.constant_of(argument)
         return torch.as_tensor(constant, dtype=torch.float64, device=value.location)
 
     is_first = node.args[0] is source

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from megapick.algorithms.compiled.tiling import round_up
 from megapick.errors import suppress
-from megapick.graph import nodes
+from megapick.graph import ir
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
@@ -34,7 +34,7 @@ def gather_weights(order: list[Node]) -> None:
             weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)
         )
         node.meta["launch"] = node.meta["launch"]._replace(weight=moved)
-        node.target = nodes.layer  # the one for the first run held the old copy
+        node.target = ir.layer  # the one for the first run held the old copy
 
 
 def place(order: list[Node]) -> tuple[dict[Node, int], int]:
@@ -69,4 +69,4 @@ def place(order: list[Node]) -> tuple[dict[Node, int], int]:
 
 
 def nbytes(node: Node) -> int:
-    return node.meta["spec"].numel * nodes.known_value(node.args[0]).dtype.itemsize
+    return node.meta["spec"].numel * ir.known_value(node.args[0]).dtype.itemsize

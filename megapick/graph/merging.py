@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph, Node
 
-from megapick.graph import nodes
-from megapick.graph.nodes import Layer, aten
+from megapick.graph import ir
+from megapick.graph.ir import Layer, aten
 
 
 def siblings(graph: Graph) -> list[list[Node]]:
     groups = defaultdict(list)
-    for node, layer in nodes.layers(graph):
+    for node, layer in ir.layers(graph):
         if layer.op == "matmul" and len(node.args) == 1:
             groups[node.args[0], layer.activation].append(node)
     return [group for group in groups.values() if len(group) > 1]
@@ -28,13 +28,13 @@ def merged_layer(group: list[Node]) -> Layer:
 def merge(group: list[Node]) -> None:
     first, layer = group[0], merged_layer(group)
     with first.graph.inserting_before(first):
-        whole = first.graph.call_function(nodes.layer, first.args)
+        whole = first.graph.call_function(ir.layer, first.args)
     paths = " + ".join(node.meta["path"].rpartition(".")[2] for node in group[1:])
-    whole.meta = {"layer": layer, "key": nodes.key_of(first)}
+    whole.meta = {"layer": layer, "key": ir.key_of(first)}
     whole.meta["path"] = f"{first.meta['path']} + {paths}"
     start = 0
     for node in group:
         width = len(node.meta.pop("layer").weight)
-        nodes.origins(whole).extend(node.meta.pop("origins"))
+        ir.origins(whole).extend(node.meta.pop("origins"))
         node.target, node.args = aten.narrow.default, (whole, -1, start, width)
         start += width

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from megapick.graph import nodes
-from megapick.graph.nodes import Value
+from megapick.graph import ir
+from megapick.graph.ir import Value
 
 # Besides the pointwise operators, these keep the layout of their input.
 _KEEPING_LAYOUT = (
@@ -31,35 +31,35 @@ def images(graph: Graph) -> list[Node]:
     """The nodes that can work in either layout: convolutions, and what passes their layout on."""
     found: dict[Node, None] = {}
     for node in graph.nodes:
-        if layer := nodes.layer_of(node):
+        if layer := ir.layer_of(node):
             is_image = layer.has_layouts
         else:
             is_image = _keeps_layout(node) and any(source in found for source in image_inputs(node))
-        if is_image and all(map(nodes.value_of, node.all_input_nodes)):
+        if is_image and all(map(ir.value_of, node.all_input_nodes)):
             found[node] = None
     return list(found)
 
 
 def _keeps_layout(node: Node) -> bool:
-    is_listed = nodes.operator_name(node).startswith(_KEEPING_LAYOUT)
-    return is_listed or nodes.has_tag(node, torch.Tag.pointwise)
+    is_listed = ir.operator_name(node).startswith(_KEEPING_LAYOUT)
+    return is_listed or ir.has_tag(node, torch.Tag.pointwise)
 
 
 def reads_picture(node: Node) -> bool:
     """Whether it is a first layer, which can read a few planes as fast as a copy of them could."""
     source = node.all_input_nodes[0]
-    value = nodes.known_value(source)
+    value = ir.known_value(source)
     is_picture = (
         source.op == "placeholder" and value.spec.is_contiguous and value.spec.shape[1:2] <= (4,)
     )
-    return is_picture and nodes.layer_of(node) is not None and value.location.type == "cpu"
+    return is_picture and ir.layer_of(node) is not None and value.location.type == "cpu"
 
 
 def image_inputs(node: Node) -> Iterator[Node]:
     """The inputs that have to be in the node's layout."""
-    own = nodes.value_of(node)
+    own = ir.value_of(node)
     for source in node.all_input_nodes:
-        value = nodes.value_of(source)
+        value = ir.value_of(source)
         if own and value and len(value.spec.shape) == len(own.spec.shape):
             yield source
 
@@ -94,19 +94,19 @@ def cheapest_layouts(
         charge(node, False, seconds_of(node, True))
         charge(True, node, seconds_of(node, False))
         for source in image_inputs(node):
-            value = nodes.known_value(source)
-            if not nodes.is_constant(source) and not reads_picture(node):
+            value = ir.known_value(source)
+            if not ir.is_constant(source) and not reads_picture(node):
                 side = source if source in free else value.spec.is_channels_last
                 charge_if_unlike(side, node, value)
         for user in node.users:
             if user not in free:
-                charge_if_unlike(node, _wants_channels_last(user, node), nodes.known_value(node))
+                charge_if_unlike(node, _wants_channels_last(user, node), ir.known_value(node))
     _, (with_last, _) = networkx.minimum_cut(network, True, False)
-    return {nodes.key_of(node) for node in free if node in with_last}
+    return {ir.key_of(node) for node in free if node in with_last}
 
 
 def _wants_channels_last(user: Node, source: Node) -> bool:
-    if nodes.operator_name(user) == "permute":
+    if ir.operator_name(user) == "permute":
         order: Any = user.args[1]
         return order[-1] % len(order) == 1
-    return nodes.known_value(source).spec.is_channels_last
+    return ir.known_value(source).spec.is_channels_last

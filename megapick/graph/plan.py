@@ -13,7 +13,7 @@ from megapick.core.device import Device
 from megapick.core.operators import OPERATORS
 from megapick.core.trial import Limits, Trial
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph import nodes
+from megapick.graph import ir
 from megapick.runtime import registry
 from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, amount, typed
@@ -55,9 +55,9 @@ class Subject:
 
     def __init__(self, name: str, graph: Graph, device: Device) -> None:
         self.device = device
-        inputs = filter(None, map(nodes.value_of, graph.find_nodes(op="placeholder")))
+        inputs = filter(None, map(ir.value_of, graph.find_nodes(op="placeholder")))
         shapes = ("x".join(map(str, value.spec.shape)) for value in inputs)
-        dtype = nodes.layers(graph)[0][1].weight.dtype
+        dtype = ir.layers(graph)[0][1].weight.dtype
         text = "\n".join(map(_describe, graph.nodes))
         self._data = {
             "op": SOURCE,
@@ -75,8 +75,8 @@ class Subject:
 
 
 def _describe(node: torch.fx.Node) -> str:
-    layer, value = nodes.layer_of(node), nodes.value_of(node)
-    what: Any = (nodes.operator_name(node) and node.target) or getattr(node.target, "__name__", "")
+    layer, value = ir.layer_of(node), ir.value_of(node)
+    what: Any = (ir.operator_name(node) and node.target) or getattr(node.target, "__name__", "")
     if layer:
         what = (layer.params, tuple(layer.weight.shape), layer.bias is None, layer.activation)
     given = map_arg((node.args, node.kwargs), lambda source: source.name)

@@ -16,8 +16,8 @@ from megapick.core.trial import EAGER, REPLAY
 from megapick.errors import SettingError, suppress, warn_once
 from megapick.graph import (
     fusion,
+    ir,
     merging,
-    nodes,
     placement,
     plan,
     probes,
@@ -28,9 +28,9 @@ from megapick.graph import (
 from megapick.graph.assembly import Assembly
 from megapick.graph.comparison import Comparison, default_tolerance
 from megapick.graph.costs import Costs, likely_channels_last
+from megapick.graph.dry_run import Rehearsal
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
-from megapick.graph.rehearsal import Rehearsal
 from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.graph.simplify import simplify
 from megapick.report import GraphReport
@@ -39,7 +39,7 @@ from megapick.selection import by_profile, selector, state
 from megapick.selection.state import State
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
-from megapick.tuning import turns
+from megapick.tuning import device_lock
 from megapick.tuning.ranking import LEAST_MARGIN
 
 _ROUNDING = ("ceil", "floor", "round", "sign", "trunc")
@@ -71,7 +71,7 @@ class Planner:
         self, name: str, captured: Graph, model: Rehearsal, example: Sequence[Any], options: Options
     ) -> None:
         self.name, self.captured, self.model, self._options = name, captured, model, options
-        self.graph = nodes.copy_of(captured)
+        self.graph = ir.copy_of(captured)
         simplify(self.graph)
         recognise.recognise_layers(self.graph)
         fusion.fuse(self.graph)
@@ -89,9 +89,7 @@ class Planner:
 
     @cached_property
     def comparison(self) -> Comparison:
-        weights = {
-            (layer.weight.device, layer.weight.dtype) for _, layer in nodes.layers(self.graph)
-        }
+        weights = {(layer.weight.device, layer.weight.dtype) for _, layer in ir.layers(self.graph)}
         defaults = [
             default_tolerance(dtype, device.switches(family, dtype).precision)
             for location, dtype in weights
@@ -105,7 +103,7 @@ class Planner:
     @cached_property
     def original(self) -> Program:
         """The operators as they were captured."""
-        graph = nodes.copy_of(self.captured)
+        graph = ir.copy_of(self.captured)
         with self.model.same_random_numbers():
             Assembly(graph, (), partial(selector.select, epoch=state.current), False).run(
                 self.inputs
@@ -147,7 +145,7 @@ class Planner:
         return Outcome(program, outcome.report, "; ".join(filter(None, warnings)))
 
     def _solve(self, epoch: State) -> Outcome:
-        if not nodes.layers(self.graph):
+        if not ir.layers(self.graph):
             why = "it has no convolution or product with constant weights"
             return Outcome(None, GraphReport(self.name, "plain", why))
         first = _Attempt(self, epoch)
@@ -165,11 +163,11 @@ def _has_thresholds(graph: Graph) -> bool:
     """Whether what comes from a layer is compared, ranked or rounded."""
     after_layers: set[Node] = set()
     for node in graph.nodes:
-        if nodes.layer_of(node) or after_layers.intersection(node.all_input_nodes):
+        if ir.layer_of(node) or after_layers.intersection(node.all_input_nodes):
             after_layers.add(node)
-            value = nodes.value_of(node)
+            value = ir.value_of(node)
             is_discrete = value and not (value.dtype.is_floating_point or value.dtype.is_complex)
-            if is_discrete or nodes.operator_name(node) in _ROUNDING:
+            if is_discrete or ir.operator_name(node) in _ROUNDING:
                 return True
     return False
 
@@ -177,7 +175,7 @@ def _has_thresholds(graph: Graph) -> bool:
 class _Attempt:
     def __init__(self, planner: Planner, epoch: State) -> None:
         self._planner, self._graph = planner, planner.graph
-        weight = nodes.layers(self._graph)[0][1].weight
+        weight = ir.layers(self._graph)[0][1].weight
         device = DEVICES[weight.device]
         assert device is not None
         self._device, self._dtype, self._epoch = device, weight.dtype, epoch
@@ -225,7 +223,7 @@ class _Attempt:
             if not by_profile.has_time_left(settings):
                 return self._by_rule(), "total_time_budget is spent"
             if not limits.reproducible or store.can_write(subject):
-                with turns.turn_on(self._device):
+                with device_lock.turn_on(self._device):
                     stored = plan.load(store, subject, limits)  # by whoever had the last turn
                     with self._planner.model.same_random_numbers():
                         found, doubt = (stored, None) if stored else self._search()
@@ -247,7 +245,7 @@ class _Attempt:
 
     def _by_rule(self) -> GraphPlan:
         is_last = likely_channels_last(self._device, self._dtype)
-        return GraphPlan([nodes.key_of(node) for node in placement.images(self._graph) if is_last])
+        return GraphPlan([ir.key_of(node) for node in placement.images(self._graph) if is_last])
 
     def _search(self) -> tuple[GraphPlan, str | None]:
         """The best plan, and why it must not be stored."""
@@ -259,7 +257,7 @@ class _Attempt:
         groups = filter(costs.merging_pays, merging.siblings(self._graph))
         uniform = replace(
             self._by_rule(),
-            merged=[nodes.key_of(group[0]) for group in groups],
+            merged=[ir.key_of(group[0]) for group in groups],
             compiles=small_kernels.are_allowed(self._limits),
         )
         last = placement.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
@@ -286,9 +284,9 @@ class _Attempt:
     def _build(self, chosen: GraphPlan) -> Program:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])
         if key not in self._built:
-            graph = nodes.copy_of(self._graph)
+            graph = ir.copy_of(self._graph)
             for group in merging.siblings(graph):
-                if nodes.key_of(group[0]) in chosen.merged:
+                if ir.key_of(group[0]) in chosen.merged:
                     merging.merge(group)
             choose = partial(selector.select, epoch=self._epoch, mode=self._limits.mode)
             assembly = Assembly(graph, set(chosen.channels_last), choose, chosen.compiles)

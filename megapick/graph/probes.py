@@ -12,8 +12,8 @@ import torch
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
 from megapick.graph import snapshot
-from megapick.graph.nodes import Value
-from megapick.graph.rehearsal import Rehearsal
+from megapick.graph.dry_run import Rehearsal
+from megapick.graph.ir import Value
 from megapick.runtime import layouts
 
 

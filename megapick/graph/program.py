@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from megapick.core.device import Timer
-from megapick.graph import memory, nodes
+from megapick.graph import ir, memory
 from megapick.runtime import c_compiler, layouts
 
 Values = dict[Node, Any]
@@ -28,10 +28,10 @@ _COLUMNS_OF_ARGUMENTS = (1, 4)  # the input's and the residual's
 
 class Program:
     def __init__(self, graph: Graph) -> None:
-        nodes.drop_constants_unused(graph)
+        ir.drop_constants_unused(graph)
         *self._order, self._output = (n for n in graph.nodes if n.op in ("call_function", "output"))
         self._inputs = graph.find_nodes(op="placeholder")
-        self._constants = {n: nodes.constant_of(n) for n in graph.nodes if nodes.is_constant(n)}
+        self._constants = {n: ir.constant_of(n) for n in graph.nodes if ir.is_constant(n)}
         memory.gather_weights(self._order)
         self._offsets, self.buffer_bytes = memory.place([*self._order, self._output])
         self._last_user = {s: n for n in (*self._order, self._output) for s in n.all_input_nodes}
@@ -129,4 +129,4 @@ class Program:
     def _view(self, node: Node, buffer: torch.Tensor) -> torch.Tensor:
         elements = buffer.narrow(0, self._offsets[node], memory.nbytes(node))
         spec = node.meta["spec"]
-        return elements.view(nodes.known_value(node.args[0]).dtype).as_strided(*spec[:2])
+        return elements.view(ir.known_value(node.args[0]).dtype).as_strided(*spec[:2])

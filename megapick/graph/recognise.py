@@ -9,8 +9,8 @@ from torch.fx import Graph, Node
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import Call
 from megapick.core.problem import HALF_DTYPES
-from megapick.graph import nodes
-from megapick.graph.nodes import Layer
+from megapick.graph import ir
+from megapick.graph.ir import Layer
 from megapick.runtime.devices import DEVICES
 
 _FLOATS = (torch.float64, torch.float32, *HALF_DTYPES)
@@ -26,13 +26,13 @@ _PRODUCTS = {
 
 def recognise_layers(graph: Graph) -> None:
     for node in graph.nodes:
-        name = nodes.operator_name(node)
+        name = ir.operator_name(node)
         is_conv = re.fullmatch(r"conv(_transpose)?[123]d|convolution", name)
         if not is_conv and name not in _PRODUCTS:
             continue
-        given = nodes.arguments(node)
+        given = ir.arguments(node)
         source, *constants = map(given.get, _PRODUCTS.get(name, _PRODUCTS["linear"]))
-        weight, bias = map(nodes.constant_of, constants)
+        weight, bias = map(ir.constant_of, constants)
         input = _stand_in_for(source, node, weight, bias)
         if input is None:
             continue
@@ -44,20 +44,20 @@ def recognise_layers(graph: Graph) -> None:
         else:
             continue
         if call and not call.unbatched and not call.extra_padding:
-            node.target, node.args, node.kwargs = nodes.layer, (source,), {}
+            node.target, node.args, node.kwargs = ir.layer, (source,), {}
             node.meta["layer"] = Layer(call.op, call.params, weight, bias)
-    nodes.drop_unused(graph)
+    ir.drop_unused(graph)
 
 
 def _stand_in_for(source: Any, node: Node, weight: Any, bias: Any) -> torch.Tensor | None:
     """A tensor of the input's shape, if megapick covers these operands."""
-    input, output = nodes.value_of(source), nodes.value_of(node)
+    input, output = ir.value_of(source), ir.value_of(node)
     if input is None or output is None or not input.spec.numel or not output.spec.numel:
         return None
     if input.dtype != output.dtype or input.dtype not in _FLOATS or not DEVICES[input.location]:
         return None
     for constant in (weight,) if bias is None else (weight, bias):
-        value = nodes.Value.of(constant)
+        value = ir.Value.of(constant)
         if type(constant) is not torch.Tensor or value is None or value[1:] != input[1:]:
             return None
     return torch.empty(input.spec.shape, dtype=input.dtype, device="meta")

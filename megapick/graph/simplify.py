@@ -5,8 +5,8 @@ import operator
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from megapick.graph import nodes
-from megapick.graph.nodes import aten
+from megapick.graph import ir
+from megapick.graph.ir import aten
 
 # They change a layout or an identity, and no value.
 _COPIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh_copy"))
@@ -15,23 +15,23 @@ _COPIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh_copy"
 def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
         if _can_fold(node):
-            args, kwargs = map_arg((node.args, node.kwargs), nodes.constant_of)
+            args, kwargs = map_arg((node.args, node.kwargs), ir.constant_of)
             with graph.inserting_before(node):
-                nodes.replace(node, nodes.add_constant(graph, node.target(*args, **kwargs)))
-        elif nodes.operator_name(node) in _COPIES and not any(map(reads_strides, node.users)):
-            nodes.replace(node, node.args[0])
+                ir.replace(node, ir.add_constant(graph, node.target(*args, **kwargs)))
+        elif ir.operator_name(node) in _COPIES and not any(map(reads_strides, node.users)):
+            ir.replace(node, node.args[0])
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # `view` fails in another layout
         elif node.target is aten.view_as.default:
             node.target = aten.reshape_as.default
-    nodes.drop_unused(graph)
+    ir.drop_unused(graph)
 
 
 def reads_strides(node: Node) -> bool:
     """Whether the node's inputs must lie as they did when it was captured."""
-    if node.op != "call_function" or node.target is operator.getitem or nodes.layer_of(node):
+    if node.op != "call_function" or node.target is operator.getitem or ir.layer_of(node):
         return False
-    name = nodes.operator_name(node)
+    name = ir.operator_name(node)
     return (
         not name  # nothing is known of other libraries' operators
         or "strided" in name
@@ -41,9 +41,9 @@ def reads_strides(node: Node) -> bool:
 
 
 def _can_fold(node: Node) -> bool:
-    name = nodes.operator_name(node)
+    name = ir.operator_name(node)
     return (
         (node.target is operator.getitem or bool(name and not name.startswith("_assert")))
-        and not nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
-        and all(map(nodes.is_constant, node.all_input_nodes))
+        and not ir.has_tag(node, torch.Tag.nondeterministic_seeded)
+        and all(map(ir.is_constant, node.all_input_nodes))
     )

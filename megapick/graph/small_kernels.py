@@ -14,9 +14,9 @@ from megapick.core.algorithm import Attributes, Launch, Step
 from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, warn_once
-from megapick.graph import nodes
+from megapick.graph import ir
 from megapick.runtime import c_compiler, layouts
-from megapick.tuning.verify import judge_function
+from megapick.tuning.known_answer import judge_function
 
 NAME = "c_between"
 
@@ -53,16 +53,16 @@ def _call(
 
 def substitute(node: Node, values: dict[Node, Any]) -> None:
     """Put a C function in the node's place, if there is one and it passes the verifier."""
-    name = nodes.operator_name(node)
-    if name not in _RECIPES or not nodes.value_of(node) or not nodes.value_of(node.args[0]):
+    name = ir.operator_name(node)
+    if name not in _RECIPES or not ir.value_of(node) or not ir.value_of(node.args[0]):
         return
     source, *others = node.all_input_nodes
     input = values[source]
     if input.dtype != torch.float32 or not input.is_cpu or not input.numel():
         return
-    spec, shape = TensorSpec(tuple(input.shape), input.stride()), nodes.known_value(node).spec.shape
-    given = {key: nodes.constant_of(value) for key, value in nodes.arguments(node).items()}
-    recipe = _RECIPES[name](spec, shape, given) if all(map(nodes.is_constant, others)) else None
+    spec, shape = TensorSpec(tuple(input.shape), input.stride()), ir.known_value(node).spec.shape
+    given = {key: ir.constant_of(value) for key, value in ir.arguments(node).items()}
+    recipe = _RECIPES[name](spec, shape, given) if all(map(ir.is_constant, others)) else None
     if recipe is None:
         return
     threads = max(1, min(torch.get_num_threads(), spec.numel // _ELEMENTS_PER_THREAD))

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from megapick.core.device import Timer
 from megapick.core.trial import Trial
-from megapick.graph import nodes, small_kernels
+from megapick.graph import ir, small_kernels
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.report import GraphReport, LayerReport
@@ -19,10 +19,10 @@ _REMOVED = "folded away"
 
 def _row_of(node: Node) -> str:
     if "choice" in node.meta:
-        return nodes.key_of(node)
+        return ir.key_of(node)
     if node.meta.get("is_copy"):
         return "layout changes"
-    return node.meta.get("kind") or nodes.operator_name(node) or "other operators"
+    return node.meta.get("kind") or ir.operator_name(node) or "other operators"
 
 
 def times(
@@ -30,11 +30,11 @@ def times(
 ) -> dict[str, list[float]]:
     """For each row, the seconds of the operators that it replaced, and its own."""
     rows: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    heirs = {name: _row_of(node) for node in program.operations for name in nodes.origins(node)}
+    heirs = {name: _row_of(node) for node in program.operations for name in ir.origins(node)}
     for node, seconds in zip(
         original.operations, original.seconds_of_operations(inputs, timer, _RUNS), strict=True
     ):
-        rows[heirs.get(nodes.key_of(node), _REMOVED)][0] += seconds
+        rows[heirs.get(ir.key_of(node), _REMOVED)][0] += seconds
     for node, seconds in zip(
         program.operations, program.seconds_of_operations(inputs, timer, _RUNS), strict=True
     ):

@@ -21,9 +21,9 @@ from megapick.errors import (
 )
 from megapick.graph import snapshot, summary
 from megapick.graph.capture import capture
+from megapick.graph.dry_run import Rehearsal
 from megapick.graph.effects import CannotCapture
 from megapick.graph.planner import Options, Planner
-from megapick.graph.rehearsal import Rehearsal
 from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals

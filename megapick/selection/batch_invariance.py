@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from megapick.core.operators import product, sizes
+from megapick.core.operators import matmul, sizes
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts
 from megapick.selection.choice import Choice
-from megapick.tuning import places
+from megapick.tuning import row_invariance
 from megapick.tuning.isolation import isolated
-from megapick.tuning.verify import Specimen
+from megapick.tuning.known_answer import Specimen
 
 _ignores_place: "weakref.WeakKeyDictionary[Choice, bool]" = weakref.WeakKeyDictionary()
 
@@ -28,13 +28,13 @@ def covers(problem: Problem) -> bool:
     return is_plain and (problem.op == "conv" or is_by_one_matrix)
 
 
-def piece_of(problem: Problem, rows: int = places.TILE_ROWS) -> Problem:
+def piece_of(problem: Problem, rows: int = row_invariance.TILE_ROWS) -> Problem:
     input, weight, bias = problem.input, problem.weight, problem.bias
     if problem.op == "conv":
         spec = TensorSpec.dense((1, *input.shape[1:]), sizes.has_channels_inside(input))
         return sizes.like(problem, [spec, weight, bias])
     # Any other bias is added afterwards.
-    bias = bias if product.has_row_bias(problem) else None
+    bias = bias if matmul.has_row_bias(problem) else None
     return sizes.like(problem, [TensorSpec.dense((rows, input.shape[-1])), weight, bias])
 
 
@@ -46,7 +46,9 @@ def choose(problem: Problem, select: Callable[[Problem], Choice]) -> Choice:
         if problem.device.is_capturing():
             return _InPieces(problem, tile)  # nothing can be checked now
         with isolated(problem.device):
-            _ignores_place[tile] = places.ignores_place(tile.run, Specimen(tile.problem).operands)
+            _ignores_place[tile] = row_invariance.ignores_place(
+                tile.run, Specimen(tile.problem).operands
+            )
     return _InPieces(problem, tile if _ignores_place[tile] else select(piece_of(problem, rows=1)))
 
 

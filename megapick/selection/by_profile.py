@@ -24,7 +24,7 @@ from megapick.selection.choice import TOO_SHORT, Choice
 from megapick.selection.profiler import Profile
 from megapick.selection.reuse import Lender, Loan
 from megapick.selection.state import State
-from megapick.tuning import memory, turns
+from megapick.tuning import device_lock, memory
 from megapick.tuning.ranking import OUT_OF_TIME
 
 _UNSTORED = "no winner could be stored or rebuilt"
@@ -129,7 +129,7 @@ def _pass_to_successor(profile: Profile, old: Trial, plan: Plan) -> None:
 def _search(profile: Profile) -> tuple[Plan | None, str]:
     if profile.limits.reproducible and not profile.store.can_write(profile.problem):
         return None, _UNSTORED
-    with turns.turn_on(profile.problem.device):
+    with device_lock.turn_on(profile.problem.device):
         # Whoever had the last turn may have tuned this very problem.
         profile.reload()
         if found := _stored(profile, accepts_unfinished=False):

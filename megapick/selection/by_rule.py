@@ -8,9 +8,9 @@ from megapick.core.trial import LOSES_NANS, Limits, Trial
 from megapick.errors import warn_once
 from megapick.selection import candidates, state
 from megapick.selection.choice import Choice
-from megapick.tuning.audition import audition
 from megapick.tuning.isolation import isolated
-from megapick.tuning.verify import Specimen
+from megapick.tuning.known_answer import Specimen
+from megapick.tuning.verify import audition
 
 
 def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> Choice:

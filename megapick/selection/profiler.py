@@ -14,15 +14,15 @@ from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.runtime import c_compiler, registry
 from megapick.selection import candidates
+from megapick.store.crash_log import Notes
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
-from megapick.store.notes import Notes
-from megapick.tuning import disturbance, ranking, tuner, turns
-from megapick.tuning.audition import UnexpectedLayout
+from megapick.tuning import device_lock, disturbance, ranking, tuner
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import progress
 from megapick.tuning.race import SLOW_CALL_SECONDS
 from megapick.tuning.variations import LEADERS_VARIED, vary
+from megapick.tuning.verify import UnexpectedLayout
 
 
 class Profile:
@@ -203,7 +203,7 @@ class Profile:
         start, number = time.perf_counter(), counters.problems_profiled + 1
         try:
             with (
-                turns.turn_on(self.problem.device) as keep_turn,
+                device_lock.turn_on(self.problem.device) as keep_turn,
                 progress(self.problem, number, counters.tuning_seconds) as show,
             ):
 
@@ -258,14 +258,14 @@ class Profile:
         return replace(self.limits, force=None).admitted(self.trials)
 
     def _race(self, show: Callable[[str], None], notes: Notes) -> None:
-        candidates, yardstick = self.missing(), None
+        wanted, yardstick = self.missing(), None
         baseline = next(trial for trial in self.trials if trial.is_torch)
-        if baseline not in candidates and baseline in self._unforced():
+        if baseline not in wanted and baseline in self._unforced():
             if baseline.status == "untried":
-                candidates.append(baseline)
+                wanted.append(baseline)
             elif ranking.time_of(baseline) < SLOW_CALL_SECONDS / 4:
                 yardstick = self.entry.trials[baseline.plan]
-        if not candidates:
+        if not wanted:
             return
 
         def variations(results: Callable[[], list[Trial]], seconds: float) -> Iterator[Trial]:
@@ -286,7 +286,7 @@ class Profile:
         try:
             results, is_disturbed = tuner.tune(
                 self.problem,
-                candidates,
+                wanted,
                 yardstick,
                 candidates.by_rule(self.problem, replace(self.limits, reproducible=False)).plan,
                 variations,
@@ -302,9 +302,7 @@ class Profile:
             reraise_if_fatal(error)
             if not is_out_of_memory(error):
                 raise
-            results = [
-                replace(t, status="out_of_memory", reason=summarise(error)) for t in candidates
-            ]
+            results = [replace(t, status="out_of_memory", reason=summarise(error)) for t in wanted]
         self.entry.record(results)
 
     def _tuned_inside(

@@ -17,8 +17,8 @@ from megapick.selection import by_rule, candidates, state
 from megapick.selection.choice import TOO_SHORT, Choice
 from megapick.selection.state import State
 from megapick.tuning import ranking, spot_check
-from megapick.tuning.audition import after_exception
 from megapick.tuning.isolation import isolated
+from megapick.tuning.verify import after_exception
 
 Operands = tuple[torch.Tensor | None, ...]
 

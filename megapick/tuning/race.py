@@ -15,9 +15,9 @@ from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
-from megapick.tuning.audition import Call, after_exception
 from megapick.tuning.disturbance import Steady
 from megapick.tuning.ranking import OUT_OF_TIME, time_of
+from megapick.tuning.verify import Call, after_exception
 
 SLOW_CALL_SECONDS = 1.0
 

@@ -11,7 +11,7 @@ from megapick.core.operators import OPERATORS, torch_runner
 from megapick.core.operators.base import ChannelAxis
 from megapick.core.problem import Problem
 from megapick.tuning.guards import GuardedBuffer
-from megapick.tuning.verify import tolerance
+from megapick.tuning.known_answer import tolerance
 
 
 def agrees_with_torch(

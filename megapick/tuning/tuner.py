@@ -9,10 +9,10 @@ from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
 from megapick.runtime import packing
 from megapick.tuning import memory, ranking
-from megapick.tuning.audition import Call, audition
+from megapick.tuning.known_answer import Specimen
 from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
 from megapick.tuning.ranking import OUT_OF_TIME
-from megapick.tuning.verify import Specimen
+from megapick.tuning.verify import Call, audition
 
 WORTH_COMPILING_SECONDS = 100e-6
 TOO_QUICK = "under 100 us, so compiled only with op_compile=True"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megapick.core.device import Switches
-from megapick.core.operators import convolution, epilogue, product
+from megapick.core.operators import convolution, epilogue, matmul
 from megapick.core.problem import Geometry, Product, TensorSpec
 from megapick.store import lines
 from megapick.store.fields import FieldError, one_of, only, part, typed, whole
@@ -98,7 +98,7 @@ def parse(data: dict[str, Any]) -> Job:
         else None
     )
     if bias and label == "matmul":
-        if (len(input.shape), len(weight.shape)) != (2, 2) or product.broadcast(
+        if (len(input.shape), len(weight.shape)) != (2, 2) or matmul.broadcast(
             bias.shape, shape
         ) != shape:
             raise FieldError("bias", "matmul takes one as addmm does; use linear for other ranks")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megapick.algorithms.common import padded_shape
-from megapick.core.operators import convolution, product, signatures
+from megapick.core.operators import convolution, matmul, signatures
 from megapick.core.problem import FULL_ALIGNMENT, LARGEST_TENSOR_BYTES, Geometry, TensorSpec
 from megapick.store.fields import FieldError, only, part, typed, whole
 
@@ -50,7 +50,7 @@ def check_size(field: str, elements: int, dtype: torch.dtype, what: str) -> None
 
 def product_shape(label: str, input: TensorSpec, weight: TensorSpec) -> tuple[int, ...]:
     right = weight.shape[::-1] if label == "linear" else weight.shape
-    shape = product.output_shape(input.shape, right)
+    shape = matmul.output_shape(input.shape, right)
     if shape is None or (label == "linear" and len(right) != 2):
         raise FieldError(
             "weight", f"{list(weight.shape)} does not fit the input {list(input.shape)}"

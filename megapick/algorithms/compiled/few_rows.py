@@ -6,7 +6,7 @@ import torch
 
 from megapick.algorithms.compiled.kernel import Build, Template
 from megapick.algorithms.compiled.tiling import Knobs, threads_for, vectors
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 
 _MOST_ROWS = 32
@@ -17,15 +17,15 @@ class CompiledFewRows(Template):
     files = ("few_rows.c",)
 
     def covers(self, problem: Problem) -> bool:
-        gemm = product.as_gemm(problem)
-        if gemm is None or gemm.rows > _MOST_ROWS or not product.has_row_bias(problem):
+        gemm = matmul.as_gemm(problem)
+        if gemm is None or gemm.rows > _MOST_ROWS or not matmul.has_row_bias(problem):
             return False
         # A weight that lies the other way is transposed once, if it is constant.
-        is_readable = product.right_spec(problem).strides[0] == 1 or problem.has_constant_weight
+        is_readable = matmul.right_spec(problem).strides[0] == 1 or problem.has_constant_weight
         return is_readable and problem.dtype in (torch.float32, *HALF_DTYPES)
 
     def knobs(self, problem: Problem) -> list[list[Knobs]]:
-        gemm = product.as_gemm(problem)
+        gemm = matmul.as_gemm(problem)
         assert gemm is not None
         rows = math.ceil(gemm.rows / math.ceil(gemm.rows / (6 if vectors().registers > 16 else 3)))
         widths = (n for n in (4, 8, 2) if (rows + 1) * n < vectors().registers)
@@ -33,7 +33,7 @@ class CompiledFewRows(Template):
         return [[{"ROWS": rows, "COLUMNS": n} for n in columns]]
 
     def build(self, problem: Problem, knobs: Knobs) -> Build:
-        gemm, right = product.as_gemm(problem), product.right_spec(problem)
+        gemm, right = matmul.as_gemm(problem), matmul.right_spec(problem)
         assert gemm is not None
         if knobs["ROWS"] > gemm.rows or knobs["COLUMNS"] > gemm.columns:
             raise ValueError("the block is larger than the product")
@@ -52,5 +52,5 @@ class CompiledFewRows(Template):
             TensorSpec.dense(problem.input.shape),
             packed_bytes=problem.nbytes(right) if is_packed else 0,
             packed_by=(problem.params,),
-            rearrange=lambda weight: product.right_matrix(problem, weight).t().contiguous(),
+            rearrange=lambda weight: matmul.right_matrix(problem, weight).t().contiguous(),
         )

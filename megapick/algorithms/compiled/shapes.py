@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megapick.algorithms.compiled.tiling import threads_for
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.operators.convolution import known_operands, solved_for
 from megapick.core.problem import Problem, TensorSpec
 
@@ -87,10 +87,10 @@ def as_conv(problem: Problem) -> Conv | None:
 
 
 def _from_product(problem: Problem) -> Conv | None:
-    gemm = product.as_gemm(problem)
-    if gemm is None or not product.has_row_bias(problem):
+    gemm = matmul.as_gemm(problem)
+    if gemm is None or not matmul.has_row_bias(problem):
         return None
-    right = product.right_spec(problem).swapped()
+    right = matmul.right_spec(problem).swapped()
     return Conv(
         TensorSpec.dense((1, gemm.depth, 1, gemm.rows), channels_last=True),
         TensorSpec((*right.shape, 1, 1), (*right.strides, 0, 0)),

@@ -4,7 +4,7 @@ import torch
 
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.core.algorithm import Algorithm, Runner, Step
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.runtime import packing
 
@@ -18,8 +18,8 @@ class MklPackedGemm(Algorithm):
 
     def supports(self, problem: Problem) -> bool:
         return (
-            product.as_gemm(problem) is not None
-            and product.has_row_bias(problem)
+            matmul.as_gemm(problem) is not None
+            and matmul.has_row_bias(problem)
             and problem.has_constant_weight
             and problem.device.kind == "cpu"
             and problem.dtype == torch.float32
@@ -27,7 +27,7 @@ class MklPackedGemm(Algorithm):
         )
 
     def workspace_bytes(self, problem: Problem) -> int:
-        depth, columns = product.right_spec(problem).shape
+        depth, columns = matmul.right_spec(problem).shape
         padded = 2 * depth * max(columns, _FEWEST_PACKED_COLUMNS) * problem.dtype.itemsize
         return padded + _PACKING_OVERHEAD
 
@@ -35,12 +35,12 @@ class MklPackedGemm(Algorithm):
         """MKL packs for one number of rows."""
 
     def prepare(self, problem: Problem) -> Runner:
-        gemm = product.as_gemm(problem)
+        gemm = matmul.as_gemm(problem)
         assert gemm is not None
         multiply = torch.ops.mkl._mkl_linear.default
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
-            matrix = product.right_matrix(problem, weight).t().contiguous()
+            matrix = matmul.right_matrix(problem, weight).t().contiguous()
             return torch.ops.mkl._mkl_reorder_linear_weight(matrix, gemm.rows)
 
         recipe = (self.name, problem.params, gemm.rows, problem.switches)

@@ -6,7 +6,7 @@ import torch
 
 from megapick.algorithms.cpu.libraries import ONEDNN_RELUS, PackedByOnednn, has_onednn
 from megapick.core.algorithm import Runner
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
 
@@ -19,8 +19,8 @@ class OnednnPackedGemm(PackedByOnednn):
 
     def supports(self, problem: Problem) -> bool:
         return (
-            product.as_gemm(problem) is not None
-            and product.has_row_bias(problem)
+            matmul.as_gemm(problem) is not None
+            and matmul.has_row_bias(problem)
             and problem.has_constant_weight
             and has_onednn(problem)
         )
@@ -29,7 +29,7 @@ class OnednnPackedGemm(PackedByOnednn):
         return problem.nbytes(problem.weight)
 
     def prepare(self, problem: Problem) -> Runner:
-        gemm = product.as_gemm(problem)
+        gemm = matmul.as_gemm(problem)
         assert gemm is not None
         rows = TensorSpec.dense((gemm.rows, gemm.depth))
         usual_rows = math.prod(self.shape_to_pack_for(problem)[:-1])
@@ -39,7 +39,7 @@ class OnednnPackedGemm(PackedByOnednn):
         sums = TensorSpec.dense((gemm.rows, gemm.columns))
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
-            matrix = product.right_matrix(problem, weight).t()
+            matrix = matmul.right_matrix(problem, weight).t()
             matrix = layouts.laid_out(matrix, TensorSpec.dense(matrix.shape))
             return torch.ops.mkldnn._reorder_linear_weight(matrix, usual_rows)
 

@@ -9,7 +9,7 @@ import torch
 from megapick.algorithms.cuda import cublaslt_problem
 from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.errors import logger
 from megapick.runtime import layouts
@@ -45,7 +45,7 @@ class Cublaslt(Source):
         return (
             problem.device.kind == "cuda"
             and problem.op == "matmul"
-            and product.has_row_bias(problem)
+            and matmul.has_row_bias(problem)
             and bool(cublaslt.library())
         )
 
@@ -63,11 +63,11 @@ class Cublaslt(Source):
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         gpu, algo = gpu_of(problem), _algo(step)
-        matmul = gpu.while_current(matmul_of, problem)
+        descriptor = gpu.while_current(matmul_of, problem)
         for change in gpu.while_current(_changes, algo):
             if any(knob(algo, which) != value for which, value in change.items()):
                 varied = cublaslt.with_knobs(algo, change)
-                if checked := gpu.while_current(_checked, problem, matmul, varied):
+                if checked := gpu.while_current(_checked, problem, descriptor, varied):
                     yield checked
 
 
@@ -83,7 +83,7 @@ def _accepted(problem: Problem, algo: Algo) -> "Kernel | None":
 
 
 def _suggested(problem: Problem) -> list["Kernel"]:
-    matmul, mask = matmul_of(problem), _MASKS[problem.switches.split_sums]
+    descriptor, mask = matmul_of(problem), _MASKS[problem.switches.split_sums]
     safe = mask & Reduction.COMPUTE_TYPE
     # The narrower queries leave a choice under REPRODUCIBLE and under any workspace_limit.
     queries = dict.fromkeys(
@@ -92,7 +92,7 @@ def _suggested(problem: Problem) -> list["Kernel"]:
     found = {
         bytes(algo): Kernel(algo, nbytes)
         for query in queries
-        for algo, nbytes in matmul.suggestions(_SUGGESTIONS, *query)
+        for algo, nbytes in descriptor.suggestions(_SUGGESTIONS, *query)
     }
     return [kernel for kernel in found.values() if kernel.supports(problem)]
 
@@ -117,9 +117,9 @@ def _changes(algo: Algo) -> Iterator[dict[Knob, int]]:
     )
 
 
-def _checked(problem: Problem, matmul: Matmul, algo: Algo) -> "Kernel | None":
+def _checked(problem: Problem, descriptor: Matmul, algo: Algo) -> "Kernel | None":
     try:
-        nbytes = matmul.workspace_for(algo)
+        nbytes = descriptor.workspace_for(algo)
     except VendorError as error:
         logger.debug("cuBLASLt cannot check an algorithm for %s: %s", problem, error)
         return None
@@ -163,19 +163,19 @@ class Kernel(Algorithm):
         copies = cublaslt_problem.describe(problem).copies
 
         def launch(
-            matmul: Matmul, left: Any, right: Any, bias: Any, residual: Any = None
+            descriptor: Matmul, left: Any, right: Any, bias: Any, residual: Any = None
         ) -> torch.Tensor:
             output, scratch = layouts.allocate(problem, problem.output), workspace(problem, nbytes)
             d = output.data_ptr()
             pointers = (right.data_ptr(), left.data_ptr(), address(residual) or d, d)
-            matmul.launch(
+            descriptor.launch(
                 self._algo, pointers, address(bias), (address(scratch), nbytes), gpu.stream()
             )
             return output
 
-        def copy_and_launch(matmul: Matmul, *operands: Any) -> torch.Tensor:
+        def copy_and_launch(descriptor: Matmul, *operands: Any) -> torch.Tensor:
             return launch(
-                matmul,
+                descriptor,
                 *(
                     layouts.allocate(problem, copy).copy_(tensor) if copy else tensor
                     for tensor, copy in zip(operands, copies, strict=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from megapick.algorithms.common import single_stride
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 from megapick.runtime.bindings.cublaslt import Gemm, Matrix
 from megapick.runtime.bindings.cublaslt_constants import Compute, Data, Epilogue
@@ -36,12 +36,12 @@ class Mapping(NamedTuple):
 
 
 def describe(problem: Problem) -> Mapping:
-    left, right = problem.input, product.right_spec(problem)
+    left, right = problem.input, matmul.right_spec(problem)
     if len(left.shape) == 1:
         left = TensorSpec((1, *left.shape), (0, *left.strides), left.alignment)
     if len(right.shape) == 1:
         right = TensorSpec((*right.shape, 1), (*right.strides, 0), right.alignment)
-    batch = product.broadcast(left.shape[:-2], right.shape[:-2])
+    batch = matmul.broadcast(left.shape[:-2], right.shape[:-2])
     assert batch is not None
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
 

@@ -12,7 +12,7 @@ import torch
 from megapick.algorithms.common import merged
 from megapick.algorithms.cuda.common import gpu_of
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.runtime import layouts
 
@@ -49,7 +49,7 @@ class TritonGemm(Source):
         return f"1, triton {_triton_version()}"
 
     def supports(self, problem: Problem) -> bool:
-        if problem.device.kind != "cuda" or product.as_gemm(problem) is None:
+        if problem.device.kind != "cuda" or matmul.as_gemm(problem) is None:
             return False
         spans = (
             problem.input.span,
@@ -58,13 +58,13 @@ class TritonGemm(Source):
         )
         return (
             problem.dtype in (torch.float32, *HALF_DTYPES)
-            and product.has_row_bias(problem)
+            and matmul.has_row_bias(problem)
             and max(spans) <= _LARGEST_OFFSET
             and _triton_version() is not None
         )
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
-        gemm = product.as_gemm(problem)
+        gemm = matmul.as_gemm(problem)
         assert gemm is not None
         m = next(size for size in KNOBS["m"] if size >= min(gemm.rows, 128))
         n, k = (128 if m == 128 else 64), (32 if problem.dtype == torch.float32 else 64)
@@ -109,7 +109,7 @@ class Kernel(Algorithm):
         return partial_sums + is_copied * problem.nbytes(problem.input)
 
     def constants(self, problem: Problem) -> dict[str, Any]:
-        (rows, depth), right = _left(problem).shape, product.right_spec(problem)
+        (rows, depth), right = _left(problem).shape, matmul.right_spec(problem)
         names = (
             "ROWS",
             "DEPTH",

@@ -6,7 +6,7 @@ import torch
 
 from megapick.algorithms.common import crop, derive
 from megapick.core.algorithm import Rewrite, Runner
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 from megapick.runtime import layouts
@@ -31,7 +31,7 @@ class PaddedSizes(Rewrite):
             return False
         if problem.op == "matmul":
             fits = len(problem.input.shape) == len(problem.weight.shape) == 2
-            fits = fits and product.has_row_bias(problem)
+            fits = fits and matmul.has_row_bias(problem)
         else:
             fits = is_forward(problem) and problem.geometry.groups == 1
         step = FULL_ALIGNMENT // problem.dtype.itemsize

@@ -3,7 +3,7 @@
 import torch
 
 from megapick.core.algorithm import Algorithm, Runner
-from megapick.core.operators import product, torch_runner
+from megapick.core.operators import matmul, torch_runner
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
 
@@ -12,7 +12,7 @@ class Pretransposed(Algorithm):
     name = "pretransposed"
 
     def supports(self, problem: Problem) -> bool:
-        gemm = product.as_gemm(problem)
+        gemm = matmul.as_gemm(problem)
         return gemm is not None and problem.has_constant_weight and min(gemm[1:]) > 1
 
     def workspace_bytes(self, problem: Problem) -> int:

@@ -3,7 +3,7 @@
 import torch
 
 from megapick.core.algorithm import Algorithm, Runner
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.runtime import layouts
 
@@ -12,7 +12,7 @@ class Swapped(Algorithm):
     name = "swapped"
 
     def supports(self, problem: Problem) -> bool:
-        return product.as_gemm(problem) is not None
+        return matmul.as_gemm(problem) is not None
 
     def workspace_bytes(self, problem: Problem) -> int:
         return problem.nbytes(problem.output)
@@ -23,7 +23,7 @@ class Swapped(Algorithm):
         def run(
             input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         ) -> torch.Tensor:
-            right = product.right_matrix(problem, weight)
+            right = matmul.right_matrix(problem, weight)
             result = (
                 torch.mm(right.t(), input.reshape(-1, depth).t()).t().view(problem.output.shape)
             )

@@ -9,7 +9,7 @@ from megapick.core.device import Device
 from megapick.core.operators import epilogue
 from megapick.core.operators.base import Operator
 from megapick.core.operators.convolution import Convolution
-from megapick.core.operators.product import MatrixProduct
+from megapick.core.operators.matmul import MatrixProduct
 from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
 
 OPERATORS: dict[Op, Operator] = {

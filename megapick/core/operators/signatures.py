@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from megapick.core.device import Family
-from megapick.core.operators import convolution, product
+from megapick.core.operators import convolution, matmul
 from megapick.core.problem import Geometry, Op, Product
 
 Tensor = torch.Tensor
@@ -126,8 +126,8 @@ def _matmul(rank: int | None, input: Tensor, other: Tensor, bias: Tensor | None)
     """`mm`, `addmm` and `bmm` give a rank, and do not broadcast."""
     if rank and not (input.dim() == other.dim() == rank and input.shape[:-2] == other.shape[:-2]):
         return None
-    shape = product.output_shape(input.shape, other.shape)
-    if shape is None or (bias is not None and product.broadcast(bias.shape, shape) != shape):
+    shape = matmul.output_shape(input.shape, other.shape)
+    if shape is None or (bias is not None and matmul.broadcast(bias.shape, shape) != shape):
         return None
     return Call("matmul", Product())
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 
-from megapick.core.operators import OPERATORS, make_problem, product
+from megapick.core.operators import OPERATORS, make_problem, matmul
 from megapick.core.problem import Problem, TensorSpec
 
 # Unrelated products often share one size, so such a family gets more sizes tuned at once.
@@ -27,7 +27,7 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
     layers: list[tuple[Hashable, int]] = [((*common, problem.weight), 1)]
     if not problem.has_constant_weight:
         # In attention and in a weight's gradient, the right operand grows with the sequence too.
-        right = product.right_spec(problem)
+        right = matmul.right_spec(problem)
         kind = (len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1)
         shared = (*problem.input.shape[-2:-1], *right.shape[-2:])  # rows, depth and columns
         layers += [((*common, kind, *size), _LOOSE) for size in enumerate(shared)]

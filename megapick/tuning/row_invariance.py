@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from megapick.core.algorithm import Runner
-from megapick.core.operators import product
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem
-from megapick.tuning.verify import same_bits
+from megapick.tuning.known_answer import same_bits
 
 # Enough rows to share the reading of the weight, and few enough to waste on a single one.
 TILE_ROWS = 16
@@ -18,7 +18,7 @@ def is_tile(problem: Problem) -> bool:
     """Whether `batch_invariant` would cut products into problems like this."""
     is_by_one_matrix = problem.op == "matmul" and len(problem.weight.shape) <= 2
     has_its_rows = problem.input.shape[:-1] == (TILE_ROWS,) and problem.input.is_contiguous
-    return is_by_one_matrix and has_its_rows and product.has_row_bias(problem)
+    return is_by_one_matrix and has_its_rows and matmul.has_row_bias(problem)
 
 
 def ignores_place(run: Runner, operands: Sequence[Any]) -> bool:

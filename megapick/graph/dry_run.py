@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import CannotCapture, Effects
-from megapick.graph.nodes import Value, storages
+from megapick.graph.ir import Value, storages
 from megapick.runtime import changes
 
 

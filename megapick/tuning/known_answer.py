@@ -1,0 +1,223 @@
+"""Operands with a known answer, and the check of a candidate against it.
+
+Float64 is computed for a sample of the output channels, at every position. The operands are
+built so that each other channel is one of those times a power of two, which is exact. So every
+element of the output is checked, for an eighth of the cost of a full reference.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from megapick.core.operators import OPERATORS, epilogue, torch_runner
+from megapick.core.operators.base import PIECE, ChannelAxis
+from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
+
+_FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
+_FEWEST_SAMPLED_CHANNELS = 16
+_OUTPUT_SIZE = 1 / 8  # standard deviation of the sampled channels, and of the bias
+_SIZE_FOR_CURVES = 3  # the same, where it has to reach the bends of an activation
+_LARGEST_INTEGER = 15
+
+
+class Verdict(NamedTuple):
+    complaint: str | None
+    error: float | None = None
+
+
+class _Expectation(NamedTuple):
+    actual: torch.Tensor
+    expected: torch.Tensor
+    size: float  # of such values
+
+
+class Specimen:
+    """Private operands at a problem's real shapes, strides and alignment."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._operator = OPERATORS[problem.op]
+        self._buffers = [
+            spec and GuardedBuffer(spec, problem.dtype, problem.device.location)
+            for spec in problem.operands
+        ]
+        self.operands = [buffer.tensor if buffer else None for buffer in self._buffers]
+        self._axis = self._usable_channel_axis()
+        self._typical = _OUTPUT_SIZE if problem.activation in (None, "relu") else _SIZE_FOR_CURVES
+        self._fill()
+        self._checksums = [(buffer, buffer.checksum()) for buffer in self._buffers if buffer]
+        kept_as = torch.float32 if problem.dtype in (torch.float32, *HALF_DTYPES) else torch.float64
+        self._sampled = self._operator.reference(problem, self._sampled_operands(), kept_as)
+        self._size = max(self._typical, float(self._sampled.norm()) / self._sampled.numel() ** 0.5)
+
+    def _usable_channel_axis(self) -> ChannelAxis | None:
+        axis = self._operator.channel_axis(self._problem)
+        return None if axis is None or self._problem.operand(axis.operand).may_overlap else axis
+
+    def _blocks(self) -> Iterator[tuple[int, int, int]]:
+        """The start, length and factor of each block of channels. The first is the sample."""
+        assert self._axis is not None
+        channels = self._problem.output.shape[self._axis.output_axis]
+        length = max(_FEWEST_SAMPLED_CHANNELS, math.ceil(channels / len(_FACTORS)))
+        for start, factor in zip(range(0, channels, length), _FACTORS, strict=False):
+            yield start, min(length, channels - start), factor
+
+    def _fill(self) -> None:
+        problem, typical = self._problem, self._typical
+        generator = torch.Generator(problem.device.location).manual_seed(0x5EED)
+        factor_size = (typical**2 / self._operator.reduction_length(problem)) ** 0.25
+        for index, buffer in enumerate(self._buffers):
+            if buffer is None:
+                continue
+            target = buffer.elements
+            if self._axis is not None and index == self._axis.operand:
+                target = self._sampled_operands()[index]
+            # Drawn apart, because torch's generator is slow on strided tensors.
+            values = target if target.is_contiguous() else target.new_empty(target.shape)
+            if problem.dtype.is_floating_point:
+                size = factor_size if index < 2 or problem.is_gradient else typical
+                values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
+            else:
+                least = -_LARGEST_INTEGER if problem.dtype.is_signed else 0
+                values.random_(least, _LARGEST_INTEGER + 1, generator=generator)
+            target.copy_(values)
+        if self._axis is not None:
+            operand, axis = self.operands[self._axis.operand], self._axis.operand_axis
+            assert operand is not None
+            for start, length, factor in list(self._blocks())[1:]:
+                operand.narrow(axis, start, length).copy_(operand.narrow(axis, 0, length) * factor)
+
+    def _sampled_operands(self) -> list[torch.Tensor]:
+        operands: list[torch.Tensor] = list(self.operands)  # type: ignore[arg-type]
+        if self._axis is not None:
+            index, axis, _ = self._axis
+            operands[index] = operands[index].narrow(axis, 0, next(self._blocks())[1])
+        return operands
+
+    def restore(self) -> bool:
+        """Undo any write to the operands or their guard zones, and say whether there was one."""
+        if all(torch.equal(buffer.checksum(), before) for buffer, before in self._checksums):
+            return False
+        for buffer, _ in self._checksums:
+            buffer.poison()
+        self._fill()
+        return True
+
+    def keeps_nans(self, call: Callable[[], torch.Tensor]) -> bool:
+        """Whether a call has a NaN wherever torch has, which a ReLU by `fmax` has not."""
+        assert self._buffers[0] is not None
+        input = self._buffers[0].elements
+        kept = input.clone() if input.numel() <= PIECE else None
+        input.fill_(math.nan)
+        try:
+            is_nan = call().isnan()
+            if is_nan.all():
+                return True
+            # An output that sees only padding is a number all the same.
+            return bool((is_nan | ~torch_runner(self._problem)(*self.operands).isnan()).all())
+        finally:
+            self._fill() if kept is None else input.copy_(kept)
+
+    def judge(self, output: torch.Tensor, transform: bool) -> Verdict:
+        problem = self._problem
+        if output.dtype != problem.dtype or output.device != problem.device.location:
+            return Verdict(f"returned {output.dtype} on {output.device}")
+        storage = output.untyped_storage().data_ptr()
+        if any(storage == buffer.bytes.data_ptr() for buffer, _ in self._checksums):
+            return Verdict("returned a view of an input")
+        return _verdict(self._expectations(output), *tolerance(problem, transform))
+
+    def _expectations(self, output: torch.Tensor) -> Iterator[_Expectation]:
+        problem = self._problem
+        addends = [tensor for tensor in self.operands[3:] if tensor is not None]
+        if problem.bias is not None and (bias := self.operands[2]) is not None:
+            addends.append(self._operator.broadcast_bias(problem, bias))
+        for start, length, factor in self._blocks() if self._axis else [(0, 0, 1)]:
+            blocks = (self._block(tensor, start, length) for tensor in (output, *addends))
+            for sums, actual, *others in _pieces(self._block(self._sampled, 0, length), *blocks):
+                expected = sums * factor
+                for addend in others:
+                    expected += addend
+                expected = epilogue.finish(problem, expected, None)
+                if not problem.dtype.is_floating_point:
+                    expected = expected.long().to(problem.dtype).double()  # wraps, as torch does
+                yield _Expectation(actual, expected, self._size * abs(factor))
+
+    def _block(self, tensor: torch.Tensor, start: int, length: int) -> torch.Tensor:
+        return tensor.narrow(self._axis.output_axis, start, length) if self._axis else tensor
+
+
+def judge_function(
+    run: Callable[[torch.Tensor], torch.Tensor],
+    in_float64: Callable[[torch.Tensor], torch.Tensor],
+    spec: TensorSpec,
+) -> Verdict:
+    """For pooling and norms, which take one float32 tensor on the CPU."""
+    buffer = GuardedBuffer(spec, torch.float32, torch.device("cpu"))
+    buffer.elements.uniform_(-1, 3, generator=torch.Generator().manual_seed(0x5EED))
+    before, expected = buffer.checksum(), in_float64(buffer.tensor.double())
+    with GuardedAllocations() as allocations:
+        actual = run(buffer.tensor)
+    if not (allocations.guards_are_intact() and torch.equal(buffer.checksum(), before)):
+        return Verdict("wrote outside its output")
+    size = float(expected.abs().max()) or 1
+    return _verdict([_Expectation(actual, expected, size)], 0, 32 * torch.finfo(torch.float32).eps)
+
+
+def _verdict(expectations: Iterable[_Expectation], relative: float, absolute: float) -> Verdict:
+    # In place, since small results that outlive their pieces would fragment the heap.
+    worst: torch.Tensor | None = None
+    for actual, expected, size in expectations:
+        if worst is None:
+            worst = expected.new_zeros(2)
+        distance = (actual - expected).abs_()
+        worst[0].clamp_(min=distance.max() / size)
+        if relative:
+            distance.sub_(expected.abs_(), alpha=relative)
+        worst[1].clamp_(min=distance.max() / size)
+    assert worst is not None
+    error, excess = worst.tolist()
+    if not math.isfinite(error):
+        return Verdict("left outputs unwritten, or not finite")
+    if excess > absolute:
+        complaint = f"differs from float64 by {error:.1e}; the tolerance is {absolute:.1e}"
+        return Verdict(complaint, error)
+    return Verdict(None, error)
+
+
+def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    if alike[0].numel() <= PIECE:
+        yield alike
+        return
+    axis = alike[0].shape.index(max(alike[0].shape))
+    for halves in zip(*(tensor.chunk(2, axis) for tensor in alike), strict=True):
+        yield from _pieces(*halves)
+
+
+def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
+    """The error allowed: a share of each value, plus a share of the size of the values."""
+    if not problem.dtype.is_floating_point:
+        return 0.0, 0.0
+    accumulator = torch.float64 if problem.dtype == torch.float64 else torch.float32
+    length = OPERATORS[problem.op].reduction_length(problem)
+    # Rounding errors in a sum grow like a random walk.
+    summation = torch.finfo(accumulator).eps * (32 + 6 * math.sqrt(length))
+    if transform:
+        summation *= 8
+    if problem.dtype in HALF_DTYPES:
+        # torch rounds again after the bias and, on a GPU, between the parts of a split sum.
+        roundings = 3 if problem.device.kind == "cpu" else 6
+        eps = torch.finfo(problem.dtype).eps
+        if problem.switches.precision == "float16":
+            summation += 2 * eps * math.sqrt(length)
+        return eps, summation + roundings * eps
+    narrowing = {"tf32": 8 * 2.0**-10, "bf16": 4 * 2.0**-7}.get(problem.switches.precision, 0.0)
+    return 0.0, summation + narrowing
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
+    return first.dtype == second.dtype and torch.equal(first.view(bits), second.view(bits))
