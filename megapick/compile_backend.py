@@ -110,8 +110,8 @@ def compile_graph(
     others = [place for place in range(len(examples)) if place not in places]
     known: dict[int, dict[Hashable, _Programs]] = {}  # by the first weight, and then by all
     # A program would not leave the mode as the graph does.
-    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    last_grad_mode = switches[-1].args[0] if switches else None
+    flags = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    last_grad_mode = flags[-1].args[0] if flags else None
 
     def programs_for(weights: list[torch.Tensor]) -> _Programs | None:
         """None for a call whose weights cannot be vouched for, or have only just changed."""
@@ -140,7 +140,7 @@ def compile_graph(
             return None
         if last_grad_mode not in (None, torch.is_grad_enabled()):
             return None
-        if any(node.args[0] for node in switches[:-1]) and any_requires_grad(arguments):
+        if any(node.args[0] for node in flags[:-1]) and any_requires_grad(arguments):
             return None
         weights = [arguments[place] for place in places]
         programs = programs_for(weights)

@@ -61,7 +61,7 @@ def tune_jobs(
         listed = {}
         for job in read():
             try:
-                with offline.posed(job) as problem:
+                with offline.instantiated(job) as problem:
                     # Equal only between ranks with equal hardware, versions, flags and limits.
                     name = files.digest([str(Key.of(problem).place), offline.all_limits()[-1].key])
                     jobs[name], listed[name] = (
@@ -75,7 +75,7 @@ def tune_jobs(
     def tune_some(names: list[str]) -> dict[str, Any]:
         results = {}
         for name in names:
-            with offline.posed(jobs[name]) as problem:
+            with offline.instantiated(jobs[name]) as problem:
                 try:
                     results[name] = _tuned(problem, again)
                 except (MemoryError, RuntimeError) as error:
@@ -90,7 +90,7 @@ def tune_jobs(
         for result in ranks.exchange(partial(tune_some, own[turn : turn + 1])):
             for name in jobs.keys() & result:
                 _adopt(*plans.parse(result[name]))
-                with offline.posed(jobs[name]) as problem:
+                with offline.instantiated(jobs[name]) as problem:
                     for limits in offline.all_limits(problem):
                         by_profile.reopen(problem, limits, state.current.settings)
             done += len(result)

@@ -46,7 +46,7 @@ class FileError(ValueError):
 class DeviceLostError(RuntimeError):
     """A kernel has left a GPU unusable, as an illegal access does. The process must restart."""
 
-    culprit: Any = None  # the `Trial` to blame, while it has yet to be recorded
+    crashed_trial: Any = None  # the `Trial` to blame, while it has yet to be recorded
 
 
 class CannotRunNow(Exception):

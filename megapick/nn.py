@@ -18,8 +18,8 @@ Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _LINEAR = weightless(signatures.LINEAR)
-_CONV = {rank: weightless(entrance) for rank, entrance in signatures.CONV.items()}
-_TRANSPOSE = {rank: weightless(entrance) for rank, entrance in signatures.CONV_TRANSPOSE.items()}
+_CONV = {rank: weightless(signature) for rank, signature in signatures.CONV.items()}
+_TRANSPOSE = {rank: weightless(signature) for rank, signature in signatures.CONV_TRANSPOSE.items()}
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -25,13 +25,13 @@ class Result(NamedTuple):
 
 
 @contextlib.contextmanager
-def posed(job: Job) -> Iterator[Problem]:
+def instantiated(job: Job) -> Iterator[Problem]:
     """The problem that a run of this job would look up."""
     settings = state.current.settings
     with (
         state.tuning_lock,
         torch_internals.suspended(),
-        job.posed(settings.frozen_weights) as problem,
+        job.instantiated(settings.frozen_weights) as problem,
     ):
         if settings.batch_invariant and batch_invariance.covers(problem):
             problem = batch_invariance.piece_of(problem)

@@ -14,7 +14,7 @@ from megapick.algorithms.portable import im2col, winograd
 from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.selection import candidates
-from megapick.tuning.known_answer import Specimen
+from megapick.tuning.known_answer import KnownAnswer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -94,9 +94,9 @@ def test_every_algorithm_for_a_gradient_agrees_with_float64(case):
 @given(st.one_of(convolutions([torch.float64]), products([torch.float64])))
 def test_the_tuners_reference_agrees_with_torch(case):
     problem = mp.explain(case.ours, *case.tensors(), **case.options).problem
-    specimen = Specimen(problem)
-    output = registry.build(problem, candidates.torch_trial(problem).plan)(*specimen.operands)
-    verdict = specimen.judge(output, transform=False)
+    inputs = KnownAnswer(problem)
+    output = registry.build(problem, candidates.torch_trial(problem).plan)(*inputs.operands)
+    verdict = inputs.compare(output, transform=False)
     assert verdict.complaint is None
     assert verdict.error < 1e-12
 

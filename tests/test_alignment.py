@@ -63,7 +63,7 @@ def test_a_weight_is_not_copied_for_an_algorithm_that_ignores_its_address():
 
 
 @pytest.mark.parametrize("strategy", ["REPRODUCIBLE", "PROFILE_REPRODUCIBLE"])
-def test_nor_does_the_incoming_gradients_address_show(strategy):
+def test_bits_ignore_the_address_of_an_incoming_gradient(strategy):
     mp.set_execution_strategy(strategy)
     mp.configure(on_miss="heuristic")
     x, w = torch.randn(5, 1, 333, requires_grad=True), torch.randn(5, 333, 77, requires_grad=True)

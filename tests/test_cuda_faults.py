@@ -72,7 +72,7 @@ def test_one_restart_is_enough_for_an_engine_with_many_configurations(gpu, layer
     assert sum(trial.is_disqualified for trial in report.trials) == engines.count(faulty) > 1
 
 
-def test_an_illegal_access_at_a_borrowed_size_is_skipped_too(gpu, gemm):
+def test_an_illegal_access_at_an_untuned_size_is_skipped_too(gpu, gemm):
     mp.set_execution_strategy("PROFILE")
     mp.configure(tuned_sizes=1)
     gpu.cost = lambda knobs: 1e-4 if knobs["ID"] == 2 else 5e-4
@@ -118,7 +118,7 @@ def test_no_candidate_is_blamed_for_the_hardware(gpu, gemm):
     assert all(trial.is_verified for trial in mp.explain(mp.linear, *gemm).trials)
 
 
-def test_nor_is_a_winner_for_an_earlier_kernel(gpu, gemm):
+def test_a_winner_is_not_blamed_for_an_earlier_kernel(gpu, gemm):
     mp.set_execution_strategy("PROFILE")
     before = mp.explain(mp.linear, *gemm)
     gpu.lasting_error = "device-side assert triggered"
@@ -309,7 +309,7 @@ def test_timings_with_and_without_filled_memory_are_kept_apart(gpu, gemm):
     finally:
         torch.use_deterministic_algorithms(False)
     assert plain.as_data() != filling.as_data()
-    switches = workload.parse(json.loads(json.dumps(recording.describe(filling)))).switches
-    with gpu.set_switches("matmul", filling.dtype, switches):
+    flags = workload.parse(json.loads(json.dumps(recording.describe(filling)))).flags
+    with gpu.set_flags_to("matmul", filling.dtype, flags):
         assert mp.explain(mp.linear, *gemm).problem == filling
     assert not torch.are_deterministic_algorithms_enabled()

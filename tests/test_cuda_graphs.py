@@ -54,7 +54,7 @@ def test_a_plain_model_gets_a_graph_too(model, gpu):
     assert_replays(gpu, optimized, model, (24, 32))
 
 
-def test_so_does_one_that_export_refuses(gpu):
+def test_a_model_that_export_refuses_gets_a_cuda_graph(gpu):
     model = Net(lambda m, x: m.f(x) * (x.data_ptr() > 0), f=nn.Linear(32, 40)).eval()
     with pytest.warns(mp.MegapickWarning, match="plain Net is replayed as a CUDA graph"):
         optimized = mp.optimize(model, torch.randn(24, 32), cuda_graph=True)
@@ -109,7 +109,7 @@ def test_one_weight_at_many_sizes_is_verified_at_each(strategy, gpu):
 def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(monkeypatch):
     log = []
 
-    def noting(name):
+    def running(name):
         return lambda *_: log.append(name)
 
     @contextlib.contextmanager
@@ -118,19 +118,19 @@ def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(mo
         yield
         log.append(f"end of {name}")
 
-    event = types.SimpleNamespace(**{n: noting(n) for n in ("record", "wait", "synchronize")})
+    event = types.SimpleNamespace(**{n: running(n) for n in ("record", "wait", "synchronize")})
     fakes = {
         "device": lambda _: contextlib.nullcontext(),
         "stream": lambda _: within("side stream"),
         "graph": lambda *_, **__: within("capture"),
-        "Stream": lambda: types.SimpleNamespace(wait_stream=noting("join")),
+        "Stream": lambda: types.SimpleNamespace(wait_stream=running("join")),
         "current_stream": lambda: None,
         "Event": lambda: event,
-        "CUDAGraph": lambda: types.SimpleNamespace(replay=noting("replay")),
+        "CUDAGraph": lambda: types.SimpleNamespace(replay=running("replay")),
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    graph = CudaGraph(torch.device("cpu"), noting("call"))
+    graph = CudaGraph(torch.device("cpu"), running("call"))
     with graph.turn():
         graph.replay()
     del graph

@@ -25,7 +25,7 @@ import megapick as mp
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
-from megapick.core.problem import Geometry, Product
+from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.runtime.bindings import cublaslt, cudnn
@@ -115,7 +115,7 @@ def test_cublaslt_epilogues(gpu, gemm, activation, residual, with_bias):
         *[torch.randn(40, 24).half().T] * residual,
     )
     choice = lookup.choose(
-        state.current, gpu, "matmul", Product(True), operands, "changing", activation
+        state.current, gpu, "matmul", MatmulParams(True), operands, "changing", activation
     )
     expected = F.linear(*(t if t is None else t.double() for t in operands[:3])) + sum(operands[3:])
     assert is_vendors(choice.report)

@@ -110,7 +110,7 @@ def test_a_short_convolution_keeps_reproducible_gradients(gpu, layer):
         assert chosen() == [False]
 
 
-def test_a_smaller_size_does_not_borrow_a_launch_that_it_cannot_repay(gpu, gemm):
+def test_a_smaller_size_does_not_reuse_a_launch_that_costs_too_much(gpu, gemm):
     mp.configure(tuned_sizes=1)
     takes(gpu, 100, 50)
     x, w, b = gemm

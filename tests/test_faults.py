@@ -244,7 +244,7 @@ def dies(child):
     return child.process.exitcode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("fatal_call", [1, 3], ids=["in its audition", "in the race"])
+@pytest.mark.parametrize("fatal_call", [1, 3], ids=["in its verify", "in the race"])
 def test_a_candidate_that_kills_twice_is_skipped(fatal_call, store_dir):
     assert [dies(Child(store_dir, [2], with_a_killer, fatal_call)) for _ in range(2)] == [True] * 2
     for _ in range(2):
@@ -261,7 +261,7 @@ def test_one_kill_bans_nothing_and_no_number_bans_torch(store_dir):
     assert {row["reasons"][name][0] for name in ("torch", "killer")} <= {"ok", "dropped"}
 
 
-def logging_turns(pipe, log):
+def logging_locks(pipe, log):
     registry._sources = {(None, "torch"): registry._sources[None, "torch"]}
     make_timer = Cpu.timer
 
@@ -277,7 +277,7 @@ def logging_turns(pipe, log):
 
 def test_processes_with_stores_of_their_own_take_turns_at_timing(tmp_path):
     children = [
-        Child(tmp_path / name, (2, 3, 4), logging_turns, tmp_path / "log") for name in "abc"
+        Child(tmp_path / name, (2, 3, 4), logging_locks, tmp_path / "log") for name in "abc"
     ]
     assert [outcome(child) for child in children] == [([True] * 3, 0)] * 3
     assert (tmp_path / "log").read_text() == "()" * 9

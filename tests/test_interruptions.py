@@ -69,7 +69,7 @@ def test_it_is_not_taken_for_a_fault_of_the_disk(timeout, clock, conv, monkeypat
         mp.conv2d(*conv)
 
 
-def test_nor_for_a_model_that_cannot_be_exported(timeout):
+def test_a_timeout_during_export_reaches_the_caller(timeout):
     def forward(m, x):
         if torch.compiler.is_exporting():
             timeout.strike()
@@ -81,7 +81,7 @@ def test_nor_for_a_model_that_cannot_be_exported(timeout):
     assert mp.optimize(model, torch.ones(4)).report.chosen == "optimized"
 
 
-def test_nor_for_a_configuration_that_fails(timeout, tmp_path):
+def test_a_timeout_in_tune_kernel_reaches_the_caller(timeout, tmp_path):
     def tune():
         kernel = lambda x, size: timeout.strike()  # noqa: E731
         options = {"cache": tmp_path / "cache", "quiet": True}

@@ -7,7 +7,7 @@ from support import assert_near, conv_block, is_vendors, randomised, trials
 
 import megapick as mp
 from megapick.algorithms.cpu.onednn_conv import OnednnReluConv
-from megapick.core.problem import Geometry, Product
+from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.runtime.devices import DEVICES
@@ -15,7 +15,9 @@ from megapick.selection import state
 
 
 def fused(operands, activation="relu", params=None):
-    op, usual = ("conv", Geometry.plain(2)) if operands[0].dim() == 4 else ("matmul", Product(True))
+    op, usual = (
+        ("conv", Geometry.plain(2)) if operands[0].dim() == 4 else ("matmul", MatmulParams(True))
+    )
     device = DEVICES[operands[0].device]
     return lookup.choose(state.current, device, op, params or usual, operands, "hashed", activation)
 

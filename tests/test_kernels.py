@@ -17,7 +17,7 @@ from megapick.algorithms.compiled import kernel, tiling, winograd
 from megapick.algorithms.compiled import shapes as conv_shapes
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
-from megapick.core.problem import Geometry, Product
+from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import lookup
 from megapick.runtime import c_compiler, registry
 from megapick.runtime.devices import DEVICES
@@ -121,7 +121,7 @@ def test_a_kernel_agrees_with_float64(name, case):
 
 
 @pytest.mark.parametrize("index", range(1, len(CASES), 2), ids=IDS[1::2])
-def test_so_it_does_with_other_vector_widths_and_threads(index, monkeypatch):
+def test_kernels_with_other_vector_widths_and_threads(index, monkeypatch):
     monkeypatch.setattr(tiling, "capabilities", lambda: PROCESSORS[1 + index // 2 % 2])
     monkeypatch.setattr(tiling, "_PRODUCTS_PER_THREAD", 1)
     threads = torch.get_num_threads()
@@ -182,7 +182,7 @@ def test_address_sanitizer_would_find_an_overrun(tmp_path):
 
 IMAGE, PLAIN = [(1, 16, 9, 9), (20, 16, 3, 3), (20,), (1, 20, 7, 7)], Geometry.plain(2)
 DEPTHWISE = PLAIN._replace(groups=20), [(1, 20, 9, 9), (20, 1, 3, 3), (20,), (1, 20, 7, 7)]
-ROWS = Product(True), [(3, 40), (20, 40), (20,), (3, 20)]
+ROWS = MatmulParams(True), [(3, 40), (20, 40), (20,), (3, 20)]
 ACTIVATIONS = {
     "relu": F.relu,
     "relu6": F.relu6,
@@ -240,7 +240,7 @@ def test_an_activation_is_right_over_the_whole_range(activation, processor, monk
     monkeypatch.setattr(tiling, "capabilities", lambda: processor)
     sizes = torch.cat([torch.logspace(-30, 30, 300), torch.linspace(0, 12, 1700)])
     x = torch.cat([sizes, -sizes, torch.tensor([float("nan")])])[:, None]
-    actual = fused("c_gemm", Product(True), [x, torch.ones(1, 1), None], activation)
+    actual = fused("c_gemm", MatmulParams(True), [x, torch.ones(1, 1), None], activation)
     expected = ACTIVATIONS[activation](x.double()).float()
     torch.testing.assert_close(actual, expected, atol=4e-7, rtol=6e-7, equal_nan=True)
 

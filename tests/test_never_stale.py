@@ -62,7 +62,7 @@ def test_an_optimized_model_follows(change):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_so_does_a_compiled_one(change, frozen):
+def test_a_compiled_model_follows_a_change(change, frozen):
     torch._dynamo.reset()
     mp.configure(frozen_weights=frozen)
     model, x = randomised(conv_block()), torch.randn(IMAGE)
@@ -245,7 +245,7 @@ def test_the_back_end_refuses_what_it_does_not_take(arguments, complaint):
         torch.compile(nn.Linear(4, 3), backend="megapick", **arguments)(torch.ones(4))
 
 
-def test_and_takes_a_tolerance():
+def test_the_back_end_takes_a_tolerance():
     torch._dynamo.reset()
     compiled = torch.compile(amplified(1e3), backend="megapick", options={"tolerance": 1e-6})
     with pytest.warns(mp.MegapickWarning, match="1e-06 is allowed"), torch.no_grad():

@@ -49,7 +49,7 @@ def test_every_problem_is_read_back_as_it_was_recorded(case, trains):
             output.sum().backward()
     for _, choice in heard:
         job = workload.parse(lines.decode(json.dumps(recording.describe(choice.problem))))
-        with job.posed(frozen_weights=True) as problem:
+        with job.instantiated(frozen_weights=True) as problem:
             assert problem == choice.problem
 
 
@@ -412,7 +412,7 @@ def test_a_misuse_gets_one_line(arguments, run):
     assert (code, out, err.count("\n")) == (2, "", 1)
 
 
-def test_so_does_a_bad_variable():
+def test_a_bad_variable_gets_one_line():
     environment = os.environ | {"MEGAPICK_ON_MISS": "maybe"}
     arguments = [sys.executable, "-m", "megapick", "cache", "path"]
     done = subprocess.run(arguments, env=environment, capture_output=True, text=True)

@@ -220,7 +220,7 @@ def test_a_full_cache_never_brings_back_a_cliff(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*packed_limit is reached")
 @pytest.mark.parametrize(("saving", "is_packed"), [(1e-5, False), (1e-2, True)])
-def test_nor_does_it_slow_a_trial_and_a_winner_packs_if_that_pays(saving, is_packed, clock):
+def test_with_a_full_cache_a_winner_packs_if_that_pays(saving, is_packed, clock):
     packs = []
 
     class Packing(Algorithm):

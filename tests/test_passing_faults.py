@@ -93,7 +93,7 @@ def test_a_machine_that_is_never_quiet_is_waited_for_once(busy, conv, clock):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_nor_is_a_models_plan(strategy, busy):
+def test_a_disturbed_plan_is_not_stored(strategy, busy):
     mp.set_execution_strategy(strategy)
     busy(lambda call: True)
     model, x = randomised(conv_block()), torch.randn(1, 8, 5, 5)
@@ -191,13 +191,13 @@ def test_a_complaint_about_the_source_is_a_verdict(compiler):
     assert mp.explain(mp.conv2d, X, W).trials[1].status == "failed"
 
 
-def test_unless_it_complains_of_any_source(compiler):
+def test_a_compiler_that_refuses_any_source_gives_no_verdict(compiler):
     compiler.write_text('set -- "$@" -nostdinc')
     with pytest.warns(mp.MegapickWarning, match="cannot be built now"):
         assert mp.explain(mp.conv2d, X, W).trials[1].status == "untried"
 
 
-def test_so_is_no_error_of_the_system_in_any_candidate(clock, conv):
+def test_an_os_error_in_a_candidate_is_no_verdict(clock, conv):
     errors = [OSError(errno.EMFILE, "Too many open files")]
 
     def flaky(*operands):

@@ -22,7 +22,7 @@ import megapick as mp
 from megapick import compile_backend
 from megapick.graph import capture, fusion, ir, placement, recognise
 from megapick.graph.costs import Costs
-from megapick.graph.dry_run import Rehearsal
+from megapick.graph.dry_run import DryRun
 from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
@@ -87,7 +87,7 @@ def test_the_layouts_are_the_cheapest_of_all():
     blocks = {name: conv_block() for name in "abcd"}
     model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
     leaves, structure = pytree.tree_flatten(((torch.randn(IMAGE),), {}))
-    graph = capture.capture(model, Rehearsal(model, leaves, structure, []), leaves)
+    graph = capture.capture(model, DryRun(model, leaves, structure, []), leaves)
     recognise.recognise_layers(graph)
     fusion.fuse(graph)
     free = placement.images(graph)

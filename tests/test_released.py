@@ -53,7 +53,7 @@ def test_a_models_plan_opens():
 def test_a_workload_opens():
     titles = []
     for job in workload.read(VERSION_1 / "workload.jsonl"):
-        with job.posed(frozen_weights=False) as problem:
+        with job.instantiated(frozen_weights=False) as problem:
             titles.append(f"{problem} {problem.weights}")
     assert titles == [
         "conv_transpose1d 2x4x5:strided 4x2x3 stride=2 float32 cpu changing",

@@ -75,7 +75,7 @@ def test_a_convolution_is_not_made_of_products_that_are_allowed_less_precision(c
 
 
 @pytest.mark.cudnn
-def test_nor_on_a_gpu(gpu, conv):
+def test_gpu_convolutions_avoid_products_of_less_precision(gpu, conv):
     registry.add(Im2col())
     mp.configure(force="im2col")
     with setting(torch.backends.cuda.matmul, "fp32_precision", "tf32"):

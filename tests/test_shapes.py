@@ -34,7 +34,7 @@ def tune_three():
         at(width)
 
 
-def test_later_sizes_borrow_from_the_nearest(clock):
+def test_later_sizes_reuse_the_nearest(clock):
     clock.candidate("narrow", 1e-4, supports=lambda problem: problem.input.shape[3] < 60)
     clock.candidate("any", 2e-4)
     with counting() as change:
@@ -42,7 +42,7 @@ def test_later_sizes_borrow_from_the_nearest(clock):
         time = clock.time
         assert [at(width).chosen for width in (12, 200, 55)] == ["narrow", "any", "any"]
     assert (change.profiled, clock.time) == (3, time)
-    assert "borrowed from conv2d 1x4x6x100" in at(200).why
+    assert "reused from conv2d 1x4x6x100" in at(200).why
 
 
 def test_a_winner_that_does_not_support_the_size_gives_way_to_the_next(clock):
@@ -76,7 +76,7 @@ def failing(error):
         failing(ValueError()),
     ],
 )
-def test_a_borrowed_algorithm_is_checked_on_data_of_its_own(make, strategy, fault, clock):
+def test_a_reused_algorithm_is_checked_on_data_of_its_own(make, strategy, fault, clock):
     mp.set_execution_strategy(strategy)
     clock.candidate(
         "mine", 1e-4, lambda x, *rest: (fault if x.shape[3] == 13 else F.conv2d)(x, *rest)
@@ -167,7 +167,7 @@ def test_sizes_that_keep_changing_compile_nothing(clock, monkeypatch):
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
 @pytest.mark.parametrize("algorithm", [OnednnPackedConv, OnednnPackedGemm, MklPackedGemm])
-def test_borrowers_share_their_packed_weight(algorithm, strategy, clock, monkeypatch):
+def test_all_sizes_share_one_packed_weight(algorithm, strategy, clock, monkeypatch):
     mp.set_execution_strategy(strategy)
     registry.add(algorithm())
     monkeypatch.setattr(ranking, "_beats", lambda trial, baseline: not trial.is_torch)
@@ -268,7 +268,7 @@ def test_a_samples_bits_do_not_depend_on_its_batch(name, strategy):
 
 
 @pytest.mark.parametrize("bias", [(), (1, 96), (37, 96), "and a vector for a weight"])
-def test_nor_in_other_products_by_one_matrix(bias):
+def test_batch_invariance_of_other_products_by_one_matrix(bias):
     mp.configure(batch_invariant=True)
     x, w = torch.randn(37, 512), torch.randn(512, 96)
     if isinstance(bias, str):

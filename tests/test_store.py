@@ -16,7 +16,7 @@ import megapick as mp
 from megapick.core.algorithm import Attributes, Step
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import files
-from megapick.store.crash_log import Notes
+from megapick.store.crash_log import CrashLog
 
 
 def chosen(conv):
@@ -268,7 +268,7 @@ def test_a_write_touches_no_other_entry(conv, clock, store_dir, monkeypatch):
     problem = mp.explain(mp.conv2d, *conv).problem
     store = files.open_store(store_dir)
     for threads in range(100, 120):
-        store.can_write(replace(problem, switches=problem.switches._replace(threads=threads)))
+        store.can_write(replace(problem, switches=problem.flags._replace(threads=threads)))
     opened, real_open = set(), Path.open
     monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened.add(p) or real_open(p, *a, **k))
     store.can_write(problem)
@@ -333,11 +333,11 @@ def test_a_file_that_windows_has_in_use_is_waited_for(method, conv, clock, monke
 def test_the_notes_of_living_searches_name_no_suspect(tmp_path):
     trial = mp.Trial((Step("slow", "1", "slow"),), Attributes(), 0)
     with (
-        Notes(tmp_path / "a.json") as first,
-        Notes(tmp_path / "a.json") as second,
-        first.noting(trial),
-        second.noting(trial),
-        Notes(tmp_path / "a.json") as third,
+        CrashLog(tmp_path / "a.json") as first,
+        CrashLog(tmp_path / "a.json") as second,
+        first.running(trial),
+        second.running(trial),
+        CrashLog(tmp_path / "a.json") as third,
     ):
-        assert third.culprits([trial]) == []
+        assert third.crashed([trial]) == []
     assert not list(tmp_path.iterdir())

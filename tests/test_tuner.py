@@ -60,7 +60,7 @@ def test_rounds_are_interleaved(conv, clock):
         clock.candidate(name, 1e-3, lambda *args, name=name: order.append(name) or F.conv2d(*args))
     mp.configure(timed_runs=6)
     mp.conv2d(*conv)
-    rounds = order[6:]  # after two runs to audition, and a first sample, of each
+    rounds = order[6:]  # after two runs to verify, and a first sample, of each
     assert [set(rounds[i : i + 2]) for i in range(0, len(rounds), 2)] == [{"a", "b"}] * 5
 
 
@@ -351,6 +351,6 @@ def test_progress_shows_on_a_terminal_only(conv, clock, monkeypatch, capsys, cap
 
 
 def test_a_fault_in_the_tuner_does_not_fail_the_call(conv, clock, monkeypatch):
-    monkeypatch.setattr("megapick.tuning.tuner.Specimen", lambda problem: 1 / 0)
+    monkeypatch.setattr("megapick.tuning.tuner.KnownAnswer", lambda problem: 1 / 0)
     with pytest.warns(mp.MegapickWarning, match="ZeroDivisionError"):
         assert torch.equal(mp.conv2d(*conv), F.conv2d(*conv))

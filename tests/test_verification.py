@@ -11,20 +11,21 @@ from support import assert_near, trials
 import megapick as mp
 from megapick.core import operators
 from megapick.dispatch import lookup
-from megapick.tuning.known_answer import Specimen
+from megapick.tuning import known_answer
+from megapick.tuning.known_answer import KnownAnswer
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @given(st.one_of(convolutions(), products()), st.integers(0, 1 << 30))
 def test_any_one_wrong_element_is_caught(case, position):
     problem = mp.explain(case.ours, *case.tensors(), **case.options).problem
-    specimen = Specimen(problem)
-    doubles = [t if t is None else t.double() for t in specimen.operands]
+    inputs = KnownAnswer(problem)
+    doubles = [t if t is None else t.double() for t in inputs.operands]
     output = operators.torch_runner(problem)(*doubles).to(case.dtype).contiguous()
-    assert specimen.judge(output, transform=False).complaint is None
+    assert inputs.compare(output, transform=False).complaint is None
     slip = {torch.float64: 1e-11, torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
     output.view(-1)[position % output.numel()] += slip[case.dtype] * max(1, output.abs().max() / 2)
-    assert "differs" in specimen.judge(output, transform=False).complaint
+    assert "differs" in inputs.compare(output, transform=False).complaint
 
 
 def corrupt_corner(*args):
@@ -183,9 +184,9 @@ def test_the_reference_is_the_same_piece_by_piece(case, piece):
         tensors = [t if t is None else t.requires_grad_() for t in case.tensors()]
         case.ours(*tensors, **case.options).sum().backward()
     with pytest.MonkeyPatch.context() as patch:
-        for module in (operators.matmul, operators.convolution_reference, test_inputs):
+        for module in (operators.matmul, operators.convolution_reference, known_answer):
             patch.setattr(module, "PIECE", piece * 10)
         for _, choice in heard:
-            specimen = Specimen(choice.problem)
-            output = operators.torch_runner(choice.problem)(*specimen.operands)
-            assert specimen.judge(output, transform=False).complaint is None
+            inputs = KnownAnswer(choice.problem)
+            output = operators.torch_runner(choice.problem)(*inputs.operands)
+            assert inputs.compare(output, transform=False).complaint is None

@@ -20,14 +20,14 @@ from torch import nn
 
 import megapick as mp
 from megapick.core import operators
-from megapick.core.problem import Geometry, Op, Problem, Product
+from megapick.core.problem import Geometry, MatmulParams, Op, Problem
 from megapick.core.trial import Trial
 from megapick.runtime import layouts, registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection.candidates import by_name, usable_sources
 from megapick.tuning.isolation import isolated
-from megapick.tuning.known_answer import Specimen
-from megapick.tuning.verify import audition
+from megapick.tuning.known_answer import KnownAnswer
+from megapick.tuning.verify import verify
 
 from acceptance.common import Row, Rows, Run, Skip
 
@@ -53,7 +53,7 @@ def problems(run: Run) -> Iterator[Problem]:
         yield make("conv", padded, x, w, b)
         yield make("conv_input_grad", padded, x, x, w)
         yield make("conv_weight_grad", padded, x, x, w)
-        yield make("matmul", Product(True), a, m, b)
+        yield make("matmul", MatmulParams(True), a, m, b)
     x, w, b = run.randn(4, 32, 14, 14, last=True), run.randn(32, 32, 3, 3, last=True), run.randn(32)
     a, m = run.randn(72, 512), run.randn(32, 512)
     yield make("conv", padded, x, w, b, x, activation="relu")
@@ -73,12 +73,12 @@ def problems(run: Run) -> Iterator[Problem]:
     )
     yield make("conv", Geometry.plain(1), run.randn(2, 32, 100), run.randn(32, 32, 5), b)
     yield make("conv", Geometry.plain(3), run.randn(2, 8, 6, 9, 9), run.randn(32, 8, 3, 3, 3), b)
-    yield make("matmul", Product(True), a, m, b, run.randn(72, 32), activation="relu")
-    yield make("matmul", Product(True), a, m, b, activation="gelu_tanh")
-    yield make("matmul", Product(), a[:, 1:66].T, run.randn(72, 35), None)
-    yield make("matmul", Product(), a, run.randn(6, 512, 40), None)
-    yield make("matmul", Product(), run.randn(2, 3, 40, 64), run.randn(2, 3, 48, 64).mT, None)
-    yield make("matmul", Product(), a, m[0], None)
+    yield make("matmul", MatmulParams(True), a, m, b, run.randn(72, 32), activation="relu")
+    yield make("matmul", MatmulParams(True), a, m, b, activation="gelu_tanh")
+    yield make("matmul", MatmulParams(), a[:, 1:66].T, run.randn(72, 35), None)
+    yield make("matmul", MatmulParams(), a, run.randn(6, 512, 40), None)
+    yield make("matmul", MatmulParams(), run.randn(2, 3, 40, 64), run.randn(2, 3, 48, 64).mT, None)
+    yield make("matmul", MatmulParams(), a, m[0], None)
 
 
 def candidates(run: Run) -> Rows:
@@ -94,15 +94,15 @@ def _candidates_for(run: Run, number: int, problem: Problem) -> Row:
         near = usable_sources(problem)[first.source].neighbours(problem, first)
         neighbours = [registry.new_trial(problem, n) for n in islice(near, NEIGHBOURS_CHECKED)]
     with isolated(problem.device):
-        specimen = Specimen(problem)
-        timer = problem.device.timer(specimen.operands[0], 0)
+        inputs = KnownAnswer(problem)
+        timer = problem.device.timer(inputs.operands[0], 0)
 
         def tried(trial: Trial) -> Trial:
             name = f"problem {number}, {trial.name}"
             if name in run.journal.deaths:
                 return trial.disqualified("failed", "ruined the process")
             with run.journal.running(name):
-                return audition(problem, trial, specimen, timer)[0]
+                return verify(problem, trial, inputs, timer)[0]
 
         listed, neighbours = (list(map(tried, trials)) for trials in (listed, neighbours))
     unfit, rejected = (

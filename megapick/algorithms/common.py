@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from megapick.core import operators
-from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
+from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
 
 FULL_PRECISION = (torch.float32, torch.float64)
 
@@ -15,7 +15,7 @@ FULL_PRECISION = (torch.float32, torch.float64)
 def derive(
     problem: Problem,
     op: Op,
-    params: Geometry | Product,
+    params: Geometry | MatmulParams,
     *operands: TensorSpec | None,
     dtype: torch.dtype | None = None,
     weights: Weights | None = None,
@@ -90,7 +90,7 @@ def padded_shape(shape: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
 def windows(
     image: torch.Tensor, kernel: Sequence[int], sizes: Sequence[int], geometry: Geometry
 ) -> torch.Tensor:
-    """A view (N, C, *kernel, *sizes) of the pixels that each tap meets, in a padded image."""
+    """A view (N, C, *kernel, *sizes) of the pixels that each weight meets, in a padded image."""
     steps = image.stride()[2:]
     return image.as_strided(
         (*image.shape[:2], *kernel, *sizes),

@@ -40,7 +40,7 @@ class UsersAlgorithm(Algorithm):
     ) -> None:
         self.name = name
         # The attributes and the operator are part of it, since stored trials depend on them.
-        identity = repr([operator, attributes, version or list(essence(function))])
+        identity = repr([operator, attributes, version or list(code_identity(function))])
         self.version = hashlib.sha256(identity.encode()).hexdigest()[:12]
         self._operator = operator
         self._function = function
@@ -85,7 +85,7 @@ class UsersAlgorithm(Algorithm):
         return self._function(input, weight, bias, stride, padding, dilation, groups)
 
 
-def essence(thing: object, depth: int = 0) -> Iterator[object]:
+def code_identity(thing: object, depth: int = 0) -> Iterator[object]:
     """What defines a function's behaviour, as far as it reads the same in every process."""
     parts: list[object] = []
     if isinstance(thing, types.FunctionType):
@@ -121,4 +121,4 @@ def essence(thing: object, depth: int = 0) -> Iterator[object]:
         yield getattr(thing, "__qualname__", type(thing).__qualname__)
     if depth < 8:
         for part in parts:
-            yield from essence(part, depth + 1)
+            yield from code_identity(part, depth + 1)

@@ -63,7 +63,7 @@ def _explain(parsed: argparse.Namespace) -> None:
     if parsed.strategy or not os.environ.get(strategy.VARIABLE, "").strip():
         state.set_strategy(parsed.strategy or Strategy.PROFILE)
     epoch = state.current
-    with offline.posed(job) as problem:
+    with offline.instantiated(job) as problem:
         if Strategy.PROFILE in epoch.strategy and epoch.settings.on_miss == "tune":
             reproducible = selector.wants_reproducible(
                 epoch, problem.device, OPERATORS[job.op].family

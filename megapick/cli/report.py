@@ -73,8 +73,8 @@ def _row(key: Key, entry: Entry) -> dict[str, Any]:
 
 
 def _threads(key: Key) -> object:
-    switches = key.problem.get("switches")
-    return switches.get("threads") if isinstance(switches, dict) else None
+    flags = key.problem.get("switches")
+    return flags.get("threads") if isinstance(flags, dict) else None
 
 
 def _why(winner: Trial | None, baseline: Trial | None, trials: list[Trial]) -> str:

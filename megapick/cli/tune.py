@@ -69,7 +69,7 @@ def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
     queue = []
     for job in jobs:
         try:
-            with offline.posed(job) as problem:
+            with offline.instantiated(job) as problem:
                 queue.append((job, problem))
         except RuntimeError as error:
             failures.append(f"{job.op} on {job.kind}: {error}")
@@ -78,7 +78,7 @@ def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
         for done, (job, problem) in enumerate(queue):
             advance(done, len(queue), str(problem))
             try:
-                with offline.posed(job):
+                with offline.instantiated(job):
                     report, was_stored = offline.tune(problem, again=parsed.again)
             except (MemoryError, RuntimeError) as error:
                 reraise_if_fatal(error)

@@ -83,7 +83,7 @@ class Source(ABC):
         """Names the code behind a configuration. If one crashes, its whole family is avoided."""
         return step.name
 
-    def lend(self, problem: Problem, step: Step) -> Step | None:
+    def for_other_sizes(self, problem: Problem, step: Step) -> Step | None:
         """The step for this layer's other sizes. None if each would need its own packed weight."""
         return step
 
@@ -91,7 +91,7 @@ class Source(ABC):
         """Whether it applies the problem's residual and activation. If not, torch does."""
         return False
 
-    def share_of(self, problem: Problem) -> Problem:
+    def supported_part(self, problem: Problem) -> Problem:
         """The problem that all the other methods are given."""
         return problem if self.fuses(problem) else problem.unfused
 

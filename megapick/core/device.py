@@ -13,7 +13,7 @@ Family = Literal["conv", "matmul"]
 Undo = contextlib.ExitStack  # closing it restores what was changed
 
 
-class Switches(NamedTuple):
+class BackendFlags(NamedTuple):
     """The global flags of torch that bear on a problem."""
 
     precision: str = "ieee"  # narrower arithmetic that is allowed: "tf32", "bf16" or "float16"
@@ -72,16 +72,16 @@ class Device(ABC):
         return str(self.location)
 
     @abstractmethod
-    def read_switches(self, family: Family) -> tuple[Any, ...]:
+    def read_flags(self, family: Family) -> tuple[Any, ...]:
         """torch's flags, raw, for the key of every call. The first asks for determinism."""
 
     @abstractmethod
-    def switches(self, family: Family, dtype: torch.dtype) -> Switches:
+    def flags(self, family: Family, dtype: torch.dtype) -> BackendFlags:
         """The flags that can matter for this dtype; the rest are at their defaults."""
 
     @abstractmethod
-    def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
-        """Set torch's flags so that `switches` reads the same."""
+    def set_flags_to(self, family: Family, dtype: torch.dtype, flags: BackendFlags) -> Undo:
+        """Set torch's flags so that `flags` reads the same."""
 
     @abstractmethod
     def fingerprint(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from megapick.core.device import Device, Switches
+from megapick.core.device import BackendFlags, Device
 
 # Operands: conv and matmul (input, weight, bias[, residual]);
 # the two gradients (grad_output, input, weight).
@@ -102,7 +102,7 @@ class Geometry(NamedTuple):
         return cls((1,) * rank, (0,) * rank, (1,) * rank, False, (0,) * rank, 1)
 
 
-class Product(NamedTuple):
+class MatmulParams(NamedTuple):
     """The arguments of a matrix product."""
 
     transposed: bool = False  # the right operand is stored as (columns, depth), as in `linear`
@@ -111,14 +111,18 @@ class Product(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     op: Op
-    params: Geometry | Product
+    params: Geometry | MatmulParams
     operands: tuple[TensorSpec | None, ...]
     output: TensorSpec
     dtype: torch.dtype
     device: Device
-    switches: Switches
+    switches: BackendFlags  # its released name; read it as `flags`
     weights: Weights = "changing"
     activation: str | None = None  # applied last, after the bias and the residual
+
+    @property
+    def flags(self) -> BackendFlags:
+        return self.switches
 
     def operand(self, index: int) -> TensorSpec:
         spec = self.operands[index]
@@ -170,7 +174,7 @@ class Problem:
     @property
     def label(self) -> str:
         """The operator as torch names it, such as ``conv_transpose2d`` or ``linear``."""
-        if isinstance(self.params, Product):
+        if isinstance(self.params, MatmulParams):
             return "linear" if self.params.transposed else "matmul"
         stem = "conv_transpose" if self.params.transposed else "conv"
         return f"{stem}{len(self.params.stride)}d{self.op.removeprefix('conv')}"
@@ -196,7 +200,7 @@ class Problem:
             "output": self.output._asdict(),
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device.kind,
-            "switches": self.switches.as_data(),
+            "switches": self.flags.as_data(),
             "weights": self.weights,
             "activation": self.activation,
         }

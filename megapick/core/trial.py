@@ -37,7 +37,7 @@ class Trial:
     noise: float = 0.0  # standard error of its time relative to torch's
     error: float | None = None  # largest distance from float64, over the size of the outputs
     repeats_bits: bool | None = None
-    ignores_place: bool | None = None  # whether a row's bits are the same anywhere in a tile
+    row_invariant: bool | None = None  # whether a row's bits are the same anywhere in a tile
     samples: int | None = None  # how many times it was timed; None if that was not recorded
     keeps_nans: bool | None = None  # whether its fused activation passes a NaN on, as torch's does
     # On a GPU the two run side by side, and `seconds` is about the longer.
@@ -47,6 +47,11 @@ class Trial:
     @property
     def name(self) -> str:
         return plan_name(self.plan)
+
+    @property
+    def ignores_place(self) -> bool | None:
+        """The released name of `row_invariant`."""
+        return vars(self).get("ignores_place", self.row_invariant)
 
     @property
     def is_torch(self) -> bool:
@@ -134,7 +139,7 @@ class Limits:
             return "not declared reproducible"
         if self.reproducible and trial.repeats_bits is False:
             return "not reproducible: two runs gave different bits"
-        if self.batch_invariant and trial.ignores_place is False:
+        if self.batch_invariant and trial.row_invariant is False:
             return "not batch-invariant: a row's bits depend on its place or its neighbours"
         # torch is exempt because it is what would run in any case.
         unchecked = trial.is_verified and trial.repeats_bits is None and not trial.is_torch

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megapick.core.algorithm import Runner
-from megapick.core.problem import Geometry, Op, Product
+from megapick.core.problem import Geometry, MatmulParams, Op
 from megapick.core.trial import Mode
 from megapick.dispatch import gradients, lookup
 from megapick.runtime import layouts, torch_internals
@@ -38,8 +38,8 @@ def saved_tensors_are_hooked() -> bool:
 
 def has_rule_for_gradients(choice: Choice) -> bool:
     """Whether HEURISTIC may prefer something to torch's backward, though not to its forward."""
-    problem, switches = choice.problem, choice.problem.switches
-    torch_repeats = problem.op == "matmul" or (switches.deterministic and not switches.benchmark)
+    problem, flags = choice.problem, choice.problem.flags
+    torch_repeats = problem.op == "matmul" or (flags.deterministic and not flags.benchmark)
     return problem.device.kind != "cpu" and choice.reproducible and not torch_repeats
 
 
@@ -64,14 +64,16 @@ class _Operator(torch.autograd.Function):
         problem, made = choice.problem, []
         ordinary = _is_ordinary_backward(grad)
 
-        def choose(op: Op, params: Geometry | Product, operands: Sequence[Any]) -> Choice | None:
+        def choose(
+            op: Op, params: Geometry | MatmulParams, operands: Sequence[Any]
+        ) -> Choice | None:
             if not ordinary or any(type(t) not in _KNOWN_TYPES for t in operands):
                 return None
             made.append(lookup.choose(epoch, problem.device, op, params, operands, mode=mode))
             return made[-1]
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:
-            choice = choose("matmul", Product(), (left, right, None))
+            choice = choose("matmul", MatmulParams(), (left, right, None))
             return torch.matmul(left, right) if choice is None else choice.run(left, right, None)
 
         if ordinary and 0 in grad.stride():
@@ -83,8 +85,8 @@ class _Operator(torch.autograd.Function):
             torch._C._DisableAutocast(),
             torch_internals.suspended() if ordinary else nullcontext(),
         ):
-            if isinstance(problem.params, Product):
-                results = gradients.of_product(
+            if isinstance(problem.params, MatmulParams):
+                results = gradients.of_matmul(
                     problem.params, problem.operands, multiply, grad, saved, needed
                 )
             else:

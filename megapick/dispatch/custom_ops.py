@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from megapick.core.operators import convolution, matmul
-from megapick.core.operators.signatures import Entrance
-from megapick.core.problem import Geometry, Op, Product, TensorSpec
+from megapick.core.operators.signatures import OpSignature
+from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
 from megapick.dispatch import gradients, lookup, routes
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
@@ -32,7 +32,7 @@ _ops = torch.ops.megapick
 
 
 def trace(
-    entrance: Entrance, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
+    signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
 ) -> Any:
     """What the compiler records in place of a call."""
     operands = (first, second, bias)
@@ -41,11 +41,11 @@ def trace(
         cast = routes.cast(operands, routes.autocast_dtype(first.device.type))
         tuples = tuple(tuple(a) if isinstance(a, list) else a for a in arguments)
         if routes.have_a_covered_dtype(cast, first.device.type):
-            call = entrance.normalise(*cast, *tuples)
+            call = signature.normalise(*cast, *tuples)
     if call is None:
-        return entrance.original(first, second, bias, *arguments)
+        return signature.original(first, second, bias, *arguments)
     is_trained = torch.is_grad_enabled() and second.requires_grad
-    is_weight = entrance.has_weight or isinstance(second, torch.nn.Parameter)
+    is_weight = signature.has_weight or isinstance(second, torch.nn.Parameter)
     constant = is_weight and not is_trained and cast[1].dtype == second.dtype
     operator = _ops.conv if call.op == "conv" else _ops.matmul
     output = operator(routes.arranged(cast[0], call), cast[1], cast[2], constant, *call.params)
@@ -65,7 +65,9 @@ def _is_covered(first: Any, second: Any, bias: Any) -> bool:
     return first.device.type == "cpu" or (first.device.type == "cuda" and not torch.version.hip)
 
 
-def _solve(op: Op, params: Geometry | Product, operands: Sequence[Any], constant: bool) -> Tensor:
+def _solve(
+    op: Op, params: Geometry | MatmulParams, operands: Sequence[Any], constant: bool
+) -> Tensor:
     epoch, device = state.current, DEVICES[operands[0].device]
     assert device is not None
     weights = routes.constant_weights(epoch, operands[1]) if constant else "changing"
@@ -99,7 +101,7 @@ def _conv_grad(grad: Tensor, input: Tensor, weight: Tensor, op: Op, *fields: Any
 
 
 def _matmul(input: Tensor, other: Tensor, bias: Any, constant: bool, transposed: bool) -> Tensor:
-    return _solve("matmul", Product(transposed), (input, other, bias), constant).contiguous()
+    return _solve("matmul", MatmulParams(transposed), (input, other, bias), constant).contiguous()
 
 
 def _empty(shape: Sequence[int], input: Tensor, weight: Tensor) -> Tensor:
@@ -154,8 +156,8 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _ops.matmul(left, right, None, False, False)
 
     operands, needed = ctx.saved_tensors, ctx.needs_input_grad
-    results = gradients.of_product(
-        Product(*ctx.fields), ctx.specs, multiply, grad, operands, needed
+    results = gradients.of_matmul(
+        MatmulParams(*ctx.fields), ctx.specs, multiply, grad, operands, needed
     )
     return *results, None, None
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec
+from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec
 from megapick.selection.choice import Choice
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 # Finds the choice for a problem on these operands. None stands for torch, under autograd.
-Chooser = Callable[[Op, Geometry | Product, Sequence[Any]], Choice | None]
+Chooser = Callable[[Op, Geometry | MatmulParams, Sequence[Any]], Choice | None]
 
 _CONV_GRADIENTS: tuple[Op, Op] = ("conv_input_grad", "conv_weight_grad")
 
@@ -37,8 +37,8 @@ def of_convolution(
     return ours[0], ours[1], ours[2]
 
 
-def of_product(
-    params: Product,
+def of_matmul(
+    params: MatmulParams,
     specs: Sequence[Any],
     multiply: Callable[[Tensor, Tensor], Tensor],
     grad: Tensor,

@@ -8,7 +8,7 @@ import torch
 
 from megapick.core import operators
 from megapick.core.device import Device
-from megapick.core.problem import Geometry, Op, Product, Weights
+from megapick.core.problem import Geometry, MatmulParams, Op, Weights
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import layouts
 from megapick.selection import selector, state
@@ -56,7 +56,7 @@ def choose(
     epoch: State,
     device: Device,
     op: Op,
-    params: Geometry | Product,
+    params: Geometry | MatmulParams,
     operands: Sequence[torch.Tensor | None],
     weights: Weights = "changing",
     activation: str | None = None,
@@ -68,8 +68,8 @@ def choose(
     specs = tuple(
         [None if tensor is None else layouts.spec_of(tensor, device) for tensor in operands]
     )
-    switches = device.read_switches(operators.OPERATORS[op].family)
-    key = (op, params, specs, dtype, device, switches, weights, activation, mode)
+    flags = device.read_flags(operators.OPERATORS[op].family)
+    key = (op, params, specs, dtype, device, flags, weights, activation, mode)
     choice: Choice | None = epoch.routes.get(key)
     if choice is None:
         problem = operators.make_problem(op, params, specs, dtype, device, weights, activation)

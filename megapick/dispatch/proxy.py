@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from megapick.algorithms import user
 from megapick.core.device import Device
-from megapick.core.operators.signatures import Entrance, are_well_typed, weightless
+from megapick.core.operators.signatures import OpSignature, are_well_typed, weightless
 from megapick.dispatch import arrays, custom_ops, lookup
 from megapick.dispatch.routes import (
     TO_TORCH,
@@ -43,10 +43,10 @@ _TensorGuards: Any = getattr(getattr(torch._C._dynamo, "guards", None), "TensorG
 class _Known:
     """One signature of a call, and its route."""
 
-    entrance: Entrance
+    signature: OpSignature
     arguments: tuple[Any, ...]
     device: Device
-    switches: tuple[Any, ...]
+    flags: tuple[Any, ...]
     circumstances: tuple[Any, ...]
     has_bias: bool
     # Whether `guard` leaves any of the circumstances open.
@@ -59,29 +59,29 @@ class _Known:
 
 
 def dispatch(
-    entrance: Entrance, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...] = ()
+    signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...] = ()
 ) -> Tensor:
     if _is_compiling():
-        return custom_ops.trace(entrance, first, second, bias, arguments)
+        return custom_ops.trace(signature, first, second, bias, arguments)
     if _has_function_mode():
         if not torch_internals.all_are_transparent():
-            return entrance.original(first, second, bias, *arguments)
+            return signature.original(first, second, bias, *arguments)
         with torch_internals.suspended():
-            return dispatch(entrance, first, second, bias, arguments)
+            return dispatch(signature, first, second, bias, arguments)
     known = state.current.guesses.get(id(second))
     try:
         is_right = (
             known is not None
-            and known.entrance is entrance
+            and known.signature is signature
             and known.has_bias is (bias is not None)
             and (known.guard(first, second) if bias is None else known.guard(first, second, bias))
             and known.arguments == arguments
-            and known.switches == known.device.read_switches(entrance.family)
+            and known.flags == known.device.read_flags(signature.family)
             and (
                 not known.is_circumstantial
                 or known.circumstances
                 == _circumstances(
-                    known.device, entrance, known.heeds_alignment, first, second, bias
+                    known.device, signature, known.heeds_alignment, first, second, bias
                 )
             )
         )
@@ -89,17 +89,17 @@ def dispatch(
         reraise_if_fatal(error)
         is_right = False
     if not is_right:
-        return _dispatch_by_signature(entrance, first, second, bias, arguments)
+        return _dispatch_by_signature(signature, first, second, bias, arguments)
     assert known is not None
     # torch is right for any call, so the remaining checks are made only before another runs.
     if known.route is TO_TORCH or _is_watched() or not are_well_typed(arguments):
-        return entrance.original(first, second, bias, *arguments)
+        return signature.original(first, second, bias, *arguments)
     return known.route(first, second, bias)
 
 
 def _circumstances(
     device: Device,
-    entrance: Entrance,
+    signature: OpSignature,
     heeds_alignment: bool,
     first: Tensor,
     second: Tensor,
@@ -109,7 +109,7 @@ def _circumstances(
     return (
         gradient_needs(first, second, bias),
         torch._C._is_any_autocast_enabled() and autocast_dtype(device.location.type),
-        entrance.has_weight or is_parameter(second),
+        signature.has_weight or is_parameter(second),
         heeds_alignment
         and (
             first.data_ptr() & mask,
@@ -143,42 +143,42 @@ def _is_ordinary(tensors: tuple[Any, ...]) -> bool:
 
 
 def _dispatch_by_signature(
-    entrance: Entrance, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
+    signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
 ) -> Any:
     if any(type(argument) is list for argument in arguments):
         tuples = tuple(tuple(a) if type(a) is list else a for a in arguments)
-        return dispatch(entrance, first, second, bias, tuples)
+        return dispatch(signature, first, second, bias, tuples)
     operands = (first, second, bias)
     if not isinstance(first, Tensor) and (library := arrays.library_of(operands)):
         # Each call wraps the weight in a new tensor, which no packed copy could outlive.
-        entrance = weightless(entrance)
+        signature = weightless(signature)
         return arrays.call(
-            library, lambda a, b, c: dispatch(entrance, a, b, c, arguments), operands
+            library, lambda a, b, c: dispatch(signature, a, b, c, arguments), operands
         )
 
     tensors = operands[:2] if bias is None else operands
     if _is_ordinary(tensors) and are_well_typed(arguments) and (device := DEVICES[first.device]):
-        route = _look_up(state.current, device, entrance, operands, arguments)
+        route = _look_up(state.current, device, signature, operands, arguments)
         if route is not TO_TORCH:
             return route(*operands)
-    return entrance.original(*operands, *arguments)
+    return signature.original(*operands, *arguments)
 
 
 def _look_up(
     epoch: State,
     device: Device,
-    entrance: Entrance,
+    signature: OpSignature,
     operands: tuple[Any, Any, Any],
     arguments: tuple[Any, ...],
 ) -> Any:
     _, second, bias = operands
     tensors = operands[:2] if bias is None else operands
-    switches = device.read_switches(entrance.family)
-    heeds_alignment = device.kind != "cpu" or wants_reproducible(epoch, device, entrance.family)
-    circumstances = _circumstances(device, entrance, heeds_alignment, *operands)
+    flags = device.read_flags(signature.family)
+    heeds_alignment = device.kind != "cpu" or wants_reproducible(epoch, device, signature.family)
+    circumstances = _circumstances(device, signature, heeds_alignment, *operands)
     layouts = tuple([(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors])
     kind = (type(second), second.is_inference())
-    key = (entrance, arguments, device, switches, circumstances, layouts, kind)
+    key = (signature, arguments, device, flags, circumstances, layouts, kind)
 
     known: _Known | None = epoch.routes.get(key)
     if known is None:
@@ -186,20 +186,20 @@ def _look_up(
             heeds_alignment
             or any(tensor.requires_grad for tensor in tensors)
             or autocast_dtype(device.location.type) is not None
-            or not (entrance.has_weight or type(second) is torch.nn.Parameter)
+            or not (signature.has_weight or type(second) is torch.nn.Parameter)
         )
         new = _Known(
-            entrance,
+            signature,
             arguments,
             device,
-            switches,
+            flags,
             circumstances,
             bias is not None,
             is_circumstantial,
             heeds_alignment,
         )
         new.route = make_route(
-            epoch, device, entrance, operands, arguments, lambda: setattr(new, "route", TO_TORCH)
+            epoch, device, signature, operands, arguments, lambda: setattr(new, "route", TO_TORCH)
         )
         if not lookup.may_keep_shortcuts(device):
             return new.route

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
-from megapick.core.operators.signatures import Call, Entrance
+from megapick.core.operators.signatures import Call, OpSignature
 from megapick.core.problem import HALF_DTYPES, Weights
 from megapick.core.trial import EAGER
 from megapick.dispatch import alignment, autograd, lookup, training_cost
@@ -61,7 +61,7 @@ def constant_weights(epoch: State, weight: Tensor) -> Weights:
 def make_route(
     epoch: State,
     device: Device,
-    entrance: Entrance,
+    signature: OpSignature,
     operands: tuple[Any, ...],
     arguments: tuple[Any, ...],
     hand_back: Callable[[], None],
@@ -71,7 +71,7 @@ def make_route(
     first, second, bias = cast(operands, cast_to)
     if not have_a_covered_dtype((first, second, bias), device.kind):
         return TO_TORCH
-    call = entrance.normalise(first, second, bias, *arguments)
+    call = signature.normalise(first, second, bias, *arguments)
     if call is None:
         return TO_TORCH
 
@@ -82,10 +82,10 @@ def make_route(
         # the same tensors saved. A convolution saves what torch's does; a product does not.
         return TO_TORCH
     weights: Weights = "changing"
-    if second is operands[1] and not is_trained and (entrance.has_weight or is_parameter(second)):
+    if second is operands[1] and not is_trained and (signature.has_weight or is_parameter(second)):
         weights = constant_weights(epoch, second)
     mode = training_cost.mode_for(device, epoch) if needs else EAGER
-    reproducible = wants_reproducible(epoch, device, entrance.family)
+    reproducible = wants_reproducible(epoch, device, signature.family)
     must_align = reproducible and not all(layouts.is_aligned(t, device) for t in operands)
     if must_align and device.kind != "cpu":  # where addresses are part of the problem
         first, second, bias = (layouts.aligned(t, device) for t in (first, second, bias))
@@ -96,7 +96,7 @@ def make_route(
         must_align = alignment.matters(choice, given)
 
     def torchs(*operands: Any) -> Tensor:
-        return entrance.original(*operands, *arguments)
+        return signature.original(*operands, *arguments)
 
     run: Runner = choice.run
     wants_gradients = Strategy.PROFILE in epoch.strategy or epoch.settings.record

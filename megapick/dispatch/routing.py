@@ -11,20 +11,20 @@ import torch.nn.functional as F
 from torch.overrides import _get_current_function_mode_stack
 
 from megapick.core.operators import signatures
-from megapick.core.operators.signatures import Entrance, weightless
+from megapick.core.operators.signatures import OpSignature, weightless
 from megapick.dispatch.proxy import dispatch
 from megapick.runtime import torch_internals
 
 Tensor = torch.Tensor
 
-_Call = tuple[Entrance, Any, Any, Any, tuple[Any, ...]]
+_Call = tuple[OpSignature, Any, Any, Any, tuple[Any, ...]]
 
 # In code written for torch, a weight that is not a Parameter is most likely computed on each call.
 _LINEAR = weightless(signatures.LINEAR)
 
 
 def _conv(
-    entrance: Entrance,
+    signature: OpSignature,
     /,
     input: Any,
     weight: Any,
@@ -34,11 +34,11 @@ def _conv(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> _Call:
-    return entrance, input, weight, bias, (stride, padding, dilation, groups)
+    return signature, input, weight, bias, (stride, padding, dilation, groups)
 
 
 def _conv_transpose(
-    entrance: Entrance,
+    signature: OpSignature,
     /,
     input: Any,
     weight: Any,
@@ -49,7 +49,7 @@ def _conv_transpose(
     groups: Any = 1,
     dilation: Any = 1,
 ) -> _Call:
-    return entrance, input, weight, bias, (stride, padding, output_padding, groups, dilation)
+    return signature, input, weight, bias, (stride, padding, output_padding, groups, dilation)
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> _Call:
@@ -60,8 +60,8 @@ def _matmul(input: Any, other: Any) -> _Call:
     return signatures.MATMUL, input, other, None, ()
 
 
-def _mm(entrance: Entrance, /, input: Any, mat2: Any) -> _Call:
-    return entrance, input, mat2, None, ()
+def _mm(signature: OpSignature, /, input: Any, mat2: Any) -> _Call:
+    return signature, input, mat2, None, ()
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any) -> _Call:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from megapick.core.device import Device
-from megapick.core.problem import Product
+from megapick.core.problem import MatmulParams
 from megapick.core.settings import Settings
 from megapick.core.trial import EAGER, Mode
 from megapick.dispatch import autograd, lookup
@@ -56,5 +56,7 @@ def _measure() -> float:
         return min(times)
 
     with lookup.unheard(), torch_internals.suspended():  # `megapick run` routes new threads too
-        choice = lookup.choose(epoch, cpu, "matmul", Product(transposed=True), (x, weight, None))
+        choice = lookup.choose(
+            epoch, cpu, "matmul", MatmulParams(transposed=True), (x, weight, None)
+        )
         return max(0.0, best(autograd.recorded(choice, epoch, EAGER, None)) - best(F.linear))

@@ -27,7 +27,7 @@ def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
     device = DEVICES[input.location]
     assert device is not None
     specs = [
-        input.dense(channels_last and not placement.reads_picture(node)),
+        input.dense(channels_last and not placement.is_stem_conv(node)),
         TensorSpec.dense(layer.weight.shape, channels_last),
         None if layer.bias is None else TensorSpec.dense(layer.bias.shape),
     ]

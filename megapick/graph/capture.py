@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import ir, snapshot
-from megapick.graph.dry_run import Rehearsal
+from megapick.graph.dry_run import DryRun
 from megapick.graph.effects import CannotCapture
 from megapick.graph.exporting import exporting
 from megapick.graph.ir import Value, aten
@@ -29,7 +29,7 @@ _KEEPING_DTYPE = re.compile(
 )
 
 
-def capture(module: nn.Module, model: Rehearsal, leaves: Sequence[Any]) -> Graph:
+def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any]) -> Graph:
     """A graph from the leaves of a call's arguments to those of its output.
 
     Of `module`, not of its rehearsed copy, in which a first call may have set something.

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from megapick.errors import reraise_if_fatal, summarise, suppress
 from megapick.graph import snapshot
-from megapick.graph.dry_run import Rehearsal
+from megapick.graph.dry_run import DryRun
 from megapick.graph.probes import Probe
 from megapick.graph.replay import Function
 
@@ -29,7 +29,7 @@ class Comparison:
     """`tolerance` is the user's, and holds exactly; `default` is for the layers' arithmetic."""
 
     def __init__(
-        self, model: Rehearsal, probes: list[Probe], default: float, tolerance: float | None
+        self, model: DryRun, probes: list[Probe], default: float, tolerance: float | None
     ) -> None:
         self._model, self._probes = model, probes
         self._default, self._tolerance = default, tolerance

@@ -19,13 +19,13 @@ from megapick.selection.state import State
 from megapick.tuning.disturbance import BUSY, Steady
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
-_SHARE_FOR_A_GLANCE = 0.1
+_SHARE_FOR_A_QUICK_SEARCH = 0.1
 _UNKNOWN_SECONDS = 1e3
 
 
 def likely_channels_last(device: Device, dtype: torch.dtype) -> bool:
     """The layout that oneDNN and the tensor cores work in."""
-    is_narrow = dtype.itemsize == 2 or device.switches("conv", dtype).precision == "tf32"
+    is_narrow = dtype.itemsize == 2 or device.flags("conv", dtype).precision == "tf32"
     return device.kind == "cpu" or is_narrow
 
 
@@ -36,7 +36,7 @@ class Costs:
         self._steady = Steady(self.timer, limits.reproducible)
         self.doubt: str | None = None  # why a plan that is made from these must not be stored
         self.of_conversion = functools.cache(self._of_conversion)
-        self._glance = functools.cache(self._of_glance)
+        self._quick_search = functools.cache(self._of_quick_search)
 
     def of_node(self, node: Node, channels_last: bool) -> float:
         layer = ir.layer_of(node)
@@ -45,7 +45,7 @@ class Costs:
         problem = assembly.problem_of(layer, node, channels_last)
         if channels_last == likely_channels_last(problem.device, problem.dtype):
             return self._of_problem(problem)
-        return self._glance(problem)
+        return self._quick_search(problem)
 
     def merging_pays(self, group: list[Node]) -> bool:
         apart = sum(
@@ -61,9 +61,9 @@ class Costs:
         self.doubt = self.doubt or choice.doubt
         return choice.report.seconds or _UNKNOWN_SECONDS
 
-    def _of_glance(self, problem: Problem) -> float:
+    def _of_quick_search(self, problem: Problem) -> float:
         settings = self._epoch.settings
-        brief = settings.with_budget(settings.time_budget * _SHARE_FOR_A_GLANCE)
+        brief = settings.with_budget(settings.time_budget * _SHARE_FOR_A_QUICK_SEARCH)
         profile = Profile(problem, self._limits, brief)
         profile.list_new_sources()
         if profile.missing():

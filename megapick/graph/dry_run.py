@@ -15,7 +15,7 @@ from megapick.graph.ir import Value, storages
 from megapick.runtime import changes
 
 
-class Rehearsal:
+class DryRun:
     """Two calls of a copy of the model. Raises if a graph cannot stand for it.
 
     Afterwards it is that copy, as a function from the leaves of a call to those of the output.

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from megapick.core.problem import Geometry, Op, Product, TensorSpec
+from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ class Layer:
     """A convolution or product with fixed weights. Its node takes an input and any residual."""
 
     op: Op
-    params: Geometry | Product
+    params: Geometry | MatmulParams
     weight: torch.Tensor
     bias: torch.Tensor | None
     activation: str | None = None

@@ -45,14 +45,14 @@ def _keeps_layout(node: Node) -> bool:
     return is_listed or ir.has_tag(node, torch.Tag.pointwise)
 
 
-def reads_picture(node: Node) -> bool:
+def is_stem_conv(node: Node) -> bool:
     """Whether it is a first layer, which can read a few planes as fast as a copy of them could."""
     source = node.all_input_nodes[0]
     value = ir.known_value(source)
-    is_picture = (
+    is_image = (
         source.op == "placeholder" and value.spec.is_contiguous and value.spec.shape[1:2] <= (4,)
     )
-    return is_picture and ir.layer_of(node) is not None and value.location.type == "cpu"
+    return is_image and ir.layer_of(node) is not None and value.location.type == "cpu"
 
 
 def image_inputs(node: Node) -> Iterator[Node]:
@@ -95,7 +95,7 @@ def cheapest_layouts(
         charge(True, node, seconds_of(node, False))
         for source in image_inputs(node):
             value = ir.known_value(source)
-            if not ir.is_constant(source) and not reads_picture(node):
+            if not ir.is_constant(source) and not is_stem_conv(node):
                 side = source if source in free else value.spec.is_channels_last
                 charge_if_unlike(side, node, value)
         for user in node.users:

@@ -64,7 +64,7 @@ class Subject:
             "title": " ".join([name, *shapes, str(dtype).removeprefix("torch."), device.kind]),
             "digest": hashlib.sha256(text.encode()).hexdigest()[:32],
             "device": device.kind,
-            "switches": device.switches(OPERATORS["conv"].family, dtype).as_data(),
+            "switches": device.flags(OPERATORS["conv"].family, dtype).as_data(),
         }
 
     def __str__(self) -> str:

@@ -28,7 +28,7 @@ from megapick.graph import (
 from megapick.graph.assembly import Assembly
 from megapick.graph.comparison import Comparison, default_tolerance
 from megapick.graph.costs import Costs, likely_channels_last
-from megapick.graph.dry_run import Rehearsal
+from megapick.graph.dry_run import DryRun
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.graph.replay import CannotReplay, Function, Replay
@@ -68,7 +68,7 @@ class Options(NamedTuple):
 
 class Planner:
     def __init__(
-        self, name: str, captured: Graph, model: Rehearsal, example: Sequence[Any], options: Options
+        self, name: str, captured: Graph, model: DryRun, example: Sequence[Any], options: Options
     ) -> None:
         self.name, self.captured, self.model, self._options = name, captured, model, options
         self.graph = ir.copy_of(captured)
@@ -91,7 +91,7 @@ class Planner:
     def comparison(self) -> Comparison:
         weights = {(layer.weight.device, layer.weight.dtype) for _, layer in ir.layers(self.graph)}
         defaults = [
-            default_tolerance(dtype, device.switches(family, dtype).precision)
+            default_tolerance(dtype, device.flags(family, dtype).precision)
             for location, dtype in weights
             if (device := DEVICES[location])
             for family in ("conv", "matmul")
@@ -223,7 +223,7 @@ class _Attempt:
             if not by_profile.has_time_left(settings):
                 return self._by_rule(), "total_time_budget is spent"
             if not limits.reproducible or store.can_write(subject):
-                with device_lock.turn_on(self._device):
+                with device_lock.hold(self._device):
                     stored = plan.load(store, subject, limits)  # by whoever had the last turn
                     with self._planner.model.same_random_numbers():
                         found, doubt = (stored, None) if stored else self._search()

@@ -12,7 +12,7 @@ import torch
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
 from megapick.graph import snapshot
-from megapick.graph.dry_run import Rehearsal
+from megapick.graph.dry_run import DryRun
 from megapick.graph.ir import Value
 from megapick.runtime import layouts
 
@@ -40,7 +40,7 @@ _RECIPES = (
 _OFFSET = 64  # elements before a probe in its storage, in case the model reads `storage_offset`
 
 
-def like(example: Sequence[Any], model: Rehearsal) -> list[Probe]:
+def like(example: Sequence[Any], model: DryRun) -> list[Probe]:
     """The probes that the model accepts, with its outputs, and last the example itself."""
     tensors = [leaf for leaf in example if isinstance(leaf, torch.Tensor) and leaf.numel()]
     has_several_floats = sum(tensor.is_floating_point() for tensor in tensors) > 1

@@ -16,7 +16,7 @@ from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, warn_once
 from megapick.graph import ir
 from megapick.runtime import c_compiler, layouts
-from megapick.tuning.known_answer import judge_function
+from megapick.tuning.known_answer import compare_function
 
 NAME = "c_between"
 
@@ -81,7 +81,7 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
         args, kwargs = map_arg((node.args, node.kwargs), wide.__getitem__)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    if complaint := judge_function(partial(_call, launch, output), in_float64, spec).complaint:
+    if complaint := compare_function(partial(_call, launch, output), in_float64, spec).complaint:
         warn_once(NAME, f"torch serves {name} on {spec.shape}, because {NAME} {complaint}")
     else:
         node.args, node.kwargs, node.meta["kind"] = (source,), {}, name

@@ -21,7 +21,7 @@ from megapick.errors import (
 )
 from megapick.graph import snapshot, summary
 from megapick.graph.capture import capture
-from megapick.graph.dry_run import Rehearsal
+from megapick.graph.dry_run import DryRun
 from megapick.graph.effects import CannotCapture
 from megapick.graph.planner import Options, Planner
 from megapick.graph.replay import CannotReplay, Function, Replay
@@ -74,7 +74,7 @@ def any_requires_grad(leaves: Sequence[Any]) -> bool:
 
 
 class Captured(NamedTuple):
-    model: Rehearsal
+    model: DryRun
     graph: Graph
     default_dtype: torch.dtype
 
@@ -86,10 +86,10 @@ class Variant:
     report: GraphReport
     epoch: State
     locations: list[torch.device]
-    switches: Hashable
+    flags: Hashable
     program: Function | None = None
-    model: Rehearsal | None = None
-    captured: Captured | None = None  # kept, so that other switches need no new export
+    model: DryRun | None = None
+    captured: Captured | None = None  # kept, so that other flags need no new export
     warning: str | None = None
     aligns_for: Device | None = None  # so that the inputs' addresses do not change the bits
 
@@ -133,20 +133,20 @@ class Variant:
 
 
 class Variants:
-    """For one kind of input: a variant for each state of torch's switches, threads included."""
+    """For one kind of input: a variant for each state of torch's flags, threads included."""
 
     def __init__(self) -> None:
-        self._by_switches: dict[Hashable, Variant] = {}
+        self._by_flags: dict[Hashable, Variant] = {}
         self.latest: Variant | None = None
 
     def current(self) -> Variant | None:
         if self.latest is None:
             return None
-        variant = self._by_switches.get(_switches(self.latest.locations))
+        variant = self._by_flags.get(_flags(self.latest.locations))
         return variant if variant and variant.is_allowed() else None
 
     def add(self, variant: Variant) -> Variant:
-        self._by_switches[variant.switches] = self.latest = variant
+        self._by_flags[variant.flags] = self.latest = variant
         return variant
 
     @property
@@ -159,8 +159,8 @@ def _devices(locations: list[torch.device]) -> list[Device]:
     return [device for at in locations if (device := DEVICES[at])]
 
 
-def _switches(locations: list[torch.device]) -> Hashable:
-    return torch.get_default_dtype(), *[d.read_switches("conv") for d in _devices(locations)]
+def _flags(locations: list[torch.device]) -> Hashable:
+    return torch.get_default_dtype(), *[d.read_flags("conv") for d in _devices(locations)]
 
 
 def gpus_among(locations: list[torch.device]) -> list[torch.device]:
@@ -193,7 +193,7 @@ def make_variant(
     leaves, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
-    variant = Variant(GraphReport(name, "operators", ""), epoch, locations, _switches(locations))
+    variant = Variant(GraphReport(name, "operators", ""), epoch, locations, _flags(locations))
 
     if any(selector.wants_reproducible(epoch, device, "conv") for device in _devices(locations)):
         variant.aligns_for = max(_devices(locations), key=lambda device: device.alignment)
@@ -208,7 +208,7 @@ def make_variant(
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
             if captured is None:
-                variant.model = Rehearsal(model, leaves, structure, gpus_among(locations))
+                variant.model = DryRun(model, leaves, structure, gpus_among(locations))
                 graph = capture(model, variant.model, leaves)
                 captured = Captured(variant.model, graph, torch.get_default_dtype())
             variant.model, variant.captured = captured.model, captured

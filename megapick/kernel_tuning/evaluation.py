@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from megapick.algorithms.common import without_gaps
-from megapick.algorithms.user import essence
+from megapick.algorithms.user import code_identity
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
 from megapick.dispatch import arrays
@@ -82,7 +82,7 @@ class Evaluator:
     def check(self) -> str | None:
         """Names the way that results are checked, so that a verdict is reused only under it."""
         if self._verify is not None:
-            code = hashlib.sha256(repr(list(essence(self._verify))).encode()).hexdigest()[:12]
+            code = hashlib.sha256(repr(list(code_identity(self._verify))).encode()).hexdigest()[:12]
             return f"verify {code}, atol {self._atol}"
         checked = [index for index, right in enumerate(self._answer or ()) if right is not None]
         return f"answer {checked}, atol {self._atol}" if checked else None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from megapick.algorithms.user import essence
+from megapick.algorithms.user import code_identity
 from megapick.dispatch import arrays
 from megapick.kernel_tuning.space import evaluate
 from megapick.runtime import c_compiler
@@ -89,7 +89,7 @@ class Kernel(ABC):
         )
 
     def identity(self) -> str:
-        text = list(essence(self.source)) if callable(self.source) else self.source
+        text = list(code_identity(self.source)) if callable(self.source) else self.source
         # A Triton kernel is reached through a global name, and its source is what counts.
         scope = getattr(self.source, "__globals__", {})
         used = (
@@ -101,7 +101,7 @@ class Kernel(ABC):
         whole = repr([self.language, text, sources, self.compiler, options])
         if self.language == "CUDA":
             divisors = [tuple(d) if isinstance(d, list) else d for d in self.launch.grid_divisors]
-            whole += repr([self.launch.names, list(essence(tuple(divisors)))])
+            whole += repr([self.launch.names, list(code_identity(tuple(divisors)))])
         return hashlib.sha256(whole.encode()).hexdigest()[:16]
 
     @abstractmethod

@@ -50,11 +50,11 @@ def sources_for(problem: Problem) -> dict[str, Source]:
 
 
 def _supports(source: Source, problem: Problem) -> bool:
-    allowed = ("ieee", problem.switches.precision)
-    if source.multiplies and problem.switches.product_precision not in allowed:
+    allowed = ("ieee", problem.flags.precision)
+    if source.multiplies and problem.flags.product_precision not in allowed:
         return False
     try:
-        return bool(source.supports(source.share_of(problem)))
+        return bool(source.supports(source.supported_part(problem)))
     except Exception as error:
         reraise_if_fatal(error)
         message = f"{source.name} is left out: its supports() raised {summarise(error)}"
@@ -63,19 +63,19 @@ def _supports(source: Source, problem: Problem) -> bool:
 
 
 def _walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
-    """Each step's problem, its share of that, and its algorithm."""
+    """Each step's problem, its part of that, and its algorithm."""
     for depth, step in enumerate(plan, start=1):
         named = (source for source in all_sources() if source.name == step.source)
         source = next((source for source in named if _supports(source, problem)), None)
         if source is None or source.version != step.version:
             raise CannotRebuild(f"{step.name} (version {step.version}) is not available")
-        share = source.share_of(problem)
-        algorithm = source.rebuild(share, step)
+        part = source.supported_part(problem)
+        algorithm = source.rebuild(part, step)
         if isinstance(algorithm, Rewrite) != (depth < len(plan)):
             raise CannotRebuild(f"the steps after {step.name} do not fit it")
-        yield problem, share, algorithm
+        yield problem, part, algorithm
         if isinstance(algorithm, Rewrite):
-            problem = algorithm.subproblem(share)
+            problem = algorithm.subproblem(part)
 
 
 def new_trial(problem: Problem, algorithm: Algorithm, inner: Trial | None = None) -> Trial:
@@ -91,15 +91,15 @@ def new_trial(problem: Problem, algorithm: Algorithm, inner: Trial | None = None
 
 def build(problem: Problem, plan: Plan) -> Runner:
     """Prepare a plan. Its result has the strides that the problem asks for."""
-    *rewrites, (inner, share, innermost) = _walk(problem, plan)
-    run = innermost.prepare(share)
-    for _, share, rewrite in reversed(rewrites):
+    *rewrites, (inner, part, innermost) = _walk(problem, plan)
+    run = innermost.prepare(part)
+    for _, part, rewrite in reversed(rewrites):
         assert isinstance(rewrite, Rewrite)
-        run = rewrite.around(share, _as_inner(run, inner))
-        inner = share
+        run = rewrite.around(part, _as_inner(run, inner))
+        inner = part
     if plan[0].name == TORCH and not problem.is_gradient:
         return run
-    if share != problem:
+    if part != problem:
         run = epilogue.after(run, problem)
     output = problem.output
     return lambda *operands: layouts.as_output(run(*operands), output)
@@ -109,20 +109,20 @@ def launch(
     problem: Problem, plan: Plan, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> Launch | None:
     """The plan as one C function, if it is one."""
-    _, share, algorithm = next(_walk(problem, plan))
-    return algorithm.launch(problem, weight, bias) if share == problem else None
+    _, part, algorithm = next(_walk(problem, plan))
+    return algorithm.launch(problem, weight, bias) if part == problem else None
 
 
 def build_overwriting(problem: Problem, plan: Plan) -> Runner | None:
     """The plan for a caller that has no more use for the residual, if that helps it."""
-    _, share, algorithm = next(_walk(problem, plan))
-    return algorithm.prepare_overwriting(problem) if share == problem else None
+    _, part, algorithm = next(_walk(problem, plan))
+    return algorithm.prepare_overwriting(problem) if part == problem else None
 
 
-def lend(problem: Problem, plan: Plan) -> Plan | None:
+def for_other_sizes(problem: Problem, plan: Plan) -> Plan | None:
     """A plan of this problem's, for the same layer at other sizes."""
     walk = zip(_walk(problem, plan), plan, strict=True)
-    steps = [algorithm.lend(share, step) for (_, share, algorithm), step in walk]
+    steps = [algorithm.for_other_sizes(part, step) for (_, part, algorithm), step in walk]
     return None if None in steps else tuple(filter(None, steps))
 
 
@@ -134,8 +134,8 @@ def family_of(plan: Plan) -> tuple[str, ...]:
 def trial_of(problem: Problem, plan: Plan) -> Trial:
     """The plan as an untried candidate. Raises if it does not support the problem."""
     trial = None
-    for _, share, algorithm in reversed(list(_walk(problem, plan))):
-        trial = new_trial(share, algorithm, trial)
+    for _, part, algorithm in reversed(list(_walk(problem, plan))):
+        trial = new_trial(part, algorithm, trial)
     assert trial is not None
     return replace(trial, plan=plan)
 

@@ -17,9 +17,9 @@ from megapick.runtime import layouts
 from megapick.selection.choice import Choice
 from megapick.tuning import row_invariance
 from megapick.tuning.isolation import isolated
-from megapick.tuning.known_answer import Specimen
+from megapick.tuning.known_answer import KnownAnswer
 
-_ignores_place: "weakref.WeakKeyDictionary[Choice, bool]" = weakref.WeakKeyDictionary()
+_row_invariant: "weakref.WeakKeyDictionary[Choice, bool]" = weakref.WeakKeyDictionary()
 
 
 def covers(problem: Problem) -> bool:
@@ -42,14 +42,14 @@ def choose(problem: Problem, select: Callable[[Problem], Choice]) -> Choice:
     tile = select(piece_of(problem))
     if problem.op == "conv":
         return _InPieces(problem, tile)
-    if tile not in _ignores_place:
+    if tile not in _row_invariant:
         if problem.device.is_capturing():
             return _InPieces(problem, tile)  # nothing can be checked now
         with isolated(problem.device):
-            _ignores_place[tile] = row_invariance.ignores_place(
-                tile.run, Specimen(tile.problem).operands
+            _row_invariant[tile] = row_invariance.row_invariant(
+                tile.run, KnownAnswer(tile.problem).operands
             )
-    return _InPieces(problem, tile if _ignores_place[tile] else select(piece_of(problem, rows=1)))
+    return _InPieces(problem, tile if _row_invariant[tile] else select(piece_of(problem, rows=1)))
 
 
 class _InPieces(Choice):

@@ -1,4 +1,4 @@
-"""A choice under PROFILE: from the store, from a search, or borrowed from another size."""
+"""A choice under PROFILE: from the store, from a search, or reused from another size."""
 
 import time
 from dataclasses import replace
@@ -22,7 +22,7 @@ from megapick.runtime import registry
 from megapick.selection import by_rule, candidates, reuse, state
 from megapick.selection.choice import TOO_SHORT, Choice
 from megapick.selection.profiler import Profile
-from megapick.selection.reuse import Lender, Loan
+from megapick.selection.reuse import ReusedChoice, TunedSize
 from megapick.selection.state import State
 from megapick.tuning import device_lock, memory
 from megapick.tuning.ranking import OUT_OF_TIME
@@ -55,19 +55,19 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
         lent = state.remember(
             epoch.choices, key, epoch.choices.get(key) or choose(shared, limits, epoch)
         )
-        if lender := reuse.lender_behind(lent):
-            return _borrowed(profile, [lender], epoch, is_for_good=True)
+        if tuned := reuse.tuned_size_behind(lent):
+            return _reused(profile, [tuned], epoch, is_for_good=True)
     if settings.on_miss == "error":
         raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
     if settings.record:
         return by_rule.choose(problem, limits, "nothing is stored, and record is set")
     if settings.on_miss == "heuristic":
-        return _for_life(profile, "nothing is stored, and on_miss is 'heuristic'")
+        return _sticky_fallback(profile, "nothing is stored, and on_miss is 'heuristic'")
 
-    lenders, has_had_its_sizes = ([], False) if is_fixed else reuse.lenders(problem, epoch)
+    tuned_sizes, has_had_its_sizes = ([], False) if is_fixed else reuse.tuned_sizes(problem, epoch)
     if has_had_its_sizes or not has_time_left(settings):
-        return _borrowed(profile, lenders, epoch, is_for_good=False)
-    if lenders and not any(lender.is_in_use for lender in lenders) and not limits.force:
+        return _reused(profile, tuned_sizes, epoch, is_for_good=False)
+    if tuned_sizes and not any(tuned.is_in_use for tuned in tuned_sizes) and not limits.force:
         return _while_changing(profile, epoch)
     return _tuned(profile, epoch)
 
@@ -129,7 +129,7 @@ def _pass_to_successor(profile: Profile, old: Trial, plan: Plan) -> None:
 def _search(profile: Profile) -> tuple[Plan | None, str]:
     if profile.limits.reproducible and not profile.store.can_write(profile.problem):
         return None, _UNSTORED
-    with device_lock.turn_on(profile.problem.device):
+    with device_lock.hold(profile.problem.device):
         # Whoever had the last turn may have tuned this very problem.
         profile.reload()
         if found := _stored(profile, accepts_unfinished=False):
@@ -150,7 +150,7 @@ def _tuned(profile: Profile, epoch: State) -> Choice:
         choice = earlier[1]
     elif shortage := memory.shortage(profile.problem):
         warn_once("memory", f"the rule chooses for {profile.problem}, because {shortage}")
-        choice = _for_life(profile, shortage)
+        choice = _sticky_fallback(profile, shortage)
         choice.doubt = shortage
     else:
         choice = _built(profile, *_search(profile))
@@ -170,36 +170,40 @@ def _while_changing(profile: Profile, epoch: State) -> Choice:
     )
     choice = _tuned(brief, epoch)
     if limits.reproducible:
-        return _for_life(profile, _UNSTORED) if choice.doubt else _pinned(profile, choice)
+        return _sticky_fallback(profile, _UNSTORED) if choice.doubt else _pinned(profile, choice)
     if limits.op_compile is False:
         return choice
-    calls = reuse.calls_to_repay(problem, reuse.lenders(problem, epoch)[0], settings)
-    return Loan(choice, None, None, calls, partial(_repaid, problem, limits, epoch))
+    calls = reuse.calls_until_retuning(problem, reuse.tuned_sizes(problem, epoch)[0], settings)
+    return ReusedChoice(choice, None, None, calls, partial(_retuned, problem, limits, epoch))
 
 
-def _borrowed(profile: Profile, lenders: list[Lender], epoch: State, is_for_good: bool) -> Choice:
+def _reused(
+    profile: Profile, tuned_sizes: list[TunedSize], epoch: State, is_for_good: bool
+) -> Choice:
     problem, limits, settings = profile.problem, profile.limits, epoch.settings
-    if not lenders:
-        return _for_life(profile, "total_time_budget is spent")
-    if limits.reproducible and not (lenders := [one for one in lenders if not one.choice.doubt]):
-        return _for_life(profile, _UNSTORED)
+    if not tuned_sizes:
+        return _sticky_fallback(profile, "total_time_budget is spent")
+    if limits.reproducible and not (
+        tuned_sizes := [one for one in tuned_sizes if not one.choice.doubt]
+    ):
+        return _sticky_fallback(profile, _UNSTORED)
     unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
-    lender, choice = reuse.borrow(problem, limits, lenders, unfit)
+    tuned, choice = reuse.borrow(problem, limits, tuned_sizes, unfit)
     if choice.is_too_short:
         return _pinned(profile, choice, is_for_good) if limits.reproducible else choice
 
     def keep(operands: reuse.Operands) -> Choice:
         with profile.recording_crashes():
-            checked = reuse.checked(choice, operands) if lender else choice
+            checked = reuse.checked(choice, operands) if tuned else choice
         return _pinned(profile, checked, is_for_good) if limits.reproducible else checked
 
     if limits.reproducible or is_for_good:
-        return Loan(choice, lender, keep)
-    calls = reuse.calls_to_repay(problem, lenders, settings)
-    return Loan(choice, lender, keep, calls, partial(_repaid, problem, limits, epoch))
+        return ReusedChoice(choice, tuned, keep)
+    calls = reuse.calls_until_retuning(problem, tuned_sizes, settings)
+    return ReusedChoice(choice, tuned, keep, calls, partial(_retuned, problem, limits, epoch))
 
 
-def _repaid(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
+def _retuned(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
     with state.tuning_lock:
         if has_time_left(epoch.settings):
             return _tuned(Profile(problem, limits, epoch.settings), epoch)
@@ -218,13 +222,13 @@ def _pinned(profile: Profile, choice: Choice, is_alike_everywhere: bool = False)
 def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
     if profile.is_disturbed:
         why += f", and not stored: {profile.doubt}"
-    choice = (plan and _rebuilt(profile, plan, why)) or _for_life(profile, _UNSTORED)
+    choice = (plan and _rebuilt(profile, plan, why)) or _sticky_fallback(profile, _UNSTORED)
     is_pinned = plan and profile.limits.reproducible
     choice.doubt = None if is_pinned else profile.doubt
     return choice
 
 
-def _for_life(profile: Profile, why: str) -> Choice:
+def _sticky_fallback(profile: Profile, why: str) -> Choice:
     """The rule's choice, which under REPRODUCIBLE no later result replaces in this process."""
     if profile.limits.reproducible:
         _answered_by_rule.add(_request(profile.problem, profile.limits, profile.settings))

@@ -9,8 +9,8 @@ from megapick.errors import warn_once
 from megapick.selection import candidates, state
 from megapick.selection.choice import Choice
 from megapick.tuning.isolation import isolated
-from megapick.tuning.known_answer import Specimen
-from megapick.tuning.verify import audition
+from megapick.tuning.known_answer import KnownAnswer
+from megapick.tuning.verify import verify
 
 
 def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> Choice:
@@ -36,13 +36,13 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
 def verified(problem: Problem, trial: Trial) -> Trial:
     """Verify a candidate that no rule vouches for. Its rough time is thrown away."""
 
-    def verify() -> Trial:
-        specimen = Specimen(problem)
-        assert specimen.operands[0] is not None
-        return audition(problem, trial, specimen, problem.device.timer(specimen.operands[0], 0))[0]
+    def on_private_inputs() -> Trial:
+        inputs = KnownAnswer(problem)
+        assert inputs.operands[0] is not None
+        return verify(problem, trial, inputs, problem.device.timer(inputs.operands[0], 0))[0]
 
     with state.tuning_lock, isolated(problem.device):
-        trial = verify()
+        trial = on_private_inputs()
     return replace(trial, seconds=None, loop_seconds=None)
 
 

@@ -38,7 +38,7 @@ def inner_limits(limits: Limits, outer_bytes: int) -> Limits:
 
 def offered(problem: Problem, source: Source, ancestors: Ancestors = ()) -> list[Trial] | None:
     """A source's candidates, each rewrite with the rule's pick inside it. None if that fails."""
-    problem = source.share_of(problem)
+    problem = source.supported_part(problem)
     try:
         return [
             trial
@@ -90,7 +90,7 @@ def by_name(problem: Problem, name: str, ancestors: Ancestors = ()) -> list[Tria
             trials = offered(problem, source, ancestors) or ()
             found += [trial for trial in trials if matches(outer, trial.plan[0])]
         elif isinstance(source, Rewrite) and source.name == outer:
-            share = source.share_of(problem)
-            inside = by_name(source.subproblem(share), inner, (*ancestors, outer))
-            found += [registry.new_trial(share, source, trial) for trial in inside]
+            part = source.supported_part(problem)
+            inside = by_name(source.subproblem(part), inner, (*ancestors, outer))
+            found += [registry.new_trial(part, source, trial) for trial in inside]
     return found

@@ -14,7 +14,7 @@ from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.runtime import c_compiler, registry
 from megapick.selection import candidates
-from megapick.store.crash_log import Notes
+from megapick.store.crash_log import CrashLog
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
 from megapick.tuning import device_lock, disturbance, ranking, tuner
@@ -118,7 +118,7 @@ class Profile:
         entry = entry or self.entry
         for plan in entry.pins.get(self.limits.key, ()):
             if plan in entry.trials and entry.trials[plan].status == "wrong":
-                continue  # it was borrowed, or it is another machine's; a right result comes first
+                continue  # it was reused, or it is another machine's; a right result comes first
             names = {name for name, _ in self._versions}
             if all((s.source, s.version) in self._versions or s.source not in names for s in plan):
                 return plan
@@ -203,12 +203,12 @@ class Profile:
         start, number = time.perf_counter(), counters.problems_profiled + 1
         try:
             with (
-                device_lock.turn_on(self.problem.device) as keep_turn,
+                device_lock.hold(self.problem.device) as beat,
                 progress(self.problem, number, counters.tuning_seconds) as show,
             ):
 
                 def step(name: str) -> None:
-                    keep_turn()
+                    beat()
                     show(name)
 
                 self._complete(step)
@@ -219,19 +219,21 @@ class Profile:
 
     def _complete(self, show: Callable[[str], None]) -> None:
         self._changed = True
-        notes = Notes(self.store.path_of(self.problem))
-        with self.recording_crashes(), isolated(self.problem.device), notes:
+        crash_log = CrashLog(self.store.path_of(self.problem))
+        with self.recording_crashes(), isolated(self.problem.device), crash_log:
             if not self._needs_rivals():
-                self._race(show, notes)
+                self._race(show, crash_log)
                 if self.is_too_short:
                     return
                 self.list_new_sources()
-            self.entry.record(notes.culprits(self.trials))
+            self.entry.record(crash_log.crashed(self.trials))
             was_forced = self.limits.admitted(self.trials) != self._unforced()
-            self._race(show, notes)
+            self._race(show, crash_log)
             is_free_now = self.limits.admitted(self.trials) == self._unforced()
             if was_forced and is_free_now and self.missing():
-                self._race(show, notes)  # the forced one proved unfit, so the rest get their turn
+                self._race(
+                    show, crash_log
+                )  # the forced one proved unfit, so the rest get their turn
         for key in self._searches:
             self.entry.budgets[key] = max(self._budget, self.entry.budgets.get(key, 0.0))
 
@@ -241,13 +243,16 @@ class Profile:
         try:
             yield
         except DeviceLostError as error:
-            if culprit := error.culprit:
-                error.culprit, self._changed = None, True
+            if crashed_trial := error.crashed_trial:
+                error.crashed_trial, self._changed = None, True
                 if self.is_disturbed:
                     self.entry, self.is_disturbed = self.store.load(self.problem), False
-                family, why = registry.family_of(culprit.plan), f"{culprit.name} {culprit.reason}"
+                family, why = (
+                    registry.family_of(crashed_trial.plan),
+                    f"{crashed_trial.name} {crashed_trial.reason}",
+                )
                 kin = [t for t in self.trials if registry.family_of(t.plan) == family]
-                self.entry.record([*(t.disqualified("failed", why) for t in kin), culprit])
+                self.entry.record([*(t.disqualified("failed", why) for t in kin), crashed_trial])
                 self.save()
                 if not self.store.is_unsaved(self.problem):
                     summary = str(error).rpartition(" Restart")[0]
@@ -257,14 +262,14 @@ class Profile:
     def _unforced(self) -> list[Trial]:
         return replace(self.limits, force=None).admitted(self.trials)
 
-    def _race(self, show: Callable[[str], None], notes: Notes) -> None:
-        wanted, yardstick = self.missing(), None
+    def _race(self, show: Callable[[str], None], crash_log: CrashLog) -> None:
+        wanted, stored_baseline = self.missing(), None
         baseline = next(trial for trial in self.trials if trial.is_torch)
         if baseline not in wanted and baseline in self._unforced():
             if baseline.status == "untried":
                 wanted.append(baseline)
             elif ranking.time_of(baseline) < SLOW_CALL_SECONDS / 4:
-                yardstick = self.entry.trials[baseline.plan]
+                stored_baseline = self.entry.trials[baseline.plan]
         if not wanted:
             return
 
@@ -278,7 +283,7 @@ class Profile:
             known = set(self.entry.trials)
             is_full, sources = self.settings.searches_in_full, self._sources
             found = vary(self.problem, self.limits, is_full, sources, known, results, tuned_inside)
-            return (trial for trial in found if not notes.culprits([trial]))
+            return (trial for trial in found if not crash_log.crashed([trial]))
 
         # Listing counts, but may not leave the search without time.
         budget = self.settings.time_budget
@@ -287,13 +292,13 @@ class Profile:
             results, is_disturbed = tuner.tune(
                 self.problem,
                 wanted,
-                yardstick,
+                stored_baseline,
                 candidates.by_rule(self.problem, replace(self.limits, reproducible=False)).plan,
                 variations,
                 self.limits,
                 settings,
                 show,
-                notes.noting,
+                crash_log.running,
             )
             self.is_disturbed |= is_disturbed
         except UnexpectedLayout as error:
@@ -309,10 +314,10 @@ class Profile:
         self, rewrite: Rewrite, seconds: float, show: Callable[[str], None]
     ) -> Trial | None:
         """The rewrite, around the winner of its sub-problem."""
-        share = rewrite.share_of(self.problem)
+        part = rewrite.supported_part(self.problem)
         inner = Profile(
-            rewrite.subproblem(share),
-            candidates.inner_limits(self.limits, rewrite.workspace_bytes(share)),
+            rewrite.subproblem(part),
+            candidates.inner_limits(self.limits, rewrite.workspace_bytes(part)),
             replace(self.settings.with_budget(seconds), force=None),
             (*self._ancestors, rewrite.name),
             self._again,
@@ -323,7 +328,7 @@ class Profile:
         inner.save()
         self._inner_doubt = self._inner_doubt or inner.doubt
         self.is_disturbed |= inner.is_disturbed
-        return inner.winner and registry.new_trial(share, rewrite, inner.winner)
+        return inner.winner and registry.new_trial(part, rewrite, inner.winner)
 
     def save(self, pin: Plan | None = None) -> Plan | None:
         """Write what is new. Offer a reproducible winner, and get back the one that stands."""

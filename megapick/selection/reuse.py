@@ -24,13 +24,13 @@ Operands = tuple[torch.Tensor | None, ...]
 
 CALLS_IN_USE = 2
 
-_MOST_LENDERS = 64  # for one layer
+_MOST_TUNED_SIZES = 64  # for one layer
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
 _DOUBT = 0.02  # added to a time's noise, since it was measured at another size
 
 
-class Lender(NamedTuple):
+class TunedSize(NamedTuple):
     choice: Choice
     search_seconds: float  # 0 if it came from the store
 
@@ -46,13 +46,13 @@ def offer(choice: Choice, epoch: State, search_seconds: float = 0.0) -> Choice:
         for layer, _ in sizes.layers_of(problem):
             known = state.remember(epoch.layers, layer, {})
             known.pop(problem, None)
-            state.remember(known, problem, Lender(choice, search_seconds), _MOST_LENDERS)
+            state.remember(known, problem, TunedSize(choice, search_seconds), _MOST_TUNED_SIZES)
     return choice
 
 
-def lenders(problem: Problem, epoch: State) -> tuple[list[Lender], bool]:
+def tuned_sizes(problem: Problem, epoch: State) -> tuple[list[TunedSize], bool]:
     """The layer's tuned sizes, nearest first, and whether they are as many as it is due."""
-    found: dict[Problem, Lender] = {}
+    found: dict[Problem, TunedSize] = {}
     for layer, factor in sizes.layers_of(problem):
         known = epoch.layers.get(layer, {})
         has_enough = len(known) >= factor * epoch.settings.tuned_sizes
@@ -64,20 +64,20 @@ def lenders(problem: Problem, epoch: State) -> tuple[list[Lender], bool]:
     return [found[other] for other in nearest], has_enough
 
 
-def lender_behind(choice: Choice) -> Lender | None:
-    if isinstance(choice, Loan) and choice.lender:
-        return choice.lender
-    return Lender(choice, 0.0) if choice.report.seconds else None
+def tuned_size_behind(choice: Choice) -> TunedSize | None:
+    if isinstance(choice, ReusedChoice) and choice.tuned:
+        return choice.tuned
+    return TunedSize(choice, 0.0) if choice.report.seconds else None
 
 
 def borrow(
-    problem: Problem, limits: Limits, nearest: list[Lender], unfit: set[tuple[str, ...]]
-) -> tuple[Lender | None, Choice]:
+    problem: Problem, limits: Limits, nearest: list[TunedSize], unfit: set[tuple[str, ...]]
+) -> tuple[TunedSize | None, Choice]:
     """The nearest size's best algorithm that supports the problem and needs no compiler."""
     if nearest:
-        lender = nearest[0].choice
-        fit = [t for t in lender.report.trials if t.is_verified and not t.attributes.compiled]
-        scale = sizes.work(problem) / sizes.work(lender.problem)
+        tuned = nearest[0].choice
+        fit = [t for t in tuned.report.trials if t.is_verified and not t.attributes.compiled]
+        scale = sizes.work(problem) / sizes.work(tuned.problem)
         remaining = [
             limits.mode.priced(_at_another_size(trial, scale))
             for trial in fit
@@ -85,22 +85,26 @@ def borrow(
         ]
         baseline = next((trial for trial in limits.admitted(remaining) if trial.is_torch), None)
         if baseline and ranking.is_too_short(baseline, limits.mode):
-            why = f"too short to repay a launch from Python, to judge by {lender.problem}"
+            why = f"too short to repay a launch from Python, going by {tuned.problem}"
             return None, Choice(problem, TOO_SHORT, limits.reproducible, why)
         while best := ranking.winner(limits.admitted(remaining)):
             remaining.remove(best)
             try:
-                plan = best.plan if best.is_torch else registry.lend(lender.problem, best.plan)
+                plan = (
+                    best.plan
+                    if best.is_torch
+                    else registry.for_other_sizes(tuned.problem, best.plan)
+                )
                 trial = plan and registry.trial_of(problem, plan)
                 if trial and limits.objection(trial) is None:
-                    why = f"borrowed from {lender.problem}"
+                    why = f"reused from {tuned.problem}"
                     return nearest[0], Choice(
                         problem, trial.plan, limits.reproducible, why, (trial,)
                     )
             except Exception as error:
                 reraise_if_fatal(error)
                 logger.debug("%s cannot borrow %s", problem, best.name, exc_info=True)
-    return None, by_rule.choose(problem, limits, "not tuned, and nothing could be borrowed")
+    return None, by_rule.choose(problem, limits, "not tuned, and nothing could be reused")
 
 
 def _at_another_size(trial: Trial, scale: float) -> Trial:
@@ -112,25 +116,25 @@ def _at_another_size(trial: Trial, scale: float) -> Trial:
     return replace(trial, seconds=seconds, loop_seconds=seconds, kernel_seconds=seconds)
 
 
-def calls_to_repay(problem: Problem, nearest: list[Lender], settings: Settings) -> float:
+def calls_until_retuning(problem: Problem, nearest: list[TunedSize], settings: Settings) -> float:
     """How many calls take as long as a search would."""
     if not nearest:
         return math.inf
     other = nearest[0].choice
     seconds = (other.report.seconds or 0) * sizes.work(problem) / sizes.work(other.problem)
-    search = max(lender.search_seconds for lender in nearest) or _USUAL_SEARCH_SECONDS
+    search = max(tuned.search_seconds for tuned in nearest) or _USUAL_SEARCH_SECONDS
     # Whatever its size, a call has the overhead of the smallest.
     seconds = max(seconds, min(other.report.seconds or 1, 1e-5))
     return max(3, min(settings.time_budget, max(search, _CALLS_IN_A_SEARCH * seconds)) / seconds)
 
 
-class Loan(Choice):
+class ReusedChoice(Choice):
     """Runs another choice: checks it before its first call, and has it replaced after `calls`."""
 
     def __init__(
         self,
         choice: Choice,
-        lender: Lender | None,
+        tuned: TunedSize | None,
         keep: Callable[[Operands], Choice] | None,
         calls: float = math.inf,
         replacement: Callable[[], Choice | None] = lambda: None,
@@ -138,7 +142,7 @@ class Loan(Choice):
         self.problem, self.reproducible = choice.problem, choice.reproducible
         self.is_torch = False  # or the proxy would pass it by, and no call would be counted
         self.calls = 0
-        self.lender = lender
+        self.tuned = tuned
         self._keep, self._due, self._replacement = keep, calls, replacement
         self._adopt(choice)
 
@@ -171,7 +175,7 @@ class Loan(Choice):
 
 
 def checked(choice: Choice, operands: Operands) -> Choice:
-    """A borrowed choice if it is right at this size, and otherwise torch."""
+    """A reused choice if it is right at this size, and otherwise torch."""
     if choice.is_torch:
         return choice
     problem, (trial,) = choice.problem, choice.report.trials
@@ -189,7 +193,7 @@ def checked(choice: Choice, operands: Operands) -> Choice:
             reraise_if_fatal(error)
             after_exception(problem, trial, error)
     trial = by_rule.verified(problem, trial)
-    why = f"{trial.name} was borrowed, but at this size is {trial.status}: {trial.reason}"
+    why = f"{trial.name} was reused, but at this size is {trial.status}: {trial.reason}"
     return choice if trial.is_verified else _torchs(choice, why)
 
 

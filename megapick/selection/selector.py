@@ -25,7 +25,7 @@ from megapick.workload import recording
 
 def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
     is_asked = Strategy.REPRODUCIBLE in epoch.strategy or epoch.settings.batch_invariant
-    return is_asked or device.read_switches(family)[0]
+    return is_asked or device.read_flags(family)[0]
 
 
 def select(problem: Problem, epoch: State, mode: Mode = EAGER) -> Choice:

@@ -80,7 +80,7 @@ def _from_environment() -> State:
 current = _from_environment()
 _pass_on(current.settings)
 
-# One tuning at a time: two would spoil each other's timings. Re-entrant, because a candidate
+# One tuning at a time: two would spoil each other's timings. Re-candidate, because a candidate
 # may itself call megapick.
 tuning_lock = threading.RLock()
 _change_lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Notes of which candidate is running. One that outlives its process names a suspect."""
+"""A log of the candidate that is running. One that outlives its process shows a crash."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _DEATHS_BEFORE_SKIPPING = 2  # once may have been a kill from outside
 _BLANK = b" " * len(digest(None))
 
 
-class Notes:
+class CrashLog:
     """For one search of the problem whose entry is at `path`. They never fail the search."""
 
     def __init__(self, path: Path) -> None:
@@ -27,7 +27,7 @@ class Notes:
         self._descriptor: int | None = None
         self._held = contextlib.ExitStack()
 
-    def __enter__(self) -> "Notes":
+    def __enter__(self) -> "CrashLog":
         with suppress(OSError):
             for path in self._own.parent.glob(self._pattern):
                 with suppress(OSError), contextlib.ExitStack() as stack:
@@ -48,7 +48,7 @@ class Notes:
                 with suppress(OSError):
                     path.unlink()
 
-    def culprits(self, trials: Iterable[Trial]) -> list[Trial]:
+    def crashed(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials to skip, as failed. Never torch: it runs whenever nothing else does."""
         deaths = Counter(self._abandoned.values())
         return [
@@ -60,7 +60,7 @@ class Notes:
         ]
 
     @contextlib.contextmanager
-    def noting(self, trial: Trial) -> Iterator[None]:
+    def running(self, trial: Trial) -> Iterator[None]:
         self._write(_mark(trial))
         try:
             yield

@@ -22,7 +22,7 @@ class Entry:
     pins: dict[str, list[Plan]] = field(default_factory=dict)
 
     def record(self, trials: Iterable[Trial]) -> None:
-        """Take in results. A verdict is never replaced by ignorance, nor "wrong" by anything."""
+        """Add results. "untried" never replaces a result, and nothing replaces "wrong"."""
         for trial in trials:
             known = self.trials.get(trial.plan)
             if known is None or _certainty(trial) >= _certainty(known):
@@ -45,11 +45,7 @@ class Entry:
 
     def as_data(self) -> dict[str, Any]:
         return {
-            "trials": [
-                vars(trial)
-                | {"plan": _plan_data(trial.plan), "attributes": trial.attributes._asdict()}
-                for trial in self.trials.values()
-            ],
+            "trials": list(map(_trial_data, self.trials.values())),
             "listed": sorted(self.listed),
             "budgets": {key: min(budget, 1e9) for key, budget in self.budgets.items()},
             "pins": {key: [_plan_data(plan) for plan in plans] for key, plans in self.pins.items()},
@@ -75,6 +71,11 @@ def _certainty(trial: Trial) -> int:
 
 def _plan_data(plan: Plan) -> list[dict[str, str]]:
     return [step._asdict() for step in plan]
+
+
+def _trial_data(trial: Trial) -> dict[str, Any]:
+    data = {"ignores_place" if k == "row_invariant" else k: v for k, v in vars(trial).items()}
+    return data | {"plan": _plan_data(trial.plan), "attributes": trial.attributes._asdict()}
 
 
 def _plan(data: Any) -> Plan:
@@ -105,7 +106,7 @@ def _trial(data: Any) -> Trial:
         noise=part(data, "noise", amount),
         error=optional("error", amount),
         repeats_bits=optional("repeats_bits", flag),
-        ignores_place=optional("ignores_place", flag),
+        row_invariant=optional("ignores_place", flag),
         keeps_nans=optional("keeps_nans", flag),
         kernel_seconds=optional("kernel_seconds", amount),
         host_seconds=optional("host_seconds", amount),

@@ -21,8 +21,8 @@ _held: dict[tuple[int, str], Callable[[], None]] = {}
 
 
 @contextlib.contextmanager
-def turn_on(device: Device) -> Iterator[Callable[[], None]]:
-    """Re-entrant. Yields a function that gives a sign of life. Without a lock, timing goes on."""
+def hold(device: Device) -> Iterator[Callable[[], None]]:
+    """Re-candidate. Yields a function that gives a sign of life. Without a lock, timing goes on."""
     key = (os.getpid(), device.identity())
     if key in _held:
         _held[key]()
@@ -40,23 +40,23 @@ def turn_on(device: Device) -> Iterator[Callable[[], None]]:
 
 
 def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
-    lock, pulse = FileLock(stem.with_suffix(".lock")), stem.with_suffix(".pulse")
+    lock, heartbeat = FileLock(stem.with_suffix(".lock")), stem.with_suffix(".pulse")
     start = time.monotonic()
 
-    def show_life() -> None:
+    def beat() -> None:
         with suppress(OSError):
-            pulse.write_bytes(b".")
+            heartbeat.write_bytes(b".")
 
     while not lock.is_locked:
         try:
             lock.acquire(timeout=0.25, poll_interval=0.02)
         except Timeout:
-            is_silent = time.time() - pulse.stat().st_mtime > SILENCE_SECONDS
+            is_silent = time.time() - heartbeat.stat().st_mtime > SILENCE_SECONDS
             if is_silent or time.monotonic() - start > _LONGEST_WAIT_SECONDS:
                 raise
     stack.callback(lock.release)
-    show_life()
-    return show_life
+    beat()
+    return beat
 
 
 def _folder() -> Path:

@@ -34,7 +34,7 @@ class _Expectation(NamedTuple):
     size: float  # of such values
 
 
-class Specimen:
+class KnownAnswer:
     """Private operands at a problem's real shapes, strides and alignment."""
 
     def __init__(self, problem: Problem) -> None:
@@ -121,7 +121,7 @@ class Specimen:
         finally:
             self._fill() if kept is None else input.copy_(kept)
 
-    def judge(self, output: torch.Tensor, transform: bool) -> Verdict:
+    def compare(self, output: torch.Tensor, transform: bool) -> Verdict:
         problem = self._problem
         if output.dtype != problem.dtype or output.device != problem.device.location:
             return Verdict(f"returned {output.dtype} on {output.device}")
@@ -150,7 +150,7 @@ class Specimen:
         return tensor.narrow(self._axis.output_axis, start, length) if self._axis else tensor
 
 
-def judge_function(
+def compare_function(
     run: Callable[[torch.Tensor], torch.Tensor],
     in_float64: Callable[[torch.Tensor], torch.Tensor],
     spec: TensorSpec,
@@ -211,10 +211,10 @@ def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
         # torch rounds again after the bias and, on a GPU, between the parts of a split sum.
         roundings = 3 if problem.device.kind == "cpu" else 6
         eps = torch.finfo(problem.dtype).eps
-        if problem.switches.precision == "float16":
+        if problem.flags.precision == "float16":
             summation += 2 * eps * math.sqrt(length)
         return eps, summation + roundings * eps
-    narrowing = {"tf32": 8 * 2.0**-10, "bf16": 4 * 2.0**-7}.get(problem.switches.precision, 0.0)
+    narrowing = {"tf32": 8 * 2.0**-10, "bf16": 4 * 2.0**-7}.get(problem.flags.precision, 0.0)
     return 0.0, summation + narrowing
 
 

@@ -32,7 +32,7 @@ _ERROR_OF_MEDIAN = 1.25 * 1.48  # standard error of a median, from the median ab
 
 
 @dataclass
-class _Entrant:
+class _Candidate:
     trial: Trial
     call: Call | None  # None once it is out of the race
     mode: Mode
@@ -63,38 +63,38 @@ class _Entrant:
 
 class Race:
     def __init__(
-        self, problem: Problem, timer: Timer, limits: Limits, settings: Settings, noting: Noting
+        self, problem: Problem, timer: Timer, limits: Limits, settings: Settings, running: Noting
     ) -> None:
         self._limits = limits
         self._problem = problem
-        self._noting = noting
+        self._noting = running
         self._timer = timer
         self._steady = Steady(timer, limits.reproducible)
         self._warmup_runs = settings.warmup_runs
         self._timed_runs = settings.timed_runs
-        self._entrants: list[_Entrant] = []
+        self._candidates: list[_Candidate] = []
         self._round = 0
         self._shuffler = random.Random(0)
 
     def enter(self, trial: Trial, call: Call | None, deadline: float) -> None:
-        """Add an auditioned candidate and time it once, so that a hopeless one leaves at once."""
-        entrant = _Entrant(trial, call, self._limits.mode)
-        self._entrants.append(entrant)
+        """Add an verified candidate and time it once, so that a hopeless one leaves at once."""
+        candidate = _Candidate(trial, call, self._limits.mode)
+        self._candidates.append(candidate)
         if call is None:
             return
         assert trial.seconds is not None
         # A rough time includes the timer's own overhead, so it only condemns long calls.
         if self._timer.was_disturbed and not registry.runs_users_code(trial.plan):
-            self._measure(entrant, deadline)  # the rough time says nothing
+            self._measure(candidate, deadline)  # the rough time says nothing
             self._drop_hopeless()
         elif trial.seconds > max(2 * _HOPELESS[1] * self.leading_time(), 2e-3):
-            self._drop(entrant, trial.seconds)
-        elif entrant.is_slow:
-            entrant.add(self._round, Sample(trial.seconds, trial.seconds))
+            self._drop(candidate, trial.seconds)
+        elif candidate.is_slow:
+            candidate.add(self._round, Sample(trial.seconds, trial.seconds))
             self._drop_hopeless()
         elif self.now() + trial.seconds < deadline:
-            # The audition's second run was the first warm-up.
-            self._measure(entrant, deadline, warmups=self._warmup_runs - 1)
+            # Verification's second run was the first warm-up.
+            self._measure(candidate, deadline, warmups=self._warmup_runs - 1)
             self._drop_hopeless()
 
     def run(self, deadline: float) -> None:
@@ -104,10 +104,10 @@ class Race:
             if len(racing) < 2 and all(len(e.samples) >= _FEWEST_FOR_NOISE for e in racing):
                 return
             self._round += 1
-            for entrant in self._shuffler.sample(racing, len(racing)):
+            for candidate in self._shuffler.sample(racing, len(racing)):
                 if self.now() >= deadline:
                     return
-                self._measure(entrant, deadline)
+                self._measure(candidate, deadline)
             self._drop_hopeless()
 
     def confirm(self, pick: Callable[[list[Trial]], Trial | None]) -> None:
@@ -115,55 +115,58 @@ class Race:
         fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
         while winner := pick(self.results()):
             pair = [e for e in self._racing() if e.trial.is_torch or e.trial.plan == winner.plan]
-            if all(len(entrant.samples) >= fewest for entrant in pair):
+            if all(len(candidate.samples) >= fewest for candidate in pair):
                 break
             self._round += 1
-            for entrant in pair:
-                self._measure(entrant, math.inf)
+            for candidate in pair:
+                self._measure(candidate, math.inf)
             self._drop_hopeless()
-        for entrant in self._racing():
-            if len(entrant.samples) < fewest:
-                entrant.trial = replace(entrant.trial, status="dropped", reason=OUT_OF_TIME)
+        for candidate in self._racing():
+            if len(candidate.samples) < fewest:
+                candidate.trial = replace(candidate.trial, status="dropped", reason=OUT_OF_TIME)
 
     def retire_rivals(self) -> None:
         """Give all but torch the samples that a verdict needs, and let go of their memory."""
         fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
         while any(len(e.samples) < fewest and not e.trial.is_torch for e in self._racing()):
             self._round += 1
-            for entrant in self._racing():
-                self._measure(entrant, math.inf)
+            for candidate in self._racing():
+                self._measure(candidate, math.inf)
             self._drop_hopeless()
         self._round += 1
-        for entrant in self._entrants:
-            entrant.call = entrant.call if entrant.trial.is_torch else None
+        for candidate in self._candidates:
+            candidate.call = candidate.call if candidate.trial.is_torch else None
 
-    def _racing(self) -> list[_Entrant]:
+    def _racing(self) -> list[_Candidate]:
         """A slow one with no rival left has won, and is not worth waiting for again."""
-        racing = [entrant for entrant in self._entrants if entrant.call]
+        racing = [candidate for candidate in self._candidates if candidate.call]
         return [] if len(racing) == 1 and racing[0].is_slow else racing
 
-    def _measure(self, entrant: _Entrant, deadline: float, warmups: int = 0) -> None:
-        assert entrant.call is not None
+    def _measure(self, candidate: _Candidate, deadline: float, warmups: int = 0) -> None:
+        assert candidate.call is not None
         try:
-            with self._noting(entrant.trial):
+            with self._noting(candidate.trial):
                 for _ in range(warmups):
                     if self.now() < deadline:
-                        self._timer.once(entrant.call)
-                sample = partial(self._timer.sample, entrant.call)
-                if registry.runs_users_code(entrant.trial.plan):  # which may sleep
-                    entrant.add(self._round, sample())
+                        self._timer.once(candidate.call)
+                sample = partial(self._timer.sample, candidate.call)
+                if registry.runs_users_code(candidate.trial.plan):  # which may sleep
+                    candidate.add(self._round, sample())
                 else:
-                    entrant.add(self._round, self._steady(sample))
-                    entrant.disturbed += self._timer.was_disturbed
+                    candidate.add(self._round, self._steady(sample))
+                    candidate.disturbed += self._timer.was_disturbed
         except Exception as error:
             reraise_if_fatal(error)
-            entrant.trial, entrant.call = after_exception(self._problem, entrant.trial, error), None
-            entrant.samples.clear()
+            candidate.trial, candidate.call = (
+                after_exception(self._problem, candidate.trial, error),
+                None,
+            )
+            candidate.samples.clear()
 
     @property
     def is_disturbed(self) -> bool:
         """Whether some candidate's median is a time that other work has made."""
-        return any(0 < len(e.samples) <= 2 * e.disturbed for e in self._entrants)
+        return any(0 < len(e.samples) <= 2 * e.disturbed for e in self._candidates)
 
     def now(self) -> float:
         """The clock of the budget, which stands still while the machine is busy."""
@@ -172,54 +175,61 @@ class Race:
     def leading_time(self) -> float:
         """Among those that may win. One that verification rules out races on, for the report."""
         eligible = (
-            e for e in self._entrants if e.trial.is_torch or not self._limits.objection(e.trial)
+            e for e in self._candidates if e.trial.is_torch or not self._limits.objection(e.trial)
         )
         return min((median(e.times) for e in eligible if e.samples), default=math.inf)
 
     def _drop_hopeless(self) -> None:
         leading = self.leading_time()
-        for entrant in self._entrants:
-            if entrant.call and entrant.samples:
-                factor = min(f for rounds, f in _HOPELESS.items() if rounds <= len(entrant.samples))
-                if entrant.trial.is_torch:
+        for candidate in self._candidates:
+            if candidate.call and candidate.samples:
+                factor = min(
+                    f for rounds, f in _HOPELESS.items() if rounds <= len(candidate.samples)
+                )
+                if candidate.trial.is_torch:
                     # One disturbed round must not cost torch its place.
-                    factor = _TORCH_HOPELESS * (1 if len(entrant.samples) > 1 else 3)
-                if min(entrant.times) > factor * leading:
-                    self._drop(entrant, min(entrant.times))
+                    factor = _TORCH_HOPELESS * (1 if len(candidate.samples) > 1 else 3)
+                if min(candidate.times) > factor * leading:
+                    self._drop(candidate, min(candidate.times))
 
-    def _drop(self, entrant: _Entrant, seconds: float) -> None:
+    def _drop(self, candidate: _Candidate, seconds: float) -> None:
         reason = f"{seconds / self.leading_time():.1f}x the leader's time"
-        entrant.trial, entrant.call = replace(entrant.trial, status="dropped", reason=reason), None
+        candidate.trial, candidate.call = (
+            replace(candidate.trial, status="dropped", reason=reason),
+            None,
+        )
 
     def results(self) -> list[Trial]:
-        yardstick = next((e for e in self._entrants if e.trial.is_torch), None)
-        return [_summarise(entrant, yardstick) for entrant in self._entrants]
+        baseline = next((e for e in self._candidates if e.trial.is_torch), None)
+        return [_summarise(candidate, baseline) for candidate in self._candidates]
 
 
-def _summarise(entrant: _Entrant, yardstick: _Entrant | None) -> Trial:
-    if not entrant.samples:
-        return entrant.trial
-    shared = [r for r in entrant.samples if yardstick and r in yardstick.samples]
-    if yardstick is entrant or len(shared) < _FEWEST_FOR_NOISE:
-        yardstick = None
+def _summarise(candidate: _Candidate, baseline: _Candidate | None) -> Trial:
+    if not candidate.samples:
+        return candidate.trial
+    shared = [r for r in candidate.samples if baseline and r in baseline.samples]
+    if baseline is candidate or len(shared) < _FEWEST_FOR_NOISE:
+        baseline = None
 
     def typical(name: str) -> float | None:
-        own, torchs = _series(entrant, name), _series(yardstick, name) if yardstick else {}
+        own, torchs = _series(candidate, name), _series(baseline, name) if baseline else {}
         if both := own.keys() & torchs:
             # Ratios within a round cancel whatever slowed the whole machine during it.
             return median(own[r] / torchs[r] for r in both) * median(torchs.values())
         return median(own.values()) if own else None
 
     relative = (
-        [entrant.time_in(r) / yardstick.time_in(r) for r in shared] if yardstick else entrant.times
+        [candidate.time_in(r) / baseline.time_in(r) for r in shared]
+        if baseline
+        else candidate.times
     )
-    noise = entrant.trial.noise
+    noise = candidate.trial.noise
     if len(relative) >= _FEWEST_FOR_NOISE:
         deviation = median(abs(math.log(ratio / median(relative))) for ratio in relative)
         noise = _ERROR_OF_MEDIAN * deviation / math.sqrt(len(relative))
     times: dict[str, Any] = {name: typical(name) for name in TIMES}
-    return replace(entrant.trial, **times, noise=noise, samples=len(entrant.samples))
+    return replace(candidate.trial, **times, noise=noise, samples=len(candidate.samples))
 
 
-def _series(entrant: _Entrant, name: str) -> dict[int, float]:
-    return {r: time for r, sample in entrant.samples.items() if (time := getattr(sample, name))}
+def _series(candidate: _Candidate, name: str) -> dict[int, float]:
+    return {r: time for r, sample in candidate.samples.items() if (time := getattr(sample, name))}

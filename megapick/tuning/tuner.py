@@ -9,16 +9,16 @@ from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
 from megapick.runtime import packing
 from megapick.tuning import memory, ranking
-from megapick.tuning.known_answer import Specimen
+from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
 from megapick.tuning.ranking import OUT_OF_TIME
-from megapick.tuning.verify import Call, audition
+from megapick.tuning.verify import Call, verify
 
 WORTH_COMPILING_SECONDS = 100e-6
 TOO_QUICK = "under 100 us, so compiled only with op_compile=True"
 
 # Shares of the remaining budget; the rest is kept for the rounds.
-_SHARE_FOR_AUDITIONS = 0.7
+_SHARE_FOR_VERIFYING = 0.7
 _SHARE_FOR_VARIATIONS = 0.6
 
 # Given a way to see the results so far, and the seconds it may take, yields further candidates.
@@ -28,35 +28,35 @@ Variations = Callable[[Callable[[], list[Trial]], float], Iterator[Trial]]
 def tune(
     problem: Problem,
     candidates: list[Trial],
-    yardstick: Trial | None,
+    baseline: Trial | None,
     by_rule: Plan,
     variations: Variations,
     limits: Limits,
     settings: Settings,
     show: Callable[[str], None],
-    noting: Noting,
+    running: Noting,
 ) -> tuple[list[Trial], bool]:
     """Try the candidates within the budget. Returns their trials, and whether it was disturbed.
 
-    `yardstick` is torch's earlier trial, if torch is not a candidate this time. It races along
+    `baseline` is torch's earlier trial, if torch is not a candidate this time. It races along
     so that the new times can be put on the scale of the stored ones. `by_rule` is what would run
     untuned, and so is tried whatever memory it takes.
     """
-    specimen = Specimen(problem)
-    activation, weight = specimen.operands[0], specimen.operands[1 + problem.is_gradient]
+    answer = KnownAnswer(problem)
+    activation, weight = answer.operands[0], answer.operands[1 + problem.is_gradient]
     assert activation is not None
     assert weight is not None
     packing.exempt(weight)
     timer = problem.device.timer(activation, problem.nbytes(problem.weight))
-    race = Race(problem, timer, limits, settings, noting)
-    queue = sorted([yardstick, *candidates] if yardstick else candidates, key=_torch_first)
+    race = Race(problem, timer, limits, settings, running)
+    queue = sorted([baseline, *candidates] if baseline else candidates, key=_torch_first)
 
     def try_out(trial: Trial) -> tuple[Trial, Call | None]:
         show(trial.name)
-        with noting(trial):
-            return audition(problem, trial, specimen, timer)
+        with running(trial):
+            return verify(problem, trial, answer, timer)
 
-    # The budget starts after the first candidate's audition. When torch's own call outlasts
+    # The budget starts after the first candidate is verified. When torch's own call outlasts
     # the budget, the others are needed most.
     first = try_out(queue[0])
     deadline = race.now() + settings.time_budget
@@ -87,7 +87,7 @@ def tune(
     def share(fraction: float) -> float:
         return fraction * max(deadline - race.now(), 0.0)
 
-    admit((t for t in queue[1:] if t.plan not in skipped), race.now() + share(_SHARE_FOR_AUDITIONS))
+    admit((t for t in queue[1:] if t.plan not in skipped), race.now() + share(_SHARE_FOR_VERIFYING))
     allowance = share(_SHARE_FOR_VARIATIONS)
     admit(variations(race.results, allowance), race.now() + allowance)
     show("timing")
@@ -101,7 +101,7 @@ def tune(
         for trial in queue
         if trial.plan not in tried and not trial.is_verified
     ]
-    results = _on_stored_scale(results, yardstick) if yardstick else results
+    results = _on_stored_scale(results, baseline) if baseline else results
     return results + left_out, race.is_disturbed
 
 

@@ -49,9 +49,9 @@ def vary(
         source = sources[plan[0].source]
         if source.has_untested_neighbours and not is_full_search:
             return
-        share = source.share_of(problem)
-        for neighbour in source.neighbours(share, plan[0]):
-            trial = registry.new_trial(share, neighbour)
+        part = source.supported_part(problem)
+        for neighbour in source.neighbours(part, plan[0]):
+            trial = registry.new_trial(part, neighbour)
             if limits.objection(trial) is None:
                 yield found.setdefault(trial.plan, trial).plan
 

@@ -25,7 +25,7 @@ from megapick.runtime import registry
 from megapick.runtime.c_compiler import CompilerFault
 from megapick.tuning import row_invariance
 from megapick.tuning.guards import GuardedAllocations, checksum
-from megapick.tuning.known_answer import Specimen, same_bits
+from megapick.tuning.known_answer import KnownAnswer, same_bits
 from megapick.tuning.ranking import ROUGH_NOISE
 
 Call = Callable[[], torch.Tensor]
@@ -65,12 +65,12 @@ def _blaming(problem: Problem, trial: Trial, cause: str) -> DeviceLostError:
     advice = f"Restart the process with MEGAPICK_DENY='{trial.name}'."
     error = DeviceLostError(f"{summary} {advice}")
     reason = f"left the GPU unusable: {cause}"
-    error.culprit = trial.disqualified("failed", reason)
+    error.crashed_trial = trial.disqualified("failed", reason)
     return error
 
 
-def audition(
-    problem: Problem, trial: Trial, specimen: Specimen, timer: Timer
+def verify(
+    problem: Problem, trial: Trial, answer: KnownAnswer, timer: Timer
 ) -> tuple[Trial, Call | None]:
     """Verify a candidate, and return it with a rough time and a call to time it by.
 
@@ -82,31 +82,29 @@ def audition(
     try:
         _check_memory(problem, trial)
         run = registry.build(problem, trial.plan)
-        trial, call = _run_twice(problem, trial, specimen, timer, lambda: run(*specimen.operands))
+        trial, call = _run_twice(problem, trial, answer, timer, lambda: run(*answer.operands))
         if call and row_invariance.is_tile(problem):
-            trial = replace(
-                trial, ignores_place=row_invariance.ignores_place(run, specimen.operands)
-            )
+            trial = replace(trial, row_invariant=row_invariance.row_invariant(run, answer.operands))
         if call and problem.weights == "fixed" and problem.residual:
-            call = _overwriting(problem, trial, specimen) or call
-        has_strayed = specimen.restore()  # this waits for the GPU, so a late error shows here
+            call = _overwriting(problem, trial, answer) or call
+        has_strayed = answer.restore()  # this waits for the GPU, so a late error shows here
     except UnexpectedLayout:
         raise
     except Exception as error:
         reraise_if_fatal(error)
         trial, call = after_exception(problem, trial, error), None
-        has_strayed = specimen.restore()
+        has_strayed = answer.restore()
     if has_strayed:
         return _wrong(trial, "changed its inputs, or wrote beside them"), None
     return trial, call
 
 
-def _overwriting(problem: Problem, trial: Trial, specimen: Specimen) -> Call | None:
+def _overwriting(problem: Problem, trial: Trial, answer: KnownAnswer) -> Call | None:
     """The call as a graph makes it, where the residual is seldom needed again."""
-    run, residual = registry.build_overwriting(problem, trial.plan), specimen.operands[3]
+    run, residual = registry.build_overwriting(problem, trial.plan), answer.operands[3]
     if run is None or residual is None:
         return None
-    call = partial(run, *specimen.operands[:3], residual.clone())
+    call = partial(run, *answer.operands[:3], residual.clone())
     call()  # packs the weight
     return call
 
@@ -129,7 +127,7 @@ def _may_transform(problem: Problem, trial: Trial) -> bool:
 
 
 def _run_twice(
-    problem: Problem, trial: Trial, specimen: Specimen, timer: Timer, call: Call
+    problem: Problem, trial: Trial, answer: KnownAnswer, timer: Timer, call: Call
 ) -> tuple[Trial, Call | None]:
     allocations = GuardedAllocations()
 
@@ -143,7 +141,7 @@ def _run_twice(
         raise UnexpectedLayout(f"torch gave strides {first.stride()}")
     if not allocations.guards_are_intact():
         return _wrong(trial, "wrote outside its output or workspace"), None
-    complaint, error = specimen.judge(first, _may_transform(problem, trial))
+    complaint, error = answer.compare(first, _may_transform(problem, trial))
     trial = replace(trial, error=error)
     if complaint:
         return _wrong(trial, complaint), None
@@ -152,14 +150,14 @@ def _run_twice(
     bits = checksum(first) if held is None else held
     del first
     if problem.activation and not trial.is_torch:
-        trial = replace(trial, keeps_nans=specimen.keeps_nans(call))
+        trial = replace(trial, keeps_nans=answer.keeps_nans(call))
 
     second, seconds = timer.once(call)
     if held is not None and second.data_ptr() == held.data_ptr():
         return _wrong(trial, "returns the same buffer on every call"), None
     repeats_bits = torch.equal(checksum(second), bits) if held is None else same_bits(held, second)
     if not repeats_bits and (
-        complaint := specimen.judge(second, _may_transform(problem, trial))[0]
+        complaint := answer.compare(second, _may_transform(problem, trial))[0]
     ):
         return _wrong(trial, f"on its second run, {complaint}"), None
     rough = replace(trial, seconds=seconds, loop_seconds=seconds, noise=ROUGH_NOISE, samples=0)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from megapick.core.device import Switches
+from megapick.core.device import BackendFlags
 from megapick.core.operators import convolution, epilogue, matmul
-from megapick.core.problem import Geometry, Product, TensorSpec
+from megapick.core.problem import Geometry, MatmulParams, TensorSpec
 from megapick.store import lines
 from megapick.store.fields import FieldError, one_of, only, part, typed, whole
 from megapick.workload.job import Job
@@ -85,11 +85,11 @@ def parse(data: dict[str, Any]) -> Job:
 
     input, weight = tensor("input"), tensor("weight")
     if is_conv:
-        params: Geometry | Product = geometry_of(data, label, input, weight, dtype)
+        params: Geometry | MatmulParams = geometry_of(data, label, input, weight, dtype)
         assert isinstance(params, Geometry)
         shape = convolution.output_shape(input.shape, weight.shape, params)
     else:
-        params, shape = Product(label == "linear"), product_shape(label, input, weight)
+        params, shape = MatmulParams(label == "linear"), product_shape(label, input, weight)
     check_size("weight", math.prod(shape), dtype, "the output")
 
     bias = (
@@ -130,7 +130,7 @@ def parse(data: dict[str, Any]) -> Job:
         kind,
         weights,
         part(data, "activation", one_of(*epilogue.ACTIVATIONS), None),
-        part(data, "switches", _switches, None),
+        part(data, "switches", _flags, None),
         part(data, "threads", whole(1, MOST_THREADS), None),
     )
 
@@ -141,6 +141,6 @@ def _dtype(value: Any) -> str:
     )
 
 
-def _switches(data: Any) -> Switches:
+def _flags(data: Any) -> BackendFlags:
     only(data, tuple(_SWITCHES))
-    return Switches(**{name: part(data, name, _SWITCHES[name]) for name in data})
+    return BackendFlags(**{name: part(data, name, _SWITCHES[name]) for name in data})

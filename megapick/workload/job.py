@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from megapick.core import operators
-from megapick.core.device import Device, Switches
-from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec
+from megapick.core.device import BackendFlags, Device
+from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec
 from megapick.runtime.devices import DEVICES
 
 
@@ -18,24 +18,24 @@ class Job:
     """A problem that has not yet met a device. None stands for what this process has set."""
 
     op: Op
-    params: Geometry | Product
+    params: Geometry | MatmulParams
     operands: tuple[TensorSpec | None, ...]
     dtype: torch.dtype
     kind: str
     weights: str  # or "constant": hashed or frozen, by the setting
     activation: str | None
-    switches: Switches | None
+    flags: BackendFlags | None
     threads: int | None
 
     @contextlib.contextmanager
-    def posed(self, frozen_weights: bool) -> Iterator[Problem]:
+    def instantiated(self, frozen_weights: bool) -> Iterator[Problem]:
         """The problem, with torch's flags set for it meanwhile."""
         device, family = _device(self.kind), operators.OPERATORS[self.op].family
-        switches = self.switches or device.switches(family, self.dtype)
-        switches = switches._replace(threads=self.threads or torch.get_num_threads())
+        flags = self.flags or device.flags(family, self.dtype)
+        flags = flags._replace(threads=self.threads or torch.get_num_threads())
         constant = "frozen" if frozen_weights else "hashed"
         weights: Any = constant if self.weights == "constant" else self.weights
-        with device.set_switches(family, self.dtype, switches):
+        with device.set_flags_to(family, self.dtype, flags):
             yield operators.make_problem(
                 self.op, self.params, self.operands, self.dtype, device, weights, self.activation
             )

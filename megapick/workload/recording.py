@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megapick import workload
-from megapick.core.device import Switches
+from megapick.core.device import BackendFlags
 from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.store import lines
@@ -83,8 +83,8 @@ def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
     data |= {"dtype": str(problem.dtype).removeprefix("torch."), "device": problem.device.kind}
     is_up_to_the_setting = problem.weights == "hashed" and not frozen_weights
     data |= {"weights": "constant" if is_up_to_the_setting else problem.weights}
-    data |= {"threads": problem.switches.threads} if problem.switches.threads else {}
-    return data | {"switches": _unlike(problem.switches._replace(threads=0), Switches())}
+    data |= {"threads": problem.flags.threads} if problem.flags.threads else {}
+    return data | {"switches": _unlike(problem.flags._replace(threads=0), BackendFlags())}
 
 
 def _unlike(values: Any, usual: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from megapick.algorithms.compiled.tiling import (
 )
 from megapick.core.problem import Problem
 
-_FEWEST_CHANNELS = 8  # for a filter with several taps: each tap starts the inner loop anew
+_FEWEST_CHANNELS = 8  # for a kernel over 1x1, each of whose elements restarts the inner loop
 _MOST_PASSES = 32  # each rounds the sums that wait in the output
 
 

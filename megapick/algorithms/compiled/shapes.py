@@ -33,7 +33,7 @@ class Conv(NamedTuple):
     def seen(self, height: int, width: int) -> tuple[int, ...]:
         """The size of the input that a patch of so many outputs sees."""
         axes = zip((height, width), self.stride, self.weight.shape[2:], self.dilation, strict=True)
-        return tuple((size - 1) * step + (taps - 1) * gap + 1 for size, step, taps, gap in axes)
+        return tuple((size - 1) * step + (width - 1) * gap + 1 for size, step, width, gap in axes)
 
     def macros(self) -> dict[str, int]:
         backwards = zip(self.weight.shape, self.weight.strides, strict=True)
@@ -79,7 +79,7 @@ def as_conv(problem: Problem) -> Conv | None:
         weight = weight.swapped(0, 1) if geometry.groups == 1 else weight
         weight = weight._replace(strides=(*weight.strides[:2], *(-s for s in weight.strides[2:])))
         axes = zip(weight.shape[2:], dilation, padding, strict=True)
-        padding = tuple(gap * (taps - 1) - pad for taps, gap, pad in axes)
+        padding = tuple(gap * (width - 1) - pad for width, gap, pad in axes)
     input, output = _lifted(given), _lifted(problem.output)
     if weight.shape[2:] == stride == (1, 1) and padding == (0, 0):
         input, output = _as_one_row(input), _as_one_row(output)

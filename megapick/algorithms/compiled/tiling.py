@@ -23,7 +23,7 @@ def vectors() -> Vectors:
 
 
 def threads_for(problem: Problem, products: int) -> int:
-    return max(1, min(problem.switches.threads, products // _PRODUCTS_PER_THREAD))
+    return max(1, min(problem.flags.threads, products // _PRODUCTS_PER_THREAD))
 
 
 def register_tiles(rows: int, columns: int) -> list[Knobs]:

@@ -15,7 +15,7 @@ class HalfAsFloat32(Rewrite):
         if problem.device.kind != "cpu" or problem.dtype not in HALF_DTYPES:
             return False
         # torch's flags may let float32 run as bfloat16, which is narrower than float16.
-        return problem.dtype == torch.bfloat16 or problem.switches.precision != "bf16"
+        return problem.dtype == torch.bfloat16 or problem.flags.precision != "bf16"
 
     def subproblem(self, problem: Problem) -> Problem:
         specs = (spec and without_gaps(spec) for spec in problem.operands)

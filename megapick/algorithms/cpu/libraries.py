@@ -13,7 +13,7 @@ from megapick.core.problem import Problem
 def has_onednn(problem: Problem) -> bool:
     return (
         problem.device.kind == "cpu"
-        and problem.switches.vendor_enabled
+        and problem.flags.vendor_enabled
         and _onednn_takes(problem.dtype)
     )
 
@@ -53,13 +53,13 @@ class PackedByOnednn(Algorithm):
 
     activations = ONEDNN_ACTIVATIONS
 
-    def __init__(self, lenders_shape: tuple[int, ...] = ()) -> None:
-        self._lenders_shape = lenders_shape
+    def __init__(self, tuned_shape: tuple[int, ...] = ()) -> None:
+        self._tuned_shape = tuned_shape
 
     def shape_to_pack_for(self, problem: Problem) -> tuple[int, ...]:
-        return self._lenders_shape or problem.input.shape
+        return self._tuned_shape or problem.input.shape
 
-    def lend(self, problem: Problem, step: Step) -> Step:
+    def for_other_sizes(self, problem: Problem, step: Step) -> Step:
         return step._replace(config="x".join(map(str, self.shape_to_pack_for(problem))))
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:

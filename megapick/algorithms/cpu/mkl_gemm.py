@@ -31,7 +31,7 @@ class MklPackedGemm(Algorithm):
         padded = 2 * depth * max(columns, _FEWEST_PACKED_COLUMNS) * problem.dtype.itemsize
         return padded + _PACKING_OVERHEAD
 
-    def lend(self, problem: Problem, step: Step) -> None:
+    def for_other_sizes(self, problem: Problem, step: Step) -> None:
         """MKL packs for one number of rows."""
 
     def prepare(self, problem: Problem) -> Runner:
@@ -43,7 +43,7 @@ class MklPackedGemm(Algorithm):
             matrix = matmul.right_matrix(problem, weight).t().contiguous()
             return torch.ops.mkl._mkl_reorder_linear_weight(matrix, gemm.rows)
 
-        recipe = (self.name, problem.params, gemm.rows, problem.switches)
+        recipe = (self.name, problem.params, gemm.rows, problem.flags)
         pack = packing.packer(problem, recipe, reorder, self.workspace_bytes(problem))
 
         def run(

@@ -59,7 +59,7 @@ class OnednnPackedConv(PackedByOnednn):
             weight = layouts.laid_out(weight, TensorSpec.dense(weight.shape))
             return torch.ops.mkldnn._reorder_convolution_weight(weight, *arguments, usual)
 
-        recipe = (self.name, arguments, usual, problem.switches)
+        recipe = (self.name, arguments, usual, problem.flags)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(

@@ -43,7 +43,7 @@ class OnednnPackedGemm(PackedByOnednn):
             matrix = layouts.laid_out(matrix, TensorSpec.dense(matrix.shape))
             return torch.ops.mkldnn._reorder_linear_weight(matrix, usual_rows)
 
-        recipe = (self.name, problem.params, usual_rows, problem.switches)
+        recipe = (self.name, problem.params, usual_rows, problem.flags)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(

@@ -83,7 +83,7 @@ def _accepted(problem: Problem, algo: Algo) -> "Kernel | None":
 
 
 def _suggested(problem: Problem) -> list["Kernel"]:
-    descriptor, mask = matmul_of(problem), _MASKS[problem.switches.split_sums]
+    descriptor, mask = matmul_of(problem), _MASKS[problem.flags.split_sums]
     safe = mask & Reduction.COMPUTE_TYPE
     # The narrower queries leave a choice under REPRODUCIBLE and under any workspace_limit.
     queries = dict.fromkeys(
@@ -149,7 +149,7 @@ class Kernel(Algorithm):
         return Step(Cublaslt.name, Cublaslt.version, self.name, bytes(self._algo).hex())
 
     def supports(self, problem: Problem) -> bool:
-        return not self._reduction & ~_MASKS[problem.switches.split_sums]
+        return not self._reduction & ~_MASKS[problem.flags.split_sums]
 
     def attributes(self, problem: Problem) -> Attributes:
         return Attributes(reproducible=self._reduction in _SAFE_REDUCTIONS)

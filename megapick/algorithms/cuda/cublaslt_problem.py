@@ -98,7 +98,7 @@ def _copy_of_right(
 def _compute_type(problem: Problem) -> Compute:
     if problem.dtype == torch.float64:
         return Compute.COMPUTE_64F
-    is_tf32 = problem.switches.precision == "tf32"
+    is_tf32 = problem.flags.precision == "tf32"
     return Compute.COMPUTE_32F_FAST_TF32 if is_tf32 else Compute.COMPUTE_32F
 
 

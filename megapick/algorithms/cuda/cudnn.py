@@ -43,7 +43,7 @@ def is_allowed(problem: Problem, traits: Traits) -> bool:
     if Note.REDUCED_PRECISION_REDUCTION in traits.notes and problem.dtype not in HALF_DTYPES:
         return False
     uses_tf32 = problem.dtype == torch.float32 and Note.TENSOR_CORE in traits.notes
-    return not uses_tf32 or problem.switches.precision == "tf32"
+    return not uses_tf32 or problem.flags.precision == "tf32"
 
 
 class Cudnn(Source):
@@ -56,7 +56,7 @@ class Cudnn(Source):
     def supports(self, problem: Problem) -> bool:
         if problem.device.kind != "cuda" or problem.op == "matmul":
             return False
-        return problem.switches.vendor_enabled and bool(cudnn.library())
+        return problem.flags.vendor_enabled and bool(cudnn.library())
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
         kinds = (True, False) if cudnn_problem.can_fuse(problem) else (False,)

@@ -70,7 +70,7 @@ class TritonGemm(Source):
         n, k = (128 if m == 128 else 64), (32 if problem.dtype == torch.float32 else 64)
         programs = math.ceil(gemm.rows / m) * math.ceil(gemm.columns / n)
         most = min(_PROGRAMS_WANTED / programs, gemm.depth / (4 * k))
-        if problem.switches.split_sums == "none":
+        if problem.flags.split_sums == "none":
             most = 1
         split = max(count for count in KNOBS["split"] if count <= max(1, most))
         return [Kernel({"m": m, "n": n, "k": k, "split": split, "warps": 4, "stages": 4})]
@@ -82,7 +82,7 @@ class TritonGemm(Source):
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         knobs = json.loads(step.config)
         for name, values in KNOBS.items():
-            if name != "split" or problem.switches.split_sums != "none":
+            if name != "split" or problem.flags.split_sums != "none":
                 at = values.index(knobs[name])
                 yield from (Kernel(knobs | {name: v}) for v in values[max(0, at - 1) : at + 2])
 
@@ -123,7 +123,7 @@ class Kernel(Algorithm):
         return {
             **dict(zip(names, sizes, strict=True)),
             "HAS_BIAS": problem.bias is not None,
-            "PRECISION": "tf32" if problem.switches.precision == "tf32" else "ieee",
+            "PRECISION": "tf32" if problem.flags.precision == "tf32" else "ieee",
             **{f"BLOCK_{name.upper()}": self.knobs[name] for name in "mnk"},
             "STEPS": math.ceil(depth / (self.knobs["k"] * self.knobs["split"])),
         }

@@ -28,9 +28,9 @@ def _quick_length(least: int) -> int:
 def _tile_lengths(problem: Problem) -> list[int]:
     """About four kernels long, which wastes a quarter on overlap, and all equally full."""
     lengths = []
-    for taps, size in zip(problem.weight.shape[2:], problem.output.shape[2:], strict=True):
-        tiles = max(1, round(size / max(3 * taps, 32)))
-        lengths.append(_quick_length(math.ceil(size / tiles) + taps - 1))
+    for width, size in zip(problem.weight.shape[2:], problem.output.shape[2:], strict=True):
+        tiles = max(1, round(size / max(3 * width, 32)))
+        lengths.append(_quick_length(math.ceil(size / tiles) + width - 1))
     return lengths
 
 
@@ -56,7 +56,7 @@ class Fft(Algorithm):
     def _tiling(self, problem: Problem) -> tuple[list[int], list[int]]:
         """Along each axis: the outputs that a tile yields, and the number of tiles."""
         kernel, sizes = problem.weight.shape[2:], problem.output.shape[2:]
-        yields = [n - taps + 1 for n, taps in zip(_tile_lengths(problem), kernel, strict=True)]
+        yields = [n - width + 1 for n, width in zip(_tile_lengths(problem), kernel, strict=True)]
         return yields, [math.ceil(size / step) for size, step in zip(sizes, yields, strict=True)]
 
     def _row_bytes(self, problem: Problem) -> int:

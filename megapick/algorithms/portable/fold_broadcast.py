@@ -7,7 +7,7 @@ import torch
 
 from megapick.algorithms.common import derive, merged
 from megapick.core.algorithm import Rewrite, Runner
-from megapick.core.problem import Problem, Product, TensorSpec
+from megapick.core.problem import MatmulParams, Problem, TensorSpec
 
 
 class _Axes(NamedTuple):
@@ -66,7 +66,7 @@ class FoldBroadcast(Rewrite):
     def subproblem(self, problem: Problem) -> Problem:
         operands = zip((problem.input, problem.weight), self._groups(problem), strict=True)
         left, right = (merged(_aligned(problem, spec), groups) for spec, groups in operands)
-        return derive(problem, "matmul", Product(), left, right, None)
+        return derive(problem, "matmul", MatmulParams(), left, right, None)
 
     def workspace_bytes(self, problem: Problem) -> int:
         return (distinct_elements(problem) + problem.output.numel) * problem.dtype.itemsize

@@ -8,7 +8,7 @@ import torch
 from megapick.algorithms.common import crop, derive, padded_shape, windows
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.operators.convolution import known_operands, per_channel, solved_for
-from megapick.core.problem import Problem, Product, TensorSpec
+from megapick.core.problem import MatmulParams, Problem, TensorSpec
 from megapick.runtime import layouts
 
 _MOST_TAPS = 64  # each is a call
@@ -39,7 +39,7 @@ class GemmScatter(Rewrite):
         depth = problem.weight.shape[0]
         matrix = TensorSpec.dense((depth, rows)).swapped()
         features = TensorSpec.dense((images, depth, pixels))
-        return derive(problem, "matmul", Product(), matrix, features, None, weights="changing")
+        return derive(problem, "matmul", MatmulParams(), matrix, features, None, weights="changing")
 
     def workspace_bytes(self, problem: Problem) -> int:
         inner = self.subproblem(problem)
@@ -53,8 +53,8 @@ class GemmScatter(Rewrite):
         )
         canvas_spec = TensorSpec.dense(padded_shape(problem.output.shape, geometry))
         every = (slice(None),) * 2
-        taps: list[tuple[slice | int, ...]] = [
-            (*every, *tap) for tap in itertools.product(*map(range, kernel))
+        offsets: list[tuple[slice | int, ...]] = [
+            (*every, *offset) for offset in itertools.product(*map(range, kernel))
         ]
 
         def run(*operands: torch.Tensor) -> torch.Tensor:
@@ -63,8 +63,8 @@ class GemmScatter(Rewrite):
             columns = columns.view(len(features), -1, *kernel, *features.shape[2:])
             canvas = layouts.allocate(problem, canvas_spec).zero_()
             targets = windows(canvas, kernel, features.shape[2:], geometry)
-            for tap in taps:
-                targets[tap].add_(columns[tap])
+            for offset in offsets:
+                targets[offset].add_(columns[offset])
             output = layouts.laid_out(
                 crop(canvas, problem.output.shape[2:], geometry.padding), problem.output
             )

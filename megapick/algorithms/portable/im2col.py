@@ -88,8 +88,8 @@ def _multiply_channels_last(
 ) -> None:
     groups, filters, depth = matrices.shape
     rank = target.dim() - 2
-    taps, pixels = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
-    rows = block.unflatten(1, (groups, -1)).permute(1, 0, *pixels, *taps, 2)
+    kernel_axes, pixels = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
+    rows = block.unflatten(1, (groups, -1)).permute(1, 0, *pixels, *kernel_axes, 2)
     rows = rows.reshape(groups, -1, depth)
     by_pixel = target.movedim(1, -1).view(-1, groups, filters)
     if groups == 1:

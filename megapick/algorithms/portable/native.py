@@ -19,9 +19,9 @@ class TorchOperator(Algorithm):
         if problem.device.kind == "cpu" or problem.op == "matmul":
             return Attributes()
         # `cudnn.benchmark` picks anew in each process, and cuDNN's gradients may use atomics.
-        switches = problem.switches
-        repeats = switches.deterministic or solved_for(problem) == "features"
-        return Attributes(reproducible=repeats and not switches.benchmark)
+        flags = problem.flags
+        repeats = flags.deterministic or solved_for(problem) == "features"
+        return Attributes(reproducible=repeats and not flags.benchmark)
 
     def prepare(self, problem: Problem) -> Runner:
         return operators.torch_runner(problem)

@@ -7,7 +7,7 @@ import torch
 from megapick.algorithms.common import derive, windows
 from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.operators.convolution import is_forward
-from megapick.core.problem import Problem, Product, TensorSpec
+from megapick.core.problem import MatmulParams, Problem, TensorSpec
 
 
 class PatchesAsGemm(Rewrite):
@@ -20,14 +20,16 @@ class PatchesAsGemm(Rewrite):
         axes = zip(
             problem.weight.shape[2:], problem.geometry.stride, problem.output.shape[2:], strict=True
         )
-        return all(taps <= stride or size == 1 for taps, stride, size in axes)
+        return all(kernel <= stride or size == 1 for kernel, stride, size in axes)
 
     def subproblem(self, problem: Problem) -> Problem:
         filters = problem.weight.shape[0]
         depth = problem.weight.numel // filters
         patches = TensorSpec.dense((problem.output.numel // filters, depth))
         weight = TensorSpec.dense((filters, depth))
-        return derive(problem, "matmul", Product(transposed=True), patches, weight, problem.bias)
+        return derive(
+            problem, "matmul", MatmulParams(transposed=True), patches, weight, problem.bias
+        )
 
     def tunes_inner(self, problem: Problem) -> bool:
         # Packing pays where the weight is large beside the patches.
@@ -42,8 +44,8 @@ class PatchesAsGemm(Rewrite):
         kernel, rank = problem.weight.shape[2:], len(sizes)
         depth = problem.weight.shape[1] * math.prod(kernel)
         # A patch is flattened in the weight's own order, so that the weight is not copied.
-        taps = range(2, 2 + rank)
-        within = (1, *taps) if problem.weight.is_contiguous else (*taps, 1)
+        kernel_axes = range(2, 2 + rank)
+        within = (1, *kernel_axes) if problem.weight.is_contiguous else (*kernel_axes, 1)
         order = (0, *range(2 + rank, 2 + 2 * rank), *within)
 
         def run(

@@ -1,6 +1,6 @@
 """A transposed convolution, or an input gradient, as one plain convolution and a pixel shuffle.
 
-With stride s, every s-th output meets the same taps. Each such phase is a small convolution.
+With stride s, every s-th output meets the same weights. Each such phase is a small convolution.
 """
 
 import math
@@ -14,20 +14,20 @@ from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.runtime import layouts, packing
 
 
-def _phase_taps(problem: Problem) -> list[int]:
+def _phase_kernel(problem: Problem) -> list[int]:
     pairs = zip(problem.weight.shape[2:], problem.geometry.stride, strict=True)
-    return [math.ceil(taps / stride) for taps, stride in pairs]
+    return [math.ceil(kernel_size / stride) for kernel_size, stride in pairs]
 
 
 def _borders(problem: Problem) -> tuple[list[int], list[int]]:
     """Along each axis: the inner convolution's padding, and where our output starts in its own."""
     features = problem.operand(known_operands(problem)["features"]).shape[2:]
     geometry, paddings, starts = problem.geometry, [], []
-    for axis, taps in enumerate(_phase_taps(problem)):
+    for axis, kernel_size in enumerate(_phase_kernel(problem)):
         stride, pad = geometry.stride[axis], geometry.padding[axis]
         last_needed = (pad + problem.output.shape[2 + axis] - 1) // stride
-        paddings.append(max(0, taps - 1 - pad // stride, last_needed - features[axis] + 1))
-        starts.append(pad - (taps - 1 - paddings[-1]) * stride)
+        paddings.append(max(0, kernel_size - 1 - pad // stride, last_needed - features[axis] + 1))
+        starts.append(pad - (kernel_size - 1 - paddings[-1]) * stride)
     return paddings, starts
 
 
@@ -42,13 +42,13 @@ class Subpixel(Rewrite):
     def attributes(self, problem: Problem) -> Attributes:
         # Taps of zero fill up the phases, and turn an infinity into NaNs where torch has none.
         pairs = zip(problem.weight.shape[2:], problem.geometry.stride, strict=True)
-        return Attributes(transform=any(taps % stride for taps, stride in pairs))
+        return Attributes(transform=any(kernel_size % stride for kernel_size, stride in pairs))
 
     def subproblem(self, problem: Problem) -> Problem:
         features, geometry = problem.operand(known_operands(problem)["features"]), problem.geometry
         phases = problem.output.shape[1] * math.prod(geometry.stride)
         weight = TensorSpec.dense(
-            (phases, features.shape[1] // geometry.groups, *_phase_taps(problem))
+            (phases, features.shape[1] // geometry.groups, *_phase_kernel(problem))
         )
         plain = Geometry.plain(len(geometry.stride))
         plain = plain._replace(padding=tuple(_borders(problem)[0]), groups=geometry.groups)
@@ -64,15 +64,18 @@ class Subpixel(Rewrite):
             problem.geometry.groups,
             self.subproblem(problem),
         )
-        rank, taps, known = len(strides), _phase_taps(problem), known_operands(problem)
+        rank, kernel_size, known = len(strides), _phase_kernel(problem), known_operands(problem)
         images, channels, *sizes = problem.output.shape
         starts = _borders(problem)[1]
-        canvas = (*problem.weight.shape[:2], *(n * s for n, s in zip(taps, strides, strict=True)))
+        canvas = (
+            *problem.weight.shape[:2],
+            *(n * s for n, s in zip(kernel_size, strides, strict=True)),
+        )
 
         def split_into_phases(weight: torch.Tensor) -> torch.Tensor:
             if canvas != weight.shape:
                 weight = padded(weight, (0,) * rank, TensorSpec.dense(canvas))
-            pairs = [size for pair in zip(taps, strides, strict=True) for size in pair]
+            pairs = [size for pair in zip(kernel_size, strides, strict=True) for size in pair]
             split = weight.reshape(groups, -1, canvas[1], *pairs)
             tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
             split = split.flip(*tap_axes).permute(0, 2, *phase_axes, 1, *tap_axes)

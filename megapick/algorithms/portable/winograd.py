@@ -86,8 +86,8 @@ class Winograd(Algorithm):
         )
 
         def transform_filter(weight: torch.Tensor) -> torch.Tensor:
-            taps = weight.transpose(0, 1).reshape(-1, 9)
-            return torch.mm(of_filter, taps.t()).view(points, channels, filters)
+            weights = weight.transpose(0, 1).reshape(-1, 9)
+            return torch.mm(of_filter, weights.t()).view(points, channels, filters)
 
         pack = packing.packer(problem, self.name, transform_filter, self._packed_bytes(problem))
 

@@ -9,35 +9,33 @@ from megapick.core.device import Device
 from megapick.core.operators import epilogue
 from megapick.core.operators.base import Operator
 from megapick.core.operators.convolution import Convolution
-from megapick.core.operators.matmul import MatrixProduct
-from megapick.core.problem import Geometry, Op, Problem, Product, TensorSpec, Weights
+from megapick.core.operators.matmul import Matmul
+from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
 
 OPERATORS: dict[Op, Operator] = {
     "conv": Convolution(),
     "conv_input_grad": Convolution(),
     "conv_weight_grad": Convolution(),
-    "matmul": MatrixProduct(),
+    "matmul": Matmul(),
 }
 
 
 def make_problem(
     op: Op,
-    params: Geometry | Product,
+    params: Geometry | MatmulParams,
     operands: Sequence[TensorSpec | None],
     dtype: torch.dtype,
     device: Device,
     weights: Weights = "changing",
     activation: str | None = None,
 ) -> Problem:
-    """A problem under torch's switches as they stand."""
+    """A problem under torch's flags as they stand."""
     operator = OPERATORS[op]
-    switches = device.switches(operator.family, dtype)
+    flags = device.flags(operator.family, dtype)
     if device.kind != "cpu" and weights != "fixed":
         weights = "changing"  # hashing a weight on a GPU would stall the stream
     output = operator.output(op, params, operands, dtype, device)
-    return Problem(
-        op, params, tuple(operands), output, dtype, device, switches, weights, activation
-    )
+    return Problem(op, params, tuple(operands), output, dtype, device, flags, weights, activation)
 
 
 def torch_runner(problem: Problem) -> Runner:

@@ -46,8 +46,8 @@ def output_shape(
     input_shape: Sequence[int], weight_shape: Sequence[int], geometry: Geometry
 ) -> tuple[int, ...]:
     sizes = []
-    for axis, (size, taps) in enumerate(zip(input_shape[2:], weight_shape[2:], strict=True)):
-        reach = geometry.dilation[axis] * (taps - 1) + 1
+    for axis, (size, kernel) in enumerate(zip(input_shape[2:], weight_shape[2:], strict=True)):
+        reach = geometry.dilation[axis] * (kernel - 1) + 1
         stride, border = geometry.stride[axis], 2 * geometry.padding[axis]
         if geometry.transposed:
             sizes.append((size - 1) * stride + reach - border + geometry.output_padding[axis])
@@ -117,12 +117,12 @@ class Convolution(Operator):
                 return convolution_reference.correlate(known["image"], known["features"], *rest)
 
     def reduction_length(self, problem: Problem) -> int:
-        filters, channels, *taps = problem.weight.shape
+        filters, channels, *kernel = problem.weight.shape
         match solved_for(problem):
             case "features":
-                return channels * math.prod(taps)
+                return channels * math.prod(kernel)
             case "image":
-                return filters // problem.geometry.groups * math.prod(taps)
+                return filters // problem.geometry.groups * math.prod(kernel)
             case "filter":
                 return problem.operand(known_operands(problem)["features"]).numel // filters
 

@@ -1,4 +1,4 @@
-"""Convolution in float64, by bands of rows and one tap at a time, sharing no candidate's code."""
+"""Convolution in float64, by bands of rows, weight by weight, sharing no candidate's code."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -36,24 +36,24 @@ def gather(
 ) -> Tensor:
     """The feature map."""
     features = image.new_empty((len(image), len(filter_), *sizes), dtype=kept_as)
-    taps, kernel = _by_group(filter_, 0, geometry), filter_.shape[2:]
+    weights, kernel = _by_group(filter_, 0, geometry), filter_.shape[2:]
     for band in _bands(image, features, kernel, geometry):
         if filter_.shape[1] == 1 and kernel.numel() >= _TOO_MANY_TAPS:
-            band.features.copy_(_gather_by_fft(band, taps, geometry))
+            band.features.copy_(_gather_by_fft(band, weights, geometry))
             continue
         sums = band.features.new_zeros(band.features.shape, dtype=torch.float64)
-        for tap, window in _windows(band.padded(), kernel, sums.shape[3:], geometry):
-            _add_product(sums, taps[tap].double(), window)
+        for offset, window in _windows(band.padded(), kernel, sums.shape[3:], geometry):
+            _add_product(sums, weights[offset].double(), window)
         band.features.copy_(sums)
     return features
 
 
-def _gather_by_fft(band: _Band, taps: Tensor, geometry: Geometry) -> Tensor:
-    """For a large filter on single channels, where each tap would be a pass through memory."""
+def _gather_by_fft(band: _Band, weights: Tensor, geometry: Geometry) -> Tensor:
+    """For a large filter on single channels, where each weight would be a pass through memory."""
     padded, sizes = band.padded(), band.features.shape[3:]
     axes, lengths = tuple(range(-len(sizes), 0)), padded.shape[3:]
-    dilated = padded.new_zeros((*taps.shape[:2], *_reach(taps.shape[3:], geometry)))
-    dilated[tuple(slice(None, None, gap) for gap in (1, 1, *geometry.dilation))] = taps[:, :, 0]
+    dilated = padded.new_zeros((*weights.shape[:2], *_reach(weights.shape[3:], geometry)))
+    dilated[tuple(slice(None, None, gap) for gap in (1, 1, *geometry.dilation))] = weights[:, :, 0]
     spectrum = (
         torch.fft.rfftn(padded, lengths, axes) * torch.fft.rfftn(dilated, lengths, axes).conj()
     )
@@ -71,11 +71,11 @@ def scatter(
     """The image."""
     shape = (len(features), geometry.groups * filter_.shape[1], *sizes)
     image = features.new_zeros(shape, dtype=kept_as)
-    taps, kernel = _by_group(filter_, 0, geometry).transpose(1, 2), filter_.shape[2:]
+    weights, kernel = _by_group(filter_, 0, geometry).transpose(1, 2), filter_.shape[2:]
     for band in _bands(image, features, kernel, geometry):
         padded, source = band.padded(), band.features.double()
-        for tap, window in _windows(padded, kernel, source.shape[3:], geometry):
-            _add_product(window, taps[tap].double(), source)
+        for offset, window in _windows(padded, kernel, source.shape[3:], geometry):
+            _add_product(window, weights[offset].double(), source)
         band.image.copy_(band.inside(padded))
     return image
 
@@ -86,12 +86,12 @@ def correlate(
     """The filter."""
     groups = geometry.groups
     shape = (groups, features.shape[1] // groups, image.shape[1] // groups, *sizes)
-    taps = image.new_zeros(shape, dtype=kept_as)
+    weights = image.new_zeros(shape, dtype=kept_as)
     for band in _bands(image, features, sizes, geometry):
         source = band.features.double()
-        for tap, window in _windows(band.padded(), sizes, source.shape[3:], geometry):
-            taps[tap] += torch.einsum("ngkp,ngcp->gkc", source.flatten(3), window.flatten(3))
-    return taps.flatten(0, 1)
+        for offset, window in _windows(band.padded(), sizes, source.shape[3:], geometry):
+            weights[offset] += torch.einsum("ngkp,ngcp->gkc", source.flatten(3), window.flatten(3))
+    return weights.flatten(0, 1)
 
 
 def _add_product(total: Tensor, matrices: Tensor, source: Tensor) -> None:
@@ -107,7 +107,7 @@ def _by_group(tensor: Tensor, axis: int, geometry: Geometry) -> Tensor:
 
 
 def _reach(kernel: Sequence[int], geometry: Geometry) -> list[int]:
-    return [gap * (taps - 1) + 1 for gap, taps in zip(geometry.dilation, kernel, strict=True)]
+    return [gap * (size - 1) + 1 for gap, size in zip(geometry.dilation, kernel, strict=True)]
 
 
 def _bands(
@@ -134,12 +134,12 @@ def _bands(
 def _windows(
     padded: Tensor, kernel: Sequence[int], sizes: Sequence[int], geometry: Geometry
 ) -> Iterator[tuple[tuple[slice | int, ...], Tensor]]:
-    """The index of each tap, with the pixels that it meets."""
-    for tap in itertools.product(*map(range, kernel)):
+    """The index of each kernel element, with the pixels that it meets."""
+    for offset in itertools.product(*map(range, kernel)):
         pixels = [
             slice(offset * gap, offset * gap + (size - 1) * step + 1, step)
             for offset, gap, size, step in zip(
-                tap, geometry.dilation, sizes, geometry.stride, strict=True
+                offset, geometry.dilation, sizes, geometry.stride, strict=True
             )
         ]
-        yield (*_LEADING, *tap), padded[(*_LEADING, *pixels)]
+        yield (*_LEADING, *offset), padded[(*_LEADING, *pixels)]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators.base import PIECE, ChannelAxis, Operator
-from megapick.core.problem import Op, Problem, Product, TensorSpec
+from megapick.core.problem import MatmulParams, Op, Problem, TensorSpec
 
 
 class Gemm(NamedTuple):
@@ -78,13 +78,13 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
         _add_product(*(half[side] for half in halves))
 
 
-class MatrixProduct(Operator):
+class Matmul(Operator):
     family = "matmul"
 
     def output(
         self,
         op: Op,
-        params: Product,
+        params: MatmulParams,
         operands: Sequence[TensorSpec | None],
         dtype: torch.dtype,
         device: Device,

@@ -14,20 +14,20 @@ import torch.nn.functional as F
 
 from megapick.core.device import Family
 from megapick.core.operators import convolution, matmul
-from megapick.core.problem import Geometry, Op, Product
+from megapick.core.problem import Geometry, MatmulParams, Op
 
 Tensor = torch.Tensor
 
 
 class Call(NamedTuple):
     op: Op
-    params: Geometry | Product
+    params: Geometry | MatmulParams
     extra_padding: tuple[int, ...] = ()  # in the order of `F.pad`
     unbatched: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Entrance:
+class OpSignature:
     """Both functions take (first, second, bias, *arguments)."""
 
     original: Callable[..., Tensor]
@@ -77,7 +77,7 @@ def _conv(
         gaps = _per_axis(dilation, rank, 1)
         if gaps is None or weight.dim() != rank + 2 or _per_axis(stride, rank, 1) != (1,) * rank:
             return None
-        totals = [gap * (taps - 1) for gap, taps in zip(gaps, weight.shape[2:], strict=True)]
+        totals = [gap * (kernel - 1) for gap, kernel in zip(gaps, weight.shape[2:], strict=True)]
         padding = tuple(total // 2 for total in totals)
         if any(total % 2 for total in totals):
             extra = tuple(side for total in reversed(totals) for side in (0, total % 2))
@@ -129,7 +129,7 @@ def _matmul(rank: int | None, input: Tensor, other: Tensor, bias: Tensor | None)
     shape = matmul.output_shape(input.shape, other.shape)
     if shape is None or (bias is not None and matmul.broadcast(bias.shape, shape) != shape):
         return None
-    return Call("matmul", Product())
+    return Call("matmul", MatmulParams())
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
@@ -137,7 +137,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    return Call("matmul", Product(transposed=True))
+    return Call("matmul", MatmulParams(transposed=True))
 
 
 def _without_bias(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -149,23 +149,23 @@ def _addmm(input: Tensor, other: Tensor, bias: Tensor) -> Tensor:
 
 
 CONV = {
-    rank: Entrance(original, partial(_conv, rank), "conv", True)
+    rank: OpSignature(original, partial(_conv, rank), "conv", True)
     for rank, original in enumerate((F.conv1d, F.conv2d, F.conv3d), start=1)
 }
 CONV_TRANSPOSE = {
-    rank: Entrance(original, partial(_convolution, rank, True), "conv", True)
+    rank: OpSignature(original, partial(_convolution, rank, True), "conv", True)
     for rank, original in enumerate(
         (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), start=1
     )
 }
-LINEAR = Entrance(F.linear, _linear, "matmul", True)
-MATMUL = Entrance(_without_bias(torch.matmul), partial(_matmul, None), "matmul", False)
-MM = Entrance(_without_bias(torch.mm), partial(_matmul, 2), "matmul", False)
-BMM = Entrance(_without_bias(torch.bmm), partial(_matmul, 3), "matmul", False)
-ADDMM = Entrance(_addmm, partial(_matmul, 2), "matmul", False)
+LINEAR = OpSignature(F.linear, _linear, "matmul", True)
+MATMUL = OpSignature(_without_bias(torch.matmul), partial(_matmul, None), "matmul", False)
+MM = OpSignature(_without_bias(torch.mm), partial(_matmul, 2), "matmul", False)
+BMM = OpSignature(_without_bias(torch.bmm), partial(_matmul, 3), "matmul", False)
+ADDMM = OpSignature(_addmm, partial(_matmul, 2), "matmul", False)
 
 
 @cache
-def weightless(entrance: Entrance) -> Entrance:
-    """The same entrance, for a weight that is made anew on each call unless it is a Parameter."""
-    return replace(entrance, has_weight=False)
+def weightless(signature: OpSignature) -> OpSignature:
+    """The same signature, for a weight that is made anew on each call unless it is a Parameter."""
+    return replace(signature, has_weight=False)

@@ -17,7 +17,7 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
         problem.params,
         problem.dtype,
         problem.device,
-        problem.switches,
+        problem.flags,
         problem.weights,
         problem.activation,
         tuple(spec is None for spec in problem.operands),

@@ -1,4 +1,4 @@
-"""The processor: its switches, its fingerprint, and timing on it."""
+"""The processor: its flags, its fingerprint, and timing on it."""
 
 import contextlib
 import functools
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from megapick.core.device import (
+    BackendFlags,
     Device,
     Family,
     Sample,
-    Switches,
     Timer,
     Undo,
     precision_flag,
@@ -61,7 +61,7 @@ class Cpu(Device):
     kind = "cpu"
     alignment = 64
 
-    def read_switches(self, family: Family) -> tuple[Any, ...]:
+    def read_flags(self, family: Family) -> tuple[Any, ...]:
         return (
             _deterministic() or _onednn_deterministic(),
             _precision("mkldnn", family),
@@ -70,23 +70,23 @@ class Cpu(Device):
             _threads(),
         )
 
-    def switches(self, family: Family, dtype: torch.dtype) -> Switches:
+    def flags(self, family: Family, dtype: torch.dtype) -> BackendFlags:
         # Determinism narrows the candidates, but torch's CPU operators run the same either way.
-        _, *precisions, onednn_enabled, threads = self.read_switches(family)
+        _, *precisions, onednn_enabled, threads = self.read_flags(family)
         # Half precision counts too, since it may be computed in float32.
         may_narrow = dtype == torch.float32 or dtype in HALF_DTYPES
         own, of_products = (
             p if may_narrow and p in ("tf32", "bf16") else "ieee" for p in precisions
         )
-        return Switches(own, of_products, onednn_enabled, threads)
+        return BackendFlags(own, of_products, onednn_enabled, threads)
 
-    def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
-        precisions: dict[Family, str] = {"matmul": switches.product_precision}
-        precisions[family] = switches.precision
+    def set_flags_to(self, family: Family, dtype: torch.dtype, flags: BackendFlags) -> Undo:
+        precisions: dict[Family, str] = {"matmul": flags.product_precision}
+        precisions[family] = flags.precision
         return set_flags(
             [
-                (_threads, torch.set_num_threads, switches.threads),
-                (_onednn_enabled, torch._C._set_mkldnn_enabled, switches.vendor_enabled),
+                (_threads, torch.set_num_threads, flags.threads),
+                (_onednn_enabled, torch._C._set_mkldnn_enabled, flags.vendor_enabled),
                 *(precision_flag("mkldnn", name, value) for name, value in precisions.items()),
             ]
         )

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU: its switches, its fingerprint, its streams, and timing on it."""
+"""An NVIDIA GPU: its flags, its fingerprint, its streams, and timing on it."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import torch
 
 from megapick.core.device import (
+    BackendFlags,
     Device,
     Family,
     RecordedGraph,
     Sample,
-    Switches,
     Timer,
     Undo,
     precision_flag,
@@ -42,7 +42,7 @@ class Cuda(Device):
     kind = "cuda"
     alignment = FULL_ALIGNMENT
 
-    def read_switches(self, family: Family) -> tuple[Any, ...]:
+    def read_flags(self, family: Family) -> tuple[Any, ...]:
         # By the getter: reading `allow_tf32` raises once `fp32_precision` has been set.
         everywhere = _C._get_deterministic_algorithms()
         return (
@@ -60,8 +60,8 @@ class Cuda(Device):
             ),
         )
 
-    def switches(self, family: Family, dtype: torch.dtype) -> Switches:
-        deterministic, fills, *for_products, cudnn = self.read_switches(family)
+    def flags(self, family: Family, dtype: torch.dtype) -> BackendFlags:
+        deterministic, fills, *for_products, cudnn = self.read_flags(family)
         flag, float16, bfloat16, sums_in_float16 = for_products
 
         def precision(flag: str) -> str:
@@ -72,33 +72,33 @@ class Cuda(Device):
         may_narrow, may_split = allowed.get(dtype, (True, True))
         split_sums = "any" if may_narrow else "wide" if may_split else "none"
         if family == "matmul":
-            return Switches(of_products, split_sums=split_sums, fills_memory=fills)
+            return BackendFlags(of_products, split_sums=split_sums, fills_memory=fills)
         flag, enabled, benchmark = cudnn
-        return Switches(
+        return BackendFlags(
             precision(flag), of_products, enabled, 0, deterministic, benchmark, split_sums, fills
         )
 
-    def set_switches(self, family: Family, dtype: torch.dtype, switches: Switches) -> Undo:
+    def set_flags_to(self, family: Family, dtype: torch.dtype, flags: BackendFlags) -> Undo:
         def flag(name: str, value: bool) -> tuple[Any, Any, Any]:
             return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"), value
 
-        of_products = switches.product_precision if family == "conv" else switches.precision
-        changes = [flag("deterministic_fill_uninitialized_memory", switches.fills_memory)]
-        if switches.fills_memory:
+        of_products = flags.product_precision if family == "conv" else flags.precision
+        changes = [flag("deterministic_fill_uninitialized_memory", flags.fills_memory)]
+        if flags.fills_memory:
             changes.append(flag("deterministic_algorithms", True))
         if dtype == torch.float32:
             changes.append(precision_flag("cuda", "matmul", of_products))
-            changes += [precision_flag("cuda", "conv", switches.precision)] * (family == "conv")
+            changes += [precision_flag("cuda", "conv", flags.precision)] * (family == "conv")
         if dtype == torch.float16:
             changes.append(flag("cublas_allow_fp16_accumulation", of_products == "float16"))
         if short := {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype):
             read, write, _ = flag(f"cublas_allow_{short}_reduced_precision_reduction", True)
-            allowed = (switches.split_sums == "any", switches.split_sums != "none")
+            allowed = (flags.split_sums == "any", flags.split_sums != "none")
             changes.append((read, lambda pair: write(*pair), allowed))
         if family == "conv":
-            changes.append(flag("cudnn_enabled", switches.vendor_enabled))
-            changes.append(flag("cudnn_deterministic", switches.deterministic))
-            changes.append(flag("cudnn_benchmark", switches.benchmark))
+            changes.append(flag("cudnn_enabled", flags.vendor_enabled))
+            changes.append(flag("cudnn_deterministic", flags.deterministic))
+            changes.append(flag("cudnn_benchmark", flags.benchmark))
         return set_flags(changes)
 
     def identity(self) -> str:
