@@ -1,7 +1,9 @@
 """Setting the strategy and the settings, and adding algorithms. All of it is process-wide."""
 
 import contextlib
+import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -9,12 +11,13 @@ from typing import TypeVar
 import torch
 
 from megapick.algorithms import user
+from megapick.core import state
 from megapick.core.algorithm import Attributes
 from megapick.core.problem import Problem
-from megapick.core.settings import Settings
+from megapick.core.settings import Settings, settings_from_environment
+from megapick.core.state import Epoch
 from megapick.runtime import packing, registry
-from megapick.selection import by_profile, state
-from megapick.strategy import Strategy, parse_strategy
+from megapick.strategy import Strategy, parse_strategy, strategy_from_environment
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., torch.Tensor])
 
@@ -64,13 +67,15 @@ def _strategy_scope(strategy: Strategy) -> Iterator[None]:
 def clear_algorithm_cache() -> None:
     """Forget the choices and packed weights held in memory. The profile store stays."""
     state.advance_epoch()
-    by_profile.forget_doubts()
+    state.process.unstored.clear()
     packing.forget()
 
 
 def configure(**settings: object) -> None:
     """Change settings. If any is refused, none changes."""
-    state.change_settings(settings)
+    state.advance_epoch(settings)
+    state.process.compiler_faults.clear()
+    packing.apply_settings()
 
 
 def get_settings() -> Settings:
@@ -127,3 +132,20 @@ def unregister(operator: str, name: str) -> None:
     """Remove an algorithm that `register` added."""
     registry.remove(name, operator)
     state.advance_epoch()
+
+
+def _read_environment() -> Epoch:
+    try:
+        return Epoch(strategy_from_environment(os.environ), settings_from_environment(os.environ))
+    except ValueError as error:
+        # The command imports this before it can catch anything, and owes its user one line.
+        is_module = (
+            sys.argv[:1] == ["-m"] and "megapick" in sys.orig_argv[: -len(sys.argv) + 1 or None]
+        )
+        if is_module or os.path.basename("".join(sys.argv[:1])) == "megapick":
+            print(f"megapick: error: {error}", file=sys.stderr)
+            sys.exit(2)
+        raise
+
+
+state.current = _read_environment()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from megapick.core import state
 from megapick.dispatch.routing import routing
 from megapick.errors import SettingError, warn_once
 from megapick.graph.planner import Options
@@ -25,8 +26,7 @@ from megapick.graph.variant import (
     make_variant,
     signature,
 )
-from megapick.runtime import changes
-from megapick.selection import state
+from megapick.runtime import packing
 
 _MOST_SHAPES = 4  # for one set of weights; later ones have their operators tuned one by one
 _MOST_SHARERS = 4  # of one first weight
@@ -65,7 +65,7 @@ class _Programs:
     owner: "weakref.ref[torch.Tensor]"
     kinds: Hashable
     trusts_torch: bool
-    watch: changes.Watch
+    watch: packing.Watch
     variants: dict[Hashable, Variants] = field(default_factory=dict)
 
 
@@ -105,7 +105,7 @@ def compile_graph(
         if place not in numbers
         and (isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type"))
         # On a GPU nothing tells when BatchNorm has changed its statistics, so they are not folded.
-        and (example.is_cpu or not changes.may_be_statistics(example))
+        and (example.is_cpu or not packing.may_be_statistics(example))
     ]
     others = [place for place in range(len(examples)) if place not in places]
     known: dict[int, dict[Hashable, _Programs]] = {}  # by the first weight, and then by all
@@ -126,7 +126,7 @@ def compile_graph(
         owner = weakref.ref(weights[0], lambda _: known.pop(key, None))
         has_changed = is_alike or (old is None and bool(sharers))
         sharers.pop(ids, None)
-        new = _Programs(owner, kinds, trusts_torch, changes.Watch(weights, trusts_torch))
+        new = _Programs(owner, kinds, trusts_torch, packing.Watch(weights, trusts_torch))
         state.remember(sharers, ids, new, _MOST_SHARERS)
         if new.watch.is_blind:
             advice = "set frozen_weights, and make them outside inference_mode"

@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from megapick import offline
 from megapick import workload as workloads
+from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.errors import FileError, reraise_if_fatal, summarise
-from megapick.selection import by_profile, state
+from megapick.selection import by_profile
 from megapick.selection.profiler import Profile
 from megapick.store import files, plans
 from megapick.store.entry import Entry

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from megapick.core import state
+
 logger = logging.getLogger("megapick")
 logger.addHandler(logging.NullHandler())
 
@@ -23,8 +25,6 @@ logger.addHandler(logging.NullHandler())
 _IMPORTED_LATE = ("networkx", "platformdirs", "rich")
 
 _LONGEST_CHAIN = 20
-
-_already_warned: set[Hashable] = set()
 
 
 class MegapickWarning(UserWarning):
@@ -128,10 +128,10 @@ def suppress(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def warn_once(topic: Hashable, message: str) -> None:
-    if topic in _already_warned:
+    if topic in state.process.warned:
         logger.info(message)
         return
-    _already_warned.add(topic)
+    state.process.warned.add(topic)
     warnings.warn(f"megapick: {printable(message)}", MegapickWarning, stacklevel=2)
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from megapick.core import state
 from megapick.core.algorithm import TORCH
-from megapick.core.counters import counters
+from megapick.core.state import counters
 from megapick.dispatch import lookup
 from megapick.report import ModelReport, Report, Stats
-from megapick.selection import state
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -17,12 +17,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
     The current strategy applies: under PROFILE a new problem is tuned first, by a full search.
     """
-    token = state.is_explaining.set(True)
+    before, state.thread.is_explaining = state.thread.is_explaining, True
     try:
         with lookup.listening() as heard:
             function(*args, **kwargs)
     finally:
-        state.is_explaining.reset(token)
+        state.thread.is_explaining = before
     choices = {choice for thread, choice in heard if thread == threading.get_ident()}
     if len(choices) > 1:
         raise ValueError(f"this call met {len(choices)} problems: use explain_model")

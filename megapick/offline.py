@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megapick.core.counters import counters
+from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
+from megapick.core.state import counters
 from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.dispatch import training_cost
 from megapick.report import Report
 from megapick.runtime import torch_internals
-from megapick.selection import batch_invariance, by_profile, selector, state
+from megapick.selection import batch_invariance, by_profile, selector
 from megapick.selection.profiler import Profile
 from megapick.tuning import memory
 from megapick.tuning.disturbance import BUSY

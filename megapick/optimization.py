@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from megapick.core import state
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import OUTSIDE
@@ -23,7 +24,6 @@ from megapick.graph.variant import (
 )
 from megapick.nn import convert
 from megapick.report import GraphReport
-from megapick.selection import state
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

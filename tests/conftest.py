@@ -9,16 +9,12 @@ import hypothesis
 import pytest
 import torch
 from stand_in import StandInGpu
-from support import Clock, channels_last
+from support import Clock, channels_last, keep_only
 
 import megapick as mp
-from megapick import errors
+from megapick.core import state
 from megapick.core.settings import Settings
 from megapick.graph import planner
-from megapick.runtime import registry
-from megapick.runtime.devices.cpu import Cpu
-from megapick.selection import by_profile, state
-from megapick.tuning import disturbance
 
 hypothesis.settings.register_profile(
     "quick",
@@ -32,6 +28,8 @@ hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=2000, derandomize=False
 )
 hypothesis.settings.load_profile("quick")
+
+BUILT_IN = state.process.sources
 
 
 @pytest.fixture
@@ -48,12 +46,8 @@ def kernels_dir(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_library(store_dir, monkeypatch):
     monkeypatch.setenv("MEGAPICK_CACHE_DIR", str(store_dir))
-    monkeypatch.setattr(state, "current", state.State(mp.Strategy.HEURISTIC, Settings()))
-    monkeypatch.setattr(registry, "_sources", dict(registry._sources))
-    monkeypatch.setattr(errors, "_already_warned", set())
-    monkeypatch.setattr(by_profile, "_answered_by_rule", set())
-    monkeypatch.setattr(by_profile, "_in_doubt", {})
-    monkeypatch.setattr(disturbance, "_patience", disturbance._Patience())
+    state.current = state.Epoch(mp.Strategy.HEURISTIC, Settings())
+    state.process = state.Process(sources=dict(BUILT_IN))
     # Compiling is slow, so only the tests that are about it turn it on.
     monkeypatch.setenv("MEGAPICK_OP_COMPILE", "0")
     mp.configure(cache_dir=store_dir, op_compile=False)
@@ -62,12 +56,10 @@ def fresh_library(store_dir, monkeypatch):
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock():
     """PROFILE with scripted timings, and no built-in algorithm but torch's."""
-    clock = Clock()
-    monkeypatch.setattr(Cpu, "timer", lambda *args: clock)
-    monkeypatch.setattr(Cpu, "now", lambda *args: clock.now())
-    monkeypatch.setattr(registry, "_sources", {(None, "torch"): registry._sources[None, "torch"]})
+    clock = state.process.cpu_timer = Clock()
+    keep_only("torch")
     mp.set_execution_strategy("PROFILE")
     return clock
 
@@ -99,10 +91,7 @@ def gemm():
 @pytest.fixture
 def gpu(monkeypatch):
     """Host tensors take the CUDA path, and only torch and the vendors' algorithms are listed."""
-    kept = {
-        key: registry._sources[key] for key in [(None, n) for n in ("torch", "cudnn", "cublaslt")]
-    }
-    monkeypatch.setattr(registry, "_sources", kept)
+    keep_only("torch", "cudnn", "cublaslt")
     return StandInGpu().install(monkeypatch)
 
 

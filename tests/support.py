@@ -13,8 +13,8 @@ import torch.nn.functional as F
 import megapick as mp
 from megapick import cli
 from megapick.algorithms.user import UsersAlgorithm
+from megapick.core import state
 from megapick.core.device import Sample
-from megapick.runtime import registry
 from megapick.selection import candidates
 
 ROOT = Path(__file__).parent.parent
@@ -41,7 +41,7 @@ class Clock:
             return function(*arguments)
 
         mp.register("conv2d", name=name, **{"reproducible": True, "version": "1", **declared})(run)
-        algorithm = registry._sources["conv2d", name]
+        algorithm = state.process.sources["conv2d", name]
         assert isinstance(algorithm, UsersAlgorithm)
         algorithm.workspace_bytes = lambda problem: memory
 
@@ -71,6 +71,11 @@ class Clock:
 
     def sample(self, call):
         return self._charge(call)[1]
+
+
+def keep_only(*names):
+    """Of the built-in algorithms."""
+    state.process.sources = {(None, name): state.process.sources[None, name] for name in names}
 
 
 def trials(report):

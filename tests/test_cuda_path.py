@@ -25,13 +25,13 @@ import megapick as mp
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
+from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
 from megapick.runtime.bindings.loading import load
-from megapick.selection import state
 
 pytestmark = [pytest.mark.cudnn, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
@@ -375,11 +375,10 @@ def test_a_new_process_rebuilds_the_winners_with_no_query_and_no_timing(gpu, lay
     assert printed.split() == [*names, "0", "0", "2"]
 
 
-def test_a_captured_plan_outlives_the_cache(gpu, layer, monkeypatch):
-    monkeypatch.setattr(cudnn_source, "_captured_plans", set())
+def test_a_captured_plan_outlives_the_cache(gpu, layer):
     mp.configure(force="cudnn")
     mp.conv2d(*layer)
-    assert not cudnn_source._captured_plans
+    assert not state.process.captured_plans
     gpu.capturing = True
     mp.conv2d(*layer)
-    assert len(cudnn_source._captured_plans) == 1
+    assert len(state.process.captured_plans) == 1

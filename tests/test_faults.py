@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, run_python, trials
+from support import assert_near, keep_only, run_python, trials
 
 import megapick as mp
 from megapick.runtime import registry
@@ -262,7 +262,7 @@ def test_one_kill_bans_nothing_and_no_number_bans_torch(store_dir):
 
 
 def logging_locks(pipe, log):
-    registry._sources = {(None, "torch"): registry._sources[None, "torch"]}
+    keep_only("torch")
     make_timer = Cpu.timer
 
     def slow_timer(*arguments):

@@ -70,7 +70,7 @@ by_name = checks.heuristic.by_name
 checks.heuristic.by_name = lambda problem, _: by_name(problem, "cublaslt")
 
 def sabotage(knobs, output, *_):
-    if output.dtype == torch.bfloat16 and (knobs["SPLITK_NUM"], knobs["TILE_ID"]) == {crashed_trial}:
+    if output.dtype == torch.bfloat16 and (knobs["SPLITK_NUM"], knobs["TILE_ID"]) == {crashing}:
         gpu.lasting_error = "an illegal memory access was encountered"
 
 gpu.sabotage = sabotage
@@ -81,13 +81,13 @@ gpu_acceptance.main()
 
 @pytest.mark.cudnn
 @pytest.mark.parametrize(
-    ("crashed_trial", "kind", "status"),
+    ("crashing", "kind", "status"),
     [((2, 15), "unfit", "failed"), ((8, 15), "rejected neighbours", "passed")],
 )
-def test_a_part_goes_on_after_a_ruined_context(crashed_trial, kind, status, monkeypatch):
+def test_a_part_goes_on_after_a_ruined_context(crashing, kind, status, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests'}{os.pathsep}{ROOT / 'benchmarks'}")
-    command = [sys.executable, "-c", ON_THE_STAND_IN.format(crashed_trial=crashed_trial)]
+    command = [sys.executable, "-c", ON_THE_STAND_IN.format(crashing=crashing)]
     part = importlib.import_module("gpu_acceptance").run_part(command, 200)
     assert (part["status"], len(part["rows"])) == (status, 2), part["log"]
     assert list(part["rows"][0][kind].values()) == ["ruined the process"] * len(part["restarts"])

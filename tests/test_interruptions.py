@@ -126,7 +126,7 @@ def test_every_broad_handler_lets_it_through():
         return is_call and ast.unparse(node.func) == "contextlib.suppress" and is_broad(node)
 
     # The command has no caller, and these others only word an error, or pass it on themselves.
-    exempt = {"cli", "settings.py", "state.py", "strategy.py", "fields.py", "distributed.py"}
+    exempt = {"cli", "settings.py", "api.py", "strategy.py", "fields.py", "distributed.py"}
     found = [
         f"{path.name}:{node.lineno}"
         for path in (ROOT / "megapick").rglob("*.py")

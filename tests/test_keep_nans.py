@@ -7,11 +7,11 @@ from support import assert_near, conv_block, is_vendors, randomised, trials
 
 import megapick as mp
 from megapick.algorithms.cpu.onednn_conv import OnednnReluConv
+from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import lookup
 from megapick.runtime import registry
 from megapick.runtime.devices import DEVICES
-from megapick.selection import state
 
 
 def fused(operands, activation="relu", params=None):

@@ -17,11 +17,12 @@ from megapick.algorithms.compiled import kernel, tiling, winograd
 from megapick.algorithms.compiled import shapes as conv_shapes
 from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
+from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import lookup
 from megapick.runtime import c_compiler, registry
 from megapick.runtime.devices import DEVICES
-from megapick.selection import candidates, state
+from megapick.selection import candidates
 
 F32 = torch.float32
 

@@ -17,6 +17,7 @@ from support import assert_near, command, conv_block, counting, randomised, sett
 
 import megapick as mp
 from megapick import workload
+from megapick.core import state
 from megapick.dispatch import lookup
 from megapick.graph.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
@@ -61,7 +62,7 @@ def test_a_run_records_each_problem_once_and_tunes_nothing(strategy, path, conv)
         for _ in range(2):
             with mp.options(record=path):
                 mp.conv2d(conv[0], conv[1].requires_grad_()).sum().backward()
-            recording._files.clear()  # as in a new process
+            state.process.recordings.clear()  # as in a new process
     ops = [json.loads(line)["op"] for line in path.read_text().splitlines()]
     assert (ops, change.profiled) == (["linear", "conv2d", "conv2d_weight_grad"], 0)
 

@@ -13,7 +13,7 @@ from support import assert_near
 import megapick as mp
 from megapick.algorithms import rules
 from megapick.core.algorithm import Algorithm
-from megapick.runtime import changes, packing, registry
+from megapick.runtime import packing, registry
 
 PACKERS = {
     "winograd_f43": ("conv", torch.float32),
@@ -164,8 +164,8 @@ def test_an_unchanged_weight_is_not_packed_again(frozen, hashes, monkeypatch):
     problem = mp.explain(mp.linear, x, w).problem
     pack = packing.packer(problem, "test", lambda weight: packs.append(1) or -weight, 1)
     pack(w)
-    digest = changes.digest
-    monkeypatch.setattr(changes, "digest", lambda b: hashed.append(1) or digest(b))
+    digest = packing.hash_of
+    monkeypatch.setattr(packing, "hash_of", lambda b: hashed.append(1) or digest(b))
     for _ in range(3):
         pack(w)
     assert (len(packs), len(hashed)) == (1, hashes)

@@ -13,8 +13,8 @@ from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
+from megapick.core import state
 from megapick.runtime import c_compiler, packing, registry
-from megapick.selection import state
 from megapick.store import files
 from megapick.tuning import ranking
 
@@ -201,7 +201,7 @@ def test_training_and_attention_on_changing_lengths_stop_tuning(clock):
 
 
 def test_memory_stays_flat(clock, monkeypatch):
-    monkeypatch.setattr(state.remember, "__defaults__", (64,))
+    monkeypatch.setattr(state, "MOST_CACHED", 64)
     weight, rows, held = torch.randn(2, 2), torch.randn(1000, 2), []
     tracemalloc.start()
     try:

@@ -299,7 +299,7 @@ def test_processes_that_share_a_store_give_the_same_bits_and_a_later_one_times_n
 def test_a_child_forked_during_a_tuning_can_tune():
     printed = run_python("""
         import os, signal, threading
-        from megapick.selection import state
+        from megapick.core import state
         torch.set_num_threads(1)
         mp.set_execution_strategy("PROFILE")
         holder = threading.Thread(target=state.tuning_lock.acquire)

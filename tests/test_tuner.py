@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from support import assert_near, counting, trials
 
 import megapick as mp
+from megapick.core import state
 from megapick.tuning import progress
 
 
@@ -249,9 +250,7 @@ def test_a_choice_made_short_of_memory_is_not_stored_as_the_best(
     assert chosen(conv) == "torch"
     short.clear()
     mp.clear_algorithm_cache()
-    monkeypatch.setattr(
-        "megapick.selection.by_profile._answered_by_rule", set()
-    )  # as in a new process
+    state.process.sticky_fallbacks.clear()  # as in a new process
     assert chosen(conv) == "hungry"
 
 

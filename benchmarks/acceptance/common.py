@@ -41,7 +41,7 @@ class Run:
             mp.configure(op_compile=False)  # keeps the script's own test short
 
     def steps(self, work: Callable[..., Row], cases: Iterable[tuple[Any, ...]]) -> Rows:
-        """A row for each case. One that ruins the process is tried again, without the crashed_trial."""
+        """A row for each case. One that ruins the process is tried again, without the cause."""
         for index, case in enumerate(cases):
             name = f"step {index}"
             if name not in self.journal.done:

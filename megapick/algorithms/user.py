@@ -2,12 +2,12 @@
 
 import functools
 import hashlib
-import threading
 import types
 from collections.abc import Callable, Iterator
 
 import torch
 
+from megapick.core import state
 from megapick.core.algorithm import Algorithm, Attributes, Runner
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem
@@ -18,14 +18,6 @@ OPERATORS = (
     "matmul",
     "linear",
 )
-
-
-class _Thread(threading.local):
-    # While set, megapick's functions go to torch: the function may call the one it stands for.
-    in_users_algorithm = False
-
-
-thread = _Thread()
 
 
 class UsersAlgorithm(Algorithm):
@@ -60,12 +52,12 @@ class UsersAlgorithm(Algorithm):
         def run(
             input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         ) -> torch.Tensor:
-            before, thread.in_users_algorithm = thread.in_users_algorithm, True
+            before, state.thread.in_users_algorithm = state.thread.in_users_algorithm, True
             try:
                 with torch.no_grad():
                     return self._call(problem, input, weight, bias)
             finally:
-                thread.in_users_algorithm = before
+                state.thread.in_users_algorithm = before
 
         return run
 

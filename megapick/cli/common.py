@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from megapick import strategy
+from megapick.core import state
 from megapick.errors import printable
 from megapick.runtime.devices import DEVICES
-from megapick.selection import state
 from megapick.store.files import Key, Store, open_store
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

@@ -12,13 +12,13 @@ import megapick
 from megapick.algorithms.compiled.kernel import FLAGS, HEADERS, fill_in, read_sources
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.cli.common import Failure, add_command, count, differences, show, store
+from megapick.core import state
 from megapick.core.settings import Settings
 from megapick.errors import summarise
 from megapick.report import format_table
 from megapick.runtime import c_compiler
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
-from megapick.selection import state
 
 
 def add_to(commands: Any) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from megapick import offline, strategy, workload
 from megapick.cli.common import add_command, parse_strategy, show
+from megapick.core import state
 from megapick.core.operators import OPERATORS, epilogue
 from megapick.errors import FileError
 from megapick.report import Report
-from megapick.selection import selector, state
+from megapick.selection import selector
 from megapick.store.fields import FieldError
 from megapick.strategy import Strategy
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from megapick.cli.common import add_command, count, differences, show, store
+from megapick.core import state
 from megapick.core.algorithm import plan_name
 from megapick.core.trial import EAGER, Trial
 from megapick.report import format_gain, format_seconds, format_table
-from megapick.selection import state
 from megapick.selection.choice import TOO_SHORT
 from megapick.store.entry import Entry
 from megapick.store.files import Key

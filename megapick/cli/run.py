@@ -11,7 +11,7 @@ from typing import Any
 
 from megapick import api, strategy
 from megapick.cli.common import parse_strategy
-from megapick.core.counters import counters
+from megapick.core.state import counters
 from megapick.dispatch import routing
 from megapick.report import format_seconds
 

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megapick import distributed, offline, workload
+from megapick import api, distributed, offline, workload
 from megapick.cli.common import Failure, add_command, count, show, store, tell
+from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.errors import SettingError, reraise_if_fatal, summarise
 from megapick.report import format_gain, format_seconds, format_table
-from megapick.selection import state
-from megapick.tuning import progress
 from megapick.workload.job import Job
 
 
@@ -45,7 +44,7 @@ def add_to(commands: Any) -> None:
 
 def _tune(parsed: argparse.Namespace) -> None:
     if parsed.time_budget is not None:
-        state.change_settings({"time_budget": parsed.time_budget})
+        api.configure(time_budget=parsed.time_budget)
     if parsed.threads is not None and not 1 <= parsed.threads <= workload.MOST_THREADS:
         raise SettingError(f"--threads must be from 1 to {workload.MOST_THREADS}")
 
@@ -128,7 +127,7 @@ def _together(parsed: argparse.Namespace, read: Callable[[], list[Job]]) -> None
     if gpus := torch.cuda.device_count():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
     dist.init_process_group("gloo", timeout=timedelta(seconds=parsed.timeout))
-    progress.silence()
+    state.process.shows_progress = False
     if dist.get_rank() == 0:
         with _bar() as advance:
             shares = distributed.tune_jobs(
@@ -152,7 +151,7 @@ def _bar() -> Iterator[Callable[[int, int, str], None]]:
     from rich import progress as bars
     from rich.console import Console
 
-    progress.silence()
+    state.process.shows_progress = False
     columns = (
         bars.BarColumn(),
         bars.MofNCompleteColumn(),

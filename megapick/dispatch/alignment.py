@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from megapick.core import state
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
@@ -20,8 +21,6 @@ Tensor = torch.Tensor
 _FEWEST_OUTPUTS = 256  # with fewer, two orders of summing might agree by chance
 _PERIOD = 65537  # of the noise, since copying is quicker than drawing; a prime
 _WORTH_A_WARNING = 64 << 20
-
-_copied_bytes = 0
 
 
 def matters(choice: Choice, operands: tuple[Any, ...]) -> bool:
@@ -79,9 +78,8 @@ def around(run: Runner, choice: Choice) -> Runner:
     copy = partial(layouts.aligned, device=device)
 
     def copy_weight(weight: Tensor) -> Tensor:
-        global _copied_bytes
-        _copied_bytes += weight.nbytes * problem.has_constant_weight
-        if _copied_bytes > _WORTH_A_WARNING:
+        state.process.realigned_bytes += weight.nbytes * problem.has_constant_weight
+        if state.process.realigned_bytes > _WORTH_A_WARNING:
             why = f"weights are not aligned to {device.alignment} bytes, so equal bits need copies"
             warn_once("alignment", f"{why}, which slow every call: clone the weights once")
         return copy(weight)

@@ -9,24 +9,24 @@ import torch
 
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Geometry, MatmulParams, Op
+from megapick.core.state import Epoch
 from megapick.core.trial import Mode
 from megapick.dispatch import gradients, lookup
 from megapick.runtime import layouts, torch_internals
 from megapick.selection.choice import Choice
-from megapick.selection.state import State
 
 Tensor = torch.Tensor
 
 
 class _Forward(NamedTuple):
     choice: Choice
-    epoch: State  # backward uses its forward's strategy and settings
+    epoch: Epoch  # backward uses its forward's strategy and settings
     mode: Mode
     hand_back: Callable[[], None] | None
 
 
 def recorded(
-    choice: Choice, epoch: State, mode: Mode, hand_back: Callable[[], None] | None
+    choice: Choice, epoch: Epoch, mode: Mode, hand_back: Callable[[], None] | None
 ) -> Runner:
     """`hand_back` is called if torch wins every gradient, and its own autograd would be quicker."""
     return partial(_Operator.apply, _Forward(choice, epoch, mode, hand_back))

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from megapick.core import state
 from megapick.core.operators import convolution, matmul
 from megapick.core.operators.signatures import OpSignature
 from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
 from megapick.dispatch import gradients, lookup, routes
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
-from megapick.selection import state
 
 Tensor = torch.Tensor
 

@@ -6,46 +6,42 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from megapick.core import operators
+from megapick.core import operators, state
 from megapick.core.device import Device
 from megapick.core.problem import Geometry, MatmulParams, Op, Weights
+from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import layouts
-from megapick.selection import selector, state
+from megapick.selection import selector
 from megapick.selection.choice import Choice
-from megapick.selection.state import State
-
-# While anyone listens, no shortcut is kept, so that every call is seen. The hit path pays nothing.
-_listeners: dict[object, list[tuple[int, Choice]]] = {}
-_own_threads: set[int] = set()
 
 
 @contextlib.contextmanager
 def listening() -> Iterator[list[tuple[int, Choice]]]:
     """Collect the choice of every call, with the identity of the thread that made it."""
     token = object()
-    heard = _listeners[token] = []
+    heard = state.process.listeners[token] = []
     state.current.routes.clear()
     state.current.guesses.clear()
     try:
         yield heard
     finally:
-        del _listeners[token]
+        del state.process.listeners[token]
 
 
 @contextlib.contextmanager
 def unheard() -> Iterator[None]:
     """For a thread of megapick's own, whose calls are not the user's."""
-    _own_threads.add(threading.get_ident())
+    state.thread.is_internal = True
     try:
         yield
     finally:
-        _own_threads.discard(threading.get_ident())
+        state.thread.is_internal = False
 
 
 def _listening_to_this_thread() -> list[list[tuple[int, Choice]]]:
-    is_heard = _listeners and threading.get_ident() not in _own_threads
-    return list(_listeners.copy().values()) if is_heard else []
+    is_heard = state.process.listeners and not state.thread.is_internal
+    return list(state.process.listeners.copy().values()) if is_heard else []
 
 
 def may_keep_shortcuts(device: Device) -> bool:
@@ -53,7 +49,7 @@ def may_keep_shortcuts(device: Device) -> bool:
 
 
 def choose(
-    epoch: State,
+    epoch: Epoch,
     device: Device,
     op: Op,
     params: Geometry | MatmulParams,

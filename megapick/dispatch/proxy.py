@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from megapick.algorithms import user
+from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.operators.signatures import OpSignature, are_well_typed, weightless
+from megapick.core.state import Epoch
 from megapick.dispatch import arrays, custom_ops, lookup
 from megapick.dispatch.routes import (
     TO_TORCH,
@@ -26,9 +27,7 @@ from megapick.dispatch.routes import (
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.selection import state
 from megapick.selection.selector import wants_reproducible
-from megapick.selection.state import State
 
 Tensor = torch.Tensor
 
@@ -121,7 +120,7 @@ def _circumstances(
 
 def _is_watched() -> bool:
     """Whether someone expects to see torch's own function called, unknown to the dispatcher."""
-    return forward_ad._current_level >= 0 or user.thread.in_users_algorithm
+    return forward_ad._current_level >= 0 or state.thread.in_users_algorithm
 
 
 def _is_ordinary(tensors: tuple[Any, ...]) -> bool:
@@ -165,7 +164,7 @@ def _dispatch_by_signature(
 
 
 def _look_up(
-    epoch: State,
+    epoch: Epoch,
     device: Device,
     signature: OpSignature,
     operands: tuple[Any, Any, Any],

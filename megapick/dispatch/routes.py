@@ -10,13 +10,13 @@ from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators.signatures import Call, OpSignature
 from megapick.core.problem import HALF_DTYPES, Weights
+from megapick.core.state import Epoch
 from megapick.core.trial import EAGER
 from megapick.dispatch import alignment, autograd, lookup, training_cost
 from megapick.runtime import layouts
 from megapick.selection import reuse
 from megapick.selection.choice import Choice
 from megapick.selection.selector import wants_reproducible
-from megapick.selection.state import State
 from megapick.strategy import Strategy
 
 Tensor = torch.Tensor
@@ -53,13 +53,13 @@ def have_a_covered_dtype(operands: tuple[Any, ...], kind: str) -> bool:
     return all(t is None or (t.dtype == dtype and t.numel() > 0) for t in operands)
 
 
-def constant_weights(epoch: State, weight: Tensor) -> Weights:
+def constant_weights(epoch: Epoch, weight: Tensor) -> Weights:
     # An inference tensor has no version counter to go by.
     return "frozen" if epoch.settings.frozen_weights and not weight.is_inference() else "hashed"
 
 
 def make_route(
-    epoch: State,
+    epoch: Epoch,
     device: Device,
     signature: OpSignature,
     operands: tuple[Any, ...],

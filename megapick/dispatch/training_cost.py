@@ -11,17 +11,17 @@ import torch.nn.functional as F
 from megapick.core.device import Device
 from megapick.core.problem import MatmulParams
 from megapick.core.settings import Settings
+from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
 from megapick.dispatch import autograd, lookup
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.selection.state import State
 from megapick.strategy import Strategy
 
 _RUNS = 30
 
 
-def mode_for(device: Device, epoch: State) -> Mode:
+def mode_for(device: Device, epoch: Epoch) -> Mode:
     """The mode of a call that records a gradient."""
     if device.kind == "cpu" or Strategy.PROFILE not in epoch.strategy:
         return EAGER
@@ -42,7 +42,7 @@ def node_seconds() -> float:
 
 def _measure() -> float:
     """On the CPU, with operands so small that only the host's work is left."""
-    epoch, cpu = State(Strategy.HEURISTIC, Settings()), DEVICES[torch.device("cpu")]
+    epoch, cpu = Epoch(Strategy.HEURISTIC, Settings()), DEVICES[torch.device("cpu")]
     assert cpu is not None
     x, weight = (torch.ones(2, 2, dtype=torch.float32, device="cpu").requires_grad_() for _ in "xw")
     grad = torch.ones_like(x)

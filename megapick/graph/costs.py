@@ -10,12 +10,12 @@ from torch.fx import Node, map_arg
 
 from megapick.core.device import Device, Timer
 from megapick.core.problem import Problem, TensorSpec
+from megapick.core.state import Epoch
 from megapick.core.trial import REPLAY, Limits
 from megapick.graph import assembly, ir, merging, placement
 from megapick.graph.ir import Value
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
-from megapick.selection.state import State
 from megapick.tuning.disturbance import BUSY, Steady
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
@@ -30,7 +30,7 @@ def likely_channels_last(device: Device, dtype: torch.dtype) -> bool:
 
 
 class Costs:
-    def __init__(self, device: Device, epoch: State, limits: Limits) -> None:
+    def __init__(self, device: Device, epoch: Epoch, limits: Limits) -> None:
         self._epoch, self._limits = epoch, limits
         self.timer: Timer = device.timer(torch.empty(0, device=device.location), 0)
         self._steady = Steady(self.timer, limits.reproducible)

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.ir import Value, storages
-from megapick.runtime import changes
+from megapick.runtime import packing
 
 
 class DryRun:
@@ -140,7 +140,7 @@ def _state(model: nn.Module) -> Iterator[tuple[str, object]]:
     """Tensors as a hash of their values, in bytes, and all else as text."""
     for name, value in _attributes(model):
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-            yield name, changes.digest([value.cpu()])
+            yield name, packing.hash_of([value.cpu()])
         elif isinstance(value, np.ndarray):
             yield name, value.tobytes()
         elif isinstance(value, int | float | str | np.generic | None):

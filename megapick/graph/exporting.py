@@ -4,18 +4,16 @@ import contextlib
 import io
 import logging
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from megapick.core import state
 from megapick.errors import logger, suppress
-
-_thread = threading.local()
 
 
 def _is_exporting() -> bool:
-    return getattr(_thread, "chatter", None) is not None
+    return state.thread.export_output is not None
 
 
 class _Stderr:
@@ -25,7 +23,7 @@ class _Stderr:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return (_thread.chatter if _is_exporting() else self._stream).write(text)
+        return (state.thread.export_output if _is_exporting() else self._stream).write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -62,7 +60,7 @@ def _quietly() -> Iterator[None]:
     ignore: Any = ("ignore", _InThisThread(), Warning, None, 0)
     filters: Any = warnings.filters
     stderr, flags_off = sys.stderr, _trace._ignore_backend_decomps
-    _thread.chatter, own = io.StringIO(), _Stderr(stderr)
+    state.thread.export_output, own = io.StringIO(), _Stderr(stderr)
     try:
         shapes.addFilter(_is_from_elsewhere)
         filters.insert(0, ignore)
@@ -77,5 +75,5 @@ def _quietly() -> Iterator[None]:
         with suppress(ValueError):
             filters.remove(ignore)
         shapes.removeFilter(_is_from_elsewhere)
-        chatter, _thread.chatter = _thread.chatter, None
+        chatter, state.thread.export_output = state.thread.export_output, None
         logger.debug("torch.export wrote: %s", chatter.getvalue())

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Real
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from megapick.core.counters import counters
+from megapick.core import state
+from megapick.core.state import Epoch, counters
 from megapick.core.trial import EAGER, REPLAY
 from megapick.errors import SettingError, suppress, warn_once
 from megapick.graph import (
@@ -35,17 +35,13 @@ from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.graph.simplify import simplify
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
-from megapick.selection import by_profile, selector, state
-from megapick.selection.state import State
+from megapick.selection import by_profile, selector
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
 from megapick.tuning import device_lock
 from megapick.tuning.ranking import LEAST_MARGIN
 
 _ROUNDING = ("ceil", "floor", "round", "sign", "trunc")
-
-# Reproducible requests whose plan could not be stored. The bits must not change later.
-_answered_by_rule: set[tuple[str, Path]] = set()
 
 
 class Outcome(NamedTuple):
@@ -129,7 +125,7 @@ class Planner:
         with self.model.same_random_numbers():
             return Replay(function, self.inputs)
 
-    def solve(self, epoch: State) -> Outcome:
+    def solve(self, epoch: Epoch) -> Outcome:
         outcome = self._solve(epoch)
         program = outcome.program
         if program and self.plain_replay:
@@ -144,7 +140,7 @@ class Planner:
             warnings.append(f"{self.name} runs without a CUDA graph: {self.why_not_replayed}")
         return Outcome(program, outcome.report, "; ".join(filter(None, warnings)))
 
-    def _solve(self, epoch: State) -> Outcome:
+    def _solve(self, epoch: Epoch) -> Outcome:
         if not ir.layers(self.graph):
             why = "it has no convolution or product with constant weights"
             return Outcome(None, GraphReport(self.name, "plain", why))
@@ -153,7 +149,7 @@ class Planner:
         if not (outcome.warning and first.has_transforms):
             return outcome
         # A model that amplifies rounding errors may still do with the exact algorithms.
-        exact = State(epoch.strategy, replace(epoch.settings, allow_transforms=False))
+        exact = Epoch(epoch.strategy, replace(epoch.settings, allow_transforms=False))
         second = _Attempt(self, exact).outcome()
         warning = f"{self.name} is optimized without Winograd and FFT: with them, {first.mismatch}"
         return second._replace(warning=second.warning or warning)
@@ -173,7 +169,7 @@ def _has_thresholds(graph: Graph) -> bool:
 
 
 class _Attempt:
-    def __init__(self, planner: Planner, epoch: State) -> None:
+    def __init__(self, planner: Planner, epoch: Epoch) -> None:
         self._planner, self._graph = planner, planner.graph
         weight = ir.layers(self._graph)[0][1].weight
         device = DEVICES[weight.device]
@@ -211,7 +207,7 @@ class _Attempt:
             return self._by_rule(), "HEURISTIC"
         store = open_store(settings.cache_dir)
         request = (repr([subject.as_data(), limits]), store.folder)
-        if request not in _answered_by_rule:
+        if request not in state.process.sticky_fallbacks:
             if stored := plan.load(store, subject, limits):
                 counters.store_hits += 1
                 return stored, "from the stored plan"
@@ -240,7 +236,7 @@ class _Attempt:
                     )
                     if not limits.reproducible:
                         return found, f"tuned in this process, and not stored: {doubt}"
-        _answered_by_rule.add(request)
+        state.process.sticky_fallbacks.add(request)
         return self._by_rule(), "no plan could be stored"
 
     def _by_rule(self) -> GraphPlan:

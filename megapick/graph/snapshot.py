@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from megapick.runtime import changes, layouts
+from megapick.runtime import layouts, packing
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -146,7 +146,7 @@ class ModelWatch:
             for tensor in (*weights_of(model), *values.values())
             if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
         ]
-        self._watch = changes.Watch(self._weights, trusts_torch=True, are_held=True)
+        self._watch = packing.Watch(self._weights, trusts_torch=True, are_held=True)
         self.is_blind = self._watch.is_blind
         self.is_in_training_mode = any(module.training for module in modules)
 

@@ -11,7 +11,9 @@ from torch.autograd import forward_ad
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
+from megapick.core import state
 from megapick.core.device import Device
+from megapick.core.state import Epoch
 from megapick.errors import (
     logger,
     reraise_if_fatal,
@@ -28,8 +30,7 @@ from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.selection import selector, state
-from megapick.selection.state import State
+from megapick.selection import selector
 from megapick.strategy import Strategy
 
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
@@ -84,7 +85,7 @@ class Variant:
     """`report.chosen` says what serves: "optimized", "plain", or "operators" tuned one by one."""
 
     report: GraphReport
-    epoch: State
+    epoch: Epoch
     locations: list[torch.device]
     flags: Hashable
     program: Function | None = None

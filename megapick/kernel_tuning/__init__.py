@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from megapick.core import state
 from megapick.kernel_tuning import languages, strategies
 from megapick.kernel_tuning.cache import Cache
 from megapick.kernel_tuning.evaluation import Evaluator
 from megapick.kernel_tuning.space import Config, Space, evaluate
-from megapick.selection import state
 
 Result = dict[str, Any]
 

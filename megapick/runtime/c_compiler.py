@@ -19,15 +19,13 @@ from typing import NamedTuple
 
 import torch
 
+from megapick.core import state
 from megapick.core.settings import cache_folder
 from megapick.errors import PassingFault, reraise_if_fatal, suppress, warn_once
 
 _TIMEOUT_SECONDS = 300
 
 _SECONDS_BEFORE_RETRYING = 60
-
-_cache_dir: Path | None = None
-_faults: dict["Compiler", tuple[float, str]] = {}  # when it last failed, and how
 
 
 class CompileError(RuntimeError):
@@ -70,15 +68,9 @@ def with_macros(source: str, macros: Mapping[str, object]) -> str:
     return "".join(lines) + "#line 1\n" + source
 
 
-def reconfigure(cache_dir: Path | None) -> None:
-    global _cache_dir
-    _cache_dir = cache_dir
-    _faults.clear()
-
-
 def recent_fault() -> str | None:
     compiler = find()
-    when, how = (compiler and _faults.get(compiler)) or (-math.inf, None)
+    when, how = (compiler and state.process.compiler_faults.get(compiler)) or (-math.inf, None)
     return how if time.monotonic() < when + _SECONDS_BEFORE_RETRYING else None
 
 
@@ -103,7 +95,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     compiler = require()
     processor = sorted(torch.cpu.get_capabilities().items())
     key = _digest(repr([source, list(flags), compiler.identity, processor]).encode())
-    folder = _objects_folder(_cache_dir)
+    folder = _objects_folder(state.current.settings.cache_dir)
     # A file is named for its contents too, so damage shows before any of it is run.
     for path in (folder / key[:2]).glob(f"{key}-*.so"):
         with suppress(OSError):
@@ -123,7 +115,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     except (CompilerFault, OSError) as error:
         reraise_if_fatal(error)
         fault = str(error).partition("\n")[0]
-        _faults[compiler] = (time.monotonic(), fault)
+        state.process.compiler_faults[compiler] = (time.monotonic(), fault)
         advice = "they are tried again later, unless op_compile=False"
         warn_once("compiler", f"the C kernels cannot be built now ({fault}); {advice}")
         raise CompilerFault(fault) from error

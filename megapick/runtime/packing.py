@@ -1,22 +1,41 @@
-"""Packed copies of weights that are never stale, are bounded, and die with their weight."""
+"""Copies of weights that are never stale, are bounded, and die with their weight.
+
+`Watch` tells whether weights have changed, here and for the copies that graphs keep.
+"""
 
 import contextlib
+import ctypes
+import functools
 import math
-import threading
+import operator
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import xxhash
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from megapick.core.problem import Problem
-from megapick.runtime import changes
+from megapick.core import state
+from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime.devices import host_memory
 
 Pack = Callable[[torch.Tensor], torch.Tensor]
 
+_ASSUMED_MEMORY = 8 << 30  # on Windows
 _IDLE_SECONDS = 60.0
 _SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 1.0
+_MOST_STEPPED = 1 << 16
+
+# Assigning to `.data` advances no counter, and a view keeps the address.
+_MARKS: tuple[Callable[[torch.Tensor], object], ...] = (
+    operator.attrgetter("_version"),
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    torch.Tensor.numel,
+)
 
 
 class NoRoomToPack(Exception):
@@ -24,24 +43,12 @@ class NoRoomToPack(Exception):
 
 
 @dataclass(slots=True)
-class _Copy:
+class PackedCopy:
     packed: torch.Tensor
     nbytes: int
     digest: bytes
     used_at: float = 0.0
-    watch: changes.Watch | None = None  # under `frozen_weights`, it spares the hash
-
-
-class _Thread(threading.local):
-    must_pack = False
-
-
-# By the id of the weight's storage. Each step on these dicts is atomic, so there is no lock
-# for a finalizer or a fork to trip over.
-_copies: dict[int, dict[Hashable, _Copy]] = {}
-_on_trial: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
-_limit = 0  # set with the settings
-_thread = _Thread()
+    watch: "Watch | None" = None  # under `frozen_weights`, it spares the hash
 
 
 def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
@@ -59,7 +66,7 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
 
     def finds_room(storage: torch.UntypedStorage) -> bool:
         nonlocal refused_at
-        if storage in _on_trial:
+        if storage in state.process.exempt_from_packed_limit:
             return True
         if time.monotonic() < refused_at + _SECONDS_BETWEEN_SEARCHES_FOR_ROOM:
             return False
@@ -70,20 +77,20 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
     def packed_copy(weight: torch.Tensor) -> torch.Tensor:
         storage = weight.untyped_storage()
         key = (layout, weight.storage_offset())
-        copy = _copies.get(id(storage), {}).get(key)
+        copy = state.process.packed.get(id(storage), {}).get(key)
         if frozen and copy and copy.watch and not copy.watch.sees_change([weight]):
             copy.used_at = time.monotonic()
             return copy.packed
         if copy is None and not finds_room(storage):
             return _pack_unkept(pack, weight)
-        watch = changes.Watch([weight], trusts_torch=True) if frozen else None
-        digest = changes.digest([weight])
+        watch = Watch([weight], trusts_torch=True) if frozen else None
+        digest = hash_of([weight])
         if copy is None or copy.digest != digest:
             with torch.inference_mode(False), torch.no_grad():
                 packed = pack(weight)
             if not packed.is_mkldnn and packed.untyped_storage() is storage:
                 return packed  # a mere view; keeping it would keep the weight alive
-            copy = _copies_of(storage)[key] = _Copy(packed, nbytes, digest)
+            copy = _copies_of(storage)[key] = PackedCopy(packed, nbytes, digest)
         copy.watch = watch
         copy.used_at = time.monotonic()
         return copy.packed
@@ -104,29 +111,29 @@ def _once(pack: Pack) -> Pack:
 
 
 def _pack_unkept(pack: Pack, weight: torch.Tensor) -> torch.Tensor:
-    if not _thread.must_pack:
+    if not state.thread.packs_without_room:
         raise NoRoomToPack
     with torch.inference_mode(False), torch.no_grad():
         return pack(weight)
 
 
-def _copies_of(storage: torch.UntypedStorage) -> dict[Hashable, _Copy]:
-    if id(storage) not in _copies:
-        weakref.finalize(storage, _copies.pop, id(storage), None).atexit = False
-    return _copies.setdefault(id(storage), {})
+def _copies_of(storage: torch.UntypedStorage) -> dict[Hashable, PackedCopy]:
+    if id(storage) not in state.process.packed:
+        weakref.finalize(storage, state.process.packed.pop, id(storage), None).atexit = False
+    return state.process.packed.setdefault(id(storage), {})
 
 
-def _all_copies() -> list[tuple[dict[Hashable, _Copy], Hashable, _Copy]]:
+def _all_copies() -> list[tuple[dict[Hashable, PackedCopy], Hashable, PackedCopy]]:
     return [
         (copies, key, copy)
-        for copies in _copies.copy().values()
+        for copies in state.process.packed.copy().values()
         for key, copy in copies.copy().items()
     ]
 
 
 def _make_room(nbytes: int, idle_seconds: float = _IDLE_SECONDS) -> bool:
     """Evict idle copies only: a model that cycles through too many would defeat plain LRU."""
-    excess = packed_bytes() + nbytes - _limit
+    excess = packed_bytes() + nbytes - _limit()
     if excess > 0:
         idle_since = time.monotonic() - idle_seconds
         for copies, key, copy in sorted(_all_copies(), key=lambda found: found[2].used_at):
@@ -139,26 +146,29 @@ def _make_room(nbytes: int, idle_seconds: float = _IDLE_SECONDS) -> bool:
 @contextlib.contextmanager
 def even_without_room() -> Iterator[None]:
     """Pack for one call, where a full cache would raise `NoRoomToPack`."""
-    before, _thread.must_pack = _thread.must_pack, True
+    before, state.thread.packs_without_room = state.thread.packs_without_room, True
     try:
         yield
     finally:
-        _thread.must_pack = before
+        state.thread.packs_without_room = before
 
 
 def exempt(weight: torch.Tensor) -> None:
     """From the limit: a full cache must not slow a candidate whose time will be stored."""
-    _on_trial.add(weight.untyped_storage())
+    state.process.exempt_from_packed_limit.add(weight.untyped_storage())
 
 
 def packed_bytes() -> int:
     return sum(copy.nbytes for _, _, copy in _all_copies())
 
 
-def reconfigure(limit: int) -> None:
+def _limit() -> int:
+    given = state.current.settings.packed_limit
+    return (host_memory.total_bytes() or _ASSUMED_MEMORY) // 4 if given is None else given
+
+
+def apply_settings() -> None:
     """Apply the limit. `frozen_weights` may be new, so every weight is hashed once more."""
-    global _limit
-    _limit = limit
     _make_room(0, idle_seconds=0)
     for _, _, copy in _all_copies():
         copy.watch = None
@@ -167,7 +177,120 @@ def reconfigure(limit: int) -> None:
 def forget(weight: torch.Tensor | None = None) -> None:
     """Drop the copies of one weight, or of all."""
     if weight is None:
-        changes.distrust_all()
-    for storage, copies in _copies.copy().items():
+        _distrust_all()
+    for storage, copies in state.process.packed.copy().items():
         if weight is None or storage == id(weight.untyped_storage()):
             copies.clear()
+
+
+class Watch:
+    """Sees replaced tensors, optimisers' steps, and writes by any of torch's operators.
+
+    Without `trusts_torch` it hashes every byte, and so sees writes through `.data` or NumPy too.
+    It keeps no tensor alive. With `are_held`, the caller shows it the same objects every time.
+    """
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], trusts_torch: bool, are_held: bool = False
+    ) -> None:
+        _watch_optimisers()
+        is_counted = [trusts_torch and _counts_writes(tensor) for tensor in tensors]
+        self._counted = [index for index, is_so in enumerate(is_counted) if is_so]
+        self._hashed = [index for index, is_so in enumerate(is_counted) if not is_so]
+        # A hash would stall a GPU, so there a change can never be ruled out.
+        self.is_blind = not all(_can_hash(tensors[index]) for index in self._hashed)
+        self._latest = state.process.writes.latest
+        counted = [tensors[index] for index in self._counted]
+        # `.data` and NumPy views have counters of their own, so the owner has to be the same.
+        self._owners = [] if are_held else [weakref.ref(_owner(tensor)) for tensor in counted]
+        self._uncounted_writes = _uncounted_writes(counted)
+        self._marks = self._marks_of(tensors, counted)
+
+    def _marks_of(self, tensors: Sequence[torch.Tensor], counted: list[torch.Tensor]) -> object:
+        hashed = [] if self.is_blind else [tensors[index] for index in self._hashed]
+        return [list(map(mark, counted)) for mark in _MARKS], hashed and hash_of(hashed)
+
+    def sees_change(self, tensors: Sequence[torch.Tensor]) -> bool:
+        counted = [tensors[index] for index in self._counted]
+        for owner, tensor in zip(self._owners, counted, strict=False):
+            if owner() is not tensor and owner() is not _owner(tensor):
+                return True
+        if (latest := state.process.writes.latest) is not self._latest:
+            if _uncounted_writes(counted) != self._uncounted_writes:
+                return True
+            self._latest = latest
+        return self.is_blind or self._marks_of(tensors, counted) != self._marks
+
+
+def _owner(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _counts_writes(tensor: torch.Tensor) -> bool:
+    """An inference tensor has no counter, and BatchNorm does not advance that of its statistics."""
+    return not (tensor.is_inference() or (tensor.is_cpu and may_be_statistics(tensor)))
+
+
+def may_be_statistics(tensor: torch.Tensor) -> bool:
+    is_buffer = not isinstance(_owner(tensor), torch.nn.Parameter)
+    return is_buffer and tensor.dim() == 1 and tensor.is_floating_point()
+
+
+def _can_hash(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided
+
+
+def hash_of(tensors: Iterable[torch.Tensor]) -> bytes:
+    """Of all the bytes of these tensors, which are on the CPU."""
+    hasher = xxhash.xxh3_128()
+    for tensor in tensors:
+        hasher.update(bytes_of(tensor))
+    return hasher.digest()
+
+
+def bytes_of(tensor: torch.Tensor) -> Any:
+    """By address, because `.numpy()` would forbid resizing the tensor ever after."""
+    size = tensor.nbytes
+    if size and not tensor.is_contiguous():
+        size = TensorSpec(tensor.shape, tensor.stride()).span * tensor.itemsize
+    if (
+        size
+        and tensor.storage_offset() * tensor.itemsize + size > tensor.untyped_storage().nbytes()
+    ):
+        raise RuntimeError("the weight's storage has been freed")
+    return (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""
+
+
+def _uncounted_writes(tensors: list[torch.Tensor]) -> list[object]:
+    writes = state.process.writes
+    is_trained = any(_owner(tensor).requires_grad for tensor in tensors)
+    steps = [writes.by_address.get(tensor.untyped_storage().data_ptr()) for tensor in tensors]
+    return [writes.to_all, is_trained and writes.to_trained, *steps]
+
+
+def _distrust_all() -> None:
+    """Every watch that goes by version counters sees a change."""
+    writes = state.process.writes
+    writes.by_address = {}
+    writes.to_all = writes.latest = object()
+
+
+@functools.cache
+def _watch_optimisers() -> None:
+    register_optimizer_step_post_hook(_note_step)
+
+
+def _note_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    writes, token = state.process.writes, object()
+    if torch.compiler.is_dynamo_compiling():
+        writes.to_trained = token  # no more than this, or the step's graph would break
+    else:
+        if len(writes.by_address) > _MOST_STEPPED:
+            _distrust_all()
+        for group in optimiser.param_groups:
+            for weight in group["params"]:
+                is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter)
+                is_stepped = weight.requires_grad or weight.grad is not None
+                if is_plain and is_stepped and weight.layout is torch.strided:
+                    writes.by_address[weight.untyped_storage().data_ptr()] = token
+    writes.latest = token

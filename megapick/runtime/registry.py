@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from megapick.core import state
 from megapick.core.algorithm import TORCH, Algorithm, Launch, Plan, Rewrite, Runner, Source
 from megapick.core.operators import epilogue
 from megapick.core.problem import Problem
@@ -12,36 +13,34 @@ from megapick.core.trial import Trial
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.runtime import layouts
 
-# By operator and name; the operator is None for built-in sources.
-_sources: dict[tuple[str | None, str], Source] = {}
-
 
 class CannotRebuild(Exception):
     """A stored plan names an algorithm that this process does not have."""
 
 
 def add(source: Source, operator: str | None = None) -> None:
-    if operator is not None and (None, source.name) in _sources:
+    if operator is not None and (None, source.name) in state.process.sources:
         raise ValueError(f"{source.name!r} is the name of a built-in algorithm")
-    _sources[operator, source.name] = source
+    state.process.sources[operator, source.name] = source
 
 
 def remove(name: str, operator: str | None = None) -> None:
-    if _sources.pop((operator, name), None) is None:
+    if state.process.sources.pop((operator, name), None) is None:
         raise ValueError(f"no algorithm {name!r} is registered for {operator!r}")
 
 
 def has_users_algorithms() -> bool:
-    return any(operator is not None for operator, _ in _sources.copy())
+    return any(operator is not None for operator, _ in state.process.sources.copy())
 
 
 def runs_users_code(plan: Plan) -> bool:
-    return any((None, step.source) not in _sources for step in plan)
+    return any((None, step.source) not in state.process.sources for step in plan)
 
 
 def all_sources() -> list[Source]:
     """In the order of trial: torch, then users' own, then the rest as they were added."""
-    ranked = sorted(_sources.copy().items(), key=lambda kv: (kv[0][1] != TORCH, kv[0][0] is None))
+    sources = state.process.sources.copy()
+    ranked = sorted(sources.items(), key=lambda kv: (kv[0][1] != TORCH, kv[0][0] is None))
     return [source for _, source in ranked]
 
 

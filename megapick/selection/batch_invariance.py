@@ -4,7 +4,6 @@ A convolution's piece is one image. A product's is a tile of rows, filled up wit
 algorithm is seen to treat all rows alike, and otherwise one row.
 """
 
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,8 +17,6 @@ from megapick.selection.choice import Choice
 from megapick.tuning import row_invariance
 from megapick.tuning.isolation import isolated
 from megapick.tuning.known_answer import KnownAnswer
-
-_row_invariant: "weakref.WeakKeyDictionary[Choice, bool]" = weakref.WeakKeyDictionary()
 
 
 def covers(problem: Problem) -> bool:
@@ -42,14 +39,14 @@ def choose(problem: Problem, select: Callable[[Problem], Choice]) -> Choice:
     tile = select(piece_of(problem))
     if problem.op == "conv":
         return _InPieces(problem, tile)
-    if tile not in _row_invariant:
+    if tile.is_row_invariant is None:
         if problem.device.is_capturing():
             return _InPieces(problem, tile)  # nothing can be checked now
         with isolated(problem.device):
-            _row_invariant[tile] = row_invariance.row_invariant(
+            tile.is_row_invariant = row_invariance.row_invariant(
                 tile.run, KnownAnswer(tile.problem).operands
             )
-    return _InPieces(problem, tile if _row_invariant[tile] else select(piece_of(problem, rows=1)))
+    return _InPieces(problem, tile if tile.is_row_invariant else select(piece_of(problem, rows=1)))
 
 
 class _InPieces(Choice):

@@ -4,11 +4,12 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from megapick.core.algorithm import Plan, Source, plan_name
-from megapick.core.counters import counters
+from megapick.core import state
+from megapick.core.algorithm import Plan, plan_name
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
+from megapick.core.state import Epoch, counters
 from megapick.core.trial import TIMES, Limits, Trial
 from megapick.errors import (
     CannotRunNow,
@@ -19,28 +20,20 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.runtime import registry
-from megapick.selection import by_rule, candidates, reuse, state
+from megapick.selection import by_rule, candidates, reuse
 from megapick.selection.choice import TOO_SHORT, Choice
 from megapick.selection.profiler import Profile
 from megapick.selection.reuse import ReusedChoice, TunedSize
-from megapick.selection.state import State
 from megapick.tuning import device_lock, memory
 from megapick.tuning.ranking import OUT_OF_TIME
 
 _UNSTORED = "no winner could be stored or rebuilt"
 _ROUNDS_WHILE_CHANGING = 3
 
-# The hashes of reproducible requests that had to be answered by rule. No clear empties this:
-# the bits must not change later in the process.
-_answered_by_rule: set[int] = set()
-# Choices that the store lacks, with the algorithms that raced. Without this, a busy program that
-# changes a setting for each request would tune for each request.
-_in_doubt: dict[int, tuple[list[Source], Choice]] = {}
 
-
-def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
+def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     settings = epoch.settings
-    if _request(problem, limits, settings) in _answered_by_rule:
+    if _request(problem, limits, settings) in state.process.sticky_fallbacks:
         return by_rule.choose(problem, limits, "the rule chose first, and its bits must stay")
     profile = Profile(problem, limits, settings)
     may_tune = settings.on_miss == "tune" and not settings.record
@@ -72,7 +65,7 @@ def choose(problem: Problem, limits: Limits, epoch: State) -> Choice:
     return _tuned(profile, epoch)
 
 
-def without_running(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
+def without_running(problem: Problem, limits: Limits, epoch: Epoch) -> Choice | None:
     """The stored winner, if there is one."""
     profile = Profile(problem, limits, epoch.settings)
     winner = profile.winner
@@ -88,11 +81,7 @@ def in_full(problem: Problem, limits: Limits, settings: Settings, again: bool = 
 
 def reopen(problem: Problem, limits: Limits, settings: Settings) -> None:
     """Let a winner serve where the rule had to, though that changes the bits."""
-    _answered_by_rule.discard(_request(problem, limits, settings))
-
-
-def forget_doubts() -> None:
-    _in_doubt.clear()
+    state.process.sticky_fallbacks.discard(_request(problem, limits, settings))
 
 
 def has_time_left(settings: Settings) -> bool:
@@ -135,18 +124,18 @@ def _search(profile: Profile) -> tuple[Plan | None, str]:
         if found := _stored(profile, accepts_unfinished=False):
             counters.store_hits += 1
             return found
-        if state.is_explaining.get():
+        if state.thread.is_explaining:
             profile.settings = profile.settings.in_full()
         profile.list_new_sources()
         profile.tune()
         return _settle(profile), "tuned in this process"
 
 
-def _tuned(profile: Profile, epoch: State) -> Choice:
+def _tuned(profile: Profile, epoch: Epoch) -> Choice:
     start, sources = time.perf_counter(), registry.all_sources()
     request = _request(profile.problem, profile.limits, profile.settings)
-    earlier = _in_doubt.pop(request, None)
-    if earlier and earlier[0] == sources and not state.is_explaining.get():
+    earlier = state.process.unstored.pop(request, None)
+    if earlier and earlier[0] == sources and not state.thread.is_explaining:
         choice = earlier[1]
     elif shortage := memory.shortage(profile.problem):
         warn_once("memory", f"the rule chooses for {profile.problem}, because {shortage}")
@@ -155,11 +144,11 @@ def _tuned(profile: Profile, epoch: State) -> Choice:
     else:
         choice = _built(profile, *_search(profile))
     if choice.doubt:
-        state.remember(_in_doubt, request, (sources, choice))
+        state.remember(state.process.unstored, request, (sources, choice))
     return reuse.offer(choice, epoch, time.perf_counter() - start)
 
 
-def _while_changing(profile: Profile, epoch: State) -> Choice:
+def _while_changing(profile: Profile, epoch: Epoch) -> Choice:
     """No earlier size came a second time, so this one gets a brief search that compiles nothing."""
     problem, limits, settings = profile.problem, profile.limits, epoch.settings
     if limits.op_compile:
@@ -178,7 +167,7 @@ def _while_changing(profile: Profile, epoch: State) -> Choice:
 
 
 def _reused(
-    profile: Profile, tuned_sizes: list[TunedSize], epoch: State, is_for_good: bool
+    profile: Profile, tuned_sizes: list[TunedSize], epoch: Epoch, is_for_good: bool
 ) -> Choice:
     problem, limits, settings = profile.problem, profile.limits, epoch.settings
     if not tuned_sizes:
@@ -203,7 +192,7 @@ def _reused(
     return ReusedChoice(choice, tuned, keep, calls, partial(_retuned, problem, limits, epoch))
 
 
-def _retuned(problem: Problem, limits: Limits, epoch: State) -> Choice | None:
+def _retuned(problem: Problem, limits: Limits, epoch: Epoch) -> Choice | None:
     with state.tuning_lock:
         if has_time_left(epoch.settings):
             return _tuned(Profile(problem, limits, epoch.settings), epoch)
@@ -231,7 +220,9 @@ def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
 def _sticky_fallback(profile: Profile, why: str) -> Choice:
     """The rule's choice, which under REPRODUCIBLE no later result replaces in this process."""
     if profile.limits.reproducible:
-        _answered_by_rule.add(_request(profile.problem, profile.limits, profile.settings))
+        state.process.sticky_fallbacks.add(
+            _request(profile.problem, profile.limits, profile.settings)
+        )
     return by_rule.choose(profile.problem, profile.limits, why)
 
 

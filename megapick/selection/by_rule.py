@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from megapick.core import state
 from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
 from megapick.core.trial import LOSES_NANS, Limits, Trial
 from megapick.errors import warn_once
-from megapick.selection import candidates, state
+from megapick.selection import candidates
 from megapick.selection.choice import Choice
 from megapick.tuning.isolation import isolated
 from megapick.tuning.known_answer import KnownAnswer

@@ -6,9 +6,9 @@ import torch
 
 from megapick.algorithms.rules import preferred_sources
 from megapick.core.algorithm import TORCH, Plan, Step, plan_name
-from megapick.core.counters import counters
 from megapick.core.operators import torch_runner
 from megapick.core.problem import Problem
+from megapick.core.state import counters
 from megapick.core.trial import Limits, Trial
 from megapick.errors import (
     is_out_of_memory,
@@ -28,6 +28,7 @@ _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 class Choice:
     is_too_short = False
+    is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
     doubt: str | None = None  # why it was not stored as the problem's answer
 
     def __init__(

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
-from megapick.core.counters import counters
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
+from megapick.core.state import counters
 from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.runtime import c_compiler, registry

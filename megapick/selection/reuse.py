@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import torch
 
+from megapick.core import state
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
+from megapick.core.state import Epoch
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
 from megapick.runtime import registry
-from megapick.selection import by_rule, candidates, state
+from megapick.selection import by_rule, candidates
 from megapick.selection.choice import TOO_SHORT, Choice
-from megapick.selection.state import State
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import after_exception
@@ -39,22 +40,22 @@ class TunedSize(NamedTuple):
         return self.choice.calls >= CALLS_IN_USE
 
 
-def offer(choice: Choice, epoch: State, search_seconds: float = 0.0) -> Choice:
+def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
     """Let other sizes borrow from a choice, if it rests on timings."""
     problem = choice.problem
     if choice.report.seconds and problem.weights != "fixed":
         for layer, _ in sizes.layers_of(problem):
-            known = state.remember(epoch.layers, layer, {})
+            known = state.remember(epoch.tuned_sizes, layer, {})
             known.pop(problem, None)
             state.remember(known, problem, TunedSize(choice, search_seconds), _MOST_TUNED_SIZES)
     return choice
 
 
-def tuned_sizes(problem: Problem, epoch: State) -> tuple[list[TunedSize], bool]:
+def tuned_sizes(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
     """The layer's tuned sizes, nearest first, and whether they are as many as it is due."""
     found: dict[Problem, TunedSize] = {}
     for layer, factor in sizes.layers_of(problem):
-        known = epoch.layers.get(layer, {})
+        known = epoch.tuned_sizes.get(layer, {})
         has_enough = len(known) >= factor * epoch.settings.tuned_sizes
         if factor == 1 or has_enough:
             found |= known

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 
+from megapick.core import state
 from megapick.core.device import Device, Family
 from megapick.core.operators import OPERATORS
 from megapick.core.problem import Problem
+from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Limits, Mode
 from megapick.errors import (
     SettingError,
@@ -16,19 +18,18 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.runtime import registry
-from megapick.selection import batch_invariance, by_profile, by_rule, candidates, state
+from megapick.selection import batch_invariance, by_profile, by_rule, candidates
 from megapick.selection.choice import Choice
-from megapick.selection.state import State
 from megapick.strategy import Strategy
 from megapick.workload import recording
 
 
-def wants_reproducible(epoch: State, device: Device, family: Family) -> bool:
+def wants_reproducible(epoch: Epoch, device: Device, family: Family) -> bool:
     is_asked = Strategy.REPRODUCIBLE in epoch.strategy or epoch.settings.batch_invariant
     return is_asked or device.read_flags(family)[0]
 
 
-def select(problem: Problem, epoch: State, mode: Mode = EAGER) -> Choice:
+def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
     reproducible = wants_reproducible(epoch, problem.device, OPERATORS[problem.op].family)
     if epoch.settings.batch_invariant and batch_invariance.covers(problem):
         return batch_invariance.choose(
@@ -37,7 +38,7 @@ def select(problem: Problem, epoch: State, mode: Mode = EAGER) -> Choice:
     return _select(problem, epoch, reproducible, mode)
 
 
-def _select(problem: Problem, epoch: State, reproducible: bool, mode: Mode) -> Choice:
+def _select(problem: Problem, epoch: Epoch, reproducible: bool, mode: Mode) -> Choice:
     key = (problem, reproducible, mode)
     if (choice := epoch.choices.get(key)) is not None:
         return choice
@@ -59,10 +60,10 @@ def _select(problem: Problem, epoch: State, reproducible: bool, mode: Mode) -> C
 
 
 def _safely(
-    choose: Callable[[Problem, Limits, State], Choice],
+    choose: Callable[[Problem, Limits, Epoch], Choice],
     problem: Problem,
     limits: Limits,
-    epoch: State,
+    epoch: Epoch,
 ) -> Choice:
     """Whatever goes wrong in choosing, the user's call is still answered."""
     try:
@@ -76,7 +77,7 @@ def _safely(
         return Choice(problem, candidates.torch_trial(problem).plan, limits.reproducible, why)
 
 
-def _by_heuristic(problem: Problem, limits: Limits, epoch: State) -> Choice:
+def _by_heuristic(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     return by_rule.choose(problem, limits, "HEURISTIC")
 
 
@@ -97,7 +98,7 @@ def check_names(limits: Limits) -> None:
         warn_once(("deny", pattern), f"deny={pattern!r} names no algorithm; {valid}")
 
 
-def _without_running(problem: Problem, limits: Limits, epoch: State) -> Choice:
+def _without_running(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     stored = Strategy.PROFILE in epoch.strategy and by_profile.without_running(
         problem, limits, epoch
     )

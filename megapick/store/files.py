@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.settings import cache_folder
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
@@ -179,13 +180,10 @@ class Store:
         warn_once(("store", self.folder), f"profile store: {message}")
 
 
-@functools.cache
-def store_at(folder: Path) -> Store:
-    return Store(folder)
-
-
 def open_store(cache_dir: Path | None) -> Store:
-    return store_at(cache_folder(cache_dir))
+    """One object for each folder, since it holds what could not be written."""
+    folder, stores = cache_folder(cache_dir), state.process.stores
+    return stores.get(folder) or stores.setdefault(folder, Store(folder))
 
 
 def as_data(key: Key, entry: Entry) -> dict[str, Any]:

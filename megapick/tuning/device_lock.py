@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from megapick.core import state
 from megapick.core.device import Device
 from megapick.errors import logger, reraise_if_fatal, suppress
 
@@ -16,27 +17,25 @@ from megapick.errors import logger, reraise_if_fatal, suppress
 SILENCE_SECONDS = 15.0
 _LONGEST_WAIT_SECONDS = 900.0
 
-# By process and device. The tuning lock comes first, so one thread at a time is here.
-_held: dict[tuple[int, str], Callable[[], None]] = {}
-
 
 @contextlib.contextmanager
 def hold(device: Device) -> Iterator[Callable[[], None]]:
     """Re-candidate. Yields a function that gives a sign of life. Without a lock, timing goes on."""
-    key = (os.getpid(), device.identity())
-    if key in _held:
-        _held[key]()
-        yield _held[key]
+    # The tuning lock comes first, so one thread at a time is here.
+    held, key = state.process.device_locks, (os.getpid(), device.identity())
+    if key in held:
+        held[key]()
+        yield held[key]
         return
     with contextlib.ExitStack() as stack:
         try:
-            _held[key] = _wait_for(_folder() / key[1], stack)
+            held[key] = _wait_for(_folder() / key[1], stack)
         except (OSError, NotImplementedError) as error:
             reraise_if_fatal(error)
             logger.info("timing on %s without its lock: %s", device, error)
-            _held[key] = lambda: None
-        stack.callback(_held.pop, key)
-        yield _held[key]
+            held[key] = lambda: None
+        stack.callback(held.pop, key)
+        yield held[key]
 
 
 def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:

@@ -1,11 +1,10 @@
 """Measuring again while the machine is busy with other work."""
 
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
+from megapick.core import state
 from megapick.core.device import Timer
 
 T = TypeVar("T")
@@ -18,20 +17,12 @@ _SHARE_FOR_WAITING = 0.1  # of the process's time, on a machine that is never qu
 _PAUSES = (0, 0, 0.01, 0.05, 0.1)  # the last is repeated
 
 
-@dataclass
-class _Patience:
-    spent: float = 0.0
-    when: float = -math.inf
-
-    def spend(self, seconds: float) -> float:
-        """Returns what is spent, less what has come back with time."""
-        now = time.monotonic()
-        self.spent = max(0, self.spent - (now - self.when) * _SHARE_FOR_WAITING) + seconds
-        self.when = now
-        return self.spent
-
-
-_patience = _Patience()
+def _count_waiting(seconds: float) -> float:
+    """Returns the process's total, less what has been forgiven with time."""
+    now, (total, when) = time.monotonic(), state.process.waited
+    total = max(0, total - (now - when) * _SHARE_FOR_WAITING) + seconds
+    state.process.waited = (total, now)
+    return total
 
 
 class Steady:
@@ -44,12 +35,12 @@ class Steady:
     def __call__(self, measure: Callable[[], T]) -> T:
         start, tries = self._timer.now(), 0
         result = measure()
-        while self._timer.was_disturbed and _patience.spend(0) < self._longest:
+        while self._timer.was_disturbed and _count_waiting(0) < self._longest:
             if pause := _PAUSES[min(tries, len(_PAUSES) - 1)]:
                 time.sleep(pause)
                 measure()  # wakes the threads
             lost, tries = self._timer.now() - start, tries + 1
             self.waited += lost
-            _patience.spend(lost)
+            _count_waiting(lost)
             start, result = start + lost, measure()
         return result

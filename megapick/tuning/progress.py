@@ -5,23 +5,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from megapick.core import state
 from megapick.core.problem import Problem
 
 QUIET_SECONDS = 1.0
-
-_is_silenced = False
-
-
-def silence() -> None:
-    """For a caller that shows progress of its own."""
-    global _is_silenced
-    _is_silenced = True
 
 
 @contextlib.contextmanager
 def progress(problem: Problem, number: int, spent: float) -> Iterator[Callable[[str], None]]:
     """Yields a function that names the current step. `spent` is the tuning time so far."""
-    if _is_silenced or not (sys.stderr is not None and sys.stderr.isatty()):
+    if not state.process.shows_progress or not (sys.stderr is not None and sys.stderr.isatty()):
         yield lambda step: None
         return
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megapick import workload
+from megapick.core import state
 from megapick.core.device import BackendFlags
 from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.errors import reraise_if_fatal, summarise, warn_once
@@ -14,14 +15,11 @@ from megapick.store import lines
 
 
 @dataclass
-class _Seen:
+class Seen:
     """A file as far as it has been read. Other processes may be appending too."""
 
     offset: int = 0
     lines: set[int] = field(default_factory=set)
-
-
-_files: dict[Path, _Seen] = {}
 
 
 def record(problem: Problem, path: Path, frozen_weights: bool) -> None:
@@ -36,9 +34,9 @@ def _append(line: bytes, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        if path not in _files or size < _files[path].offset:
-            _files[path] = _Seen()
-        seen = _files[path]
+        if path not in state.process.recordings or size < state.process.recordings[path].offset:
+            state.process.recordings[path] = Seen()
+        seen = state.process.recordings[path]
         file.seek(0)
         start = file.read(min(size, 4096))
         if (

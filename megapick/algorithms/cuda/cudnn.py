@@ -8,6 +8,7 @@ import torch
 
 from megapick.algorithms.cuda import cudnn_problem
 from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
+from megapick.core import state
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.core.operators import epilogue
 from megapick.core.operators.convolution import per_channel
@@ -22,9 +23,6 @@ from megapick.runtime.devices.cuda import Cuda
 
 _TRANSFORMS = {note for note in Note if note == Note.FFT or note.name.startswith("WINOGRAD")}
 _MOST_VALUES_OF_A_KNOB = 16
-
-# cuDNN does not say that a CUDA graph may outlive the plans in it, so these are never freed.
-_captured_plans: set[Plan] = set()
 
 
 def target_for(gpu: Cuda) -> Target:
@@ -185,7 +183,7 @@ class Engine(Algorithm):
                 for index, spec in zip(order, specs, strict=True)
             ]
             if gpu.is_capturing():
-                _captured_plans.add(plan)
+                state.process.captured_plans.add(plan)
             scratch = workspace(problem, plan.workspace_bytes)
             plan.launch([tensor.data_ptr() for tensor in tensors], address(scratch), gpu.stream())
             if fused:

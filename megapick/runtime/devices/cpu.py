@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from megapick.core import state
 from megapick.core.device import (
     BackendFlags,
     Device,
@@ -101,7 +102,11 @@ class Cpu(Device):
         }
 
     def timer(self, activation: torch.Tensor, weight_bytes: int) -> Timer:
-        return CpuTimer(activation, weight_bytes)
+        return state.process.cpu_timer or CpuTimer(activation, weight_bytes)
+
+    def now(self) -> float:
+        timer = state.process.cpu_timer
+        return timer.now() if timer else super().now()
 
     def free_bytes(self) -> int | None:
         # Linux grants any allocation and kills later, so the tuner has to look first.
