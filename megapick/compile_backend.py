@@ -26,7 +26,7 @@ from megapick.graph.variant import (
     make_variant,
     signature,
 )
-from megapick.runtime import packing
+from megapick.runtime import packing, torch_internals
 
 _MOST_SHAPES = 4  # for one set of weights; later ones have their operators tuned one by one
 _MOST_SHARERS = 4  # of one first weight
@@ -103,15 +103,15 @@ def compile_graph(
         place
         for place, example in enumerate(examples)
         if place not in numbers
-        and (isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type"))
+        and (isinstance(example, nn.Parameter) or torch_internals.is_static_input(example))
         # On a GPU nothing tells when BatchNorm has changed its statistics, so they are not folded.
         and (example.is_cpu or not packing.may_be_statistics(example))
     ]
     others = [place for place in range(len(examples)) if place not in places]
     known: dict[int, dict[Hashable, _Programs]] = {}  # by the first weight, and then by all
     # A program would not leave the mode as the graph does.
-    flags = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    last_grad_mode = flags[-1].args[0] if flags else None
+    grad_modes = graph.graph.find_nodes(op="call_function", target=torch_internals.set_grad_enabled)
+    last_grad_mode = grad_modes[-1].args[0] if grad_modes else None
 
     def programs_for(weights: list[torch.Tensor]) -> _Programs | None:
         """None for a call whose weights cannot be vouched for, or have only just changed."""
@@ -140,7 +140,7 @@ def compile_graph(
             return None
         if last_grad_mode not in (None, torch.is_grad_enabled()):
             return None
-        if any(node.args[0] for node in flags[:-1]) and any_requires_grad(arguments):
+        if any(node.args[0] for node in grad_modes[:-1]) and any_requires_grad(arguments):
             return None
         weights = [arguments[place] for place in places]
         programs = programs_for(weights)

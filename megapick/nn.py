@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._jit_internal import is_scripting
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import weightless
 from megapick.dispatch.proxy import dispatch
+from megapick.runtime.torch_internals import is_scripting
 
 Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)

@@ -31,7 +31,7 @@ def instantiated(job: Job) -> Iterator[Problem]:
     settings = state.current.settings
     with (
         state.tuning_lock,
-        torch_internals.suspended(),
+        torch_internals.function_modes_suspended(),
         job.instantiated(settings.frozen_weights) as problem,
     ):
         if settings.batch_invariant and batch_invariance.covers(problem):

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from megapick.core import state
 from megapick.errors import reraise_if_fatal, summarise, warn_once
@@ -24,6 +23,8 @@ from megapick.graph.variant import (
 )
 from megapick.nn import convert
 from megapick.report import GraphReport
+from megapick.runtime import torch_internals
+from megapick.runtime.torch_internals import pytree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -108,8 +109,7 @@ class OptimizedModule(nn.Module):
         return variant.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Not `is_compiling`, which is true in every thread while one of them exports.
-        if torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get():
+        if torch_internals.is_tracing_for_compiler():
             return self.model(*args, **kwargs)
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
@@ -200,14 +200,14 @@ class OptimizedModule(nn.Module):
             reraise_if_fatal(error)
             return args, kwargs
         except TypeError as error:
-            if strict and not self.model._forward_pre_hooks:
+            if strict and not torch_internals.forward_pre_hooks(self.model):
                 raise TypeError(f"the example does not fit the model's forward: {error}") from None
             return args, kwargs
         # A decorator or a hook could tell the difference.
         is_seen = (
             hasattr(forward, "__wrapped__")
-            or self.model._forward_pre_hooks
-            or self.model._forward_hooks
+            or torch_internals.forward_pre_hooks(self.model)
+            or torch_internals.forward_hooks(self.model)
         )
         return (args, kwargs) if is_seen else (bound.args, bound.kwargs)
 

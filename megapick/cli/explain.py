@@ -8,7 +8,7 @@ from typing import Any
 from megapick import offline, strategy, workload
 from megapick.cli.common import add_command, parse_strategy, show
 from megapick.core import state
-from megapick.core.operators import OPERATORS, epilogue
+from megapick.core.operators import epilogue
 from megapick.errors import FileError
 from megapick.report import Report
 from megapick.selection import selector
@@ -66,9 +66,7 @@ def _explain(parsed: argparse.Namespace) -> None:
     epoch = state.current
     with offline.instantiated(job) as problem:
         if Strategy.PROFILE in epoch.strategy and epoch.settings.on_miss == "tune":
-            reproducible = selector.wants_reproducible(
-                epoch, problem.device, OPERATORS[job.op].family
-            )
+            reproducible = selector.wants_reproducible(epoch, problem.device)
             selector.check_names(epoch.limits(reproducible))
             report = offline.tune(problem, [epoch.limits(reproducible)]).report
         else:

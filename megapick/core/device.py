@@ -3,13 +3,14 @@
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 Family = Literal["conv", "matmul"]
+Reader = Callable[[], Any]  # of one of torch's flags
+DETERMINISM_READERS = 2
 Undo = contextlib.ExitStack  # closing it restores what was changed
 
 
@@ -72,8 +73,20 @@ class Device(ABC):
         return str(self.location)
 
     @abstractmethod
+    def flag_readers(self, family: Family) -> tuple[Reader, ...]:
+        """Of all of torch's flags that bear on this family. The first two ask for determinism."""
+
     def read_flags(self, family: Family) -> tuple[Any, ...]:
-        """torch's flags, raw, for the key of every call. The first asks for determinism."""
+        return tuple([read() for read in self.flag_readers(family)])
+
+    def wants_determinism(self) -> bool:
+        return any(read() for read in self.flag_readers("conv")[:DETERMINISM_READERS])
+
+    @abstractmethod
+    def conv_memory_format(
+        self, input: torch.Tensor, weight: torch.Tensor, geometry: tuple[Any, ...]
+    ) -> torch.memory_format:
+        """Of the output of torch's own convolution."""
 
     @abstractmethod
     def flags(self, family: Family, dtype: torch.dtype) -> BackendFlags:
@@ -122,19 +135,3 @@ class Device(ABC):
 
     def record_graph(self, call: Callable[[], list[Any]]) -> RecordedGraph:
         raise NotImplementedError("only a GPU has graphs")
-
-
-def set_flags(changes: Iterable[tuple[Callable[[], Any], Callable[[Any], Any], Any]]) -> Undo:
-    """Each change is a getter, its setter and the new value."""
-    undo = Undo()
-    for read, write, value in changes:
-        if (before := read()) != value:
-            undo.callback(write, before)
-            write(value)
-    return undo
-
-
-def precision_flag(backend: str, family: Family, value: str) -> tuple[Any, Any, str]:
-    read = partial(torch._C._get_fp32_precision_getter, backend, family)
-    write = partial(torch._C._set_fp32_precision_setter, backend, family)
-    return read, write, "none" if value == "ieee" and read() == "none" else value

@@ -10,7 +10,7 @@ from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
 from megapick.errors import warn_once
-from megapick.runtime import layouts, packing
+from megapick.runtime import layouts, packing, torch_internals
 from megapick.runtime.devices.cpu import Cpu
 from megapick.selection.choice import Choice
 from megapick.tuning.isolation import isolated
@@ -70,7 +70,7 @@ def with_aligned_gradient(run: Runner, device: Device) -> Runner:
 
 
 def _has_address(gradient: object) -> bool:
-    return type(gradient) is Tensor and torch._C._has_storage(gradient)
+    return type(gradient) is Tensor and torch_internals.has_storage(gradient)
 
 
 def around(run: Runner, choice: Choice) -> Runner:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from megapick.runtime import torch_internals
+
 
 def library_of(operands: Sequence[object]) -> ModuleType | None:
     """NumPy or CuPy, if the first operand is one of its arrays."""
@@ -26,12 +28,12 @@ def library_of(operands: Sequence[object]) -> ModuleType | None:
 def call(
     library: ModuleType, function: Callable[..., torch.Tensor], operands: Sequence[Any]
 ) -> Any:
-    with _on_stream_of(library, operands[0]), torch._C._DisableAutocast():
+    with _on_stream_of(library, operands[0]), torch_internals.autocast_disabled():
         tensors = [None if array is None else _as_tensor(library, array) for array in operands]
         result = function(*tensors)
         # A capsule for CuPy: torch would refuse its per-thread stream, and no wait is needed.
         return library.from_dlpack(
-            torch._C._to_dlpack(result) if library.__name__ == "cupy" else result
+            torch_internals.to_dlpack(result) if library.__name__ == "cupy" else result
         )
 
 

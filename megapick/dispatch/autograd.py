@@ -54,7 +54,7 @@ class _Operator(torch.autograd.Function):
             _, for_input, for_weight, _ = ctx.needs_input_grad
             ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
         output = forward.choice.run(input, _cast(weight, forward.choice.problem.dtype), bias)
-        return output if output._base is None else output.detach()
+        return output if torch_internals.base_of(output) is None else output.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
@@ -82,8 +82,8 @@ class _Operator(torch.autograd.Function):
         saved = [_cast(tensor, problem.dtype) for tensor in ctx.saved_tensors]
         needed = ctx.needs_input_grad[1:]
         with (
-            torch._C._DisableAutocast(),
-            torch_internals.suspended() if ordinary else nullcontext(),
+            torch_internals.autocast_disabled(),
+            torch_internals.function_modes_suspended() if ordinary else nullcontext(),
         ):
             if isinstance(problem.params, MatmulParams):
                 results = gradients.of_matmul(
@@ -116,5 +116,5 @@ def _is_ordinary_backward(grad: Tensor) -> bool:
         or torch._C._functorch.is_legacy_batchedtensor(grad)
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
-        or not torch_internals.all_are_transparent()
+        or torch_internals.has_watching_function_mode()
     )

@@ -10,7 +10,7 @@ from megapick.core.operators import convolution, matmul
 from megapick.core.operators.signatures import OpSignature
 from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
 from megapick.dispatch import gradients, lookup, routes
-from megapick.runtime import layouts
+from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
 
 Tensor = torch.Tensor
@@ -71,9 +71,9 @@ def _solve(
     epoch, device = state.current, DEVICES[operands[0].device]
     assert device is not None
     weights = routes.constant_weights(epoch, operands[1]) if constant else "changing"
-    with torch._C._DisableAutocast(), torch.no_grad():
+    with torch_internals.autocast_disabled(), torch.no_grad():
         output = lookup.choose(epoch, device, op, params, operands, weights).run(*operands)
-    return output if output._base is None else output.detach()
+    return output if torch_internals.base_of(output) is None else output.detach()
 
 
 def _geometry(fields: Sequence[Any]) -> Geometry:
@@ -82,7 +82,7 @@ def _geometry(fields: Sequence[Any]) -> Geometry:
 
 def _memory_format(input: Tensor, weight: Tensor) -> torch.memory_format:
     """The compiler must know the strides beforehand, so no backend's quirks are followed."""
-    formats = map(torch._prims_common.suggest_memory_format, (input, weight))
+    formats = map(torch_internals.suggested_memory_format, (input, weight))
     return next((one for one in formats if one != torch.contiguous_format), torch.contiguous_format)
 
 

@@ -34,7 +34,7 @@ Tensor = torch.Tensor
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_has_function_mode = torch._C._is_torch_function_mode_enabled
+_has_function_mode = torch_internals.has_function_mode
 _TensorGuards: Any = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
 
@@ -63,9 +63,9 @@ def dispatch(
     if _is_compiling():
         return custom_ops.trace(signature, first, second, bias, arguments)
     if _has_function_mode():
-        if not torch_internals.all_are_transparent():
+        if torch_internals.has_watching_function_mode():
             return signature.original(first, second, bias, *arguments)
-        with torch_internals.suspended():
+        with torch_internals.function_modes_suspended():
             return dispatch(signature, first, second, bias, arguments)
     known = state.current.guesses.get(id(second))
     try:
@@ -107,7 +107,7 @@ def _circumstances(
     mask = device.alignment - 1
     return (
         gradient_needs(first, second, bias),
-        torch._C._is_any_autocast_enabled() and autocast_dtype(device.location.type),
+        torch_internals.is_any_autocast_enabled() and autocast_dtype(device.location.type),
         signature.has_weight or is_parameter(second),
         heeds_alignment
         and (
@@ -173,7 +173,7 @@ def _look_up(
     _, second, bias = operands
     tensors = operands[:2] if bias is None else operands
     flags = device.read_flags(signature.family)
-    heeds_alignment = device.kind != "cpu" or wants_reproducible(epoch, device, signature.family)
+    heeds_alignment = device.kind != "cpu" or wants_reproducible(epoch, device)
     circumstances = _circumstances(device, signature, heeds_alignment, *operands)
     layouts = tuple([(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors])
     kind = (type(second), second.is_inference())

@@ -13,7 +13,7 @@ from megapick.core.problem import HALF_DTYPES, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER
 from megapick.dispatch import alignment, autograd, lookup, training_cost
-from megapick.runtime import layouts
+from megapick.runtime import layouts, torch_internals
 from megapick.selection import reuse
 from megapick.selection.choice import Choice
 from megapick.selection.selector import wants_reproducible
@@ -42,7 +42,10 @@ def gradient_needs(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    return type(tensor) is torch.nn.Parameter or type(tensor._base) is torch.nn.Parameter
+    return (
+        type(tensor) is torch.nn.Parameter
+        or type(torch_internals.base_of(tensor)) is torch.nn.Parameter
+    )
 
 
 def have_a_covered_dtype(operands: tuple[Any, ...], kind: str) -> bool:
@@ -85,7 +88,7 @@ def make_route(
     if second is operands[1] and not is_trained and (signature.has_weight or is_parameter(second)):
         weights = constant_weights(epoch, second)
     mode = training_cost.mode_for(device, epoch) if needs else EAGER
-    reproducible = wants_reproducible(epoch, device, signature.family)
+    reproducible = wants_reproducible(epoch, device)
     must_align = reproducible and not all(layouts.is_aligned(t, device) for t in operands)
     if must_align and device.kind != "cpu":  # where addresses are part of the problem
         first, second, bias = (layouts.aligned(t, device) for t in (first, second, bias))
@@ -141,7 +144,7 @@ def cast(operands: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, ...
 
 def _with_casting(run: Runner, dtype: torch.dtype, keeps_weight: bool) -> Runner:
     def cast_and_run(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        with torch._C._DisableAutocast():
+        with torch_internals.autocast_disabled():
             input, bias = cast((input, bias), dtype)
             return run(input, weight if keeps_weight else cast((weight,), dtype)[0], bias)
 

@@ -114,10 +114,10 @@ _torchs_has_torch_function = torch.overrides.has_torch_function
 
 def _has_torch_function(args: Any) -> bool:
     """The transformer layers leave their fast path under any mode, which changes padded outputs."""
-    if torch.compiler.is_dynamo_compiling() or not torch_internals.all_are_transparent():
+    if torch.compiler.is_dynamo_compiling() or torch_internals.has_watching_function_mode():
         return _torchs_has_torch_function(args)
     stack = _get_current_function_mode_stack()
-    with torch_internals.suspended():
+    with torch_internals.function_modes_suspended():
         has_others = any(not isinstance(mode, _Routing) for mode in stack)
         return has_others or _torchs_has_torch_function(args)
 

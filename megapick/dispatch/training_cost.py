@@ -55,7 +55,10 @@ def _measure() -> float:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    with lookup.unheard(), torch_internals.suspended():  # `megapick run` routes new threads too
+    with (
+        lookup.unheard(),
+        torch_internals.function_modes_suspended(),
+    ):  # `megapick run` routes new threads too
         choice = lookup.choose(
             epoch, cpu, "matmul", MatmulParams(transposed=True), (x, weight, None)
         )

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import ir, snapshot
@@ -16,6 +15,8 @@ from megapick.graph.dry_run import DryRun
 from megapick.graph.effects import CannotCapture
 from megapick.graph.exporting import exporting
 from megapick.graph.ir import Value, aten
+from megapick.runtime import torch_internals
+from megapick.runtime.torch_internals import pytree
 
 # Besides the pointwise operators, these never return their input or a view of it.
 _ALLOCATING = re.compile(
@@ -100,11 +101,16 @@ def _undo_in_place(graph: Graph) -> bool:
     """Turn ``relu_`` and its like into ``relu``. False if any write might be seen elsewhere."""
     seen: set[Node] = set()
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, torch_internals.HigherOrderOperator):
             return False
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if (
+            isinstance(node.target, torch_internals.OpOverload)
+            and torch_internals.schema_of(node.target).is_mutable
+        ):
             name, written = ir.operator_name(node), node.args[0]
-            pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
+            pure = getattr(
+                getattr(aten, name[:-1], None), torch_internals.overload_name(node.target), None
+            )
             if not _KEEPING_DTYPE.fullmatch(name) or pure is None or not _allocates(written):
                 return False
             readers = [user for user in written.users if user is not node]
@@ -121,6 +127,6 @@ def _undo_in_place(graph: Graph) -> bool:
 def _allocates(node: object) -> bool:
     if not isinstance(node, Node) or not (name := ir.operator_name(node)):
         return False
-    results = node.target._schema.returns  # type: ignore[union-attr]
+    results = torch_internals.schema_of(node.target).returns
     is_plain = bool(_ALLOCATING.fullmatch(name)) or ir.has_tag(node, torch.Tag.pointwise)
     return is_plain and all(result.alias_info is None for result in results)

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from megapick.errors import reraise_if_fatal, summarise, suppress
 from megapick.graph import snapshot
 from megapick.graph.dry_run import DryRun
 from megapick.graph.probes import Probe
 from megapick.graph.replay import Function
+from megapick.runtime.torch_internals import pytree
 
 # Of an output's largest value. A layer's rounding is far less, but a model has many layers.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}

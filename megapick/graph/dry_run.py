@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from megapick.graph import generators, snapshot
 from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.ir import Value, storages
-from megapick.runtime import packing
+from megapick.runtime import packing, torch_internals
+from megapick.runtime.torch_internals import pytree
 
 
 class DryRun:
@@ -132,7 +132,9 @@ def _share_memory(outputs: list[Any], others: list[Any]) -> bool:
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, module in model.named_modules():
-        for name, value in (snapshot.own_attributes(module) | module._buffers).items():
+        for name, value in (
+            snapshot.own_attributes(module) | torch_internals.buffers_of(module)
+        ).items():
             yield from snapshot.contents(f"{path}.{name}".lstrip("."), value)
 
 

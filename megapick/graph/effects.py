@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapick.graph.ir import storages
+from megapick.runtime import torch_internals
+from megapick.runtime.torch_internals import TorchDispatchMode
 
 _CHECKING_VALUES = ("bernoulli", "binary_cross_entropy", "multinomial", "poisson", "searchsorted")
 OUTSIDE = "a tensor outside it"
@@ -41,8 +42,8 @@ class Effects(TorchDispatchMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, torch._ops.OpOverload):
-            names = (argument.name for argument in func._schema.arguments)
+        if isinstance(func, torch_internals.OpOverload):
+            names = (argument.name for argument in torch_internals.schema_of(func).arguments)
             for complaint in self._complaints(func, dict(zip(names, args, strict=False)) | kwargs):
                 self.complaint = complaint
                 raise CannotCapture(complaint)
@@ -53,7 +54,7 @@ class Effects(TorchDispatchMode):
         self._made |= made
         if given & self.from_inputs:
             self.from_inputs |= storages(result)
-            self.reads_values |= func is torch.ops.aten._local_scalar_dense.default
+            self.reads_values |= func is torch_internals.ITEM
         else:
             self.from_inputs -= made  # a dead storage's name is used again
         return result
@@ -70,7 +71,11 @@ class Effects(TorchDispatchMode):
         is_attention = "attention" in func.__name__ or "scaled_dot_product" in func.__name__
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.draws |= bool(given.get("dropout_p", not is_attention))
-        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        written = [
+            a.name
+            for a in torch_internals.schema_of(func).arguments
+            if a.alias_info and a.alias_info.is_write
+        ]
         if given.get("training"):  # BatchNorm's schema does not admit to these
             written += ["running_mean", "running_var"]
         for storage in storages([given.get(name) for name in written]) - self._made:

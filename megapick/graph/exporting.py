@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from megapick.core import state
 from megapick.errors import logger, suppress
+from megapick.runtime import torch_internals
 
 
 def _is_exporting() -> bool:
@@ -44,32 +45,24 @@ def _is_from_elsewhere(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    from torch._dynamo.convert_frame import compile_lock
-
-    # Export and Dynamo save and restore the same flags, which an overlap leaves set for good.
-    with compile_lock, _quietly():
+    with torch_internals.exporting_alone(), _quietly():
         yield
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """A failing export prints its whole graph, where the user is owed one warning."""
-    from torch.export import _trace
-
     shapes = logging.getLogger("torch.fx.experimental.symbolic_shapes")
     ignore: Any = ("ignore", _InThisThread(), Warning, None, 0)
     filters: Any = warnings.filters
-    stderr, flags_off = sys.stderr, _trace._ignore_backend_decomps
+    stderr = sys.stderr
     state.thread.export_output, own = io.StringIO(), _Stderr(stderr)
     try:
         shapes.addFilter(_is_from_elsewhere)
         filters.insert(0, ignore)
         sys.stderr = stderr and own
-        # It turns oneDNN and cuDNN off for the whole process, which changes other threads' bits.
-        _trace._ignore_backend_decomps = contextlib.nullcontext  # type: ignore[assignment]
         yield
     finally:
-        _trace._ignore_backend_decomps = flags_off
         if sys.stderr is own:
             sys.stderr = stderr
         with suppress(ValueError):

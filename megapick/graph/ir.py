@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
 from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
+from megapick.runtime import torch_internals
+from megapick.runtime.torch_internals import pytree
 
 aten = torch.ops.aten
 
@@ -101,7 +102,7 @@ def origins(node: Node) -> list[str]:
 def operator_name(node: Node) -> str:
     """Such as ``conv2d``, for any overload. Empty for whatever is not one of ATen's operators."""
     target = node.target
-    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    is_aten = isinstance(target, torch_internals.OpOverload) and target.namespace == "aten"
     return target.overloadpacket.__name__ if is_aten else ""  # type: ignore[union-attr]
 
 
@@ -111,7 +112,7 @@ def has_tag(node: Node, tag: torch.Tag) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """The arguments of one of ATen's operators by name, defaults included."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    declared = torch_internals.schema_of(node.target).arguments
     given = dict(zip((argument.name for argument in declared), node.args, strict=False))
     return {argument.name: argument.default_value for argument in declared} | given | node.kwargs
 
@@ -165,4 +166,4 @@ def key_of(node: Node) -> str:
 
 def storages(value: Any) -> set[int]:
     tensors = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
-    return {t.untyped_storage()._cdata for t in tensors if Value.of(t)}
+    return {torch_internals.storage_id(t) for t in tensors if Value.of(t)}

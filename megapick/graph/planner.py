@@ -176,7 +176,7 @@ class _Attempt:
         assert device is not None
         self._device, self._dtype, self._epoch = device, weight.dtype, epoch
         mode = REPLAY if planner.plain_replay else EAGER
-        self._limits = epoch.limits(selector.wants_reproducible(epoch, device, "conv"), mode)
+        self._limits = epoch.limits(selector.wants_reproducible(epoch, device), mode)
         self._subject = plan.Subject(planner.name, self._graph, device)
         self._built: dict[str, Program] = {}
         self.mismatch: str | None = None

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from megapick.core.device import Timer
 from megapick.graph import ir, memory
-from megapick.runtime import c_compiler, layouts
+from megapick.runtime import c_compiler, layouts, torch_internals
 
 Values = dict[Node, Any]
 Step = Callable[[Values], None]
@@ -83,8 +83,8 @@ class Program:
 
     def _call(self, node: Node) -> Step:
         function: Any = node.target
-        if isinstance(function, torch._ops.OpOverload) and function.namespace == "aten":
-            function = function._op
+        if isinstance(function, torch_internals.OpOverload) and function.namespace == "aten":
+            function = torch_internals.bare_operator(function)
         arguments, done = (node.args, node.kwargs), self._done_after([node])
 
         def call(values: Values) -> None:

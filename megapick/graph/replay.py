@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import snapshot
-from megapick.runtime import layouts
+from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.torch_internals import TorchDispatchMode, pytree
 
 Function = Callable[[Sequence[Any]], list[Any]]
 
@@ -84,7 +83,7 @@ class _OnOneGpu(TorchDispatchMode):
 
 
 def _waits_for_values(func: Any, given: list[torch.Tensor]) -> bool:
-    if not isinstance(func, torch._ops.OpOverload):
+    if not isinstance(func, torch_internals.OpOverload):
         return func.name() in ("cond", "while_loop")
     if func is torch.ops.aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in given[1:])

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node, map_arg
 
 from megapick.graph import ir
 from megapick.graph.ir import aten
+from megapick.runtime import torch_internals
 
 # They change a layout or an identity, and no value.
 _COPIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh_copy"))
@@ -20,7 +21,7 @@ def simplify(graph: Graph) -> None:
                 ir.replace(node, ir.add_constant(graph, node.target(*args, **kwargs)))
         elif ir.operator_name(node) in _COPIES and not any(map(reads_strides, node.users)):
             ir.replace(node, node.args[0])
-        elif node.target in (aten.view.default, aten._unsafe_view.default):
+        elif node.target in (aten.view.default, torch_internals.UNSAFE_VIEW):
             node.target = aten.reshape.default  # `view` fails in another layout
         elif node.target is aten.view_as.default:
             node.target = aten.reshape_as.default

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from megapick.runtime import layouts, packing
+from megapick.runtime import layouts, packing, torch_internals
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -21,7 +21,6 @@ CONTAINERS = (dict, list, tuple, set, deque)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEEPEST = 4
 _LONGEST = 1000
-_STRUCTURE = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 
 
 def weights_of(model: nn.Module) -> Iterator[torch.Tensor]:
@@ -53,7 +52,7 @@ def sharing_parameters(model: ModuleT) -> ModuleT:
 
 def _computed_by_hooks(module: nn.Module) -> set[str]:
     """`weight_norm` and pruning compute a weight anew, by a hook, before every call."""
-    hooks = module._forward_pre_hooks.values()
+    hooks = torch_internals.forward_pre_hooks(module).values()
     return {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks}
 
 
@@ -84,7 +83,7 @@ def _copy(model: ModuleT, shared: dict[int, Any]) -> ModuleT:
         computed = {
             id(value): value.detach().clone()
             for module in model.modules()
-            for value in (*vars(module).values(), *module._buffers.values())
+            for value in (*vars(module).values(), *torch_internals.buffers_of(module).values())
             if isinstance(value, torch.Tensor) and not value.is_leaf
         }
         return copy.deepcopy(model, computed | shared)
@@ -139,8 +138,10 @@ class ModelWatch:
             ]
 
         computed = {id(vars(m)[n]) for m in modules for n in _computed_by_hooks(m) & vars(m).keys()}
-        self._structure = _Tables(tables(*_STRUCTURE))
-        self._state = _Tables([*map(vars, modules), *tables("_buffers"), *inner], computed)
+        self._structure = _Tables(tables(*torch_internals.MODULE_STRUCTURE))
+        self._state = _Tables(
+            [*map(vars, modules), *tables(torch_internals.MODULE_BUFFERS), *inner], computed
+        )
         self._weights = [
             tensor
             for tensor in (*weights_of(model), *values.values())

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.fx import Graph
-from torch.utils import _pytree as pytree
 
 from megapick.core import state
 from megapick.core.device import Device
@@ -30,10 +28,10 @@ from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.torch_internals import PLAIN_TYPES, pytree
 from megapick.selection import selector
 from megapick.strategy import Strategy
 
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 _PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.device)
 
 
@@ -41,9 +39,7 @@ def signature(leaves: Sequence[Any]) -> Hashable | None:
     """All that a program takes for granted about its inputs. None if it cannot be told."""
     parts: list[Hashable] = []
     for leaf in leaves:
-        if type(leaf) in _PLAIN_TENSORS and leaf.layout is torch.strided:
-            if leaf.is_nested or leaf.is_neg() or leaf.is_conj():
-                return None
+        if type(leaf) in PLAIN_TYPES and torch_internals.is_dense(leaf):
             parts.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device))
         elif type(leaf) in _PLAIN_VALUES:
             parts.append(repr(leaf))
@@ -51,21 +47,15 @@ def signature(leaves: Sequence[Any]) -> Hashable | None:
             return None
     # A model may ask whether two arguments are the same tensor, and export takes them for one.
     first: dict[int, int] = {}
-    twins = [first.setdefault(id(x), len(first)) for x in leaves if type(x) in _PLAIN_TENSORS]
+    twins = [first.setdefault(id(x), len(first)) for x in leaves if type(x) in PLAIN_TYPES]
     return *parts, *twins
 
 
 def is_plain_inference(leaves: Sequence[Any]) -> bool:
     """Whether no gradient is recorded, and nothing recasts or watches torch's operators."""
     return not (
-        torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or (
-            torch._C._is_torch_function_mode_enabled() and not torch_internals.all_are_transparent()
-        )
+        torch_internals.is_any_autocast_enabled()
+        or torch_internals.why_not_plain()
         or (torch.is_grad_enabled() and any_requires_grad(leaves))
     )
 
@@ -106,13 +96,13 @@ class Variant:
     def run(self, leaves: Sequence[Any]) -> Any:
         """The program, or else the plain model."""
         assert self.model is not None
-        if torch._C._is_torch_function_mode_enabled():
-            with torch_internals.suspended():
+        if torch_internals.has_function_mode():
+            with torch_internals.function_modes_suspended():
                 return self.run(leaves)
         with torch.no_grad():
             if device := self.aligns_for:
                 moved = {
-                    id(x): layouts.aligned(x, device) for x in leaves if type(x) in _PLAIN_TENSORS
+                    id(x): layouts.aligned(x, device) for x in leaves if type(x) in PLAIN_TYPES
                 }
                 leaves = [moved.get(id(leaf), leaf) for leaf in leaves]
             outputs = (self.program or self.model)(leaves)
@@ -173,10 +163,10 @@ def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
         contextlib.ExitStack() as stack,
         state.tuning_lock,
-        torch_internals.suspended(),
+        torch_internals.function_modes_suspended(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        torch_internals.autocast_disabled(),
     ):
         for device in _devices(locations):
             stack.enter_context(device.returning_memory())
@@ -196,7 +186,7 @@ def make_variant(
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
     variant = Variant(GraphReport(name, "operators", ""), epoch, locations, _flags(locations))
 
-    if any(selector.wants_reproducible(epoch, device, "conv") for device in _devices(locations)):
+    if any(selector.wants_reproducible(epoch, device) for device in _devices(locations)):
         variant.aligns_for = max(_devices(locations), key=lambda device: device.alignment)
 
     if epoch.settings.batch_invariant:

@@ -7,6 +7,7 @@ import torch
 
 from megapick.core.device import Device
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
+from megapick.runtime import torch_internals
 
 
 def alignment_of(tensor: torch.Tensor) -> int:
@@ -89,7 +90,7 @@ def as_output(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         raise ValueError(f"the result has shape {tuple(tensor.shape)}, not {spec.shape}")
     tensor = laid_out(tensor, spec)
     # Autograd refuses to track in-place changes to a view that was made behind its back.
-    return tensor if tensor._base is None else tensor.detach()
+    return tensor if torch_internals.base_of(tensor) is None else tensor.detach()
 
 
 def fitter(problem: Problem) -> Callable[[torch.Tensor, TensorSpec], torch.Tensor]:

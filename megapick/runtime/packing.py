@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import operator
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -20,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megapick.core import state
 from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime import torch_internals
 from megapick.runtime.devices import host_memory
 
 Pack = Callable[[torch.Tensor], torch.Tensor]
@@ -31,7 +31,7 @@ _MOST_STEPPED = 1 << 16
 
 # Assigning to `.data` advances no counter, and a view keeps the address.
 _MARKS: tuple[Callable[[torch.Tensor], object], ...] = (
-    operator.attrgetter("_version"),
+    torch_internals.version_of,
     torch.Tensor.data_ptr,
     torch.Tensor.stride,
     torch.Tensor.numel,
@@ -223,7 +223,8 @@ class Watch:
 
 
 def _owner(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
+    base = torch_internals.base_of(tensor)
+    return tensor if base is None else base
 
 
 def _counts_writes(tensor: torch.Tensor) -> bool:

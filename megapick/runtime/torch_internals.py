@@ -1,31 +1,220 @@
-"""Function modes that megapick may step around, as opposed to those that must see torch's call."""
+"""Every private name of torch's that megapick uses. A new torch can break only this file.
+
+Those on the way of a cache hit are torch's own C functions: a wrapper would double their cost.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
+from torch._jit_internal import is_scripting as is_scripting
+from torch.autograd import forward_ad as _forward_ad
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C: Any = torch._C
+Tensor = torch.Tensor
+pytree = _pytree
+
+# Tensors
+
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+to_dlpack: Callable[[Tensor], object] = _C._to_dlpack
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def users_of_storage(tensor: Tensor) -> int:
+    return _C._storage_Use_Count(storage_id(tensor))
+
+
+def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+def conv_memory_format(input: Tensor, weight: Tensor, *geometry: Any) -> torch.memory_format:
+    """Of the output, which depends on the back end that torch would pick. No tensor is read."""
+    backend = _C._select_conv_backend(input, weight, None, *geometry)
+    if input.dim() == 3:
+        input, weight = input.contiguous().unsqueeze(2), weight.unsqueeze(2)
+    return _C._conv_determine_backend_memory_format(input, weight, backend)
+
+
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """Dynamo's check, in one C call, that other tensors are just like these.
+
+    It covers types, shapes, strides, dtypes, devices, `requires_grad`, and the dispatch keys of the
+    tensors and of the thread: layout, autocast, inference mode, functorch, tracers, modes, routing.
+    It is false of any tensor that is given twice.
+    """
+    guards = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# Who else is involved in a call
+
+forward_ad: Any = vars(_forward_ad)
+FORWARD_AD_LEVEL = "_current_level"  # `forward_ad[FORWARD_AD_LEVEL]` is -1 outside `dual_level`
+
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
+set_grad_enabled = _C._set_grad_enabled  # as Dynamo's graphs call it
+saved_tensors_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
+
+
+def why_not_plain(*tensors: Any) -> str | None:
+    """The test for an ordinary call: dense values on one device, and nobody watching torch.
+
+    Dynamo can trace it.
+    """
+    is_eager = not torch.compiler.is_dynamo_compiling()
+    # By the flag, because in torch 2.11 `is_exporting()` is true under any compilation.
+    if not is_eager and torch.compiler._is_exporting_flag:
+        return "an exported program must run without megapick"
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if is_eager:
+        if _C._is_tracing() or _C._len_torch_dispatch_stack() or has_watching_function_mode():
+            return "a tracer or a mode expects torch's own operator"
+        if _forward_ad._current_level >= 0:
+            return "forward-mode differentiation is active"
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return f"an operand is a {type(tensor).__name__}"
+        if tensor.layout != torch.strided or (is_eager and not is_dense(tensor)):
+            return "an operand is sparse, nested, batched or lazily negated"
+        if tensor.device != tensors[0].device:
+            return "the operands are on different devices"
+    return None
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its memory holds just its values."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_nested
+        or tensor.is_neg()
+        or tensor.is_conj()
+        or tensor._is_zerotensor()
+        or _C._functorch.is_legacy_batchedtensor(tensor)
+    )
 
 
 class Transparent(TorchFunctionMode):
-    """A mode of megapick's own, which must be off inside an algorithm."""
+    """A mode of megapick's own."""
 
 
-def all_are_transparent() -> bool:
+def has_watching_function_mode() -> bool:
     # The default device only affects new tensors, and algorithms always name theirs.
-    stack = _get_current_function_mode_stack()
-    return all(isinstance(mode, Transparent | DeviceContext) for mode in stack)
+    modes = _get_current_function_mode_stack() if has_function_mode() else ()
+    return not all(isinstance(mode, Transparent | DeviceContext) for mode in modes)
 
 
 @contextlib.contextmanager
-def suspended() -> Iterator[None]:
+def function_modes_suspended() -> Iterator[None]:
     """Take this thread's modes off the stack. New ones, such as the tuner's, still work."""
-    modes = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     try:
         yield
     finally:
         for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
+            _C._push_on_torch_function_stack(mode)
+
+
+def is_inside_autograd() -> bool:
+    """In a backward pass or a `Function.forward`, where grad mode is off though a model trains."""
+    in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or _C._current_graph_task_id() != -1
+
+
+def is_tracing_for_compiler() -> bool:
+    """Not `is_compiling`, which is true in every thread while one of them exports."""
+    return torch.compiler.is_dynamo_compiling() or bool(torch._guards.TracingContext.try_get())
+
+
+# Backend flags, and the libraries
+
+
+def flag_reader(name: str) -> Callable[[], Any]:
+    """Such as ``cudnn_benchmark``. The public properties raise on some mixes of flags."""
+    return getattr(_C, f"_get_{name}")
+
+
+def flag_writer(name: str) -> Callable[..., None]:
+    return getattr(_C, f"_set_{name}")
+
+
+def precision_reader(backend: str, family: str) -> Callable[[], str]:
+    return partial(_C._get_fp32_precision_getter, backend, family)
+
+
+def precision_writer(backend: str, family: str) -> Callable[[str], None]:
+    return partial(_C._set_fp32_precision_setter, backend, family)
+
+
+def library_operator(name: str) -> Any:
+    """Such as ``mkldnn::linear_pointwise``. None if this build of torch lacks it."""
+    library, _, name = name.partition("::")
+    return getattr(getattr(torch.ops, library), f"_{name}", None)
+
+
+def address_of_parallel_for() -> int | None:
+    # Looking a name up in a library also searches those that it depends on.
+    return ctypes.cast(ctypes.CDLL(_C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+# A build without CUDA has none of these.
+cuda_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+cuda_exchange_device: Any = getattr(_C, "_cuda_exchangeDevice", None)
+cuda_restore_device: Any = getattr(_C, "_cuda_maybeExchangeDevice", None)
+cuda_spin: Callable[[int], None] = torch.cuda._sleep
+
+# Operators, modules and export
+
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+ITEM = torch.ops.aten._local_scalar_dense.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+overload_name: Callable[[Any], str] = operator.attrgetter("_overloadname")
+bare_operator: Callable[[Any], Callable[..., Any]] = operator.attrgetter("_op")
+
+MODULE_STRUCTURE = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+MODULE_BUFFERS = "_buffers"
+buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter(MODULE_BUFFERS)
+forward_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_hooks")
+forward_pre_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
+
+
+def is_static_input(example: object) -> bool:
+    """Whether Dynamo took it for a buffer of a module."""
+    return hasattr(example, "_dynamo_static_input_type")
+
+
+@contextlib.contextmanager
+def exporting_alone() -> Iterator[None]:
+    from torch._dynamo.convert_frame import compile_lock
+    from torch.export import _trace
+
+    # Export and Dynamo save and restore the same flags, which an overlap leaves set for good.
+    with compile_lock:
+        flags_off = _trace._ignore_backend_decomps
+        try:
+            # It turns oneDNN and cuDNN off for the process, which changes other threads' bits.
+            _trace._ignore_backend_decomps = contextlib.nullcontext  # type: ignore[assignment]
+            yield
+        finally:
+            _trace._ignore_backend_decomps = flags_off

@@ -5,8 +5,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from megapick.core import state
-from megapick.core.device import Device, Family
-from megapick.core.operators import OPERATORS
+from megapick.core.device import Device
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Limits, Mode
@@ -24,13 +23,13 @@ from megapick.strategy import Strategy
 from megapick.workload import recording
 
 
-def wants_reproducible(epoch: Epoch, device: Device, family: Family) -> bool:
+def wants_reproducible(epoch: Epoch, device: Device) -> bool:
     is_asked = Strategy.REPRODUCIBLE in epoch.strategy or epoch.settings.batch_invariant
-    return is_asked or device.read_flags(family)[0]
+    return is_asked or device.wants_determinism()
 
 
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
-    reproducible = wants_reproducible(epoch, problem.device, OPERATORS[problem.op].family)
+    reproducible = wants_reproducible(epoch, problem.device)
     if epoch.settings.batch_invariant and batch_invariance.covers(problem):
         return batch_invariance.choose(
             problem, partial(_select, epoch=epoch, reproducible=True, mode=EAGER)

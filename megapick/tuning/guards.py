@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megapick.core.problem import FULL_ALIGNMENT, TensorSpec
-from megapick.runtime import layouts
+from megapick.runtime import layouts, torch_internals
 
 # Signalling NaNs: reading one spoils a result, and even adding to one changes its bits.
 _POISON = {
@@ -112,14 +112,14 @@ class GuardedAllocations(TorchFunctionMode):
         if sum(len(buffer.bytes) for buffer, _ in self._buffers) > _HELD_UNCHECKED:
             self._release_dead()
         buffer = GuardedBuffer(spec, outline.dtype, location)
-        self._buffers.append((buffer, _views_of(buffer)))
+        self._buffers.append((buffer, torch_internals.users_of_storage(buffer.bytes)))
         return buffer.tensor.detach()
 
     def _release_dead(self) -> None:
         """Or a candidate that works block by block would hold all its blocks at once."""
         known, self._buffers = self._buffers, []
         for buffer, own in known:
-            if _views_of(buffer) > own:
+            if torch_internals.users_of_storage(buffer.bytes) > own:
                 self._buffers.append((buffer, own))
             else:
                 self._were_intact &= buffer.guards_are_intact()
@@ -128,7 +128,3 @@ class GuardedAllocations(TorchFunctionMode):
         """Lets go of the buffers."""
         known, self._buffers = self._buffers, []
         return self._were_intact and all(buffer.guards_are_intact() for buffer, _ in known)
-
-
-def _views_of(buffer: GuardedBuffer) -> int:
-    return torch._C._storage_Use_Count(buffer.bytes.untyped_storage()._cdata)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from megapick.core.device import Device
-from megapick.runtime import packing, registry
+from megapick.runtime import packing, registry, torch_internals
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def isolated(device: Device) -> Iterator[None]:
         device.returning_memory(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        torch_internals.autocast_disabled(),
         # Only a user's candidate might draw. Otherwise this would just rewind other threads.
         torch.random.fork_rng(gpus, enabled=registry.has_users_algorithms()),
         packing.even_without_room(),

@@ -18,7 +18,7 @@ from megapick.algorithms.compiled import shapes, tiling
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
 from megapick.core.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
 from megapick.core.problem import Problem, TensorSpec
-from megapick.runtime import c_compiler, layouts, packing
+from megapick.runtime import c_compiler, layouts, packing, torch_internals
 
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
 HEADERS = ("vectors.h", "threads.h", "activations.h", "sums.h")
@@ -106,9 +106,8 @@ def fill_in(text: str, macros: dict[str, Any]) -> str:
 def load(source: str) -> ctypes.CDLL:
     """Build a source that includes `HEADERS`, and give it torch's threads."""
     library = c_compiler.load(source, [*FLAGS, *c_compiler.host_flags()])
-    # Looking a name up in a library also searches those that it depends on.
-    parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
-    ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for.value
+    parallel_for = torch_internals.address_of_parallel_for()
+    ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for
     return library
 
 

@@ -8,6 +8,7 @@ import torch
 
 from megapick.core.algorithm import Algorithm, Step
 from megapick.core.problem import Problem
+from megapick.runtime.torch_internals import library_operator
 
 
 def has_onednn(problem: Problem) -> bool:
@@ -20,19 +21,18 @@ def has_onednn(problem: Problem) -> bool:
 
 @functools.cache
 def _onednn_takes(dtype: torch.dtype) -> bool:
-    operators = torch.ops.mkldnn
-    if not torch.backends.mkldnn.is_available() or not hasattr(operators, "_linear_pointwise"):
+    if not torch.backends.mkldnn.is_available() or not library_operator("mkldnn::linear_pointwise"):
         return False
     if dtype == torch.bfloat16:
-        return bool(operators._is_mkldnn_bf16_supported())
+        return bool(library_operator("mkldnn::is_mkldnn_bf16_supported")())
     if dtype == torch.float16:
-        return bool(operators._is_mkldnn_fp16_supported())
+        return bool(library_operator("mkldnn::is_mkldnn_fp16_supported")())
     return dtype == torch.float32
 
 
 @functools.cache
 def has_mkl() -> bool:
-    return torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")
+    return torch.backends.mkl.is_available() and bool(library_operator("mkl::mkl_linear"))
 
 
 # oneDNN's name for each activation, its numbers, and its variant.

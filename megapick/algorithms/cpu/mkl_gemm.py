@@ -7,6 +7,7 @@ from megapick.core.algorithm import Algorithm, Runner, Step
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.runtime import packing
+from megapick.runtime.torch_internals import library_operator
 
 # MKL reserves up to twice a padded matrix, and more whatever its size.
 _FEWEST_PACKED_COLUMNS = 384
@@ -37,11 +38,11 @@ class MklPackedGemm(Algorithm):
     def prepare(self, problem: Problem) -> Runner:
         gemm = matmul.as_gemm(problem)
         assert gemm is not None
-        multiply = torch.ops.mkl._mkl_linear.default
+        multiply = library_operator("mkl::mkl_linear").default
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             matrix = matmul.right_matrix(problem, weight).t().contiguous()
-            return torch.ops.mkl._mkl_reorder_linear_weight(matrix, gemm.rows)
+            return library_operator("mkl::mkl_reorder_linear_weight")(matrix, gemm.rows)
 
         recipe = (self.name, problem.params, gemm.rows, problem.flags)
         pack = packing.packer(problem, recipe, reorder, self.workspace_bytes(problem))

@@ -13,6 +13,7 @@ from megapick.core.operators import epilogue
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
+from megapick.runtime.torch_internals import library_operator
 
 
 class OnednnPackedConv(PackedByOnednn):
@@ -44,9 +45,9 @@ class OnednnPackedConv(PackedByOnednn):
         arguments = (padding, stride, dilation, groups)
         # Exact strides: oneDNN can crash on odd ones in dimensions of size 1.
         image = TensorSpec.dense(shape, channels_last=True)
-        convolve = torch.ops.mkldnn._convolution_pointwise.default
+        convolve = library_operator("mkldnn::convolution_pointwise").default
         # Even after a copy, adding into the residual is quicker than oneDNN's other way to add.
-        add_into = torch.ops.mkldnn._convolution_pointwise_.binary
+        add_into = library_operator("mkldnn::convolution_pointwise_").binary
         # After a residual, torch lets oneDNN apply nothing but its ReLU.
         may_fuse = problem.residual is None or problem.activation == "relu"
         is_fused = may_fuse and problem.activation in self.activations
@@ -57,7 +58,7 @@ class OnednnPackedConv(PackedByOnednn):
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             weight = weight.unsqueeze(2) if is_1d else weight
             weight = layouts.laid_out(weight, TensorSpec.dense(weight.shape))
-            return torch.ops.mkldnn._reorder_convolution_weight(weight, *arguments, usual)
+            return library_operator("mkldnn::reorder_convolution_weight")(weight, *arguments, usual)
 
         recipe = (self.name, arguments, usual, problem.flags)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))

@@ -9,6 +9,7 @@ from megapick.core.algorithm import Runner
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
+from megapick.runtime.torch_internals import library_operator
 
 
 class OnednnPackedGemm(PackedByOnednn):
@@ -33,15 +34,15 @@ class OnednnPackedGemm(PackedByOnednn):
         assert gemm is not None
         rows = TensorSpec.dense((gemm.rows, gemm.depth))
         usual_rows = math.prod(self.shape_to_pack_for(problem)[:-1])
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        multiply_and_add = torch.ops.mkldnn._linear_pointwise.binary
+        multiply = library_operator("mkldnn::linear_pointwise").default
+        multiply_and_add = library_operator("mkldnn::linear_pointwise").binary
         activation = self.activations[problem.activation]
         sums = TensorSpec.dense((gemm.rows, gemm.columns))
 
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             matrix = matmul.right_matrix(problem, weight).t()
             matrix = layouts.laid_out(matrix, TensorSpec.dense(matrix.shape))
-            return torch.ops.mkldnn._reorder_linear_weight(matrix, usual_rows)
+            return library_operator("mkldnn::reorder_linear_weight")(matrix, usual_rows)
 
         recipe = (self.name, problem.params, usual_rows, problem.flags)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))

@@ -62,16 +62,11 @@ def _gives_channels_last(
 ) -> bool:
     if all(spec.strides == TensorSpec.dense(spec.shape).strides for spec in (input, weight)):
         return False
-    # The answer depends on the backend that torch would pick, so ask it. Neither tensor is read.
     image, filter_ = (
         torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device.location)
         for spec in (input, weight)
     )
-    backend = torch._C._select_conv_backend(image, filter_, None, *geometry)
-    if len(geometry.stride) == 1:
-        image, filter_ = image.contiguous().unsqueeze(2), filter_.unsqueeze(2)
-    memory_format = torch._C._conv_determine_backend_memory_format(image, filter_, backend)
-    return memory_format != torch.contiguous_format
+    return device.conv_memory_format(image, filter_, geometry) != torch.contiguous_format
 
 
 class Convolution(Operator):

@@ -12,19 +12,12 @@ from typing import Any
 import torch
 
 from megapick.core import state
-from megapick.core.device import (
-    BackendFlags,
-    Device,
-    Family,
-    Sample,
-    Timer,
-    Undo,
-    precision_flag,
-    set_flags,
-)
+from megapick.core.device import BackendFlags, Family, Reader, Sample, Timer, Undo
 from megapick.core.problem import HALF_DTYPES
 from megapick.errors import reraise_if_fatal
 from megapick.runtime.devices import host_memory, load
+from megapick.runtime.devices.base import TorchDevice, flag, precision_flag, set_flags
+from megapick.runtime.torch_internals import flag_reader, precision_reader
 
 # Each makes torch, oneDNN or MKL run other code on the same processor.
 _DISPATCH_VARIABLES = (
@@ -41,12 +34,6 @@ _MIB = 1 << 20
 _SHORTEST_LOOP_SECONDS = 3e-4
 _CACHES_IRRELEVANT_SECONDS = 0.02
 
-_deterministic = torch._C._get_deterministic_algorithms
-_onednn_deterministic = torch._C._get_mkldnn_deterministic
-_onednn_enabled = torch._C._get_mkldnn_enabled
-_precision = torch._C._get_fp32_precision_getter
-_threads = torch.get_num_threads
-
 
 @functools.cache
 def capabilities() -> Mapping[str, Any]:
@@ -58,36 +45,36 @@ def _features() -> str:
     return " ".join(sorted(name for name, present in capabilities().items() if present is True))
 
 
-class Cpu(Device):
+class Cpu(TorchDevice):
     kind = "cpu"
     alignment = 64
 
-    def read_flags(self, family: Family) -> tuple[Any, ...]:
+    def flag_readers(self, family: Family) -> tuple[Reader, ...]:
         return (
-            _deterministic() or _onednn_deterministic(),
-            _precision("mkldnn", family),
-            family == "conv" and _precision("mkldnn", "matmul"),
-            _onednn_enabled(),
-            _threads(),
+            flag_reader("deterministic_algorithms"),
+            flag_reader("mkldnn_deterministic"),
+            flag_reader("mkldnn_enabled"),
+            torch.get_num_threads,
+            precision_reader("mkldnn", family),
+            *([precision_reader("mkldnn", "matmul")] if family == "conv" else []),
         )
 
     def flags(self, family: Family, dtype: torch.dtype) -> BackendFlags:
         # Determinism narrows the candidates, but torch's CPU operators run the same either way.
-        _, *precisions, onednn_enabled, threads = self.read_flags(family)
+        _, _, onednn_enabled, threads, *precisions = self.read_flags(family)
         # Half precision counts too, since it may be computed in float32.
         may_narrow = dtype == torch.float32 or dtype in HALF_DTYPES
-        own, of_products = (
-            p if may_narrow and p in ("tf32", "bf16") else "ieee" for p in precisions
-        )
-        return BackendFlags(own, of_products, onednn_enabled, threads)
+        allowed = [p if may_narrow and p in ("tf32", "bf16") else "ieee" for p in precisions]
+        of_products = allowed[1] if family == "conv" else "ieee"
+        return BackendFlags(allowed[0], of_products, onednn_enabled, threads)
 
     def set_flags_to(self, family: Family, dtype: torch.dtype, flags: BackendFlags) -> Undo:
         precisions: dict[Family, str] = {"matmul": flags.product_precision}
         precisions[family] = flags.precision
         return set_flags(
             [
-                (_threads, torch.set_num_threads, flags.threads),
-                (_onednn_enabled, torch._C._set_mkldnn_enabled, flags.vendor_enabled),
+                (torch.get_num_threads, torch.set_num_threads, flags.threads),
+                flag("mkldnn_enabled", flags.vendor_enabled),
                 *(precision_flag("mkldnn", name, value) for name, value in precisions.items()),
             ]
         )
@@ -151,7 +138,9 @@ class CpuTimer:
     def _watching(self) -> Iterator[None]:
         before = load.reading()
         yield
-        self.was_disturbed = load.is_disturbed(before, load.reading(), _threads(), self._cores)
+        self.was_disturbed = load.is_disturbed(
+            before, load.reading(), torch.get_num_threads(), self._cores
+        )
 
 
 def _timed(call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:

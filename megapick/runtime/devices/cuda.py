@@ -10,22 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from megapick.core.device import (
-    BackendFlags,
-    Device,
-    Family,
-    RecordedGraph,
-    Sample,
-    Timer,
-    Undo,
-    precision_flag,
-    set_flags,
-)
+from megapick.core.device import BackendFlags, Family, Reader, RecordedGraph, Sample, Timer, Undo
 from megapick.core.problem import FULL_ALIGNMENT
 from megapick.errors import DeviceLostError, reraise_if_fatal, summarise
+from megapick.runtime import torch_internals
 from megapick.runtime.bindings import cublaslt, cudnn_errata, driver
 from megapick.runtime.bindings.loading import Handles
+from megapick.runtime.devices.base import TorchDevice, flag, precision_flag, set_flags
 from megapick.runtime.devices.cuda_graph import CudaGraph
+from megapick.runtime.torch_internals import flag_reader, precision_reader
 
 T = TypeVar("T")
 
@@ -35,34 +28,31 @@ _SHORTEST_LOOP_SECONDS = 1e-3
 _CACHES_IRRELEVANT_SECONDS = 5e-3
 _FASTEST_CLOCK_HERTZ = 3e9
 
-_C: Any = torch._C
 
-
-class Cuda(Device):
+class Cuda(TorchDevice):
     kind = "cuda"
     alignment = FULL_ALIGNMENT
 
-    def read_flags(self, family: Family) -> tuple[Any, ...]:
-        # By the getter: reading `allow_tf32` raises once `fp32_precision` has been set.
-        everywhere = _C._get_deterministic_algorithms()
-        return (
-            everywhere or _C._get_cudnn_deterministic(),
-            everywhere and _C._get_deterministic_fill_uninitialized_memory(),
-            _C._get_fp32_precision_getter("cuda", "matmul"),
-            _C._get_cublas_allow_fp16_reduced_precision_reduction(),
-            _C._get_cublas_allow_bf16_reduced_precision_reduction(),
-            _C._get_cublas_allow_fp16_accumulation(),
-            family == "conv"
-            and (
-                _C._get_fp32_precision_getter("cuda", "conv"),
-                _C._get_cudnn_enabled(),
-                _C._get_cudnn_benchmark(),
-            ),
+    def flag_readers(self, family: Family) -> tuple[Reader, ...]:
+        readers = (
+            flag_reader("deterministic_algorithms"),
+            flag_reader("cudnn_deterministic"),
+            flag_reader("deterministic_fill_uninitialized_memory"),
+            precision_reader("cuda", "matmul"),
+            flag_reader("cublas_allow_fp16_reduced_precision_reduction"),
+            flag_reader("cublas_allow_bf16_reduced_precision_reduction"),
+            flag_reader("cublas_allow_fp16_accumulation"),
         )
+        if family == "matmul":
+            return readers
+        of_cudnn = map(flag_reader, ("cudnn_enabled", "cudnn_benchmark"))
+        return (*readers, precision_reader("cuda", "conv"), *of_cudnn)
 
     def flags(self, family: Family, dtype: torch.dtype) -> BackendFlags:
-        deterministic, fills, *for_products, cudnn = self.read_flags(family)
-        flag, float16, bfloat16, sums_in_float16 = for_products
+        everywhere, in_cudnn, fills, flag, float16, bfloat16, sums_in_float16, *cudnn = (
+            self.read_flags(family)
+        )
+        deterministic, fills = everywhere or in_cudnn, everywhere and fills
 
         def precision(flag: str) -> str:
             return "tf32" if flag == "tf32" and dtype == torch.float32 else "ieee"
@@ -79,9 +69,6 @@ class Cuda(Device):
         )
 
     def set_flags_to(self, family: Family, dtype: torch.dtype, flags: BackendFlags) -> Undo:
-        def flag(name: str, value: bool) -> tuple[Any, Any, Any]:
-            return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"), value
-
         of_products = flags.product_precision if family == "conv" else flags.precision
         changes = [flag("deterministic_fill_uninitialized_memory", flags.fills_memory)]
         if flags.fills_memory:
@@ -162,15 +149,15 @@ class Cuda(Device):
         return CudaGraph(self.location, call)
 
     def stream(self) -> int:
-        return _C._cuda_getCurrentRawStream(self.location.index)
+        return torch_internals.cuda_stream(self.location.index)
 
     def while_current(self, function: Callable[..., T], *arguments: Any) -> T:
         """The libraries act on the current GPU, which need not be the tensors'."""
-        before = _C._cuda_exchangeDevice(self.location.index)
+        before = torch_internals.cuda_exchange_device(self.location.index)
         try:
             return function(*arguments)
         finally:
-            _C._cuda_maybeExchangeDevice(before)
+            torch_internals.cuda_restore_device(before)
 
     def setting_up(self, function: Callable[..., T], *arguments: Any) -> T:
         """`while_current`, for building plans and loading kernels, which a capture may forbid."""
@@ -234,7 +221,7 @@ class CudaTimer:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.device(self._location):
             # The GPU spins while the host queues all the rest, so no wait for Python is timed.
-            torch.cuda._sleep(int((3 * host_seconds + 2e-4) * _FASTEST_CLOCK_HERTZ))
+            torch_internals.cuda_spin(int((3 * host_seconds + 2e-4) * _FASTEST_CLOCK_HERTZ))
             if len(self._ballast):
                 self._ballast.sum()  # read, not written: dirty lines would slow the call
                 if self._activation is not None:
