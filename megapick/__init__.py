@@ -16,7 +16,7 @@ from megapick.api import (
 )
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
-from megapick.dispatch.routing import routing
+from megapick.dispatch.routing import disable, enable, routing
 from megapick.errors import DeviceLostError, FileError, MegapickWarning, NotTunedError, SettingError
 from megapick.explanation import explain, explain_model, stats
 from megapick.functional import (
@@ -28,6 +28,7 @@ from megapick.functional import (
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
+    einsum,
     linear,
     matmul,
     mm,
@@ -83,7 +84,10 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "disable",
     "distributed",
+    "einsum",
+    "enable",
     "execution_strategy",
     "explain",
     "explain_model",

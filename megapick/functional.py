@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from megapick.core.operators import signatures
+from megapick.dispatch import arrays
+from megapick.dispatch import custom_ops as custom_ops  # defines the operators that `trace` records
 from megapick.dispatch.proxy import dispatch
+from megapick.dispatch.routing import routing
 
 Tensor = torch.Tensor
 Sizes = int | Sequence[int]
@@ -141,3 +144,27 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *args: Any, **options: Any)
     if args or options or input is None:
         return torch.addmm(input, mat1, mat2, *args, **options)
     return dispatch(signatures.ADDMM, mat1, mat2, input)
+
+
+def einsum(*args: Any) -> Any:
+    """`torch.einsum`, with its products by the chosen algorithms.
+
+    Where torch would copy a large operand to bring its axes in order, it is read where it lies.
+    The gradients are torch's, unless the backward pass is routed.
+
+    >>> mp.einsum("jk,ijkl->il", density, integrals)
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.einsum(*args)
+    if args and isinstance(args[0], str):
+        is_listed = len(args) == 2 and isinstance(args[1], list | tuple)
+        places, args = slice(1, None), (args[0], *args[1]) if is_listed else args
+    else:
+        places = slice(0, -1, 2)  # each operand is followed by a list of its axes
+    if args[places] and (library := arrays.library_of(args[places])):
+        with arrays.as_tensors(library, args[places]) as tensors:
+            given = list(args)
+            given[places] = tensors
+            return arrays.from_tensor(library, einsum(*given))
+    with routing():
+        return torch.einsum(*args)

@@ -10,16 +10,18 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from megapick.core.operators import signatures
-from megapick.core.operators.signatures import weightless
+from megapick.core.operators.signatures import of_layer
 from megapick.dispatch.proxy import dispatch
+from megapick.dispatch.routing import routing
+from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import is_scripting
 
 Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-_LINEAR = weightless(signatures.LINEAR)
-_CONV = {rank: weightless(signature) for rank, signature in signatures.CONV.items()}
-_TRANSPOSE = {rank: weightless(signature) for rank, signature in signatures.CONV_TRANSPOSE.items()}
+_LINEAR = of_layer(signatures.LINEAR)
+_CONV = {rank: of_layer(signature) for rank, signature in signatures.CONV.items()}
+_TRANSPOSE = {rank: of_layer(signature) for rank, signature in signatures.CONV_TRANSPOSE.items()}
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -108,6 +110,27 @@ class Linear(nn.Linear):
         return F.linear(input, self.weight, self.bias)
 
 
+class _Routed(nn.Module):
+    """For layers whose products are inside torch's fused operators, where only routing sees them.
+
+    It overrides the call and leaves `forward`, so that TorchScript and the fast path see no change.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch_internals.is_tracing_for_compiler():
+            return super().__call__(*args, **kwargs)
+        with routing():
+            return super().__call__(*args, **kwargs)
+
+
+class _MultiheadAttention(_Routed, nn.MultiheadAttention):
+    pass
+
+
+class _TransformerEncoderLayer(_Routed, nn.TransformerEncoderLayer):
+    pass
+
+
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Conv1d: Conv1d,
     nn.Conv2d: Conv2d,
@@ -116,14 +139,20 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.ConvTranspose2d: ConvTranspose2d,
     nn.ConvTranspose3d: ConvTranspose3d,
     nn.Linear: Linear,
+    nn.MultiheadAttention: _MultiheadAttention,
+    nn.TransformerEncoderLayer: _TransformerEncoderLayer,
 }
 
 
 def convert(model: ModuleT) -> ModuleT:
-    """Make the model's convolution and linear layers megapick's, in place, and return it.
+    """Make a model's convolution, linear and attention layers megapick's, in place. Returns it.
 
-    Only their class changes, so parameters, ties, hooks and `state_dict` stay as they are.
-    Subclasses of torch's layers are left alone: they may compute something else.
+    Only their class changes, so parameters, ties, hooks and `state_dict` stay as they are. It
+    serves training and inference, and each layer is tuned at its first call. The transformer
+    layers and `nn.MultiheadAttention` keep their fast path, and run under `routing`. RNNs are left
+    alone, and so are subclasses, which may compute something else. `routing` reaches both.
+
+    >>> model = mp.convert(model)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
@@ -131,6 +160,10 @@ def convert(model: ModuleT) -> ModuleT:
         kind = type(module)
         if kind in _REPLACEMENTS:
             module.__class__ = _REPLACEMENTS[kind]
+            if isinstance(module, _Routed):
+                module.__module__ = (
+                    kind.__module__
+                )  # by which `torch.fx` knows not to trace into it
         elif parametrize.is_parametrized(module) and kind.__bases__[0] in _REPLACEMENTS:
             # torch made this class to hold the parametrised properties; rebuild it on ours.
             base = _REPLACEMENTS[kind.__bases__[0]]

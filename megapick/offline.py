@@ -31,6 +31,7 @@ def instantiated(job: Job) -> Iterator[Problem]:
     settings = state.current.settings
     with (
         state.tuning_lock,
+        torch_internals.unrouted(),
         torch_internals.function_modes_suspended(),
         job.instantiated(settings.frozen_weights) as problem,
     ):

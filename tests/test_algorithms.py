@@ -11,7 +11,7 @@ from support import assert_near, layout
 import megapick as mp
 from megapick.algorithms import common
 from megapick.algorithms.portable import im2col, winograd
-from megapick.dispatch import lookup
+from megapick.dispatch import call_cache
 from megapick.runtime import registry
 from megapick.selection import candidates
 from megapick.tuning.known_answer import KnownAnswer
@@ -33,9 +33,9 @@ def check_every_algorithm(case, seen):
         expected = torchs
     problem = mp.explain(case.ours, *tensors, **case.options).problem
     for trial in uncompiled(problem):
-        with mp.options(force=trial.name), lookup.listening() as heard:
+        with mp.options(force=trial.name), call_cache.listening() as heard:
             actual = case.ours(*tensors, **case.options)
-        assert heard[0][1].report.chosen == trial.name
+        assert heard[0].choice.report.chosen == trial.name
         assert_near(actual, expected)
         assert (actual.dtype, layout(actual)) == (torchs.dtype, layout(torchs)), trial.name
         seen.add(trial.plan[0].source)
@@ -77,12 +77,12 @@ def test_every_algorithm_for_a_gradient_agrees_with_float64(case):
 
     def differentiate():
         output = case.ours(*tensors, **case.options)
-        with lookup.listening() as heard:
+        with call_cache.listening() as heard:
             for actual, right in zip(
                 torch.autograd.grad(output, leaves, grad), wanted, strict=True
             ):
                 assert_near(actual, right)
-        return [choice for _, choice in heard]
+        return [call.choice for call in heard if call.choice]
 
     problems = [choice.problem for choice in differentiate()]
     assert len(problems) == 2

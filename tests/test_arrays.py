@@ -55,3 +55,10 @@ def test_a_convolution_of_arrays_ignores_autocast_and_keeps_no_copy(conv):
 def test_mixed_kinds_are_refused():
     with pytest.raises(TypeError, match=r"numpy array with a torch\.Tensor"):
         mp.matmul(np.ones((2, 2)), torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("left", ["bool", "uint8", "int8", "int64", "float16", "float32"])
+@pytest.mark.parametrize("right", ["int8", "int32", "float32", ">f8", "complex64"])
+def test_mixed_dtypes_promote_as_in_numpy(left, right):
+    a, b = np.arange(6).reshape(2, 3).astype(left), np.arange(6).reshape(3, 2).astype(right)
+    np.testing.assert_array_equal(mp.matmul(a, b), a @ b, strict=True)

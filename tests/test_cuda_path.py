@@ -27,7 +27,7 @@ from megapick.algorithms.cuda.cudnn import graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
-from megapick.dispatch import lookup
+from megapick.dispatch import call_cache
 from megapick.runtime import registry
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
@@ -42,7 +42,7 @@ def check_forward_and_backward(case, gpu):
     expected, torchs = case.in_float64(doubles), case.torchs(*tensors, **case.options)
     grad = torch.randn(expected.shape).to(case.dtype)
     expected.backward(grad.double())
-    with lookup.listening() as heard:
+    with call_cache.listening() as heard:
         output = case.ours(*tensors, **case.options)
         output.backward(grad)
     assert_near(output, expected)
@@ -50,7 +50,7 @@ def check_forward_and_backward(case, gpu):
     for ours, right in zip(tensors, doubles, strict=True):
         if ours is not None:
             assert_near(ours.grad, right.grad)
-    return [choice.report for _, choice in heard]
+    return [call.choice.report for call in heard if call.choice]
 
 
 @settings(max_examples=settings().max_examples * 2 // 3)
@@ -96,7 +96,7 @@ def test_transposed_sliced_and_batched_operands_are_not_copied(gpu, left, right)
 def test_bias_residual_and_relu_fused_or_not(gpu, layer, fused, residual, activation):
     mp.configure(force=fused, keep_nans=False)
     z = [torch.randn(2, 16, 6, 6).half()] * residual
-    choice = lookup.choose(
+    choice = call_cache.choose(
         state.current, gpu, "conv", Geometry.plain(2), (*layer, *z), "changing", activation
     )
     expected = F.conv2d(*(t.double() for t in layer)) + sum(z)
@@ -114,7 +114,7 @@ def test_cublaslt_epilogues(gpu, gemm, activation, residual, with_bias):
         gemm[2] if with_bias else None,
         *[torch.randn(40, 24).half().T] * residual,
     )
-    choice = lookup.choose(
+    choice = call_cache.choose(
         state.current, gpu, "matmul", MatmulParams(True), operands, "changing", activation
     )
     expected = F.linear(*(t if t is None else t.double() for t in operands[:3])) + sum(operands[3:])

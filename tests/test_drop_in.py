@@ -191,8 +191,8 @@ def test_without_transforms_zeros_and_nans_stay_in_place():
     ],
 )
 def test_a_weights_last_call_is_not_taken_for_a_different_one(change, monkeypatch):
-    looked_up, real = [], proxy._dispatch_by_signature
-    monkeypatch.setattr(proxy, "_dispatch_by_signature", lambda *a: looked_up.append(1) or real(*a))
+    looked_up, real = [], proxy._miss
+    monkeypatch.setattr(proxy, "_miss", lambda *a: looked_up.append(1) or real(*a))
     x, w = torch.randn(2, 1, 3, 3), torch.randn(4, 1, 2, 2)
     for _ in range(3):
         mp.conv2d(x, w)
@@ -216,5 +216,5 @@ def test_a_warm_call_still_follows_grad_mode_and_autocast():
 def test_a_tensor_times_itself_is_a_hit_too(monkeypatch):
     a = torch.randn(3, 3)
     mp.matmul(a, a)
-    monkeypatch.setattr(proxy, "_dispatch_by_signature", None)
+    monkeypatch.setattr(proxy, "_miss", None)
     assert torch.equal(mp.matmul(a, a), a @ a)

@@ -66,8 +66,8 @@ import gpu_acceptance
 gpu = StandInGpu().install(pytest.MonkeyPatch())
 products = lambda run, all=checks.problems: (p for p in all(run) if p.op == "matmul")
 checks.problems = lambda run: itertools.islice(products(run), 2)
-by_name = checks.heuristic.by_name
-checks.heuristic.by_name = lambda problem, _: by_name(problem, "cublaslt")
+by_name = checks.by_name
+checks.by_name = lambda problem, _: by_name(problem, "cublaslt")
 
 def sabotage(knobs, output, *_):
     if output.dtype == torch.bfloat16 and (knobs["SPLITK_NUM"], knobs["TILE_ID"]) == {crashing}:

@@ -9,7 +9,7 @@ import megapick as mp
 from megapick.algorithms.cpu.onednn_conv import OnednnReluConv
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
-from megapick.dispatch import lookup
+from megapick.dispatch import call_cache
 from megapick.runtime import registry
 from megapick.runtime.devices import DEVICES
 
@@ -19,7 +19,9 @@ def fused(operands, activation="relu", params=None):
         ("conv", Geometry.plain(2)) if operands[0].dim() == 4 else ("matmul", MatmulParams(True))
     )
     device = DEVICES[operands[0].device]
-    return lookup.choose(state.current, device, op, params or usual, operands, "hashed", activation)
+    return call_cache.choose(
+        state.current, device, op, params or usual, operands, "hashed", activation
+    )
 
 
 def has_nans(choice, x, *rest):

@@ -19,7 +19,7 @@ from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.compiled.kernel import FLAGS
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
-from megapick.dispatch import lookup
+from megapick.dispatch import call_cache
 from megapick.runtime import c_compiler, registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection import candidates
@@ -197,7 +197,7 @@ ACTIVATIONS = {
 def fused(name, params, operands, activation):
     mp.configure(force=name)
     op, cpu = "conv" if isinstance(params, Geometry) else "matmul", DEVICES[torch.device("cpu")]
-    choice = lookup.choose(state.current, cpu, op, params, operands, "hashed", activation)
+    choice = call_cache.choose(state.current, cpu, op, params, operands, "hashed", activation)
     assert choice.report.chosen.startswith(name)
     return choice.run(*operands)
 

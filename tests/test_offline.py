@@ -18,7 +18,7 @@ from support import assert_near, command, conv_block, counting, randomised, sett
 import megapick as mp
 from megapick import workload
 from megapick.core import state
-from megapick.dispatch import lookup
+from megapick.dispatch import call_cache
 from megapick.graph.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import lines
@@ -44,11 +44,11 @@ def test_every_problem_is_read_back_as_it_was_recorded(case, trains):
     mp.set_execution_strategy("PROFILE")
     mp.configure(on_miss="heuristic")
     tensors = [t if t is None else t.requires_grad_(trains) for t in case.tensors()]
-    with lookup.listening() as heard:
+    with call_cache.listening() as heard:
         output = case.ours(*tensors, **case.options)
         if trains:
             output.sum().backward()
-    for _, choice in heard:
+    for choice in filter(None, (call.choice for call in heard)):
         job = workload.parse(lines.decode(json.dumps(recording.describe(choice.problem))))
         with job.instantiated(frozen_weights=True) as problem:
             assert problem == choice.problem
@@ -154,8 +154,9 @@ def test_the_heaviest_comes_first_at_its_recorded_threads(path, clock, run):
 def test_tuning_resumes_after_ctrl_c(path, run):
     path.write_text(f"{CONV}\n{LINEAR}\n")
     process = start_python(f"""
-        import time
+        import signal, time
         from megapick import cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         mp.register("linear", name="hangs")(lambda *a: print(flush=True) or time.sleep(100))
         cli.main(["tune", {str(path)!r}])
     """)

@@ -10,7 +10,7 @@ from support import assert_near, trials
 
 import megapick as mp
 from megapick.core import operators
-from megapick.dispatch import lookup
+from megapick.dispatch import call_cache
 from megapick.tuning import known_answer
 from megapick.tuning.known_answer import KnownAnswer
 
@@ -177,7 +177,7 @@ def test_the_reference_for_large_filters_agrees_with_torch():
 @given(st.one_of(convolutions([torch.float64]), products([torch.float64])), st.integers(1, 300))
 def test_the_reference_is_the_same_piece_by_piece(case, piece):
     with (
-        lookup.listening() as heard,
+        call_cache.listening() as heard,
         mp.execution_strategy("PROFILE"),
         mp.options(on_miss="heuristic"),
     ):
@@ -186,7 +186,7 @@ def test_the_reference_is_the_same_piece_by_piece(case, piece):
     with pytest.MonkeyPatch.context() as patch:
         for module in (operators.matmul, operators.convolution_reference, known_answer):
             patch.setattr(module, "PIECE", piece * 10)
-        for _, choice in heard:
+        for choice in filter(None, (call.choice for call in heard)):
             inputs = KnownAnswer(choice.problem)
             output = operators.torch_runner(choice.problem)(*inputs.operands)
             assert inputs.compare(output, transform=False).complaint is None

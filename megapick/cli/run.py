@@ -48,7 +48,7 @@ def _run(parser: argparse.ArgumentParser, parsed: argparse.Namespace) -> None:
 
     if parsed.strategy or not os.environ.get(strategy.VARIABLE, "").strip():
         api.set_execution_strategy(parsed.strategy or "PROFILE")
-    routing.route_for_good()
+    routing.enable()
     # At exit, so that it comes after the program's threads, and after its traceback.
     atexit.register(_print_summary, os.getpid())
     if parsed.is_module:

@@ -19,6 +19,7 @@ from megapick.strategy import Strategy
 
 if TYPE_CHECKING:  # the modules that fill the caches, and one that warns through this one
     from megapick.core.settings import Settings
+    from megapick.dispatch.call_cache import CachedCall, Heard
     from megapick.runtime.packing import PackedCopy
     from megapick.selection.choice import Choice
     from megapick.selection.reuse import TunedSize
@@ -26,7 +27,6 @@ if TYPE_CHECKING:  # the modules that fill the caches, and one that warns throug
     from megapick.workload.recording import Seen
 
 MOST_CACHED = 2048
-MOST_WEIGHTS = 8192
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -43,8 +43,8 @@ class Epoch:
     settings: Settings
     # The algorithm cache, by problem, whether the choice had to be reproducible, and mode.
     choices: dict[tuple[Problem, bool, Mode], Choice] = field(default_factory=dict)
-    routes: dict[Hashable, Any] = field(default_factory=dict)
-    guesses: dict[int, Any] = field(default_factory=dict)
+    # The call cache, by the bytes in a call's first two operands.
+    calls: dict[tuple[int, int], tuple[CachedCall, ...]] = field(default_factory=dict)
     # By layer: the sizes at which it has been tuned, for its other sizes to reuse.
     tuned_sizes: dict[Hashable, dict[Problem, TunedSize]] = field(default_factory=dict)
 
@@ -104,7 +104,16 @@ class Process:
     # cuDNN does not say that a CUDA graph may outlive the plans in it, so these are never freed.
     captured_plans: set[object] = field(default_factory=set)
 
-    listeners: dict[object, list[Any]] = field(default_factory=dict)  # see `explain`
+    listeners: dict[object, list[Heard]] = field(default_factory=dict)  # see `explain`
+
+
+@dataclass(slots=True)
+class Routing:
+    """megapick's kernels in torch's dispatcher."""
+
+    for_threads: list[Any] = field(default_factory=list)  # at keys that only `routing` turns on
+    for_process: list[Any] = field(default_factory=list)  # at keys that every thread passes
+    is_enabled: bool = False
 
 
 @dataclass(slots=True)
@@ -125,6 +134,7 @@ class Thread(threading.local):
 
 current: Epoch  # `megapick.api` reads the first from the environment
 process = Process()
+routing = Routing()
 counters = Counters()
 thread = Thread()
 
@@ -149,7 +159,7 @@ def set_strategy(strategy: Strategy) -> None:
         if Strategy.PROFILE in strategy ^ current.strategy:
             current = Epoch(strategy, current.settings)
         elif strategy != current.strategy:
-            current = replace(current, strategy=strategy, routes={}, guesses={})
+            current = replace(current, strategy=strategy, calls={})
 
 
 def advance_epoch(changes: Mapping[str, object] | None = None) -> None:

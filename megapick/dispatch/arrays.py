@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -25,16 +25,21 @@ def library_of(operands: Sequence[object]) -> ModuleType | None:
     return None
 
 
-def call(
-    library: ModuleType, function: Callable[..., torch.Tensor], operands: Sequence[Any]
-) -> Any:
+@contextlib.contextmanager
+def as_tensors(library: ModuleType, operands: Sequence[Any]) -> Iterator[list[Any]]:
+    """The arrays as tensors of the dtype that NumPy would compute in."""
+    dtype = library.result_type(*(array.dtype for array in operands if array is not None))
     with _on_stream_of(library, operands[0]), torch_internals.autocast_disabled():
-        tensors = [None if array is None else _as_tensor(library, array) for array in operands]
-        result = function(*tensors)
-        # A capsule for CuPy: torch would refuse its per-thread stream, and no wait is needed.
-        return library.from_dlpack(
-            torch_internals.to_dlpack(result) if library.__name__ == "cupy" else result
-        )
+        yield [
+            None if array is None else _as_tensor(library, array.astype(dtype, copy=False))
+            for array in operands
+        ]
+
+
+def from_tensor(library: ModuleType, tensor: torch.Tensor) -> Any:
+    # A capsule for CuPy: torch would refuse its per-thread stream, and no wait is needed.
+    is_cupy = library.__name__ == "cupy"
+    return library.from_dlpack(torch_internals.to_dlpack(tensor) if is_cupy else tensor)
 
 
 def _as_tensor(library: ModuleType, array: Any) -> torch.Tensor:

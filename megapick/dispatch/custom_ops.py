@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from megapick.core import state
-from megapick.core.operators import convolution, matmul
+from megapick.core.operators import convolution, matmul, signatures
 from megapick.core.operators.signatures import OpSignature
 from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
-from megapick.dispatch import gradients, lookup, routes
+from megapick.dispatch import gradients
+from megapick.dispatch.proxy import dispatch
 from megapick.runtime import layouts, torch_internals
-from megapick.runtime.devices import DEVICES
 
 Tensor = torch.Tensor
 
@@ -31,49 +30,11 @@ _library.define(
 _ops = torch.ops.megapick
 
 
-def trace(
-    signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
-) -> Any:
-    """What the compiler records in place of a call."""
-    operands = (first, second, bias)
-    call = None
-    if _is_covered(first, second, bias):
-        cast = routes.cast(operands, routes.autocast_dtype(first.device.type))
-        tuples = tuple(tuple(a) if isinstance(a, list) else a for a in arguments)
-        if routes.have_a_covered_dtype(cast, first.device.type):
-            call = signature.normalise(*cast, *tuples)
-    if call is None:
-        return signature.original(first, second, bias, *arguments)
-    is_trained = torch.is_grad_enabled() and second.requires_grad
-    is_weight = signature.has_weight or isinstance(second, torch.nn.Parameter)
-    constant = is_weight and not is_trained and cast[1].dtype == second.dtype
-    operator = _ops.conv if call.op == "conv" else _ops.matmul
-    output = operator(routes.arranged(cast[0], call), cast[1], cast[2], constant, *call.params)
-    return output.squeeze(0) if call.unbatched else output
-
-
-def _is_covered(first: Any, second: Any, bias: Any) -> bool:
-    # An exported program must run where megapick is not installed.
-    # By the flag, because in torch 2.11 `is_exporting()` is true under any compilation.
-    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
-        return False
-    for tensor in (first, second) if bias is None else (first, second, bias):
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            return False
-        if tensor.device != first.device:
-            return False
-    return first.device.type == "cpu" or (first.device.type == "cuda" and not torch.version.hip)
-
-
-def _solve(
-    op: Op, params: Geometry | MatmulParams, operands: Sequence[Any], constant: bool
-) -> Tensor:
-    epoch, device = state.current, DEVICES[operands[0].device]
-    assert device is not None
-    weights = routes.constant_weights(epoch, operands[1]) if constant else "changing"
-    with torch_internals.autocast_disabled(), torch.no_grad():
-        output = lookup.choose(epoch, device, op, params, operands, weights).run(*operands)
-    return output if torch_internals.base_of(output) is None else output.detach()
+def _run(signature: OpSignature, constant: bool, operands: Any, arguments: Any = ()) -> Any:
+    rule = "always" if constant else "never"
+    signature = signatures.varied(signature, constant=rule, is_primitive=True, is_bare=True)
+    with torch_internals.autocast_disabled(), torch_internals.unrouted(), torch.no_grad():
+        return dispatch(signature, *operands, arguments)  # type: ignore[call-arg]
 
 
 def _geometry(fields: Sequence[Any]) -> Geometry:
@@ -92,16 +53,21 @@ def _in_format(output: Tensor, input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _conv(input: Tensor, weight: Tensor, bias: Any, constant: bool, *fields: Any) -> Tensor:
-    output = _solve("conv", _geometry(fields), (input, weight, bias), constant)
+    output = _run(signatures.CONVOLUTION, constant, (input, weight, bias), fields)
     return _in_format(output, input, weight)
 
 
 def _conv_grad(grad: Tensor, input: Tensor, weight: Tensor, op: Op, *fields: Any) -> Tensor:
-    return _in_format(_solve(op, _geometry(fields), (grad, input, weight), False), input, weight)
+    index = int(op == "conv_weight_grad")
+    arguments = (None, *fields, [index == 0, index == 1, False])
+    outputs = _run(signatures.CONV_BACKWARD, False, (grad, input, weight), arguments)
+    return _in_format(outputs[index], input, weight)
 
 
 def _matmul(input: Tensor, other: Tensor, bias: Any, constant: bool, transposed: bool) -> Tensor:
-    return _solve("matmul", MatmulParams(transposed), (input, other, bias), constant).contiguous()
+    product = signatures.MATMUL if bias is None else signatures.ADDMM
+    output = _run(signatures.LINEAR if transposed else product, constant, (input, other, bias))
+    return layouts.as_output(output, TensorSpec.dense(output.shape))
 
 
 def _empty(shape: Sequence[int], input: Tensor, weight: Tensor) -> Tensor:

@@ -1,40 +1,65 @@
 """The gradients of each operator, as problems of their own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec
+from megapick.core.device import Device
+from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
+from megapick.core.state import Epoch
+from megapick.core.trial import Mode
+from megapick.dispatch import call_cache
 from megapick.selection.choice import Choice
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
-# Finds the choice for a problem on these operands. None stands for torch, under autograd.
-Chooser = Callable[[Op, Geometry | MatmulParams, Sequence[Any]], Choice | None]
-
 _CONV_GRADIENTS: tuple[Op, Op] = ("conv_input_grad", "conv_weight_grad")
 
 
-def of_convolution(
-    problem: Problem, choose: Chooser, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]
-) -> Gradients:
-    geometry, operands = problem.geometry, (grad, *saved)
-    ours: list[Tensor | None] = [None, None, None]
-    for index, op in enumerate(_CONV_GRADIENTS):
-        choice = choose(op, geometry, operands) if needed[index] else None
-        if choice is not None and not choice.is_torch:
-            ours[index] = choice.run(*operands)
-    left = [wanted and done is None for wanted, done in zip(needed, ours, strict=True)]
-    if left[0] or left[1]:
-        # In one call, as torch's autograd makes it.
-        sizes = problem.bias and problem.bias.shape
-        theirs = torch.ops.aten.convolution_backward.default(*operands, sizes, *geometry, left)
-        ours = [new if wanted else old for wanted, new, old in zip(left, theirs, ours, strict=True)]
-    elif left[2]:
-        ours[2] = grad.sum([0, *range(2, grad.dim())])
-    return ours[0], ours[1], ours[2]
+class ConvBackward(NamedTuple):
+    """A convolution's three gradients, from ``(grad_output, input, weight)``."""
+
+    geometry: Geometry
+    bias_shape: Sequence[int] | None
+    needed: Sequence[bool]
+    choices: tuple[Choice | None, ...] = ()  # for the input and the weight; without one, torch
+
+    @classmethod
+    def choose(
+        cls,
+        epoch: Epoch,
+        device: Device,
+        geometry: Geometry,
+        operands: Sequence[Tensor],
+        bias_shape: Sequence[int] | None,
+        needed: Sequence[bool],
+        mode: Mode,
+        is_routed: bool,
+    ) -> "ConvBackward":
+        choose = partial(call_cache.choose, epoch, device, mode=mode, is_routed=is_routed)
+        choices = (
+            choose(op, geometry, operands) if is_needed else None
+            for op, is_needed in zip(_CONV_GRADIENTS, needed, strict=False)
+        )
+        return cls(geometry, bias_shape, needed, tuple(choices))
+
+    def run(self, grad: Tensor, input: Tensor, weight: Tensor) -> Any:
+        results: list[Tensor | None] = [None, None, None]
+        left = list(self.needed)
+        for index, choice in enumerate(self.choices):
+            if choice and not choice.is_torch:
+                results[index], left[index] = choice.run(grad, input, weight), False
+        if left[0] or left[1]:
+            # In one call, as torch's autograd makes it.
+            backward = torch.ops.aten.convolution_backward.default
+            torchs = backward(grad, input, weight, self.bias_shape, *self.geometry, left)
+            results = [torchs[index] if left[index] else results[index] for index in range(3)]
+        elif left[2]:
+            results[2] = grad.sum([0, *range(2, grad.dim())])
+        return tuple(results)
 
 
 def of_matmul(

@@ -1,223 +1,133 @@
-"""The operator proxy: from a call to its route, in as few steps as can be.
+"""The operator proxy: from a call to what runs it, in as few steps as can be.
 
-A real model evicts this code from the processor's caches between calls, so every distinct call
-into torch here costs a microsecond or more. Hence two tiers: a guess, which one call to torch's
-own tensor guard confirms, and behind it a look-up by the call's whole signature.
+A real model evicts this code from the processor's caches between calls, so every distinct call into
+torch costs a microsecond or more. Add nothing to a hit without running `benchmarks/overhead.py`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from megapick.core import state
-from megapick.core.device import Device
-from megapick.core.operators.signatures import OpSignature, are_well_typed, weightless
-from megapick.core.state import Epoch
-from megapick.dispatch import arrays, custom_ops, lookup
-from megapick.dispatch.routes import (
-    TO_TORCH,
-    autocast_dtype,
-    gradient_needs,
-    is_parameter,
-    make_route,
-)
+from megapick.core.operators.signatures import OpSignature, are_well_typed, of_layer
+from megapick.dispatch import arrays, call_cache, tracing
+from megapick.dispatch.call_cache import CachedCall
+from megapick.dispatch.prepare import prepare
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.selection.selector import wants_reproducible
+from megapick.runtime.torch_internals import (
+    FORWARD_AD_LEVEL,
+    PLAIN_TYPES,
+    base_of,
+    forward_ad,
+    has_function_mode,
+)
 
-Tensor = torch.Tensor
-
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+Parameter = torch.nn.Parameter
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_has_function_mode = torch_internals.has_function_mode
-_TensorGuards: Any = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
-
-
-@dataclass(slots=True)
-class _Known:
-    """One signature of a call, and its route."""
-
-    signature: OpSignature
-    arguments: tuple[Any, ...]
-    device: Device
-    flags: tuple[Any, ...]
-    circumstances: tuple[Any, ...]
-    has_bias: bool
-    # Whether `guard` leaves any of the circumstances open.
-    is_circumstantial: bool
-    heeds_alignment: bool
-    route: Any = None
-    # Checks types, shapes, strides, dtypes, devices, `requires_grad`, and the dispatch keys of the
-    # tensors and of this thread: layout, autocast, inference mode, functorch, tracers and modes.
-    guard: Callable[..., bool] | None = None
 
 
 def dispatch(
     signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...] = ()
-) -> Tensor:
+) -> Any:
+    """Answer a call of one of megapick's functions or layers."""
     if _is_compiling():
-        return custom_ops.trace(signature, first, second, bias, arguments)
-    if _has_function_mode():
-        if torch_internals.has_watching_function_mode():
-            return signature.original(first, second, bias, *arguments)
-        with torch_internals.function_modes_suspended():
-            return dispatch(signature, first, second, bias, arguments)
-    known = state.current.guesses.get(id(second))
-    try:
-        is_right = (
-            known is not None
-            and known.signature is signature
-            and known.has_bias is (bias is not None)
-            and (known.guard(first, second) if bias is None else known.guard(first, second, bias))
-            and known.arguments == arguments
-            and known.flags == known.device.read_flags(signature.family)
-            and (
-                not known.is_circumstantial
-                or known.circumstances
-                == _circumstances(
-                    known.device, signature, known.heeds_alignment, first, second, bias
-                )
-            )
-        )
-    except (ValueError, RuntimeError) as error:  # an argument is an array
-        reraise_if_fatal(error)
-        is_right = False
-    if not is_right:
-        return _dispatch_by_signature(signature, first, second, bias, arguments)
-    assert known is not None
-    # torch is right for any call, so the remaining checks are made only before another runs.
-    if known.route is TO_TORCH or _is_watched() or not are_well_typed(arguments):
+        return tracing.trace(signature, first, second, bias, arguments)
+    if has_function_mode():
+        return _under_function_mode(signature, (first, second, bias), arguments)
+    cached = find(signature, first, second, bias, arguments)
+    if cached is None:
+        return _uncovered(signature, (first, second, bias), arguments)
+    if cached.run is None:
         return signature.original(first, second, bias, *arguments)
-    return known.route(first, second, bias)
+    return cached.run(first, second, bias)
 
 
-def _circumstances(
-    device: Device,
-    signature: OpSignature,
-    heeds_alignment: bool,
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
-) -> tuple[Any, ...]:
-    mask = device.alignment - 1
-    return (
-        gradient_needs(first, second, bias),
-        torch_internals.is_any_autocast_enabled() and autocast_dtype(device.location.type),
-        signature.has_weight or is_parameter(second),
-        heeds_alignment
-        and (
-            first.data_ptr() & mask,
-            second.data_ptr() & mask,
-            bias is None or bias.data_ptr() & mask,
-        ),
-    )
-
-
-def _is_watched() -> bool:
-    """Whether someone expects to see torch's own function called, unknown to the dispatcher."""
-    return forward_ad._current_level >= 0 or state.thread.in_users_algorithm
-
-
-def _is_ordinary(tensors: tuple[Any, ...]) -> bool:
-    """Whether these are plain values on one device, and nothing intercepts torch's operators."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or _is_watched()
-    ):
-        return False
-    return all(
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
-        and tensor.device == tensors[0].device
-        for tensor in tensors
-    )
-
-
-def _dispatch_by_signature(
+def find(
     signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
-) -> Any:
-    if any(type(argument) is list for argument in arguments):
-        tuples = tuple(tuple(a) if type(a) is list else a for a in arguments)
-        return dispatch(signature, first, second, bias, tuples)
-    operands = (first, second, bias)
-    if not isinstance(first, Tensor) and (library := arrays.library_of(operands)):
-        # Each call wraps the weight in a new tensor, which no packed copy could outlive.
-        signature = weightless(signature)
-        return arrays.call(
-            library, lambda a, b, c: dispatch(signature, a, b, c, arguments), operands
-        )
+) -> CachedCall | None:
+    """The entry of the call cache, which is made on a miss. None if the call is not covered."""
+    try:
+        are_tensors = type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES
+        for cached in state.current.calls.get(are_tensors and (first.nbytes, second.nbytes), ()):  # type: ignore[arg-type]
+            if not (
+                cached.signature is signature
+                and cached.has_bias is (bias is not None)
+                and (
+                    cached.guard(first, second)
+                    if bias is None
+                    else cached.guard(first, second, bias)
+                )
+                and cached.arguments == arguments
+            ):
+                continue
+            if cached.views_parameter is not None and cached.views_parameter is not (
+                type(base_of(second)) is Parameter
+            ):
+                continue
+            if (mask := cached.address_mask) and cached.addresses != (
+                first.data_ptr() & mask,
+                second.data_ptr() & mask,
+                0 if bias is None else bias.data_ptr() & mask,
+            ):
+                continue
+            for read, value in cached.flags:
+                if read() != value:
+                    break
+            else:
+                if cached.run is not None:
+                    # torch is right for any call, so only another algorithm needs these.
+                    if forward_ad[FORWARD_AD_LEVEL] >= 0 or state.thread.in_users_algorithm:
+                        break
+                    if arguments and not (signature.is_primitive or are_well_typed(arguments)):
+                        break
+                elif cached.choice:
+                    cached.choice.calls += 1  # which decides how the layer's next size is tuned
+                return None if cached.why_not_covered else cached
+    except (ValueError, RuntimeError) as error:  # an argument is an array, or an operand sparse
+        reraise_if_fatal(error)
+    return _miss(signature, (first, second, bias), arguments)
 
-    tensors = operands[:2] if bias is None else operands
-    if _is_ordinary(tensors) and are_well_typed(arguments) and (device := DEVICES[first.device]):
-        route = _look_up(state.current, device, signature, operands, arguments)
-        if route is not TO_TORCH:
-            return route(*operands)
+
+def _miss(
+    signature: OpSignature, operands: tuple[Any, Any, Any], arguments: tuple[Any, ...]
+) -> CachedCall | None:
+    if state.thread.in_users_algorithm:
+        return None
+    first, second, bias = operands
+    why_not = torch_internals.why_not_plain(*(operands[:2] if bias is None else operands))
+    if not (why_not or signature.is_primitive or are_well_typed(arguments)):
+        why_not = "an argument has the wrong type"
+    if not why_not and (device := DEVICES[first.device]):
+        epoch = state.current
+        cached = prepare(epoch, device, signature, operands, arguments)
+        if call_cache.may_keep(device):
+            call_cache.add(epoch, (first.nbytes, second.nbytes), cached)
+        if not (why_not := cached.why_not_covered):
+            return cached
+    why_not = why_not or f"megapick has no algorithms for the device {first.device}"
+    call_cache.tell_listeners(signature.is_routed, why_not=why_not)
+    return None
+
+
+def _under_function_mode(
+    signature: OpSignature, operands: tuple[Any, Any, Any], arguments: tuple[Any, ...]
+) -> Any:
+    if torch_internals.has_watching_function_mode():
+        call_cache.tell_listeners(False, why_not=torch_internals.why_not_plain())
+        return signature.original(*operands, *arguments)
+    with torch_internals.function_modes_suspended():
+        return dispatch(signature, *operands, arguments)
+
+
+def _uncovered(
+    signature: OpSignature, operands: tuple[Any, Any, Any], arguments: tuple[Any, ...]
+) -> Any:
+    if not isinstance(operands[0], torch.Tensor) and (library := arrays.library_of(operands)):
+        with arrays.as_tensors(library, operands) as (first, second, bias):
+            # Each call wraps the weight in a new tensor, which no packed copy could outlive.
+            output = dispatch(of_layer(signature), first, second, bias, arguments)
+            return arrays.from_tensor(library, output)
     return signature.original(*operands, *arguments)
-
-
-def _look_up(
-    epoch: Epoch,
-    device: Device,
-    signature: OpSignature,
-    operands: tuple[Any, Any, Any],
-    arguments: tuple[Any, ...],
-) -> Any:
-    _, second, bias = operands
-    tensors = operands[:2] if bias is None else operands
-    flags = device.read_flags(signature.family)
-    heeds_alignment = device.kind != "cpu" or wants_reproducible(epoch, device)
-    circumstances = _circumstances(device, signature, heeds_alignment, *operands)
-    layouts = tuple([(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors])
-    kind = (type(second), second.is_inference())
-    key = (signature, arguments, device, flags, circumstances, layouts, kind)
-
-    known: _Known | None = epoch.routes.get(key)
-    if known is None:
-        is_circumstantial = (
-            heeds_alignment
-            or any(tensor.requires_grad for tensor in tensors)
-            or autocast_dtype(device.location.type) is not None
-            or not (signature.has_weight or type(second) is torch.nn.Parameter)
-        )
-        new = _Known(
-            signature,
-            arguments,
-            device,
-            flags,
-            circumstances,
-            bias is not None,
-            is_circumstantial,
-            heeds_alignment,
-        )
-        new.route = make_route(
-            epoch, device, signature, operands, arguments, lambda: setattr(new, "route", TO_TORCH)
-        )
-        if not lookup.may_keep_shortcuts(device):
-            return new.route
-        known = state.remember(epoch.routes, key, new)
-
-    if _TensorGuards is not None:
-        if known.guard is None or not known.guard(*tensors):
-            known.guard = _guard_for(tensors)
-        epoch.guesses.pop(id(second), None)
-        state.remember(epoch.guesses, id(second), known, state.MOST_WEIGHTS)
-    return known.route
-
-
-def _guard_for(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
-    def guard(*group: Tensor) -> Callable[..., bool]:
-        return _TensorGuards(*group, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-    if tensors[0] is not tensors[1]:
-        return guard(*tensors)
-    # One guard refuses to see the same tensor twice, as in `a @ a`.
-    of_first, of_rest = guard(tensors[0]), guard(*tensors[1:])
-    return lambda first, *rest: of_first(first) and of_rest(*rest)

@@ -1,169 +1,279 @@
-"""Sending torch's own calls, in code that nobody has edited, through the proxy."""
+"""Meeting torch's own calls, in code that nobody has edited, at torch's dispatcher.
+
+`conv2d`, `linear`, `matmul` and `einsum` are composite: torch takes them apart, and may copy their
+operands. They are met whole, as the same problems that megapick's functions make. The primitive
+operators are met wherever they come from.
+
+`routing` turns on a dispatch key of megapick's for one thread. No thread can do that for another,
+so `enable` registers the same kernels at keys that all threads pass.
+"""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch.overrides import _get_current_function_mode_stack
 
+from megapick.core import state
 from megapick.core.operators import signatures
-from megapick.core.operators.signatures import OpSignature, weightless
-from megapick.dispatch.proxy import dispatch
+from megapick.core.operators.signatures import OpSignature
+from megapick.dispatch import call_cache, einsum
+from megapick.dispatch.proxy import find
 from megapick.runtime import torch_internals
+from megapick.runtime.devices import DEVICES
+from megapick.runtime.torch_internals import has_function_mode, is_unrouted, unrouted
 
 Tensor = torch.Tensor
+aten = torch.ops.aten
 
-_Call = tuple[OpSignature, Any, Any, Any, tuple[Any, ...]]
+Bound = tuple[Any, Any, Any, tuple[Any, ...]]  # first, second, bias, and the other arguments
 
-# In code written for torch, a weight that is not a Parameter is most likely computed on each call.
-_LINEAR = weightless(signatures.LINEAR)
+
+class _Operator(NamedTuple):
+    overload: Any
+    signature: OpSignature
+    bind: Callable[..., Bound | str]  # from the operator's arguments; text says why not
+    finish: Callable[..., Tensor] | None = None  # takes the algorithm's result, and the keywords
 
 
 def _conv(
-    signature: OpSignature,
-    /,
     input: Any,
     weight: Any,
     bias: Any = None,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
-    groups: Any = 1,
-) -> _Call:
-    return signature, input, weight, bias, (stride, padding, dilation, groups)
+    groups: int = 1,
+) -> Bound:
+    return input, weight, bias, (stride, padding, dilation, groups)
 
 
 def _conv_transpose(
-    signature: OpSignature,
-    /,
     input: Any,
     weight: Any,
     bias: Any = None,
     stride: Any = 1,
     padding: Any = 0,
     output_padding: Any = 0,
-    groups: Any = 1,
+    groups: int = 1,
     dilation: Any = 1,
-) -> _Call:
-    return signature, input, weight, bias, (stride, padding, output_padding, groups, dilation)
+) -> Bound:
+    return input, weight, bias, (stride, padding, output_padding, groups, dilation)
 
 
-def _linear(input: Any, weight: Any, bias: Any = None) -> _Call:
-    return _LINEAR, input, weight, bias, ()
+def _convolution(input: Any, weight: Any, bias: Any, *arguments: Any) -> Bound | str:
+    *geometry, _, deterministic, _, allows_tf32 = arguments
+    if input.is_cuda and (deterministic or not allows_tf32) and (gpu := DEVICES[input.device]):
+        flags = gpu.flags("conv", input.dtype)
+        if (deterministic and not flags.deterministic) or (
+            not allows_tf32 and flags.precision == "tf32"
+        ):
+            return "it was traced under stricter flags of cuDNN's"
+    return input, weight, bias, tuple(geometry)
 
 
-def _matmul(input: Any, other: Any) -> _Call:
-    return signatures.MATMUL, input, other, None, ()
+def _conv_backward(grad: Any, input: Any, weight: Any, *arguments: Any) -> Bound:
+    return grad, input, weight, arguments
 
 
-def _mm(signature: OpSignature, /, input: Any, mat2: Any) -> _Call:
-    return signature, input, mat2, None, ()
+def _product(input: Any, other: Any, bias: Any = None, *, out: Any = None) -> Bound | str:
+    if out is not None:
+        shape = (*input.shape[:-1], *other.shape[-1:])
+        if type(out) is not Tensor or not torch_internals.is_dense(out):
+            return "out is not a plain tensor"
+        if (out.shape, out.dtype, out.device) != (shape, input.dtype, input.device):
+            return "out has to be resized, or does not fit"
+    return input, other, bias, ()
 
 
-def _addmm(input: Any, mat1: Any, mat2: Any) -> _Call:
-    return signatures.ADDMM, mat1, mat2, input, ()
+def _addmm(
+    bias: Any, input: Any, other: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None, **_: Any
+) -> Bound | str:
+    if beta != 1 or alpha != 1:
+        return "alpha or beta is given"
+    return _product(input, other, bias, out=out)
 
 
-# From the arguments of torch's function to those of `dispatch`; TypeError if they do not fit.
-_BINDERS: dict[Any, Callable[..., _Call]] = {
-    **{e.original: partial(_conv, weightless(e)) for e in signatures.CONV.values()},
-    **{
-        e.original: partial(_conv_transpose, weightless(e))
-        for e in signatures.CONV_TRANSPOSE.values()
-    },
-    F.linear: _linear,
-    torch.matmul: _matmul,
-    torch.linalg.matmul: _matmul,
-    Tensor.matmul: _matmul,  # `a @ b` arrives as this
-    torch.mm: partial(_mm, signatures.MM),
-    Tensor.mm: partial(_mm, signatures.MM),
-    torch.bmm: partial(_mm, signatures.BMM),
-    Tensor.bmm: partial(_mm, signatures.BMM),
-    torch.addmm: _addmm,
-    Tensor.addmm: _addmm,
-}
+def _into(result: Tensor, out: Tensor, **_: Any) -> Tensor:
+    return out.copy_(result)
 
 
-class _Routing(torch_internals.Transparent):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        # Every call into torch passes here, so the common case comes first and does the least.
-        if func not in _BINDERS:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = kwargs or {}
-        if types:
-            return func(*args, **kwargs)
-        try:
-            call = _BINDERS[func](*args, **kwargs)
-        except TypeError:  # `out=`, `alpha=` and the like
-            return func(*args, **kwargs)
-        return dispatch(*call)
+def _activated(result: Tensor, use_gelu: bool = False, **_: Any) -> Tensor:
+    return aten.gelu_(result) if use_gelu else result.relu_()
 
 
-_torchs_has_torch_function = torch.overrides.has_torch_function
+_COMPOSITE = [
+    *(
+        _Operator(overload, signatures.CONV[rank], _conv)
+        for rank, packet in enumerate((aten.conv1d, aten.conv2d, aten.conv3d), start=1)
+        for overload in (packet.default, packet.padding)
+    ),
+    _Operator(aten.conv_transpose1d.default, signatures.CONV_TRANSPOSE[1], _conv_transpose),
+    _Operator(aten.conv_transpose2d.input, signatures.CONV_TRANSPOSE[2], _conv_transpose),
+    _Operator(aten.conv_transpose3d.input, signatures.CONV_TRANSPOSE[3], _conv_transpose),
+    _Operator(aten.linear.default, signatures.LINEAR, _product),
+    _Operator(aten.matmul.default, signatures.MATMUL, _product),
+]
+_PRIMITIVE = [
+    _Operator(torch_internals.CONVOLUTION, signatures.CONVOLUTION, _convolution),
+    _Operator(aten.convolution_backward.default, signatures.CONV_BACKWARD, _conv_backward),
+    _Operator(aten.mm.default, signatures.MM, _product),
+    _Operator(aten.bmm.default, signatures.BMM, _product),
+    _Operator(aten.addmm.default, signatures.ADDMM, _addmm),
+    _Operator(aten.mm.out, signatures.MM, _product, _into),
+    _Operator(aten.bmm.out, signatures.BMM, _product, _into),
+    _Operator(aten.addmm.out, signatures.ADDMM, _addmm, _into),
+    _Operator(torch_internals.ADDMM_ACTIVATION, signatures.ADDMM, _addmm, _activated),
+]
 
 
-def _has_torch_function(args: Any) -> bool:
-    """The transformer layers leave their fast path under any mode, which changes padded outputs."""
-    if torch.compiler.is_dynamo_compiling() or torch_internals.has_watching_function_mode():
-        return _torchs_has_torch_function(args)
-    stack = _get_current_function_mode_stack()
-    with torch_internals.function_modes_suspended():
-        has_others = any(not isinstance(mode, _Routing) for mode in stack)
-        return has_others or _torchs_has_torch_function(args)
+def _kernel(operator: _Operator, key: str, is_for_process: bool) -> Callable[..., Any]:
+    overload, signature, bind, finish = operator
+    torchs = torch_internals.kernel_after(overload, key)
+    is_primitive = operator in _PRIMITIVE
+    # These have neither a gradient nor a cast of megapick's.
+    must_be_bare = finish is not None or signature.is_bare
+    signature = signatures.varied(
+        signature if signature.constant == "never" else signatures.of_layer(signature),
+        is_routed=True,
+        is_primitive=is_primitive,
+        is_bare=must_be_bare or (is_primitive and is_for_process),
+    )
+    # torch's Python function is the quickest way back, where it does not lead here again.
+    original = None if is_for_process or finish else signature.original
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_for_process and (is_unrouted() or not state.routing.is_enabled):
+            return torchs(keys, *args, **kwargs)
+        if has_function_mode():  # which has seen the call already
+            with torch_internals.function_modes_suspended():
+                return kernel(keys, *args, **kwargs)
+        bound = bind(*args, **kwargs)
+        if must_be_bare and not is_for_process and _is_recorded_or_cast(*args, *kwargs.values()):
+            bound = "autograd or autocast has yet to see it"
+        if isinstance(bound, str):
+            call_cache.tell_listeners(True, why_not=bound)
+            return torchs(keys, *args, **kwargs)
+        first, second, bias, arguments = bound
+        with unrouted():
+            if cached := find(signature, first, second, bias, arguments):
+                if run := cached.run:
+                    result = run(first, second, bias)
+                    return finish(result, **kwargs) if finish else result
+                if original:
+                    return original(first, second, bias, *arguments)
+                return torchs(keys, *args, **kwargs)
+        if torch_internals.is_checking_aliases():  # or the first call would have other bits
+            with torch_internals.dispatch_modes_suspended():
+                return overload(*args, **kwargs)
+        return torchs(keys, *args, **kwargs)  # still routed, so its primitives are met
+
+    torch_internals.hide_from_dynamo(kernel)
+    return kernel
 
 
-_open_blocks: list[object] = []
-_blocks_lock = threading.Lock()
+def _is_recorded_or_cast(*arguments: Any) -> bool:
+    if torch_internals.is_any_autocast_enabled():
+        return True
+    is_recording = torch.is_grad_enabled() and not torch_internals.is_below_autograd()
+    return is_recording and any(getattr(value, "requires_grad", False) for value in arguments)
 
 
-@contextlib.contextmanager
-def _keeping_fast_paths() -> Iterator[None]:
-    token = object()
-    with _blocks_lock:
-        # TorchScript knows its built-in functions by identity.
-        torch.jit._builtins._register_builtin(_has_torch_function, "aten::has_torch_function")
-        _open_blocks.append(token)
-        torch.overrides.has_torch_function = _has_torch_function
-    try:
-        yield
-    finally:
-        with _blocks_lock:
-            _open_blocks.remove(token)
-            if not _open_blocks:
-                torch.overrides.has_torch_function = _torchs_has_torch_function
+def _einsum_kernel(key: str, is_for_process: bool) -> Callable[..., Any]:
+    torchs = torch_internals.kernel_after(aten.einsum.default, key)
+
+    def kernel(keys: Any, equation: str, operands: list[Tensor], **kwargs: Any) -> Any:
+        is_on = not is_for_process or (state.routing.is_enabled and not is_unrouted())
+        if is_on and (plan := einsum.plan_for(equation, operands)):
+            with torch_internals.function_modes_suspended():
+                return plan.run(operands)
+        return torchs(keys, equation, operands, **kwargs)
+
+    torch_internals.hide_from_dynamo(kernel)
+    return kernel
+
+
+def _register(composite_keys: list[str], primitive_key: str, is_for_process: bool) -> list[Any]:
+    """Returns what must be held. A thread may still be in a kernel when the process exits."""
+    kernels = [
+        *(
+            (op.overload, primitive_key, _kernel(op, primitive_key, is_for_process))
+            for op in _PRIMITIVE
+        ),
+        *(
+            (op.overload, key, _kernel(op, key, is_for_process))
+            for op in _COMPOSITE
+            for key in composite_keys
+        ),
+        *(
+            (aten.einsum.default, key, _einsum_kernel(key, is_for_process))
+            for key in composite_keys
+        ),
+    ]
+    library = torch.library.Library("aten", "IMPL")
+    held: list[Any] = [library]
+    for overload, key, kernel in kernels:
+        library.impl(overload, kernel, key, with_keyset=True)
+        torch_internals.forget_kernels_of(overload)
+        if is_for_process:
+            held.append(torch.library.get_kernel(overload, key))
+    return held
+
+
+def _register_for_threads() -> None:
+    """For good, since they cost a thread nothing while it is not routed."""
+    with state.change_lock:
+        if not state.routing.for_threads:
+            fallbacks = torch.library.Library("_", "IMPL")
+            torch_internals.let_other_operators_pass(fallbacks)
+            held = _register([torch_internals.ROUTING_KEY], torch_internals.ROUTING_KEY, False)
+            state.routing.for_threads = [fallbacks, *held]
 
 
 @contextlib.contextmanager
 def routing() -> Iterator[None]:
-    """Send this thread's calls of torch's convolutions and products through megapick."""
-    if any(isinstance(mode, _Routing) for mode in _get_current_function_mode_stack()):
+    """Send torch's own convolutions and matrix products through megapick, for a block.
+
+    It covers this thread and the backward passes that it starts, whatever makes the call: Python,
+    `einsum`, an RNN, TorchScript or compiled code. Other operators pay nothing. It also decorates a
+    function. `enable` does the same for the whole process.
+
+    >>> with mp.routing():
+    ...     model(x).sum().backward()
+    """
+    if not state.routing.for_threads:
+        _register_for_threads()
+    with torch_internals.thread_routed():
         yield
-        return
-    with _keeping_fast_paths(), _Routing():
-        yield
 
 
-def route_for_good() -> None:
-    """Route this thread, and every thread started from now on, until the process ends."""
-    _lasting.enter_context(routing())
-    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+def enable() -> None:
+    """Route every thread of this process, present or future, until `disable` is called.
 
-    def routed_bootstrap(thread: threading.Thread) -> None:
-        with _Routing():
-            bootstrap(thread)
+    The strategy stays as it is, so set PROFILE too if you want tuning.
 
-    # `run` would miss the subclasses that override it.
-    threading.Thread._bootstrap_inner = routed_bootstrap  # type: ignore[attr-defined]
+    >>> mp.set_execution_strategy("PROFILE")
+    >>> mp.enable()
+    """
+    with state.change_lock:
+        if not state.routing.for_process:
+            # Under inference mode, and inside a fused operator, autograd's keys are off.
+            composite_keys = ["AutogradCPU", "AutogradCUDA", "BackendSelect"]
+            state.routing.for_process = _register(composite_keys, "BackendSelect", True)
+        state.routing.is_enabled = True
+        state.current = replace(state.current, calls={})
 
 
-_lasting = contextlib.ExitStack()
+def disable() -> None:
+    """Undo `enable`. `routing`, and megapick's own functions and layers, go on working."""
+    with state.change_lock:
+        state.routing.is_enabled = False
+        state.current = replace(state.current, calls={})
+        # torch cannot take a kernel away from under another thread. Left there, it does nothing.
+        if state.routing.for_process and threading.active_count() == 1:
+            torch_internals.remove_kernels(state.routing.for_process[0])
+            state.routing.for_process = []
+            for overload in (*(op.overload for op in _COMPOSITE + _PRIMITIVE), aten.einsum.default):
+                torch_internals.forget_kernels_of(overload)

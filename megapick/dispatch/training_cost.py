@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.nn.functional as F
 
+from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.problem import MatmulParams
 from megapick.core.settings import Settings
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
-from megapick.dispatch import autograd, lookup
+from megapick.dispatch import autograd, call_cache
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.strategy import Strategy
@@ -55,11 +56,8 @@ def _measure() -> float:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    with (
-        lookup.unheard(),
-        torch_internals.function_modes_suspended(),
-    ):  # `megapick run` routes new threads too
-        choice = lookup.choose(
-            epoch, cpu, "matmul", MatmulParams(transposed=True), (x, weight, None)
-        )
+    state.thread.is_internal = True
+    with torch_internals.unrouted():  # `enable` routes new threads too
+        operands = (x, weight, None)
+        choice = call_cache.choose(epoch, cpu, "matmul", MatmulParams(transposed=True), operands)
         return max(0.0, best(autograd.recorded(choice, epoch, EAGER, None)) - best(F.linear))

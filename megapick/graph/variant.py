@@ -99,7 +99,7 @@ class Variant:
         if torch_internals.has_function_mode():
             with torch_internals.function_modes_suspended():
                 return self.run(leaves)
-        with torch.no_grad():
+        with torch.no_grad(), torch_internals.unrouted():
             if device := self.aligns_for:
                 moved = {
                     id(x): layouts.aligned(x, device) for x in leaves if type(x) in PLAIN_TYPES
@@ -163,6 +163,7 @@ def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
         contextlib.ExitStack() as stack,
         state.tuning_lock,
+        torch_internals.unrouted(),
         torch_internals.function_modes_suspended(),
         torch.inference_mode(False),
         torch.no_grad(),

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch._jit_internal import is_scripting as is_scripting
 from torch.autograd import forward_ad as _forward_ad
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils import _pytree
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -65,8 +65,8 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
 
 # Who else is involved in a call
 
-forward_ad: Any = vars(_forward_ad)
-FORWARD_AD_LEVEL = "_current_level"  # `forward_ad[FORWARD_AD_LEVEL]` is -1 outside `dual_level`
+# `forward_ad[FORWARD_AD_LEVEL]` is -1 outside `dual_level`.
+forward_ad, FORWARD_AD_LEVEL = vars(_forward_ad), "_current_level"
 
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -112,14 +112,10 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
-class Transparent(TorchFunctionMode):
-    """A mode of megapick's own."""
-
-
 def has_watching_function_mode() -> bool:
     # The default device only affects new tensors, and algorithms always name theirs.
     modes = _get_current_function_mode_stack() if has_function_mode() else ()
-    return not all(isinstance(mode, Transparent | DeviceContext) for mode in modes)
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
 
 
 @contextlib.contextmanager
@@ -133,6 +129,15 @@ def function_modes_suspended() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+def is_checking_aliases() -> bool:
+    """In a compiled graph's first call, torch has a mode that only looks at custom operators."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return [type(mode).__name__ for mode in modes] == ["_AnalyzeCustomOpInputOutputMode"]
+
+
+dispatch_modes_suspended: Callable[[], Any] = _python_dispatch._disable_current_modes
+
+
 def is_inside_autograd() -> bool:
     """In a backward pass or a `Function.forward`, where grad mode is off though a model trains."""
     in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -143,6 +148,77 @@ def is_tracing_for_compiler() -> bool:
     """Not `is_compiling`, which is true in every thread while one of them exports."""
     return torch.compiler.is_dynamo_compiling() or bool(torch._guards.TracingContext.try_get())
 
+
+# The dispatcher
+
+# A key that torch leaves free, above autocast and autograd. A thread that includes it is routed,
+# and one that excludes it is inside megapick. Autograd hands both on to a backward pass's workers.
+ROUTING_KEY = "TESTING_ONLY_GenericMode"
+_key = _C._parse_dispatch_key(ROUTING_KEY)
+# A dispatch mode excludes that key too, so megapick marks its own work by one that nothing uses.
+_mark = _C._parse_dispatch_key("FPGA")
+
+thread_routed: Callable[[], Any] = partial(_C._IncludeDispatchKeyGuard, _key)
+unrouted: Callable[[], Any] = partial(
+    _C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_key) | _C.DispatchKeySet(_mark)
+)
+is_thread_routed: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_included, _key)
+is_unrouted: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_excluded, _mark)
+is_below_autograd: Callable[[], bool] = partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
+)
+
+
+def let_other_operators_pass(library: torch.library.Library) -> None:
+    """At no cost. Operators such as `torch.cond` have a table of their own."""
+    library.fallback(torch.library.fallthrough_kernel, ROUTING_KEY)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_key)
+    for higher_order in torch._ops._higher_order_ops.values():
+        higher_order.fallthrough(_key)
+
+
+def kernel_after(operator: Any, key: str) -> Callable[..., Any]:
+    """What torch would run for ``(keys, *arguments)``, with no kernel of ours at `key`."""
+    below = _C._dispatch_keyset_full_after(_C._parse_dispatch_key(key))
+    replaced = torch.library.get_kernel(operator, key) if key.startswith("Autograd") else None
+    redispatch = operator._handle.redispatch_boxed
+    # A tracer turns it on, for the Python forms of operators, which take symbolic sizes.
+    has_python_dispatcher = partial(
+        _C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PythonDispatcher
+    )
+
+    def torchs(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if replaced is not None:
+            if has_python_dispatcher():
+                return operator.decompose(*args, **kwargs)
+            return replaced.call_boxed(keys, *args, **kwargs)
+        if key == ROUTING_KEY and has_python_dispatcher():
+            with unrouted(), _C.DisableTorchFunction():
+                return operator._op(*args, **kwargs)
+        return redispatch(keys & below, *args, **kwargs)
+
+    return torchs
+
+
+def forget_kernels_of(operator: Any) -> None:
+    """The Python dispatcher remembers which keys have one."""
+    operator._dispatch_cache.clear()
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """With all that it calls. `torch.compiler.disable` would import Dynamo, and slow each call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# The convolution behind all others, and the product with an activation of the transformer layers.
+CONVOLUTION = torch.ops.aten._convolution.default
+ADDMM_ACTIVATION = torch.ops.aten._addmm_activation.default
 
 # Backend flags, and the libraries
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 
+from megapick.algorithms.rules import preferred_sources
 from megapick.core import state
+from megapick.core.algorithm import TORCH
 from megapick.core.device import Device
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
@@ -26,6 +28,15 @@ from megapick.workload import recording
 def wants_reproducible(epoch: Epoch, device: Device) -> bool:
     is_asked = Strategy.REPRODUCIBLE in epoch.strategy or epoch.settings.batch_invariant
     return is_asked or device.wants_determinism()
+
+
+def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
+    """Whether torch would keep the call in any grad mode, under any flag but determinism."""
+    settings = epoch.settings
+    if epoch.strategy != Strategy.HEURISTIC or choice.reproducible:
+        return False
+    is_steered = settings.force or settings.deny or settings.record
+    return not is_steered and next(preferred_sources(choice.problem, Limits())) == TORCH
 
 
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:

@@ -11,7 +11,7 @@ from megapick.runtime import packing, registry, torch_internals
 
 @contextlib.contextmanager
 def isolated(device: Device) -> Iterator[None]:
-    """No grad, autocast or inference mode, and the global generators left as they were.
+    """No grad, autocast, routing or inference mode, and the global generators left as they were.
 
     Allocate in a function that is called inside, so that the memory is free to go at the end.
     """
@@ -21,6 +21,7 @@ def isolated(device: Device) -> Iterator[None]:
         device.returning_memory(),
         torch.inference_mode(False),
         torch.no_grad(),
+        torch_internals.unrouted(),
         torch_internals.autocast_disabled(),
         # Only a user's candidate might draw. Otherwise this would just rewind other threads.
         torch.random.fork_rng(gpus, enabled=registry.has_users_algorithms()),

@@ -1,12 +1,12 @@
-"""The ways in: for each of torch's functions, how its arguments become a problem's.
+"""For each of torch's functions, how its arguments become a problem's.
 
-A call that is not plainly valid is not judged here. It goes to torch, which raises its own error.
+A call that is not plainly valid is not checked here. It goes to torch, which raises its own error.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -33,8 +33,12 @@ class OpSignature:
     original: Callable[..., Tensor]
     normalise: Callable[..., Call | None]
     family: Family
-    # Whether `second` is a weight by its place. If not, it is one only if it is a Parameter.
-    has_weight: bool
+    # When `second` is a constant weight: unless it is being trained; the same, if it is a Parameter
+    # or a view of one; or as a compiled graph has found out.
+    constant: Literal["untrained", "parameter", "always", "never"]
+    is_primitive: bool = False  # torch calls it from its own operators and backward passes too
+    is_bare: bool = False  # neither autocast nor autograd is left to do
+    is_routed: bool = False  # the program called torch, not megapick
 
 
 def is_whole(value: object) -> bool:
@@ -47,14 +51,14 @@ def are_well_typed(arguments: tuple[Any, ...]) -> bool:
         kind = type(argument)
         if kind is int or kind is str:
             continue
-        for value in argument if isinstance(argument, tuple) else (argument,):
+        for value in argument if isinstance(argument, tuple | list) else (argument,):
             if type(value) is not int and not isinstance(value, np.integer):
                 return False
     return True
 
 
 def _per_axis(value: Any, rank: int, least: int) -> tuple[int, ...] | None:
-    values = value if isinstance(value, tuple) else (value,)
+    values = value if isinstance(value, tuple | list) else (value,)
     if len(values) not in (1, rank) or not all(is_whole(v) and v >= least for v in values):
         return None
     return tuple(map(int, values)) * (rank // len(values))
@@ -122,6 +126,32 @@ def _convolution(
     return Call("conv", geometry, extra, unbatched=input.dim() == rank + 1)
 
 
+def _any_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> Call | None:
+    """For `torch.convolution`, which takes no unbatched input."""
+    if input.dim() != weight.dim() or input.dim() not in (3, 4, 5):
+        return None
+    arguments = (stride, padding, output_padding if transposed else 0, groups, dilation)
+    return _convolution(input.dim() - 2, transposed, input, weight, bias, *arguments)
+
+
+def _conv_backward(grad: Tensor, input: Tensor, weight: Tensor, *arguments: Any) -> Call | None:
+    call = _any_convolution(input, weight, None, *arguments[1:-1])
+    if call is None or not isinstance(call.params, Geometry):
+        return None
+    is_valid = grad.shape == convolution.output_shape(input.shape, weight.shape, call.params)
+    return Call("conv_input_grad", call.params) if is_valid else None
+
+
 def _matmul(rank: int | None, input: Tensor, other: Tensor, bias: Tensor | None) -> Call | None:
     """`mm`, `addmm` and `bmm` give a rank, and do not broadcast."""
     if rank and not (input.dim() == other.dim() == rank and input.shape[:-2] == other.shape[:-2]):
@@ -149,23 +179,33 @@ def _addmm(input: Tensor, other: Tensor, bias: Tensor) -> Tensor:
 
 
 CONV = {
-    rank: OpSignature(original, partial(_conv, rank), "conv", True)
+    rank: OpSignature(original, partial(_conv, rank), "conv", "untrained")
     for rank, original in enumerate((F.conv1d, F.conv2d, F.conv3d), start=1)
 }
 CONV_TRANSPOSE = {
-    rank: OpSignature(original, partial(_convolution, rank, True), "conv", True)
+    rank: OpSignature(original, partial(_convolution, rank, True), "conv", "untrained")
     for rank, original in enumerate(
         (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), start=1
     )
 }
-LINEAR = OpSignature(F.linear, _linear, "matmul", True)
-MATMUL = OpSignature(_without_bias(torch.matmul), partial(_matmul, None), "matmul", False)
-MM = OpSignature(_without_bias(torch.mm), partial(_matmul, 2), "matmul", False)
-BMM = OpSignature(_without_bias(torch.bmm), partial(_matmul, 3), "matmul", False)
-ADDMM = OpSignature(_addmm, partial(_matmul, 2), "matmul", False)
+LINEAR = OpSignature(F.linear, _linear, "matmul", "untrained")
+MATMUL = OpSignature(_without_bias(torch.matmul), partial(_matmul, None), "matmul", "parameter")
+MM = OpSignature(_without_bias(torch.mm), partial(_matmul, 2), "matmul", "parameter")
+BMM = OpSignature(_without_bias(torch.bmm), partial(_matmul, 3), "matmul", "parameter")
+ADDMM = OpSignature(_addmm, partial(_matmul, 2), "matmul", "parameter")
+CONVOLUTION = OpSignature(torch.convolution, _any_convolution, "conv", "parameter", True, True)
+# Its operands are (grad_output, input, weight), and it returns three gradients.
+CONV_BACKWARD = OpSignature(
+    torch.ops.aten.convolution_backward.default, _conv_backward, "conv", "never", True, True
+)
 
 
 @cache
-def weightless(signature: OpSignature) -> OpSignature:
-    """The same signature, for a weight that is made anew on each call unless it is a Parameter."""
-    return replace(signature, has_weight=False)
+def varied(signature: OpSignature, **changes: Any) -> OpSignature:
+    """The same object for the same changes, since the call cache compares by identity."""
+    return replace(signature, **changes)
+
+
+def of_layer(signature: OpSignature) -> OpSignature:
+    """For a weight that is most likely computed anew on each call, unless it is a Parameter."""
+    return varied(signature, constant="parameter")

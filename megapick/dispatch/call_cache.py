@@ -1,0 +1,107 @@
+"""The call cache: for each kind of call that has been met, what to check and what to run."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from megapick.core import operators, state
+from megapick.core.device import Device, Reader
+from megapick.core.operators.signatures import OpSignature
+from megapick.core.problem import Geometry, MatmulParams, Op, Weights
+from megapick.core.state import Epoch
+from megapick.core.trial import EAGER, Mode
+from megapick.runtime import layouts, torch_internals
+from megapick.selection import selector
+from megapick.selection.choice import Choice
+
+_MOST_OF_ONE_SIZE = 32
+
+
+@dataclass(slots=True, eq=False)
+class CachedCall:
+    signature: OpSignature
+    arguments: tuple[Any, ...]
+    has_bias: bool
+    guard: Callable[..., bool]  # of the operands
+    # What the guard cannot see: torch's flags, each with its value; whether the second operand is a
+    # view of a Parameter; and the operands' addresses under a mask. None or 0 if it cannot matter.
+    flags: tuple[tuple[Reader, Any], ...] = ()
+    views_parameter: bool | None = None
+    address_mask: int = 0
+    addresses: tuple[int, ...] = ()
+
+    choice: Choice | None = None
+    run: Callable[..., Any] | None = None  # None where torch's own function, untouched, is best
+    why_not_covered: str | None = None
+
+
+def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    if len(set(map(id, tensors))) == len(tensors):
+        return torch_internals.tensor_guard(*tensors)
+    guards = list(map(torch_internals.tensor_guard, tensors))  # as in `a @ a`
+    return lambda *given: all(guard(one) for guard, one in zip(guards, given, strict=True))
+
+
+def add(epoch: Epoch, key: tuple[int, int], cached: CachedCall) -> None:
+    others = epoch.calls.pop(key, ())[: _MOST_OF_ONE_SIZE - 1]
+    state.remember(epoch.calls, key, (cached, *others))
+
+
+def may_keep(device: Device) -> bool:
+    """Not while anyone listens, who must hear every call. So a hit pays nothing for them."""
+    return not _listeners() and not device.is_capturing()
+
+
+def choose(
+    epoch: Epoch,
+    device: Device,
+    op: Op,
+    params: Geometry | MatmulParams,
+    operands: Sequence[torch.Tensor | None],
+    weights: Weights = "changing",
+    activation: str | None = None,
+    mode: Mode = EAGER,
+    is_routed: bool = False,
+) -> Choice:
+    """The choice for operands that are known to be valid, dense and not empty."""
+    assert operands[0] is not None
+    specs = [None if tensor is None else layouts.spec_of(tensor, device) for tensor in operands]
+    dtype = operands[0].dtype
+    problem = operators.make_problem(op, params, specs, dtype, device, weights, activation)
+    choice = selector.select(problem, epoch, mode)
+    tell_listeners(is_routed, choice)
+    return choice
+
+
+class Heard(NamedTuple):
+    thread: int
+    is_routed: bool
+    choice: Choice | None
+    why_not_covered: str | None
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Heard]]:
+    """Collect what becomes of every call, in any thread."""
+    token, listeners = object(), state.process.listeners
+    heard = listeners[token] = []
+    state.current.calls.clear()
+    try:
+        yield heard
+    finally:
+        del listeners[token]
+
+
+def tell_listeners(
+    is_routed: bool, choice: Choice | None = None, why_not: str | None = None
+) -> None:
+    for heard in _listeners():
+        heard.append(Heard(threading.get_ident(), is_routed, choice, why_not))
+
+
+def _listeners() -> list[list[Heard]]:
+    return [] if state.thread.is_internal else list(state.process.listeners.copy().values())
