@@ -37,7 +37,7 @@ def instantiated(job: Job) -> Iterator[Problem]:
     ):
         if settings.batch_invariant and batch_invariance.covers(problem):
             problem = batch_invariance.piece_of(problem)
-        shared = problem.weights != "fixed" and sizes.at_batch(problem, settings.shared_batch_size)
+        shared = not problem.in_graph and sizes.at_batch(problem, settings.shared_batch_size)
         yield shared or problem
 
 
@@ -48,7 +48,7 @@ def all_limits(problem: Problem | None = None) -> list[Limits]:
     epoch, kinds = state.current, [EAGER]
     selector.check_names(epoch.limits(False))
     if problem and problem.device.kind != "cpu":
-        kinds.append(REPLAY if problem.weights == "fixed" else training_cost.training())
+        kinds.append(REPLAY if problem.in_graph else training_cost.training())
     loose = [] if epoch.settings.batch_invariant else [epoch.limits(False, m) for m in kinds]
     return loose + [epoch.limits(True, mode) for mode in reversed(kinds)]
 

@@ -22,7 +22,10 @@ def derive(
 ) -> Problem:
     """A sub-problem on the same device; by default, its weight is as constant as the problem's."""
     dtype, weights = dtype or problem.dtype, weights or problem.weights
-    return operators.make_problem(op, params, operands, dtype, problem.device, weights)
+    in_graph = problem.in_graph and weights == problem.weights
+    return operators.make_problem(
+        op, params, operands, dtype, problem.device, weights, in_graph=in_graph
+    )
 
 
 def single_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -30,7 +30,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
             yield "fold_broadcast"
         if _emulates_half(problem, products):
             yield "half_as_float32"
-        if problem.weights == "fixed" and problem.dtype == torch.float32:
+        if problem.in_graph and problem.dtype == torch.float32:
             # torch would rearrange the weight on every call.
             if not limits.keep_nans:
                 yield "onednn_relu_conv"

@@ -32,7 +32,9 @@ class UsersAlgorithm(Algorithm):
     ) -> None:
         self.name = name
         # The attributes and the operator are part of it, since stored trials depend on them.
-        identity = repr([operator, attributes, version or list(code_identity(function))])
+        # Spelled as in release 0.1.0, whose stored versions must still match.
+        declared = "Attributes(reproducible={}, transform={}, compiled=False)".format(*attributes)
+        identity = f"[{operator!r}, {declared}, {version or list(code_identity(function))!r}]"
         self.version = hashlib.sha256(identity.encode()).hexdigest()[:12]
         self._operator = operator
         self._function = function

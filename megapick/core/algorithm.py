@@ -17,13 +17,15 @@ Runner = Callable[..., torch.Tensor]
 class Attributes(NamedTuple):
     reproducible: bool = True  # equal operands give equal bits
     transform: bool = False  # Winograd or FFT: exact zeros and NaNs do not stay in place
-    compiled: bool = False  # built from source at run time
+    compiled: bool = False  # needs a compiler at run time
+    shape_specific: bool = False  # is built anew for each shape, so no other size can reuse it
 
     def combined(self, inner: "Attributes") -> "Attributes":
         return Attributes(
             self.reproducible and inner.reproducible,
             self.transform or inner.transform,
             self.compiled or inner.compiled,
+            self.shape_specific or inner.shape_specific,
         )
 
 

@@ -15,7 +15,7 @@ Op = Literal["conv", "conv_input_grad", "conv_weight_grad", "matmul"]
 
 # "changing": packing is paid on every call. "hashed": a packed copy is reused while the weight's
 # bytes hash the same. "frozen": it is reused while the weight's version counter stands still.
-# "fixed": the weight is a graph's own copy, which nothing writes to.
+# "fixed": nothing ever writes to it, so it is packed once and never checked.
 Weights = Literal["changing", "hashed", "frozen", "fixed"]
 
 LARGEST_TENSOR_BYTES = 32 << 30  # that a file may describe
@@ -119,6 +119,9 @@ class Problem:
     switches: BackendFlags  # its released name; read it as `flags`
     weights: Weights = "changing"
     activation: str | None = None  # applied last, after the bias and the residual
+    # A layer of an optimized model, or a part of one. It has one size for good, and the model as a
+    # whole must beat torch, so it needs no margin. Files say so by "fixed" weights.
+    in_graph: bool = False
 
     @property
     def flags(self) -> BackendFlags:

@@ -34,7 +34,7 @@ def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
     make = partial(operators.make_problem, layer.op, layer.params)
     if len(node.args) > 1:
         specs.append(make(specs, input.dtype, device).output)
-    return make(specs, input.dtype, device, "fixed", layer.activation)
+    return make(specs, input.dtype, device, "fixed", layer.activation, in_graph=True)
 
 
 class Assembly:

@@ -41,9 +41,7 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
         counters.store_hits += 1
         return reuse.offer(_built(profile, *plan_and_why), epoch)
 
-    # A graph's layers never change their sizes.
-    is_fixed = problem.weights == "fixed"
-    if not is_fixed and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
+    if not problem.in_graph and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
         key = (shared, limits.reproducible, limits.mode)
         lent = state.remember(
             epoch.choices, key, epoch.choices.get(key) or choose(shared, limits, epoch)
@@ -57,7 +55,9 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     if settings.on_miss == "heuristic":
         return _sticky_fallback(profile, "nothing is stored, and on_miss is 'heuristic'")
 
-    tuned_sizes, has_had_its_sizes = ([], False) if is_fixed else reuse.tuned_sizes(problem, epoch)
+    tuned_sizes, has_had_its_sizes = (
+        ([], False) if problem.in_graph else reuse.tuned_sizes(problem, epoch)
+    )
     if has_had_its_sizes or not has_time_left(settings):
         return _reused(profile, tuned_sizes, epoch, is_for_good=False)
     if tuned_sizes and not any(tuned.is_in_use for tuned in tuned_sizes) and not limits.force:

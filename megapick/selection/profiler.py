@@ -86,7 +86,7 @@ class Profile:
     def _baseline_to_go_by(self) -> Trial | None:
         """torch's trial, where its time alone may show that a search is of no use."""
         problem, limits = self.problem, self.limits
-        is_one_call = problem.weights != "fixed" and not self._ancestors
+        is_one_call = not problem.in_graph and not self._ancestors
         if problem.device.kind == "cpu" or not is_one_call or limits.force:
             return None
         baseline = candidates.torch_trial(problem)

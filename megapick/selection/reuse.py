@@ -43,7 +43,7 @@ class TunedSize(NamedTuple):
 def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
     """Let other sizes borrow from a choice, if it rests on timings."""
     problem = choice.problem
-    if choice.report.seconds and problem.weights != "fixed":
+    if choice.report.seconds and not problem.in_graph:
         for layer, _ in sizes.layers_of(problem):
             known = state.remember(epoch.tuned_sizes, layer, {})
             known.pop(problem, None)
@@ -74,10 +74,10 @@ def tuned_size_behind(choice: Choice) -> TunedSize | None:
 def borrow(
     problem: Problem, limits: Limits, nearest: list[TunedSize], unfit: set[tuple[str, ...]]
 ) -> tuple[TunedSize | None, Choice]:
-    """The nearest size's best algorithm that supports the problem and needs no compiler."""
+    """The nearest size's best algorithm that supports the problem and is built for no one shape."""
     if nearest:
         tuned = nearest[0].choice
-        fit = [t for t in tuned.report.trials if t.is_verified and not t.attributes.compiled]
+        fit = [t for t in tuned.report.trials if t.is_verified and not t.attributes.shape_specific]
         scale = sizes.work(problem) / sizes.work(tuned.problem)
         remaining = [
             limits.mode.priced(_at_another_size(trial, scale))

@@ -88,16 +88,17 @@ def _trial(data: Any) -> Trial:
     def flag(value: Any) -> bool:
         return typed(value, bool)
 
+    def attributes(data: Any) -> Attributes:
+        stated = Attributes(*(part(data, name, flag) for name in Attributes._fields[:3]))
+        # Release 0.1.0 compiled for one shape at a time, and had one word for both.
+        return stated._replace(shape_specific=part(data, "shape_specific", flag, stated.compiled))
+
     def optional(name: str, parse: Callable[[Any], T]) -> T | None:
         return part(data, name, lambda value: None if value is None else parse(value), None)
 
     trial = Trial(
         plan=part(data, "plan", _plan),
-        attributes=part(
-            data,
-            "attributes",
-            lambda flags: Attributes(*(part(flags, n, flag) for n in Attributes._fields)),
-        ),
+        attributes=part(data, "attributes", attributes),
         workspace_bytes=int(part(data, "workspace_bytes", amount)),
         status=part(data, "status", text).lower(),  # type: ignore[arg-type]
         reason=part(data, "reason", text),

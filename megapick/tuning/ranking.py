@@ -17,9 +17,7 @@ def time_of(trial: Trial) -> float:
 
 
 def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
-    return winner(
-        limits.admitted(list(map(limits.mode.priced, trials))), problem.weights == "fixed"
-    )
+    return winner(limits.admitted(list(map(limits.mode.priced, trials))), problem.in_graph)
 
 
 def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:

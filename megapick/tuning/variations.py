@@ -39,7 +39,7 @@ def vary(
         may_compile = compiled < _COMPILED_VARIATIONS or limits.op_compile
         # A kernel that is behind is not worth compiling again, as a listed engine is worth trying.
         close = [t for t in leaders(1.1) if may_compile and t.attributes.compiled]
-        if not limits.op_compile and problem.weights != "fixed":
+        if not limits.op_compile and not problem.in_graph:
             torchs = min((ranking.time_of(t) for t in results() if t.is_torch), default=math.inf)
             close = [t for t in close if ranking.time_of(t) * (1 + ranking.LEAST_MARGIN) < torchs]
         trials = [t for t in leaders(1.5) if not t.attributes.compiled or t in close[:1]]

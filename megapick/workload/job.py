@@ -37,7 +37,14 @@ class Job:
         weights: Any = constant if self.weights == "constant" else self.weights
         with device.set_flags_to(family, self.dtype, flags):
             yield operators.make_problem(
-                self.op, self.params, self.operands, self.dtype, device, weights, self.activation
+                self.op,
+                self.params,
+                self.operands,
+                self.dtype,
+                device,
+                weights,
+                self.activation,
+                weights == "fixed",
             )
 
 

@@ -139,7 +139,7 @@ class Kernel(Algorithm):
         return self._template.supports(problem)
 
     def attributes(self, problem: Problem) -> Attributes:
-        return Attributes(transform=self._template.transform, compiled=True)
+        return Attributes(transform=self._template.transform, compiled=True, shape_specific=True)
 
     def workspace_bytes(self, problem: Problem) -> int:
         build = self._template.build(problem, self._knobs)

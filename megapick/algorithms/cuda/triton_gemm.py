@@ -100,7 +100,7 @@ class Kernel(Algorithm):
         return TritonGemm().supports(problem)
 
     def attributes(self, problem: Problem) -> Attributes:
-        return Attributes(compiled=True)
+        return Attributes(compiled=True, shape_specific=True)
 
     def workspace_bytes(self, problem: Problem) -> int:
         split = self.knobs["split"]

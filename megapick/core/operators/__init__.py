@@ -28,6 +28,7 @@ def make_problem(
     device: Device,
     weights: Weights = "changing",
     activation: str | None = None,
+    in_graph: bool = False,
 ) -> Problem:
     """A problem under torch's flags as they stand."""
     operator = OPERATORS[op]
@@ -35,7 +36,9 @@ def make_problem(
     if device.kind != "cpu" and weights != "fixed":
         weights = "changing"  # hashing a weight on a GPU would stall the stream
     output = operator.output(op, params, operands, dtype, device)
-    return Problem(op, params, tuple(operands), output, dtype, device, flags, weights, activation)
+    return Problem(
+        op, params, tuple(operands), output, dtype, device, flags, weights, activation, in_graph
+    )
 
 
 def torch_runner(problem: Problem) -> Runner:

@@ -69,7 +69,7 @@ def at_batch(problem: Problem, batch: int) -> Problem | None:
 
 def like(problem: Problem, operands: list[TensorSpec | None]) -> Problem:
     """The same operator on other operands."""
-    details = (problem.dtype, problem.device, problem.weights, problem.activation)
+    details = (problem.dtype, problem.device, problem.weights, problem.activation, problem.in_graph)
     return make_problem(problem.op, problem.params, operands, *details)
 
 
