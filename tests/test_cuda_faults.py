@@ -21,7 +21,7 @@ from megapick.runtime.bindings import cublaslt, cudnn_errata
 from megapick.runtime.bindings.cudnn_constants import Data, Heuristic
 from megapick.runtime.bindings.cudnn_graph import Config, Convolution, Graph
 from megapick.runtime.bindings.loading import VendorError
-from megapick.tuning.known_answer import tolerance
+from megapick.tuning.closeness import tolerance
 from megapick.workload import recording
 
 pytestmark = pytest.mark.cudnn

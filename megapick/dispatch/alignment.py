@@ -13,8 +13,8 @@ from megapick.errors import warn_once
 from megapick.runtime import layouts, packing, torch_internals
 from megapick.runtime.devices.cpu import Cpu
 from megapick.selection.choice import Choice
+from megapick.tuning.closeness import same_bits
 from megapick.tuning.isolation import isolated
-from megapick.tuning.known_answer import same_bits
 
 Tensor = torch.Tensor
 

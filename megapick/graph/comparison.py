@@ -11,6 +11,7 @@ from megapick.graph.dry_run import DryRun
 from megapick.graph.probes import Probe
 from megapick.graph.replay import Function
 from megapick.runtime.torch_internals import pytree
+from megapick.tuning.closeness import distance, is_continuous
 
 # Of an output's largest value. A layer's rounding is far less, but a model has many layers.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -62,14 +63,14 @@ class Comparison:
         if allowed is None:
             allowed = max(self._default, _TOLERANCE.get(theirs.dtype, 0))
         error = distance(ours, theirs)
-        if error <= (allowed if _is_continuous(theirs) else 0):
+        if error <= (allowed if is_continuous(theirs) else 0):
             return None
         if (self._tolerance is None or probe.is_extreme) and (exact := self._exact(probe)):
             limit = _TIMES_THE_MODELS_ERROR * distance(theirs, exact[index])
             most = math.inf if probe.is_extreme else min(_MOST_TOLERANCES * allowed, _MOST_ERROR)
             if math.isfinite(limit) and distance(ours, exact[index]) <= min(limit, most):
                 return None
-        if _is_continuous(theirs):
+        if is_continuous(theirs):
             return f"differs by {error:.1e} of its largest value, where {allowed:.0e} is allowed"
         # As when two classes tie in a few of a picture's pixels.
         return None if error <= allowed else f"has other values in {error:.1%} of its places"
@@ -94,23 +95,5 @@ class Comparison:
         return f"output {index}"
 
 
-def _is_continuous(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _widened(leaf: Any) -> Any:
     return leaf.double() if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
-
-
-def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """As a share of the largest expected value; for integers, the share that differs."""
-    if actual.shape != expected.shape or not expected.numel():
-        return 0.0 if actual.shape == expected.shape else math.inf
-    if not _is_continuous(expected):
-        return float((actual != expected).sum()) / expected.numel()
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    actual, expected = actual.to(wide), expected.to(wide)
-    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
-    error = float((actual - expected).abs().masked_fill(is_same, 0).nan_to_num(math.inf).max())
-    size = float(expected.abs().nan_to_num(0, 0, 0).max())
-    return error and (error / size if size else math.inf)

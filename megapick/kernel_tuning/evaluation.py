@@ -18,10 +18,12 @@ from megapick.dispatch import arrays
 from megapick.errors import is_out_of_memory, is_passing, reraise_if_fatal, summarise, warn_once
 from megapick.kernel_tuning.languages import Kernel
 from megapick.runtime.devices import DEVICES
+from megapick.tuning import closeness
 from megapick.tuning.disturbance import BUSY, Steady
 from megapick.tuning.guards import GuardedBuffer
 
 # No later search has this check, so it repeats the attempt.
+_RELATIVE_TOLERANCE = 1e-5  # as in `numpy.allclose`
 _NO_VERDICT = {"check": "the machine was at fault"}
 
 
@@ -178,13 +180,9 @@ class Evaluator:
             if (right := arrays.as_tensor(expected)) is not None:
                 actual = copies[index].flatten()
                 right = right.to(actual.device).flatten()
-                wide = torch.promote_types(actual.dtype, torch.float64)
-                if actual.dtype == right.dtype and not (
-                    actual.is_floating_point() or actual.is_complex()
-                ):
-                    is_close = actual == right
-                else:
-                    is_close = torch.isclose(actual.to(wide), right.to(wide), atol=self._atol)
+                if actual.dtype != right.dtype or closeness.is_continuous(actual):
+                    right = right.to(torch.promote_types(right.dtype, torch.float64))
+                is_close = closeness.errors(actual, right, _RELATIVE_TOLERANCE) <= self._atol
                 if not is_close.all():
                     at = int((~is_close).nonzero()[0])
                     found, wanted = actual[at].item(), right[at].item()

@@ -14,6 +14,7 @@ import torch
 from megapick.core.operators import OPERATORS, epilogue, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.tuning.closeness import largest_error, tolerance
 from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
 
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
@@ -168,18 +169,12 @@ def compare_function(
 
 
 def _verdict(expectations: Iterable[_Expectation], relative: float, absolute: float) -> Verdict:
-    # In place, since small results that outlive their pieces would fragment the heap.
-    worst: torch.Tensor | None = None
+    error = excess = 0.0
     for actual, expected, size in expectations:
-        if worst is None:
-            worst = expected.new_zeros(2)
-        distance = (actual - expected).abs_()
-        worst[0].clamp_(min=distance.max() / size)
-        if relative:
-            distance.sub_(expected.abs_(), alpha=relative)
-        worst[1].clamp_(min=distance.max() / size)
-    assert worst is not None
-    error, excess = worst.tolist()
+        error = max(error, largest_error(actual, expected) / size)
+        excess = (
+            max(excess, largest_error(actual, expected, relative) / size) if relative else error
+        )
     if not math.isfinite(error):
         return Verdict("left outputs unwritten, or not finite")
     if excess > absolute:
@@ -195,29 +190,3 @@ def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     axis = alike[0].shape.index(max(alike[0].shape))
     for halves in zip(*(tensor.chunk(2, axis) for tensor in alike), strict=True):
         yield from _pieces(*halves)
-
-
-def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
-    """The error allowed: a share of each value, plus a share of the size of the values."""
-    if not problem.dtype.is_floating_point:
-        return 0.0, 0.0
-    accumulator = torch.float64 if problem.dtype == torch.float64 else torch.float32
-    length = OPERATORS[problem.op].reduction_length(problem)
-    # Rounding errors in a sum grow like a random walk.
-    summation = torch.finfo(accumulator).eps * (32 + 6 * math.sqrt(length))
-    if transform:
-        summation *= 8
-    if problem.dtype in HALF_DTYPES:
-        # torch rounds again after the bias and, on a GPU, between the parts of a split sum.
-        roundings = 3 if problem.device.kind == "cpu" else 6
-        eps = torch.finfo(problem.dtype).eps
-        if problem.flags.precision == "float16":
-            summation += 2 * eps * math.sqrt(length)
-        return eps, summation + roundings * eps
-    narrowing = {"tf32": 8 * 2.0**-10, "bf16": 4 * 2.0**-7}.get(problem.flags.precision, 0.0)
-    return 0.0, summation + narrowing
-
-
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
-    return first.dtype == second.dtype and torch.equal(first.view(bits), second.view(bits))

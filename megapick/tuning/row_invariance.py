@@ -8,7 +8,7 @@ import torch
 from megapick.core.algorithm import Runner
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem
-from megapick.tuning.known_answer import same_bits
+from megapick.tuning.closeness import same_bits
 
 # Enough rows to share the reading of the weight, and few enough to waste on a single one.
 TILE_ROWS = 16

@@ -1,6 +1,5 @@
 """A cheap check of an algorithm that was verified at another size: one call, against torch."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ from megapick.core.algorithm import Runner
 from megapick.core.operators import OPERATORS, torch_runner
 from megapick.core.operators.base import ChannelAxis
 from megapick.core.problem import Problem
+from megapick.tuning.closeness import distance, tolerance
 from megapick.tuning.guards import GuardedBuffer
-from megapick.tuning.known_answer import tolerance
 
 
 def agrees_with_torch(
@@ -55,8 +54,8 @@ def agrees_with_torch(
         operands[1:] = summed(operands[1], axis.operand_axis), summed(operands[2], 0)
         output = summed(output, axis.output_axis)
     expected = torch_runner(problem)(*operands)
-    size = float(expected.norm(math.inf))
-    return float(expected.sub_(output).norm(math.inf)) < sum(tolerance(problem, transform)) * size
+    is_telling = bool(expected.isfinite().all() and expected.any())
+    return is_telling and distance(output, expected) < sum(tolerance(problem, transform))
 
 
 def _axis_to_sum(problem: Problem) -> ChannelAxis | None:

@@ -24,8 +24,9 @@ from megapick.errors import (
 from megapick.runtime import registry
 from megapick.runtime.c_compiler import CompilerFault
 from megapick.tuning import row_invariance
+from megapick.tuning.closeness import same_bits
 from megapick.tuning.guards import GuardedAllocations, checksum
-from megapick.tuning.known_answer import KnownAnswer, same_bits
+from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.ranking import ROUGH_NOISE
 
 Call = Callable[[], torch.Tensor]
