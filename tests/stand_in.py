@@ -268,7 +268,7 @@ class CudnnLaunches:
         assert get(plan, 405, 24, 0, byref(count), None) == 0
         assert get(plan, 405, 24, count.value, byref(count), text) == 0
         assert get(plan, 402, 3, 1, byref(count), byref(nbytes)) == 0
-        descriptor, plan, pack = plan, json.loads(text.value), self.packs.pop(pack.value)
+        descriptor, plan, pack = plan, json.loads(text.value), self.packs[pack.value]
         pointers = dict(zip(map(str, pack[1000]), pack[1001], strict=True))
         memory, shapes = {}, {}
         for tensor in plan["operationGraph"]["tensors"]:

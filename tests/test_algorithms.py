@@ -12,7 +12,7 @@ import megapick as mp
 from megapick.algorithms import common
 from megapick.algorithms.portable import im2col, winograd
 from megapick.dispatch import call_cache
-from megapick.runtime import registry
+from megapick.runtime import prepared, registry
 from megapick.selection import candidates
 from megapick.tuning.known_answer import KnownAnswer
 
@@ -95,7 +95,7 @@ def test_every_algorithm_for_a_gradient_agrees_with_float64(case):
 def test_the_tuners_reference_agrees_with_torch(case):
     problem = mp.explain(case.ours, *case.tensors(), **case.options).problem
     inputs = KnownAnswer(problem)
-    output = registry.build(problem, candidates.torch_trial(problem).plan)(*inputs.operands)
+    output = prepared.build(problem, candidates.torch_trial(problem).plan)(*inputs.operands)
     verdict = inputs.compare(output, transform=False)
     assert verdict.complaint is None
     assert verdict.error < 1e-12

@@ -16,7 +16,7 @@ import megapick as mp
 from megapick import workload
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.core.problem import TensorSpec
-from megapick.runtime import registry
+from megapick.runtime import prepared
 from megapick.runtime.bindings import cublaslt, cudnn_errata
 from megapick.runtime.bindings.cudnn_constants import Data, Heuristic
 from megapick.runtime.bindings.cudnn_graph import Config, Convolution, Graph
@@ -214,7 +214,7 @@ def test_the_errata_file_is_obeyed(gpu, layer, tmp_path, monkeypatch):
         assert cudnn_errata.fingerprint() not in fingerprints
         fingerprints.append(cudnn_errata.fingerprint())
     with pytest.raises(ValueError, match="does not accept"):
-        registry.build(problem, trial.plan)
+        prepared.build(problem, trial.plan)
     assert not list(cudnn_source.Cudnn().neighbours(problem, trial.plan[0]))
 
 
@@ -234,7 +234,7 @@ def test_an_absent_errata_file_is_reported(gpu, layer, tmp_path, monkeypatch):
 
 def test_a_plan_is_built_once(gpu, layer):
     problem, candidates = listed(mp.conv2d, *layer)
-    registry.build(problem, candidates[0].plan)
+    prepared.build(problem, candidates[0].plan)
     assert (len(candidates) > 20, gpu.plans_built) == (True, 1)
 
 

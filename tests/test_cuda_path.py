@@ -28,7 +28,7 @@ from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import call_cache
-from megapick.runtime import registry
+from megapick.runtime import prepared, registry
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
 from megapick.runtime.bindings.loading import load
@@ -165,7 +165,7 @@ def test_a_stored_engine_is_held_to_the_notes_again(gpu):
     with setting(torch.backends.cudnn.conv, "fp32_precision", "ieee"):
         strict, _ = listed(mp.conv2d, x, w)
     with pytest.raises(ValueError, match="does not accept"):
-        registry.build(strict, tf32.plan)
+        prepared.build(strict, tf32.plan)
 
 
 def test_reproducible_drops_nondeterministic_engines_and_torchs_own_backward(gpu):
@@ -227,7 +227,7 @@ def test_a_neighbour_of_a_cudnn_engine_can_win(gpu, layer):
     x, w, _ = layer
     problem, candidates = listed(mp.conv2d, x, w)
     for trial in candidates:
-        registry.build(problem, trial.plan)(x, w, None)
+        prepared.build(problem, trial.plan)(x, w, None)
     suggested = [launch[0] for launch in gpu.launches]
     steps = [trial.plan[0] for trial in candidates]
     near = [{n.step for n in cudnn_source.Cudnn().neighbours(problem, step)} for step in steps]

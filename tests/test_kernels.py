@@ -20,7 +20,7 @@ from megapick.algorithms.compiled.kernel import FLAGS
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import call_cache
-from megapick.runtime import c_compiler, registry
+from megapick.runtime import c_compiler, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection import candidates
 
@@ -371,7 +371,7 @@ def test_stored_knobs_never_become_code():
     problem = mp.explain(mp.conv2d, torch.ones(1, 3, 9, 9), torch.ones(16, 3, 3, 3)).problem
     (step,) = candidates.by_name(problem, "c_direct")[0].plan
     with pytest.raises(ValueError, match="invalid literal"):
-        registry.build(
+        prepared.build(
             problem, (step._replace(config=step.config.replace(": ", ': "f()", "_": ', 1)),)
         )
 

@@ -10,7 +10,7 @@ from megapick.core import state
 from megapick.core.algorithm import plan_name
 from megapick.core.trial import EAGER, Trial
 from megapick.report import format_gain, format_seconds, format_table
-from megapick.selection.choice import TOO_SHORT
+from megapick.runtime.prepared import TOO_SHORT
 from megapick.store.entry import Entry
 from megapick.store.files import Key
 from megapick.tuning import ranking

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.core.problem import Problem, TensorSpec
+from megapick.core.problem import Problem
 
 TORCH = "torch"
 
@@ -47,22 +47,13 @@ def plan_name(plan: Plan) -> str:
     return ">".join([plan[0].name, *(step.name for step in plan[1:] if step.name != TORCH)])
 
 
-class Launch(NamedTuple):
-    """A C function ``(input, weight, bias, residual, output, scratch)`` that needs no Python."""
-
-    address: int
-    input: TensorSpec  # as it must lie; the residual lies as the output does
-    weight: torch.Tensor | None  # packed
-    bias: torch.Tensor | None
-    scratch_bytes: int
-
-
 class Source(ABC):
     """Something that offers algorithms for a problem, as cuDNN does."""
 
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
+    cures_cliff = False  # whether it beats torch even if it has to pack the weight on every call
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod
@@ -111,16 +102,11 @@ class Algorithm(Source):
         return 0
 
     @abstractmethod
-    def prepare(self, problem: Problem) -> Runner: ...
+    def prepare(self, problem: Problem) -> Runner:
+        """A `PreparedCall` for a kernel that takes addresses, or else a function of tensors."""
 
     def prepare_overwriting(self, problem: Problem) -> Runner | None:
         """The same computation with its result in the residual's memory, if that is quicker."""
-        return None
-
-    def launch(
-        self, problem: Problem, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Launch | None:
-        """The same computation on a fixed weight as a bare C function, if there is one."""
         return None
 
     @property

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # the modules that fill the caches, and one that warns throug
     from megapick.core.settings import Settings
     from megapick.dispatch.call_cache import CachedCall, Heard
     from megapick.runtime.packing import PackedCopy
-    from megapick.selection.choice import Choice
+    from megapick.runtime.prepared import Choice
     from megapick.selection.reuse import TunedSize
     from megapick.store.files import Store
     from megapick.workload.recording import Seen

@@ -12,7 +12,7 @@ from megapick.core.problem import TensorSpec
 from megapick.errors import warn_once
 from megapick.runtime import layouts, packing, torch_internals
 from megapick.runtime.devices.cpu import Cpu
-from megapick.selection.choice import Choice
+from megapick.runtime.prepared import Choice
 from megapick.tuning.closeness import same_bits
 from megapick.tuning.isolation import isolated
 

@@ -18,7 +18,7 @@ from megapick.core.trial import Mode
 from megapick.dispatch import call_cache, gradients
 from megapick.dispatch.call_cache import CachedCall
 from megapick.runtime import layouts, torch_internals
-from megapick.selection.choice import Choice
+from megapick.runtime.prepared import Choice
 from megapick.strategy import Strategy
 
 Tensor = torch.Tensor

@@ -15,8 +15,8 @@ from megapick.core.problem import Geometry, MatmulParams, Op, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import layouts, torch_internals
+from megapick.runtime.prepared import Choice
 from megapick.selection import selector
-from megapick.selection.choice import Choice
 
 _MOST_OF_ONE_SIZE = 32
 

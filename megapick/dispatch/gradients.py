@@ -11,7 +11,7 @@ from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
 from megapick.core.state import Epoch
 from megapick.core.trial import Mode
 from megapick.dispatch import call_cache
-from megapick.selection.choice import Choice
+from megapick.runtime.prepared import Choice
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]

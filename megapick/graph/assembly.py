@@ -13,13 +13,14 @@ from torch.fx import Graph, Node, map_arg
 from megapick.core import operators
 from megapick.core.algorithm import Runner
 from megapick.core.problem import Problem, TensorSpec
+from megapick.core.state import Epoch
+from megapick.core.trial import Mode
 from megapick.graph import ir, placement, simplify, small_kernels
-from megapick.graph.ir import Layer, Value, storages
-from megapick.runtime import layouts, registry
+from megapick.graph.ir import Layer, Value, info, storages
+from megapick.runtime import layouts, prepared
 from megapick.runtime.devices import DEVICES
-from megapick.selection.choice import Choice
-
-Choose = Callable[[Problem], Choice]
+from megapick.runtime.prepared import PreparedCall
+from megapick.selection import selector
 
 
 def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
@@ -38,19 +39,20 @@ def problem_of(layer: Layer, node: Node, channels_last: bool) -> Problem:
 
 
 class Assembly:
-    """Afterwards every node of `graph` can be called, and has in its `meta`:
-
-    - `owners`: the nodes whose memory its value shares, itself included if it made any;
-    - `launch` and `spec`, if it is a bare C function, and `choice`, if it is a layer.
-    """
+    """Afterwards every node of `graph` can be called."""
 
     def __init__(
-        self, graph: Graph, channels_last: Collection[str], choose: Choose, may_compile: bool
+        self,
+        graph: Graph,
+        channels_last: Collection[str],
+        epoch: Epoch,
+        mode: Mode,
+        may_compile: bool,
     ) -> None:
         self.graph = graph
         self._images = set(placement.images(graph))
         self._channels_last = channels_last
-        self._choose = choose
+        self._epoch, self._mode = epoch, mode
         self._may_compile = may_compile
         self._values: dict[Node, Any] = {}
         self._done: set[Node] = set()
@@ -65,7 +67,7 @@ class Assembly:
                 self._prepare(node)
                 self._evaluate(node)
             else:
-                node.meta["owners"] = {node}
+                info(node).owners = {node}
                 self._values[node] = (
                     ir.constant_of(node) if ir.is_constant(node) else next(remaining)
                 )
@@ -97,19 +99,19 @@ class Assembly:
         problem = problem_of(layer, node, is_last)
         specs = (problem.input, problem.residual)
         node.args = tuple(map(partial(self._laid_out, user=node), node.args, specs))
-        choice = node.meta["choice"] = self._choose(problem).own_copy()
+        choice = info(node).choice = selector.select(problem, self._epoch, self._mode).own_copy()
         fit = layouts.fitter(problem)
         weight = fit(layer.weight, problem.weight)
         bias = None if layer.bias is None else fit(layer.bias, problem.operand(2))
-        del node.meta["layer"]
-        if launch := registry.launch(problem, choice.plan, weight, bias):
-            small_kernels.install(node, launch, problem.output)
+        info(node).layer = None
+        if isinstance(choice.runner, PreparedCall) and choice.runner.is_c_function:
+            ir.make_c_call(node, choice.runner.with_constants(weight, bias))
             return
         solve: Runner = choice.run
         if self._may_overwrite_residual(node) and (
-            into := registry.build_overwriting(problem, choice.plan)
+            into := prepared.build_overwriting(problem, choice.plan)
         ):
-            solve, node.meta["inherits_memory"] = into, True
+            solve, info(node).overwrites_residual = into, True
 
         def run(input: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
             if residual is None:
@@ -121,8 +123,8 @@ class Assembly:
     def _may_overwrite_residual(self, node: Node) -> bool:
         """Whether it is an earlier layer's own result, which nothing will read again."""
         for residual in node.all_input_nodes[1:]:
-            sharers = (other for other in self._values if residual in other.meta["owners"])
-            is_layers = "choice" in residual.meta and "launch" not in residual.meta
+            sharers = (other for other in self._values if residual in info(other).owners)
+            is_layers = bool(info(residual).choice and not info(residual).c_call)
             is_last_user = self._done.issuperset(residual.users.keys() - {node})
             return is_layers and is_last_user and list(sharers) == [residual]
         return False
@@ -130,36 +132,32 @@ class Assembly:
     def _prepare_outputs(self, output: Node) -> None:
         """Each has the strides that the model gave it, and memory that nothing else will use."""
         taken: set[Node] = set()
-        # By their captured names, since `y` and `y.clone()` may have become one node.
         results: dict[str, Any] = {}
-        names: list[str] = output.meta["captured"]
+        outputs: list[ir.Output] = info(output).outputs
         sources: Any = output.args[0]
-        for name, source, real in zip(names, sources, output.meta["values"], strict=True):
+        for (name, real), source in zip(outputs, sources, strict=True):
             if name in results or not isinstance(source, Node):
                 continue
-            # The real call's strides, which export's fake tensors do not always have.
             spec = real.spec if real and ir.value_of(source) else None
             result = source
             if spec and self._values[source].stride() != spec.strides:
                 is_dense = not spec.may_overlap
                 lay_out = partial(layouts.laid_out if is_dense else _copy, spec=spec)
                 result = self._insert(lay_out, source, output)
-            owners = result.meta["owners"]
-            is_shared = any(
-                n in taken or n.op != "call_function" or "launch" in n.meta for n in owners
-            )
+            owners = info(result).owners
+            is_shared = any(n in taken or n.op != "call_function" or info(n).c_call for n in owners)
             if is_shared and isinstance(self._values[result], torch.Tensor):
                 result = self._insert(
                     partial(_copy, spec=spec) if spec else torch.clone, result, output
                 )
-            taken |= result.meta["owners"]
+            taken |= info(result).owners
             results[name] = result
-        output.args = (tuple(map(results.get, names, sources)),)
+        output.args = (tuple(map(results.get, (name for name, _ in outputs), sources)),)
 
     def _as_captured(self, source: Node, value: Value, user: Node) -> Node:
         """A copy, too, where the user might keep hold of a buffer that is used again."""
         result = self._laid_out(source, value.spec, user)
-        if any("launch" in owner.meta for owner in result.meta["owners"]):
+        if any(info(owner).c_call for owner in info(result).owners):
             return self._insert(partial(_copy, spec=value.spec), result, user)
         return result
 
@@ -169,7 +167,7 @@ class Assembly:
         if ir.is_constant(source):
             with self.graph.inserting_before(user):
                 copy = ir.add_constant(self.graph, layouts.laid_out(self._values[source], spec))
-            copy.meta["owners"], self._values[copy] = {copy}, ir.constant_of(copy)
+            info(copy).owners, self._values[copy] = {copy}, ir.constant_of(copy)
             return copy
         if self._conversions.get((source, spec)) not in self._values:
             convert = partial(layouts.laid_out, spec=spec)
@@ -179,7 +177,7 @@ class Assembly:
     def _insert(self, function: Callable[..., Any], source: Node, user: Node) -> Node:
         with self.graph.inserting_before(user):
             node = self.graph.create_node("call_function", function, (source,), name="copy")
-        node.meta = {"value": ir.value_of(source), "is_copy": True}
+        ir.set_info(node, ir.Info(ir.value_of(source), is_copy=True))
         self._evaluate(node)
         return node
 
@@ -187,13 +185,13 @@ class Assembly:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         result = self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         self._done.add(node)
-        own = set() if node.meta.get("inherits_memory") else storages(result)
+        own = set() if info(node).overwrites_residual else storages(result)
         shared = [source for source in node.all_input_nodes if own & storages(self._values[source])]
-        owners = set().union(*(source.meta["owners"] for source in shared)) or {node}
+        owners = set().union(*(info(source).owners for source in shared)) or {node}
         if ir.value_of(node) is None and ir.operator_name(node):
             # Its shape may depend on the data, and with that whether it is a view.
-            owners = owners.union(*(source.meta["owners"] for source in node.all_input_nodes))
-        node.meta["owners"] = owners
+            owners = owners.union(*(info(source).owners for source in node.all_input_nodes))
+        info(node).owners = owners
 
 
 def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

@@ -53,7 +53,9 @@ def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any]) -> Graph:
         raise CannotCapture(f"torch.export raised {summarise(error)}") from error
     if exported.call_spec.out_spec != model.output_structure:
         raise CannotCapture("it returns something else under torch.export")
-    graph.output_node().meta["values"] = model.output_values
+    output = ir.info(graph.output_node())
+    pairs = zip(output.outputs, model.output_values, strict=True)
+    output.outputs = [ir.Output(known.name, value) for known, value in pairs]
     return graph
 
 
@@ -85,9 +87,9 @@ def _own_graph(exported: Any) -> Graph:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             path, _ = list(node.meta.get("nn_module_stack", {}).values() or [("", "")])[-1]
             value = Value.of(node.meta.get("val"))
-            copy.meta = {"value": value, "origins": [copy.name], "path": path}
+            ir.set_info(copy, ir.Info(value, origins=[copy.name], path=path))
     output = graph.output_node()
-    output.meta["captured"] = [str(result) for result in output.args[0]]  # type: ignore[union-attr]
+    ir.info(output).outputs = [ir.Output(str(result)) for result in output.args[0]]  # type: ignore[union-attr]
     for node in list(graph.nodes):
         name = ir.operator_name(node)
         if name == "_assert_tensor_metadata":

@@ -49,7 +49,8 @@ class Costs:
 
     def merging_pays(self, group: list[Node]) -> bool:
         apart = sum(
-            self._of_problem(assembly.problem_of(node.meta["layer"], node, False)) for node in group
+            self._of_problem(assembly.problem_of(ir.known_layer(node), node, False))
+            for node in group
         )
         merged = self._of_problem(assembly.problem_of(merging.merged_layer(group), group[0], False))
         # A part of the merged result is not dense, so a layer that reads it needs a copy.

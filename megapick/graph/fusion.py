@@ -31,7 +31,7 @@ def _name_batch_norm(node: Node) -> None:
     if ir.operator_name(node) == "_native_batch_norm_legit_no_training":
         user = ir.only_user(node)
         if user and user.target is operator.getitem and user.args[1] == 0:
-            node.target, node.meta["value"] = aten.batch_norm.default, ir.value_of(user)
+            node.target, ir.info(node).value = aten.batch_norm.default, ir.value_of(user)
             node.args = (*node.args[:5], False, *node.args[5:], torch.backends.cudnn.enabled)
             ir.replace(user, node)
 
@@ -59,13 +59,14 @@ def _absorb_next(node: Node, layer: Layer) -> bool:
         if inverse:
             with node.graph.inserting_before(user):
                 residual = node.graph.call_function(inverse[0], (residual, *inverse[1]))
-            residual.meta["value"] = ir.value_of(node)
+            ir.info(residual).value = ir.value_of(node)
         node.args = (*node.args, residual)
         # The residual may be made after the layer was.
         user.prepend(node)
         if tail is not node:
             user.prepend(tail)
-    ir.origins(node).extend(user.meta.pop("origins", ()))
+    ir.info(node).origins += ir.info(user).origins
+    ir.info(user).origins = []
     ir.replace(user, tail)
     return True
 

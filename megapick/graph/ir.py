@@ -1,6 +1,7 @@
-"""What the passes keep on the nodes of a `torch.fx` graph. No node changes another's value."""
+"""The passes' view of a `torch.fx` graph, in which no node changes another's value."""
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch.fx import Graph, Node
 
 from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
 from megapick.runtime import torch_internals
+from megapick.runtime.prepared import Choice, PreparedCall
 from megapick.runtime.torch_internals import pytree
 
 aten = torch.ops.aten
@@ -33,6 +35,11 @@ class Value(NamedTuple):
         return TensorSpec.dense(self.spec.shape, channels_last)
 
 
+class Output(NamedTuple):
+    name: str  # as captured, since `y` and `y.clone()` may become one node
+    value: Value | None = None  # in a real call, whose strides export's fake tensors may not have
+
+
 @dataclass
 class Layer:
     """A convolution or product with fixed weights. Its node takes an input and any residual."""
@@ -52,13 +59,63 @@ class Layer:
         return self.weight.dim() > 3
 
 
+@dataclass(slots=True)
+class Info:
+    """All that is known of a node, besides its operator and arguments."""
+
+    # From the capture on:
+    value: Value | None = None
+    constant: Any = None
+    key: str | None = None  # what a plan calls this node and its copies, if not its name
+    path: str = ""  # of the module that made it
+    origins: list[str] = field(default_factory=list)  # the captured nodes whose work it does
+    outputs: list[Output] = field(default_factory=list)  # of the output node
+    # From its recognition until its assembly:
+    layer: Layer | None = None
+    # From the assembly on:
+    choice: Choice | None = None  # of a layer
+    c_call: PreparedCall | None = None  # if it is a C function, whose result lies in the arena
+    replaces: str | None = None  # the operator that a C function between the layers stands for
+    owners: set[Node] = field(default_factory=set)  # whose memory it shares, its own included
+    overwrites_residual: bool = False
+    is_copy: bool = False
+
+
+def info(node: Node) -> Info:
+    if "megapick" not in node.meta:
+        node.meta["megapick"] = Info()
+    return node.meta["megapick"]
+
+
+def set_info(node: Node, new: Info) -> Node:
+    """In place of all its metadata, which may hold fake tensors."""
+    node.meta = {"megapick": new}
+    return node
+
+
+def make_c_call(node: Node, call: PreparedCall) -> None:
+    node.target = info(node).c_call = call
+
+
+def c_call_of(node: Node) -> PreparedCall:
+    call = info(node).c_call
+    assert call is not None
+    return call
+
+
 def layer(*operands: torch.Tensor) -> torch.Tensor:
     """The target of a layer's node, until a program puts an algorithm in its place."""
     raise TypeError("a layer has no algorithm until a program is built")
 
 
 def layer_of(node: Node) -> Layer | None:
-    return node.meta.get("layer")
+    return info(node).layer
+
+
+def known_layer(node: Node) -> Layer:
+    found = layer_of(node)
+    assert found is not None
+    return found
 
 
 def layers(graph: Graph) -> list[tuple[Node, Layer]]:
@@ -66,7 +123,7 @@ def layers(graph: Graph) -> list[tuple[Node, Layer]]:
 
 
 def value_of(node: object) -> Value | None:
-    return node.meta.get("value") if isinstance(node, Node) else None
+    return info(node).value if isinstance(node, Node) else None
 
 
 def known_value(node: object) -> Value:
@@ -82,21 +139,14 @@ def is_constant(node: object) -> bool:
 def constant_of(argument: object) -> Any:
     """The value of a constant's node. Any other argument is its own value."""
     return (
-        argument.meta["constant"]
+        info(argument).constant
         if isinstance(argument, Node) and is_constant(argument)
         else argument
     )
 
 
 def add_constant(graph: Graph, value: object) -> Node:
-    node = graph.create_node("get_attr", "constant")
-    node.meta = {"constant": value, "value": Value.of(value)}
-    return node
-
-
-def origins(node: Node) -> list[str]:
-    """The names of the captured nodes whose work this one does."""
-    return node.meta.setdefault("origins", [])
+    return set_info(graph.create_node("get_attr", "constant"), Info(Value.of(value), value))
 
 
 def operator_name(node: Node) -> str:
@@ -122,7 +172,7 @@ def only_user(node: Node) -> Node | None:
 
 
 def replace(node: Node, by: Node) -> None:
-    origins(by).extend(origins(node))
+    info(by).origins += info(node).origins
     node.replace_all_uses_with(by)
     node.graph.erase_node(node)
 
@@ -155,13 +205,13 @@ def copy_of(graph: Graph) -> Graph:
     copies: dict[Node, Node] = {}
     for node in graph.nodes:
         copies[node] = copy.node_copy(node, copies.__getitem__)
-        copies[node].meta |= {"origins": list(origins(node)), "key": key_of(node)}
+        own = dataclasses.replace(info(node), origins=list(info(node).origins), key=key_of(node))
+        set_info(copies[node], own)
     return copy
 
 
 def key_of(node: Node) -> str:
-    """What a plan calls this node, and its copies."""
-    return node.meta.get("key", node.name)
+    return info(node).key or node.name
 
 
 def storages(value: Any) -> set[int]:

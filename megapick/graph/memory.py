@@ -1,6 +1,7 @@
 """The memory of a program's C functions: one block for their weights, and one for their results."""
 
 import mmap
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
@@ -25,35 +26,39 @@ def allocate(size: int) -> torch.Tensor:
 
 
 def gather_weights(order: list[Node]) -> None:
-    """Move the launches' weights, which have no gaps, into one block in their order of use."""
-    launches = [n for n in order if "launch" in n.meta and n.meta["launch"].weight is not None]
-    sizes = [round_up(node.meta["launch"].weight.nbytes, _CACHE_LINE) for node in launches]
-    for node, place in zip(launches, allocate(sum(sizes)).split(sizes), strict=True):
-        weight = node.meta["launch"].weight
-        moved = place[: weight.nbytes].copy_(
-            weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)
-        )
-        node.meta["launch"] = node.meta["launch"]._replace(weight=moved)
-        node.target = ir.layer  # the one for the first run held the old copy
+    """Move the C functions' weights, which have no gaps, into one block in their order of use."""
+    nodes = [n for n in order if ir.info(n).c_call and ir.c_call_of(n).inputs[1] is not None]
+    sizes = [round_up(_weight_of(node).nbytes, _CACHE_LINE) for node in nodes]
+    for node, place in zip(nodes, allocate(sum(sizes)).split(sizes), strict=True):
+        call, weight = ir.c_call_of(node), _weight_of(node)
+        bytes_ = weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)
+        moved = place[: weight.nbytes].copy_(bytes_)
+        ir.make_c_call(node, replace(call, inputs=(call.inputs[0], moved, *call.inputs[2:])))
+
+
+def _weight_of(node: Node) -> torch.Tensor:
+    weight = ir.c_call_of(node).inputs[1]
+    assert isinstance(weight, torch.Tensor)
+    return weight
 
 
 def place(order: list[Node]) -> tuple[dict[Node, int], int]:
-    """The offset of each launch's result, and the bytes that all take. Scratch comes first.
+    """The offset of each C function's result, and the bytes that all take. Scratch comes first.
 
     A result goes where an earlier one is done with.
     """
-    launches = [node for node in order if "launch" in node.meta]
-    scratch = max((node.meta["launch"].scratch_bytes for node in launches), default=0)
+    calls = filter(None, (ir.info(node).c_call for node in order))
+    scratch = max((call.scratch_bytes for call in calls), default=0)
     last_use = {node: index for index, node in enumerate(order)}
     for index, node in enumerate(order):
         for source in node.all_input_nodes:
-            last_use |= dict.fromkeys(source.meta["owners"], index)
+            last_use |= dict.fromkeys(ir.info(source).owners, index)
 
     offsets: dict[Node, int] = {}
     live: list[tuple[int, int, Node]] = []
     total = first = round_up(scratch, _CACHE_LINE)
     for index, node in enumerate(order):
-        if "launch" not in node.meta:
+        if not ir.info(node).c_call:
             continue
         size = round_up(nbytes(node), _CACHE_LINE)
         live = sorted((span for span in live if last_use[span[2]] >= index), key=lambda s: s[0])
@@ -69,4 +74,5 @@ def place(order: list[Node]) -> tuple[dict[Node, int], int]:
 
 
 def nbytes(node: Node) -> int:
-    return node.meta["spec"].numel * ir.known_value(node.args[0]).dtype.itemsize
+    call = ir.c_call_of(node)
+    return call.output.numel * call.dtype.itemsize

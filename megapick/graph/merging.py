@@ -19,7 +19,7 @@ def siblings(graph: Graph) -> list[list[Node]]:
 
 
 def merged_layer(group: list[Node]) -> Layer:
-    parts: list[Layer] = [node.meta["layer"] for node in group]
+    parts = list(map(ir.known_layer, group))
     biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
     bias = torch.cat(biases) if any(part.bias is not None for part in parts) else None
     return replace(parts[0], weight=torch.cat([part.weight for part in parts]), bias=bias)
@@ -29,12 +29,12 @@ def merge(group: list[Node]) -> None:
     first, layer = group[0], merged_layer(group)
     with first.graph.inserting_before(first):
         whole = first.graph.call_function(ir.layer, first.args)
-    paths = " + ".join(node.meta["path"].rpartition(".")[2] for node in group[1:])
-    whole.meta = {"layer": layer, "key": ir.key_of(first)}
-    whole.meta["path"] = f"{first.meta['path']} + {paths}"
+    paths = [ir.info(first).path, *(ir.info(node).path.rpartition(".")[2] for node in group[1:])]
+    ir.set_info(whole, ir.Info(key=ir.key_of(first), path=" + ".join(paths), layer=layer))
     start = 0
     for node in group:
-        width = len(node.meta.pop("layer").weight)
-        ir.origins(whole).extend(node.meta.pop("origins"))
+        part, width = ir.info(node), len(ir.known_layer(node).weight)
+        ir.info(whole).origins += part.origins
+        part.layer, part.origins = None, []
         node.target, node.args = aten.narrow.default, (whole, -1, start, width)
         start += width

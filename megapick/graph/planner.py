@@ -101,9 +101,7 @@ class Planner:
         """The operators as they were captured."""
         graph = ir.copy_of(self.captured)
         with self.model.same_random_numbers():
-            Assembly(graph, (), partial(selector.select, epoch=state.current), False).run(
-                self.inputs
-            )
+            Assembly(graph, (), state.current, EAGER, False).run(self.inputs)
         return Program(graph)
 
     @cached_property
@@ -274,7 +272,7 @@ class _Attempt:
         found = replace(
             plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows
         )
-        choices = (node.meta.get("choice") for one in programs for node in one.operations)
+        choices = (ir.info(node).choice for one in programs for node in one.operations)
         return found, next((c.doubt for c in choices if c and c.doubt), costs.doubt)
 
     def _build(self, chosen: GraphPlan) -> Program:
@@ -284,8 +282,9 @@ class _Attempt:
             for group in merging.siblings(graph):
                 if ir.key_of(group[0]) in chosen.merged:
                     merging.merge(group)
-            choose = partial(selector.select, epoch=self._epoch, mode=self._limits.mode)
-            assembly = Assembly(graph, set(chosen.channels_last), choose, chosen.compiles)
+            assembly = Assembly(
+                graph, set(chosen.channels_last), self._epoch, self._limits.mode, chosen.compiles
+            )
             with self._planner.model.same_random_numbers():
                 assembly.run(self._planner.inputs)
             self._built[key] = Program(graph)

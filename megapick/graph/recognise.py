@@ -45,7 +45,7 @@ def recognise_layers(graph: Graph) -> None:
             continue
         if call and not call.unbatched and not call.extra_padding:
             node.target, node.args, node.kwargs = ir.layer, (source,), {}
-            node.meta["layer"] = Layer(call.op, call.params, weight, bias)
+            ir.info(node).layer = Layer(call.op, call.params, weight, bias)
     ir.drop_unused(graph)
 
 

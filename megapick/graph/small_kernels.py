@@ -1,26 +1,24 @@
 """C functions for what lies between the layers, so that a chain of them is not broken."""
 
-import ctypes
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
 from megapick.algorithms.compiled import kernel
-from megapick.core.algorithm import Attributes, Launch, Step
+from megapick.core.algorithm import Attributes, Step
 from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, warn_once
 from megapick.graph import ir
-from megapick.runtime import c_compiler, layouts
+from megapick.runtime import c_compiler
+from megapick.runtime.prepared import CFunction, Operand, PreparedCall
 from megapick.tuning.known_answer import compare_function
 
 NAME = "c_between"
 
-_Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
 _ELEMENTS_PER_THREAD = 1 << 14
 
 
@@ -33,22 +31,6 @@ class _Recipe(NamedTuple):
 def are_allowed(limits: Limits) -> bool:
     trial = Trial((Step(NAME, "1", NAME),), Attributes(compiled=True), 0)
     return limits.objection(trial) is None and c_compiler.find() is not None
-
-
-def install(node: Node, launch: Launch, spec: TensorSpec) -> None:
-    """Make the node this C function."""
-    node.meta |= {"launch": launch, "spec": spec}
-    node.target = partial(_call, launch, spec)
-
-
-def _call(
-    launch: Launch, spec: TensorSpec, input: torch.Tensor, residual: torch.Tensor | None = None
-) -> torch.Tensor:
-    output = input.new_empty_strided(spec.shape, spec.strides)
-    scratch = input.new_empty(launch.scratch_bytes + 1, dtype=torch.uint8)
-    tensors = (input, launch.weight, launch.bias, residual, output, scratch)
-    _Function(launch.address)(*[t if t is None else layouts.address_of(t) for t in tensors])
-    return output
 
 
 def substitute(node: Node, values: dict[Node, Any]) -> None:
@@ -73,19 +55,20 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
         reraise_if_fatal(error)
         logger.info("torch serves %s", node.name, exc_info=True)
         return
-    launch = Launch(kernel.address_of_run(library), spec, recipe.weight, recipe.bias, 0)
     output = TensorSpec.dense(shape, name != "layer_norm" and len(shape) == 4)
+    inputs = (Operand(0, spec), recipe.weight, recipe.bias, None)
+    call = PreparedCall(CFunction(("run", library)), inputs, output, 0, input.dtype, input.device)
 
     def in_float64(input: torch.Tensor) -> torch.Tensor:
         wide = {source: input} | {other: values[other].double() for other in others}
         args, kwargs = map_arg((node.args, node.kwargs), wide.__getitem__)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    if complaint := compare_function(partial(_call, launch, output), in_float64, spec).complaint:
+    if complaint := compare_function(call, in_float64, spec).complaint:
         warn_once(NAME, f"torch serves {name} on {spec.shape}, because {NAME} {complaint}")
     else:
-        node.args, node.kwargs, node.meta["kind"] = (source,), {}, name
-        install(node, launch, output)
+        node.args, node.kwargs, ir.info(node).replaces = (source,), {}, name
+        ir.make_c_call(node, call)
 
 
 def _named(names: str, values: Iterable[int]) -> dict[str, Any]:

@@ -18,11 +18,11 @@ _REMOVED = "folded away"
 
 
 def _row_of(node: Node) -> str:
-    if "choice" in node.meta:
+    if ir.info(node).choice:
         return ir.key_of(node)
-    if node.meta.get("is_copy"):
+    if ir.info(node).is_copy:
         return "layout changes"
-    return node.meta.get("kind") or ir.operator_name(node) or "other operators"
+    return ir.info(node).replaces or ir.operator_name(node) or "other operators"
 
 
 def times(
@@ -30,7 +30,7 @@ def times(
 ) -> dict[str, list[float]]:
     """For each row, the seconds of the operators that it replaced, and its own."""
     rows: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    heirs = {name: _row_of(node) for node in program.operations for name in ir.origins(node)}
+    heirs = {name: _row_of(node) for node in program.operations for name in ir.info(node).origins}
     for node, seconds in zip(
         original.operations, original.seconds_of_operations(inputs, timer, _RUNS), strict=True
     ):
@@ -49,11 +49,11 @@ def report(
     for node in program.operations if program else ():
         row = _row_of(node)
         before, after = plan.rows.get(row, (None, None))
-        if choice := node.meta.get("choice"):
-            name = node.meta.get("path") or row
+        if choice := ir.info(node).choice:
+            name = ir.info(node).path or row
             layers.append(LayerReport(name, choice.report.chosen, before, after, choice.report))
         else:
-            runs = small_kernels.NAME if "launch" in node.meta else "torch"
+            runs = small_kernels.NAME if ir.info(node).c_call else "torch"
             others[row] = LayerReport(f"({row})", runs, before, after)
     if program and _REMOVED in plan.rows:
         others[_REMOVED] = LayerReport(f"({_REMOVED})", "", plan.rows[_REMOVED][0])

@@ -180,9 +180,11 @@ class Evaluator:
             if (right := arrays.as_tensor(expected)) is not None:
                 actual = copies[index].flatten()
                 right = right.to(actual.device).flatten()
+                pair = actual, right
                 if actual.dtype != right.dtype or closeness.is_continuous(actual):
-                    right = right.to(torch.promote_types(right.dtype, torch.float64))
-                is_close = closeness.errors(actual, right, _RELATIVE_TOLERANCE) <= self._atol
+                    wide = torch.promote_types(actual.dtype, torch.float64)
+                    pair = actual.to(wide), right.to(wide)
+                is_close = closeness.errors(*pair, _RELATIVE_TOLERANCE) <= self._atol
                 if not is_close.all():
                     at = int((~is_close).nonzero()[0])
                     found, wanted = actual[at].item(), right[at].item()

@@ -1,17 +1,13 @@
-"""The sources of algorithms that this process knows, and the building of plans from them."""
+"""The sources of algorithms that this process knows, and the plans made of them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from megapick.core import state
-from megapick.core.algorithm import TORCH, Algorithm, Launch, Plan, Rewrite, Runner, Source
-from megapick.core.operators import epilogue
+from megapick.core.algorithm import TORCH, Algorithm, Plan, Rewrite, Source
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
 from megapick.errors import reraise_if_fatal, summarise, warn_once
-from megapick.runtime import layouts
 
 
 class CannotRebuild(Exception):
@@ -61,8 +57,8 @@ def _supports(source: Source, problem: Problem) -> bool:
         return False
 
 
-def _walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
-    """Each step's problem, its part of that, and its algorithm."""
+def walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
+    """Each step's problem, the part that it supports, and its algorithm."""
     for depth, step in enumerate(plan, start=1):
         named = (source for source in all_sources() if source.name == step.source)
         source = next((source for source in named if _supports(source, problem)), None)
@@ -88,41 +84,15 @@ def new_trial(problem: Problem, algorithm: Algorithm, inner: Trial | None = None
     )
 
 
-def build(problem: Problem, plan: Plan) -> Runner:
-    """Prepare a plan. Its result has the strides that the problem asks for."""
-    *rewrites, (inner, part, innermost) = _walk(problem, plan)
-    run = innermost.prepare(part)
-    for _, part, rewrite in reversed(rewrites):
-        assert isinstance(rewrite, Rewrite)
-        run = rewrite.around(part, _as_inner(run, inner))
-        inner = part
-    if plan[0].name == TORCH and not problem.is_gradient:
-        return run
-    if part != problem:
-        run = epilogue.after(run, problem)
-    output = problem.output
-    return lambda *operands: layouts.as_output(run(*operands), output)
-
-
-def launch(
-    problem: Problem, plan: Plan, weight: torch.Tensor, bias: torch.Tensor | None
-) -> Launch | None:
-    """The plan as one C function, if it is one."""
-    _, part, algorithm = next(_walk(problem, plan))
-    return algorithm.launch(problem, weight, bias) if part == problem else None
-
-
-def build_overwriting(problem: Problem, plan: Plan) -> Runner | None:
-    """The plan for a caller that has no more use for the residual, if that helps it."""
-    _, part, algorithm = next(_walk(problem, plan))
-    return algorithm.prepare_overwriting(problem) if part == problem else None
-
-
 def for_other_sizes(problem: Problem, plan: Plan) -> Plan | None:
     """A plan of this problem's, for the same layer at other sizes."""
-    walk = zip(_walk(problem, plan), plan, strict=True)
-    steps = [algorithm.for_other_sizes(part, step) for (_, part, algorithm), step in walk]
+    pairs = zip(walk(problem, plan), plan, strict=True)
+    steps = [algorithm.for_other_sizes(part, step) for (_, part, algorithm), step in pairs]
     return None if None in steps else tuple(filter(None, steps))
+
+
+def cures_cliff(plan: Plan) -> bool:
+    return any(source.cures_cliff for source in all_sources() if source.name == plan[0].source)
 
 
 def family_of(plan: Plan) -> tuple[str, ...]:
@@ -133,21 +103,7 @@ def family_of(plan: Plan) -> tuple[str, ...]:
 def trial_of(problem: Problem, plan: Plan) -> Trial:
     """The plan as an untried candidate. Raises if it does not support the problem."""
     trial = None
-    for _, part, algorithm in reversed(list(_walk(problem, plan))):
+    for _, part, algorithm in reversed(list(walk(problem, plan))):
         trial = new_trial(part, algorithm, trial)
     assert trial is not None
     return replace(trial, plan=plan)
-
-
-def _as_inner(run: Runner, problem: Problem) -> Runner:
-    """Hold a rewrite to its declared sub-problem: vendor kernels trust those strides blindly."""
-    fit = layouts.fitter(problem)
-
-    def run_inner(*operands: torch.Tensor | None) -> torch.Tensor:
-        fitted = [
-            None if tensor is None or spec is None else fit(tensor, spec)
-            for tensor, spec in zip(operands, problem.operands, strict=True)
-        ]
-        return layouts.laid_out(run(*fitted), problem.output)
-
-    return run_inner

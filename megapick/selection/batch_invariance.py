@@ -13,7 +13,7 @@ import torch
 from megapick.core.operators import matmul, sizes
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts
-from megapick.selection.choice import Choice
+from megapick.runtime.prepared import Choice
 from megapick.tuning import row_invariance
 from megapick.tuning.isolation import isolated
 from megapick.tuning.known_answer import KnownAnswer

@@ -20,8 +20,8 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.runtime import registry
+from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import by_rule, candidates, reuse
-from megapick.selection.choice import TOO_SHORT, Choice
 from megapick.selection.profiler import Profile
 from megapick.selection.reuse import ReusedChoice, TunedSize
 from megapick.tuning import device_lock, memory

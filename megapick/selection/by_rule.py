@@ -7,8 +7,8 @@ from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
 from megapick.core.trial import LOSES_NANS, Limits, Trial
 from megapick.errors import warn_once
+from megapick.runtime.prepared import Choice
 from megapick.selection import candidates
-from megapick.selection.choice import Choice
 from megapick.tuning.isolation import isolated
 from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.verify import verify

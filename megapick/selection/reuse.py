@@ -14,9 +14,9 @@ from megapick.core.settings import Settings
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
-from megapick.runtime import registry
+from megapick.runtime import prepared, registry
+from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import by_rule, candidates
-from megapick.selection.choice import TOO_SHORT, Choice
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import after_exception
@@ -183,7 +183,7 @@ def checked(choice: Choice, operands: Operands) -> Choice:
     with isolated(problem.device):
         try:
             # Not by `choice.run`, which lets torch answer for an algorithm that fails.
-            run = registry.build(problem, trial.plan)
+            run = prepared.build(problem, trial.plan)
             agrees = spot_check.agrees_with_torch(
                 problem, run, operands, trial.attributes.transform
             )

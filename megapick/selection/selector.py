@@ -19,8 +19,8 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.runtime import registry
+from megapick.runtime.prepared import Choice
 from megapick.selection import batch_invariance, by_profile, by_rule, candidates
-from megapick.selection.choice import Choice
 from megapick.strategy import Strategy
 from megapick.workload import recording
 

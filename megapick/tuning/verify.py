@@ -21,7 +21,7 @@ from megapick.errors import (
     summarise,
     warn_once,
 )
-from megapick.runtime import registry
+from megapick.runtime import prepared, registry
 from megapick.runtime.c_compiler import CompilerFault
 from megapick.tuning import row_invariance
 from megapick.tuning.closeness import same_bits
@@ -82,7 +82,7 @@ def verify(
     trial = Trial(trial.plan, trial.attributes, trial.workspace_bytes)
     try:
         _check_memory(problem, trial)
-        run = registry.build(problem, trial.plan)
+        run = prepared.build(problem, trial.plan)
         trial, call = _run_twice(problem, trial, answer, timer, lambda: run(*answer.operands))
         if call and row_invariance.is_tile(problem):
             trial = replace(trial, row_invariant=row_invariance.row_invariant(run, answer.operands))
@@ -102,7 +102,7 @@ def verify(
 
 def _overwriting(problem: Problem, trial: Trial, answer: KnownAnswer) -> Call | None:
     """The call as a graph makes it, where the residual is seldom needed again."""
-    run, residual = registry.build_overwriting(problem, trial.plan), answer.operands[3]
+    run, residual = prepared.build_overwriting(problem, trial.plan), answer.operands[3]
     if run is None or residual is None:
         return None
     call = partial(run, *answer.operands[:3], residual.clone())

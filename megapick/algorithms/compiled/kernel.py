@@ -16,9 +16,10 @@ import torch
 
 from megapick.algorithms.compiled import shapes, tiling
 from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
-from megapick.core.algorithm import Algorithm, Attributes, Launch, Runner, Source, Step
+from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import c_compiler, layouts, packing, torch_internals
+from megapick.runtime.prepared import CFunction, Operand, PreparedCall
 
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
 HEADERS = ("vectors.h", "threads.h", "activations.h", "sums.h")
@@ -111,13 +112,6 @@ def load(source: str) -> ctypes.CDLL:
     return library
 
 
-def address_of_run(library: ctypes.CDLL) -> int:
-    """Valid for good: ctypes never unloads a library."""
-    address = ctypes.cast(library.run, ctypes.c_void_p).value
-    assert address is not None
-    return address
-
-
 @functools.cache
 def _version(text: str, modules: tuple[str, ...], compiler: str) -> str:
     python = [Path(inspect.getfile(sys.modules[name])).read_bytes() for name in modules]
@@ -164,39 +158,23 @@ class Kernel(Algorithm):
         }
         return fill_in(self._template.text, macros)
 
-    def launch(self, problem: Problem, weight: torch.Tensor, bias: torch.Tensor | None) -> Launch:
+    def prepare(self, problem: Problem) -> PreparedCall:
         build, library = self._template.build(problem, self._knobs), load(self.source(problem))
-        pack = self._packer(problem, build, library)
-        return Launch(
-            address_of_run(library),
-            build.input,
-            pack(weight) if pack else weight,
-            None if bias is None else bias.contiguous(),
-            build.threads * round_up(build.scratch_bytes, 64),
+        inputs = (
+            Operand(build.operands[0], build.input),
+            Operand(build.operands[1], convert=self._packer(problem, build, library)),
+            problem.bias and Operand(2, TensorSpec.dense(problem.bias.shape)),
+            problem.residual and Operand(3, problem.output),
         )
-
-    def prepare(self, problem: Problem) -> Runner:
-        build = self._template.build(problem, self._knobs)
-        library = load(self.source(problem))
-        kernel = library.run
-        kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 6, None
-        pack = self._packer(problem, build, library)
-        (input_index, weight_index), has_bias = build.operands, problem.bias is not None
         scratch_bytes = build.threads * round_up(build.scratch_bytes, 64)
-        output_spec, has_residual = problem.output, problem.residual is not None
-
-        def run(*operands: Any) -> torch.Tensor:
-            input = layouts.laid_out(operands[input_index], build.input)
-            weight = pack(operands[weight_index]) if pack else operands[weight_index]
-            bias = operands[2].contiguous() if has_bias else None
-            residual = layouts.laid_out(operands[3], output_spec) if has_residual else None
-            output = input.new_empty_strided(output_spec.shape, output_spec.strides)
-            scratch = input.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-            tensors = (input, weight, bias, residual, output, scratch)
-            kernel(*[None if tensor is None else layouts.address_of(tensor) for tensor in tensors])
-            return output
-
-        return run
+        return PreparedCall(
+            CFunction(("run", library)),
+            inputs,
+            problem.output,
+            scratch_bytes,
+            problem.dtype,
+            problem.device.location,
+        )
 
     def _packer(self, problem: Problem, build: Build, library: ctypes.CDLL) -> packing.Pack | None:
         if not build.packed_bytes:

@@ -3,11 +3,8 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-
-from megapick.core.algorithm import Runner
 from megapick.core.problem import Problem
 from megapick.runtime.devices.cuda import Cuda
 
@@ -19,35 +16,26 @@ def gpu_of(problem: Problem) -> Cuda:
     return problem.device
 
 
-def launcher(gpu: Cuda, make: Callable[[], T], launch: Callable[..., torch.Tensor]) -> Runner:
-    """Calls ``launch(plan, *operands)``, with a plan from `make` that is this thread's own."""
+def launcher(
+    gpu: Cuda, first: T, make: Callable[[], T], launch: Callable[..., None]
+) -> Callable[..., None]:
+    """Calls ``launch(plan, *addresses)``, with this thread's own plan: `first`, or a new one."""
     local = threading.local()
-    local.unused = gpu.setting_up(make)  # now, so that a failure shows at once
+    local.unused = first
 
-    def first_launch(*operands: Any) -> torch.Tensor:
+    def first_launch(*addresses: int) -> None:
         plan = vars(local).pop("unused", None) or make()
-        output = launch(plan, *operands)  # it may load the kernel
+        launch(plan, *addresses)  # it may load the kernel
         local.plan = plan
-        return output
 
-    def run(*operands: Any) -> torch.Tensor:
+    def run(*addresses: int) -> None:
         plan = getattr(local, "plan", None)
         if plan is None:
-            return gpu.setting_up(first_launch, *operands)
-        return gpu.while_current(launch, plan, *operands)
+            gpu.setting_up(first_launch, *addresses)
+        else:
+            gpu.while_current(launch, plan, *addresses)
 
     return run
-
-
-def workspace(problem: Problem, nbytes: int) -> torch.Tensor | None:
-    """From torch's allocator, which orders its reuse by stream and knows of graph capture."""
-    if not nbytes:
-        return None
-    return torch.empty(nbytes, dtype=torch.uint8, device=problem.device.location)
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def taking_turns(*lists: Iterable[T]) -> Iterator[T]:

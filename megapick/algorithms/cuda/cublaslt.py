@@ -2,21 +2,22 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import partial
 
 import torch
 
 from megapick.algorithms.cuda import cublaslt_problem
-from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
-from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
+from megapick.algorithms.cuda.common import gpu_of, launcher, taking_turns
+from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.operators import matmul
-from megapick.core.problem import Problem
+from megapick.core.problem import Problem, TensorSpec
 from megapick.errors import logger
 from megapick.runtime import layouts
 from megapick.runtime.bindings import cublaslt
 from megapick.runtime.bindings.cublaslt import Matmul, capability, knob
 from megapick.runtime.bindings.cublaslt_constants import Algo, Capability, Cluster, Knob, Reduction
 from megapick.runtime.bindings.loading import VendorError
+from megapick.runtime.prepared import Operand, PreparedCall
 
 _SUGGESTIONS = 16
 _LARGEST_WORKSPACE = 64 << 20
@@ -158,28 +159,32 @@ class Kernel(Algorithm):
         copies = filter(None, cublaslt_problem.describe(problem).copies)
         return self._workspace_bytes + problem.nbytes(*copies)
 
-    def prepare(self, problem: Problem) -> Runner:
-        gpu, nbytes = gpu_of(problem), self._workspace_bytes
-        copies = cublaslt_problem.describe(problem).copies
+    def prepare(self, problem: Problem) -> PreparedCall:
+        gpu, algo, nbytes = gpu_of(problem), self._algo, self._workspace_bytes
+        inputs: list[Operand | None] = [None] * 4
+        for place, copy in enumerate(cublaslt_problem.describe(problem).copies):
+            if problem.operands[place]:
+                inputs[place] = Operand(place, convert=copy and partial(_copied, problem, copy))
 
         def launch(
-            descriptor: Matmul, left: Any, right: Any, bias: Any, residual: Any = None
-        ) -> torch.Tensor:
-            output, scratch = layouts.allocate(problem, problem.output), workspace(problem, nbytes)
-            d = output.data_ptr()
-            pointers = (right.data_ptr(), left.data_ptr(), address(residual) or d, d)
-            descriptor.launch(
-                self._algo, pointers, address(bias), (address(scratch), nbytes), gpu.stream()
-            )
-            return output
+            descriptor: Matmul,
+            left: int,
+            right: int,
+            bias: int,
+            residual: int,
+            output: int,
+            scratch: int,
+        ) -> None:
+            pointers = (right, left, residual or output, output)
+            descriptor.launch(algo, pointers, bias, (scratch, nbytes), gpu.stream())
 
-        def copy_and_launch(descriptor: Matmul, *operands: Any) -> torch.Tensor:
-            return launch(
-                descriptor,
-                *(
-                    layouts.allocate(problem, copy).copy_(tensor) if copy else tensor
-                    for tensor, copy in zip(operands, copies, strict=True)
-                ),
-            )
+        make = partial(matmul_of, problem)
+        function = launcher(gpu, gpu.setting_up(make), make, launch)
+        return PreparedCall(
+            function, tuple(inputs), problem.output, nbytes, problem.dtype, gpu.location
+        )
 
-        return launcher(gpu, lambda: matmul_of(problem), copy_and_launch if any(copies) else launch)
+
+def _copied(problem: Problem, spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
+    """Even if its strides are right, since its address may not be."""
+    return layouts.allocate(problem, spec).copy_(tensor)

@@ -2,24 +2,25 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from megapick.algorithms.cuda import cudnn_problem
-from megapick.algorithms.cuda.common import address, gpu_of, launcher, taking_turns, workspace
+from megapick.algorithms.cuda.common import gpu_of, launcher, taking_turns
 from megapick.core import state
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.core.operators import epilogue
 from megapick.core.operators.convolution import per_channel
 from megapick.core.problem import HALF_DTYPES, Problem
 from megapick.errors import is_out_of_memory, logger
-from megapick.runtime import layouts
 from megapick.runtime.bindings import cudnn, cudnn_errata
 from megapick.runtime.bindings.cudnn_constants import Heuristic, Note
 from megapick.runtime.bindings.cudnn_graph import Config, Graph, Plan, Target, Traits
 from megapick.runtime.bindings.loading import VendorError
 from megapick.runtime.devices.cuda import Cuda
+from megapick.runtime.prepared import Operand, PreparedCall
 
 _TRANSFORMS = {note for note in Note if note == Note.FFT or note.name.startswith("WINOGRAD")}
 _MOST_VALUES_OF_A_KNOB = 16
@@ -171,25 +172,38 @@ class Engine(Algorithm):
     def prepare(self, problem: Problem) -> Runner:
         gpu, fused = gpu_of(problem), self._fused
         order = cudnn_problem.operand_order(problem, fused)
-        specs = [cudnn_problem.as_given(problem, index) for index in order]
+        places: list[int | None] = [place for place in order[:3] if place is not None]
+        places += [2 if fused else None, 3 if fused and problem.residual else None]
+        inputs = tuple(
+            None if place is None else Operand(place, cudnn_problem.as_given(problem, place))
+            for place in places
+        )
+        # From a prepared call's order of addresses to cuDNN's.
+        in_order = itemgetter(*(4 if place is None else places.index(place) for place in order))
 
         def make_plan() -> Plan:
             return graph_of(problem, fused).plan(self._config)
 
-        def launch(plan: Plan, *operands: Any) -> torch.Tensor:
-            output = layouts.allocate(problem, problem.output)
-            tensors = [
-                output if index is None else layouts.laid_out(operands[index], spec)
-                for index, spec in zip(order, specs, strict=True)
-            ]
+        def launch(plan: Plan, *addresses: int) -> None:
             if gpu.is_capturing():
                 state.process.captured_plans.add(plan)
-            scratch = workspace(problem, plan.workspace_bytes)
-            plan.launch([tensor.data_ptr() for tensor in tensors], address(scratch), gpu.stream())
-            if fused:
-                return output
-            if problem.bias:
-                output += per_channel(operands[2], output.dim() - 2)
-            return epilogue.finish(problem, output, operands[3] if problem.residual else None)
+            plan.launch(in_order(addresses), addresses[5], gpu.stream())
 
-        return launcher(gpu, make_plan, launch)
+        first = gpu.setting_up(make_plan)
+        function, nbytes = launcher(gpu, first, make_plan, launch), first.workspace_bytes
+        call = PreparedCall(function, inputs, problem.output, nbytes, problem.dtype, gpu.location)
+        return (
+            call if fused or not (problem.bias or problem.is_fused) else _finishing(call, problem)
+        )
+
+
+def _finishing(call: PreparedCall, problem: Problem) -> Runner:
+    """For an engine that takes neither the bias, the residual nor the activation."""
+
+    def run(input: Any, weight: Any, bias: Any, residual: Any = None) -> torch.Tensor:
+        output = call(input, weight)
+        if bias is not None:
+            output += per_channel(bias, output.dim() - 2)
+        return epilogue.finish(problem, output, residual)
+
+    return run

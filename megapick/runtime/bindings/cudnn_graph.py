@@ -1,9 +1,9 @@
 """A convolution as a cuDNN graph: describing it, listing its engines, and launching a plan."""
 
 from collections.abc import Iterator, Sequence
-from ctypes import byref, c_int64, c_void_p
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from megapick.core import state
 from megapick.core.problem import TensorSpec
 from megapick.runtime.bindings.cudnn import Descriptor, check, is_refusal, library
 from megapick.runtime.bindings.cudnn_constants import (
@@ -20,6 +20,7 @@ from megapick.runtime.bindings.cudnn_constants import (
 )
 from megapick.runtime.bindings.loading import VendorError
 
+_MOST_PACKS = 256  # layers of equal shapes share a plan
 _MOST_KNOBS = 64
 _MOST_NOTES = 32
 
@@ -177,27 +178,29 @@ class Plan:
         self.descriptor = plan
         self.workspace_bytes = plan.number(Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
         self._handle = handle
-        self._ids = (c_int64 * tensors)(*range(1, tensors + 1))
-        self._pointers: Any = (c_void_p * tensors)()
-        self._workspace = (c_void_p * 1)()
+        self._ids = range(1, tensors + 1)
+        self._library = library()
+        # Variant packs by their addresses, which torch's allocator hands out again and again.
+        self._packs: dict[tuple[tuple[int, ...], int], Descriptor] = {}
 
-    def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        # Without `Descriptor`, whose generality would cost more than a small kernel takes.
-        cudnn, pack, count = library(), c_void_p(), len(pointers)
-        put = cudnn.cudnnBackendSetAttribute
-        self._pointers[:], self._workspace[0] = pointers, workspace
-        check(cudnn.cudnnBackendCreateDescriptor(Kind.VARIANT_PACK, byref(pack)))
-        try:
-            check(
-                put(pack, Attr.VARIANT_PACK_UNIQUE_IDS, Type.INT64, count, self._ids)
-                or put(pack, Attr.VARIANT_PACK_DATA_POINTERS, Type.VOID_PTR, count, self._pointers)
-                or put(pack, Attr.VARIANT_PACK_WORKSPACE, Type.VOID_PTR, 1, self._workspace)
-                or cudnn.cudnnBackendFinalize(pack)
-                or cudnn.cudnnSetStream(self._handle, stream)
-                or cudnn.cudnnBackendExecute(self._handle, self.descriptor.pointer, pack)
-            )
-        finally:
-            cudnn.cudnnBackendDestroyDescriptor(pack)
+    def launch(self, pointers: tuple[int, ...], workspace: int, stream: int) -> None:
+        pack = self._packs.get((pointers, workspace)) or self._new_pack(pointers, workspace)
+        cudnn, handle = self._library, self._handle
+        status = cudnn.cudnnSetStream(handle, stream) or cudnn.cudnnBackendExecute(
+            handle, self.descriptor.pointer, pack.pointer
+        )
+        if status:
+            check(status)
+
+    def _new_pack(self, pointers: tuple[int, ...], workspace: int) -> Descriptor:
+        pack = (
+            Descriptor(Kind.VARIANT_PACK)
+            .set(Attr.VARIANT_PACK_UNIQUE_IDS, Type.INT64, *self._ids)
+            .set(Attr.VARIANT_PACK_DATA_POINTERS, Type.VOID_PTR, *pointers)
+            .set(Attr.VARIANT_PACK_WORKSPACE, Type.VOID_PTR, workspace)
+            .finalize()
+        )
+        return state.remember(self._packs, (pointers, workspace), pack, _MOST_PACKS)
 
 
 def _identity(config: Descriptor) -> Config:

@@ -1,0 +1,206 @@
+"""Preparing a plan for a problem, and running it: for eager calls, gradients and graphs alike."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from megapick.core.algorithm import TORCH, Plan, Rewrite, Runner, Step, plan_name
+from megapick.core.operators import epilogue, torch_runner
+from megapick.core.problem import Problem, TensorSpec
+from megapick.core.state import counters
+from megapick.core.trial import Trial
+from megapick.errors import (
+    is_out_of_memory,
+    is_passing,
+    reraise_if_fatal,
+    summarise,
+    warn_once,
+)
+from megapick.report import Report
+from megapick.runtime import layouts, packing, registry
+
+# torch's operator for a call that is too short to tune, and so with torch's own autograd.
+TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
+
+CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
+
+_BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
+
+
+class Operand(NamedTuple):
+    """Where one of a kernel's inputs comes from."""
+
+    place: int  # among the call's operands
+    layout: TensorSpec | None = None  # that it is copied to, if it lies otherwise
+    convert: Callable[[torch.Tensor], torch.Tensor] | None = None  # such as to its packed form
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PreparedCall:
+    """A kernel with all that it needs: one of ours in C, a cuDNN plan or a cuBLASLt algorithm.
+
+    `function` takes six addresses: input, weight, bias, residual, output and scratch, each 0 if
+    there is none. It writes all of the output, and needs nothing in the scratch.
+    """
+
+    function: Callable[[int, int, int, int, int, int], object]
+    inputs: tuple[Operand | torch.Tensor | None, ...]  # the first four; a tensor is a constant
+    output: TensorSpec
+    scratch_bytes: int
+    dtype: torch.dtype
+    location: torch.device
+
+    def __call__(self, *operands: Any) -> torch.Tensor:
+        tensors: list[Any] = []
+        for source in self.inputs:
+            if type(source) is Operand:
+                place, layout, convert = source
+                source = operands[place]
+                if layout is not None and source.stride() != layout.strides:
+                    source = layouts.laid_out(source, layout)
+                if convert is not None:
+                    source = convert(source)
+            tensors.append(source)
+        shape, strides, _ = self.output
+        output = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.location)
+        scratch = None
+        if self.scratch_bytes:
+            # From torch's allocator, which orders reuse by stream and knows of graph capture.
+            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.location)
+        addresses = []
+        for tensor in (*tensors, output, scratch):
+            # torch lets a tensor outlive its storage, as FSDP does, and then this raises.
+            addresses.append(
+                0 if tensor is None else tensor.data_ptr() or layouts.address_of(tensor)
+            )
+        self.function(*addresses)
+        return output
+
+    @property
+    def is_c_function(self) -> bool:
+        return isinstance(self.function, CFunction)
+
+    def with_constants(self, weight: torch.Tensor, bias: torch.Tensor | None) -> "PreparedCall":
+        """For a graph's layer, which is then called with just its input and any residual."""
+        input, *constants, residual = self.inputs
+        for slot, source in enumerate(constants):
+            if isinstance(source, Operand):
+                tensor: Any = (None, weight, bias)[source.place]
+                tensor = layouts.laid_out(tensor, source.layout) if source.layout else tensor
+                constants[slot] = source.convert(tensor) if source.convert else tensor
+        residual = residual._replace(place=1) if isinstance(residual, Operand) else None
+        return replace(self, inputs=(input, *constants, residual))
+
+
+def build(problem: Problem, plan: Plan) -> Runner:
+    """Prepare a plan. Its result has the strides that the problem asks for."""
+    *rewrites, (inner, part, innermost) = registry.walk(problem, plan)
+    run = innermost.prepare(part)
+    for _, part, rewrite in reversed(rewrites):
+        assert isinstance(rewrite, Rewrite)
+        run = rewrite.around(part, _as_inner(run, inner))
+        inner = part
+    if part != problem:
+        run = epilogue.after(run, problem)
+    if isinstance(run, PreparedCall) or (plan[0].name == TORCH and not problem.is_gradient):
+        return run
+    output = problem.output
+    return lambda *operands: layouts.as_output(run(*operands), output)
+
+
+def build_overwriting(problem: Problem, plan: Plan) -> Runner | None:
+    """The plan for a caller that has no more use for the residual, if that helps it."""
+    _, part, algorithm = next(registry.walk(problem, plan))
+    return algorithm.prepare_overwriting(problem) if part == problem else None
+
+
+def _as_inner(run: Runner, problem: Problem) -> Runner:
+    """Hold a rewrite to its declared sub-problem: vendor kernels trust those strides blindly."""
+    fit = layouts.fitter(problem)
+
+    def run_inner(*operands: torch.Tensor | None) -> torch.Tensor:
+        fitted = [
+            None if tensor is None or spec is None else fit(tensor, spec)
+            for tensor, spec in zip(operands, problem.operands, strict=True)
+        ]
+        return layouts.laid_out(run(*fitted), problem.output)
+
+    return run_inner
+
+
+class Choice:
+    """A plan that has been chosen and prepared. If it ever fails, torch answers."""
+
+    is_too_short = False
+    is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
+    doubt: str | None = None  # why it was not stored as the problem's answer
+
+    def __init__(
+        self,
+        problem: Problem,
+        plan: Plan,
+        reproducible: bool,
+        why: str,
+        trials: tuple[Trial, ...] = (),
+    ) -> None:
+        self.problem = problem
+        self.plan = plan
+        self.report = Report(problem, plan_name(plan), why, trials)
+        self.is_torch = plan[0].name == TORCH
+        self.is_too_short = plan == TOO_SHORT
+        self.reproducible = reproducible
+        self.calls = 0  # which decide how the layer's next size is tuned
+        self.runner = build(problem, plan)
+        before, after = self.report.torch_seconds, self.report.seconds
+        self._saving = before - after if before and after else 0.0
+
+    def own_copy(self) -> "Choice":
+        """For a fixed weight, whose packed form stays with the prepared algorithm."""
+        report = self.report
+        copy = Choice(self.problem, self.plan, self.reproducible, report.why, report.trials)
+        copy.doubt = self.doubt
+        return copy
+
+    def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
+        self.calls += 1
+        counters.seconds_saved += self._saving
+        try:
+            return self.runner(*operands)
+        except packing.NoRoomToPack:
+            return self._run_without_room(*operands)
+        except Exception as error:
+            reraise_if_fatal(error)
+            if self.is_torch:
+                raise
+            self.problem.device.raise_if_lost()  # any earlier kernel may be to blame
+            self._note_failure(error)
+        # Outside the handler, whose traceback would hold on to the failed call's memory.
+        return torch_runner(self.problem)(*operands)
+
+    def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
+        advice = "so some weights are packed on every call, or left to torch"
+        warn_once("packed_limit", f"packed_limit is reached, {advice}")
+        if not self._is_worth_packing_each_call:
+            return torch_runner(self.problem)(*operands)
+        with packing.even_without_room():
+            return self.run(*operands)
+
+    @cached_property
+    def _is_worth_packing_each_call(self) -> bool:
+        if self.reproducible:
+            return True
+        if self._saving:
+            return self._saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
+        return registry.cures_cliff(self.plan)
+
+    def _note_failure(self, error: Exception) -> None:
+        name = self.report.chosen
+        why = f"{name} raised {summarise(error)}"
+        warn_once(("run", name), f"torch answers {self.problem}, because {why}")
+        if not is_out_of_memory(error) and not is_passing(error):
+            self.runner, self.is_torch, self._saving = torch_runner(self.problem), True, 0.0
+            self.report = Report(self.problem, TORCH, why, self.report.trials)
