@@ -18,7 +18,7 @@ from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.errors import FileError, reraise_if_fatal, summarise
-from megapick.selection import by_profile
+from megapick.selection import pins
 from megapick.selection.profiler import Profile
 from megapick.store import files, plans
 from megapick.store.entry import Entry
@@ -93,7 +93,7 @@ def tune_jobs(
                 _adopt(*plans.parse(result[name]))
                 with offline.instantiated(jobs[name]) as problem:
                     for limits in offline.all_limits(problem):
-                        by_profile.reopen(problem, limits, state.current.settings)
+                        pins.Request(problem, limits, state.current.settings).reopen()
             done += len(result)
         progress(done, sum(map(len, queues)))
     state.advance_epoch()

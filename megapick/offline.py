@@ -13,7 +13,7 @@ from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.dispatch import training_cost
 from megapick.report import Report
 from megapick.runtime import torch_internals
-from megapick.selection import batch_invariance, by_profile, selector
+from megapick.selection import batch_invariance, selector, winner
 from megapick.selection.profiler import Profile
 from megapick.tuning import memory
 from megapick.tuning.disturbance import BUSY
@@ -67,7 +67,7 @@ def tune(problem: Problem, limits: list[Limits] | None = None, again: bool = Fal
     settings, before = replace(state.current.settings, record=None), counters.problems_profiled
     reports: list[Report] = []
     for each in limits or all_limits(problem):
-        choice = by_profile.in_full(problem, each, settings, again and not reports)
+        choice = winner.in_full(problem, each, settings, again and not reports)
         if choice.doubt == BUSY or (choice.doubt and each.reproducible):
             raise RuntimeError(choice.doubt)
         reports.append(choice.report)

@@ -15,6 +15,7 @@ from megapick.core.trial import Limits, Trial
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import ir
 from megapick.runtime import registry
+from megapick.selection import pins
 from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, amount, typed
 from megapick.store.files import Store
@@ -116,8 +117,7 @@ def save(store: Store, subject: Subject, limits: Limits, plan: GraphPlan) -> Gra
     times = {(Step(TORCH, "1", TORCH),): before, steps: before if plan.keeps_plain else after}
 
     def add(entry: Entry) -> None:
-        if _standing(entry, limits, store) is None:
-            entry.pins.setdefault(limits.key, []).append(steps)
+        if pins.add_unless(_standing(entry, limits, store), entry, limits, steps):
             entry.record(Trial(p, Attributes(), 0, "ok", "", t, t) for p, t in times.items())
 
     if (stored := store.update(subject, add)) is not None:

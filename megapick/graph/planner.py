@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from megapick.core import state
 from megapick.core.state import Epoch, counters
 from megapick.core.trial import EAGER, REPLAY
-from megapick.errors import SettingError, suppress, warn_once
+from megapick.errors import SettingError, suppress
 from megapick.graph import (
     fusion,
     ir,
@@ -35,12 +35,12 @@ from megapick.graph.replay import CannotReplay, Function, Replay
 from megapick.graph.simplify import simplify
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
-from megapick.selection import by_profile, selector
+from megapick.selection import pins, selector, winner
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
-from megapick.tuning import device_lock
 from megapick.tuning.ranking import LEAST_MARGIN
 
+_UNSTORED = "no plan could be stored"
 _ROUNDING = ("ceil", "floor", "round", "sign", "trunc")
 
 
@@ -203,39 +203,33 @@ class _Attempt:
         settings, subject, limits = self._epoch.settings, self._subject, self._limits
         if Strategy.PROFILE not in self._epoch.strategy:
             return self._by_rule(), "HEURISTIC"
-        store = open_store(settings.cache_dir)
-        request = (repr([subject.as_data(), limits]), store.folder)
-        if request not in state.process.sticky_fallbacks:
-            if stored := plan.load(store, subject, limits):
-                counters.store_hits += 1
-                return stored, "from the stored plan"
-            if settings.record or settings.on_miss != "tune":
-                if not settings.record and (stored := plan.load(store, subject, limits, True)):
-                    return stored, "from a plan that was stored for other algorithms"
-                # The rule's layers are those that `record` notes, so they may have been tuned.
-                return self._by_rule(), "no plan is stored, and none may be tuned"
-            if not by_profile.has_time_left(settings):
-                return self._by_rule(), "total_time_budget is spent"
-            if not limits.reproducible or store.can_write(subject):
-                with device_lock.hold(self._device):
-                    stored = plan.load(store, subject, limits)  # by whoever had the last turn
-                    with self._planner.model.same_random_numbers():
-                        found, doubt = (stored, None) if stored else self._search()
-                    if not (stored or doubt):
-                        stored = plan.save(store, subject, limits, found)
-                if stored:
-                    return stored, "tuned in this process"
-                if doubt:
-                    outcome = (
-                        "the rule lays it out" if limits.reproducible else "it serves all the same"
-                    )
-                    warn_once(
-                        "plan", f"the plan for {subject} is not stored, since {doubt}; {outcome}"
-                    )
+        store, request = open_store(settings.cache_dir), pins.Request(subject, limits, settings)
+        if request.is_left_to_rule:
+            return self._by_rule(), _UNSTORED
+        if stored := plan.load(store, subject, limits):
+            counters.store_hits += 1
+            return stored, "from the stored plan"
+        if settings.record or settings.on_miss != "tune":
+            if not settings.record and (stored := plan.load(store, subject, limits, True)):
+                return stored, "from a plan that was stored for other algorithms"
+            # The rule's layers are those that `record` notes, so they may have been tuned.
+            return self._by_rule(), "no plan is stored, and none may be tuned"
+        if not winner.has_time_left(settings):
+            return self._by_rule(), "total_time_budget is spent"
+        with request.searching() as may_search:
+            if may_search and not (stored := plan.load(store, subject, limits)):
+                with self._planner.model.same_random_numbers():
+                    found, doubt = self._search()
+                if doubt is None:
+                    stored = plan.save(store, subject, limits, found)
+                else:
+                    request.warn_of_doubt(f"the plan for {subject}", doubt)
                     if not limits.reproducible:
                         return found, f"tuned in this process, and not stored: {doubt}"
-        state.process.sticky_fallbacks.add(request)
-        return self._by_rule(), "no plan could be stored"
+        if stored:
+            return stored, "tuned in this process"
+        request.leave_to_rule()
+        return self._by_rule(), _UNSTORED
 
     def _by_rule(self) -> GraphPlan:
         is_last = likely_channels_last(self._device, self._dtype)

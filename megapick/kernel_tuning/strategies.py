@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from megapick.kernel_tuning.space import Config, Space
-from megapick.tuning.search import best_first
+from megapick.tuning.best_first import best_first
 
 _OPTIONS = ("max_fevals", "time_limit", "fraction", "seed")
 _SHARE_OF_RANDOM_STARTS = 0.2

@@ -4,7 +4,6 @@ A convolution's piece is one image. A product's is a tile of rows, filled up wit
 algorithm is seen to treat all rows alike, and otherwise one row.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -35,21 +34,19 @@ def piece_of(problem: Problem, rows: int = row_invariance.TILE_ROWS) -> Problem:
     return sizes.like(problem, [TensorSpec.dense((rows, input.shape[-1])), weight, bias])
 
 
-def choose(problem: Problem, select: Callable[[Problem], Choice]) -> Choice:
-    tile = select(piece_of(problem))
-    if problem.op == "conv":
-        return _InPieces(problem, tile)
-    if tile.is_row_invariant is None:
-        if problem.device.is_capturing():
-            return _InPieces(problem, tile)  # nothing can be checked now
-        with isolated(problem.device):
-            tile.is_row_invariant = row_invariance.row_invariant(
-                tile.run, KnownAnswer(tile.problem).operands
+def treats_rows_alike(piece: Choice) -> bool:
+    device = piece.problem.device
+    if piece.problem.op == "conv":
+        return True
+    if piece.is_row_invariant is None and not device.is_capturing():  # then nothing can be checked
+        with isolated(device):
+            piece.is_row_invariant = row_invariance.holds(
+                piece.run, KnownAnswer(piece.problem).operands
             )
-    return _InPieces(problem, tile if tile.is_row_invariant else select(piece_of(problem, rows=1)))
+    return piece.is_row_invariant is not False
 
 
-class _InPieces(Choice):
+class InPieces(Choice):
     def __init__(self, problem: Problem, piece: Choice) -> None:
         self.problem, self.plan, self._piece = problem, piece.plan, piece
         self.is_torch, self.reproducible, self.calls = False, True, 0

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,15 +13,16 @@ from megapick.core.state import counters
 from megapick.core.trial import Limits, Trial
 from megapick.errors import DeviceLostError, is_out_of_memory, logger, reraise_if_fatal, summarise
 from megapick.runtime import c_compiler, registry
-from megapick.selection import candidates
+from megapick.selection import candidates, pins
 from megapick.store.crash_log import CrashLog
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
 from megapick.tuning import device_lock, disturbance, ranking, tuner
 from megapick.tuning.isolation import isolated
-from megapick.tuning.progress import progress
+from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS
-from megapick.tuning.variations import LEADERS_VARIED, vary
+from megapick.tuning.tuner import Search
+from megapick.tuning.variations import LEADERS_VARIED, Variations
 from megapick.tuning.verify import UnexpectedLayout
 
 
@@ -49,10 +50,14 @@ class Profile:
         self._inner_doubt: str | None = None
         self.is_disturbed = False  # then its times serve this process alone
 
+    @property
+    def request(self) -> pins.Request:
+        return pins.Request(self.problem, self.limits, self.settings)
+
     def _load(self) -> Entry:
         return Entry() if self._again else self.store.load(self.problem)
 
-    # Both on demand: a size that borrows needs neither, and they cost as much as a small call.
+    # Both on demand: a size that reuses another needs neither, and they cost a small call.
     @cached_property
     def _sources(self) -> dict[str, Source]:
         return candidates.usable_sources(self.problem, self._ancestors)
@@ -203,37 +208,32 @@ class Profile:
         start, number = time.perf_counter(), counters.problems_profiled + 1
         try:
             with (
-                device_lock.hold(self.problem.device) as beat,
-                progress(self.problem, number, counters.tuning_seconds) as show,
+                device_lock.hold(self.problem.device),
+                contextlib.closing(
+                    Progress(self.problem, number, counters.tuning_seconds)
+                ) as progress,
             ):
-
-                def step(name: str) -> None:
-                    beat()
-                    show(name)
-
-                self._complete(step)
+                self._complete(progress)
         finally:
             counters.tuning_seconds += time.perf_counter() - start
         counters.problems_profiled += 1
         logger.info("tuned %s in %.2f s", self.problem, time.perf_counter() - start)
 
-    def _complete(self, show: Callable[[str], None]) -> None:
+    def _complete(self, progress: Progress) -> None:
         self._changed = True
         crash_log = CrashLog(self.store.path_of(self.problem))
         with self.recording_crashes(), isolated(self.problem.device), crash_log:
             if not self._needs_rivals():
-                self._race(show, crash_log)
+                self._race(progress, crash_log)
                 if self.is_too_short:
                     return
                 self.list_new_sources()
             self.entry.record(crash_log.crashed(self.trials))
             was_forced = self.limits.admitted(self.trials) != self._unforced()
-            self._race(show, crash_log)
+            self._race(progress, crash_log)
             is_free_now = self.limits.admitted(self.trials) == self._unforced()
             if was_forced and is_free_now and self.missing():
-                self._race(
-                    show, crash_log
-                )  # the forced one proved unfit, so the rest get their turn
+                self._race(progress, crash_log)  # the forced one proved unfit
         for key in self._searches:
             self.entry.budgets[key] = max(self._budget, self.entry.budgets.get(key, 0.0))
 
@@ -243,16 +243,13 @@ class Profile:
         try:
             yield
         except DeviceLostError as error:
-            if crashed_trial := error.crashed_trial:
+            if crashed := error.crashed_trial:
                 error.crashed_trial, self._changed = None, True
                 if self.is_disturbed:
                     self.entry, self.is_disturbed = self.store.load(self.problem), False
-                family, why = (
-                    registry.family_of(crashed_trial.plan),
-                    f"{crashed_trial.name} {crashed_trial.reason}",
-                )
+                family, why = registry.family_of(crashed.plan), f"{crashed.name} {crashed.reason}"
                 kin = [t for t in self.trials if registry.family_of(t.plan) == family]
-                self.entry.record([*(t.disqualified("failed", why) for t in kin), crashed_trial])
+                self.entry.record([*(t.disqualified("failed", why) for t in kin), crashed])
                 self.save()
                 if not self.store.is_unsaved(self.problem):
                     summary = str(error).rpartition(" Restart")[0]
@@ -262,7 +259,7 @@ class Profile:
     def _unforced(self) -> list[Trial]:
         return replace(self.limits, force=None).admitted(self.trials)
 
-    def _race(self, show: Callable[[str], None], crash_log: CrashLog) -> None:
+    def _race(self, progress: Progress, crash_log: CrashLog) -> None:
         wanted, stored_baseline = self.missing(), None
         baseline = next(trial for trial in self.trials if trial.is_torch)
         if baseline not in wanted and baseline in self._unforced():
@@ -273,34 +270,16 @@ class Profile:
         if not wanted:
             return
 
-        def variations(results: Callable[[], list[Trial]], seconds: float) -> Iterator[Trial]:
-            until = time.perf_counter() + seconds
-
-            def tuned_inside(rewrite: Rewrite) -> Trial | None:
-                # Most of what is left; the rest is for trying the result in its place.
-                return self._tuned_inside(rewrite, 0.7 * max(0, until - time.perf_counter()), show)
-
-            known = set(self.entry.trials)
-            is_full, sources = self.settings.searches_in_full, self._sources
-            found = vary(self.problem, self.limits, is_full, sources, known, results, tuned_inside)
-            return (trial for trial in found if not crash_log.crashed([trial]))
-
         # Listing counts, but may not leave the search without time.
         budget = self.settings.time_budget
         settings = self.settings.with_budget(max(budget - self._listing_seconds, budget / 2))
+        untuned = candidates.by_rule(self.problem, replace(self.limits, reproducible=False))
         try:
-            results, is_disturbed = tuner.tune(
-                self.problem,
-                wanted,
-                stored_baseline,
-                candidates.by_rule(self.problem, replace(self.limits, reproducible=False)).plan,
-                variations,
-                self.limits,
-                settings,
-                show,
-                crash_log.running,
-            )
-            self.is_disturbed |= is_disturbed
+            search = Search(self.problem, self.limits, settings, untuned.plan, progress, crash_log)
+            search.try_listed(wanted, stored_baseline)
+            self._try_variations(search, progress)
+            results = search.finish()
+            self.is_disturbed |= search.is_disturbed
         except UnexpectedLayout as error:
             results = [replace(t, status="failed", reason=str(error)) for t in self.trials]
         except Exception as error:
@@ -310,9 +289,19 @@ class Profile:
             results = [replace(t, status="out_of_memory", reason=summarise(error)) for t in wanted]
         self.entry.record(results)
 
-    def _tuned_inside(
-        self, rewrite: Rewrite, seconds: float, show: Callable[[str], None]
-    ) -> Trial | None:
+    def _try_variations(self, search: Search, progress: Progress) -> None:
+        variations = Variations(search, self._sources, set(self.entry.trials))
+        for rewrite in variations.leading_rewrites():
+            if search.seconds_left:
+                # Most of what is left; the rest is for trying the result in its place.
+                trial = self._tuned_inside(rewrite, 0.7 * search.seconds_left, progress)
+                if trial and variations.is_new(trial):
+                    search.try_variation(trial)
+        neighbours = variations.neighbours()
+        while search.seconds_left and (trial := next(neighbours, None)):
+            search.try_variation(trial)
+
+    def _tuned_inside(self, rewrite: Rewrite, seconds: float, progress: Progress) -> Trial | None:
         """The rewrite, around the winner of its sub-problem."""
         part = rewrite.supported_part(self.problem)
         inner = Profile(
@@ -324,7 +313,7 @@ class Profile:
         )
         inner.list_new_sources()
         if inner.missing():
-            inner._complete(show)
+            inner._complete(progress)
         inner.save()
         self._inner_doubt = self._inner_doubt or inner.doubt
         self.is_disturbed |= inner.is_disturbed
@@ -337,8 +326,8 @@ class Profile:
             if self._again:
                 stored.forget(keeps_pins=bool(self._ancestors))
             stored.absorb(self.entry)
-            if pin is not None and self.pinned(stored) is None:
-                stored.pins.setdefault(self.limits.key, []).append(pin)
+            if pin is not None:
+                pins.add_unless(self.pinned(stored), stored, self.limits, pin)
 
         if self.is_disturbed or (not self._changed and pin is None):
             return None

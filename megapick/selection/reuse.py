@@ -1,7 +1,7 @@
 """Changing shapes: a layer's later sizes run what won at a nearby one."""
 
 import math
-from collections.abc import Callable
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,18 +16,20 @@ from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
 from megapick.runtime import prepared, registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
-from megapick.selection import by_rule, candidates
+from megapick.selection import by_rule, candidates, winner
+from megapick.selection.profiler import Profile
 from megapick.tuning import ranking, spot_check
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import after_exception
 
 Operands = tuple[torch.Tensor | None, ...]
 
-CALLS_IN_USE = 2
+_CALLS_IN_USE = 2
 
 _MOST_TUNED_SIZES = 64  # for one layer
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
+_ROUNDS_WHILE_CHANGING = 3
 _DOUBT = 0.02  # added to a time's noise, since it was measured at another size
 
 
@@ -37,11 +39,11 @@ class TunedSize(NamedTuple):
 
     @property
     def is_in_use(self) -> bool:
-        return self.choice.calls >= CALLS_IN_USE
+        return self.choice.calls >= _CALLS_IN_USE
 
 
 def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
-    """Let other sizes borrow from a choice, if it rests on timings."""
+    """Let other sizes reuse a choice, if it rests on timings."""
     problem = choice.problem
     if choice.report.seconds and not problem.in_graph:
         for layer, _ in sizes.layers_of(problem):
@@ -51,10 +53,48 @@ def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
     return choice
 
 
+def tuned_and_offered(profile: Profile, epoch: Epoch) -> Choice:
+    start = time.perf_counter()
+    return offer(winner.tuned(profile), epoch, time.perf_counter() - start)
+
+
+def tuned_briefly(profile: Profile, epoch: Epoch) -> Choice:
+    """No earlier size came a second time, so this one gets a brief search that compiles nothing."""
+    problem, limits, settings = profile.problem, profile.limits, epoch.settings
+    if limits.op_compile:
+        return tuned_and_offered(profile, epoch)
+    brief = replace(settings, timed_runs=min(settings.timed_runs, _ROUNDS_WHILE_CHANGING))
+    choice = tuned_and_offered(Profile(problem, replace(limits, op_compile=False), brief), epoch)
+    if limits.reproducible and choice.doubt:
+        return winner.sticky_fallback(profile, winner.UNSTORED)
+    if limits.reproducible:
+        return winner.pinned(profile, choice)
+    if limits.op_compile is False:
+        return choice
+    calls = _calls_until_retuning(problem, tuned_sizes(problem, epoch)[0], settings)
+    return ReusedChoice(choice, profile, epoch, calls)
+
+
+def reused(profile: Profile, nearest: list[TunedSize], epoch: Epoch, is_for_good: bool) -> Choice:
+    problem, limits = profile.problem, profile.limits
+    if not nearest:
+        return winner.sticky_fallback(profile, "total_time_budget is spent")
+    if limits.reproducible and not (nearest := [one for one in nearest if not one.choice.doubt]):
+        return winner.sticky_fallback(profile, winner.UNSTORED)
+    unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
+    tuned, choice = _nearest_choice(problem, limits, nearest, unfit)
+    if choice.is_too_short:
+        return winner.pinned(profile, choice, is_for_good) if limits.reproducible else choice
+    is_final = limits.reproducible or is_for_good
+    calls = math.inf if is_final else _calls_until_retuning(problem, nearest, epoch.settings)
+    return ReusedChoice(choice, profile, epoch, calls, tuned, is_for_good, needs_review=True)
+
+
 def tuned_sizes(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
     """The layer's tuned sizes, nearest first, and whether they are as many as it is due."""
     found: dict[Problem, TunedSize] = {}
-    for layer, factor in sizes.layers_of(problem):
+    has_enough = False
+    for layer, factor in [] if problem.in_graph else sizes.layers_of(problem):
         known = epoch.tuned_sizes.get(layer, {})
         has_enough = len(known) >= factor * epoch.settings.tuned_sizes
         if factor == 1 or has_enough:
@@ -71,7 +111,7 @@ def tuned_size_behind(choice: Choice) -> TunedSize | None:
     return TunedSize(choice, 0.0) if choice.report.seconds else None
 
 
-def borrow(
+def _nearest_choice(
     problem: Problem, limits: Limits, nearest: list[TunedSize], unfit: set[tuple[str, ...]]
 ) -> tuple[TunedSize | None, Choice]:
     """The nearest size's best algorithm that supports the problem and is built for no one shape."""
@@ -104,7 +144,7 @@ def borrow(
                     )
             except Exception as error:
                 reraise_if_fatal(error)
-                logger.debug("%s cannot borrow %s", problem, best.name, exc_info=True)
+                logger.debug("%s cannot reuse %s", problem, best.name, exc_info=True)
     return None, by_rule.choose(problem, limits, "not tuned, and nothing could be reused")
 
 
@@ -117,7 +157,7 @@ def _at_another_size(trial: Trial, scale: float) -> Trial:
     return replace(trial, seconds=seconds, loop_seconds=seconds, kernel_seconds=seconds)
 
 
-def calls_until_retuning(problem: Problem, nearest: list[TunedSize], settings: Settings) -> float:
+def _calls_until_retuning(problem: Problem, nearest: list[TunedSize], settings: Settings) -> float:
     """How many calls take as long as a search would."""
     if not nearest:
         return math.inf
@@ -130,21 +170,24 @@ def calls_until_retuning(problem: Problem, nearest: list[TunedSize], settings: S
 
 
 class ReusedChoice(Choice):
-    """Runs another choice: checks it before its first call, and has it replaced after `calls`."""
+    """Runs another choice: checks it before its first call, and is tuned itself after `calls`."""
 
     def __init__(
         self,
         choice: Choice,
-        tuned: TunedSize | None,
-        keep: Callable[[Operands], Choice] | None,
-        calls: float = math.inf,
-        replacement: Callable[[], Choice | None] = lambda: None,
+        profile: Profile,
+        epoch: Epoch,
+        calls: float,
+        tuned: TunedSize | None = None,
+        is_for_good: bool = False,
+        needs_review: bool = False,
     ) -> None:
         self.problem, self.reproducible = choice.problem, choice.reproducible
-        self.is_torch = False  # or the proxy would pass it by, and no call would be counted
+        self.is_torch = False  # or the proxy would pass it by, and it would never be reviewed
         self.calls = 0
         self.tuned = tuned
-        self._keep, self._due, self._replacement = keep, calls, replacement
+        self._profile, self._epoch, self._due = profile, epoch, calls
+        self._is_for_good, self._needs_review = is_for_good, needs_review
         self._adopt(choice)
 
     def _adopt(self, choice: Choice) -> None:
@@ -152,30 +195,38 @@ class ReusedChoice(Choice):
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         self.calls += 1
-        if self._keep or self.calls > self._due:
-            if self.problem.device.is_capturing():
-                return (torch_runner(self.problem) if self._keep else self._choice.run)(*operands)
-            self._review(operands)
+        if self._needs_review or self.calls > self._due:
+            if not self.problem.device.is_capturing():
+                self._review(operands)
+            elif self._needs_review:
+                return torch_runner(self.problem)(*operands)
         return self._choice.run(*operands)
 
     def _review(self, operands: Operands) -> None:
+        profile, settings, choice = self._profile, self._epoch.settings, self._choice
         with state.tuning_lock:
             try:
-                if self._keep:
-                    self._adopt(self._keep(operands))
+                if self._needs_review:
+                    with profile.recording_crashes():
+                        choice = _checked(choice, operands) if self.tuned else choice
+                    if profile.limits.reproducible:
+                        choice = winner.pinned(profile, choice, self._is_for_good)
+                    self._adopt(choice)
                 elif self.calls > self._due:
                     self._due = math.inf
-                    self._adopt(self._replacement() or self._choice)
+                    if winner.has_time_left(settings):
+                        afresh = Profile(self.problem, profile.limits, settings)
+                        self._adopt(tuned_and_offered(afresh, self._epoch))
             except Exception as error:
                 reraise_if_fatal(error)
                 self.problem.device.raise_if_lost()
                 why = f"choosing raised {summarise(error)}"
                 warn_once("choosing", f"torch answers {self.problem}, because {why}")
                 self._adopt(_torchs(self, why))
-            self._keep = None
+            self._needs_review = False
 
 
-def checked(choice: Choice, operands: Operands) -> Choice:
+def _checked(choice: Choice, operands: Operands) -> Choice:
     """A reused choice if it is right at this size, and otherwise torch."""
     if choice.is_torch:
         return choice

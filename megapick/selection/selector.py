@@ -1,8 +1,6 @@
 """From a problem to a choice, by the strategy."""
 
-from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import partial
 
 from megapick.algorithms.rules import preferred_sources
 from megapick.core import state
@@ -20,7 +18,7 @@ from megapick.errors import (
 )
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
-from megapick.selection import batch_invariance, by_profile, by_rule, candidates
+from megapick.selection import batch_invariance, by_profile, by_rule, candidates, winner
 from megapick.strategy import Strategy
 from megapick.workload import recording
 
@@ -42,9 +40,10 @@ def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
     reproducible = wants_reproducible(epoch, problem.device)
     if epoch.settings.batch_invariant and batch_invariance.covers(problem):
-        return batch_invariance.choose(
-            problem, partial(_select, epoch=epoch, reproducible=True, mode=EAGER)
-        )
+        piece = _select(batch_invariance.piece_of(problem), epoch, True, EAGER)
+        if not batch_invariance.treats_rows_alike(piece):
+            piece = _select(batch_invariance.piece_of(problem, rows=1), epoch, True, EAGER)
+        return batch_invariance.InPieces(problem, piece)
     return _select(problem, epoch, reproducible, mode)
 
 
@@ -57,27 +56,27 @@ def _select(problem: Problem, epoch: Epoch, reproducible: bool, mode: Mode) -> C
     if epoch.settings.record:
         recording.record(problem, epoch.settings.record, epoch.settings.frozen_weights)
     if problem.device.is_capturing():
-        # Nothing may be timed or synchronised, and a later call must still get its tuning.
-        return _safely(_without_running, problem, limits, epoch)
+        return _by_strategy(problem, limits, epoch)  # not kept: a later call must get its tuning
     if Strategy.PROFILE not in epoch.strategy:
-        return state.remember(epoch.choices, key, _safely(_by_heuristic, problem, limits, epoch))
+        return state.remember(epoch.choices, key, _by_strategy(problem, limits, epoch))
     with state.tuning_lock:
         if (choice := epoch.choices.get(key)) is None:
-            choice = _safely(by_profile.choose, problem, limits, epoch)
-            choice = state.remember(epoch.choices, key, choice)
+            choice = state.remember(epoch.choices, key, _by_strategy(problem, limits, epoch))
             logger.info("%s runs %s: %s", problem, choice.report.chosen, choice.report.why)
         return choice
 
 
-def _safely(
-    choose: Callable[[Problem, Limits, Epoch], Choice],
-    problem: Problem,
-    limits: Limits,
-    epoch: Epoch,
-) -> Choice:
+def _by_strategy(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     """Whatever goes wrong in choosing, the user's call is still answered."""
+    is_profiled = Strategy.PROFILE in epoch.strategy
     try:
-        return choose(problem, limits, epoch)
+        if problem.device.is_capturing():  # so nothing may be timed or synchronised
+            stored = is_profiled and winner.without_running(problem, limits, epoch)
+            why = "not tuned before the graph capture"
+            return stored or by_rule.choose(problem, limits, why, may_run=False)
+        if is_profiled:
+            return by_profile.choose(problem, limits, epoch)
+        return by_rule.choose(problem, limits, "HEURISTIC")
     except Exception as error:
         reraise_if_fatal(error)
         problem.device.raise_if_lost()
@@ -85,10 +84,6 @@ def _safely(
         logger.info("choosing for %s failed", problem, exc_info=True)
         warn_once("choosing", f"torch answers {problem}, because {why}")
         return Choice(problem, candidates.torch_trial(problem).plan, limits.reproducible, why)
-
-
-def _by_heuristic(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
-    return by_rule.choose(problem, limits, "HEURISTIC")
 
 
 def check_names(limits: Limits) -> None:
@@ -106,10 +101,3 @@ def check_names(limits: Limits) -> None:
         raise SettingError(f"force={limits.force!r} names no algorithm; {valid}")
     for pattern in filter(is_unknown, limits.deny):
         warn_once(("deny", pattern), f"deny={pattern!r} names no algorithm; {valid}")
-
-
-def _without_running(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
-    stored = Strategy.PROFILE in epoch.strategy and by_profile.without_running(
-        problem, limits, epoch
-    )
-    return stored or by_rule.choose(problem, limits, "not tuned before the graph capture", False)

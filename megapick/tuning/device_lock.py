@@ -1,10 +1,10 @@
-"""The processes on a machine take turns at timing on a device, whatever stores they use."""
+"""One process on a machine times on a device at a time, whatever stores they use."""
 
 import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,39 +13,39 @@ from megapick.core import state
 from megapick.core.device import Device
 from megapick.errors import logger, reraise_if_fatal, suppress
 
-# A holder that has shown no sign of life for so long is taken to hang, and is not waited for.
+# A holder that has sent no heartbeat for so long is taken to hang, and is not waited for.
 SILENCE_SECONDS = 15.0
 _LONGEST_WAIT_SECONDS = 900.0
 
 
 @contextlib.contextmanager
-def hold(device: Device) -> Iterator[Callable[[], None]]:
-    """Re-candidate. Yields a function that gives a sign of life. Without a lock, timing goes on."""
+def hold(device: Device) -> Iterator[None]:
+    """Re-entrant. Where there is no lock to be had, timing goes on without."""
     # The tuning lock comes first, so one thread at a time is here.
     held, key = state.process.device_locks, (os.getpid(), device.identity())
-    if key in held:
-        held[key]()
-        yield held[key]
-        return
     with contextlib.ExitStack() as stack:
-        try:
-            held[key] = _wait_for(_folder() / key[1], stack)
-        except (OSError, NotImplementedError) as error:
-            reraise_if_fatal(error)
-            logger.info("timing on %s without its lock: %s", device, error)
-            held[key] = lambda: None
-        stack.callback(held.pop, key)
-        yield held[key]
+        if key not in held:
+            try:
+                held[key] = _wait_for(_folder() / key[1], stack)
+            except (OSError, NotImplementedError) as error:
+                reraise_if_fatal(error)
+                logger.info("timing on %s without its lock: %s", device, error)
+                held[key] = None
+            stack.callback(held.pop, key)
+        send_heartbeat(device)
+        yield
 
 
-def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
-    lock, heartbeat = FileLock(stem.with_suffix(".lock")), stem.with_suffix(".pulse")
-    start = time.monotonic()
-
-    def beat() -> None:
+def send_heartbeat(device: Device) -> None:
+    if heartbeat := state.process.device_locks.get((os.getpid(), device.identity())):
         with suppress(OSError):
             heartbeat.write_bytes(b".")
 
+
+def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Path:
+    """Returns the file whose time is the holder's heartbeat."""
+    lock, heartbeat = FileLock(stem.with_suffix(".lock")), stem.with_suffix(".pulse")
+    start = time.monotonic()
     while not lock.is_locked:
         try:
             lock.acquire(timeout=0.25, poll_interval=0.02)
@@ -54,8 +54,7 @@ def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
             if is_silent or time.monotonic() - start > _LONGEST_WAIT_SECONDS:
                 raise
     stack.callback(lock.release)
-    beat()
-    return beat
+    return heartbeat
 
 
 def _folder() -> Path:

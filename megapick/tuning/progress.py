@@ -1,9 +1,8 @@
 """One self-erasing line on a terminal, once tuning has gone on long enough to look like a hang."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from typing import Any
 
 from megapick.core import state
 from megapick.core.problem import Problem
@@ -11,35 +10,34 @@ from megapick.core.problem import Problem
 QUIET_SECONDS = 1.0
 
 
-@contextlib.contextmanager
-def progress(problem: Problem, number: int, spent: float) -> Iterator[Callable[[str], None]]:
-    """Yields a function that names the current step. `spent` is the tuning time so far."""
-    if not state.process.shows_progress or not (sys.stderr is not None and sys.stderr.isatty()):
-        yield lambda step: None
-        return
+class Progress:
+    def __init__(self, problem: Problem, number: int, spent: float) -> None:
+        """`spent` is the tuning time so far."""
+        self._problem, self._number, self._start = problem, number, time.monotonic() - spent
+        self._is_shown = state.process.shows_progress and sys.stderr and sys.stderr.isatty()
+        self._live: Any = None
 
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
+    def show(self, step: str) -> None:
+        elapsed = time.monotonic() - self._start
+        if not self._is_shown or elapsed < QUIET_SECONDS:
+            return
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
 
-    start = time.monotonic() - spent
-    # No refresh thread: it would disturb the timing.
-    live = Live(
-        console=Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
+        if self._live is None:
+            # No refresh thread: it would disturb the timing.
+            self._live = Live(
+                console=Console(stderr=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        line = f"megapick: tuning problem {self._number} ({elapsed:.0f} s): {self._problem}: {step}"
+        self._live.update(Text(line, style="dim", no_wrap=True, overflow="ellipsis"), refresh=True)
 
-    def show(step: str) -> None:
-        elapsed = time.monotonic() - start
-        if elapsed >= QUIET_SECONDS:
-            line = f"megapick: tuning problem {number} ({elapsed:.0f} s): {problem}: {step}"
-            live.start()
-            live.update(Text(line, style="dim", no_wrap=True, overflow="ellipsis"), refresh=True)
-
-    try:
-        yield show
-    finally:
-        live.stop()
+    def close(self) -> None:
+        if self._live is not None:
+            self._live.stop()

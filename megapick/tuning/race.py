@@ -2,8 +2,6 @@
 
 import math
 import random
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median
@@ -15,14 +13,12 @@ from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
+from megapick.store.crash_log import CrashLog
 from megapick.tuning.disturbance import Steady
-from megapick.tuning.ranking import OUT_OF_TIME, time_of
+from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
 SLOW_CALL_SECONDS = 1.0
-
-# Entered while a candidate runs, in case it takes the process with it.
-Noting = Callable[[Trial], AbstractContextManager[None]]
 
 # How far behind the leader a candidate's best round may be, by the number of rounds it has had.
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
@@ -63,11 +59,16 @@ class _Candidate:
 
 class Race:
     def __init__(
-        self, problem: Problem, timer: Timer, limits: Limits, settings: Settings, running: Noting
+        self,
+        problem: Problem,
+        timer: Timer,
+        limits: Limits,
+        settings: Settings,
+        crash_log: CrashLog,
     ) -> None:
         self._limits = limits
         self._problem = problem
-        self._noting = running
+        self._crash_log = crash_log
         self._timer = timer
         self._steady = Steady(timer, limits.reproducible)
         self._warmup_runs = settings.warmup_runs
@@ -110,10 +111,10 @@ class Race:
                 self._measure(candidate, deadline)
             self._drop_hopeless()
 
-    def confirm(self, pick: Callable[[list[Trial]], Trial | None]) -> None:
+    def confirm(self) -> None:
         """Whatever the deadline, give the winner and torch the samples that a verdict needs."""
         fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
-        while winner := pick(self.results()):
+        while winner := pick(self._problem, self._limits, self.results()):
             pair = [e for e in self._racing() if e.trial.is_torch or e.trial.plan == winner.plan]
             if all(len(candidate.samples) >= fewest for candidate in pair):
                 break
@@ -145,7 +146,7 @@ class Race:
     def _measure(self, candidate: _Candidate, deadline: float, warmups: int = 0) -> None:
         assert candidate.call is not None
         try:
-            with self._noting(candidate.trial):
+            with self._crash_log.running(candidate.trial):
                 for _ in range(warmups):
                     if self.now() < deadline:
                         self._timer.once(candidate.call)

@@ -21,7 +21,7 @@ def is_tile(problem: Problem) -> bool:
     return is_by_one_matrix and has_its_rows and matmul.has_row_bias(problem)
 
 
-def row_invariant(run: Runner, operands: Sequence[Any]) -> bool:
+def holds(run: Runner, operands: Sequence[Any]) -> bool:
     rows, weight, bias, *residual = operands
 
     def moved(change: Any) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The search for one problem: verify and time candidates, then variations on the best."""
 
-from collections.abc import Callable, Iterator
+import math
 from dataclasses import replace
 
 from megapick.core.algorithm import Plan
@@ -8,9 +8,11 @@ from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
 from megapick.runtime import packing
-from megapick.tuning import memory, ranking
+from megapick.store.crash_log import CrashLog
+from megapick.tuning import device_lock, memory
 from megapick.tuning.known_answer import KnownAnswer
-from megapick.tuning.race import SLOW_CALL_SECONDS, Noting, Race
+from megapick.tuning.progress import Progress
+from megapick.tuning.race import SLOW_CALL_SECONDS, Race
 from megapick.tuning.ranking import OUT_OF_TIME
 from megapick.tuning.verify import Call, verify
 
@@ -21,88 +23,124 @@ TOO_QUICK = "under 100 us, so compiled only with op_compile=True"
 _SHARE_FOR_VERIFYING = 0.7
 _SHARE_FOR_VARIATIONS = 0.6
 
-# Given a way to see the results so far, and the seconds it may take, yields further candidates.
-Variations = Callable[[Callable[[], list[Trial]], float], Iterator[Trial]]
 
+class Search:
+    """Call `try_listed`, then `try_variation` while there are `seconds_left`, then `finish`."""
 
-def tune(
-    problem: Problem,
-    candidates: list[Trial],
-    baseline: Trial | None,
-    by_rule: Plan,
-    variations: Variations,
-    limits: Limits,
-    settings: Settings,
-    show: Callable[[str], None],
-    running: Noting,
-) -> tuple[list[Trial], bool]:
-    """Try the candidates within the budget. Returns their trials, and whether it was disturbed.
+    def __init__(
+        self,
+        problem: Problem,
+        limits: Limits,
+        settings: Settings,
+        untuned: Plan,
+        progress: Progress,
+        crash_log: CrashLog,
+    ) -> None:
+        """`untuned` is what the rule would run, and so is tried whatever memory it takes."""
+        self.problem, self.limits, self.settings = problem, limits, settings
+        self._untuned, self._progress, self._crash_log = untuned, progress, crash_log
+        self._answer = KnownAnswer(problem)
+        activation, weight = (
+            self._answer.operands[0],
+            self._answer.operands[1 + problem.is_gradient],
+        )
+        assert activation is not None
+        assert weight is not None
+        packing.exempt(weight)
+        self._weight = weight
+        self._timer = problem.device.timer(activation, problem.nbytes(problem.weight))
+        self._race = Race(problem, self._timer, limits, settings, crash_log)
+        self._listed: list[Trial] = []
+        self._stored_baseline: Trial | None = None
+        self._skipped: dict[Plan, str] = {}
+        self._held_bytes = 0  # by the candidates that are still racing
+        self._deadline = self._end_of_phase = math.inf
 
-    `baseline` is torch's earlier trial, if torch is not a candidate this time. It races along
-    so that the new times can be put on the scale of the stored ones. `by_rule` is what would run
-    untuned, and so is tried whatever memory it takes.
-    """
-    answer = KnownAnswer(problem)
-    activation, weight = answer.operands[0], answer.operands[1 + problem.is_gradient]
-    assert activation is not None
-    assert weight is not None
-    packing.exempt(weight)
-    timer = problem.device.timer(activation, problem.nbytes(problem.weight))
-    race = Race(problem, timer, limits, settings, running)
-    queue = sorted([baseline, *candidates] if baseline else candidates, key=_torch_first)
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._end_of_phase - self._race.now())
 
-    def try_out(trial: Trial) -> tuple[Trial, Call | None]:
-        show(trial.name)
-        with running(trial):
-            return verify(problem, trial, answer, timer)
+    @property
+    def is_disturbed(self) -> bool:
+        return self._race.is_disturbed
 
-    # The budget starts after the first candidate is verified. When torch's own call outlasts
-    # the budget, the others are needed most.
-    first = try_out(queue[0])
-    deadline = race.now() + settings.time_budget
-    race.enter(*first, deadline)
+    def results(self) -> list[Trial]:
+        return self._race.results()
 
-    skipped, held = {}, 0
-    if race.leading_time() < WORTH_COMPILING_SECONDS and not insists_on_compiling(settings):
-        skipped = {trial.plan: TOO_QUICK for trial in queue[1:] if trial.attributes.compiled}
+    def try_listed(self, candidates: list[Trial], stored_baseline: Trial | None) -> None:
+        """Verify each candidate and time it once.
 
-    def admit(trials: Iterator[Trial], until: float) -> None:
-        nonlocal deadline, held
-        while race.now() < until and (trial := next(trials, None)):
-            if memory.is_too_large(problem, limits, trial) and trial.plan != by_rule:
-                skipped[trial.plan] = memory.TOO_LARGE
-                continue
-            if held and held + trial.workspace_bytes > memory.allowance(problem):
-                race.retire_rivals()
-                packing.forget(weight)
-                held = 0
-            held += memory.held_by(problem, trial)
-            trial, call = try_out(trial)
-            if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
-                # One of its two runs is free, or it would crowd out the cure for a cliff.
-                until, deadline = until + trial.seconds, deadline + trial.seconds
-            race.enter(trial, call, deadline)
-            del call  # which may hold a packed weight
+        `stored_baseline` is torch's earlier trial, if torch is not a candidate this time. It races
+        along so that the new times can be put on the scale of the stored ones.
+        """
+        self._stored_baseline = stored_baseline
+        self._listed = sorted(filter(None, [stored_baseline, *candidates]), key=_torch_first)
+        first, *rest = self._listed
+        # The budget starts after the first is verified. When torch's own call outlasts the budget,
+        # the others are needed most.
+        verified = self._verify(first)
+        self._deadline = self._race.now() + self.settings.time_budget
+        self._race.enter(*verified, self._deadline)
+        is_quick = self._race.leading_time() < WORTH_COMPILING_SECONDS
+        if is_quick and not insists_on_compiling(self.settings):
+            self._skipped = {trial.plan: TOO_QUICK for trial in rest if trial.attributes.compiled}
+        self._start_phase(_SHARE_FOR_VERIFYING)
+        for trial in rest:
+            if trial.plan not in self._skipped and self.seconds_left:
+                self._enter(trial)
+        self._start_phase(_SHARE_FOR_VARIATIONS)
 
-    def share(fraction: float) -> float:
-        return fraction * max(deadline - race.now(), 0.0)
+    def try_variation(self, trial: Trial) -> None:
+        if not self._crash_log.crashed([trial]):
+            self._enter(trial)
 
-    admit((t for t in queue[1:] if t.plan not in skipped), race.now() + share(_SHARE_FOR_VERIFYING))
-    allowance = share(_SHARE_FOR_VARIATIONS)
-    admit(variations(race.results, allowance), race.now() + allowance)
-    show("timing")
-    race.run(deadline)
-    race.confirm(lambda results: ranking.pick(problem, limits, results))
+    def finish(self) -> list[Trial]:
+        """Time the candidates in rounds. Returns the trials of all, tried or not."""
+        self._show("timing")
+        self._race.run(self._deadline)
+        self._race.confirm()
+        results = self.results()
+        tried = {trial.plan for trial in results}
+        left_out = [
+            replace(trial, status="untried", reason=self._skipped.get(trial.plan, OUT_OF_TIME))
+            for trial in self._listed
+            if trial.plan not in tried and not trial.is_verified
+        ]
+        if self._stored_baseline:
+            results = _on_stored_scale(results, self._stored_baseline)
+        return results + left_out
 
-    results = race.results()
-    tried = {trial.plan for trial in results}
-    left_out = [
-        replace(trial, status="untried", reason=skipped.get(trial.plan, OUT_OF_TIME))
-        for trial in queue
-        if trial.plan not in tried and not trial.is_verified
-    ]
-    results = _on_stored_scale(results, baseline) if baseline else results
-    return results + left_out, race.is_disturbed
+    def _start_phase(self, share: float) -> None:
+        now = self._race.now()
+        self._end_of_phase = now + share * max(self._deadline - now, 0.0)
+
+    def _enter(self, trial: Trial) -> None:
+        problem = self.problem
+        if memory.is_too_large(problem, self.limits, trial) and trial.plan != self._untuned:
+            self._skipped[trial.plan] = memory.TOO_LARGE
+            return
+        if self._held_bytes and self._held_bytes + trial.workspace_bytes > memory.allowance(
+            problem
+        ):
+            self._race.retire_rivals()
+            packing.forget(self._weight)
+            self._held_bytes = 0
+        self._held_bytes += memory.held_by(problem, trial)
+        trial, call = self._verify(trial)
+        if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
+            # One of its two runs is free, or it would crowd out the cure for a cliff.
+            self._end_of_phase += trial.seconds
+            self._deadline += trial.seconds
+        self._race.enter(trial, call, self._deadline)
+
+    def _verify(self, trial: Trial) -> tuple[Trial, Call | None]:
+        self._show(trial.name)
+        with self._crash_log.running(trial):
+            return verify(self.problem, trial, self._answer, self._timer)
+
+    def _show(self, step: str) -> None:
+        device_lock.send_heartbeat(self.problem.device)
+        self._progress.show(step)
 
 
 def insists_on_compiling(settings: Settings) -> bool:

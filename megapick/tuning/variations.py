@@ -1,15 +1,15 @@
 """Candidates beyond those listed: variations on whichever are leading the race."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from megapick.core.algorithm import Plan, Rewrite, Source
-from megapick.core.problem import Problem
-from megapick.core.trial import Limits, Trial
+from megapick.core.trial import Trial
 from megapick.errors import logger, reraise_if_fatal
 from megapick.runtime import registry
 from megapick.tuning import ranking
-from megapick.tuning.search import best_first
+from megapick.tuning.best_first import best_first
+from megapick.tuning.tuner import Search
 
 _REWRITES_VARIED = 3
 LEADERS_VARIED = 8  # many have no valid neighbour
@@ -17,59 +17,64 @@ _COMPILED_VARIATIONS = 4  # each costs a run of the compiler
 _WORTH_VARYING_SECONDS = 50e-6  # below this, a call on a CPU is mostly overhead
 
 
-def vary(
-    problem: Problem,
-    limits: Limits,
-    is_full_search: bool,
-    sources: Mapping[str, Source],
-    known: set[Plan],
-    results: Callable[[], list[Trial]],
-    tuned_inside: Callable[[Rewrite], Trial | None],
-) -> Iterator[Trial]:
-    """The leaders' neighbours, and the leading rewrites with a tuned algorithm inside."""
-    on_cpu = problem.device.kind == "cpu"
-    found: dict[Plan, Trial] = {}
-    compiled = 0
+class Variations:
+    def __init__(self, search: Search, sources: Mapping[str, Source], known: set[Plan]) -> None:
+        self._search, self._sources, self._known = search, sources, known
+        self._problem, self._limits = search.problem, search.limits
+        self._on_cpu = self._problem.device.kind == "cpu"
+        self._found: dict[Plan, Trial] = {}
+        self._compiled = 0
+        results = search.results()
+        is_settled = any(trial.name == self._limits.force for trial in results)
+        is_quick = self._on_cpu and min(map(ranking.time_of, results)) < _WORTH_VARYING_SECONDS
+        self._are_wanted = not is_settled and (not is_quick or self._limits.op_compile)
 
-    def leaders(within: float) -> list[Trial]:
-        admitted = limits.admitted(list(map(limits.mode.priced, results())))
-        return [t for t in ranking.contenders(admitted, within) if not t.is_torch]
+    def is_new(self, trial: Trial) -> bool:
+        return trial.plan not in self._known and self._limits.objection(trial) is None
 
-    def direct_leaders() -> list[Plan]:
-        may_compile = compiled < _COMPILED_VARIATIONS or limits.op_compile
+    def leading_rewrites(self) -> list[Rewrite]:
+        """From further behind than other leaders: they ran with an untuned algorithm inside."""
+        leaders = self._leaders(1.5 if self._on_cpu else 2.5) if self._are_wanted else []
+        sources = (self._sources[name] for name in dict.fromkeys(t.plan[0].source for t in leaders))
+        rewrites = [source for source in sources if isinstance(source, Rewrite)]
+        return [r for r in rewrites if r.tunes_inner(self._problem.unfused)][:_REWRITES_VARIED]
+
+    def neighbours(self) -> Iterator[Trial]:
+        """Try each before asking for the next, which is a neighbour of whatever leads by then."""
+        if not self._are_wanted:
+            return
+        try:
+            for plan in best_first(self._direct_leaders, self._neighbours_of, self._known):
+                self._compiled += self._found[plan].attributes.compiled
+                yield self._found[plan]
+        except Exception as error:
+            reraise_if_fatal(error)
+            logger.info("varying the leaders for %s failed", self._problem, exc_info=True)
+
+    def _leaders(self, within: float) -> list[Trial]:
+        admitted = self._limits.admitted(
+            list(map(self._limits.mode.priced, self._search.results()))
+        )
+        return [trial for trial in ranking.contenders(admitted, within) if not trial.is_torch]
+
+    def _direct_leaders(self) -> list[Plan]:
+        insists = self._limits.op_compile
+        may_compile = self._compiled < _COMPILED_VARIATIONS or insists
         # A kernel that is behind is not worth compiling again, as a listed engine is worth trying.
-        close = [t for t in leaders(1.1) if may_compile and t.attributes.compiled]
-        if not limits.op_compile and not problem.in_graph:
-            torchs = min((ranking.time_of(t) for t in results() if t.is_torch), default=math.inf)
+        close = [t for t in self._leaders(1.1) if may_compile and t.attributes.compiled]
+        if not insists and not self._problem.in_graph:
+            times = (ranking.time_of(t) for t in self._search.results() if t.is_torch)
+            torchs = min(times, default=math.inf)
             close = [t for t in close if ranking.time_of(t) * (1 + ranking.LEAST_MARGIN) < torchs]
-        trials = [t for t in leaders(1.5) if not t.attributes.compiled or t in close[:1]]
+        trials = [t for t in self._leaders(1.5) if not t.attributes.compiled or t in close[:1]]
         return [trial.plan for trial in trials if not trial.plan[1:]][:LEADERS_VARIED]
 
-    def neighbours(plan: Plan) -> Iterator[Plan]:
-        source = sources[plan[0].source]
-        if source.has_untested_neighbours and not is_full_search:
+    def _neighbours_of(self, plan: Plan) -> Iterator[Plan]:
+        source = self._sources[plan[0].source]
+        if source.has_untested_neighbours and not self._search.settings.searches_in_full:
             return
-        part = source.supported_part(problem)
+        part = source.supported_part(self._problem)
         for neighbour in source.neighbours(part, plan[0]):
             trial = registry.new_trial(part, neighbour)
-            if limits.objection(trial) is None:
-                yield found.setdefault(trial.plan, trial).plan
-
-    best = min(map(ranking.time_of, results()))
-    is_settled = any(trial.name == limits.force for trial in results())
-    if is_settled or (on_cpu and best < _WORTH_VARYING_SECONDS and not limits.op_compile):
-        return
-    try:
-        # Rewrites first, and from further behind: they ran with an untuned algorithm inside.
-        names = dict.fromkeys(t.plan[0].source for t in leaders(1.5 if on_cpu else 2.5))
-        rewrites = [source for name in names if isinstance(source := sources[name], Rewrite)]
-        for rewrite in [r for r in rewrites if r.tunes_inner(problem.unfused)][:_REWRITES_VARIED]:
-            trial = tuned_inside(rewrite)
-            if trial and trial.plan not in known and limits.objection(trial) is None:
-                yield trial
-        for plan in best_first(direct_leaders, neighbours, known):
-            compiled += found[plan].attributes.compiled
-            yield found[plan]
-    except Exception as error:
-        reraise_if_fatal(error)
-        logger.info("varying the leaders for %s failed", problem, exc_info=True)
+            if self._limits.objection(trial) is None:
+                yield self._found.setdefault(trial.plan, trial).plan
