@@ -1,6 +1,7 @@
 """Runs each convolution and matrix product with the fastest algorithm that is correct."""
 
 from megapick import distributed
+from megapick import released_paths as released_paths
 from megapick.api import (
     clear_algorithm_cache,
     configure,

@@ -2,6 +2,7 @@
 
 import filecmp
 import inspect
+import pickle
 import shutil
 
 import numpy as np
@@ -72,6 +73,29 @@ def test_a_saved_model_opens_and_is_served(name):
         assert model.report.chosen == "optimized"
     else:
         assert len(mp.explain_model(model, input).reports) == 3
+
+
+def test_pickled_reports_and_settings_open():
+    conv, linear, settings = pickle.loads((VERSION_1 / "reports.pickle").read_bytes())
+    assert "conv2d 2x4x9x9" in repr(conv)
+    assert conv.problem.switches.precision == conv.problem.flags.precision == "ieee"
+    assert linear.problem.params.transposed
+    assert linear.trials[0].ignores_place is True
+    assert settings.timed_runs == 3
+
+
+def test_routing_keeps_the_problems_of_a_released_store(their_machine, conv, store_dir):
+    shutil.copytree(VERSION_1 / "store", store_dir)
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    mp.configure(on_miss="error")
+    a = torch.randn(3, 3)
+    with mp.routing():
+        assert mp.explain(F.conv2d, conv[0], torch.nn.Parameter(conv[1], False)).chosen == "quick"
+        # That release did not see this product, so its program must not fail for it.
+        with pytest.warns(mp.MegapickWarning, match="record and tune again"):
+            torch.testing.assert_close(torch.einsum("ij,jk", a, a), (a[..., None] * a).sum(1))
+    with pytest.raises(mp.NotTunedError):
+        mp.mm(a, a)
 
 
 @pytest.mark.parametrize("simulation_mode", [False, True])

@@ -85,11 +85,6 @@ def padded(image: torch.Tensor, before: Sequence[int], spec: TensorSpec) -> torc
     return canvas
 
 
-def padded_shape(shape: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
-    sizes = (size + 2 * pad for size, pad in zip(shape[2:], geometry.padding, strict=True))
-    return (*shape[:2], *sizes)
-
-
 def windows(
     image: torch.Tensor, kernel: Sequence[int], sizes: Sequence[int], geometry: Geometry
 ) -> torch.Tensor:

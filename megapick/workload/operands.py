@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from megapick.algorithms.common import padded_shape
 from megapick.core.operators import convolution, matmul, signatures
+from megapick.core.operators.convolution import padded_shape
 from megapick.core.problem import FULL_ALIGNMENT, LARGEST_TENSOR_BYTES, Geometry, TensorSpec
 from megapick.store.fields import FieldError, only, part, typed, whole
 

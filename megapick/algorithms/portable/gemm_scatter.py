@@ -5,9 +5,14 @@ import math
 
 import torch
 
-from megapick.algorithms.common import crop, derive, padded_shape, windows
+from megapick.algorithms.common import crop, derive, windows
 from megapick.core.algorithm import Rewrite, Runner
-from megapick.core.operators.convolution import known_operands, per_channel, solved_for
+from megapick.core.operators.convolution import (
+    known_operands,
+    padded_shape,
+    per_channel,
+    solved_for,
+)
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
 from megapick.runtime import layouts
 

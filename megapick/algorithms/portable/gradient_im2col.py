@@ -4,16 +4,9 @@ import math
 
 import torch
 
-from megapick.algorithms.common import (
-    FULL_PRECISION,
-    block_size,
-    padded,
-    padded_shape,
-    spans,
-    windows,
-)
+from megapick.algorithms.common import FULL_PRECISION, block_size, padded, spans, windows
 from megapick.core.algorithm import Algorithm, Runner
-from megapick.core.operators.convolution import known_operands
+from megapick.core.operators.convolution import known_operands, padded_shape
 from megapick.core.problem import Problem, TensorSpec
 
 _BLOCK_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}

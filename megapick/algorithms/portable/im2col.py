@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from megapick.algorithms.common import block_size, padded, padded_shape, spans, windows
+from megapick.algorithms.common import block_size, padded, spans, windows
 from megapick.core.algorithm import Algorithm, Runner
-from megapick.core.operators.convolution import is_forward, per_channel
+from megapick.core.operators.convolution import is_forward, padded_shape, per_channel
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts
 

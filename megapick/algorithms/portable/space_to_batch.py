@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from megapick.algorithms.common import crop, derive, padded, padded_shape
+from megapick.algorithms.common import crop, derive, padded
 from megapick.core.algorithm import Rewrite, Runner
-from megapick.core.operators.convolution import is_forward
+from megapick.core.operators.convolution import is_forward, padded_shape
 from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.runtime import layouts
 

@@ -57,6 +57,11 @@ def output_shape(
     return (input_shape[0], channels, *sizes)
 
 
+def padded_shape(shape: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
+    sizes = (size + 2 * pad for size, pad in zip(shape[2:], geometry.padding, strict=True))
+    return (*shape[:2], *sizes)
+
+
 def _gives_channels_last(
     input: TensorSpec, weight: TensorSpec, geometry: Geometry, dtype: torch.dtype, device: Device
 ) -> bool:
