@@ -10,6 +10,7 @@ from support import assert_near, counting, is_vendors, listed, setting
 import megapick as mp
 from megapick import offline
 from megapick.dispatch import training_cost
+from megapick.runtime import torch_internals
 from megapick.runtime.devices import cuda
 
 pytestmark = pytest.mark.cudnn
@@ -204,11 +205,11 @@ def test_the_timer_keeps_the_hosts_time_apart(monkeypatch):
         "current_stream": lambda _: stream,
         "get_device_properties": lambda _: SimpleNamespace(L2_cache_size=1024),
         "device": lambda _: contextlib.nullcontext(),
-        "_sleep": lambda cycles: queue(cycles / 2e9),
         "Event": Event,
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch_internals, "cuda_spin", lambda cycles: queue(cycles / 2e9))
     monkeypatch.setattr(cuda, "time", SimpleNamespace(perf_counter=lambda: clock["host"]))
     sample = cuda.CudaTimer(torch.ones(4), 1 << 20).sample(call)
     assert sample == pytest.approx((50 * US, 50 * US, 10 * US), rel=0.02)

@@ -362,9 +362,8 @@ def test_inductors_external_calls_are_routed():
         torch.randn(2, 3, 3, 3),
     )
     torch.compiler.reset()
-    # With channels last, it would call oneDNN itself.
     with mp.routing():
-        actual, choices = met(torch.compile(model, options={"layout_optimization": False}), x)
+        actual, choices = met(torch.compile(model), x)
     assert [choice.problem.op for choice in choices] == ["conv", "matmul"]
     assert_near(actual, model(x))
 

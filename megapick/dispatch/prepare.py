@@ -126,7 +126,6 @@ def _choose(
     is_recorded = needs_grad and autograd.wants_own_gradients(choice, epoch)
     if choice.is_torch and not is_recorded:
         if not (must_align or (reproducible and needs_grad)):
-            choice.calls += 1
             return
         run = _torchs(cached)
     else:

@@ -106,6 +106,8 @@ def _miss(
         if call_cache.may_keep(device):
             call_cache.add(epoch, (first.nbytes, second.nbytes), cached)
         if not (why_not := cached.why_not_covered):
+            if cached.choice and cached.run is None:
+                cached.choice.calls += 1
             return cached
     why_not = why_not or f"megapick has no algorithms for the device {first.device}"
     call_cache.tell_listeners(signature.is_routed, why_not=why_not)

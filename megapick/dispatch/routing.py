@@ -63,7 +63,11 @@ def _conv_transpose(
     return input, weight, bias, (stride, padding, output_padding, groups, dilation)
 
 
-def _convolution(input: Any, weight: Any, bias: Any, *arguments: Any) -> Bound | str:
+def _convolution(input: Any, weight: Any, bias: Any, *geometry: Any) -> Bound:
+    return input, weight, bias, geometry
+
+
+def _traced_convolution(input: Any, weight: Any, bias: Any, *arguments: Any) -> Bound | str:
     *geometry, _, deterministic, _, allows_tf32 = arguments
     if input.is_cuda and (deterministic or not allows_tf32) and (gpu := DEVICES[input.device]):
         flags = gpu.flags("conv", input.dtype)
@@ -117,7 +121,8 @@ _COMPOSITE = [
     _Operator(aten.matmul.default, signatures.MATMUL, _product),
 ]
 _PRIMITIVE = [
-    _Operator(torch_internals.CONVOLUTION, signatures.CONVOLUTION, _convolution),
+    _Operator(aten.convolution.default, signatures.CONVOLUTION, _convolution),
+    _Operator(torch_internals.CONVOLUTION, signatures.CONVOLUTION, _traced_convolution),
     _Operator(aten.convolution_backward.default, signatures.CONV_BACKWARD, _conv_backward),
     _Operator(aten.mm.default, signatures.MM, _product),
     _Operator(aten.bmm.default, signatures.BMM, _product),
@@ -153,18 +158,18 @@ def _kernel(operator: _Operator, key: str, is_for_process: bool) -> Callable[...
         bound = bind(*args, **kwargs)
         if must_be_bare and not is_for_process and _is_recorded_or_cast(*args, *kwargs.values()):
             bound = "autograd or autocast has yet to see it"
-        if isinstance(bound, str):
-            call_cache.tell_listeners(True, why_not=bound)
-            return torchs(keys, *args, **kwargs)
-        first, second, bias, arguments = bound
-        with unrouted():
-            if cached := find(signature, first, second, bias, arguments):
-                if run := cached.run:
-                    result = run(first, second, bias)
-                    return finish(result, **kwargs) if finish else result
-                if original:
-                    return original(first, second, bias, *arguments)
-                return torchs(keys, *args, **kwargs)
+        if type(bound) is tuple:
+            first, second, bias, arguments = bound
+            with unrouted():
+                if cached := find(signature, first, second, bias, arguments):
+                    if run := cached.run:
+                        result = run(first, second, bias)
+                        return finish(result, **kwargs) if finish else result
+                    if original:
+                        return original(first, second, bias, *arguments)
+                    return torchs(keys, *args, **kwargs)
+        else:
+            call_cache.tell_listeners(True, why_not=str(bound))
         if torch_internals.is_checking_aliases():  # or the first call would have other bits
             with torch_internals.dispatch_modes_suspended():
                 return overload(*args, **kwargs)
@@ -197,10 +202,12 @@ def _einsum_kernel(key: str, is_for_process: bool) -> Callable[..., Any]:
 
 def _register(composite_keys: list[str], primitive_key: str, is_for_process: bool) -> list[Any]:
     """Returns what must be held. A thread may still be in a kernel when the process exits."""
+    # `convolution` leads to `_convolution`, and a kernel for the process cannot be turned off.
+    primitives = _PRIMITIVE[1:] if is_for_process else _PRIMITIVE
     kernels = [
         *(
             (op.overload, primitive_key, _kernel(op, primitive_key, is_for_process))
-            for op in _PRIMITIVE
+            for op in primitives
         ),
         *(
             (op.overload, key, _kernel(op, key, is_for_process))
