@@ -41,6 +41,15 @@ def frozen() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    mp.enable()
+    try:
+        yield
+    finally:
+        mp.disable()
+
+
+@contextlib.contextmanager
 def fresh_store(strategy: str = "PROFILE_REPRODUCIBLE") -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as folder,

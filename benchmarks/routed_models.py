@@ -1,5 +1,9 @@
-"""Pretrained transformers, unedited, under `routing`, against eager."""
+"""Pretrained transformers, unedited, under `routing` and `enable`, against eager.
 
+Under HEURISTIC torch keeps every call, which shows what routing costs where nothing beats torch.
+"""
+
+import argparse
 import contextlib
 from collections.abc import Callable, Iterator
 
@@ -8,6 +12,7 @@ import transformers
 from harness import (
     Contender,
     describe_machine,
+    enabled,
     fresh_store,
     frozen,
     geomean,
@@ -47,20 +52,25 @@ def routed_and_frozen() -> Iterator[None]:
 
 @torch.no_grad()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--strategy", default="PROFILE_REPRODUCIBLE")
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     print(describe_machine())
-    speedups: dict[str, list[float]] = {"frozen": [], "default": []}
+    speedups: dict[str, list[float]] = {"frozen": [], "default": [], "enable": []}
     for load in (distilgpt2, whisper_tiny, bert):
         call = load()
         contenders = {
             "eager": Contender(call),
             "frozen": Contender(call, routed_and_frozen),
             "default": Contender(call, mp.routing),
+            "enable": Contender(call, enabled),
         }
-        with fresh_store():
-            timings, expected = interleaved(contenders, rounds=7), call()
+        with fresh_store(options.strategy):
+            timings, expected = interleaved(contenders, options.rounds), call()
             for name, found in speedups.items():
                 with contenders[name].scope():
                     require_close(call(), expected, 1e-4 if expected.is_floating_point() else 0)
