@@ -124,7 +124,7 @@ class StandInGpu(Cuda):
     def stream(self):
         return self.current_stream
 
-    def is_capturing(self):
+    def is_current_stream_capturing(self):
         return self.capturing
 
     def record_graph(self, call):

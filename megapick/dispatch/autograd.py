@@ -1,9 +1,9 @@
 """Recording a chosen algorithm for autograd, and running the choices for its gradients."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,19 +12,28 @@ from megapick.core.algorithm import Runner
 from megapick.core.device import Reader
 from megapick.core.operators import OPERATORS
 from megapick.core.operators.signatures import OpSignature
-from megapick.core.problem import MatmulParams, Problem
+from megapick.core.problem import Geometry, MatmulParams, Problem
 from megapick.core.state import Epoch
 from megapick.core.trial import Mode
 from megapick.dispatch import call_cache, gradients
 from megapick.dispatch.call_cache import CachedCall
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import Choice
+from megapick.runtime.torch_internals import FORWARD_AD_LEVEL, forward_ad, has_function_mode
 from megapick.strategy import Strategy
 
 Tensor = torch.Tensor
 Choices = tuple[Choice | None, ...]
 
 _MOST_LAYOUTS = 16  # of one call's gradient
+
+
+class _Gradients(NamedTuple):
+    """The gradients' choices, with all that they rest on and that the forward call leaves open."""
+
+    guard: Callable[..., bool]  # of the incoming gradient and the saved tensors
+    flags_and_addresses: list[Any]
+    choices: Choices
 
 
 @dataclass(slots=True)
@@ -35,8 +44,7 @@ class _Forward:
     cached: CachedCall | None
     saves_weight_first: bool
     flag_readers: tuple[Reader, ...]
-    # The gradients' choices, by all that the forward call leaves open.
-    gradients: dict[Hashable, Choices] = field(default_factory=dict)
+    gradients: tuple[_Gradients, ...] = ()
 
 
 def wants_own_gradients(choice: Choice, epoch: Epoch) -> bool:
@@ -89,7 +97,9 @@ class _Operator(torch.autograd.Function):
             _, for_input, for_weight, _ = ctx.needs_input_grad
             saved = (input if for_weight else None, weight if for_input else None)
             ctx.save_for_backward(*(saved[::-1] if forward.saves_weight_first else saved))
-        output = forward.choice.run(input, _cast(weight, problem.dtype), bias)
+        # Under autocast the weight arrives, and is saved, as it is.
+        weight = weight if weight.dtype == problem.dtype else weight.to(problem.dtype)
+        output = forward.choice.run(input, weight, bias)
         return output if torch_internals.base_of(output) is None else output.detach()
 
     @staticmethod
@@ -98,23 +108,46 @@ class _Operator(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         problem, needed = forward.choice.problem, ctx.needs_input_grad[1:]
-        saved = [_cast(tensor, problem.dtype) for tensor in ctx.saved_tensors]
+        saved = [
+            t if t is None or t.dtype == problem.dtype else t.to(problem.dtype)
+            for t in ctx.saved_tensors
+        ]
         if forward.saves_weight_first:
             saved.reverse()
-        tensors = [grad, *[tensor for tensor in saved if tensor is not None]]
-        with torch_internals.autocast_disabled():
-            if torch.is_grad_enabled() or torch_internals.why_not_plain(*tensors):
-                return None, *_by_torch(problem, grad, saved, needed)
-            with torch_internals.unrouted():
-                if not torch_internals.has_function_mode():
-                    return None, *_by_choices(forward, tensors, saved, needed)
-                with torch_internals.function_modes_suspended():
-                    return None, *_by_choices(forward, tensors, saved, needed)
+        if torch_internals.is_any_autocast_enabled():
+            with torch_internals.autocast_disabled():
+                return None, *_backward(forward, grad, saved, needed)
+        return None, *_backward(forward, grad, saved, needed)
 
 
-def _cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """Under autocast the weight arrives, and is saved, as it is."""
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequence[bool]) -> Any:
+    problem, tensors = forward.choice.problem, [t for t in (grad, *saved) if t is not None]
+    if torch.is_grad_enabled():
+        return _by_torch(problem, grad, saved, needed)
+    if not (has_function_mode() or forward_ad[FORWARD_AD_LEVEL] >= 0 or state.process.listeners):
+        for guard, expected, choices in forward.gradients:
+            if guard(*tensors) and _flags_and_addresses(forward, tensors) == expected:
+                return _by_choices(forward, grad, saved, needed, choices)[0]
+
+    if torch_internals.why_not_plain(*tensors):
+        return _by_torch(problem, grad, saved, needed)
+    with torch_internals.function_modes_suspended():
+        results, choices = _by_choices(forward, grad, saved, needed, ())
+        if call_cache.may_keep(problem.device):
+            new = _Gradients(
+                call_cache.guard_for(tensors), _flags_and_addresses(forward, tensors), choices
+            )
+            forward.gradients = (new, *forward.gradients[: _MOST_LAYOUTS - 1])
+    is_all_torch = all(choice.is_torch for choice in (forward.choice, *choices) if choice)
+    # Not under REPRODUCIBLE: torch's autograd may order a sum differently.
+    if forward.cached and is_all_torch and any(choices) and not forward.choice.reproducible:
+        forward.cached.run = None
+    return results
+
+
+def _flags_and_addresses(forward: _Forward, tensors: list[Tensor]) -> list[Any]:
+    mask = forward.choice.problem.device.alignment - 1
+    return [read() for read in forward.flag_readers] + [t.data_ptr() & mask for t in tensors]
 
 
 def _by_torch(problem: Problem, grad: Tensor, saved: list[Any], needed: Sequence[bool]) -> Any:
@@ -124,54 +157,45 @@ def _by_torch(problem: Problem, grad: Tensor, saved: list[Any], needed: Sequence
             problem.params, problem.operands, torch.matmul, grad, saved, needed
         )
     bias_shape = problem.bias and problem.bias.shape
-    return gradients.ConvBackward(problem.params, bias_shape, needed).run(grad, *saved)
+    return gradients.of_conv(problem.params, bias_shape, needed, (), grad, *saved)
 
 
 def _by_choices(
-    forward: _Forward, tensors: list[Tensor], saved: list[Any], needed: Sequence[bool]
-) -> Any:
-    problem, epoch, mode, cached = (
-        forward.choice.problem,
-        forward.epoch,
-        forward.mode,
-        forward.cached,
-    )
-    device, params, mask = problem.device, problem.params, problem.device.alignment - 1
-    if 0 in tensors[0].stride():
+    forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequence[bool], known: Choices
+) -> tuple[Any, Choices]:
+    """The gradients, and their choices, which are made now unless they are known."""
+    problem, epoch, mode = forward.choice.problem, forward.epoch, forward.mode
+    device, params = problem.device, problem.params
+    is_routed = forward.cached is not None and forward.cached.signature.is_routed
+    if 0 in grad.stride():
         # The gradient of a sum is one expanded number, which every kernel would copy anyway.
-        tensors[0] = layouts.laid_out(tensors[0], problem.output)
-    grad, is_routed = tensors[0], cached is not None and cached.signature.is_routed
-    key = (
-        needed,
-        *[(tensor.stride(), tensor.data_ptr() & mask) for tensor in tensors],
-        *[read() for read in forward.flag_readers],
-    )
-    known = None if state.process.listeners else forward.gradients.get(key)
-
-    if isinstance(params, MatmulParams):
+        grad = layouts.laid_out(grad, problem.output)
+    with torch_internals.unrouted():
+        if isinstance(params, Geometry):
+            bias_shape = problem.bias and problem.bias.shape
+            choices = known or gradients.choose_for_conv(
+                epoch, device, params, (grad, *saved), needed, mode, is_routed
+            )
+            return gradients.of_conv(params, bias_shape, needed, choices, grad, *saved), choices
         made: list[Any] = []  # in the order of the products
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:
-            choose = partial(call_cache.choose, epoch, device, mode=mode, is_routed=is_routed)
             operands = (left, right, None)
-            made.append(known[len(made)] if known else choose("matmul", MatmulParams(), operands))
+            choice = (
+                known[len(made)]
+                if known
+                else call_cache.choose(
+                    epoch,
+                    device,
+                    "matmul",
+                    MatmulParams(),
+                    operands,
+                    mode=mode,
+                    is_routed=is_routed,
+                )
+            )
+            made.append(choice)
             return made[-1].run(*operands)
 
         results = gradients.of_matmul(params, problem.operands, multiply, grad, saved, needed)
-        choices = tuple(made)
-    else:
-        bias_shape = problem.bias and problem.bias.shape
-        if known:
-            return gradients.ConvBackward(params, bias_shape, needed, known).run(grad, *saved)
-        backward = gradients.ConvBackward.choose(
-            epoch, device, params, tensors, bias_shape, needed, mode, is_routed
-        )
-        results, choices = backward.run(grad, *saved), backward.choices
-
-    if known is None and call_cache.may_keep(device):
-        state.remember(forward.gradients, key, choices, _MOST_LAYOUTS)
-        is_all_torch = all(choice.is_torch for choice in (forward.choice, *choices) if choice)
-        # Not under REPRODUCIBLE: torch's autograd may order a sum differently.
-        if cached and is_all_torch and any(choices) and not forward.choice.reproducible:
-            cached.run = None
-    return results
+        return results, tuple(made)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,47 +19,41 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 _CONV_GRADIENTS: tuple[Op, Op] = ("conv_input_grad", "conv_weight_grad")
 
 
-class ConvBackward(NamedTuple):
-    """A convolution's three gradients, from ``(grad_output, input, weight)``."""
+def choose_for_conv(
+    epoch: Epoch,
+    device: Device,
+    geometry: Geometry,
+    operands: Sequence[Tensor],
+    needed: Sequence[bool],
+    mode: Mode,
+    is_routed: bool,
+) -> tuple[Choice | None, ...]:
+    """For the input's gradient and the weight's, from ``(grad_output, input, weight)``."""
+    choose = partial(call_cache.choose, epoch, device, mode=mode, is_routed=is_routed)
+    wanted = zip(_CONV_GRADIENTS, needed, strict=False)
+    return tuple(choose(op, geometry, operands) if is_needed else None for op, is_needed in wanted)
 
-    geometry: Geometry
-    bias_shape: Sequence[int] | None
-    needed: Sequence[bool]
-    choices: tuple[Choice | None, ...] = ()  # for the input and the weight; without one, torch
 
-    @classmethod
-    def choose(
-        cls,
-        epoch: Epoch,
-        device: Device,
-        geometry: Geometry,
-        operands: Sequence[Tensor],
-        bias_shape: Sequence[int] | None,
-        needed: Sequence[bool],
-        mode: Mode,
-        is_routed: bool,
-    ) -> "ConvBackward":
-        choose = partial(call_cache.choose, epoch, device, mode=mode, is_routed=is_routed)
-        choices = (
-            choose(op, geometry, operands) if is_needed else None
-            for op, is_needed in zip(_CONV_GRADIENTS, needed, strict=False)
-        )
-        return cls(geometry, bias_shape, needed, tuple(choices))
-
-    def run(self, grad: Tensor, input: Tensor, weight: Tensor) -> Any:
-        results: list[Tensor | None] = [None, None, None]
-        left = list(self.needed)
-        for index, choice in enumerate(self.choices):
-            if choice and not choice.is_torch:
-                results[index], left[index] = choice.run(grad, input, weight), False
-        if left[0] or left[1]:
-            # In one call, as torch's autograd makes it.
-            backward = torch.ops.aten.convolution_backward.default
-            torchs = backward(grad, input, weight, self.bias_shape, *self.geometry, left)
-            results = [torchs[index] if left[index] else results[index] for index in range(3)]
-        elif left[2]:
-            results[2] = grad.sum([0, *range(2, grad.dim())])
-        return tuple(results)
+def of_conv(
+    geometry: Geometry,
+    bias_shape: Sequence[int] | None,
+    needed: Sequence[bool],
+    choices: Sequence[Choice | None],
+    *operands: Tensor,
+) -> Gradients:
+    """torch computes those that have no choice."""
+    results: list[Tensor | None] = [None, None, None]
+    left = list(needed)
+    for index, choice in enumerate(choices):
+        if choice and not choice.is_torch:
+            results[index], left[index] = choice.run(*operands), False
+    if left[0] or left[1]:
+        # In one call, as torch's autograd makes it.
+        torchs = torch.ops.aten.convolution_backward.default(*operands, bias_shape, *geometry, left)
+        results = [torchs[index] if left[index] else results[index] for index in range(3)]
+    elif left[2]:
+        results[2] = operands[0].sum([0, *range(2, operands[0].dim())])
+    return results[0], results[1], results[2]
 
 
 def of_matmul(

@@ -149,13 +149,13 @@ def _choose_gradients(
 ) -> None:
     assert isinstance(call.params, Geometry)
     bias_shape, *_, needed = cached.arguments
-    backward = gradients.ConvBackward.choose(
-        epoch, device, call.params, given, bias_shape, needed, EAGER, cached.signature.is_routed
-    )
+    is_routed = cached.signature.is_routed
+    choices = gradients.choose_for_conv(epoch, device, call.params, given, needed, EAGER, is_routed)
+    backward = partial(gradients.of_conv, call.params, bias_shape, needed, choices)
     if must_align:
-        cached.run = lambda *operands: backward.run(*(layouts.aligned(t, device) for t in operands))
-    elif not all(choice.is_torch for choice in backward.choices if choice):
-        cached.run = backward.run
+        cached.run = lambda *operands: backward(*(layouts.aligned(t, device) for t in operands))
+    elif not all(choice.is_torch for choice in choices if choice):
+        cached.run = backward
     if cached.run and torch_internals.is_any_autocast_enabled():
         cached.run = partial(_casting, cached.run, None, True)
 

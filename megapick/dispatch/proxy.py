@@ -49,19 +49,17 @@ def find(
     signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
 ) -> CachedCall | None:
     """The entry of the call cache, which is made on a miss. None if the call is not covered."""
+    if type(first) not in PLAIN_TYPES or type(second) not in PLAIN_TYPES:
+        return _miss(signature, (first, second, bias), arguments)
     try:
-        are_tensors = type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES
-        for cached in state.current.calls.get(are_tensors and (first.nbytes, second.nbytes), ()):  # type: ignore[arg-type]
+        for cached in state.current.calls.get((first.nbytes, second.nbytes), ()):
+            if cached.signature is not signature or cached.has_bias is (bias is None):
+                continue
             if not (
-                cached.signature is signature
-                and cached.has_bias is (bias is not None)
-                and (
-                    cached.guard(first, second)
-                    if bias is None
-                    else cached.guard(first, second, bias)
-                )
-                and cached.arguments == arguments
+                cached.guard(first, second) if bias is None else cached.guard(first, second, bias)
             ):
+                continue
+            if cached.arguments != arguments:
                 continue
             if cached.views_parameter is not None and cached.views_parameter is not (
                 type(base_of(second)) is Parameter

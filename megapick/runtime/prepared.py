@@ -47,7 +47,7 @@ class PreparedCall:
     there is none. It writes all of the output, and needs nothing in the scratch.
     """
 
-    function: Callable[[int, int, int, int, int, int], object]
+    function: Callable[..., object]
     inputs: tuple[Operand | torch.Tensor | None, ...]  # the first four; a tensor is a constant
     output: TensorSpec
     scratch_bytes: int
@@ -55,29 +55,28 @@ class PreparedCall:
     location: torch.device
 
     def __call__(self, *operands: Any) -> torch.Tensor:
-        tensors: list[Any] = []
-        for source in self.inputs:
-            if type(source) is Operand:
-                place, layout, convert = source
-                source = operands[place]
-                if layout is not None and source.stride() != layout.strides:
-                    source = layouts.laid_out(source, layout)
+        held, addresses = [], []
+        tensor: Any
+        for tensor in self.inputs:
+            if type(tensor) is Operand:
+                place, layout, convert = tensor
+                tensor = operands[place]
+                if layout is not None and tensor.stride() != layout.strides:
+                    tensor = layouts.laid_out(tensor, layout)
                 if convert is not None:
-                    source = convert(source)
-            tensors.append(source)
+                    tensor = convert(tensor)
+                held.append(tensor)
+            # torch lets a tensor outlive its storage, as FSDP does, and then this raises.
+            addresses.append(
+                0 if tensor is None else tensor.data_ptr() or layouts.address_of(tensor)
+            )
         shape, strides, _ = self.output
         output = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.location)
         scratch = None
         if self.scratch_bytes:
             # From torch's allocator, which orders reuse by stream and knows of graph capture.
             scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.location)
-        addresses = []
-        for tensor in (*tensors, output, scratch):
-            # torch lets a tensor outlive its storage, as FSDP does, and then this raises.
-            addresses.append(
-                0 if tensor is None else tensor.data_ptr() or layouts.address_of(tensor)
-            )
-        self.function(*addresses)
+        self.function(*addresses, output.data_ptr(), 0 if scratch is None else scratch.data_ptr())
         return output
 
     @property

@@ -3,12 +3,13 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from megapick.core.problem import Problem
 from megapick.runtime.devices.cuda import Cuda
 
 T = TypeVar("T")
+Launch = Callable[[Any, tuple[int, ...]], None]
 
 
 def gpu_of(problem: Problem) -> Cuda:
@@ -16,24 +17,22 @@ def gpu_of(problem: Problem) -> Cuda:
     return problem.device
 
 
-def launcher(
-    gpu: Cuda, first: T, make: Callable[[], T], launch: Callable[..., None]
-) -> Callable[..., None]:
-    """Calls ``launch(plan, *addresses)``, with this thread's own plan: `first`, or a new one."""
+def launcher(gpu: Cuda, first: T, make: Callable[[], T], launch: Launch) -> Callable[..., None]:
+    """Calls ``launch(plan, addresses)`` with this thread's own plan: `first`, or a new one."""
     local = threading.local()
     local.unused = first
 
-    def first_launch(*addresses: int) -> None:
+    def first_launch(addresses: tuple[int, ...]) -> None:
         plan = vars(local).pop("unused", None) or make()
-        launch(plan, *addresses)  # it may load the kernel
+        launch(plan, addresses)  # it may load the kernel
         local.plan = plan
 
     def run(*addresses: int) -> None:
         plan = getattr(local, "plan", None)
         if plan is None:
-            gpu.setting_up(first_launch, *addresses)
+            gpu.setting_up(first_launch, addresses)
         else:
-            gpu.while_current(launch, plan, *addresses)
+            gpu.while_current(launch, plan, addresses)
 
     return run
 

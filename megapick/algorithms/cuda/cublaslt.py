@@ -166,15 +166,8 @@ class Kernel(Algorithm):
             if problem.operands[place]:
                 inputs[place] = Operand(place, convert=copy and partial(_copied, problem, copy))
 
-        def launch(
-            descriptor: Matmul,
-            left: int,
-            right: int,
-            bias: int,
-            residual: int,
-            output: int,
-            scratch: int,
-        ) -> None:
+        def launch(descriptor: Matmul, addresses: tuple[int, ...]) -> None:
+            left, right, bias, residual, output, scratch = addresses
             pointers = (right, left, residual or output, output)
             descriptor.launch(algo, pointers, bias, (scratch, nbytes), gpu.stream())
 

@@ -184,8 +184,8 @@ class Engine(Algorithm):
         def make_plan() -> Plan:
             return graph_of(problem, fused).plan(self._config)
 
-        def launch(plan: Plan, *addresses: int) -> None:
-            if gpu.is_capturing():
+        def launch(plan: Plan, addresses: tuple[int, ...]) -> None:
+            if gpu.is_current_stream_capturing():
                 state.process.captured_plans.add(plan)
             plan.launch(in_order(addresses), addresses[5], gpu.stream())
 

@@ -143,7 +143,11 @@ class Cuda(TorchDevice):
         torch.cuda.current_stream(self.location).synchronize()
 
     def is_capturing(self) -> bool:
-        return self.while_current(torch.cuda.is_current_stream_capturing)
+        return self.while_current(self.is_current_stream_capturing)
+
+    def is_current_stream_capturing(self) -> bool:
+        """The same, for a caller that has made this GPU current."""
+        return torch.cuda.is_current_stream_capturing()
 
     def record_graph(self, call: Callable[[], list[Any]]) -> RecordedGraph:
         return CudaGraph(self.location, call)
