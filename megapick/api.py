@@ -23,12 +23,19 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., torch.Tensor])
 
 
 def set_execution_strategy(option: Strategy | str) -> None:
-    """Set the strategy from flags, or from their names joined by ``_``."""
+    """Set how algorithms are chosen, for the whole process.
+
+    HEURISTIC, the default, goes by rule and times nothing. PROFILE times the candidates at a
+    problem's first call, and stores the result. Add REPRODUCIBLE to either for equal bits in every
+    process. Give `Strategy` flags, or their names joined by ``_``.
+
+    >>> mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    """
     state.set_strategy(parse_strategy(option))
 
 
 def get_execution_strategy() -> Strategy:
-    """HEURISTIC or PROFILE, with or without REPRODUCIBLE."""
+    """The current `Strategy`: HEURISTIC or PROFILE, with or without REPRODUCIBLE."""
     return state.current.strategy
 
 
@@ -50,7 +57,13 @@ def _warn_of_alias(verb: str) -> None:
 
 
 def execution_strategy(option: Strategy | str) -> "contextlib._GeneratorContextManager[None]":
-    """Set the strategy for a block or a decorated function, and restore it afterwards."""
+    """Set the strategy for a block or a decorated function, and restore it afterwards.
+
+    Meanwhile it holds for every thread.
+
+    >>> with mp.execution_strategy("PROFILE"):
+    ...     model(x)
+    """
     return _strategy_scope(parse_strategy(option))
 
 
@@ -72,19 +85,31 @@ def clear_algorithm_cache() -> None:
 
 
 def configure(**settings: object) -> None:
-    """Change settings. If any is refused, none changes."""
+    """Change settings for the whole process, and empty the algorithm cache.
+
+    `get_settings` shows them all, and docs/settings.md says what they do. Each can also be set by
+    a variable, such as ``MEGAPICK_CACHE_DIR``. If any is refused, with a `SettingError`, none
+    changes.
+
+    >>> mp.configure(frozen_weights=True, workspace_limit="512MiB")
+    """
     state.advance_epoch(settings)
     state.process.compiler_faults.clear()
     packing.apply_settings()
 
 
 def get_settings() -> Settings:
+    """The current settings, as an object with a read-only attribute for each. See `configure`."""
     return state.current.settings
 
 
 @contextlib.contextmanager
 def options(**settings: object) -> Iterator[None]:
-    """Change settings for a block or a decorated function, and restore them afterwards."""
+    """`configure` for a block or a decorated function. Meanwhile it holds for every thread.
+
+    >>> with mp.options(allow_transforms=False):
+    ...     model(x)
+    """
     before = get_settings()
     configure(**settings)
     try:
@@ -102,9 +127,17 @@ def register(
     supports: Callable[[Problem], bool] | None = None,
     version: str | None = None,
 ) -> Callable[[FunctionT], FunctionT]:
-    """Decorate a function to make it a candidate. It replaces an earlier one of the same name.
+    """Decorate a function to make it a candidate under PROFILE, verified and timed like any other.
 
+    `operator` is "conv1d" to "conv_transpose3d", "linear" or "matmul", and the function takes the
+    arguments of torch's, by position. It replaces an earlier one of the same `name`. Declare it
+    `reproducible` if equal operands give equal bits, and a `transform` if, like Winograd or FFT, it
+    does not keep zeros and NaNs in place. `supports` takes a `Problem` and says whether to try it.
     Stored trials are made afresh when the function's code changes, or `version` if it is given.
+
+    >>> @mp.register("matmul", reproducible=True)
+    ... def by_einsum(a, b):
+    ...     return torch.einsum("...ij,...jk->...ik", a, b)
     """
     if operator not in user.OPERATORS:
         raise ValueError(f"unknown operator {operator!r}; choose from {', '.join(user.OPERATORS)}")
@@ -129,7 +162,7 @@ def register(
 
 
 def unregister(operator: str, name: str) -> None:
-    """Remove an algorithm that `register` added."""
+    """Remove an algorithm that `register` added. Raises a ValueError if there is none."""
     registry.remove(name, operator)
     state.advance_epoch()
 

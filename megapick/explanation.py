@@ -78,6 +78,7 @@ def _uses_megapick(function: object) -> bool:
 
 
 def stats() -> Stats:
+    """How much this process has tuned, and how many choices it holds."""
     return Stats(
         len(state.current.choices),
         counters.problems_profiled,

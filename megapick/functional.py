@@ -27,7 +27,11 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv1d`, by the chosen algorithm."""
+    """`torch.nn.functional.conv1d`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     return dispatch(_CONV1D, input, weight, bias, (stride, padding, dilation, groups))
 
 
@@ -40,7 +44,11 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv2d`, by the chosen algorithm."""
+    """`torch.nn.functional.conv2d`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     return dispatch(_CONV2D, input, weight, bias, (stride, padding, dilation, groups))
 
 
@@ -53,7 +61,11 @@ def conv3d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv3d`, by the chosen algorithm."""
+    """`torch.nn.functional.conv3d`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     return dispatch(_CONV3D, input, weight, bias, (stride, padding, dilation, groups))
 
 
@@ -67,7 +79,11 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose1d`, by the chosen algorithm."""
+    """`torch.nn.functional.conv_transpose1d`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     arguments = (stride, padding, output_padding, groups, dilation)
     return dispatch(_TRANSPOSE1D, input, weight, bias, arguments)
 
@@ -82,7 +98,11 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d`, by the chosen algorithm."""
+    """`torch.nn.functional.conv_transpose2d`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     arguments = (stride, padding, output_padding, groups, dilation)
     return dispatch(_TRANSPOSE2D, input, weight, bias, arguments)
 
@@ -97,13 +117,21 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose3d`, by the chosen algorithm."""
+    """`torch.nn.functional.conv_transpose3d`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     arguments = (stride, padding, output_padding, groups, dilation)
     return dispatch(_TRANSPOSE3D, input, weight, bias, arguments)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, by the chosen algorithm."""
+    """`torch.nn.functional.linear`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    Unless `weight` is being trained it counts as constant, and may be kept in a packed form.
+    """
     return dispatch(signatures.LINEAR, input, weight, bias)
 
 
@@ -115,7 +143,12 @@ def matmul(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`torch.matmul`. The flags swap an operand's last two dimensions; a vector is unaffected."""
+    """`torch.matmul`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    `other` counts as a constant weight only if it is a Parameter that is not being trained.
+    The two flags swap an operand's last two dimensions, and leave a vector as it is.
+    """
     if transpose_a and input.ndim > 1:
         input = input.swapaxes(-1, -2)
     if transpose_b and other.ndim > 1:
@@ -126,21 +159,36 @@ def matmul(
 
 
 def mm(input: Tensor, mat2: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`torch.mm`. With `out` or `out_dtype`, torch answers."""
+    """`torch.mm`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    `mat2` counts as a constant weight only if it is a Parameter that is not being trained.
+    With `out` or `out_dtype`, torch answers.
+    """
     if args or options:
         return torch.mm(input, mat2, *args, **options)
     return dispatch(signatures.MM, input, mat2, None)
 
 
 def bmm(input: Tensor, mat2: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`torch.bmm`. With `out` or `out_dtype`, torch answers."""
+    """`torch.bmm`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    `mat2` counts as a constant weight only if it is a Parameter that is not being trained.
+    With `out` or `out_dtype`, torch answers.
+    """
     if args or options:
         return torch.bmm(input, mat2, *args, **options)
     return dispatch(signatures.BMM, input, mat2, None)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`torch.addmm`. With `beta`, `alpha`, `out` or `out_dtype`, torch answers."""
+    """`torch.addmm`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    `mat2` counts as a constant weight only if it is a Parameter that is not being trained.
+    With `beta`, `alpha`, `out` or `out_dtype`, torch answers.
+    """
     if args or options or input is None:
         return torch.addmm(input, mat1, mat2, *args, **options)
     return dispatch(signatures.ADDMM, mat1, mat2, input)

@@ -66,43 +66,64 @@ class _ConvTranspose(nn.Module):
 
 
 class Conv1d(_Conv, nn.Conv1d):
-    """`torch.nn.Conv1d`, by the chosen algorithm."""
+    """`torch.nn.Conv1d`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     _torchs = _renamed(nn.Conv1d._conv_forward)
 
 
 class Conv2d(_Conv, nn.Conv2d):
-    """`torch.nn.Conv2d`, by the chosen algorithm."""
+    """`torch.nn.Conv2d`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     _torchs = _renamed(nn.Conv2d._conv_forward)
 
 
 class Conv3d(_Conv, nn.Conv3d):
-    """`torch.nn.Conv3d`, by the chosen algorithm."""
+    """`torch.nn.Conv3d`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     _torchs = _renamed(nn.Conv3d._conv_forward)
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
-    """`torch.nn.ConvTranspose1d`, by the chosen algorithm."""
+    """`torch.nn.ConvTranspose1d`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     _torchs = _renamed(nn.ConvTranspose1d.forward)
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
-    """`torch.nn.ConvTranspose2d`, by the chosen algorithm."""
+    """`torch.nn.ConvTranspose2d`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     _torchs = _renamed(nn.ConvTranspose2d.forward)
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d`, by the chosen algorithm."""
+    """`torch.nn.ConvTranspose3d`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     _torchs = _renamed(nn.ConvTranspose3d.forward)
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, by the chosen algorithm."""
+    """`torch.nn.Linear`, by the algorithm that the strategy chooses.
+
+    It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():

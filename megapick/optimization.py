@@ -64,7 +64,11 @@ def optimize(
 
 
 class OptimizedModule(nn.Module):
-    """Inputs like a prepared example run its program. Any others run `model`, layer by layer."""
+    """What `optimize` returns: a module for inference, with its own copy of the model in `model`.
+
+    Inputs like a prepared example run its program, and any others run `model`, layer by layer.
+    `prepare` adds another kind of input, and `report` says what was chosen.
+    """
 
     _tolerance: float | None = None  # for one that release 0.1.0 saved
     _tries_left = 8  # bounded, since a model may give itself a new parameter on every call

@@ -13,6 +13,8 @@ _WIDEST_COLUMN, _LONGEST_CELL = 120, 300  # a cell may be from a file
 
 @dataclass(frozen=True)
 class Stats:
+    """What `stats` returns. Sub-problems count as part of their problem."""
+
     cached_choices: int  # entries in the algorithm cache now; the rest count since the start
     problems_profiled: int
     store_hits: int
@@ -21,7 +23,11 @@ class Stats:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What runs for one problem, and why."""
+    """What runs for one problem, and why. It prints as a table of the candidates.
+
+    `chosen` names the algorithm, and `trials` has a `Trial` for each candidate. `problem` is None
+    if the call goes to torch untouched, and `why` then gives the reason.
+    """
 
     problem: Problem | None  # None for a call that goes to torch untouched
     chosen: str
@@ -99,7 +105,11 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class GraphReport:
-    """What `optimize` made of a model."""
+    """What `optimize` made of a model. It prints as a table of its `layers`.
+
+    `chosen` is "optimized", "plain" if the model itself runs, or "operators" if they are tuned one
+    by one. `seconds_before` and `seconds` are the whole model's, if it was timed.
+    """
 
     title: str
     chosen: str  # "optimized", "plain", or "operators" if they are tuned one by one

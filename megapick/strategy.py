@@ -9,7 +9,10 @@ DEPRECATED_VARIABLE = "MEGENGINE_CONV_EXECUTION_STRATEGY"
 
 
 class Strategy(enum.Flag):
-    """How an algorithm is chosen. Combine members with ``|``."""
+    """How an algorithm is chosen. Combine members with ``|``, for `set_execution_strategy`.
+
+    HEURISTIC goes by rule, PROFILE by timing, and REPRODUCIBLE admits only what repeats its bits.
+    """
 
     HEURISTIC = 1
     PROFILE = 2

@@ -110,6 +110,13 @@ class MatmulParams(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """All that bears on which algorithm is best for a call, and none of its data.
+
+    `label` names the operator as torch does. `input`, `weight`, `bias` and `output` each have a
+    `shape` and `strides`, and a convolution's `geometry` has its stride, padding, dilation and
+    groups. `Report.problem` is one, and so is the argument of a registered `supports`.
+    """
+
     op: Op
     params: Geometry | MatmulParams
     operands: tuple[TensorSpec | None, ...]

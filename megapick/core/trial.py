@@ -27,6 +27,13 @@ LOSES_NANS = "its activation turns a NaN into a number, and keep_nans is on"
 
 @dataclass(frozen=True)
 class Trial:
+    """One candidate's result on one problem, as in `Report.trials`.
+
+    `name` is the algorithm's, and `status` says how far it got: "ok" is verified and timed.
+    `seconds` is its time, `error` its distance from float64, `workspace_bytes` the memory that it
+    needs, and `reason` why it was left out.
+    """
+
     plan: Plan
     attributes: Attributes
     workspace_bytes: int

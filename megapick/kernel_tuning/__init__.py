@@ -125,7 +125,11 @@ def compile_kernel(
     grid_div_z: Any = None,
     block_size_names: Sequence[str] | None = None,
 ) -> Callable[..., None]:
-    """One configuration as a function. It works on its arguments in place, and checks no sizes."""
+    """Build one configuration of a kernel, as `tune_kernel` would, and return it as a function.
+
+    The function works on its arguments in place, and checks no sizes. Pass the `params` that won,
+    and wrap it for `register` to make it a candidate.
+    """
     launch = languages.Launch(problem_size, (grid_div_x, grid_div_y, grid_div_z), block_size_names)
     kernel = languages.kernel_for(
         kernel_name, kernel_source, lang, launch, device, compiler, compiler_options or ()
