@@ -1,5 +1,6 @@
 """Memory limits in containers, under Slurm and under systemd, on made-up /proc and /sys trees."""
 
+from megapick.core import state
 import pytest
 import torch
 
@@ -83,7 +84,8 @@ def test_without_a_limit_the_machine_counts(tmp_path):
 @pytest.mark.parametrize(("memory", "is_kept"), [(MIB, True), (MIB // 2, False)])
 @pytest.mark.filterwarnings("ignore:.*packed_limit")
 def test_packed_weights_get_a_quarter_of_it(memory, is_kept, monkeypatch):
-    monkeypatch.setattr(host_memory, "total_bytes", lambda: memory)
+    monkeypatch.setattr(host_memory, "total_bytes", [memory].pop)  # it is read only once
+    state.process.memory_bytes = None
     mp.configure(force="pretransposed")
     weight = torch.randn(256, 256)
     mp.linear(torch.randn(4, 256), weight)

@@ -101,6 +101,7 @@ class Process:
     packed: dict[int, dict[Hashable, PackedCopy]] = field(default_factory=dict)
     exempt_from_packed_limit: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     writes: UncountedWrites = field(default_factory=UncountedWrites)
+    memory_bytes: int | None = None  # that this process may use, once it has been read
     realigned_bytes: int = 0
     # cuDNN does not say that a CUDA graph may outlive the plans in it, so these are never freed.
     captured_plans: set[object] = field(default_factory=set)

@@ -163,8 +163,11 @@ def packed_bytes() -> int:
 
 
 def _limit() -> int:
-    given = state.current.settings.packed_limit
-    return (host_memory.total_bytes() or _ASSUMED_MEMORY) // 4 if given is None else given
+    if (given := state.current.settings.packed_limit) is not None:
+        return given
+    if state.process.memory_bytes is None:  # reading the cgroups takes a millisecond
+        state.process.memory_bytes = host_memory.total_bytes() or _ASSUMED_MEMORY
+    return state.process.memory_bytes // 4
 
 
 def apply_settings() -> None:
