@@ -1,10 +1,10 @@
 """Memory limits in containers, under Slurm and under systemd, on made-up /proc and /sys trees."""
 
-from megapick.core import state
 import pytest
 import torch
 
 import megapick as mp
+from megapick.core import state
 from megapick.runtime import packing
 from megapick.runtime.devices import host_memory, load
 

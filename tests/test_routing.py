@@ -134,6 +134,19 @@ def test_products_inside_torch_are_met(name, routed):
     assert_near(actual, function())
 
 
+@pytest.mark.parametrize("name", ["einsum", "tensordot", "gru", "fast path", "traced", "scripted"])
+def test_a_workload_need_not_hold_the_calls_that_torch_makes_itself(name, routed):
+    function, _ = inside_torch()[name]
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(on_miss="error")
+    with routed():
+        with pytest.warns(mp.MegapickWarning, match="record and tune again"):
+            actual = function()
+        with pytest.raises(mp.NotTunedError):
+            nn.Linear(7, 7)(torch.ones(7))
+    assert_near(actual, function())
+
+
 def test_routing_covers_its_own_thread_and_enable_covers_all():
     a = torch.randn(4, 4)
     with ThreadPoolExecutor(1) as other:
@@ -175,7 +188,7 @@ def test_a_block_that_raises_leaves_the_thread_as_it_was():
     mp.configure(on_miss="error")
     before = keys()
     with pytest.raises(mp.NotTunedError), mp.routing():
-        torch.einsum("ij,jk", torch.ones(3, 3), torch.ones(3, 3))
+        torch.ones(3, 3) @ torch.ones(3, 3)
     assert keys() == before
 
 

@@ -1,6 +1,7 @@
 """A miss: choose the algorithm, and work out once all that must happen around it."""
 
 import copy
+import traceback
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,6 @@ from megapick.errors import NotTunedError, warn_once
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.torch_internals import base_of
 from megapick.selection import selector
-from megapick.store.files import open_store
 
 Tensor = torch.Tensor
 Operands = tuple[Any, Any, Any]
@@ -44,11 +44,11 @@ def prepare(
         try:
             _choose(cached, epoch, device, operands, reproducible)
         except NotTunedError as error:
-            if not (signature.is_routed and open_store(epoch.settings.cache_dir).is_from_0_1_0()):
+            if not (signature.is_routed and _is_made_by_torch()):
                 raise
-            why = "the store is from release 0.1.0, whose routing saw fewer calls"
-            warn_once("0.1.0", f"{error}; torch answers, since {why}: record and tune again")
-            cached.why_not_covered = why
+            why = "torch made this call from its own code"
+            warn_once("inner call", f"{error}; torch answers, since {why}: record and tune again")
+            cached.why_not_covered = f"nothing is stored, and {why}"
 
     if cached.run is None and cached.choice and selector.is_torchs_anyway(cached.choice, epoch):
         flags = flags[:DETERMINISM_READERS]
@@ -198,6 +198,16 @@ def _weights(epoch: Epoch, signature: OpSignature, weight: Tensor) -> Weights:
         return "changing"
     # An inference tensor has no version counter to go by.
     return "frozen" if epoch.settings.frozen_weights and not weight.is_inference() else "hashed"
+
+
+def _is_made_by_torch() -> bool:
+    """Release 0.1.0 did not see such calls, so its workloads lack them, and must go on serving."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    caller = next((name for name in modules if not name.startswith("megapick.")), "torch.")
+    is_layer = caller in ("torch.nn.modules.conv", "torch.nn.modules.linear")
+    # A compiled graph's code has no module of its own.
+    is_torchs = caller == "None" or (caller.startswith("torch.") and not is_layer)
+    return is_torchs or torch_internals.is_inside_autograd() or _are_saved_tensors_hooked()
 
 
 def _is_routed() -> bool:

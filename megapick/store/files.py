@@ -112,15 +112,6 @@ class Store:
             if found and (found[1].trials or found[1].pins):
                 yield found
 
-    def is_from_0_1_0(self) -> bool:
-        """Whether that release made all its timings, which it stored with no count of samples."""
-        is_empty = True
-        for _, entry in self.entries():
-            if any(trial.samples is not None for trial in entry.trials.values()):
-                return False
-            is_empty = False
-        return not is_empty
-
     def update(self, subject: Subject | Key, change: Callable[[Entry], None]) -> Entry | None:
         """Read, change and replace an entry under the lock. Returns None if that failed."""
         key = Key.of(subject)
