@@ -13,6 +13,8 @@ from support import assert_near, counting, trials
 
 import megapick as mp
 from megapick.core import state
+from megapick.core.algorithm import Rewrite
+from megapick.runtime import registry
 from megapick.tuning import progress
 
 
@@ -353,3 +355,26 @@ def test_a_fault_in_the_tuner_does_not_fail_the_call(conv, clock, monkeypatch):
     monkeypatch.setattr("megapick.tuning.tuner.KnownAnswer", lambda problem: 1 / 0)
     with pytest.warns(mp.MegapickWarning, match="ZeroDivisionError"):
         assert torch.equal(mp.conv2d(*conv), F.conv2d(*conv))
+
+
+@pytest.mark.parametrize("error", [ValueError, MemoryError])
+def test_a_failure_inside_a_rewrite_spares_the_rest_of_the_search(error, clock, conv):
+    class Failing(Rewrite):
+        name = "failing"
+        is_racing = False
+
+        def supports(self, problem):
+            return problem.op == "conv"
+
+        def subproblem(self, problem):
+            if self.is_racing and not clock.calls["failed"]:
+                clock.calls["failed"] += 1
+                raise error
+            return problem
+
+        def around(self, problem, inner):
+            self.is_racing = True
+            return lambda *operands: clock.charge(1e-4) or inner(*operands)
+
+    registry.add(Failing())
+    assert (chosen(conv), clock.calls["failed"]) == ("failing", 1)

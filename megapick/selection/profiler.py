@@ -84,7 +84,7 @@ class Profile:
 
     @property
     def is_too_short(self) -> bool:
-        """Whether torch keeps the call with no search, since no rival could repay its launch."""
+        """Whether torch keeps the call with no search, since any launch would cost more."""
         baseline = self._baseline_to_go_by()
         return baseline is not None and ranking.is_too_short(baseline, self.limits.mode)
 
@@ -294,7 +294,12 @@ class Profile:
         for rewrite in variations.leading_rewrites():
             if search.seconds_left:
                 # Most of what is left; the rest is for trying the result in its place.
-                trial = self._tuned_inside(rewrite, 0.7 * search.seconds_left, progress)
+                try:
+                    trial = self._tuned_inside(rewrite, 0.7 * search.seconds_left, progress)
+                except Exception as error:
+                    reraise_if_fatal(error)
+                    logger.info("tuning inside %s failed", rewrite.name, exc_info=True)
+                    continue
                 if trial and variations.is_new(trial):
                     search.try_variation(trial)
         neighbours = variations.neighbours()
