@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import pickle
 
 import numpy as np
@@ -206,15 +207,19 @@ def test_whether_a_weight_is_constant_follows_from_the_call():
             assert weights(mp.linear, x, w) == "changing"
 
 
-def test_a_full_cache_never_brings_back_a_cliff(monkeypatch):
+@pytest.mark.parametrize("force", [None, "pretransposed"])
+def test_a_full_cache_never_brings_back_a_cliff(force, monkeypatch):
     monkeypatch.setattr(rules, "capabilities", lambda: {"architecture": "x86_64"})
     x, w = torch.randn(64, 128).half(), torch.randn(96, 128).half()
-    mp.configure(packed_limit=0)
+    mp.configure(packed_limit=0, force=force)
     with pytest.warns(mp.MegapickWarning, match="packed_limit is reached"):
-        assert mp.explain(mp.linear, x, w).chosen.startswith("half_as_float32")
+        assert mp.explain(mp.linear, x, w).chosen.startswith(force or "half_as_float32")
     with torch.profiler.profile(record_shapes=True) as profile:
         mp.linear(x, w)
-    assert any(e.name == "aten::copy_" and e.input_shapes[0] == [64, 128] for e in profile.events())
+    assert any(
+        e.name == "aten::copy_" and math.prod(e.input_shapes[0]) == w.numel()
+        for e in profile.events()
+    )
     assert packing.packed_bytes() == 0
 
 

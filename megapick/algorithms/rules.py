@@ -40,6 +40,10 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
 
 
+def is_cliff(problem: Problem) -> bool:
+    return next(preferred_sources(problem, Limits())) != "torch"
+
+
 def _repeats_a_matrix(problem: Problem) -> bool:
     """Whether torch would copy or read one operand over and over, for little work each time."""
     if not fold_broadcast.FoldBroadcast().supports(problem):

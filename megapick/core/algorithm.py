@@ -53,7 +53,6 @@ class Source(ABC):
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
-    cures_cliff = False  # whether it beats torch even if it has to pack the weight on every call
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod

@@ -135,6 +135,7 @@ class Choice:
     """A plan that has been chosen and prepared. If it ever fails, torch answers."""
 
     is_too_short = False
+    avoids_cliff = False  # then, though it has no times, it is known to be far ahead of torch
     is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
     doubt: str | None = None  # why it was not stored as the problem's answer
 
@@ -194,7 +195,7 @@ class Choice:
             return True
         if self._saving:
             return self._saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
-        return registry.cures_cliff(self.plan)
+        return self.avoids_cliff
 
     def _note_failure(self, error: Exception) -> None:
         name = self.report.chosen

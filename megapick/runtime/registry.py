@@ -91,10 +91,6 @@ def for_other_sizes(problem: Problem, plan: Plan) -> Plan | None:
     return None if None in steps else tuple(filter(None, steps))
 
 
-def cures_cliff(plan: Plan) -> bool:
-    return any(source.cures_cliff for source in all_sources() if source.name == plan[0].source)
-
-
 def family_of(plan: Plan) -> tuple[str, ...]:
     sources = {source.name: source for source in all_sources()}
     return tuple(sources[s.source].family(s) if s.source in sources else s.name for s in plan)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from megapick.algorithms.rules import is_cliff
 from megapick.core import state
 from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
@@ -31,16 +32,18 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
             break
     warn_of_overrule(problem, limits, pick, checked)
     trials = tuple(checked if pick in checked else [pick, *checked])
-    return Choice(problem, pick.plan, limits.reproducible, why, trials)
+    choice = Choice(problem, pick.plan, limits.reproducible, why, trials)
+    choice.avoids_cliff = is_cliff(problem)
+    return choice
 
 
 def verified(problem: Problem, trial: Trial) -> Trial:
     """Verify a candidate that no rule vouches for. Its rough time is thrown away."""
 
     def on_private_inputs() -> Trial:
-        inputs = KnownAnswer(problem)
-        assert inputs.operands[0] is not None
-        return verify(problem, trial, inputs, problem.device.timer(inputs.operands[0], 0))[0]
+        answer = KnownAnswer(problem)
+        assert answer.operands[0] is not None
+        return verify(problem, trial, answer, problem.device.timer(answer.operands[0], 0))[0]
 
     with state.tuning_lock, isolated(problem.device):
         trial = on_private_inputs()

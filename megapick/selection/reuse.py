@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from megapick.algorithms.rules import is_cliff
 from megapick.core import state
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.problem import Problem
@@ -126,7 +127,7 @@ def _nearest_choice(
         ]
         baseline = next((trial for trial in limits.admitted(remaining) if trial.is_torch), None)
         if baseline and ranking.is_too_short(baseline, limits.mode):
-            why = f"too short to repay a launch from Python, going by {tuned.problem}"
+            why = f"too short to make up for a launch from Python, going by {tuned.problem}"
             return None, Choice(problem, TOO_SHORT, limits.reproducible, why)
         while best := ranking.winner(limits.admitted(remaining)):
             remaining.remove(best)
@@ -139,9 +140,9 @@ def _nearest_choice(
                 trial = plan and registry.trial_of(problem, plan)
                 if trial and limits.objection(trial) is None:
                     why = f"reused from {tuned.problem}"
-                    return nearest[0], Choice(
-                        problem, trial.plan, limits.reproducible, why, (trial,)
-                    )
+                    choice = Choice(problem, trial.plan, limits.reproducible, why, (trial,))
+                    choice.avoids_cliff = is_cliff(problem)
+                    return nearest[0], choice
             except Exception as error:
                 reraise_if_fatal(error)
                 logger.debug("%s cannot reuse %s", problem, best.name, exc_info=True)

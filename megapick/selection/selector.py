@@ -2,9 +2,8 @@
 
 from fnmatch import fnmatchcase
 
-from megapick.algorithms.rules import preferred_sources
+from megapick.algorithms.rules import is_cliff
 from megapick.core import state
-from megapick.core.algorithm import TORCH
 from megapick.core.device import Device
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
@@ -34,7 +33,7 @@ def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
     if epoch.strategy != Strategy.HEURISTIC or choice.reproducible:
         return False
     is_steered = settings.force or settings.deny or settings.record
-    return not is_steered and next(preferred_sources(choice.problem, Limits())) == TORCH
+    return not is_steered and not is_cliff(choice.problem)
 
 
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:

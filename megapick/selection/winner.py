@@ -154,7 +154,7 @@ def _rebuilt(profile: Profile, plan: Plan, why: str) -> Choice | None:
     limits = profile.limits
     admitted = limits.admitted(profile.trials)
     if plan == TOO_SHORT:
-        why += "; too short to repay a launch from Python, so nothing else is tried"
+        why += "; too short to make up for a launch from Python, so nothing else is tried"
     trials = tuple(
         trial
         if trial in admitted or trial.is_disqualified

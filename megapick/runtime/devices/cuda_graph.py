@@ -31,7 +31,7 @@ class CudaGraph:
         weakref.finalize(self, _release, self._finished, held).atexit = False
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive_use(self) -> Iterator[None]:
         with self._lock, torch.cuda.device(self._location):
             self._finished.wait()  # the last call may have been queued on another stream
             try:
