@@ -23,3 +23,5 @@ for _old, _new in _MOVED.items():
     _alias = sys.modules[f"megapick.{_old}"] = types.ModuleType(f"megapick.{_old}")
     vars(_alias).update({name: value for name, value in _names.items() if name[0] != "_"})
     vars(_alias).update({old: _names[new] for old, new in _RENAMED.items() if new in _names})
+    _parent, _, _last = _alias.__name__.rpartition(".")
+    setattr(sys.modules[_parent], _last, _alias)

@@ -82,6 +82,7 @@ def test_pickled_reports_and_settings_open():
     assert linear.problem.params.transposed
     assert linear.trials[0].ignores_place is True
     assert settings.timed_runs == 3
+    assert isinstance(settings, mp.settings.Settings)
 
 
 def test_routing_keeps_the_problems_of_a_released_store(their_machine, conv, store_dir):

@@ -303,3 +303,10 @@ def test_a_cache_whose_whole_numbers_have_points_is_replayed(tmp_path):
     )
     path.write_text("\n".join(lines))
     assert tune_fill(cache=path, simulation_mode=True)[0] == timed
+
+
+def test_a_nan_is_never_a_right_answer():
+    nans = np.full(1, np.nan, np.float32)
+    source, options = "void k(float *x) {}", {"answer": [nans], "quiet": True}
+    results, env = mp.tune_kernel("k", source, 1, [nans], {"n": [1]}, **options)
+    assert (results, len(env["failures"])) == ([], 1)

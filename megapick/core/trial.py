@@ -44,7 +44,7 @@ class Trial:
     noise: float = 0.0  # standard error of its time relative to torch's
     error: float | None = None  # largest distance from float64, over the size of the outputs
     repeats_bits: bool | None = None
-    row_invariant: bool | None = None  # whether a row's bits are the same anywhere in a tile
+    ignores_place: bool | None = None  # its released name; read it as `row_invariant`
     samples: int | None = None  # how many times it was timed; None if that was not recorded
     keeps_nans: bool | None = None  # whether its fused activation passes a NaN on, as torch's does
     # On a GPU the two run side by side, and `seconds` is about the longer.
@@ -56,9 +56,9 @@ class Trial:
         return plan_name(self.plan)
 
     @property
-    def ignores_place(self) -> bool | None:
-        """The released name of `row_invariant`."""
-        return vars(self).get("ignores_place", self.row_invariant)
+    def row_invariant(self) -> bool | None:
+        """Whether a row's bits are the same anywhere in a tile, beside any other rows."""
+        return self.ignores_place
 
     @property
     def is_torch(self) -> bool:

@@ -22,8 +22,9 @@ from megapick.tuning import closeness
 from megapick.tuning.disturbance import BUSY, Steady
 from megapick.tuning.guards import GuardedBuffer
 
+_RELATIVE_TOLERANCE = 1e-5  # as in `numpy.allclose`, which also takes no NaN for right
+
 # No later search has this check, so it repeats the attempt.
-_RELATIVE_TOLERANCE = 1e-5  # as in `numpy.allclose`
 _NO_VERDICT = {"check": "the machine was at fault"}
 
 
@@ -185,6 +186,7 @@ class Evaluator:
                     wide = torch.promote_types(actual.dtype, torch.float64)
                     pair = actual.to(wide), right.to(wide)
                 is_close = closeness.errors(*pair, _RELATIVE_TOLERANCE) <= self._atol
+                is_close &= ~actual.isnan()
                 if not is_close.all():
                     at = int((~is_close).nonzero()[0])
                     found, wanted = actual[at].item(), right[at].item()

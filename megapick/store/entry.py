@@ -74,8 +74,7 @@ def _plan_data(plan: Plan) -> list[dict[str, str]]:
 
 
 def _trial_data(trial: Trial) -> dict[str, Any]:
-    data = {"ignores_place" if k == "row_invariant" else k: v for k, v in vars(trial).items()}
-    return data | {"plan": _plan_data(trial.plan), "attributes": trial.attributes._asdict()}
+    return vars(trial) | {"plan": _plan_data(trial.plan), "attributes": trial.attributes._asdict()}
 
 
 def _plan(data: Any) -> Plan:
@@ -107,7 +106,7 @@ def _trial(data: Any) -> Trial:
         noise=part(data, "noise", amount),
         error=optional("error", amount),
         repeats_bits=optional("repeats_bits", flag),
-        row_invariant=optional("ignores_place", flag),
+        ignores_place=optional("ignores_place", flag),
         keeps_nans=optional("keeps_nans", flag),
         kernel_seconds=optional("kernel_seconds", amount),
         host_seconds=optional("host_seconds", amount),

@@ -85,7 +85,7 @@ def verify(
         run = prepared.build(problem, trial.plan)
         trial, call = _run_twice(problem, trial, answer, timer, lambda: run(*answer.operands))
         if call and row_invariance.is_tile(problem):
-            trial = replace(trial, row_invariant=row_invariance.holds(run, answer.operands))
+            trial = replace(trial, ignores_place=row_invariance.holds(run, answer.operands))
         if call and problem.in_graph and problem.residual:
             call = _overwriting(problem, trial, answer) or call
         has_strayed = answer.restore()  # this waits for the GPU, so a late error shows here
