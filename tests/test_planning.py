@@ -254,3 +254,15 @@ def test_a_plan_for_other_algorithms_answers_where_none_may_be_tuned(
     optimized = mp.optimize(model, x)
     assert "stored for other algorithms" in optimized.report.why
     assert torch.equal(optimized(x), expected)
+
+
+def test_an_operators_keywords_are_its_own():
+    @torch.library.custom_op("megapick_tests::stepped", mutates_args=())
+    def stepped(x: torch.Tensor, *, step: int, own: int) -> torch.Tensor:
+        return x * step + own
+
+    stepped.register_fake(lambda x, *, step, own: torch.empty_like(x))
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(time_budget=0.1)
+    model = Net(lambda m, x: stepped(m.fc(x), step=2, own=1), fc=torch.nn.Linear(4, 4)).eval()
+    assert mp.optimize(model, torch.randn(2, 4)).report.chosen != "operators"

@@ -47,7 +47,7 @@ class Program:
         groups = [[node] for node in self.operations]
         times: list[list[float]] = [[] for _ in groups]
 
-        def timed(step: Callable[..., Any], own: list[float], *args: Any, **kwargs: Any) -> Any:
+        def timed(step: Callable[..., Any], own: list[float], /, *args: Any, **kwargs: Any) -> Any:
             result, seconds = timer.once(partial(step, *args, **kwargs))
             own.append(seconds)
             return result
