@@ -81,9 +81,9 @@ def run_part(command: list[str], seconds: float) -> dict[str, Any]:
         while True:
             status, more, log = run_child(command, store, start + seconds - time.monotonic())
             rows += more
-            if status != "failed" or not (crashed_trial := Journal(Path(store)).blame()):
+            if status != "failed" or not (crashed_step := Journal(Path(store)).blame()):
                 break
-            restarts.append({"in": crashed_trial, "log": log[-1000:]})
+            restarts.append({"in": crashed_step, "log": log[-1000:]})
     if status == "passed" and any(row.get("ok") is False for row in rows):
         status = "failed"
     elapsed = round(time.monotonic() - start, 1)

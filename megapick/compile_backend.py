@@ -44,7 +44,7 @@ class _WithWeights(nn.Module):
         self.graph = graph
         self.places = list(weights)
         for place, weight in weights.items():
-            # As parameters, which a rehearsal shares where it would copy a buffer.
+            # As parameters, which a dry run shares where it would copy a buffer.
             setattr(self, f"weight_{place}", nn.Parameter(weight.detach(), requires_grad=False))
 
     def forward(self, *inputs: Any) -> Any:

@@ -210,7 +210,7 @@ class Recording(TorchDispatchMode):
         self.steps.append((func, args, kwargs or {}, func(*args, **kwargs or {})))
         return self.steps[-1][-1]
 
-    def turn(self):
+    def exclusive_use(self):
         return contextlib.nullcontext()
 
     @torch.inference_mode()

@@ -131,7 +131,7 @@ def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(mo
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     graph = CudaGraph(torch.device("cpu"), running("call"))
-    with graph.turn():
+    with graph.exclusive_use():
         graph.replay()
     del graph
     assert ", ".join(log) == (

@@ -94,15 +94,15 @@ def _candidates_for(run: Run, number: int, problem: Problem) -> Row:
         near = usable_sources(problem)[first.source].neighbours(problem, first)
         neighbours = [registry.new_trial(problem, n) for n in islice(near, NEIGHBOURS_CHECKED)]
     with isolated(problem.device):
-        inputs = KnownAnswer(problem)
-        timer = problem.device.timer(inputs.operands[0], 0)
+        answer = KnownAnswer(problem)
+        timer = problem.device.timer(answer.operands[0], 0)
 
         def tried(trial: Trial) -> Trial:
             name = f"problem {number}, {trial.name}"
             if name in run.journal.deaths:
                 return trial.disqualified("failed", "ruined the process")
             with run.journal.running(name):
-                return verify(problem, trial, inputs, timer)[0]
+                return verify(problem, trial, answer, timer)[0]
 
         listed, neighbours = (list(map(tried, trials)) for trials in (listed, neighbours))
     unfit, rejected = (

@@ -25,10 +25,10 @@ class Journal:
 
     def blame(self) -> str | None:
         """Count a death against the innermost open step, and return its name."""
-        crashed_trial, self._open = self._open[-1:], []
-        self.deaths += crashed_trial
+        crashed_step, self._open = self._open[-1:], []
+        self.deaths += crashed_step
         self._save()
-        return next(iter(crashed_trial), None)
+        return next(iter(crashed_step), None)
 
     def _save(self) -> None:
         self._path.write_text(json.dumps([self.done, self.deaths, self._open]))

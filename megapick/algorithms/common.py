@@ -88,7 +88,7 @@ def padded(image: torch.Tensor, before: Sequence[int], spec: TensorSpec) -> torc
 def windows(
     image: torch.Tensor, kernel: Sequence[int], sizes: Sequence[int], geometry: Geometry
 ) -> torch.Tensor:
-    """A view (N, C, *kernel, *sizes) of the pixels that each weight meets, in a padded image."""
+    """A view (N, C, *kernel, *sizes) of the pixels under each kernel element, in a padded image."""
     steps = image.stride()[2:]
     return image.as_strided(
         (*image.shape[:2], *kernel, *sizes),

@@ -56,7 +56,7 @@ class Timer(Protocol):
 class RecordedGraph(Protocol):
     outputs: list[Any]  # each replay writes to these same tensors
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
+    def exclusive_use(self) -> contextlib.AbstractContextManager[None]:
         """Sole use of the graph's inputs and outputs."""
 
     def replay(self) -> None: ...

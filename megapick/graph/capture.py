@@ -33,7 +33,7 @@ _KEEPING_DTYPE = re.compile(
 def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any]) -> Graph:
     """A graph from the leaves of a call's arguments to those of its output.
 
-    Of `module`, not of its rehearsed copy, in which a first call may have set something.
+    Of `module`, not of the dry run's copy, in which a first call may have set something.
     """
     # On copies, because export puts fakes into the module, and may write to what it is given.
     args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), model.input_structure)

@@ -190,7 +190,7 @@ class _Attempt:
         report = summary.report(title, chosen, "optimized", why, program)
         self.has_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
         # Never stored, since it depends on the weights.
-        # Extreme inputs make near ties, which rounding decides. There only the capture is judged.
+        # Extreme inputs make near ties, which rounding decides. There only the capture is compared.
         on_extremes = self._planner.original if _has_thresholds(self._graph) else None
         self.mismatch = self._planner.comparison.difference(program, on_extremes)
         if self.mismatch is None:
@@ -212,7 +212,7 @@ class _Attempt:
         if settings.record or settings.on_miss != "tune":
             if not settings.record and (stored := plan.load(store, subject, limits, True)):
                 return stored, "from a plan that was stored for other algorithms"
-            # The rule's layers are those that `record` notes, so they may have been tuned.
+            # The rule's layers are those that `record` writes, so they may have been tuned.
             return self._by_rule(), "no plan is stored, and none may be tuned"
         if not winner.has_time_left(settings):
             return self._by_rule(), "total_time_budget is spent"

@@ -42,7 +42,7 @@ class Replay:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         if self._device.is_capturing():
             return self._function(inputs)
-        with self._graph.turn():
+        with self._graph.exclusive_use():
             for fixed, given in zip(self._inputs, inputs, strict=True):
                 if isinstance(fixed, torch.Tensor):
                     layouts.copy_into(fixed, given)

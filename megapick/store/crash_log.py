@@ -18,7 +18,7 @@ _BLANK = b" " * len(digest(None))
 
 
 class CrashLog:
-    """For one search of the problem whose entry is at `path`. They never fail the search."""
+    """For one search of the problem whose entry is at `path`. It never fails the search."""
 
     def __init__(self, path: Path) -> None:
         self._own = path.with_suffix(f".{uuid.uuid4().hex}.note")

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 BUSY = "the machine stayed busy with other work"
 
-# Under REPRODUCIBLE more is at stake, and processes that start together soon wait their turns.
+# Under REPRODUCIBLE more is at stake, and processes that start together soon wait on the lock.
 _LONGEST_WAIT = {False: 3.0, True: 15.0}
 _SHARE_FOR_WAITING = 0.1  # of the process's time, on a machine that is never quiet
 _PAUSES = (0, 0, 0.01, 0.05, 0.1)  # the last is repeated

@@ -78,7 +78,7 @@ class Race:
         self._shuffler = random.Random(0)
 
     def enter(self, trial: Trial, call: Call | None, deadline: float) -> None:
-        """Add an verified candidate and time it once, so that a hopeless one leaves at once."""
+        """Add a verified candidate and time it once, so that a hopeless one leaves at once."""
         candidate = _Candidate(trial, call, self._limits.mode)
         self._candidates.append(candidate)
         if call is None:

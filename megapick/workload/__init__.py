@@ -51,7 +51,7 @@ _FIELDS = (
 )
 _OF_FORWARD = ("residual", "activation")
 _OF_CONVOLUTIONS = ("stride", "padding", "dilation", "output_padding", "groups", "layout")
-_SWITCHES: dict[str, Callable[[Any], Any]] = {
+_FLAGS: dict[str, Callable[[Any], Any]] = {
     "precision": one_of("ieee", "tf32", "bf16", "float16"),
     "product_precision": one_of("ieee", "tf32", "bf16", "float16"),
     "split_sums": one_of("any", "wide", "none"),
@@ -142,5 +142,5 @@ def _dtype(value: Any) -> str:
 
 
 def _flags(data: Any) -> BackendFlags:
-    only(data, tuple(_SWITCHES))
-    return BackendFlags(**{name: part(data, name, _SWITCHES[name]) for name in data})
+    only(data, tuple(_FLAGS))
+    return BackendFlags(**{name: part(data, name, _FLAGS[name]) for name in data})

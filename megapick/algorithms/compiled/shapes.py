@@ -33,7 +33,7 @@ class Conv(NamedTuple):
     def seen(self, height: int, width: int) -> tuple[int, ...]:
         """The size of the input that a patch of so many outputs sees."""
         axes = zip((height, width), self.stride, self.weight.shape[2:], self.dilation, strict=True)
-        return tuple((size - 1) * step + (width - 1) * gap + 1 for size, step, width, gap in axes)
+        return tuple((size - 1) * step + (kernel - 1) * gap + 1 for size, step, kernel, gap in axes)
 
     def macros(self) -> dict[str, int]:
         backwards = zip(self.weight.shape, self.weight.strides, strict=True)

@@ -14,7 +14,7 @@ from megapick.core.operators.convolution import is_forward, per_channel
 from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.runtime import layouts, packing
 
-_FEWEST_TAPS = 48
+_SMALLEST_KERNEL = 48
 _WIDE = torch.float64
 _BLOCK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
 _LARGEST_SPECTRUM_BYTES = 256 << 20
@@ -49,7 +49,7 @@ class Fft(Algorithm):
             is_forward(problem)
             and problem.dtype in FULL_PRECISION
             and set(problem.geometry.stride + problem.geometry.dilation) == {1}
-            and math.prod(problem.weight.shape[2:]) >= _FEWEST_TAPS
+            and math.prod(problem.weight.shape[2:]) >= _SMALLEST_KERNEL
             and _spectrum_bytes(problem) <= _LARGEST_SPECTRUM_BYTES
         )
 

@@ -16,7 +16,7 @@ from megapick.core.operators.convolution import (
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
 from megapick.runtime import layouts
 
-_MOST_TAPS = 64  # each is a call
+_LARGEST_KERNEL = 64  # each of its elements is a call
 _LARGEST_COLUMNS_BYTES = 256 << 20
 
 
@@ -34,7 +34,7 @@ class GemmScatter(Rewrite):
             problem.op != "matmul"
             and solved_for(problem) == "image"
             and problem.geometry.groups == 1
-            and math.prod(problem.weight.shape[2:]) <= _MOST_TAPS
+            and math.prod(problem.weight.shape[2:]) <= _LARGEST_KERNEL
             and math.prod(_columns_shape(problem)) * problem.dtype.itemsize
             <= _LARGEST_COLUMNS_BYTES
         )

@@ -12,7 +12,7 @@ from megapick.core.problem import Geometry
 
 Tensor = torch.Tensor
 
-_TOO_MANY_TAPS = 100
+_LARGE_KERNEL = 100
 _LEADING = (slice(None),) * 3  # the axes before the spatial ones, once channels are split by group
 
 
@@ -38,7 +38,7 @@ def gather(
     features = image.new_empty((len(image), len(filter_), *sizes), dtype=kept_as)
     weights, kernel = _by_group(filter_, 0, geometry), filter_.shape[2:]
     for band in _bands(image, features, kernel, geometry):
-        if filter_.shape[1] == 1 and kernel.numel() >= _TOO_MANY_TAPS:
+        if filter_.shape[1] == 1 and kernel.numel() >= _LARGE_KERNEL:
             band.features.copy_(_gather_by_fft(band, weights, geometry))
             continue
         sums = band.features.new_zeros(band.features.shape, dtype=torch.float64)
@@ -49,7 +49,7 @@ def gather(
 
 
 def _gather_by_fft(band: _Band, weights: Tensor, geometry: Geometry) -> Tensor:
-    """For a large filter on single channels, where each weight would be a pass through memory."""
+    """For a large filter on single channels, where each element would be a pass through memory."""
     padded, sizes = band.padded(), band.features.shape[3:]
     axes, lengths = tuple(range(-len(sizes), 0)), padded.shape[3:]
     dilated = padded.new_zeros((*weights.shape[:2], *_reach(weights.shape[3:], geometry)))
@@ -137,8 +137,8 @@ def _windows(
     """The index of each kernel element, with the pixels that it meets."""
     for offset in itertools.product(*map(range, kernel)):
         pixels = [
-            slice(offset * gap, offset * gap + (size - 1) * step + 1, step)
-            for offset, gap, size, step in zip(
+            slice(at * gap, at * gap + (size - 1) * step + 1, step)
+            for at, gap, size, step in zip(
                 offset, geometry.dilation, sizes, geometry.stride, strict=True
             )
         ]
