@@ -8,6 +8,8 @@ from cases import convolutions, products
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_near, layout
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
@@ -218,3 +220,45 @@ def test_a_tensor_times_itself_is_a_hit_too(monkeypatch):
     mp.matmul(a, a)
     monkeypatch.setattr(proxy, "_miss", None)
     assert torch.equal(mp.matmul(a, a), a @ a)
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, FlopCounterMode])
+def test_a_mode_sees_torchs_operator_after_a_hit(mode):
+    calls = []
+    mp.register("linear", name="own")(lambda *a: calls.append(1) or F.linear(*a))
+    mp.configure(force="own")
+    x, w = torch.randn(3, 4), torch.randn(5, 4)
+    mp.linear(x, w)
+    calls.clear()
+    with mode(allow_non_fake_inputs=True) if mode is FakeTensorMode else mode(display=False):
+        assert mp.linear(x, w).shape == (3, 5)
+    make_fx(lambda x: mp.linear(x, w))(x)
+    assert not calls
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|Sparse)")
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: torch.nested.nested_tensor([t]), torch.Tensor.to_sparse_csr, torch.Tensor.to_sparse],
+)
+def test_a_tensor_with_no_strides_after_a_hit_goes_to_torch(change, place):
+    operands = [torch.randn(4, 4) for _ in range(3)]
+    mp.linear(*operands), mp.addmm(*operands)
+    operands[place] = change(operands[place])
+
+    def result(function):
+        try:
+            return function(*operands).dtype
+        except (RuntimeError, IndexError) as error:
+            return type(error)
+
+    assert [result(mp.linear), result(mp.addmm)] == [result(F.linear), result(torch.addmm)]
+
+
+def test_a_sparse_gradient_is_taken():
+    mp.configure(force="swapped")
+    x, w = torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+    grad = torch.randn(2, 3, 4)
+    for given in (grad, grad.to_sparse()):
+        assert_near(torch.autograd.grad(mp.linear(x, w), x, given)[0], grad @ w)

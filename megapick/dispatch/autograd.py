@@ -19,7 +19,12 @@ from megapick.dispatch import call_cache, gradients
 from megapick.dispatch.call_cache import CachedCall
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import Choice
-from megapick.runtime.torch_internals import FORWARD_AD_LEVEL, forward_ad, has_function_mode
+from megapick.runtime.torch_internals import (
+    FORWARD_AD_LEVEL,
+    count_dispatch_modes,
+    forward_ad,
+    has_function_mode,
+)
 from megapick.strategy import Strategy
 
 Tensor = torch.Tensor
@@ -114,6 +119,8 @@ class _Operator(torch.autograd.Function):
         ]
         if forward.saves_weight_first:
             saved.reverse()
+        if grad.layout is not torch.strided:
+            grad = grad.to_dense()
         if torch_internals.is_any_autocast_enabled():
             with torch_internals.autocast_disabled():
                 return None, *_backward(forward, grad, saved, needed)
@@ -124,7 +131,8 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
     problem, tensors = forward.choice.problem, [t for t in (grad, *saved) if t is not None]
     if torch.is_grad_enabled():
         return _by_torch(problem, grad, saved, needed)
-    if not (has_function_mode() or forward_ad[FORWARD_AD_LEVEL] >= 0 or state.process.listeners):
+    is_watched = has_function_mode() or count_dispatch_modes() or forward_ad[FORWARD_AD_LEVEL] >= 0
+    if not (is_watched or state.process.listeners):
         for guard, expected, choices in forward.gradients:
             if guard(*tensors) and _flags_and_addresses(forward, tensors) == expected:
                 return _by_choices(forward, grad, saved, needed, choices)[0]

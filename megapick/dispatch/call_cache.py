@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,6 @@ _MOST_OF_ONE_SIZE = 32
 class CachedCall:
     signature: OpSignature
     arguments: tuple[Any, ...]
-    has_bias: bool
     guard: Callable[..., bool]  # of the operands
     # What the guard cannot see: torch's flags, each with its value; whether the second operand is a
     # view of a Parameter; and the operands' addresses under a mask. None or 0 if it cannot matter.
@@ -46,7 +45,7 @@ def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: all(guard(one) for guard, one in zip(guards, given, strict=True))
 
 
-def add(epoch: Epoch, key: tuple[int, int], cached: CachedCall) -> None:
+def add(epoch: Epoch, key: Hashable, cached: CachedCall) -> None:
     others = epoch.calls.pop(key, ())[: _MOST_OF_ONE_SIZE - 1]
     state.remember(epoch.calls, key, (cached, *others))
 

@@ -35,7 +35,7 @@ def prepare(
 ) -> CachedCall:
     tensors = [tensor for tensor in operands if tensor is not None]
     guard = call_cache.guard_for(tensors)
-    cached = CachedCall(signature, copy.deepcopy(arguments), len(tensors) == 3, guard)
+    cached = CachedCall(signature, copy.deepcopy(arguments), guard)
     reproducible = selector.wants_reproducible(epoch, device)
     flags = [(read, read()) for read in device.flag_readers(signature.family)]
     modes = [(read, read()) for read in _mode_readers(device, signature, tensors)]

@@ -4,6 +4,7 @@ A real model evicts this code from the processor's caches between calls, so ever
 torch costs a microsecond or more. Add nothing to a hit without running `benchmarks/overhead.py`.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -20,12 +21,14 @@ from megapick.runtime.torch_internals import (
     FORWARD_AD_LEVEL,
     PLAIN_TYPES,
     base_of,
+    count_dispatch_modes,
     forward_ad,
     has_function_mode,
 )
 
 Parameter = torch.nn.Parameter
 
+_BIASES = PLAIN_TYPES | {type(None)}
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -49,11 +52,15 @@ def find(
     signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
 ) -> CachedCall | None:
     """The entry of the call cache, which is made on a miss. None if the call is not covered."""
-    if type(first) not in PLAIN_TYPES or type(second) not in PLAIN_TYPES:
-        return _miss(signature, (first, second, bias), arguments)
+    if not (type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES and type(bias) in _BIASES):
+        return _miss(signature, (first, second, bias), arguments, None)
+    key = None
     try:
-        for cached in state.current.calls.get((first.nbytes, second.nbytes), ()):
-            if cached.signature is not signature or cached.has_bias is (bias is None):
+        # `stride` raises for the sparse and nested tensors that a guard must not be given.
+        of_bias = None if bias is None else bias.stride()
+        key = (first.nbytes, first.stride(), second.nbytes, second.stride(), of_bias)
+        for cached in state.current.calls.get(key, ()):
+            if cached.signature is not signature:
                 continue
             if not (
                 cached.guard(first, second) if bias is None else cached.guard(first, second, bias)
@@ -77,7 +84,9 @@ def find(
             else:
                 if cached.run is not None:
                     # torch is right for any call, so only another algorithm needs these.
-                    if forward_ad[FORWARD_AD_LEVEL] >= 0 or state.thread.in_users_algorithm:
+                    if forward_ad[FORWARD_AD_LEVEL] >= 0 or count_dispatch_modes():
+                        break
+                    if state.thread.in_users_algorithm:
                         break
                     if arguments and not (signature.is_primitive or are_well_typed(arguments)):
                         break
@@ -86,15 +95,18 @@ def find(
                 return None if cached.why_not_covered else cached
     except (ValueError, RuntimeError) as error:  # an argument is an array, or an operand sparse
         reraise_if_fatal(error)
-    return _miss(signature, (first, second, bias), arguments)
+    return _miss(signature, (first, second, bias), arguments, key)
 
 
 def _miss(
-    signature: OpSignature, operands: tuple[Any, Any, Any], arguments: tuple[Any, ...]
+    signature: OpSignature,
+    operands: tuple[Any, Any, Any],
+    arguments: tuple[Any, ...],
+    key: Hashable,
 ) -> CachedCall | None:
     if state.thread.in_users_algorithm:
         return None
-    first, second, bias = operands
+    first, _, bias = operands
     why_not = torch_internals.why_not_plain(*(operands[:2] if bias is None else operands))
     if not (why_not or signature.is_primitive or are_well_typed(arguments)):
         why_not = "an argument has the wrong type"
@@ -102,7 +114,7 @@ def _miss(
         epoch = state.current
         cached = prepare(epoch, device, signature, operands, arguments)
         if call_cache.may_keep(device):
-            call_cache.add(epoch, (first.nbytes, second.nbytes), cached)
+            call_cache.add(epoch, key, cached)
         if not (why_not := cached.why_not_covered):
             if cached.choice and cached.run is None:
                 cached.choice.calls += 1

@@ -56,8 +56,9 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
     """Dynamo's check, in one C call, that other tensors are just like these.
 
     It covers types, shapes, strides, dtypes, devices, `requires_grad`, and the dispatch keys of the
-    tensors and of the thread: layout, autocast, inference mode, functorch, tracers, modes, routing.
-    It is false of any tensor that is given twice.
+    tensors and of the thread: layout, autocast, inference mode, functorch, tracers and routing. It
+    misses some dispatch modes, and is false of a tensor that is given twice. Never give it one
+    whose `stride()` raises: it would let a C++ exception through Python's frames.
     """
     guards = _C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -69,6 +70,7 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
 forward_ad, FORWARD_AD_LEVEL = vars(_forward_ad), "_current_level"
 
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 set_grad_enabled = _C._set_grad_enabled  # as Dynamo's graphs call it
@@ -87,7 +89,7 @@ def why_not_plain(*tensors: Any) -> str | None:
     if _C._are_functorch_transforms_active():
         return "a torch.func transform is active"
     if is_eager:
-        if _C._is_tracing() or _C._len_torch_dispatch_stack() or has_watching_function_mode():
+        if _C._is_tracing() or count_dispatch_modes() or has_watching_function_mode():
             return "a tracer or a mode expects torch's own operator"
         if _forward_ad._current_level >= 0:
             return "forward-mode differentiation is active"
