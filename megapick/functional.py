@@ -213,6 +213,7 @@ def einsum(*args: Any) -> Any:
         with arrays.as_tensors(library, args[places]) as tensors:
             given = list(args)
             given[places] = tensors
-            return arrays.from_tensor(library, einsum(*given))
+            # torch widens a sum of small integers, and NumPy does not.
+            return arrays.from_tensor(library, einsum(*given).to(tensors[0].dtype))
     with routing():
         return torch.einsum(*args)

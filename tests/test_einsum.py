@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_near, layout
+from torch.utils.checkpoint import checkpoint
 
 import megapick as mp
 from megapick.dispatch import einsum
@@ -93,5 +94,14 @@ def test_every_form_of_the_arguments_and_torchs_errors():
 
 def test_arrays_come_back_as_arrays():
     a, b = np.arange(6).reshape(2, 3), np.ones((3, 2), np.float32)
-    for arguments in [("ij,jk", a, b), (a, [0, 1], b, [1, 2], [2, 0])]:
+    narrow = a.astype(np.int8)
+    for arguments in [("ij,jk", a, b), (a, [0, 1], b, [1, 2], [2, 0]), ("ij->i", narrow)]:
         np.testing.assert_array_equal(mp.einsum(*arguments), np.einsum(*arguments), strict=True)
+
+
+def test_a_checkpoint_may_be_recomputed_outside_the_block():
+    small, large = torch.randn(24, 24, requires_grad=True), torch.randn(24, 24, 24, 24)
+    with mp.routing():
+        output = checkpoint(torch.einsum, "jk,ijkl->il", small, large, use_reentrant=False)
+    output.sum().backward()
+    assert_near(small.grad, large.double().sum((0, 3)))

@@ -61,6 +61,8 @@ def plan_for(equation: str, operands: Sequence[torch.Tensor]) -> Plan | None:
         return None
     if max(t.numel() for t in operands) < FEWEST_ELEMENTS or operands[0].dtype != operands[1].dtype:
         return None
+    if torch_internals.saved_tensors_hooks() and any(t.requires_grad for t in operands):
+        return None  # a checkpoint may be recomputed unrouted, and must save the same tensors
     # Partial sums in half precision would be rounded twice.
     is_wide = operands[0].itemsize >= 4 and not torch_internals.is_any_autocast_enabled()
     return _plan(equation, tuple(TensorSpec(tuple(t.shape), t.stride()) for t in operands), is_wide)
