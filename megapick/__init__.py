@@ -43,6 +43,8 @@ from megapick.nn import (
     ConvTranspose2d,
     ConvTranspose3d,
     Linear,
+    MultiheadAttention,
+    TransformerEncoderLayer,
     convert,
 )
 from megapick.optimization import OptimizedModule, optimize
@@ -65,6 +67,7 @@ __all__ = [
     "Linear",
     "MegapickWarning",
     "ModelReport",
+    "MultiheadAttention",
     "NotTunedError",
     "OptimizedModule",
     "Problem",
@@ -72,6 +75,7 @@ __all__ = [
     "SettingError",
     "Stats",
     "Strategy",
+    "TransformerEncoderLayer",
     "Trial",
     "addmm",
     "bmm",

@@ -65,7 +65,7 @@ def _listen_to(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[li
     must_route = not is_routed and not _uses_megapick(function)
     with call_cache.listening() as heard, routing() if must_route else nullcontext():
         function(*args, **kwargs)
-    direct = [call for call in heard if not call.is_routed]
+    direct = [call for call in heard if not call.is_routed or call.routing_blocks > 1]
     if must_route and direct:
         return direct, False
     return heard, must_route

@@ -144,12 +144,12 @@ class _Routed(nn.Module):
             return super().__call__(*args, **kwargs)
 
 
-class _MultiheadAttention(_Routed, nn.MultiheadAttention):
-    pass
+class MultiheadAttention(_Routed, nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`, under `routing`. `convert` makes one of torch's layer."""
 
 
-class _TransformerEncoderLayer(_Routed, nn.TransformerEncoderLayer):
-    pass
+class TransformerEncoderLayer(_Routed, nn.TransformerEncoderLayer):
+    """`torch.nn.TransformerEncoderLayer`, under `routing`. `convert` makes one of torch's layer."""
 
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
@@ -160,8 +160,8 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.ConvTranspose2d: ConvTranspose2d,
     nn.ConvTranspose3d: ConvTranspose3d,
     nn.Linear: Linear,
-    nn.MultiheadAttention: _MultiheadAttention,
-    nn.TransformerEncoderLayer: _TransformerEncoderLayer,
+    nn.MultiheadAttention: MultiheadAttention,
+    nn.TransformerEncoderLayer: TransformerEncoderLayer,
 }
 
 
@@ -182,9 +182,8 @@ def convert(model: ModuleT) -> ModuleT:
         if kind in _REPLACEMENTS:
             module.__class__ = _REPLACEMENTS[kind]
             if isinstance(module, _Routed):
-                module.__module__ = (
-                    kind.__module__
-                )  # by which `torch.fx` knows not to trace into it
+                # By this, `torch.fx` knows not to trace into it.
+                module.__module__ = kind.__module__
         elif parametrize.is_parametrized(module) and kind.__bases__[0] in _REPLACEMENTS:
             # torch made this class to hold the parametrised properties; rebuild it on ours.
             base = _REPLACEMENTS[kind.__bases__[0]]

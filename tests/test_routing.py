@@ -23,6 +23,7 @@ import megapick as mp
 from megapick import cli
 from megapick.core.problem import Geometry
 from megapick.dispatch import call_cache
+from megapick.runtime import torch_internals
 
 # Few algorithms take a small batched product.
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch is denied")
@@ -432,3 +433,27 @@ def test_run_names_what_is_wrong(arguments, complaint, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", *arguments])
     assert complaint in capsys.readouterr().err
+
+
+def test_blocks_may_end_in_any_order():
+    first, second = mp.routing(), mp.routing()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert torch_internals.is_thread_routed()
+    second.__exit__(None, None, None)
+    assert not torch_internals.is_thread_routed()
+
+
+def test_a_block_that_ends_in_another_thread_leaves_that_threads_own():
+    with ThreadPoolExecutor(1) as pool, mp.routing():
+        block = mp.routing()
+        pool.submit(block.__enter__).result()
+        block.__exit__(None, None, None)
+        assert torch_internals.is_thread_routed()
+    assert not torch_internals.is_thread_routed()
+
+
+def test_explain_tells_the_callers_routing_from_its_own():
+    a = torch.randn(4, 4)
+    assert "only under routing" in mp.explain(lambda: torch.einsum("ij,jk", a, a)).why
+    assert "only under routing" not in mp.explain(lambda: mp.einsum("ij,jk", a, a)).why

@@ -133,6 +133,9 @@ class Thread(threading.local):
     packs_without_room = False
     export_output: Any = None  # while `torch.export` runs: where its stderr goes
 
+    def __init__(self) -> None:
+        self.routing_blocks: set[object] = set()  # a token for each that is open
+
 
 current: Epoch  # `megapick.api` reads the first from the environment
 process = Process()

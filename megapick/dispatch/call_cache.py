@@ -79,6 +79,7 @@ def choose(
 class Heard(NamedTuple):
     thread: int
     is_routed: bool
+    routing_blocks: int
     choice: Choice | None
     why_not_covered: str | None
 
@@ -99,7 +100,8 @@ def tell_listeners(
     is_routed: bool, choice: Choice | None = None, why_not: str | None = None
 ) -> None:
     for heard in _listeners():
-        heard.append(Heard(threading.get_ident(), is_routed, choice, why_not))
+        blocks = len(state.thread.routing_blocks)
+        heard.append(Heard(threading.get_ident(), is_routed, blocks, choice, why_not))
 
 
 def _listeners() -> list[list[Heard]]:

@@ -252,8 +252,17 @@ def routing() -> Iterator[None]:
     """
     if not state.routing.for_threads:
         _register_for_threads()
-    with torch_internals.thread_routed():
+    # Generators and coroutines end their blocks in any order, and even in another thread.
+    blocks, token = state.thread.routing_blocks, object()
+    is_inherited = not blocks and torch_internals.is_thread_routed()  # by a backward pass's worker
+    try:
+        blocks.add(token)
+        torch_internals.route_thread(True)
         yield
+    finally:
+        blocks.discard(token)
+        if blocks is state.thread.routing_blocks:
+            torch_internals.route_thread(is_inherited or bool(blocks))
 
 
 def enable() -> None:

@@ -160,7 +160,7 @@ _key = _C._parse_dispatch_key(ROUTING_KEY)
 # A dispatch mode excludes that key too, so megapick marks its own work by one that nothing uses.
 _mark = _C._parse_dispatch_key("FPGA")
 
-thread_routed: Callable[[], Any] = partial(_C._IncludeDispatchKeyGuard, _key)
+route_thread: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key_included, _key)
 unrouted: Callable[[], Any] = partial(
     _C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_key) | _C.DispatchKeySet(_mark)
 )
