@@ -260,5 +260,5 @@ def test_a_sparse_gradient_is_taken():
     mp.configure(force="swapped")
     x, w = torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
     grad = torch.randn(2, 3, 4)
-    for given in (grad, grad.to_sparse()):
-        assert_near(torch.autograd.grad(mp.linear(x, w), x, given)[0], grad @ w)
+    for incoming in (grad, grad.to_sparse()):
+        assert_near(torch.autograd.grad(mp.linear(x, w), x, incoming)[0], grad @ w)
