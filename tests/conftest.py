@@ -5,6 +5,10 @@ for variable in list(os.environ):
     if variable.startswith(("MEGAPICK_", "MEGENGINE_")):
         del os.environ[variable]
 
+os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for sitecustomize.py
+os.environ["OMP_WAIT_POLICY"] = "passive"  # a spinning thread would take another worker's core
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles megapick
+
 import hypothesis
 import pytest
 import torch
@@ -15,6 +19,7 @@ import megapick as mp
 from megapick.core import state
 from megapick.core.settings import Settings
 from megapick.graph import planner
+from megapick.runtime.devices import load
 
 hypothesis.settings.register_profile(
     "quick",
@@ -46,6 +51,7 @@ def kernels_dir(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_library(store_dir, monkeypatch):
     monkeypatch.setenv("MEGAPICK_CACHE_DIR", str(store_dir))
+    monkeypatch.setattr(load, "reading", lambda: load.Reading({}, 0, 0, 0))  # see sitecustomize.py
     state.current = state.Epoch(mp.Strategy.HEURISTIC, Settings())
     state.process = state.Process(sources=dict(BUILT_IN))
     # Compiling is slow, so only the tests that are about it turn it on.

@@ -16,6 +16,7 @@ from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.core.algorithm import Algorithm
 from megapick.runtime import registry
 from megapick.runtime.devices import cpu, load
+from megapick.runtime.devices.load import reading as real_reading
 from megapick.store.files import open_store
 from megapick.tuning import disturbance
 
@@ -140,7 +141,8 @@ def test_what_counts_as_disturbed(queued, running, all_running, threads, expecte
     assert load.is_disturbed(before, after, threads, cores=2) == expected
 
 
-def test_the_real_timer_sees_a_thread_that_did_not_run():
+def test_the_real_timer_sees_a_thread_that_did_not_run(monkeypatch):
+    monkeypatch.setattr(load, "reading", real_reading)
     timer = cpu.CpuTimer(torch.ones(1), 0)
     timer.sample(lambda: time.sleep(0.05))
     assert timer.was_disturbed
@@ -212,7 +214,6 @@ def test_an_os_error_in_a_candidate_is_no_verdict(clock, conv):
     assert mp.explain(mp.conv2d, *conv).chosen == "flaky"
 
 
-@pytest.mark.filterwarnings("ignore:.*stayed busy")
 def test_tune_kernel_tries_such_a_configuration_again(compiler, tmp_path):
     def timed():
         options = {"cache": tmp_path / "cache", "quiet": True}

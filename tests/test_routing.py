@@ -399,7 +399,7 @@ if __name__ == "__main__":
 
 def megapick_run(folder, *arguments):
     command = [sys.executable, "-m", "megapick", "run", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
