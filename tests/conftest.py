@@ -16,6 +16,7 @@ from stand_in import StandInGpu
 from support import Clock, channels_last, keep_only
 
 import megapick as mp
+from megapick.algorithms.compiled import library, targets
 from megapick.core import state
 from megapick.core.settings import Settings
 from megapick.graph import planner
@@ -42,21 +43,13 @@ def store_dir(tmp_path):
     return tmp_path / "store"
 
 
-@pytest.fixture(scope="session")
-def kernels_dir(tmp_path_factory):
-    """For tests that compile the same kernels, and store no timings."""
-    return tmp_path_factory.mktemp("kernels")
-
-
 @pytest.fixture(autouse=True)
 def fresh_library(store_dir, monkeypatch):
     monkeypatch.setenv("MEGAPICK_CACHE_DIR", str(store_dir))
     monkeypatch.setattr(load, "reading", lambda: load.Reading({}, 0, 0, 0))  # see sitecustomize.py
     state.current = state.Epoch(mp.Strategy.HEURISTIC, Settings())
     state.process = state.Process(sources=dict(BUILT_IN))
-    # Compiling is slow, so only the tests that are about it turn it on.
-    monkeypatch.setenv("MEGAPICK_OP_COMPILE", "0")
-    mp.configure(cache_dir=store_dir, op_compile=False)
+    mp.configure(cache_dir=store_dir)
     mp.clear_algorithm_cache()
     torch.manual_seed(0)
 
@@ -71,9 +64,18 @@ def clock():
 
 
 @pytest.fixture
-def in_c(monkeypatch, kernels_dir):
+def bare(monkeypatch):
+    """A checkout that was never installed, and whose library is quick to build."""
+    source = targets.source
+    monkeypatch.setattr(library, "installed", lambda target: None)
+    monkeypatch.setattr(targets, "source", lambda kernels=("direct.c",): source(kernels))
+    monkeypatch.setattr(targets, "FLAGS", (*targets.FLAGS, "-O0"))
+
+
+@pytest.fixture
+def in_c(monkeypatch):
     """A graph runs the C kernels wherever they apply, with no timing."""
-    mp.configure(op_compile=None, force="c_*", cache_dir=kernels_dir)
+    mp.configure(force="c_*")
     by_rule = planner._Attempt._by_rule
     compiling = lambda self: planner.replace(by_rule(self), compiles=True)  # noqa: E731
     monkeypatch.setattr(planner._Attempt, "_by_rule", compiling)

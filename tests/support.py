@@ -18,6 +18,14 @@ from megapick.core.device import Sample
 from megapick.selection import candidates
 
 ROOT = Path(__file__).parent.parent
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+}
 
 
 class Clock:

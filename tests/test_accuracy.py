@@ -41,11 +41,6 @@ def assert_as_accurate(ours, torchs, exact, roundings):
     assert error <= 8 * max(theirs, roundings * EPS * float(exact.abs().max()))
 
 
-@pytest.fixture(autouse=True)
-def compiling(kernels_dir):
-    mp.configure(op_compile=None, cache_dir=kernels_dir)
-
-
 LAYERS = [
     ("c_gemm", "linear", (7, 300), (40, 300), False),
     ("c_gemm", "linear", (2, 100_000), (4, 100_000), False),
@@ -125,7 +120,7 @@ def test_an_infinity_in_a_long_sum_stays_one(kernel):
 
 def test_a_faulty_norm_is_caught_whatever_the_example(in_c, monkeypatch):
     recipe = small_kernels._RECIPES["layer_norm"]
-    faulty = lambda *given: (r := recipe(*given))._replace(macros=r.macros | {"EPSILON": 1e-3})  # noqa: E731
+    faulty = lambda spec, shape, given: recipe(spec, shape, given | {"eps": 1e-3})  # noqa: E731
     monkeypatch.setitem(small_kernels._RECIPES, "layer_norm", faulty)
     with (
         pytest.warns(mp.MegapickWarning, match="c_between differs from float64"),

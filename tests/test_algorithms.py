@@ -21,18 +21,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 
 
-def uncompiled(problem):
-    """The compiled kernels have test_kernels.py, since each case costs a run of the compiler."""
-    return [trial for trial in candidates.by_name(problem, "*") if not trial.attributes.compiled]
-
-
 def check_every_algorithm(case, seen):
     tensors = case.tensors()
     expected, torchs = case.in_float64(tensors), case.torchs(*tensors, **case.options)
     if not case.dtype.is_floating_point:
         expected = torchs
     problem = mp.explain(case.ours, *tensors, **case.options).problem
-    for trial in uncompiled(problem):
+    for trial in candidates.by_name(problem, "*"):
         with mp.options(force=trial.name), call_cache.listening() as heard:
             actual = case.ours(*tensors, **case.options)
         assert heard[0].choice.report.chosen == trial.name
@@ -58,7 +53,7 @@ def test_every_algorithm_agrees_with_float64():
 
     check()
     needs_a_library = ("mkl", "onednn") if not torch.backends.mkl.is_available() else ()
-    elsewhere = ("c_", "cudnn", "cublaslt", "triton", "gradient", "padded_sizes", "onednn_relu")
+    elsewhere = ("c_dep", "cudnn", "cublaslt", "triton", "gradient", "padded_sizes", "onednn_relu")
     elsewhere += needs_a_library
     assert seen >= {s.name for s in registry.all_sources() if not s.name.startswith(elsewhere)}
 
@@ -86,7 +81,7 @@ def test_every_algorithm_for_a_gradient_agrees_with_float64(case):
 
     problems = [choice.problem for choice in differentiate()]
     assert len(problems) == 2
-    for name in {trial.name for p in problems for trial in uncompiled(p)}:
+    for name in {trial.name for p in problems for trial in candidates.by_name(p, "*")}:
         with mp.options(force=name):
             assert name in {choice.report.chosen for choice in differentiate()}
 

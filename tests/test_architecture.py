@@ -58,8 +58,10 @@ def test_one_module_has_the_mutable_globals():
 
 
 @pytest.mark.parametrize("way", ["function", "layer", "routed"])
-def test_a_hit_on_a_c_kernel_crosses_four_files(way, kernels_dir):
-    mp.configure(op_compile=None, force="c_gemm", cache_dir=kernels_dir)
+def test_a_hit_on_a_c_kernel_crosses_four_files(
+    way,
+):
+    mp.configure(force="c_gemm")
     x, layer = torch.randn(8, 32), (torch.nn.Linear if way == "routed" else mp.Linear)(32, 32)
     call = (lambda: mp.linear(x, layer.weight)) if way == "function" else lambda: layer(x)
     files = set()

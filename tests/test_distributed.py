@@ -36,7 +36,7 @@ def rank_main(rank, size, workload, before, timeout, release):
     torch.set_num_threads(1)
     mp.configure(cache_dir=workload.with_name(f"store{rank}"), op_compile=False, time_budget=0.5)
     # Left to itself, each rank would choose the algorithm with its own number.
-    mp.configure(deny="torch,im2col,onednn*,other*")
+    mp.configure(deny="torch,c_*,im2col,onednn*,other*")
     for other in range(size):
         delay = 0 if other == rank else 0.005
         mp.register("conv2d", name=f"a{other}", reproducible=True, version="1")(

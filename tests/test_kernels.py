@@ -1,22 +1,20 @@
 """The C kernels, and the compiling and caching of them."""
 
-import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from cases import Case
-from support import assert_near, counting, layout, run_python, trials
+from support import ACTIVATIONS, ROOT, assert_near, counting, layout, run_python, trials
 
 import megapick as mp
-from megapick.algorithms import portable
-from megapick.algorithms.compiled import kernel, tiling, winograd
-from megapick.algorithms.compiled import shapes as conv_shapes
-from megapick.algorithms.compiled.direct import CompiledDirect
-from megapick.algorithms.compiled.kernel import FLAGS
+from megapick import cli
+from megapick.algorithms.compiled import blocking, kernel, library, shapes, targets, winograd
+from megapick.algorithms.compiled.gemm import Direct
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import call_cache
@@ -92,6 +90,8 @@ CASES = [
     ("c_direct", conv((1, 131, 4, 5), (9, 131, 2, 2), LAST)),
     ("c_direct", conv((1, 2, 14, 15), (9, 2, 13, 11))),
     ("c_winograd_f43", conv((1, 165, 5, 5), (16, 165, 3, 3))),
+    ("c_direct", conv((1, 6, 4, 5, 6), (8, 3, 2, 3, 3), name="conv3d", padding=1, groups=2)),
+    ("c_gemm", conv((2, 9, 5, 6), (9, 17, 1, 4), LAST, "conv_transpose2d", stride=2)),
     ("c_few_rows", linear((2,), 4099, 3)),
     ("c_few_rows", linear((), 1, 1)),
     ("c_few_rows", linear((13,), 70, 1031, weight="reversed")),
@@ -99,12 +99,6 @@ CASES = [
     ("c_few_rows", linear((7,), 100, 6, torch.float16, "expanded")),
 ]
 IDS = [f"{name}-{index}" for index, (name, _) in enumerate(CASES)]
-PROCESSORS = [{"avx512_f": True}, {"architecture": "x86_64"}, {"architecture": "arm64"}]
-
-
-@pytest.fixture(autouse=True)
-def compiling():
-    mp.configure(op_compile=None)
 
 
 def check(name, case):
@@ -121,77 +115,20 @@ def test_a_kernel_agrees_with_float64(name, case):
     check(name, case)
 
 
-@pytest.mark.parametrize("index", range(1, len(CASES), 2), ids=IDS[1::2])
-def test_kernels_with_other_vector_widths_and_threads(index, monkeypatch):
-    monkeypatch.setattr(tiling, "capabilities", lambda: PROCESSORS[1 + index // 2 % 2])
-    monkeypatch.setattr(tiling, "_PRODUCTS_PER_THREAD", 1)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(5)
-    try:
-        check(*CASES[index])
-    finally:
-        torch.set_num_threads(threads)
-
-
-MAIN = """
-#include <stdlib.h>
-static void *zeros(size_t bytes) {{ return bytes ? calloc(bytes, 1) : NULL; }}
-static int32_t in_turn(int64_t first, int64_t end, int64_t grain, Worker *work, void *job) {{
-    for (int64_t thread = end; thread-- > first;) work(thread, thread + 1, job);
-    return 0;
-}}
-int main(void) {{
-    megapick_parallel_for = in_turn;
-    void *weight = zeros({weight}), *packed = zeros({packed});
-    {pack}
-    run(zeros({input}), packed ? packed : weight, zeros({bias}), NULL, zeros({output}),
-        zeros(THREADS * SCRATCH_BYTES));
-}}
-"""
-
-
-def run_under_address_sanitizer(name, case, folder, output_shortfall=0):
-    problem = mp.explain(case.ours, *case.tensors(), **case.options).problem
-    template = registry.sources_for(problem)[name]
-    (default,) = template.algorithms(problem)
-    build, itemsize = template.build(problem, default._knobs), problem.dtype.itemsize
-    main = MAIN.format(
-        weight=problem.weight.span * itemsize,
-        packed=build.packed_bytes,
-        pack="" if build.rearrange or not build.packed_bytes else "pack(weight, packed);",
-        input=problem.nbytes(problem.input),
-        bias=problem.nbytes(problem.bias),
-        output=problem.nbytes(problem.output) - output_shortfall,
-    )
-    flags = [*FLAGS, *c_compiler.host_flags(), "-O0", "-fsanitize=address"]
-    command = [*c_compiler.find().command, *flags, "-o", folder / "program", "-xc", "-"]
-    subprocess.run(command, input=default.source(problem) + main, text=True, check=True)
-    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-    return subprocess.run(folder / "program", env=environment, capture_output=True, text=True)
-
-
-@pytest.mark.parametrize(("name", "case"), CASES, ids=IDS)
-def test_address_sanitizer_finds_nothing(name, case, tmp_path):
-    result = run_under_address_sanitizer(name, case, tmp_path)
-    assert result.returncode == 0, result.stderr
-
-
-def test_address_sanitizer_would_find_an_overrun(tmp_path):
-    result = run_under_address_sanitizer(*CASES[1], tmp_path, output_shortfall=4)
-    assert "heap-buffer-overflow" in result.stderr
+@pytest.mark.parametrize("index", [2, 7, 16, 19, 22, 35], ids=IDS.__getitem__)
+def test_a_kernel_compiled_for_one_size_gives_the_same_bits(index, compiler_runs):
+    name, case = CASES[index]
+    tensors = case.tensors()
+    problem = mp.explain(case.ours, *tensors, **case.options).problem
+    source = registry.sources_for(problem)[name]
+    usual, compiled = (kernel.Configured(source, kernel.Knobs(compiled=n)) for n in (0, 1))
+    assert torch.equal(usual.prepare(problem)(*tensors), compiled.prepare(problem)(*tensors))
+    assert compiler_runs() == 1
 
 
 IMAGE, PLAIN = [(1, 16, 9, 9), (20, 16, 3, 3), (20,), (1, 20, 7, 7)], Geometry.plain(2)
 DEPTHWISE = PLAIN._replace(groups=20), [(1, 20, 9, 9), (20, 1, 3, 3), (20,), (1, 20, 7, 7)]
 ROWS = MatmulParams(True), [(3, 40), (20, 40), (20,), (3, 20)]
-ACTIVATIONS = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-    "hardswish": F.hardswish,
-}
 
 
 def fused(name, params, operands, activation):
@@ -236,9 +173,7 @@ def test_bias_residual_and_activation_are_applied(name, params, shapes, activati
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("processor", PROCESSORS[::2])
-def test_an_activation_is_right_over_the_whole_range(activation, processor, monkeypatch):
-    monkeypatch.setattr(tiling, "capabilities", lambda: processor)
+def test_an_activation_is_right_over_the_whole_range(activation):
     sizes = torch.cat([torch.logspace(-30, 30, 300), torch.linspace(0, 12, 1700)])
     x = torch.cat([sizes, -sizes, torch.tensor([float("nan")])])[:, None]
     actual = fused("c_gemm", MatmulParams(True), [x, torch.ones(1, 1), None], activation)
@@ -263,6 +198,13 @@ def test_the_input_gradient_is_served_too(name, weight):
     )
 
 
+def test_a_transposed_convolution_whose_outputs_meet_no_input_is_left_to_others():
+    mp.configure(force="c_direct")
+    x, w = torch.ones(1, 4, 2), torch.ones(4, 4, 3)
+    options = {"stride": 2, "padding": 3, "dilation": 2}
+    assert mp.explain(mp.conv_transpose1d, x, w, **options).chosen == "torch"
+
+
 def test_a_packed_filter_is_not_stale():
     mp.configure(force="c_winograd_f43")
     x, w = torch.randn(1, 16, 8, 8), torch.randn(16, 16, 3, 3)
@@ -284,79 +226,87 @@ def compiler_runs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tuned(clock):
-    registry.add(CompiledDirect())
+    registry.add(Direct())
     x, w = torch.randn(1, 3, 12, 12), torch.randn(16, 3, 3, 3)
     return lambda: mp.explain(mp.conv2d, x, w)
 
 
-def kernels(report):
-    return [trial for trial in report.trials if trial.attributes.compiled]
-
-
-def test_op_compile_false_starts_no_compiler(tuned, compiler_runs):
-    mp.configure(op_compile=False)
-    assert [trial.reason for trial in kernels(tuned())] == ["compiled, and op_compile is off"]
+@pytest.mark.parametrize("op_compile", [None, False])
+def test_the_library_serves_and_no_compiler_starts(op_compile, tuned, compiler_runs):
+    mp.configure(op_compile=op_compile, force="c_*")
+    assert tuned().chosen.startswith("c_direct")
     assert compiler_runs() == 0
 
 
-def test_a_quick_problem_is_compiled_only_on_request(tuned, clock, compiler_runs):
-    clock.torch_seconds = 50e-6
-    assert "under 100 us" in kernels(tuned())[0].reason
-    with counting() as change, mp.execution_strategy("PROFILE_REPRODUCIBLE"):
-        tuned()
-    assert (compiler_runs(), change.profiled) == (0, 0)
-    mp.configure(op_compile=True)
-    assert len([trial for trial in kernels(tuned()) if trial.is_verified]) == compiler_runs() > 1
+def test_a_kernel_for_one_size_serves_only_under_op_compile(tuned):
+    mp.configure(op_compile=True, force="c_*")
+    assert trials(tuned())["c_direct:compiled"].is_verified
+    mp.configure(op_compile=None)
+    assert "only op_compile=True" in trials(tuned())["c_direct:compiled"].reason
 
 
-def test_without_a_compiler_explain_says_so_and_one_found_later_is_used(tuned, monkeypatch):
+def test_without_a_library_or_a_compiler_one_warning_says_so(bare, tuned, monkeypatch, capsys):
     monkeypatch.setenv("CC", "no-such-compiler")
-    report = tuned()
-    assert (report.chosen, trials(report)["torch"].status) == ("torch", "ok")
-    assert "no C compiler was found (looked for no-such-compiler)" in kernels(report)[0].reason
+    with pytest.warns(mp.MegapickWarning, match="no C compiler at install") as caught:
+        report, _ = tuned(), mp.linear(torch.ones(2, 2), torch.ones(2, 2))
+    assert (list(trials(report)), len(caught)) == (["torch"], 1)
+    cli.main(["doctor"])
+    assert "missing, since there was no C compiler" in capsys.readouterr().out
     monkeypatch.delenv("CC")
     mp.clear_algorithm_cache()
-    assert kernels(tuned())[0].is_verified
+    assert trials(tuned())["c_direct"].is_verified
 
 
-def test_a_warm_start_compiles_nothing_and_a_damaged_object_is_rebuilt(compiler_runs, store_dir):
+def test_op_compile_false_does_not_build_the_library(bare, tuned, compiler_runs):
+    mp.configure(op_compile=False)
+    with pytest.warns(mp.MegapickWarning, match="op_compile=False forbids"):
+        tuned()
+    assert compiler_runs() == 0
+
+
+def test_a_bare_checkout_builds_once_and_then_needs_no_compiler(
+    bare, tuned, compiler_runs, store_dir, monkeypatch
+):
     def start():
-        code = """
-            mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
-            x, w = torch.ones(1, 3, 12, 12), torch.ones(16, 3, 3, 3)
-            print(mp.explain(mp.conv2d, x, w).chosen[:8], mp.conv2d(x, w).mean().item())
-        """
-        before = compiler_runs()
-        assert (
-            run_python(code, MEGAPICK_FORCE="c_direct", MEGAPICK_OP_COMPILE="") == "c_direct 27.0"
-        )
-        return compiler_runs() - before
+        state.process.kernel_libraries.clear()
+        mp.configure(force="c_direct")
+        assert tuned().chosen == "c_direct"
+        return compiler_runs()
 
-    assert start() >= 1
-    assert start() == 0
-    for path in store_dir.rglob("*.so"):
-        path.write_bytes(path.read_bytes()[:5000])
-    assert start() == 1
+    assert (start(), start()) == (1, 1)
+    (path,) = store_dir.rglob("*.so")
+    damaged = path.read_bytes()[:5000]
+    path.unlink()  # this process has it mapped
+    path.write_bytes(damaged)
+    assert start() == 2
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert start() == 2
     assert (store_dir / "kernels").stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("compiler", ["cc", "clang"])
-def test_a_compiler_without_openmp_serves_and_no_second_pool_is_loaded(compiler, tmp_path):
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler}")
-    script = tmp_path / "like-apples"
-    script.write_text(f'#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec {compiler} "$@"\n')
-    script.chmod(0o755)
+def test_an_edited_source_does_not_run_the_installed_binary(monkeypatch):
+    edited = targets.source() + "// edited"
+    monkeypatch.setattr(targets, "source", lambda: edited)
+    assert library.installed.__wrapped__(library.target()) is None
+
+
+def test_an_install_without_a_compiler_succeeds(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "no-such-compiler" in done.stderr) == (0, True)
+
+
+def test_no_second_pool_of_threads_is_loaded():
     code = """
         def pools():
             return {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line}
         torch.set_num_threads(2)
         x, w, before = torch.ones(1, 3, 66, 66), torch.ones(16, 3, 3, 3), pools()
-        print(mp.explain(mp.conv2d, x, w).chosen[:8], *mp.conv2d(x, w).unique().tolist())
+        print(mp.explain(mp.conv2d, x, w).chosen, *mp.conv2d(x, w).unique().tolist())
         print(not any("libomp" in name or "libgomp" in name for name in pools() - before))
     """
-    settings = {"CC": str(script), "MEGAPICK_FORCE": "c_direct", "MEGAPICK_OP_COMPILE": ""}
-    assert run_python(code, **settings).split() == ["c_direct", "27.0", "True"]
+    assert run_python(code, MEGAPICK_FORCE="c_direct").split() == ["c_direct", "27.0", "True"]
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(store_dir):
@@ -371,18 +321,24 @@ def test_stored_knobs_never_become_code():
     problem = mp.explain(mp.conv2d, torch.ones(1, 3, 9, 9), torch.ones(16, 3, 3, 3)).problem
     (step,) = candidates.by_name(problem, "c_direct")[0].plan
     with pytest.raises(ValueError, match="invalid literal"):
-        prepared.build(
-            problem, (step._replace(config=step.config.replace(": ", ': "f()", "_": ', 1)),)
-        )
+        prepared.build(problem, (step._replace(config='{"blocks": "f()", "compiled": 1}'),))
 
 
-@pytest.mark.parametrize("module", [kernel, conv_shapes, tiling, winograd, portable.winograd])
+def test_a_step_of_the_first_release_runs_its_successor():
+    x, w = torch.randn(1, 3, 9, 9), torch.randn(16, 3, 3, 3)
+    problem = mp.explain(mp.conv2d, x, w).problem
+    (step,) = candidates.by_name(problem, "c_direct")[0].plan
+    knobs = '{"ROWS": 7, "VECTORS": 1, "PATCH_KIB": 32}'
+    old = step._replace(name="c_direct:rows7_vectors1_patch_kib32", config=knobs)
+    assert_near(prepared.build(problem, (old,))(x, w, None), F.conv2d(x, w))
+
+
+@pytest.mark.parametrize("module", [kernel, shapes, blocking, winograd])
 def test_a_kernels_version_covers_its_python(module, tmp_path, monkeypatch):
-    before, edited = winograd.CompiledWinograd(4).version, tmp_path / "edited.py"
+    before, edited = winograd.Winograd(4).version, tmp_path / "edited.py"
     edited.write_text(Path(module.__file__).read_text() + "LANES = 3\n")
     monkeypatch.setattr(module, "__file__", str(edited))
-    monkeypatch.setattr(kernel, "_version", kernel._version.__wrapped__)
-    assert winograd.CompiledWinograd(4).version != before
+    assert winograd.Winograd(4).version != before
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
@@ -390,15 +346,15 @@ def test_a_winners_new_version_answers_where_nothing_may_be_tuned(
     strategy, tuned, clock, monkeypatch
 ):
     mp.set_execution_strategy(strategy)
-    prepare = kernel.Kernel.prepare
+    prepare = kernel.Configured.prepare
 
     def quick(self, problem):
         run = prepare(self, problem)
         return lambda *operands: clock.charge(2e-4) or run(*operands)
 
-    monkeypatch.setattr(kernel.Kernel, "prepare", quick)
+    monkeypatch.setattr(kernel.Configured, "prepare", quick)
     before = tuned().chosen
-    monkeypatch.setattr(CompiledDirect, "version", "later")
+    monkeypatch.setattr(Direct, "version", "later")
     mp.configure(on_miss="error")
     with counting() as change:
         assert tuned().chosen == before != "torch"

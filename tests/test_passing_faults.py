@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from support import assert_near, command, conv_block, counting, randomised, trials
 
 import megapick as mp
-from megapick.algorithms.compiled.direct import CompiledDirect
+from megapick.algorithms.compiled.gemm import Direct
 from megapick.core.algorithm import Algorithm
 from megapick.runtime import registry
 from megapick.runtime.devices import cpu, load
@@ -149,7 +149,7 @@ def test_the_real_timer_sees_a_thread_that_did_not_run(monkeypatch):
 
 
 @pytest.fixture
-def compiler(tmp_path, monkeypatch, clock):
+def compiler(tmp_path, monkeypatch, clock, bare):
     """Runs the shell code that is written to this file first, and counts its starts beside it."""
     script, first = tmp_path / "cc", tmp_path / "first"
     script.write_text(
@@ -157,8 +157,7 @@ def compiler(tmp_path, monkeypatch, clock):
     )
     script.chmod(0o755)
     monkeypatch.setenv("CC", str(script))
-    mp.configure(op_compile=None)
-    registry.add(CompiledDirect())
+    registry.add(Direct())
     return first
 
 
@@ -188,9 +187,11 @@ def test_a_compiler_that_fails_is_tried_again_later(fault, strategy, compiler):
     assert mp.explain(mp.conv2d, X, W).trials[1].is_verified
 
 
-def test_a_complaint_about_the_source_is_a_verdict(compiler):
+def test_a_compiler_that_refuses_the_library_is_not_asked_again(compiler):
     compiler.write_text('set -- "$@" -Werror=declaration-after-statement')
-    assert mp.explain(mp.conv2d, X, W).trials[1].status == "failed"
+    with pytest.warns(mp.MegapickWarning, match="without megapick's kernel library.*error"):
+        assert list(trials(mp.explain(mp.conv2d, X, W))) == ["torch"]
+    assert len(compiler.with_suffix(".log").read_text()) == 2  # with a check that it works
 
 
 def test_a_compiler_that_refuses_any_source_gives_no_verdict(compiler):

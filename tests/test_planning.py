@@ -160,11 +160,12 @@ OPTIMIZED_DIGEST = """
 
 
 def test_processes_give_the_same_bits_and_a_second_start_times_and_compiles_nothing():
-    settings = {"MEGAPICK_OP_COMPILE": "", "MEGAPICK_TIME_BUDGET": "1"}
+    settings = {"MEGAPICK_TIME_BUDGET": "1"}
     racers = [start_python(OPTIMIZED_DIGEST, **settings) for _ in range(2)]
     digests, profiled, compiled = zip(*(output_of(racer).split() for racer in racers), strict=True)
     assert digests[0] == digests[1]
-    assert min(max(map(int, profiled)), max(map(int, compiled))) > 0
+    assert max(map(int, profiled)) > 0
+    assert compiled == ("0", "0")
     assert run_python(OPTIMIZED_DIGEST, **settings).split() == [digests[0], "0", "0"]
 
 

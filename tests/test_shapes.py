@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from support import assert_near, conv_block, counting, randomised, trials
 
 import megapick as mp
-from megapick.algorithms.compiled.direct import CompiledDirect
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
 from megapick.core import state
-from megapick.runtime import c_compiler, packing, registry
+from megapick.runtime import packing, registry
 from megapick.store import files
 from megapick.tuning import ranking
 
@@ -151,18 +150,6 @@ def test_a_size_that_runs_long_enough_is_tuned_unless_its_bits_must_stay(strateg
     with counting() as change:
         assert at(12).chosen == last
     assert change.profiled == 0
-
-
-def test_sizes_that_keep_changing_compile_nothing(clock, monkeypatch):
-    registry.add(CompiledDirect())
-    mp.configure(op_compile=None)
-    clock.candidate("slow", 1e-2)
-    assert any(trial.attributes.compiled and trial.is_verified for trial in at(10).trials)
-    sources = []
-    monkeypatch.setattr(c_compiler, "load", lambda source, flags: sources.append(source))
-    for width in range(11, 40):
-        at(width)
-    assert not sources
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
@@ -317,11 +304,3 @@ def test_it_holds_for_an_optimized_model_and_in_training():
         for f in (mp.conv2d, F.conv2d)
     ]
     assert_near(*gradients)
-
-
-def test_a_size_that_torch_wins_counts_as_in_use_too(clock):
-    registry.add(CompiledDirect())
-    mp.configure(op_compile=None)
-    for _ in range(2):
-        mp.conv2d(torch.randn(1, 4, 6, 10), WEIGHT)
-    assert any(trial.attributes.compiled and trial.is_verified for trial in at(11).trials)

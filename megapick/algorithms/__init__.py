@@ -1,11 +1,6 @@
 """The built-in algorithms, in the order of trial: the likeliest cures for a cliff come first."""
 
-from megapick.algorithms.compiled.depthwise import CompiledDepthwise
-from megapick.algorithms.compiled.depthwise_last import CompiledDepthwiseLast
-from megapick.algorithms.compiled.direct import CompiledDirect
-from megapick.algorithms.compiled.few_rows import CompiledFewRows
-from megapick.algorithms.compiled.gemm import CompiledGemm
-from megapick.algorithms.compiled.winograd import CompiledWinograd
+from megapick.algorithms.compiled import depthwise, few_rows, gemm, winograd
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
@@ -39,13 +34,13 @@ for _source in (
     IntegersAsFloats(),
     Fft(),
     PaddedSizes(),
-    CompiledWinograd(tile=4),
-    CompiledWinograd(tile=2),
-    CompiledDepthwiseLast(),
-    CompiledDepthwise(),
-    CompiledFewRows(),
-    CompiledGemm(),
-    CompiledDirect(),
+    winograd.Winograd(tile=4),
+    winograd.Winograd(tile=2),
+    depthwise.DepthwiseLast(),
+    depthwise.Depthwise(),
+    few_rows.FewRows(),
+    gemm.Gemm(),
+    gemm.Direct(),
     PointwiseGemm(),
     PatchesAsGemm(),
     OnednnPackedConv(),

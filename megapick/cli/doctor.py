@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import megapick
-from megapick.algorithms.compiled.kernel import FLAGS, HEADERS, fill_in, read_sources
+from megapick.algorithms.compiled import library
 from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.cli.common import Failure, add_command, count, differences, show, store
 from megapick.core import state
@@ -32,6 +32,7 @@ def _doctor(parsed: argparse.Namespace) -> None:
     found = {
         "devices": _devices(),
         "libraries": _libraries(),
+        "kernels": _kernels(),
         "compiler": _compiler(),
         "store": _store(),
         "settings": {name: str(value) for name, value in settings.items() if value != usual[name]},
@@ -71,10 +72,17 @@ def _libraries() -> dict[str, Any]:
     }
 
 
+def _kernels() -> dict[str, Any]:
+    if why := library.why_missing():
+        return {"library": f"missing, since {why}"}
+    target = library.known_target()
+    where = "built at install" if library.installed(target) else "built into the cache"
+    return {"library": _attempt(lambda: library.load() and f"{target.name}, {where}")}
+
+
 def _compiler() -> dict[str, Any]:
     def build() -> str:
-        source = fill_in(read_sources(*HEADERS), {})
-        c_compiler.load_afresh(source, [*FLAGS, *c_compiler.host_flags()], None, "c")
+        c_compiler.load_afresh("#include <stdint.h>\nint64_t zero;", [], None, "c")
         return "builds and loads kernels"
 
     compiler = c_compiler.find()

@@ -19,6 +19,7 @@ class Attributes(NamedTuple):
     transform: bool = False  # Winograd or FFT: exact zeros and NaNs do not stay in place
     compiled: bool = False  # needs a compiler at run time
     shape_specific: bool = False  # is built anew for each shape, so no other size can reuse it
+    on_request: bool = False  # is a candidate only under op_compile=True
 
     def combined(self, inner: "Attributes") -> "Attributes":
         return Attributes(
@@ -26,6 +27,7 @@ class Attributes(NamedTuple):
             self.transform or inner.transform,
             self.compiled or inner.compiled,
             self.shape_specific or inner.shape_specific,
+            self.on_request or inner.on_request,
         )
 
 
@@ -53,6 +55,8 @@ class Source(ABC):
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
+    # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
+    is_for_any_size = False
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod

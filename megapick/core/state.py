@@ -91,6 +91,7 @@ class Process:
     stores: dict[Path, Store] = field(default_factory=dict)
     recordings: dict[Path, Seen] = field(default_factory=dict)
     compiler_faults: dict[Hashable, tuple[float, str]] = field(default_factory=dict)  # when, how
+    kernel_libraries: dict[Hashable, Any] = field(default_factory=dict)  # by cache folder
     # By process and device: the heartbeat file of each lock that is held.
     device_locks: dict[tuple[int, str], Path | None] = field(default_factory=dict)
     # How long a busy machine has been waited for, and when that was last so.

@@ -140,6 +140,8 @@ class Limits:
             return "a transform, and allow_transforms is off"
         if trial.attributes.compiled and self.op_compile is False:
             return "compiled, and op_compile is off"
+        if trial.attributes.on_request and not self.op_compile:
+            return "compiled for one size, which only op_compile=True asks for"
         if self.workspace_limit is not None and trial.workspace_bytes > self.workspace_limit:
             return f"needs more than workspace_limit ({self.workspace_limit} bytes)"
         if self.reproducible and not trial.attributes.reproducible:

@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from megapick.algorithms.compiled import library
 from megapick.core.problem import TensorSpec
 from megapick.graph import ir, memory
-from megapick.runtime import c_compiler, layouts
+from megapick.runtime import layouts
 from megapick.runtime.prepared import Operand
-
-# A row is a prepared call's function and its six addresses.
-_DRIVER = """
-typedef void Kernel(void *, void *, void *, void *, void *, void *);
-void run(void **row, long rows) {
-    for (; rows--; row += 7) ((Kernel *)row[0])(row[1], row[2], row[3], row[4], row[5], row[6]);
-}
-"""
 
 
 def sources_of(group: list[Node]) -> list[Node]:
@@ -40,7 +33,8 @@ class Chain:
         self._blanks: list[tuple[int, int, TensorSpec]] = []
         for node in group:
             call = ir.c_call_of(node)
-            table.append(ctypes.cast(call.function, ctypes.c_void_p).value)  # type: ignore[arg-type]
+            bound: Any = call.function
+            table += [ctypes.cast(p, ctypes.c_void_p).value for p in (bound.func, *bound.args)]
             for input in call.inputs:
                 if not isinstance(input, Operand):
                     table.append(None if input is None else input.data_ptr())
@@ -52,9 +46,9 @@ class Chain:
                 table.append(base + offsets[source] if source in group else None)
             table += [base + offsets[node], base]
         self._table, self._rows = (ctypes.c_void_p * len(table))(*table), len(group)
-        self._arena = arena
+        self._held = (arena, [ir.c_call_of(node) for node in group])  # what the table points into
         self._results = [_view(node, arena, offsets[node]) for node in results_of(group)]
-        self._run = c_compiler.load(_DRIVER, ["-O2"]).run
+        self._run = library.load().megapick_chain
         self._run.argtypes, self._run.restype = [ctypes.c_void_p, ctypes.c_long], None
 
     def __call__(self, *sources: torch.Tensor) -> list[torch.Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from megapick.algorithms.compiled.tiling import round_up
+from megapick.algorithms.compiled.blocking import round_up
 from megapick.errors import suppress
 from megapick.graph import ir
 

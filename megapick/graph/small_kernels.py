@@ -1,20 +1,20 @@
 """C functions for what lies between the layers, so that a chain of them is not broken."""
 
 import math
-from collections.abc import Iterable
+import struct
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
-from megapick.algorithms.compiled import kernel
+from megapick.algorithms.compiled import library
 from megapick.core.algorithm import Attributes, Step
 from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal, warn_once
 from megapick.graph import ir
 from megapick.runtime import c_compiler
-from megapick.runtime.prepared import CFunction, Operand, PreparedCall
+from megapick.runtime.prepared import Operand, PreparedCall
 from megapick.tuning.known_answer import compare_function
 
 NAME = "c_between"
@@ -23,14 +23,15 @@ _ELEMENTS_PER_THREAD = 1 << 14
 
 
 class _Recipe(NamedTuple):
-    macros: dict[str, Any]
+    function: str
+    arguments: dict[str, Any]
     weight: torch.Tensor | None = None
     bias: torch.Tensor | None = None
 
 
 def are_allowed(limits: Limits) -> bool:
-    trial = Trial((Step(NAME, "1", NAME),), Attributes(compiled=True), 0)
-    return limits.objection(trial) is None and c_compiler.find() is not None
+    trial = Trial((Step(NAME, "1", NAME),), Attributes(), 0)
+    return limits.objection(trial) is None and not library.why_missing()
 
 
 def substitute(node: Node, values: dict[Node, Any]) -> None:
@@ -48,16 +49,15 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
     if recipe is None:
         return
     threads = max(1, min(torch.get_num_threads(), spec.numel // _ELEMENTS_PER_THREAD))
-    text = kernel.read_sources(*kernel.HEADERS, "between.c")
     try:
-        library = kernel.load(kernel.fill_in(text, recipe.macros | {"THREADS": threads}))
+        function = library.bind(recipe.function, [recipe.arguments | {"threads": threads}])
     except (c_compiler.CompileError, OSError) as error:
         reraise_if_fatal(error)
         logger.info("torch serves %s", node.name, exc_info=True)
         return
     output = TensorSpec.dense(shape, name != "layer_norm" and len(shape) == 4)
     inputs = (Operand(0, spec), recipe.weight, recipe.bias, None)
-    call = PreparedCall(CFunction(("run", library)), inputs, output, 0, input.dtype, input.device)
+    call = PreparedCall(function, inputs, output, 0, input.dtype, input.device)
 
     def in_float64(input: torch.Tensor) -> torch.Tensor:
         wide = {source: input} | {other: values[other].double() for other in others}
@@ -71,13 +71,10 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
         ir.make_c_call(node, call)
 
 
-def _named(names: str, values: Iterable[int]) -> dict[str, Any]:
-    return dict(zip(names.split(), values, strict=True))
-
-
 def _image(spec: TensorSpec) -> dict[str, Any] | None:
-    is_covered = len(spec.shape) == 4 and spec.is_channels_last
-    return _named("IMAGES CHANNELS HEIGHT WIDTH", spec.shape) if is_covered else None
+    if len(spec.shape) != 4 or not spec.is_channels_last:
+        return None
+    return {"images": spec.shape[0], "channels": spec.shape[1], "in_size": (1, *spec.shape[2:])}
 
 
 def _max_pool(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _Recipe | None:
@@ -87,16 +84,20 @@ def _max_pool(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -
     image, window = _image(spec), pair(given["kernel_size"])
     if image is None or pair(given["dilation"]) != [1, 1]:
         return None
-    sizes = [*shape[2:], *window, *pair(given["stride"] or window), *pair(given["padding"])]
-    names = "OUT_HEIGHT OUT_WIDTH KERNEL_H KERNEL_W STRIDE_H STRIDE_W PAD_H PAD_W"
-    return _Recipe(image | _named(names, sizes) | {"MAX_POOL": True})
+    sizes = {
+        "out_size": shape[2:],
+        "kernel": window,
+        "stride": pair(given["stride"] or window),
+        "padding": pair(given["padding"]),
+    }
+    return _Recipe("max_pool", image | {name: (0, *size) for name, size in sizes.items()})
 
 
 def _mean(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _Recipe | None:
     image, axes = _image(spec), given.get("dim", (2, 3) if "output_size" in given else ())
     if image is None or given.get("dtype") or sorted(axis % 4 for axis in axes or ()) != [2, 3]:
         return None
-    return _Recipe(image | {"MEAN": True}) if math.prod(shape[2:]) == 1 else None
+    return _Recipe("mean", image) if math.prod(shape[2:]) == 1 else None
 
 
 def _layer_norm(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _Recipe | None:
@@ -109,8 +110,9 @@ def _layer_norm(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any])
         else t.contiguous()
         for t, neutral in [(given["weight"], 1), (given["bias"], 0)]
     )
-    sizes = {"ROWS": spec.numel // width, "CHANNELS": width, "EPSILON": float(given["eps"])}
-    return _Recipe(sizes | {"LAYER_NORM": True}, weight, bias)
+    (epsilon,) = struct.unpack("q", struct.pack("d", given["eps"]))
+    sizes = {"images": spec.numel // width, "channels": width, "epsilon": epsilon}
+    return _Recipe("layer_norm", sizes, weight, bias)
 
 
 _RECIPES = {

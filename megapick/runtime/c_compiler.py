@@ -17,8 +17,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from megapick.core import state
 from megapick.core.settings import cache_folder
 from megapick.errors import PassingFault, reraise_if_fatal, suppress, warn_once
@@ -57,10 +55,6 @@ def _find(name: str, search_path: str | None) -> Compiler | None:
     return None
 
 
-def host_flags() -> list[str]:
-    return ["-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"]
-
-
 def with_macros(source: str, macros: Mapping[str, object]) -> str:
     lines = (
         f"#define {name} {int(v) if isinstance(v, bool) else v}\n" for name, v in macros.items()
@@ -90,11 +84,12 @@ def load_afresh(
     return _save_and_load(_temporary_folder(), "user", binary)
 
 
-def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
-    """Build a shared library from self-contained C, unless it is cached, and load it."""
-    compiler = require()
-    processor = sorted(torch.cpu.get_capabilities().items())
-    key = _digest(repr([source, list(flags), compiler.identity, processor]).encode())
+def load(source: str, flags: Sequence[str], may_build: bool = True) -> ctypes.CDLL | None:
+    """Build a shared library from self-contained C, unless it is cached, and load it.
+
+    The flags must settle the processor and the rounding, so that any compiler's result will do.
+    """
+    key = _digest(repr([source, list(flags), platform.system(), platform.machine()]).encode())
     folder = _objects_folder(state.current.settings.cache_dir)
     # A file is named for its contents too, so damage shows before any of it is run.
     for path in (folder / key[:2]).glob(f"{key}-*.so"):
@@ -102,6 +97,9 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
             if path.stem == f"{key}-{_digest(path.read_bytes())}":
                 return ctypes.CDLL(str(path))
             path.unlink()
+    if not may_build:
+        return None
+    compiler = require()
     if fault := recent_fault():
         raise CompilerFault(fault)
     try:

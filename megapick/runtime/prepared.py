@@ -1,9 +1,8 @@
 """Preparing a plan for a problem, and running it: for eager calls, gradients and graphs alike."""
 
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +25,11 @@ from megapick.runtime import layouts, packing, registry
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
-CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
-
 _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
+
+
+class CCall(partial[None]):
+    """A function of the kernel library, bound to its sizes."""
 
 
 class Operand(NamedTuple):
@@ -81,7 +82,7 @@ class PreparedCall:
 
     @property
     def is_c_function(self) -> bool:
-        return isinstance(self.function, CFunction)
+        return isinstance(self.function, CCall)
 
     def with_constants(self, weight: torch.Tensor, bias: torch.Tensor | None) -> "PreparedCall":
         """For a graph's layer, which is then called with just its input and any residual."""

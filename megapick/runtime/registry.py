@@ -33,6 +33,11 @@ def runs_users_code(plan: Plan) -> bool:
     return any((None, step.source) not in state.process.sources for step in plan)
 
 
+def is_for_any_size(plan: Plan) -> bool:
+    sources = (state.process.sources.get((None, step.source)) for step in plan)
+    return all(source and source.is_for_any_size for source in sources)
+
+
 def all_sources() -> list[Source]:
     """In the order of trial: torch, then users' own, then the rest as they were added."""
     sources = state.process.sources.copy()

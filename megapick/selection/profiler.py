@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from megapick.algorithms.compiled import library
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
@@ -153,6 +154,8 @@ class Profile:
         self._changed = True
 
     def list_new_sources(self) -> None:
+        if self.problem.device.kind == "cpu" and not self.entry.trials:
+            library.get_ready()
         news, start = Entry(listed=set(self.entry.listed)), self.problem.device.now()
         for source in self._sources.values() if self._needs_rivals() else [self._sources[TORCH]]:
             identity = (source.name, source.version)
@@ -179,10 +182,13 @@ class Profile:
             leaders = [t for t in ranking.contenders(admitted) if self._has_untested_neighbours(t)]
             wanted += [trial for trial in leaders[:LEADERS_VARIED] if trial not in wanted]
         if c_compiler.recent_fault():
-            wanted = [t for t in wanted if not (t.is_postponed and t.attributes.compiled)]
+            wanted = [t for t in wanted if not (t.is_postponed and self._may_need_compiler(t))]
         if tuner.insists_on_compiling(self.settings):
             return wanted
         return [trial for trial in wanted if trial.reason != tuner.TOO_QUICK]
+
+    def _may_need_compiler(self, trial: Trial) -> bool:
+        return trial.attributes.compiled or registry.is_for_any_size(trial.plan[-1:])
 
     def _has_untested_neighbours(self, trial: Trial) -> bool:
         return self._sources[trial.plan[0].source].has_untested_neighbours

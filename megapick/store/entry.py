@@ -90,7 +90,10 @@ def _trial(data: Any) -> Trial:
     def attributes(data: Any) -> Attributes:
         stated = Attributes(*(part(data, name, flag) for name in Attributes._fields[:3]))
         # Release 0.1.0 compiled for one shape at a time, and had one word for both.
-        return stated._replace(shape_specific=part(data, "shape_specific", flag, stated.compiled))
+        return stated._replace(
+            shape_specific=part(data, "shape_specific", flag, stated.compiled),
+            on_request=part(data, "on_request", flag, False),
+        )
 
     def optional(name: str, parse: Callable[[Any], T]) -> T | None:
         return part(data, name, lambda value: None if value is None else parse(value), None)

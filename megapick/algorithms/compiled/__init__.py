@@ -1,1 +1,1 @@
-"""Kernels of our own: C templates, compiled for the exact problem and tuned."""
+"""Kernels of our own: one library in C for any size, and the Python that divides the work."""

@@ -1,49 +1,64 @@
-"""The knobs and sizes of depthwise.c."""
+"""The work of depthwise.c."""
 
 import math
 
-from megapick.algorithms.compiled.kernel import Build, Template
-from megapick.algorithms.compiled.shapes import as_conv
-from megapick.algorithms.compiled.tiling import Knobs, balanced, round_up, vectors
+from megapick.algorithms.compiled import blocking
+from megapick.algorithms.compiled.blocking import block_size, round_up, vector_bytes
+from megapick.algorithms.compiled.kernel import Kernel
+from megapick.algorithms.compiled.library import known_target
+from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
+_TILE = 8
 _WIDEST_PATCH = 256
+_FEWEST_CHANNELS = 4
 
 
-class CompiledDepthwise(Template):
-    name = "c_depthwise"
-    files = ("pixels.h", "depthwise.c")
+def _lines_bytes(conv: Conv) -> list[int]:
+    return [blocking.POINTER_BYTES * conv.kernel[0] * conv.kernel[1]] * 2
 
-    def covers(self, problem: Problem) -> bool:
-        conv = as_conv(problem)
-        if conv is None or problem.op == "matmul":
-            return False
-        return conv.input.shape[1] == conv.output.shape[1] == problem.geometry.groups >= 4
 
-    def knobs(self, problem: Problem) -> list[list[Knobs]]:
-        conv = as_conv(problem)
-        assert conv is not None
-        _, _, height, width = conv.output.shape
-        rows = sorted((8, 7, 14, 4), key=lambda n: round_up(width, n) / min(n, 7))[:2]
+def _patch_width(conv: Conv) -> int:
+    return round_up(block_size(conv.out_size[2], _WIDEST_PATCH), _TILE)
+
+
+class Depthwise(Kernel):
+    name, file, packer = "c_depthwise", "depthwise.c", "pack_depthwise"
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        conv = lowered.phases[0]
+        return conv.channels == conv.filters == 1 and conv.groups >= _FEWEST_CHANNELS
+
+    def packed_floats(self, conv: Conv) -> int:
+        return round_up(conv.groups, known_target().lanes) * conv.filter_size
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        (depth, height, _), across = conv.out_size, _patch_width(conv)
+        tasks = conv.images * depth * blocking.count_vectors(conv.groups)
         # With channels last, a short patch stays cached while its channels take their turns.
-        bands: tuple[int, ...] = (16, height) if conv.input.strides[1] == 1 else (height, 16)
-        bands = tuple(dict.fromkeys(min(band, height) for band in bands))
-        return [[{"ROWS": n} for n in rows], [{"BAND": band} for band in bands]]
+        band = scale * (16 if conv.in_channel == 1 else 128)
+        down = block_size(height, min(band, math.ceil(height * math.gcd(tasks, threads) / threads)))
+        ring = conv.kernel[0] * conv.seen(1, 1) * conv.seen(2, across)
+        sums = max(down * 2 * known_target().lanes, across) + _TILE
+        parts = (*_lines_bytes(conv), vector_bytes(ring), vector_bytes(sums))
+        return {
+            "patch_height": down,
+            "patch_width": across,
+            "scratch_bytes": blocking.scratch_bytes(*parts),
+        }
 
-    def build(self, problem: Problem, knobs: Knobs) -> Build:
-        conv, lanes, rows = as_conv(problem), vectors().lanes, knobs["ROWS"]
-        assert conv is not None
-        (images, channels, height, width), threads = conv.output.shape, conv.threads(problem)
-        patch_width = rows * balanced(math.ceil(width / rows), _WIDEST_PATCH // rows, 1)[0]
-        tasks = images * math.ceil(channels / lanes)
-        band = min(knobs["BAND"], math.ceil(height / (threads // math.gcd(tasks, threads))))
-        reach, seen_width = conv.seen(1, patch_width)
-        ring = reach * (seen_width + lanes) + patch_width + lanes + math.prod(conv.weight.shape[2:])
-        return Build(
-            conv.macros()
-            | {"PATCH_HEIGHT": balanced(height, band, 1)[0], "PATCH_WIDTH": patch_width},
-            threads,
-            conv.operands,
-            conv.given_input,
-            scratch_bytes=4 * lanes * ring,
-        )
+
+class DepthwiseLast(Depthwise):
+    name = "c_depthwise_last"
+    has_blocks = False
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        is_last = lowered.input.is_channels_last and problem.output.is_channels_last
+        return is_last and super().covers(problem, lowered)
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        return {
+            "patch_height": 1,
+            "patch_width": _patch_width(conv),
+            "scratch_bytes": blocking.scratch_bytes(*_lines_bytes(conv)),
+        }

@@ -1,56 +1,45 @@
-"""The knobs and sizes of few_rows.c."""
-
-import math
+"""The work of few_rows.c."""
 
 import torch
 
-from megapick.algorithms.compiled.kernel import Build, Template
-from megapick.algorithms.compiled.tiling import Knobs, threads_for, vectors
+from megapick.algorithms.compiled.kernel import Kernel
+from megapick.algorithms.compiled.library import Fields
+from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.operators import matmul
-from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
+from megapick.core.problem import Problem
+from megapick.runtime import packing
+from megapick.runtime.prepared import Operand
 
 _MOST_ROWS = 32
 
 
-class CompiledFewRows(Template):
-    name = "c_few_rows"
-    files = ("few_rows.c",)
+def _lies_by_rows(problem: Problem) -> bool:
+    return matmul.right_spec(problem).strides[0] == 1
 
-    def covers(self, problem: Problem) -> bool:
-        gemm = matmul.as_gemm(problem)
-        if gemm is None or gemm.rows > _MOST_ROWS or not matmul.has_row_bias(problem):
-            return False
+
+class FewRows(Kernel):
+    name, file = "c_few_rows", "few_rows.c"
+    has_blocks = False
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
         # A weight that lies the other way is transposed once, if it is constant.
-        is_readable = matmul.right_spec(problem).strides[0] == 1 or problem.has_constant_weight
-        return is_readable and problem.dtype in (torch.float32, *HALF_DTYPES)
+        return problem.op == "matmul" and (_lies_by_rows(problem) or problem.has_constant_weight)
 
-    def knobs(self, problem: Problem) -> list[list[Knobs]]:
-        gemm = matmul.as_gemm(problem)
-        assert gemm is not None
-        rows = math.ceil(gemm.rows / math.ceil(gemm.rows / (6 if vectors().registers > 16 else 3)))
-        widths = (n for n in (4, 8, 2) if (rows + 1) * n < vectors().registers)
-        columns = dict.fromkeys(min(n, gemm.columns) for n in widths)
-        return [[{"ROWS": rows, "COLUMNS": n} for n in columns]]
+    def is_promising(self, problem: Problem) -> bool:
+        return problem.input.numel <= _MOST_ROWS * problem.input.shape[-1]
 
-    def build(self, problem: Problem, knobs: Knobs) -> Build:
-        gemm, right = matmul.as_gemm(problem), matmul.right_spec(problem)
-        assert gemm is not None
-        if knobs["ROWS"] > gemm.rows or knobs["COLUMNS"] > gemm.columns:
-            raise ValueError("the block is larger than the product")
-        is_packed = right.strides[0] != 1
-        macros = {
-            "ALL_ROWS": gemm.rows,
-            "ALL_COLUMNS": gemm.columns,
-            "DEPTH": gemm.depth,
-            "WEIGHT_STRIDE": gemm.depth if is_packed else right.strides[1],
-            str(problem.dtype).removeprefix("torch.").upper(): True,
-        }
-        return Build(
-            macros,
-            threads_for(problem, 2 * math.prod(gemm)),
-            (0, 1),
-            TensorSpec.dense(problem.input.shape),
-            packed_bytes=problem.nbytes(right) if is_packed else 0,
-            packed_by=(problem.params,),
-            rearrange=lambda weight: matmul.right_matrix(problem, weight).t().contiguous(),
-        )
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        step = conv.weight_filter if conv.weight_channel == 1 else conv.channels
+        return {"weight_filter": step, "scratch_bytes": 0}
+
+    def packed_bytes(self, problem: Problem) -> int:
+        return 0 if _lies_by_rows(problem) else problem.nbytes(problem.weight)
+
+    def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
+        def transposed(weight: torch.Tensor) -> torch.Tensor:
+            return matmul.right_matrix(problem, weight).t().contiguous()
+
+        if _lies_by_rows(problem):
+            return Operand(1)
+        recipe, nbytes = (self.name, problem.params), self.packed_bytes(problem)
+        return Operand(1, convert=packing.packer(problem, recipe, transposed, nbytes))

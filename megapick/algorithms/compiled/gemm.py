@@ -1,85 +1,92 @@
-"""The knobs and sizes of gemm.c."""
+"""The two kernels on packed panels: gemm.c reads its input in place, and direct.c copies it."""
 
 import math
 
-from megapick.algorithms.compiled.kernel import Build, Template
-from megapick.algorithms.compiled.shapes import Conv, as_conv
-from megapick.algorithms.compiled.tiling import (
-    Knobs,
-    balanced,
-    filter_splits,
-    round_up,
-    vectors,
-)
+import torch
+
+from megapick.algorithms.compiled import blocking
+from megapick.algorithms.compiled.blocking import POINTER_BYTES, block_size, count_panels
+from megapick.algorithms.compiled.kernel import Kernel
+from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
-_FEWEST_CHANNELS = 8  # for a kernel over 1x1, each of whose elements restarts the inner loop
-_MOST_PASSES = 32  # each rounds the sums that wait in the output
+_FEWEST_CHANNELS = 8  # for a filter over 1x1, each of whose elements restarts the inner loop
+_FEWEST_FILTERS = 4  # in a group: they fill the lanes
+_LARGEST_WINDOW = 1 << 16  # beyond it the copy of a patch leaves the cache, and BLAS does better
+_INPUT_BYTES = 384 << 10  # of a block, which is read again for each panel
+_FEWEST_ROWS, _MOST_ROWS = 48, 144
+_MOST_ROWS_IN_PATCH = 288  # neighbouring patches copy their common border twice
+_MOST_POINTERS = 1 << 15
 
 
-def _pixels(conv: Conv) -> int:
-    return conv.output.numel // conv.output.shape[1]
+def _rows_in_block(conv: Conv, scale: float, most: int = _MOST_ROWS) -> float:
+    """Each block reads all the filters, so it is as large as the caches allow."""
+    fitting = _INPUT_BYTES / (4 * conv.channels * math.prod(conv.stride))
+    rows = scale * min(max(fitting, _FEWEST_ROWS), most)
+    return min(rows, max(8, _MOST_POINTERS / max(1, conv.filter_size)))
 
 
-def _tiles(conv: Conv) -> list[Knobs]:
-    """Shapes of the block of sums, by the share of their instructions that do useful work."""
-    (lanes, registers), filters = vectors(), conv.output.shape[1]
-    # A window needs a pointer for each row. Rows a power of two apart share a set of the cache.
-    tallest = 16 if conv.is_pointwise and conv.input.shape[1] % 256 else 8
-    tiles = [(min(tallest, (registers - 1) // width - 1), width) for width in (1, 2, 3, 4)]
-
-    def useful(tile: tuple[int, int]) -> float:
-        sums, filled = math.prod(tile), filters / round_up(filters, tile[1] * lanes)
-        return filled * sums / (sums + sum(tile) + 2)
-
-    return [{"ROWS": h, "VECTORS": w} for h, w in sorted(tiles, key=useful, reverse=True)]
+def _block_bytes(conv: Conv, rows: int) -> list[int]:
+    totals = blocking.totals_bytes(rows)
+    return [totals, totals, POINTER_BYTES * rows, POINTER_BYTES * rows * conv.filter_size]
 
 
-class CompiledGemm(Template):
-    name = "c_gemm"
-    files = ("pixels.h", "gemm.c")
+class _OnPanels(Kernel):
+    packer = "pack_panels"
 
-    def covers(self, problem: Problem) -> bool:
-        conv = as_conv(problem)
-        if conv is None or not (conv.input.is_channels_last and conv.output.is_channels_last):
-            return False
+    def packed_floats(self, conv: Conv) -> int:
+        return blocking.panel_floats(conv)
+
+
+class Gemm(_OnPanels):
+    name, file = "c_gemm", "gemm.c"
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
         if problem.op == "matmul":
-            return problem.has_constant_weight and _pixels(conv) > 1
-        is_deep = conv.weight.shape[2:] == (1, 1) or conv.input.shape[1] >= _FEWEST_CHANNELS
-        return problem.geometry.groups == 1 and is_deep and min(conv.padding) >= 0
-
-    def knobs(self, problem: Problem) -> list[list[Knobs]]:
-        conv = as_conv(problem)
-        assert conv is not None
-        terms = math.prod(conv.weight.shape[1:])
-        depths = dict.fromkeys(balanced(terms, most, 1)[0] for most in (512, 128))
-        # Each block reads all the filters, so larger filters call for larger blocks.
-        kibibytes = (32, 128) if conv.weight.numel <= 1 << 15 else (384, 96)
-        return [
-            _tiles(conv)[:2],
-            [{"DEPTH": depth} for depth in depths],
-            [{"BLOCK_KIB": size} for size in kibibytes],
-        ]
-
-    def build(self, problem: Problem, knobs: Knobs) -> Build:
-        conv, rows = as_conv(problem), knobs["ROWS"]
-        assert conv is not None
-        threads, panel = conv.threads(problem), knobs["VECTORS"] * vectors().lanes
-        panels = math.ceil(conv.output.shape[1] / panel)
-        depth = max(knobs["DEPTH"], math.ceil(math.prod(conv.weight.shape[1:]) / _MOST_PASSES))
-        most = max(1, knobs["BLOCK_KIB"] * 256 // (depth * rows))
-        all_groups = math.ceil(_pixels(conv) / rows)
-        # Threads that divide the pixels must each read all the filters, and the other way round.
-        if panels % threads or conv.input.numel > conv.weight.numel:
-            most = min(most, math.ceil(all_groups / threads))
-        groups, blocks = balanced(all_groups, most, threads)
-        splits = filter_splits(blocks, panels, threads)
-        return Build(
-            conv.macros()
-            | {"DEPTH": depth, "GROUPS": groups, "SPLITS": splits, "PLAIN_POINTERS": True},
-            threads,
-            conv.operands,
-            conv.given_input,
-            packed_bytes=4 * panels * panel * math.prod(conv.weight.shape[1:]),
-            packed_by=(conv.weight, panel),
+            return problem.dtype == torch.float32 and problem.has_constant_weight
+        conv = lowered.phases[0]
+        return (
+            lowered.input.is_channels_last
+            and problem.output.is_channels_last
+            and (conv.filter_size <= 1 or conv.channels >= _FEWEST_CHANNELS)
+            and (conv.groups == 1 or conv.filters >= _FEWEST_FILTERS)
         )
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        pixels, panels, most = conv.pixels, count_panels(conv), _rows_in_block(conv, scale)
+        # Threads that divide the pixels must each read all the filters, and the other way round.
+        is_uneven = panels % threads and panels < 4 * threads
+        if is_uneven or pixels > conv.filters * conv.filter_size:
+            most = min(most, max(8, math.ceil(pixels / threads)))
+        blocks = blocking.count_blocks(pixels, most, threads)
+        parts = _block_bytes(conv, math.ceil(pixels / blocks))
+        return {
+            "blocks": blocks,
+            "splits": blocking.filter_splits(blocks, panels, threads),
+            "scratch_bytes": blocking.scratch_bytes(*parts, 4 * conv.groups * conv.channels),
+        }
+
+
+class Direct(_OnPanels):
+    name, file = "c_direct", "direct.c"
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        conv = lowered.phases[0]
+        is_too_wide = conv.channels * conv.filter_size > _LARGEST_WINDOW
+        return problem.op != "matmul" and conv.filters >= _FEWEST_FILTERS and not is_too_wide
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        depth, height, width = conv.out_size
+        planes, pixels = conv.images * depth, _rows_in_block(conv, scale, _MOST_ROWS_IN_PATCH)
+        # Only a single row is divided among the threads along its width.
+        across = block_size(width, pixels, threads if planes == height == 1 else 1)
+        down = block_size(height, pixels / across, threads if planes == 1 else 1)
+        patches = planes * math.ceil(height / down) * math.ceil(width / across)
+        seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across)
+        copy = 4 * seen * conv.groups * conv.channels + blocking.vector_bytes(1)
+        return {
+            "patch_height": down,
+            "patch_width": across,
+            "splits": blocking.filter_splits(patches, count_panels(conv), threads),
+            "scratch_bytes": blocking.scratch_bytes(*_block_bytes(conv, down * across), copy),
+        }

@@ -1,189 +1,177 @@
-"""What the C kernels share: from a template and a choice of knobs to a candidate."""
+"""What the library's kernels share: from a problem to a candidate, and to a prepared call."""
 
-import ctypes
 import functools
-import hashlib
 import inspect
 import json
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from importlib import resources
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from megapick.algorithms.compiled import shapes, tiling
-from megapick.algorithms.compiled.tiling import Knobs, round_up, vectors
+from megapick.algorithms.compiled import blocking, library, shapes, targets
+from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.problem import Problem, TensorSpec
-from megapick.runtime import c_compiler, layouts, packing, torch_internals
-from megapick.runtime.prepared import CFunction, Operand, PreparedCall
+from megapick.runtime import layouts, packing
+from megapick.runtime.prepared import Operand, PreparedCall
 
-FLAGS = ("-O2", "-ffp-contract=fast", "-fno-strict-aliasing")
-HEADERS = ("vectors.h", "threads.h", "activations.h", "sums.h")
-_MOST = {"ROWS": 32, "VECTORS": 8, "COLUMNS": 8, "BAND": 1 << 30}  # other knobs: 1024
+# As in arguments.h.
+_ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-
-class Build(NamedTuple):
-    """A template filled in for one problem."""
-
-    macros: dict[str, Any]
-    threads: int
-    # Where the input and the weight stand among the operands, and the input's layout.
-    operands: tuple[int, int]
-    input: TensorSpec
-    scratch_bytes: int = 0  # for each thread
-    packed_bytes: int = 0  # by the template's `pack`, or by `rearrange`
-    packed_by: tuple[Any, ...] = ()  # all that the packed form depends on, besides the weight
-    rearrange: Callable[[torch.Tensor], torch.Tensor] | None = None
+_OTHER_BLOCKS = (50, 200)
 
 
-class Template(Source):
-    """A C file that exports `run`, and perhaps `pack`."""
+class Knobs(NamedTuple):
+    """Neither changes a bit of the result."""
 
-    files: tuple[str, ...]
-    modules: tuple[str, ...] = (__name__, shapes.__name__, tiling.__name__)  # that make macros
+    blocks: int = 100  # their size, in percent of the usual
+    compiled: int = 0  # 1 to build the kernel with this problem's sizes as constants
+
+
+class Kernel(Source):
+    """A function of the library. Its name there lacks the ``c_``."""
+
+    file: str
+    packer: str | None = None  # the library's function that packs the weight
+    modules: tuple[str, ...] = (__name__, shapes.__name__, blocking.__name__)
     transform = False
+    has_blocks = True
+    is_for_any_size = True
 
     @abstractmethod
-    def covers(self, problem: Problem) -> bool: ...
+    def covers(self, problem: Problem, lowered: Lowered) -> bool: ...
 
     @abstractmethod
-    def knobs(self, problem: Problem) -> list[list[Knobs]]:
-        """Independent choices. The first of each makes the default; the rest are its neighbours."""
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        """The arguments that divide the work, and the scratch that the C file then takes."""
 
-    @abstractmethod
-    def build(self, problem: Problem, knobs: Knobs) -> Build: ...
+    def packed_floats(self, conv: Conv) -> int:
+        return 0
 
     @functools.cached_property
-    def text(self) -> str:
-        return read_sources(*HEADERS, *self.files)
-
-    @property
     def version(self) -> str:  # type: ignore[override]
-        """Other C, other macros or another compiler make a kernel that must be verified anew."""
-        compiler = c_compiler.find()
-        python = (type(self).__module__, *self.modules)
-        return _version(self.text, python, compiler.identity if compiler else "no compiler")
+        """Other C, or other Python around it, makes a kernel that must be verified anew."""
+        modules = (sys.modules[name] for name in (type(self).__module__, *self.modules))
+        python = (Path(inspect.getfile(module)).read_bytes().hex() for module in modules)
+        return targets.digest(targets.source((self.file,)), *python)
 
     def supports(self, problem: Problem) -> bool:
-        return problem.device.kind == "cpu" and self.covers(problem)
+        if problem.device.kind != "cpu" or problem.dtype not in _DTYPES:
+            return False
+        lowered = shapes.lower(problem)
+        return bool(lowered and self.covers(problem, lowered) and not library.why_missing())
 
     def fuses(self, problem: Problem) -> bool:
         return True
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
-        defaults = (choices[0].items() for choices in self.knobs(problem))
-        return [Kernel(self, {name: value for items in defaults for name, value in items})]
+        return [Configured(self, Knobs())] if self.is_promising(problem) else []
+
+    def is_promising(self, problem: Problem) -> bool:
+        """Whether it is worth a trial. It still serves, if it won at another size."""
+        return True
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
-        # Only whole numbers under known names: what the store holds must never become code.
+        # The knobs of release 0.1.0 have other names, so its steps get the defaults.
         stored = json.loads(step.config)
-        names = (name for choices in self.knobs(problem) for name in choices[0])
-        knobs = {name: int(stored[name]) for name in names}
-        if not all(0 < value <= _MOST.get(name, 1024) for name, value in knobs.items()):
+        knobs = Knobs(**{name: int(stored[name]) for name in Knobs._fields if name in stored})
+        if not 0 < knobs.blocks <= 1600:
             raise ValueError(f"{step.name} has a knob out of range")
-        return Kernel(self, knobs)
+        return Configured(self, knobs)
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
-        stored = json.loads(step.config)
-        for choices in self.knobs(problem):
-            yield from (Kernel(self, stored | choice) for choice in choices)
+        knobs = Knobs(**{k: v for k, v in json.loads(step.config).items() if k in Knobs._fields})
+        if len(_lowered(problem).phases) == 1:
+            yield Configured(self, knobs._replace(compiled=1))
+        if self.has_blocks and not knobs.compiled:
+            yield from (Configured(self, Knobs(blocks)) for blocks in _OTHER_BLOCKS)
+
+    def weight_operand(self, problem: Problem, phases: list[library.Fields]) -> Operand:
+        lowered = _lowered(problem)
+        assert self.packer is not None
+        pack_in_c, nbytes = library.bind(self.packer, phases), self.packed_bytes(problem)
+
+        def pack(weight: torch.Tensor) -> torch.Tensor:
+            packed = weight.new_empty(nbytes, dtype=torch.uint8)
+            pack_in_c(0, layouts.address_of(weight), 0, 0, packed.data_ptr(), 0)
+            return packed
+
+        recipe = (self.packer, *(conv.packed_by for conv in lowered.phases))
+        return Operand(lowered.operands[1], convert=packing.packer(problem, recipe, pack, nbytes))
+
+    def packed_bytes(self, problem: Problem) -> int:
+        return 4 * sum(map(self.packed_floats, _lowered(problem).phases))
 
 
-@functools.cache
-def read_sources(*names: str) -> str:
-    return "".join(resources.files(__package__).joinpath(name).read_text() for name in names)
+class Configured(Algorithm):
+    is_for_any_size = True
 
-
-def fill_in(text: str, macros: dict[str, Any]) -> str:
-    # As longs, so that no product of sizes overflows.
-    longs = {name: f"({v}L)" if type(v) is int else v for name, v in macros.items()}
-    return c_compiler.with_macros(text, longs | {"LANES": vectors().lanes})
-
-
-def load(source: str) -> ctypes.CDLL:
-    """Build a source that includes `HEADERS`, and give it torch's threads."""
-    library = c_compiler.load(source, [*FLAGS, *c_compiler.host_flags()])
-    parallel_for = torch_internals.address_of_parallel_for()
-    ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for
-    return library
-
-
-@functools.cache
-def _version(text: str, modules: tuple[str, ...], compiler: str) -> str:
-    python = [Path(inspect.getfile(sys.modules[name])).read_bytes() for name in modules]
-    return hashlib.sha256(repr([text, python, compiler]).encode()).hexdigest()[:12]
-
-
-class Kernel(Algorithm):
-    def __init__(self, template: Template, knobs: Knobs) -> None:
-        words = (f"{name.lower()}{value}" for name, value in knobs.items())
-        self.name = f"{template.name}:{'_'.join(words)}"
-        self._template = template
-        self._knobs = knobs
+    def __init__(self, kernel: Kernel, knobs: Knobs) -> None:
+        words = [f"blocks{knobs.blocks}"] * (knobs.blocks != 100) + ["compiled"] * knobs.compiled
+        self.name = f"{kernel.name}:{'_'.join(words)}" if words else kernel.name
+        self._kernel, self._knobs = kernel, knobs
 
     @property
     def step(self) -> Step:
-        return Step(self._template.name, self._template.version, self.name, json.dumps(self._knobs))
+        kernel = self._kernel
+        return Step(kernel.name, kernel.version, self.name, json.dumps(self._knobs._asdict()))
 
     def supports(self, problem: Problem) -> bool:
-        return self._template.supports(problem)
+        return self._kernel.supports(problem)
 
     def attributes(self, problem: Problem) -> Attributes:
-        return Attributes(transform=self._template.transform, compiled=True, shape_specific=True)
+        is_compiled = bool(self._knobs.compiled)
+        return Attributes(True, self._kernel.transform, is_compiled, is_compiled, is_compiled)
+
+    def arguments(self, problem: Problem) -> list[library.Fields]:
+        phases: list[library.Fields] = []
+        packed_start, scale = 0, self._knobs.blocks / 100
+        for conv in _lowered(problem).phases:
+            threads = blocking.threads_for(problem, conv.pixels * conv.weights)
+            own = {
+                "packed_start": packed_start,
+                "activation": _ACTIVATIONS.index(problem.activation),
+                "dtype": _DTYPES.index(problem.dtype),
+                "threads": threads,
+            }
+            phases.append(conv._asdict() | own | self._kernel.divide(conv, threads, scale))
+            packed_start += self._kernel.packed_floats(conv)
+        return phases
 
     def workspace_bytes(self, problem: Problem) -> int:
-        build = self._template.build(problem, self._knobs)
-        is_copied = not problem.operand(build.operands[0]).has_strides(build.input.strides)
-        copy = problem.nbytes(build.input) if is_copied else 0
-        return build.threads * build.scratch_bytes + build.packed_bytes + copy
-
-    def source(self, problem: Problem) -> str:
-        build = self._template.build(problem, self._knobs)
-        sizes = {
-            "SCRATCH_BYTES": round_up(build.scratch_bytes, 64),
-            "PACKED_BYTES": build.packed_bytes,
-        }
-        macros = {
-            **self._knobs,
-            **build.macros,
-            **sizes,
-            "THREADS": build.threads,
-            "HAS_BIAS": problem.bias is not None,
-            "HAS_RESIDUAL": problem.residual is not None,
-            f"ACTIVATION_{problem.activation}".upper(): True,
-        }
-        return fill_in(self._template.text, macros)
+        lowered = _lowered(problem)
+        is_copied = not problem.operand(lowered.operands[0]).has_strides(lowered.input.strides)
+        copy = problem.nbytes(lowered.input) if is_copied else 0
+        return _scratch_bytes(self.arguments(problem)) + self._kernel.packed_bytes(problem) + copy
 
     def prepare(self, problem: Problem) -> PreparedCall:
-        build, library = self._template.build(problem, self._knobs), load(self.source(problem))
+        kernel, lowered, phases = self._kernel, _lowered(problem), self.arguments(problem)
+        built = library.for_one_size(kernel.file, *phases) if self._knobs.compiled else None
         inputs = (
-            Operand(build.operands[0], build.input),
-            Operand(build.operands[1], convert=self._packer(problem, build, library)),
+            Operand(lowered.operands[0], lowered.input),
+            kernel.weight_operand(problem, phases),
             problem.bias and Operand(2, TensorSpec.dense(problem.bias.shape)),
             problem.residual and Operand(3, problem.output),
         )
-        scratch_bytes = build.threads * round_up(build.scratch_bytes, 64)
         return PreparedCall(
-            CFunction(("run", library)),
+            library.bind(kernel.name.removeprefix("c_"), phases, built),
             inputs,
             problem.output,
-            scratch_bytes,
+            _scratch_bytes(phases),
             problem.dtype,
             problem.device.location,
         )
 
-    def _packer(self, problem: Problem, build: Build, library: ctypes.CDLL) -> packing.Pack | None:
-        if not build.packed_bytes:
-            return None
 
-        def pack_in_c(weight: torch.Tensor) -> torch.Tensor:
-            packed = weight.new_empty(build.packed_bytes, dtype=torch.uint8)
-            library.pack(*(ctypes.c_void_p(layouts.address_of(t)) for t in (weight, packed)))
-            return packed
+def _lowered(problem: Problem) -> Lowered:
+    lowered = shapes.lower(problem)
+    assert lowered is not None
+    return lowered
 
-        recipe = (self._template.name, *build.packed_by)
-        return packing.packer(problem, recipe, build.rearrange or pack_in_c, build.packed_bytes)
+
+def _scratch_bytes(phases: list[library.Fields]) -> int:
+    return max(fields["threads"] * fields["scratch_bytes"] for fields in phases)

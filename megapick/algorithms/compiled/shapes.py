@@ -1,114 +1,161 @@
-"""A problem as the forward 2-d convolution that the C templates compute."""
+"""A problem as the forward convolutions that the kernels compute."""
 
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from megapick.algorithms.compiled.tiling import threads_for
 from megapick.core.operators import matmul
 from megapick.core.operators.convolution import known_operands, solved_for
 from megapick.core.problem import Problem, TensorSpec
 
+Triple = tuple[int, ...]
+
+_MOST_PHASES = 64
+
 
 class Conv(NamedTuple):
-    """Each spec has four axes. The weight's strides are negative where it is read flipped."""
+    """The part of arguments.h that describes the problem."""
 
-    input: TensorSpec
-    weight: TensorSpec
-    output: TensorSpec
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    operands: tuple[int, int]
-    given_input: TensorSpec  # `input` with the problem's own axes
+    images: int
+    groups: int
+    channels: int
+    filters: int
+    in_image: int
+    in_channel: int
+    out_image: int
+    out_channel: int
+    weight_group: int
+    weight_filter: int
+    weight_channel: int
+    out_start: int
+    weight_start: int
+    in_size: Triple
+    out_size: Triple
+    kernel: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    in_step: Triple
+    out_step: Triple
+    weight_step: Triple
 
     @property
-    def is_pointwise(self) -> bool:
-        return self.weight.shape[2:] == self.stride == (1, 1) and self.padding == (0, 0)
+    def pixels(self) -> int:
+        return self.images * math.prod(self.out_size)
 
-    def threads(self, problem: Problem) -> int:
-        return threads_for(problem, self.output.numel * math.prod(self.weight.shape[1:]))
+    @property
+    def filter_size(self) -> int:
+        return math.prod(self.kernel)
 
-    def seen(self, height: int, width: int) -> tuple[int, ...]:
-        """The size of the input that a patch of so many outputs sees."""
-        axes = zip((height, width), self.stride, self.weight.shape[2:], self.dilation, strict=True)
-        return tuple((size - 1) * step + (kernel - 1) * gap + 1 for size, step, kernel, gap in axes)
+    @property
+    def weights(self) -> int:
+        return self.groups * self.filters * self.channels * self.filter_size
 
-    def macros(self) -> dict[str, int]:
-        backwards = zip(self.weight.shape, self.weight.strides, strict=True)
-        groups = {
-            "IMAGES CHANNELS HEIGHT WIDTH": self.input.shape,
-            "FILTERS OUT_HEIGHT OUT_WIDTH": self.output.shape[1:],
-            "KERNEL_H KERNEL_W": self.weight.shape[2:],
-            "STRIDE_H STRIDE_W PAD_H PAD_W": self.stride + self.padding,
-            "DILATION_H DILATION_W": self.dilation,
-            "IN_N IN_C IN_H IN_W": self.input.strides,
-            "OUT_N OUT_C OUT_H OUT_W": self.output.strides,
-            "WEIGHT_K WEIGHT_C WEIGHT_H WEIGHT_W": self.weight.strides,
-            "WEIGHT_START": [sum((1 - size) * step for size, step in backwards if step < 0)],
-        }
-        return {
-            name: value
-            for names, values in groups.items()
-            for name, value in zip(names.split(), values, strict=True)
-        }
+    @property
+    def packed_by(self) -> tuple[object, ...]:
+        """All that a packed weight depends on: no size of the input."""
+        counts = (self.groups, self.channels, self.filters, self.kernel)
+        steps = (self.weight_group, self.weight_filter, self.weight_channel, self.weight_step)
+        return (*counts, *steps, self.weight_start)
+
+    def seen(self, axis: int, outputs: int) -> int:
+        """The input that so many neighbouring outputs see."""
+        reach = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+        return (outputs - 1) * self.stride[axis] + reach
 
 
-def as_conv(problem: Problem) -> Conv | None:
-    """For float32: forward passes, stride-1 input gradients, and products with one matrix."""
-    if problem.dtype != torch.float32:
-        return None
+class _Axis(NamedTuple):
+    out_start: int = 0
+    weight_start: int = 0
+    in_size: int = 1
+    out_size: int = 1
+    kernel: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    in_step: int = 0
+    out_step: int = 0
+    weight_step: int = 0
+
+
+class Lowered(NamedTuple):
+    phases: tuple[Conv, ...]
+    operands: tuple[int, int]  # where the input and the weight stand among the problem's
+    input: TensorSpec  # the layout that the kernels read
+
+
+@functools.lru_cache(64)
+def lower(problem: Problem) -> Lowered | None:
+    """Forward passes, input gradients, transposed convolutions and products with one matrix."""
     if problem.op == "matmul":
         return _from_product(problem)
     geometry, known = problem.geometry, known_operands(problem)
-    is_flipped = solved_for(problem) == "image"
-    if (
-        len(geometry.stride) > 2
-        or "filter" not in known
-        or (is_flipped and max(geometry.stride) > 1)
-    ):
+    is_transposed = solved_for(problem) == "image"
+    if problem.dtype != torch.float32 or "filter" not in known or len(geometry.stride) > 3:
         return None
-    operands = (known["features" if is_flipped else "image"], known["filter"])
-    source = problem.operand(operands[0])
-    given = TensorSpec.dense(source.shape, source.strides[1] == 1 and not source.is_contiguous)
-    weight, lift = _lifted(problem.weight), 2 - len(geometry.stride)
-    stride, dilation = (1,) * lift + geometry.stride, (1,) * lift + geometry.dilation
-    padding = (0,) * lift + geometry.padding
-    if is_flipped:
-        weight = weight.swapped(0, 1) if geometry.groups == 1 else weight
-        weight = weight._replace(strides=(*weight.strides[:2], *(-s for s in weight.strides[2:])))
-        axes = zip(weight.shape[2:], dilation, padding, strict=True)
-        padding = tuple(gap * (width - 1) - pad for width, gap, pad in axes)
-    input, output = _lifted(given), _lifted(problem.output)
-    if weight.shape[2:] == stride == (1, 1) and padding == (0, 0):
-        input, output = _as_one_row(input), _as_one_row(output)
-    return Conv(input, weight, output, stride, padding, dilation, operands, given)
+    if is_transposed and math.prod(geometry.stride) > _MOST_PHASES:
+        return None
+    operands = (known["features" if is_transposed else "image"], known["filter"])
+    given, weight, output = problem.operand(operands[0]), problem.weight, problem.output
+    input = TensorSpec.dense(given.shape, given.strides[1] == 1 and not given.is_contiguous)
+    groups, (down, across) = geometry.groups, weight.strides[:2]
+    channels = input.shape[1]
+    common = (
+        *(input.shape[0], groups, channels // groups, output.shape[1] // groups),
+        *(input.strides[0], input.strides[1] if channels > 1 else 1, *output.strides[:2]),
+        weight.shape[0] // groups * down,
+        *((across, down) if is_transposed else (down, across)),
+    )
+    specs = (input, output, weight)
+    shapes, strides = [spec.shape[2:] for spec in specs], [spec.strides[2:] for spec in specs]
+    axes = [_Axis(0, 0, *axis) for axis in zip(*shapes, *geometry[:3], *strides, strict=True)]
+    if all((a.kernel, a.stride, a.padding, a.in_size) == (1, 1, 0, a.out_size) for a in axes):
+        pixels = math.prod(input.shape[2:])
+        axes = [axes[-1]._replace(in_size=pixels, out_size=pixels)]
+    phases = itertools.product(*map(_phases, axes)) if is_transposed else [tuple(axes)]
+    convs = tuple(_conv(common, phase) for phase in phases)
+    return Lowered(convs, operands, input) if any(conv.filter_size for conv in convs) else None
 
 
-def _from_product(problem: Problem) -> Conv | None:
+def _phases(axis: _Axis) -> list[_Axis]:
+    """Outputs a stride apart meet the same elements of the filter, as in a plain convolution."""
+    stride, gap = axis.stride, axis.stride // math.gcd(axis.stride, axis.dilation)
+    phases = []
+    for first in range(min(stride, axis.out_size)):
+        shift = first + axis.padding
+        met = [k for k in range(axis.kernel) if (shift - k * axis.dilation) % stride == 0]
+        last = met[-1] if met else 0
+        phases.append(
+            axis._replace(
+                out_start=first * axis.out_step,
+                weight_start=last * axis.weight_step,
+                out_size=math.ceil((axis.out_size - first) / stride),
+                kernel=len(met),
+                stride=1,
+                padding=(last * axis.dilation - shift) // stride,
+                dilation=gap * axis.dilation // stride,
+                out_step=stride * axis.out_step,
+                weight_step=-gap * axis.weight_step,
+            )
+        )
+    return phases
+
+
+def _conv(common: tuple[int, ...], axes: tuple[_Axis, ...]) -> Conv:
+    out_starts, weight_starts, *triples = zip(*[_Axis()] * (3 - len(axes)), *axes, strict=True)
+    fields: list[Any] = [*common, sum(out_starts), sum(weight_starts), *triples]
+    conv = Conv(*fields)
+    return conv if conv.filter_size else conv._replace(kernel=(0, 1, 1))  # only the bias
+
+
+def _from_product(problem: Problem) -> Lowered | None:
     gemm = matmul.as_gemm(problem)
     if gemm is None or not matmul.has_row_bias(problem):
         return None
-    right = matmul.right_spec(problem).swapped()
-    return Conv(
-        TensorSpec.dense((1, gemm.depth, 1, gemm.rows), channels_last=True),
-        TensorSpec((*right.shape, 1, 1), (*right.strides, 0, 0)),
-        TensorSpec.dense((1, gemm.columns, 1, gemm.rows), channels_last=True),
-        (1, 1),
-        (0, 0),
-        (1, 1),
-        (0, 1),
-        TensorSpec.dense(problem.input.shape),
-    )
-
-
-def _lifted(spec: TensorSpec) -> TensorSpec:
-    if len(spec.shape) == 4:
-        return spec
-    return TensorSpec((*spec.shape[:2], 1, spec.shape[2]), (*spec.strides[:2], 0, spec.strides[2]))
-
-
-def _as_one_row(spec: TensorSpec) -> TensorSpec:
-    images, channels, height, width = spec.shape
-    return TensorSpec.dense((images, channels, 1, height * width), spec.strides[1] == 1)
+    rows, depth, columns = gemm
+    common = (1, 1, depth, columns, 0, 1, 0, 1, 0, *matmul.right_spec(problem).strides[::-1])
+    axis = _Axis(in_size=rows, out_size=rows, in_step=depth, out_step=columns)
+    return Lowered((_conv(common, (axis,)),), (0, 1), TensorSpec.dense(problem.input.shape))

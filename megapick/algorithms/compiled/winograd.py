@@ -1,88 +1,53 @@
-"""The knobs and sizes of winograd.c."""
+"""The work of winograd.c."""
 
 import math
 
-import numpy as np
-
-from megapick.algorithms.compiled.kernel import Build, Template
-from megapick.algorithms.compiled.shapes import Conv, as_conv
-from megapick.algorithms.compiled.tiling import (
-    Knobs,
-    balanced,
-    filter_splits,
-    register_tiles,
-    round_up,
-    vectors,
-)
-from megapick.algorithms.portable.winograd import transforms
+from megapick.algorithms.compiled import blocking
+from megapick.algorithms.compiled.blocking import count_vectors, vector_bytes
+from megapick.algorithms.compiled.kernel import Kernel
+from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16
+_STRIP_VECTORS = 6 * 66
 
 
-def _in_c(matrix: np.ndarray) -> str:
-    rows = (", ".join(f"{value:.10g}" for value in row) for row in matrix.round(12))
-    return "{" + ", ".join(f"{{{row}}}" for row in rows) + "}"
-
-
-class CompiledWinograd(Template):
-    files = ("pixels.h", "winograd.c")
-    modules = (*Template.modules, transforms.__module__)
+class Winograd(Kernel):
+    file = "winograd.c"
     transform = True
 
     def __init__(self, tile: int) -> None:
-        self.name = f"c_winograd_f{tile}3"
-        self._tile = tile
+        self.name, self.packer = f"c_winograd_f{tile}3", f"pack_winograd_f{tile}3"
+        self._tile, self._points = tile, (tile + 2) ** 2
 
-    def covers(self, problem: Problem) -> bool:
-        conv = as_conv(problem)
-        if conv is None or conv.weight.shape[2:] != (3, 3) or problem.geometry.groups > 1:
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        conv, *others = lowered.phases
+        if others or conv.kernel != (1, 3, 3) or len(problem.weight.shape) != 4 or conv.groups > 1:
             return False
-        if conv.stride + conv.dilation != (1,) * 4 or min(conv.weight.shape[:2]) < _FEWEST_CHANNELS:
-            return False
-        # Small tiles only win by their smaller filters, when there are few pixels to share them.
-        return self._tile > 2 or self._tiles(conv) <= 64
+        is_plain = problem.geometry.stride == conv.dilation[1:] == (1, 1)
+        return is_plain and min(conv.channels, conv.filters) >= _FEWEST_CHANNELS
 
-    def _tiles(self, conv: Conv) -> int:
-        images, _, *sizes = conv.output.shape
-        return images * math.prod(math.ceil(size / self._tile) for size in sizes)
+    def is_promising(self, problem: Problem) -> bool:
+        """Small tiles only win by their smaller filters, when few pixels share them."""
+        return self._tile > 2 or problem.output.numel <= 256 * problem.output.shape[1]
 
-    def knobs(self, problem: Problem) -> list[list[Knobs]]:
-        conv = as_conv(problem)
-        assert conv is not None
+    def packed_floats(self, conv: Conv) -> int:
+        return blocking.panel_floats(conv) // 9 * self._points
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        tiles = conv.images * math.prod(math.ceil(size / self._tile) for size in conv.out_size)
         # Each block reads all the filters, so larger filters call for larger blocks.
-        blocks = (28, 56, 14) if conv.weight.numel <= 9 * 128 * 128 else (56, 112, 28)
-        tiles = self._tiles(conv)
-        sizes = dict.fromkeys(min(block, tiles) for block in blocks)
-        return [
-            register_tiles(tiles, conv.output.shape[1])[:2],
-            [{"TILES_AT_ONCE": n} for n in sizes],
-        ]
-
-    def build(self, problem: Problem, knobs: Knobs) -> Build:
-        conv, lanes, side = as_conv(problem), vectors().lanes, self._tile + 2
-        assert conv is not None
-        threads, tiles, rows = conv.threads(problem), self._tiles(conv), knobs["ROWS"]
-        groups, blocks = balanced(
-            math.ceil(tiles / rows), math.ceil(knobs["TILES_AT_ONCE"] / rows), threads
+        most = scale * (30 if conv.weights <= 9 * 128 * 128 else 60)
+        blocks = blocking.count_blocks(tiles, most, threads)
+        rows = math.ceil(tiles / blocks)
+        spectra = rows * (count_vectors(conv.channels) | 1) + 1
+        products = rows * count_vectors(conv.filters) + 1
+        scratch_bytes = blocking.scratch_bytes(
+            vector_bytes(self._points * spectra),
+            vector_bytes(self._points * products),
+            blocking.totals_bytes(rows),
+            blocking.POINTER_BYTES * rows,
+            vector_bytes(_STRIP_VECTORS),
         )
-        panel = knobs["VECTORS"] * lanes
-        channels, panels = (
-            round_up(conv.input.shape[1], lanes),
-            math.ceil(conv.output.shape[1] / panel),
-        )
-        splits = filter_splits(blocks, panels, threads)
-        block = groups * rows
-        floats = side**2 * (block * (channels + math.ceil(panels / splits) * panel) + 2 * lanes)
-        floats += side * (block * self._tile + 2 + lanes) * lanes
-        matrices = zip(("INTO", "FILTER", "BACK"), transforms(self._tile), strict=True)
-        macros = {f"{name}_MATRIX": _in_c(matrix) for name, matrix in matrices}
-        return Build(
-            conv.macros() | macros | {"TILE": self._tile, "GROUPS": groups, "SPLITS": splits},
-            threads,
-            conv.operands,
-            conv.given_input,
-            scratch_bytes=4 * floats,
-            packed_bytes=4 * side**2 * channels * panels * panel,
-            packed_by=(conv.weight, panel),
-        )
+        splits = blocking.filter_splits(blocks, blocking.count_panels(conv), threads)
+        return {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}

@@ -1,0 +1,34 @@
+// What every kernel is told. Python reads the names from here, so all fields are longs.
+//
+// A problem is a forward convolution with three spatial axes: depth, height and width. A product is
+// one with a 1x1x1 filter, and its rows along the width. Steps and starts count elements.
+
+typedef struct {
+    long images, groups, channels, filters;  // the last two for each group
+    long in_size[3], out_size[3], kernel[3], stride[3], padding[3], dilation[3];
+    long in_image, in_channel, in_step[3];
+    long out_start, out_image, out_channel, out_step[3];  // the residual's too
+    // The steps are negative where the filter is read flipped.
+    long weight_start, weight_group, weight_filter, weight_channel, weight_step[3];
+    long packed_start;
+    long activation, dtype;
+    long epsilon;  // the bits of a double
+
+    // How the work is divided. None of it changes the order of a sum.
+    long threads, scratch_bytes;  // for each thread
+    long blocks;                  // of pixels or of tiles, near-equal in size
+    long patch_height, patch_width;
+    long splits;  // among how many tasks the filters of a block or a patch are shared
+
+    long has_next;  // a strided transposed convolution is one of these for each phase
+} Arguments;
+
+enum { NO_ACTIVATION, RELU, RELU6, HARDSWISH, SILU, GELU, GELU_TANH };
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { Z, Y, X };
+
+// The bias and the residual may be null. A kernel writes all of the output.
+typedef struct {
+    const float *input, *weight, *bias, *residual;
+    float *output;
+} Operands;

@@ -1,0 +1,164 @@
+// Depthwise convolution: a microkernel for TILE pixels of one row and LANES channels, and two ways
+// to feed it. The filters are packed as [vector of channels][element].
+
+#define TILE 8
+#define ARE_MASKS_FREE (LANES == 16)  // if not, a partial vector takes the general code
+
+// A series of tiles. From one to the next, the pixels, the filters and the output move on by `*_advance`.
+typedef struct {
+    long count, pixel_advance, filter_advance, out_advance, bias_advance;
+    long lines;                  // the filter's rows that lie within the input
+    const float *const *pixels;  // for each line: the row of the input
+    const long *elements;        // for each line: its first element in the filter
+    const vec *filter;
+    long left, step;  // where the window begins in each row, in pixels, and the floats in a pixel
+    long width;       // of a row: beyond it, and before 0, is padding
+    long lanes, outputs, channel, place, out_step;
+} Tiles;
+
+// A `size` of 0 stands for any width, stride and dilation. Otherwise each pixel is loaded once, and
+// meets every element that reaches it. An inner tile is whole, and sees no padding.
+INLINE void convolve(const int size, const int stride, const int is_inner, const Arguments *a, const Epilogue *given, const Tiles *tiles) {
+    const Epilogue e = *given;
+    const Tiles t = *tiles;
+    const long lanes = is_inner || (size && !ARE_MASKS_FREE) ? LANES : t.lanes;
+    const long width = a->kernel[X], any_stride = a->stride[X], dilation = a->dilation[X];
+    const long first = MAX(0, -t.left), end = MAX(first, MIN(t.width - t.left, (t.outputs - 1) * stride + size));
+    uint32_t inside = size && first < 32 ? (1ul << end) - (1ul << first) : 0;
+    EACH(tile, t.count) {
+        vec sums[TILE], grand[TILE], lost[TILE];
+        UNROLLED for (int r = 0; r < TILE; r++) sums[r] = grand[r] = lost[r] = (vec){0};
+        long terms = 0;
+        EACH(line, t.lines) {
+            const float *pixel = t.pixels[line] + t.left * t.step + tile * t.pixel_advance;
+            const vec *elements = t.filter + t.elements[line] + tile * t.filter_advance;
+            if (size) {
+                // They are read again from memory if the registers are too few.
+                vec held[7];
+                const vec *weights = TILE + size + 3 <= REGISTERS ? held : elements;
+                UNROLLED for (int k = 0; k < size; k++) held[k] = elements[k];
+                UNROLLED for (int i = 0; i < (TILE - 1) * stride + size; i++, pixel += t.step) {
+                    // Or each address and each bit would get a register, and too few are left.
+                    __asm__("" : "+r"(pixel), "+r"(inside));
+                    if (!is_inner && !LIKELY(inside & 1 << i)) continue;
+                    const vec value = load_some(pixel, lanes);
+                    UNROLLED for (int k = 0; k < size; k++)
+                        if (i >= k && (i - k) % stride == 0 && (i - k) / stride < TILE)
+                            sums[(i - k) / stride] = madd(value, weights[k], sums[(i - k) / stride]);
+                }
+            } else EACH(k, width) {
+                UNROLLED for (int r = 0; r < TILE; r++) {
+                    const long i = r * any_stride + k * dilation;
+                    if (is_inner || (0 <= t.left + i && t.left + i < t.width))
+                        sums[r] = madd(load_some(pixel + i * t.step, lanes), elements[k], sums[r]);
+                }
+                if (!LIKELY(++terms % LONGEST_STRETCH))
+                    UNROLLED for (int r = 0; r < TILE; r++) lost[r] += sums[r], sums[r] = (vec){0}, carry(&grand[r], &lost[r]);
+            }
+        }
+        if (terms >= LONGEST_STRETCH) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = sums[r] + lost[r] + grand[r];
+        const vec bias = bias_at(&e, t.channel + tile * t.bias_advance, lanes);
+        long place = t.place + tile * t.out_advance;
+        UNROLLED for (int r = 0; r < TILE; r++) sums[r] += bias;
+        if (LIKELY(!e.curve && !e.residual)) {
+            if (e.low == 0) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = at_most(e.high, at_least(0, sums[r]));
+            UNROLLED for (int r = 0; r < TILE; r++, place += t.out_step)
+                if (is_inner || r < t.outputs) store_some(e.output + place, sums[r], lanes);
+        } else {  // through memory, since a call would take the registers
+            vec stored[TILE];
+            UNROLLED for (int r = 0; r < TILE; r++) stored[r] = sums[r];
+            EACH(r, t.outputs) finish(&e, place + r * t.out_step, stored[r], lanes);
+        }
+    }
+}
+
+typedef void Convolver(const Arguments *, const Epilogue *, const Tiles *);
+
+#define EACH_FILTER(DO) DO(0, 1) DO(3, 1) DO(3, 2) DO(5, 1) DO(5, 2) DO(7, 1)
+#define DEFINE_CONVOLVERS(size, stride)                                                                  \
+    static void inner_##size##_##stride(const Arguments *a, const Epilogue *e, const Tiles *t) { convolve(size, stride, 1, a, e, t); } \
+    static void outer_##size##_##stride(const Arguments *a, const Epilogue *e, const Tiles *t) { convolve(size, stride, 0, a, e, t); }
+EACH_FILTER(DEFINE_CONVOLVERS)
+
+INLINE Convolver *convolver_for(const Arguments *a, int is_inner) {
+#define MATCH(size, by) if (size && a->kernel[X] == size && a->stride[X] == by) return is_inner ? inner_##size##_##by : outer_##size##_##by;
+    if (a->dilation[X] == 1 && filter_size(a) <= LONGEST_STRETCH) { EACH_FILTER(MATCH) }
+    return is_inner ? inner_0_1 : outer_0_1;
+}
+
+// With channels last, straight from the input. A task takes a part of a row of the output.
+static void depthwise_last_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const Patch at = patch_at(a, task);
+    const Epilogue e = epilogue_of(o, a->activation);
+    const float **pixels = TAKE(scratch, const float *, a->kernel[Z] * a->kernel[Y]);
+    long *elements = TAKE(scratch, long, a->kernel[Z] * a->kernel[Y]);
+    const long whole = a->groups / LANES, reach = seen_by(a, X, TILE);
+    const vec *packed = (const vec *)(o->weight + a->packed_start);
+    Convolver *inner = convolver_for(a, 1), *outer = convolver_for(a, 0);
+    Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_step[X],
+               .width = a->in_size[X], .lanes = LANES, .out_step = a->out_step[X]};
+    EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
+        pixels[t.lines] = row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                                 at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
+        elements[t.lines] = (kz * a->kernel[Y] + ky) * a->kernel[X];
+        t.lines += pixels[t.lines] != NULL;
+    }
+    for (long x = at.left, end = at.left + at.width; x < end; x += TILE) {
+        t.left = x * a->stride[X] - a->padding[X], t.outputs = MIN(TILE, end - x);
+        t.place = place_of(a, at.image, at.z, at.top, x);
+        (t.outputs == TILE && t.left >= 0 && t.left + reach <= t.width ? inner : outer)(a, &e, &t);
+        if (a->groups % LANES) {
+            Tiles rest = t;
+            rest.count = 1, rest.lanes = a->groups % LANES, rest.channel = whole * LANES;
+            rest.place += rest.channel, rest.filter += whole * filter_size(a);
+            EACH(line, t.lines) pixels[line] += rest.channel;
+            (ARE_MASKS_FREE ? outer : outer_0_1)(a, &e, &rest);
+            EACH(line, t.lines) pixels[line] -= rest.channel;
+        }
+    }
+}
+EXPORT(depthwise_last, depthwise_last_task, EVEN_SHARES, count_patches(a))
+
+// In either layout. A task takes a patch and one vector of channels. The rows that it needs pass
+// through a ring, so each is read and transposed once.
+static void depthwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long vectors = CEIL_DIV(a->groups, LANES), channel = task % vectors * LANES, lanes = MIN(LANES, a->groups - channel);
+    const Patch at = patch_at(a, task / vectors);
+    const long count = CEIL_DIV(at.width, TILE), width = seen_by(a, X, count * TILE), reach = seen_by(a, Y, 1);
+    const long lines = a->kernel[Z] * a->kernel[Y];
+    const float **pixels = TAKE(scratch, const float *, lines);
+    long *elements = TAKE(scratch, long, lines);
+    vec *ring = TAKE(scratch, vec, a->kernel[Z] * reach * width);
+    vec *sums = TAKE(scratch, vec, MAX(at.height * 2 * LANES, at.width) + TILE);
+    const vec *filter = (const vec *)(o->weight + a->packed_start) + task % vectors * filter_size(a);
+    Tiles t = {count, TILE * a->stride[X] * LANES, 0, TILE * LANES, 0, lines, pixels, elements, filter,
+               .step = LANES, .width = width, .lanes = LANES, .outputs = TILE, .out_step = LANES};
+    const Epilogue plain = epilogue_of(&(Operands){.output = (float *)sums}, NO_ACTIVATION);
+    Convolver *inner = convolver_for(a, 1);
+    // Narrow rows that follow each other in the output are written as one, to fill the vectors.
+    const int is_one_run = at.width < 2 * LANES && a->out_step[Y] == at.width * a->out_step[X];
+    EACH(line, lines) elements[line] = line * a->kernel[X];
+    for (long y = 0, read = 0; y < at.height; y++) {
+        for (read = MAX(read, y * a->stride[Y]); read < y * a->stride[Y] + reach; read++) EACH(kz, a->kernel[Z])
+            read_pixels(a, (float *)(ring + (kz * reach + read % reach) * width), LANES,
+                        row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                               at.top * a->stride[Y] - a->padding[Y] + read),
+                        channel, at.left * a->stride[X] - a->padding[X], width);
+        EACH(kz, a->kernel[Z])
+            for (long ky = 0, slot = y * a->stride[Y] % reach; ky < a->kernel[Y]; ky++, slot += a->dilation[Y])
+                pixels[kz * a->kernel[Y] + ky] = (const float *)(ring + (kz * reach + (slot < reach ? slot : slot - reach)) * width);
+        t.place = is_one_run ? y * at.width * LANES : 0;
+        inner(a, &plain, &t);
+        if (!is_one_run) write_pixels(a, o, sums, 1, place_of(a, at.image, at.z, at.top + y, at.left), channel, lanes, at.width);
+    }
+    if (is_one_run) write_pixels(a, o, sums, 1, place_of(a, at.image, at.z, at.top, at.left), channel, lanes, at.height * at.width);
+}
+EXPORT(depthwise, depthwise_task, EVEN_SHARES, count_patches(a) * CEIL_DIV(a->groups, LANES))
+
+static void pack_channels(const Arguments *a, const Operands *o, char *scratch, long vector) {
+    vec *packed = (vec *)(o->output + a->packed_start) + vector * filter_size(a);
+    EACH(i, filter_size(a))
+        packed[i] = read_filters(o->weight + vector * LANES * a->weight_group + element_at(a, i), a->weight_group,
+                                 MIN(LANES, a->groups - vector * LANES));
+}
+EXPORT(pack_depthwise, pack_channels, EVEN_SHARES, CEIL_DIV(a->groups, LANES))

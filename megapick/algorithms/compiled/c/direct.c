@@ -1,0 +1,55 @@
+// Direct convolution in either layout. A task takes a patch of one plane of the output, and a share
+// of the panels. It copies what the patch sees, with channels last and with the padding. A row of
+// the filter is then one segment of the sum, which suits few channels too.
+
+static void copy_row(const Arguments *a, float *to, const float *row, long x, long count) {
+    const long channels = a->groups * a->channels;
+    if (row && a->in_channel == 1 && a->in_step[X] == channels) {
+        const long first = MIN(MAX(-x, 0), count), end = MAX(MIN(a->in_size[X] - x, count), first);
+        memset(to, 0, sizeof(float) * first * channels);
+        if (first < end) memcpy(to + first * channels, row + (x + first) * channels, sizeof(float) * (end - first) * channels);
+        memset(to + end * channels, 0, sizeof(float) * (count - end) * channels);
+    } else {
+        // Backwards, because a last, partial vector spills into the next pixel.
+        for (long c = (channels - 1) / LANES * LANES; c >= 0; c -= LANES) read_pixels(a, to + c, channels, row, c, x, count);
+    }
+}
+
+static void direct_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const Patch at = patch_at(a, task / a->splits);
+    const long channels = a->groups * a->channels, count = at.height * at.width;
+    const long seen_height = seen_by(a, Y, at.height), seen_width = seen_by(a, X, at.width);
+    const long row_step = seen_width * channels, plane_step = seen_height * row_step, pixel_step = a->stride[X] * channels;
+    const long joined = a->groups == 1 && a->dilation[X] == 1 ? MAX(1, a->kernel[X]) : 1, segments = filter_size(a) / joined;
+    vec *totals = TAKE(scratch, vec, count * MOST_VECTORS), *grand = TAKE(scratch, vec, count * MOST_VECTORS);
+    long *places = TAKE(scratch, long, count);
+    const float **pointers = TAKE(scratch, const float *, count * segments), **to = pointers;
+    float *seen = TAKE(scratch, float, a->kernel[Z] * plane_step + LANES);
+
+    EACH(kz, a->kernel[Z]) EACH(y, seen_height)
+        copy_row(a, seen + kz * plane_step + y * row_step,
+                 row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                        at.top * a->stride[Y] - a->padding[Y] + y),
+                 at.left * a->stride[X] - a->padding[X], seen_width);
+    EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X] / joined) EACH(y, at.height) {
+        const float *row = seen + kz * plane_step + (y * a->stride[Y] + ky * a->dilation[Y]) * row_step + kx * a->dilation[X] * channels;
+        EACH(x, at.width) *to++ = row + x * pixel_step;
+    }
+    const long place = place_of(a, at.image, at.z, at.top, at.left), down = a->out_step[Y], across = a->out_step[X];
+    EACH(y, at.height) EACH(x, at.width) places[y * at.width + x] = place + y * down + x * across;
+
+    const Block block = {count, segments, joined * a->channels, pointers, LONGEST_STRETCH, grand, a->out_channel == 1 ? places : NULL};
+    const long run = down == at.width * across ? count : at.width;  // whole rows are written as one
+    const long start = PART(count_panels(a), task % a->splits, a->splits);
+    const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
+    for (long p = start; p < end; p++) {
+        const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
+        multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
+                       packed_panel(a, o, &next), totals);
+        for (long v = 0; v < panel.vectors && !block.places; v++)
+            for (long i = 0; i < count; i += run)
+                write_pixels(a, o, totals + i * panel.vectors + v, panel.vectors, places[i], panel.filter + v * LANES,
+                             MIN(LANES, panel.filters - v * LANES), run);
+    }
+}
+EXPORT(direct, direct_task, ON_DEMAND, count_patches(a) * a->splits)

@@ -1,0 +1,65 @@
+// From sums to outputs: the residual and the activation. A NaN stays a NaN, as in torch.
+
+// The coefficients go from the highest power down.
+#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
+INLINE vec horner(vec x, const float *coefficients, const int count) {
+    vec sum = splat(coefficients[0]);
+    UNROLLED for (int i = 1; i < count; i++) sum = madd(sum, x, splat(coefficients[i]));
+    return sum;
+}
+
+// For x <= 0. It is zero below -64, so that nothing made from it is a slow subnormal.
+INLINE vec exp_of_negative(vec x) {
+    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    vec bounded = at_least(-64, x), shifted = POLYNOMIAL(bounded, 1.44269504f, rounder), twos = shifted - rounder;
+    vec r = madd(twos, splat(2.12194440e-4f), madd(twos, splat(-0.693359375f), bounded));  // ln 2, in two parts
+    vec series = POLYNOMIAL(r, 0.00138992018f, 0.00836889865f, 0.0416668503f, 0.166665187f, 0.5f, 1, 1);
+    typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+    return (vec)(((bits)series + ((bits)shifted << 23)) & (bits)(x >= -64));
+}
+
+INLINE vec minus_magnitude(vec v) { return (vec)((ivec)v | INT32_MIN); }
+
+// v * sigmoid(x)
+INLINE vec gated(vec v, vec x) {
+    vec e = exp_of_negative(minus_magnitude(x));
+    return choose(x < 0, v * e, v) / (1 + e);
+}
+
+OUT_OF_LINE vec curved(vec v, long activation) {
+    if (activation == HARDSWISH) return v * at_most(1, at_least(0, POLYNOMIAL(v, 1.0f / 6, 0.5f)));
+    if (activation == SILU) return gated(v, v);
+    if (activation == GELU_TANH) return gated(v, v * POLYNOMIAL(v * v, 0.0713548163f, 1.59576912f));
+    // The normal distribution's tail by Abramowitz and Stegun 26.2.17, good to 8e-8.
+    vec t = 1 / POLYNOMIAL(minus_magnitude(v), -0.2316419f, 1);
+    vec tail = exp_of_negative(-0.5f * v * v) * t *
+               POLYNOMIAL(t, 0.530702715f, -0.726576014f, 0.710706871f, -0.142248368f, 0.127414796f);
+    return v * choose(v < 0, tail, 1 - tail);
+}
+
+typedef struct {
+    const float *bias, *residual;
+    float *output;
+    float low, high;  // ReLU, ReLU6 and no activation are all one clamp
+    long curve;       // any other activation
+} Epilogue;
+
+INLINE Epilogue epilogue_of(const Operands *o, long activation) {
+    const float infinity = __builtin_inff();
+    return (Epilogue){o->bias, o->residual, o->output, activation == RELU || activation == RELU6 ? 0 : -infinity,
+                      activation == RELU6 ? 6 : infinity, activation > RELU6 ? activation : 0};
+}
+
+INLINE vec bias_at(const Epilogue *e, long filter, long lanes) {
+    return e->bias ? load_some(e->bias + filter, lanes) : (vec){0};
+}
+
+INLINE vec activate(const Epilogue *e, vec v) {
+    return LIKELY(!e->curve) ? at_most(e->high, at_least(e->low, v)) : curved(v, e->curve);
+}
+
+// The sums include the bias.
+INLINE void finish(const Epilogue *e, long at, vec sums, long lanes) {
+    if (e->residual) sums += load_some(e->residual + at, lanes);
+    store_some(e->output + at, activate(e, sums), lanes);
+}

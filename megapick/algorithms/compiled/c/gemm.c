@@ -1,0 +1,46 @@
+// A GEMM on packed filters that reads its rows where they lie: a product, or a convolution with
+// channels last, where each element of the filter is a segment of the sum. A task takes a block of
+// pixels and a share of the panels.
+
+// Fills in where each pixel's segments begin, and where its outputs go.
+static void locate(const Arguments *a, const float *input, const float *zeros, long first, long count,
+                   const float **pointers, long *places) {
+    const long width = a->in_size[X], stride = a->stride[X], step = a->in_step[X], out_step = a->out_step[X];
+    for (long done = 0, run; done < count; done += run) {
+        const long line = (first + done) / a->out_size[X], x = (first + done) % a->out_size[X];
+        const long y = line % a->out_size[Y], z = line / a->out_size[Y] % a->out_size[Z], image = line / (a->out_size[Y] * a->out_size[Z]);
+        const long place = place_of(a, image, z, y, x);
+        const float **to = pointers + done;
+        run = MIN(a->out_size[X] - x, count - done);
+        EACH(i, run) places[done + i] = place + i * out_step;
+        EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
+            const float *row = row_of(a, input, image, z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                                      y * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
+            for (long kx = 0; kx < a->kernel[X]; kx++, to += count) {
+                long at = x * stride - a->padding[X] + kx * a->dilation[X];
+                for (long i = 0; i < run; i++, at += stride) to[i] = row && 0 <= at && at < width ? row + at * step : zeros;
+            }
+        }
+    }
+}
+
+static void gemm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long pixels = a->images * a->out_size[Z] * a->out_size[Y] * a->out_size[X], index = task / a->splits;
+    const long first = PART(pixels, index, a->blocks), count = PART(pixels, index + 1, a->blocks) - first;
+    vec *totals = TAKE(scratch, vec, count * MOST_VECTORS), *grand = TAKE(scratch, vec, count * MOST_VECTORS);
+    long *places = TAKE(scratch, long, count);
+    const float **pointers = TAKE(scratch, const float *, count * filter_size(a));
+    float *zeros = TAKE(scratch, float, a->groups * a->channels);
+    memset(zeros, 0, sizeof(float) * a->groups * a->channels);
+    locate(a, o->input, zeros, first, count, pointers, places);
+
+    const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, places};
+    const long start = PART(count_panels(a), task % a->splits, a->splits);
+    const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
+    for (long p = start; p < end; p++) {
+        const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
+        multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
+                       packed_panel(a, o, &next), totals);
+    }
+}
+EXPORT(gemm, gemm_task, EVEN_SHARES, a->blocks * a->splits)

@@ -1,0 +1,101 @@
+// The one microkernel of the GEMM, the direct and the Winograd kernels. It knows nothing of threads,
+// caches or convolutions, and only its register tile is fixed when it is built.
+//
+// For each of `tiles` tiles from `row` on, with r among its rows and v < vectors:
+//     totals[r * vectors + v] (+)= sum over s < segments and i < length of
+//         pointers[s * pointer_step + r][offset + i] * panel[(s * length + i) * vectors + v]
+// The terms are added in that order, from zero, whatever the tile. `segments` may be 0.
+// With `places`, the result goes through the epilogue, which has no curve, to the output instead.
+
+#define MOST_VECTORS (REGISTERS > 16 ? 4 : 3)
+#define MOST_ROWS(vectors) MIN(8, (REGISTERS - 1) / (vectors) - 1)  // each takes a pointer's register
+
+typedef struct {
+    const float *const *pointers;
+    long segments, pointer_step, offset, length;
+    const vec *panel;
+    vec *totals;
+    long adds;  // to the totals, instead of setting them
+    const char *fetch;
+    long fetch_step;  // the bytes to prefetch with each term
+    const long *places;
+    Epilogue epilogue;
+    long filter, last_lanes;
+} Stretch;
+
+typedef void Microkernel(Stretch *, long row, long tiles);
+
+#define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
+#define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
+#define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
+
+INLINE void add_term(const int rows, const int vectors, vec sums[][MOST_VECTORS], const float *const *row, long i,
+                     const vec *panel) {
+    vec weights[MOST_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
+    EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
+}
+
+INLINE void finish_tile(const int rows, const int vectors, vec sums[][MOST_VECTORS], const Stretch *s,
+                        const long *places, const long last_lanes) {
+    const Epilogue e = s->epilogue;
+    const long filter = s->filter;
+    if (e.bias) UNROLLED for (int v = 0; v < vectors; v++) {
+        const vec bias = load_some(e.bias + filter + v * LANES, LANES_OF(v));
+        EACH_ROW sums[r][v] += bias;
+    }
+    if (e.residual) EACH_SUM sums[r][v] += load_some(e.residual + filter + places[r] + v * LANES, LANES_OF(v));
+    if (e.low == 0) EACH_SUM sums[r][v] = at_least(0, sums[r][v]);
+    if (e.high == 6) EACH_SUM sums[r][v] = at_most(6, sums[r][v]);
+    EACH_ROW {
+        float *output = e.output + filter + places[r];
+        UNROLLED for (int v = 0; v < vectors; v++) store_some(output + v * LANES, sums[r][v], LANES_OF(v));
+    }
+}
+
+INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, long tiles) {
+    for (; tiles; tiles--, first += rows) {
+        // After a short sum they would come too late.
+        if (s->places && s->length >= 48) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
+            __builtin_prefetch(s->epilogue.output + s->filter + s->places[first + r] + k, 1);
+            if (s->epilogue.residual) __builtin_prefetch(s->epilogue.residual + s->filter + s->places[first + r] + k, 0, 2);
+        }
+        vec sums[8][MOST_VECTORS];
+        EACH_SUM sums[r][v] = (vec){0};
+        const vec *panel = s->panel;
+        const char *fetch = s->fetch;
+        const long fetch_step = 2 * s->fetch_step;
+        const float *const *pointers = s->pointers + first;
+        for (long left = s->segments; left; left--, pointers += s->pointer_step) {
+            const float *row[8];
+            EACH_ROW row[r] = pointers[r] + s->offset + s->length;
+            long i = -s->length;  // counting up to zero takes one register
+            for (; i <= -4; i += 4) UNROLLED for (int k = 0; k < 4; k++, panel += vectors) {
+                if (k % 2 == 0) __builtin_prefetch(fetch, 0, 2), fetch += fetch_step;
+                add_term(rows, vectors, sums, row, i + k, panel);
+            }
+            for (; i; i++, panel += vectors) add_term(rows, vectors, sums, row, i, panel);
+        }
+        s->fetch = fetch;
+        vec *totals = s->totals + first * vectors;
+        if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
+        if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
+        else if (LANES < 16 && s->last_lanes == LANES) finish_tile(rows, vectors, sums, s, s->places + first, LANES);
+        else finish_tile(rows, vectors, sums, s, s->places + first, s->last_lanes);
+    }
+}
+
+#define UP_TO_4(DO, vectors) DO(1, vectors) DO(2, vectors) DO(3, vectors) DO(4, vectors)
+#define UP_TO_6(DO, vectors) UP_TO_4(DO, vectors) DO(5, vectors) DO(6, vectors)
+#define UP_TO_8(DO, vectors) UP_TO_6(DO, vectors) DO(7, vectors) DO(8, vectors)
+#if MOST_VECTORS == 4
+#define EACH_TILE(DO) UP_TO_8(DO, 1) UP_TO_8(DO, 2) UP_TO_8(DO, 3) UP_TO_6(DO, 4)
+#else
+#define EACH_TILE(DO) UP_TO_8(DO, 1) UP_TO_6(DO, 2) UP_TO_4(DO, 3)
+#endif
+
+#define DEFINE_TILE(rows, vectors) \
+    static void multiply_##rows##x##vectors(Stretch *s, long row, long tiles) { multiply(rows, vectors, s, row, tiles); }
+#define NAME_TILE(rows, vectors) [vectors][rows] = multiply_##rows##x##vectors,
+EACH_TILE(DEFINE_TILE)
+static Microkernel *const MICROKERNELS[MOST_VECTORS + 1][9] = {EACH_TILE(NAME_TILE)};

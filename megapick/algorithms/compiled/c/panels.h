@@ -1,0 +1,99 @@
+// Blocking: a block of rows times one panel of packed filters, stretch by stretch. A stretch of the
+// panel stays in the nearest cache while all the rows pass, and the next is fetched meanwhile.
+//
+// A group's filters fill whole vectors, which are dealt into near-equal panels. A panel is packed
+// as [term][vector], and the panels follow each other. Nothing in that depends on the input's size.
+
+typedef struct {
+    long group, filter, filters;  // the first filter, among those of all groups, and how many
+    long start, vectors;          // the vectors of filters in all earlier panels, and in this one
+} Panel;
+
+INLINE long vectors_in_group(const Arguments *a) { return CEIL_DIV(a->filters, LANES); }
+INLINE long panels_in_group(const Arguments *a) { return CEIL_DIV(vectors_in_group(a), MOST_VECTORS); }
+INLINE long count_panels(const Arguments *a) { return a->groups * panels_in_group(a); }
+
+INLINE Panel panel_at(const Arguments *a, long index) {
+    const long all = vectors_in_group(a), panels = panels_in_group(a), group = index / panels;
+    const long first = PART(all, index % panels, panels), vectors = PART(all, index % panels + 1, panels) - first;
+    return (Panel){group, group * a->filters + first * LANES, MIN(vectors * LANES, a->filters - first * LANES),
+                   group * all + first, vectors};
+}
+
+// The first weight of the panel's v-th vector.
+INLINE const float *filters_of(const Arguments *a, const float *weight, const Panel *panel, long v) {
+    const long filter = panel->filter - panel->group * a->filters + v * LANES;
+    return weight + panel->group * a->weight_group + filter * a->weight_filter;
+}
+
+typedef struct {
+    long rows, segments, length;
+    const float **pointers;  // [segment][row]
+    long longest_stretch;
+    vec *grand;          // room for as many as the totals
+    const long *places;  // of each row in an output with channels last; null to leave the totals
+} Block;
+
+// `offset` is added to every pointer, and `next` is the packed panel that will be used next.
+static void multiply_block(const Arguments *a, const Operands *o, const Block *b, long offset, const Panel panel,
+                           const vec *packed, const vec *next, vec *totals) {
+    const long vectors = panel.vectors, count = b->rows * vectors;
+    const long tiles = CEIL_DIV(b->rows, MOST_ROWS(vectors)), rows = b->rows / tiles, taller = b->rows % tiles;
+    const long length = stretch_of(b->length, b->longest_stretch);
+    const long segments = stretch_of(b->segments, MAX(1, b->longest_stretch / b->length));
+    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals,
+                 .fetch_step = CEIL_DIV(sizeof(vec) * vectors, tiles), .epilogue = epilogue_of(o, a->activation),
+                 .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
+    long has_carried = 0;
+    for (long segment = 0, done = 0, stretches = 1;; stretches++, s.adds = 1) {
+        s.segments = MIN(segments, b->segments - segment), s.length = MIN(length, b->length - done);
+        s.pointers = b->pointers + segment * b->rows, s.offset = offset + done;
+        if ((done += s.length) == b->length) done = 0, segment += s.segments;
+        const int is_last = segment == b->segments;
+        const vec *following = is_last ? next : s.panel + s.segments * s.length * vectors;
+        s.fetch = (const char *)following;
+        s.places = is_last && !has_carried && !s.epilogue.curve ? b->places : NULL;
+        if (taller) MICROKERNELS[vectors][rows + 1](&s, 0, taller);
+        MICROKERNELS[vectors][rows](&s, taller * (rows + 1), tiles - taller);
+        if (is_last) break;
+        s.panel = following;
+        if (stretches % STRETCHES_IN_A_TOTAL == 0) {
+            if (!has_carried++) EACH(i, count) b->grand[i] = (vec){0};
+            EACH(i, count) carry(&b->grand[i], &totals[i]);
+        }
+    }
+    if (has_carried) EACH(i, count) totals[i] += b->grand[i];
+    if (b->places && !s.places) {
+        const Epilogue e = s.epilogue;
+        const long last_lanes = s.last_lanes;
+        EACH(r, b->rows) EACH(v, vectors) {
+            const long filter = panel.filter + v * LANES;
+            finish(&e, b->places[r] + filter, totals[r * vectors + v] + bias_at(&e, filter, LANES_OF(v)), LANES_OF(v));
+        }
+    }
+}
+
+INLINE const vec *packed_panel(const Arguments *a, const Operands *o, const Panel *panel) {
+    return (const vec *)(o->weight + a->packed_start) + panel->start * filter_size(a) * a->channels;
+}
+
+// The terms of a panel go by the filter's element, and then by channel.
+static void pack_panel(const Arguments *a, const Operands *o, char *scratch, long index) {
+    const Panel panel = panel_at(a, index);
+    const long channels = a->channels, along = a->weight_channel, step = a->weight_filter;
+    vec *packed = (vec *)(o->output + a->packed_start) + panel.start * filter_size(a) * channels;
+    EACH(v, panel.vectors) EACH(i, filter_size(a)) {
+        const float *from = filters_of(a, o->weight, &panel, v) + element_at(a, i);
+        const long lanes = MIN(LANES, panel.filters - v * LANES);
+        vec *to = packed + i * channels * panel.vectors + v;
+        long c = 0;
+        for (; along == 1 && lanes == LANES && c + LANES <= channels; c += LANES) {
+            vec block[LANES];
+            UNROLLED for (int k = 0; k < LANES; k++) block[k] = load(from + k * step + c);
+            transpose(block);
+            UNROLLED for (int j = 0; j < LANES; j++) to[(c + j) * panel.vectors] = block[j];
+        }
+        for (; c < channels; c++) to[c * panel.vectors] = read_filters(from + c * along, step, lanes);
+    }
+}
+EXPORT(pack_panels, pack_panel, EVEN_SHARES, count_panels(a))

@@ -1,0 +1,92 @@
+// Moving pixels between a tensor in either layout and vectors that run along the channels.
+
+// A row of the input, or null if it lies in the padding.
+INLINE const float *row_of(const Arguments *a, const float *input, long image, long z, long y) {
+    if (z < 0 || z >= a->in_size[Z] || y < 0 || y >= a->in_size[Y]) return NULL;
+    return input + image * a->in_image + z * a->in_step[Z] + y * a->in_step[Y];
+}
+
+INLINE long place_of(const Arguments *a, long image, long z, long y, long x) {
+    return a->out_start + image * a->out_image + z * a->out_step[Z] + y * a->out_step[Y] + x * a->out_step[X];
+}
+
+// The input that `count` neighbouring outputs see, along one axis.
+INLINE long seen_by(const Arguments *a, int axis, long count) {
+    return (count - 1) * a->stride[axis] + (a->kernel[axis] - 1) * a->dilation[axis] + 1;
+}
+
+// A rectangle in one plane of the output.
+typedef struct { long image, z, top, left, height, width; } Patch;
+
+INLINE long count_patches(const Arguments *a) {
+    return a->images * a->out_size[Z] * CEIL_DIV(a->out_size[Y], a->patch_height) * CEIL_DIV(a->out_size[X], a->patch_width);
+}
+
+INLINE Patch patch_at(const Arguments *a, long index) {
+    const long down = CEIL_DIV(a->out_size[Y], a->patch_height), across = CEIL_DIV(a->out_size[X], a->patch_width);
+    const long plane = index / (down * across), top = index / across % down * a->patch_height, left = index % across * a->patch_width;
+    return (Patch){plane / a->out_size[Z], plane % a->out_size[Z], top, left, MIN(a->patch_height, a->out_size[Y] - top),
+                   MIN(a->patch_width, a->out_size[X] - left)};
+}
+
+// Writes a whole vector for each of `count` pixels, from left to right and `step` floats apart.
+// Pixels outside the image, and lanes past the last channel, are zero.
+static void read_pixels(const Arguments *a, float *to, long step, const float *row, long channel, long x, long count) {
+    const long first = row ? MIN(MAX(-x, 0), count) : count, end = MAX(MIN(a->in_size[X] - x, count), first);
+    const long lanes = MIN(LANES, a->groups * a->channels - channel), across = a->in_step[X], down = a->in_channel;
+    EACH(i, first) *(vec *)(to + i * step) = (vec){0};
+    if (down == 1)
+        for (long i = first; i < end; i++) *(vec *)(to + i * step) = load_some(row + channel + (x + i) * across, lanes);
+    else
+        for (long i = first; i < end; i += LANES) {
+            const long some = MIN(LANES, end - i);
+            const float *from = row + channel * down + x + i;
+            vec block[LANES];
+            UNROLLED for (int c = 0; c < LANES; c++) block[c] = LIKELY(c < lanes) ? load_some(from + c * down, some) : (vec){0};
+            transpose(block);
+            UNROLLED for (int j = 0; j < LANES; j++)
+                if (LIKELY(j < some)) *(vec *)(to + (i + j) * step) = block[j];
+        }
+    for (long i = end; i < count; i++) *(vec *)(to + i * step) = (vec){0};
+}
+
+// Finishes `count` pixels of a row, whose sums are `step` vectors apart.
+static void write_pixels(const Arguments *a, const Operands *o, const vec *from, long step, long place,
+                         long filter, long lanes, long count) {
+    const Epilogue e = epilogue_of(o, a->activation);
+    const long across = a->out_step[X], down = a->out_channel, start = place + filter * down;
+    const vec bias = bias_at(&e, filter, lanes);
+    if (down == 1) {
+        EACH(i, count) finish(&e, start + i * across, from[i * step] + bias, lanes);
+        return;
+    }
+    for (long i = 0; i < count; i += LANES) {
+        const long some = MIN(LANES, count - i);
+        vec block[LANES];
+        UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < some) ? from[(i + j) * step] + bias : bias;
+        transpose(block);
+        if (across == 1)
+            EACH(k, lanes) finish(&e, start + k * down + i, block[k], some);
+        else  // a phase of a transposed convolution
+            EACH(k, lanes) EACH(j, some) finish(&e, start + k * down + (i + j) * across, splat(block[k][j]), 1);
+    }
+}
+
+INLINE long filter_size(const Arguments *a) { return a->kernel[Z] * a->kernel[Y] * a->kernel[X]; }
+
+// Where the i-th element of a filter lies, counted along the width first.
+INLINE long element_at(const Arguments *a, long i) {
+    return a->weight_start + i / (a->kernel[Y] * a->kernel[X]) * a->weight_step[Z] +
+           i / a->kernel[X] % a->kernel[Y] * a->weight_step[Y] + i % a->kernel[X] * a->weight_step[X];
+}
+
+// One weight of each of `lanes` filters, which lie `step` apart.
+INLINE vec read_filters(const float *weight, long step, long lanes) {
+    if (step == 1) return load_some(weight, lanes);
+    vec v = {0};
+    if (lanes == LANES)
+        UNROLLED for (int k = 0; k < LANES; k++) v[k] = weight[k * step];
+    else
+        EACH(k, lanes) v[k] = weight[k * step];
+    return v;
+}

@@ -1,0 +1,153 @@
+// Vectors of LANES floats: the one file that knows AVX-512, AVX2 and NEON apart.
+
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define REGISTERS 32
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX2__)
+#define LANES 8
+#define REGISTERS 16
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#elif defined(__aarch64__)
+#define LANES 4
+#define REGISTERS 32
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#else
+#error "the kernels need AVX2, AVX-512 or NEON"
+#endif
+
+#if LANES == 4
+#include <arm_neon.h>
+#define VECTOR_REGISTER "w"  // the constraint in an `asm` statement
+#else
+#include <immintrin.h>
+#define VECTOR_REGISTER "v"
+#endif
+
+#ifdef __clang__
+#define INTERLEAVE(a, b, halves) __builtin_shufflevector(a, b, halves)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define INTERLEAVE(a, b, halves) __builtin_shuffle(a, b, (ivec){halves})
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define EACH(i, count) for (long i = 0; i < (count); i++)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+// Where the i-th of so many near-equal parts begins.
+#define PART(total, i, parts) ((total) * (i) / (parts))
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec load(const float *from) { return *(const vec *)from; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask)); }
+
+INLINE ivec first_lanes(long count) {
+    static const int32_t ramp[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const ivec *)ramp < (int32_t)count;
+}
+
+// The first `count` lanes, and zeros. No memory past them is touched. A sanitizer sees no masks.
+INLINE vec load_some(const float *from, long count) {
+#if LANES == 16 && !defined(SANITIZED)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#else
+    if (LIKELY(count == LANES)) return load(from);
+#if LANES == 8 && !defined(SANITIZED)
+    return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+#else
+    vec v = {0};
+    EACH(i, MIN(count, LANES - 1)) v[i] = from[i];
+    return v;
+#endif
+#endif
+}
+
+INLINE void store_some(float *to, vec v, long count) {
+#if LANES == 16 && !defined(SANITIZED)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#else
+    if (LIKELY(count == LANES)) *(vec *)to = v;
+#if LANES == 8 && !defined(SANITIZED)
+    else _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
+#else
+    else EACH(i, MIN(count, LANES - 1)) to[i] = v[i];
+#endif
+#endif
+}
+
+// Every fused multiply-add is written out, and the compiler may make no other. So the bits follow
+// from the source, whichever compiler builds it.
+// In `at_least` and `at_most` a NaN in `v` stays: x86 returns the second operand if either is one.
+#if LANES == 16
+INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec at_least(float low, vec v) { return _mm512_max_ps(splat(low), v); }
+INLINE vec at_most(float high, vec v) { return _mm512_min_ps(splat(high), v); }
+INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+#elif LANES == 8
+INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec at_least(float low, vec v) { return _mm256_max_ps(splat(low), v); }
+INLINE vec at_most(float high, vec v) { return _mm256_min_ps(splat(high), v); }
+INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
+#else
+INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec at_least(float low, vec v) { return vmaxq_f32(splat(low), v); }
+INLINE vec at_most(float high, vec v) { return vminq_f32(splat(high), v); }
+INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
+#endif
+
+#if LANES == 4
+INLINE uint16_t to_float16(float value) { return vreinterpret_u16_f16(vcvt_f16_f32(splat(value)))[0]; }
+#else
+INLINE uint16_t to_float16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+#endif
+
+// `madd` in place. With nearly all registers taken, gcc would move the sums about, and spill them.
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if LANES == 4
+    return madd(a, b, sum);
+#else
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
+}
+
+INLINE uint16_t to_bfloat16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
+}
+
+// A perfect shuffle, done log2(LANES) times, is a transposition.
+INLINE void transpose(vec rows[LANES]) {
+    UNROLLED for (int done = 0; done < __builtin_ctz(LANES); done++) {
+        vec mixed[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = INTERLEAVE(rows[i], rows[i + LANES / 2], LOW_HALVES);
+            mixed[2 * i + 1] = INTERLEAVE(rows[i], rows[i + LANES / 2], HIGH_HALVES);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
+}
+
+INLINE float sum_of_lanes(vec v) {
+    UNROLLED for (int done = 0; done < __builtin_ctz(LANES); done++)
+        v = INTERLEAVE(v, v, LOW_HALVES) + INTERLEAVE(v, v, HIGH_HALVES);
+    return v[0];
+}

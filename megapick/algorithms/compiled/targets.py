@@ -1,0 +1,54 @@
+"""What the kernel library is built from, and for which processors.
+
+`setup.py` reads this before torch is installed, so it imports nothing of megapick's.
+"""
+
+import functools
+import hashlib
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = Path(__file__).with_name("c")
+FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno")
+
+# Joined in this order, they make one translation unit.
+HEADERS = (
+    *("vectors.h", "arguments.h", "threads.h", "sums.h"),
+    *("epilogue.h", "pixels.h", "microkernel.h", "panels.h"),
+)
+KERNELS = ("gemm.c", "direct.c", "winograd.c", "depthwise.c", "few_rows.c", "between.c")
+
+
+class Target(NamedTuple):
+    name: str
+    lanes: int
+    most_vectors: int  # in a panel; as in microkernel.h
+    flags: tuple[str, ...]
+
+    @property
+    def file_name(self) -> str:
+        """After the source, so that an edited one never runs a stale binary."""
+        return f"kernels-{self.name}-{digest(source(), *FLAGS, *self.flags)}.so"
+
+
+_AVX = ("-mavx2", "-mfma", "-mf16c")
+AVX512 = Target("avx512", 16, 4, (*_AVX, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"))
+AVX2 = Target("avx2", 8, 3, _AVX)
+NEON = Target("neon", 4, 4, ())
+
+
+def of_this_architecture() -> tuple[Target, ...]:
+    on_arm = dict.fromkeys(("aarch64", "arm64"), (NEON,))
+    return {"x86_64": (AVX512, AVX2), **on_arm}.get(platform.machine(), ())
+
+
+@functools.cache
+def source(kernels: tuple[str, ...] = KERNELS) -> str:
+    texts = ((name, (FOLDER / name).read_text("utf-8")) for name in (*HEADERS, *kernels))
+    return "".join(f'#line 1 "{name}"\n{text}' for name, text in texts)
+
+
+@functools.cache
+def digest(*texts: str) -> str:
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]

@@ -1,0 +1,46 @@
+"""Builds the kernel library. It uses no header of Python's or torch's, so one wheel serves all."""
+
+import os
+import runpy
+import shlex
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+PACKAGE = "megapick.algorithms.compiled"
+targets = runpy.run_path(str(Path(*PACKAGE.split("."), "targets.py")))
+LIBRARIES = {
+    f"{PACKAGE}.c.{Path(target.file_name).stem}": target
+    for target in targets["of_this_architecture"]()
+}
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, name: str) -> str:
+        return os.path.join(*name.split(".")) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        output = Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        flags = [*targets["FLAGS"], *LIBRARIES[extension.name].flags, "-shared", "-fPIC"]
+        command = [*compiler, *flags, "-o", str(output), "-x", "c", "-"]
+        try:
+            subprocess.run(command, input=targets["source"](), encoding="utf-8", check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(str(error)) from error  # only a warning, since it is optional
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[Extension(name, [], optional=True) for name in LIBRARIES],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+)

@@ -1,0 +1,223 @@
+"""Every kernel on random problems against float64: sanitized, by clang, and for each processor."""
+
+import os
+import shutil
+import struct
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import LAYOUTS, make_tensor
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from support import ACTIVATIONS, assert_near
+
+from megapick.algorithms.compiled import blocking, kernel, library, shapes, targets
+from megapick.core import operators, state
+from megapick.core.problem import Geometry, MatmulParams, TensorSpec
+from megapick.graph import small_kernels
+from megapick.runtime import layouts, packing
+from megapick.runtime.devices import DEVICES
+
+CPU = DEVICES[torch.device("cpu")]
+KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
+BETWEEN = ("max_pool", "mean", "layer_norm")
+SANITIZED = ("-O0", "-fsanitize=address", "-DSANITIZED")
+# The target, the compiler, more flags, and an emulator.
+BUILDS = {
+    "AVX-512, sanitized": (targets.AVX512, "cc", SANITIZED, ()),
+    "AVX2, sanitized": (targets.AVX2, "cc", SANITIZED, ()),
+    "AVX2": (targets.AVX2, "cc", (), ()),
+    "clang": (library.target(), "clang", (), ()),
+    "NEON": (targets.NEON, "aarch64-linux-gnu-gcc", ("-static",), ("qemu-aarch64",)),
+}
+
+
+class Program:
+    def __init__(self, name, folder, monkeypatch):
+        self.target, compiler, flags, emulator = BUILDS[name]
+        if not all(map(shutil.which, (compiler, *emulator))):
+            pytest.skip(f"needs {compiler} {' '.join(emulator)}")
+        is_native = self.target in targets.of_this_architecture()
+        if not (emulator or (is_native and self.target.lanes <= library.target().lanes)):
+            pytest.skip(f"needs {self.target.name}")
+        names = {*BETWEEN, *(k.name[2:] for k in KERNELS.values())}
+        names |= {k.packer for k in KERNELS.values() if k.packer}
+        listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
+        driver = Path(__file__).with_name("kernel_driver.c").read_text()
+        flags = [*targets.FLAGS, *self.target.flags, *flags, "-o", folder / "program"]
+        source = f"{targets.source()}{listing}\n{driver}"
+        subprocess.run([compiler, *flags, "-xc", "-", "-lm"], input=source, text=True, check=True)
+        self._command, self._patch = [*emulator, folder / "program"], monkeypatch
+
+    def run(self, names, phases, tensors, output, dtype, packed=0, scratch=0, shortfall=0):
+        given = [bytes(library.bind(names[0], phases).args[0])]
+        given += [b"" if t is None else bytes(packing.bytes_of(t)) for t in tensors]
+        data = b"".join(struct.pack("q", len(part)) + part for part in given)
+        data += struct.pack("3q", packed, scratch, output.numel * dtype.itemsize - shortfall)
+        environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        done = subprocess.run(
+            [*self._command, *names], input=data, env=environment, capture_output=True
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        return torch.frombuffer(bytearray(done.stdout), dtype=dtype).as_strided(*output[:2])
+
+    def solve(self, source, algorithm, problem, operands, shortfall=0):
+        lowered = shapes.lower(problem)
+        with self._patch.context() as patch:
+            patch.setattr(library, "target", lambda: self.target)
+            phases, packed = algorithm.arguments(problem), source.packed_bytes(problem)
+        input, weight = (operands[place] for place in lowered.operands)
+        if packed and not source.packer:
+            weight = source.weight_operand(problem, phases).convert(weight)
+        bias, residual = [*operands[2:], None][:2]
+        tensors = layouts.laid_out(input, lowered.input), weight, bias, residual
+        names = [source.name[2:], *filter(None, [source.packer])]
+        scratch = max(fields["threads"] * fields["scratch_bytes"] for fields in phases)
+        sizes = packed, scratch, shortfall
+        return self.run(names, phases, tensors, problem.output, problem.dtype, *sizes)
+
+
+COUNTS = st.sampled_from([1, 3, 4, 8, 15, 16, 17, 33, 48, 64, 70, 131, 150])
+
+
+@st.composite
+def convolutions(draw, name):
+    is_winograd, is_depthwise = "winograd" in name, "depthwise" in name
+    rank = 2 if is_winograd else draw(st.integers(1, 3))
+
+    def per_axis(*choices):
+        return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
+
+    groups = draw(COUNTS if is_depthwise else st.sampled_from([1, 1, 1, 2, 3]))
+    least = 16 if is_winograd else 1
+    channels, filters = (1 if is_depthwise else max(least, draw(COUNTS)) for _ in range(2))
+    window = per_axis(*[(1, 2, 3, 5, 7, 40, 140), (1, 1, 3, 3, 5, 7, 12), (1, 2, 3)][rank - 1])
+    stride, dilation = per_axis(1, 1, 1, 2, 3), per_axis(1, 1, 1, 2, 3)
+    if is_winograd:
+        groups, window, stride, dilation = 1, (3, 3), (1, 1), (1, 1)
+    padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
+    extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
+    geometry = Geometry(stride, padding, dilation, is_transposed, extra, groups)
+    sizes = per_axis(*[(1, 9, 70, 600), (1, 2, 7, 18, 40, 75), (1, 3, 9)][rank - 1])
+    if not is_transposed:
+        sizes = [n + gap * (k - 1) for n, gap, k in zip(sizes, dilation, window, strict=True)]
+    weight = (groups * channels, filters) if is_transposed else (groups * filters, channels)
+    input, weight = (draw(st.integers(1, 3)), groups * channels, *sizes), (*weight, *window)
+    assume(min(operators.convolution.output_shape(input, weight, geometry)) > 0)
+    is_last = name in ("c_gemm", "c_depthwise_last") or draw(st.booleans())
+    layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
+    return geometry, (input, layout), weight, groups * filters, torch.float32
+
+
+@st.composite
+def products(draw, name):
+    rows, columns = draw(st.integers(1, 20) | COUNTS), draw(COUNTS)
+    depth, is_linear = draw(COUNTS | st.sampled_from([300, 2100, 4500])), draw(st.booleans())
+    dtypes = [torch.float32, *[torch.float16, torch.bfloat16] * (name == "c_few_rows")]
+    weight = (columns, depth) if is_linear else (depth, columns)
+    input = ((rows, depth), "contiguous")
+    return MatmulParams(is_linear), input, weight, columns, draw(st.sampled_from(dtypes))
+
+
+@st.composite
+def problems(draw, name):
+    is_product = name == "c_few_rows" or (name == "c_gemm" and draw(st.booleans()))
+    params, input, weight, filters, dtype = draw((products if is_product else convolutions)(name))
+    assume(torch.Size(input[0]).numel() * torch.Size(weight).numel() < 1e8 * weight[1])
+    torch.manual_seed(0)
+    operands = [
+        make_tensor(*input, dtype),
+        make_tensor(weight, draw(st.sampled_from(LAYOUTS)), dtype),
+    ]
+    operands.append(torch.randn(filters).to(dtype) if draw(st.booleans()) else None)
+    specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
+    activation = draw(st.none() | st.sampled_from(list(ACTIVATIONS)))
+    op = "matmul" if is_product else "conv"
+    problem = operators.make_problem(op, params, specs, dtype, CPU, "hashed", activation)
+    if input[1] == "last":  # whatever torch would give
+        problem = replace(problem, output=TensorSpec.dense(problem.output.shape, True))
+    if draw(st.booleans()):
+        operands.append(layouts.allocate(problem, problem.output).normal_())
+        problem = replace(problem, operands=(*problem.operands, problem.output))
+    problem = replace(problem, switches=problem.flags._replace(threads=draw(st.integers(1, 7))))
+    assume(KERNELS[name].supports(problem) and operators.sizes.work(problem) < 3e7)
+    return problem, operands, kernel.Knobs(draw(st.sampled_from([10, 50, 100, 200])))
+
+
+def in_float64(problem, operands):
+    wide = [None if t is None else t.double().contiguous() for t in operands]
+    sums = operators.torch_runner(problem.unfused)(*wide[:3]) + sum(wide[3:])
+    return ACTIVATIONS[problem.activation](sums) if problem.activation else sums
+
+
+def check_layers(name, program):
+    @settings(max_examples=settings().max_examples // (2 if program else 1))
+    @given(problems(name))
+    def check(drawn):
+        problem, operands, knobs = drawn
+        algorithm = kernel.Configured(KERNELS[name], knobs)
+        actual = installed = algorithm.prepare(problem)(*operands)
+        if program:
+            actual = program.solve(KERNELS[name], algorithm, problem, operands)
+            assert program.target != library.target() or torch.equal(actual, installed)
+        assert_near(actual, in_float64(problem, operands))
+
+    check()
+
+
+def check_between(program):
+    @settings(max_examples=settings().max_examples // 2)
+    @given(st.sampled_from(BETWEEN), COUNTS, st.integers(3, 12), st.integers(1, 7), st.data())
+    def check(name, channels, width, threads, data):
+        x = make_tensor(
+            (2, channels, 5, width), "contiguous" if "norm" in name else "last", torch.float32
+        )
+        window, stride = data.draw(st.integers(2, 3)), data.draw(st.integers(1, 3))
+        pooling = {"kernel_size": window, "stride": stride, "padding": width % 2, "dilation": 1}
+        norm = {"normalized_shape": x.shape[1:], "weight": None, "bias": None, "eps": 1e-3}
+        operator, function, given = {
+            "max_pool": ("max_pool2d", F.max_pool2d, pooling),
+            "mean": ("mean", torch.mean, {"dim": (2, 3)}),
+            "layer_norm": ("layer_norm", F.layer_norm, norm),
+        }[name]
+        expected = function(x.double(), **given)
+        recipe = small_kernels._RECIPES[operator](layouts.spec_of(x, CPU), expected.shape, given)
+        output = TensorSpec.dense(expected.shape, name == "max_pool")
+        tensors, phases = (
+            (x, recipe.weight, recipe.bias, None),
+            [recipe.arguments | {"threads": threads}],
+        )
+        assert_near(program.run([name], phases, tensors, output, x.dtype), expected)
+
+    check()
+
+
+@pytest.fixture(autouse=True)
+def many_threads(monkeypatch):
+    monkeypatch.setattr(blocking, "_PRODUCTS_PER_THREAD", 1)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_installed_library(name):
+    check_layers(name, None)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_another_build(build, tmp_path, monkeypatch):
+    program = Program(build, tmp_path, monkeypatch)
+    for name in KERNELS:
+        check_layers(name, program)
+    check_between(program)
+    if "sanitized" in build:
+        operands = [torch.ones(3, 5), torch.ones(7, 5), None]
+        specs = [layouts.spec_of(t, CPU) for t in operands[:2]]
+        problem = operators.make_problem(
+            "matmul", MatmulParams(True), [*specs, None], torch.float32, CPU, "hashed"
+        )
+        gemm = KERNELS["c_gemm"]
+        with pytest.raises(AssertionError, match="heap-buffer-overflow"):
+            program.solve(gemm, kernel.Configured(gemm, kernel.Knobs()), problem, operands, 4)
