@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).with_name("c")
-FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno")
+FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-falign-loops=64")
 
 # Joined in this order, they make one translation unit.
 HEADERS = (

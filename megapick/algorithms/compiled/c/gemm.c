@@ -17,8 +17,12 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
             const float *row = row_of(a, input, image, z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
                                       y * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
             for (long kx = 0; kx < a->kernel[X]; kx++, to += count) {
-                long at = x * stride - a->padding[X] + kx * a->dilation[X];
-                for (long i = 0; i < run; i++, at += stride) to[i] = row && 0 <= at && at < width ? row + at * step : zeros;
+                const long left = x * stride - a->padding[X] + kx * a->dilation[X];
+                long i = 0, end = row ? run : 0;
+                for (; i < end && left + i * stride < 0; i++) to[i] = zeros;
+                while (end > i && left + (end - 1) * stride >= width) end--;
+                for (; i < end; i++) to[i] = row + (left + i * stride) * step;
+                for (; i < run; i++) to[i] = zeros;
             }
         }
     }

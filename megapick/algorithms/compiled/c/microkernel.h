@@ -29,13 +29,6 @@ typedef void Microkernel(Stretch *, long row, long tiles);
 #define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
-INLINE void add_term(const int rows, const int vectors, vec sums[][MOST_VECTORS], const float *const *row, long i,
-                     const vec *panel) {
-    vec weights[MOST_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
-    EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
-}
-
 INLINE void finish_tile(const int rows, const int vectors, vec sums[][MOST_VECTORS], const Stretch *s,
                         const long *places, const long last_lanes) {
     const Epilogue e = s->epilogue;
@@ -55,8 +48,7 @@ INLINE void finish_tile(const int rows, const int vectors, vec sums[][MOST_VECTO
 
 INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, long tiles) {
     for (; tiles; tiles--, first += rows) {
-        // After a short sum they would come too late.
-        if (s->places && s->length >= 48) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
+        if (s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
             __builtin_prefetch(s->epilogue.output + s->filter + s->places[first + r] + k, 1);
             if (s->epilogue.residual) __builtin_prefetch(s->epilogue.residual + s->filter + s->places[first + r] + k, 0, 2);
         }
@@ -64,17 +56,20 @@ INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, 
         EACH_SUM sums[r][v] = (vec){0};
         const vec *panel = s->panel;
         const char *fetch = s->fetch;
-        const long fetch_step = 2 * s->fetch_step;
+        const long fetch_step = s->fetch_step;
         const float *const *pointers = s->pointers + first;
         for (long left = s->segments; left; left--, pointers += s->pointer_step) {
             const float *row[8];
             EACH_ROW row[r] = pointers[r] + s->offset + s->length;
-            long i = -s->length;  // counting up to zero takes one register
-            for (; i <= -4; i += 4) UNROLLED for (int k = 0; k < 4; k++, panel += vectors) {
-                if (k % 2 == 0) __builtin_prefetch(fetch, 0, 2), fetch += fetch_step;
-                add_term(rows, vectors, sums, row, i + k, panel);
-            }
-            for (; i; i++, panel += vectors) add_term(rows, vectors, sums, row, i, panel);
+            // Counting up to zero takes one register. Unrolled, it would make gcc spill a sum.
+            long i = -s->length;
+            do {
+                __builtin_prefetch(fetch, 0, 2);
+                vec weights[MOST_VECTORS];
+                UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
+                EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
+                panel += vectors, fetch += fetch_step;
+            } while (++i);
         }
         s->fetch = fetch;
         vec *totals = s->totals + first * vectors;

@@ -14,8 +14,10 @@ INLINE long panels_in_group(const Arguments *a) { return CEIL_DIV(vectors_in_gro
 INLINE long count_panels(const Arguments *a) { return a->groups * panels_in_group(a); }
 
 INLINE Panel panel_at(const Arguments *a, long index) {
-    const long all = vectors_in_group(a), panels = panels_in_group(a), group = index / panels;
-    const long first = PART(all, index % panels, panels), vectors = PART(all, index % panels + 1, panels) - first;
+    // In 32 bits, because some processors take ninety cycles to divide in 64.
+    const uint32_t all = vectors_in_group(a), panels = panels_in_group(a), narrow = all / panels, wider = all % panels;
+    const long group = (uint32_t)index / panels, i = (uint32_t)index % panels;
+    const long first = i * narrow + MIN(i, wider), vectors = narrow + (i < wider);
     return (Panel){group, group * a->filters + first * LANES, MIN(vectors * LANES, a->filters - first * LANES),
                    group * all + first, vectors};
 }
@@ -38,11 +40,12 @@ typedef struct {
 static void multiply_block(const Arguments *a, const Operands *o, const Block *b, long offset, const Panel panel,
                            const vec *packed, const vec *next, vec *totals) {
     const long vectors = panel.vectors, count = b->rows * vectors;
-    const long tiles = CEIL_DIV(b->rows, MOST_ROWS(vectors)), rows = b->rows / tiles, taller = b->rows % tiles;
+    const uint32_t all_rows = b->rows, tallest = MOST_ROWS((int)vectors), tiles = CEIL_DIV(all_rows, tallest);
+    const long rows = all_rows / tiles, taller = all_rows % tiles;
     const long length = stretch_of(b->length, b->longest_stretch);
-    const long segments = stretch_of(b->segments, MAX(1, b->longest_stretch / b->length));
+    const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
     Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals,
-                 .fetch_step = CEIL_DIV(sizeof(vec) * vectors, tiles), .epilogue = epilogue_of(o, a->activation),
+                 .fetch_step = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles), .epilogue = epilogue_of(o, a->activation),
                  .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
     long has_carried = 0;
     for (long segment = 0, done = 0, stretches = 1;; stretches++, s.adds = 1) {

@@ -32,7 +32,7 @@
 
 #ifdef __clang__
 #define INTERLEAVE(a, b, halves) __builtin_shufflevector(a, b, halves)
-#define UNROLLED _Pragma("clang loop unroll(full)")
+#define UNROLLED _Pragma("unroll")
 #else
 #define INTERLEAVE(a, b, halves) __builtin_shuffle(a, b, (ivec){halves})
 #define UNROLLED _Pragma("GCC unroll 32")
