@@ -7,7 +7,7 @@ import torch
 from megapick.algorithms.portable import fold_broadcast
 from megapick.core.operators import OPERATORS, matmul
 from megapick.core.problem import HALF_DTYPES, Problem
-from megapick.core.trial import Limits
+from megapick.core.trial import Limits, Trial
 from megapick.runtime.devices.cpu import capabilities
 
 _NATIVE_ARITHMETIC = {
@@ -20,6 +20,8 @@ _FEWEST_PRODUCTS = 1 << 18
 # Products for each element that has to be converted. Emulated bfloat16 is far less slow.
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
+# Where these apply at all, they may win many times over.
+_CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 
 
 def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
@@ -38,6 +40,17 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     yield "torch"
     if limits.reproducible:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
+
+
+def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
+    """Those that a brief search must try: our kernels, and the cures for cliffs."""
+    names = {trial.plan[0].source for trial in candidates}
+    if not any(trial.is_torch for trial in candidates) or len(names) <= 2:
+        return names  # few are admitted, or they are new
+    ours = {name for name in names if name.startswith("c_")}
+    if "c_gemm" in ours and problem.op != "matmul":
+        ours.discard("c_direct")  # the same sums, after a copy
+    return {*ours, *_CURES}
 
 
 def is_cliff(problem: Problem) -> bool:

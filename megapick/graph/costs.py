@@ -16,6 +16,7 @@ from megapick.graph import assembly, ir, merging, placement
 from megapick.graph.ir import Value
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
+from megapick.tuning import brief
 from megapick.tuning.disturbance import BUSY, Steady
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
@@ -33,6 +34,7 @@ class Costs:
     def __init__(self, device: Device, epoch: Epoch, limits: Limits) -> None:
         self._epoch, self._limits = epoch, limits
         self.timer: Timer = device.timer(torch.empty(0, device=device.location), 0)
+        self._is_brief = brief.is_wanted(epoch.settings, device.kind)
         self._steady = Steady(self.timer, limits.reproducible)
         self.doubt: str | None = None  # why a plan that is made from these must not be stored
         self.of_conversion = functools.cache(self._of_conversion)
@@ -64,8 +66,8 @@ class Costs:
 
     def _of_quick_search(self, problem: Problem) -> float:
         settings = self._epoch.settings
-        brief = settings.with_budget(settings.time_budget * _SHARE_FOR_A_QUICK_SEARCH)
-        profile = Profile(problem, self._limits, brief)
+        quick = settings.with_budget(settings.time_budget * _SHARE_FOR_A_QUICK_SEARCH)
+        profile = Profile(problem, self._limits, quick)
         profile.list_new_sources()
         if profile.missing():
             profile.tune()
@@ -110,6 +112,9 @@ class Costs:
             timed = [(self._seconds(call), self.timer.was_disturbed) for call in calls]
             rounds.append([seconds for seconds, _ in timed])
             disturbed += any(was_disturbed for _, was_disturbed in timed)
+            is_clear = all(plain > brief.CLEAR_LEAD * max(others) for plain, *others in rounds)
+            if self._is_brief and is_clear and len(rounds) >= brief.ROUNDS and not disturbed:
+                break
         if 2 * disturbed >= len(rounds):
             self.doubt = BUSY
         scale = statistics.median(times[0] for times in rounds)

@@ -38,6 +38,7 @@ from megapick.runtime.devices import DEVICES
 from megapick.selection import pins, selector, winner
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
+from megapick.tuning import brief
 from megapick.tuning.ranking import LEAST_MARGIN
 
 _UNSTORED = "no plan could be stored"
@@ -248,16 +249,17 @@ class _Attempt:
             merged=[ir.key_of(group[0]) for group in groups],
             compiles=small_kernels.are_allowed(self._limits),
         )
-        last = placement.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
-        # The cut trusts many noisy times, so the rule's layouts get their turn too.
-        plans = [uniform]
-        if last != set(uniform.channels_last):
-            plans.append(replace(uniform, channels_last=sorted(last)))
-        planner, programs = self._planner, list(map(self._build, plans))
-        rivals: list[Function] = [planner.model, *programs]
-        if planner.plain_replay:
-            rivals = [planner.plain_replay, *map(planner.replay, programs)]
-        before, *times = costs.of_whole_calls([partial(one, planner.inputs) for one in rivals])
+        planner, plans = self._planner, [uniform]
+        # A brief search times the other layout only if the rule's loses.
+        is_brief = brief.is_wanted(self._epoch.settings, self._device.kind)
+        before, *times = self._race(plans, costs) if is_brief else [0.0]
+        if not times or times[0] * (1 + LEAST_MARGIN) > before:
+            last = placement.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
+            # The cut trusts many noisy times, so the rule's layouts get their turn too.
+            if last != set(uniform.channels_last):
+                plans.append(replace(uniform, channels_last=sorted(last)))
+            before, *times = self._race(plans, costs)
+        programs = list(map(self._build, plans))
         best = times.index(min(times))
         rows = summary.times(planner.original, programs[best], planner.inputs, costs.timer)
         counters.problems_profiled += 1
@@ -268,6 +270,14 @@ class _Attempt:
         )
         choices = (ir.info(node).choice for one in programs for node in one.operations)
         return found, next((c.doubt for c in choices if c and c.doubt), costs.doubt)
+
+    def _race(self, plans: list[GraphPlan], costs: Costs) -> list[float]:
+        """The time of the plain model, and then of each plan."""
+        planner, programs = self._planner, list(map(self._build, plans))
+        rivals: list[Function] = [planner.model, *programs]
+        if planner.plain_replay:
+            rivals = [planner.plain_replay, *map(planner.replay, programs)]
+        return costs.of_whole_calls([partial(one, planner.inputs) for one in rivals])
 
     def _build(self, chosen: GraphPlan) -> Program:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from megapick.algorithms import rules
 from megapick.algorithms.compiled import library
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
 from megapick.core.problem import Problem
@@ -18,7 +19,7 @@ from megapick.selection import candidates, pins
 from megapick.store.crash_log import CrashLog
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
-from megapick.tuning import device_lock, disturbance, ranking, tuner
+from megapick.tuning import brief, device_lock, disturbance, ranking, tuner
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS
@@ -176,6 +177,12 @@ class Profile:
         if not self._needs_rivals():
             return [trial for trial in admitted if trial.is_torch and not trial.is_verified]
         has_searched = [self.entry.budgets.get(key, -1.0) >= self._budget for key in self._searches]
+        if self.is_brief and not has_searched[0]:
+            # Another brief search would find the same leader, if these limits admit it.
+            leader = ranking.contenders(self.trials)[:1]
+            is_new = any(trial.status == "untried" and not trial.reason for trial in admitted)
+            is_known = bool(leader) and leader[0] in admitted and not is_new
+            has_searched = [is_known or self._brief_search in self.entry.budgets]
         wanted = ranking.missing(admitted, self.trials, has_searched[0])
         if not has_searched[-1] and len(has_searched) > 1:
             # The leaders race again, for the neighbours that an earlier search left alone.
@@ -198,6 +205,14 @@ class Profile:
         """This search's names in the store. A full one does the work of an ordinary one too."""
         is_full = self.settings.searches_in_full and self.problem.device.kind != "cpu"
         return [self.limits.key, f"{self.limits.key} in full"] if is_full else [self.limits.key]
+
+    @property
+    def _brief_search(self) -> str:
+        return f"{self.limits.key} briefly"
+
+    @property
+    def is_brief(self) -> bool:
+        return brief.is_wanted(self.settings, self.problem.device.kind)
 
     @property
     def _budget(self) -> float:
@@ -240,7 +255,7 @@ class Profile:
             is_free_now = self.limits.admitted(self.trials) == self._unforced()
             if was_forced and is_free_now and self.missing():
                 self._race(progress, crash_log)  # the forced one proved unfit
-        for key in self._searches:
+        for key in [self._brief_search] if self.is_brief else self._searches:
             self.entry.budgets[key] = max(self._budget, self.entry.budgets.get(key, 0.0))
 
     @contextlib.contextmanager
@@ -280,8 +295,11 @@ class Profile:
         budget = self.settings.time_budget
         settings = self.settings.with_budget(max(budget - self._listing_seconds, budget / 2))
         untuned = candidates.by_rule(self.problem, replace(self.limits, reproducible=False))
+        likely = rules.likely_sources(self.problem, wanted) if self.is_brief else None
         try:
-            search = Search(self.problem, self.limits, settings, untuned.plan, progress, crash_log)
+            search = Search(
+                self.problem, self.limits, settings, untuned.plan, progress, crash_log, likely
+            )
             search.try_listed(wanted, stored_baseline)
             self._try_variations(search, progress)
             results = search.finish()

@@ -1,15 +1,16 @@
 """The search for one problem: verify and time candidates, then variations on the best."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from megapick.core.algorithm import Plan
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
-from megapick.runtime import packing
+from megapick.runtime import packing, registry
 from megapick.store.crash_log import CrashLog
-from megapick.tuning import device_lock, memory
+from megapick.tuning import brief, device_lock, memory
 from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS, Race
@@ -35,8 +36,15 @@ class Search:
         untuned: Plan,
         progress: Progress,
         crash_log: CrashLog,
+        likely: Collection[str] | None = None,
     ) -> None:
-        """`untuned` is what the rule would run, and so is tried whatever memory it takes."""
+        """`untuned` is what the rule would run, and so is tried whatever memory it takes.
+
+        With `likely`, the search is brief: those sources are tried, and others only at need.
+        """
+        if likely is not None:
+            settings = replace(settings, timed_runs=min(settings.timed_runs, brief.ROUNDS))
+        self._likely = likely
         self.problem, self.limits, self.settings = problem, limits, settings
         self._untuned, self._progress, self._crash_log = untuned, progress, crash_log
         self._answer = KnownAnswer(problem)
@@ -81,6 +89,9 @@ class Search:
         verified = self._verify(first)
         self._deadline = self._race.now() + self.settings.time_budget
         self._race.enter(*verified, self._deadline)
+        if self._likely is not None:
+            self._try_briefly(rest, self._likely)
+            return
         is_quick = self._race.leading_time() < WORTH_COMPILING_SECONDS
         if is_quick and not insists_on_compiling(self.settings):
             self._skipped = {trial.plan: TOO_QUICK for trial in rest if trial.attributes.compiled}
@@ -89,6 +100,19 @@ class Search:
             if trial.plan not in self._skipped and self.seconds_left:
                 self._enter(trial)
         self._start_phase(_SHARE_FOR_VARIATIONS)
+
+    def _try_briefly(self, candidates: list[Trial], likely: Collection[str]) -> None:
+        first = self._race.leading_time()
+        end = self._race.now() + brief.budget(first, self.settings)
+        for trial in sorted(candidates, key=lambda trial: trial.plan[0].source not in likely):
+            leading, now = self._race.leading_time(), self._race.now()
+            is_open = now < end and leading * brief.CLEAR_LEAD > first
+            is_open &= not registry.is_for_any_size(trial.plan)  # of those, the rules know enough
+            if now < self._deadline and (trial.plan[0].source in likely or is_open):
+                self._enter(trial)
+            else:
+                self._skipped[trial.plan] = brief.LEFT_OUT
+        self._end_of_phase = -math.inf  # no variations
 
     def try_variation(self, trial: Trial) -> None:
         if not self._crash_log.crashed([trial]):

@@ -1,0 +1,25 @@
+"""A brief search: what a layer's first call on a CPU gets, unless the user has asked for more."""
+
+from megapick.core.settings import Settings
+from megapick.runtime import registry
+
+LEFT_OUT = "left to a full search"
+ROUNDS = 3
+CLEAR_LEAD = 1.3  # over torch. With that, the unlikely candidates are not tried.
+
+_CALLS = 25  # of torch's: the budget
+_LEAST_SECONDS = 0.02
+
+
+def is_wanted(settings: Settings, device_kind: str) -> bool:
+    is_asked_for_more = (
+        settings.searches_in_full
+        or settings.op_compile
+        or settings.timed_runs > Settings.timed_runs
+        or registry.has_users_algorithms()
+    )
+    return device_kind == "cpu" and not is_asked_for_more
+
+
+def budget(torch_seconds: float, settings: Settings) -> float:
+    return min(max(_CALLS * torch_seconds, _LEAST_SECONDS), settings.time_budget)
