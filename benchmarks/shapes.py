@@ -1,12 +1,25 @@
-"""Changing shapes: 300 sequence lengths from cold, memory over 10,000, and `batch_invariant`."""
+"""Changing shapes: a service, 300 sequence lengths, the store, memory, and `batch_invariant`."""
 
+import argparse
+import copy
 import gc
+import itertools
 import random
 import resource
+import tempfile
 from functools import partial
 
 import torch
-from harness import Contender, describe_machine, fresh_store, interleaved, require_close, seconds_of
+import zoo
+from harness import (
+    Contender,
+    describe_machine,
+    fresh_store,
+    geomean,
+    interleaved,
+    require_close,
+    seconds_of,
+)
 from torch import nn
 
 import megapick as mp
@@ -31,6 +44,14 @@ def through(layer: nn.Module, inputs: list[torch.Tensor]) -> None:
         layer(x)
 
 
+def against_tuned_alone(layer: nn.Module, x: torch.Tensor) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        in_full = partial(mp.options, cache_dir=folder, time_budget=5)
+        call = partial(layer, x)
+        timings = interleaved({"alone": Contender(call, in_full), "reused": Contender(call)})
+    return timings["reused"].speedup
+
+
 def changing_lengths(strategy: str) -> None:
     for name, (make, shape) in LAYERS.items():
         inputs = [torch.randn(shape(n)) for n in random.Random(0).sample(range(16, 513), 300)]
@@ -47,11 +68,45 @@ def changing_lengths(strategy: str) -> None:
             timings = interleaved({who: Contender(call) for who, call in passes.items()}, rounds=5)
             for x in inputs:
                 require_close(ours(x), theirs(x))
+            alone = geomean(against_tuned_alone(ours, x) for x in inputs[-5:])
         eager = timings["eager"].seconds
         print(
             f"{name}, {strategy}: eager {eager:.2f} s; from cold {cold / eager:.2f} times that, "
-            f"{profiled} problems profiled; later passes {timings['ours'].speedup:.2f}x as fast"
+            f"{profiled} problems profiled; later passes {timings['ours'].speedup:.2f}x as fast, "
+            f"and {alone:.2f} of the speed of a size that is tuned alone"
         )
+
+
+def service() -> None:
+    """Each request is answered by eager and by megapick in turn, after an untimed eager call."""
+    theirs, _ = zoo.load("ResNet-18")
+    ours, choose = mp.convert(copy.deepcopy(theirs)), random.Random(0).randint
+    times = []
+    with fresh_store(), mp.options(frozen_weights=True):
+        for _ in range(150):
+            x = torch.randn(choose(1, 4), 3, choose(128, 320), choose(128, 320))
+            expected = theirs(x)
+            times.append([seconds_of(partial(model, x)) for model in (theirs, ours)])
+            require_close(ours(x), expected)
+    total, last = (
+        sum(before for before, _ in part) / sum(after for _, after in part)
+        for part in (times, times[-50:])
+    )
+    slowest = max(after / before for before, after in times[1:])
+    print(
+        f"ResNet-18 on 150 requests: {total:.2f}x with tuning, {last:.2f}x on the last 50; "
+        f"the first takes {times[0][1] / times[0][0]:.0f} times eager's, "
+        f"and the slowest other {slowest:.1f}"
+    )
+
+
+def store_size() -> None:
+    layer = mp.Conv2d(16, 16, 3)
+    with fresh_store():
+        for height, width in itertools.product(range(8, 68), range(8, 58)):
+            layer(torch.randn(1, 16, height, width))
+        files = sum(path.is_file() for path in mp.get_settings().cache_dir.rglob("*"))
+    print(f"3,000 sizes of one layer: {files} files")
 
 
 def memory() -> None:
@@ -74,7 +129,7 @@ def cost_of_invariance() -> None:
             invariant = partial(mp.options, batch_invariant=True)
             contenders = {
                 "eager": Contender(partial(theirs, x)),
-                "tuned": Contender(partial(ours, x), partial(mp.options, tuned_sizes=3)),
+                "tuned": Contender(partial(ours, x), partial(mp.options, batch_invariant=False)),
                 "invariant": Contender(partial(ours, x), invariant),
             }
             timings = interleaved(contenders)
@@ -84,10 +139,20 @@ def cost_of_invariance() -> None:
         print(f"{theirs} on {shape}: {', '.join(gains)}")
 
 
+PARTS = {
+    "memory": memory,
+    "service": service,
+    "lengths": partial(changing_lengths, "PROFILE"),
+    "reproducible-lengths": partial(changing_lengths, "PROFILE_REPRODUCIBLE"),
+    "store": store_size,
+    "invariance": cost_of_invariance,
+}
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parts = parser.parse_args().only
     print(describe_machine())
     with torch.no_grad():
-        memory()
-        changing_lengths("PROFILE")
-        changing_lengths("PROFILE_REPRODUCIBLE")
-        cost_of_invariance()
+        for part in parts:
+            PARTS[part]()

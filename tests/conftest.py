@@ -16,7 +16,7 @@ from stand_in import StandInGpu
 from support import Clock, channels_last, keep_only
 
 import megapick as mp
-from megapick.algorithms.compiled import library, targets
+from megapick.algorithms.compiled import kernel, library, targets
 from megapick.core import state
 from megapick.core.settings import Settings
 from megapick.graph import planner
@@ -61,6 +61,21 @@ def clock():
     keep_only("torch")
     mp.set_execution_strategy("PROFILE")
     return clock
+
+
+@pytest.fixture
+def kernels_take(clock, monkeypatch):
+    """Sets the scripted time of the library's kernels."""
+    prepare = kernel.Configured.prepare
+
+    def set_time(seconds):
+        def charging(self, problem):
+            run = prepare(self, problem)
+            return lambda *operands: clock.charge(seconds) or run(*operands)
+
+        monkeypatch.setattr(kernel.Configured, "prepare", charging)
+
+    return set_time
 
 
 @pytest.fixture

@@ -115,7 +115,8 @@ def test_a_smaller_size_does_not_reuse_a_launch_that_costs_too_much(gpu, gemm):
     mp.configure(tuned_sizes=1)
     takes(gpu, 100, 50)
     x, w, b = gemm
-    chosen = [is_vendors(mp.explain(mp.linear, x[:rows], w, b)) for rows in (24, 20, 5, 2)]
+    reports = (mp.explain_model(mp.linear, x[:rows], w, b).reports for rows in (24, 20, 5, 2))
+    chosen = [is_vendors(report) for (report,) in reports]
     assert chosen == [True, True, False, False]
 
 

@@ -343,16 +343,10 @@ def test_a_kernels_version_covers_its_python(module, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
 def test_a_winners_new_version_answers_where_nothing_may_be_tuned(
-    strategy, tuned, clock, monkeypatch
+    strategy, tuned, kernels_take, monkeypatch
 ):
     mp.set_execution_strategy(strategy)
-    prepare = kernel.Configured.prepare
-
-    def quick(self, problem):
-        run = prepare(self, problem)
-        return lambda *operands: clock.charge(2e-4) or run(*operands)
-
-    monkeypatch.setattr(kernel.Configured, "prepare", quick)
+    kernels_take(2e-4)
     before = tuned().chosen
     monkeypatch.setattr(Direct, "version", "later")
     mp.configure(on_miss="error")

@@ -110,6 +110,7 @@ def test_the_layouts_are_the_cheapest_of_all():
 def test_a_mixed_plan_runs_if_it_wins(model, whole_times, monkeypatch):
     monkeypatch.setattr(Costs, "of_node", lambda self, node, last: (node.name == "conv2d") != last)
     whole_times[2] = 0.5
+    mp.configure(time_budget=5)  # a brief search would be content with the rule's layouts
     optimized = mp.optimize(model, x := torch.randn(IMAGE))
     problems = [row.report.problem for row in optimized.report.layers if row.report]
     assert [problem.output.is_channels_last for problem in problems] == [True, False]

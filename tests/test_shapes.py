@@ -6,9 +6,11 @@ import tracemalloc
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, conv_block, counting, randomised, trials
+from support import assert_near, conv_block, counting, listed, randomised, trials
 
 import megapick as mp
+from megapick import offline
+from megapick.algorithms.compiled.gemm import Gemm
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
@@ -23,12 +25,13 @@ WEIGHT = torch.randn(8, 4, 3, 3, generator=torch.Generator().manual_seed(1))
 def at(width, batch=1, make=torch.randn):
     """The report on one call, whose result is checked."""
     x, results = make(batch, 4, 6, width), []
-    report = mp.explain(lambda: results.append(mp.conv2d(x, WEIGHT)))
+    (report,) = mp.explain_model(lambda: results.append(mp.conv2d(x, WEIGHT))).reports
     assert_near(results[0], F.conv2d(x.double(), WEIGHT.double()))
     return report
 
 
 def tune_three():
+    mp.configure(tuned_sizes=3)
     for width in (10, 11, 100):
         at(width)
 
@@ -136,20 +139,73 @@ def test_a_weights_gradient_has_no_batch_to_share(clock):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "last"), [("PROFILE", "special"), ("PROFILE_REPRODUCIBLE", "any")]
+    ("strategy", "last"), [("PROFILE", "wide"), ("PROFILE_REPRODUCIBLE", "any")]
 )
-def test_a_size_that_runs_long_enough_is_tuned_unless_its_bits_must_stay(strategy, last, clock):
+def test_a_class_that_runs_long_enough_is_tuned_unless_its_bits_must_stay(strategy, last, clock):
     mp.set_execution_strategy(strategy)
-    clock.torch_seconds = 1.0
+    clock.torch_seconds = 0.5
     clock.candidate("any", 0.1)
-    clock.candidate("special", 0.01, supports=lambda problem: problem.input.shape[3] == 12)
-    tune_three()
-    chosen = [at(12).chosen for _ in range(60)]
-    assert (chosen[:30], chosen[-1]) == (["any"] * 30, last)
+    clock.candidate("wide", 0.01, supports=lambda problem: problem.input.shape[3] > 20)
+    at(10)
+    chosen = [at(width).chosen for _ in range(20) for width in range(40, 45)]
+    assert (chosen[:30], chosen[-5:]) == (["any"] * 30, [last] * 5)
     mp.clear_algorithm_cache()
     with counting() as change:
-        assert at(12).chosen == last
+        assert at(46).chosen == last
     assert change.profiled == 0
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_the_store_holds_a_file_for_each_class_of_sizes(strategy, clock, store_dir):
+    mp.set_execution_strategy(strategy)
+    clock.candidate("quick", 1e-4)
+    with counting() as change:
+        assert {at(width).chosen for width in range(4, 260)} == {"quick"}
+        mp.clear_algorithm_cache()
+        assert {at(width).chosen for width in (77, 5000)} == {"quick"}
+    assert (change.profiled, len(list(store_dir.rglob("*.json")))) == (1, 10)
+
+
+@pytest.mark.parametrize("tune", [mp.explain, lambda *call: offline.tune(listed(*call)[0])])
+def test_a_size_keeps_the_bits_of_its_class_when_it_is_tuned_later(tune, clock):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("any", 1e-4)
+    clock.candidate("wide", 1e-5, supports=lambda problem: problem.input.shape[3] > 20)
+    assert [at(width).chosen for width in (10, 40)] == ["any", "any"]
+    mp.clear_algorithm_cache()
+    tune(mp.conv2d, torch.ones(1, 4, 6, 40), WEIGHT)
+    mp.configure(on_miss="error")
+    assert [at(width).chosen for width in (40, 41)] == ["any", "any"]
+
+
+def test_a_process_that_lacks_the_algorithm_of_a_class_says_so(clock):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("mine", 1e-4)
+    at(10), at(40)
+    mp.unregister("conv2d", "mine")
+    with pytest.warns(mp.MegapickWarning, match="mine is not available"):
+        assert at(41).chosen == "torch"
+
+
+def test_a_new_algorithm_gets_its_trial_in_a_stored_class(clock):
+    at(10), at(40)
+    clock.candidate("new", 1e-4)
+    assert at(41).chosen == "new"
+
+
+def test_explain_tunes_a_size_that_has_reused_another(clock):
+    clock.candidate("wide", 1e-4, supports=lambda problem: problem.input.shape[3] > 20)
+    assert [at(width).chosen for width in (10, 40)] == ["torch", "torch"]
+    assert mp.explain(mp.conv2d, torch.ones(1, 4, 6, 40), WEIGHT).chosen == "wide"
+    assert at(40).chosen == "wide"
+
+
+def test_a_kernel_that_hashes_its_weight_is_not_reused_for_one_row(clock, kernels_take):
+    registry.add(Gemm())
+    kernels_take(clock.torch_seconds * 0.8)
+    weight = torch.randn(64, 64)
+    reports = (mp.explain_model(mp.linear, torch.ones(n, 64), weight) for n in (512, 300, 1))
+    assert [one.reports[0].chosen for one in reports] == ["c_gemm", "c_gemm", "torch"]
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
@@ -166,7 +222,7 @@ def test_all_sizes_share_one_packed_weight(algorithm, strategy, clock, monkeypat
             x = torch.randn(1, 16, length) if is_conv else torch.randn(length, 16)
             assert_near(layer(x), (F.conv1d if is_conv else F.linear)(x, layer.weight, layer.bias))
             sizes.append(packing.packed_bytes())
-        assert mp.explain(layer, x).chosen == (
+        assert mp.explain_model(layer, x).reports[0].chosen == (
             "torch" if algorithm is MklPackedGemm else algorithm.name
         )
     assert sizes[3] == sizes[-1] > 0

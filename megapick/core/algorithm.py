@@ -75,6 +75,18 @@ class Source(ABC):
         """Unlisted variations on an algorithm that did well."""
         return ()
 
+    def is_promising(self, problem: Problem) -> bool:
+        """Whether it can win at this size. If not, it is neither listed nor reused."""
+        return True
+
+    def multiplications(self, problem: Problem, directly: int) -> float:
+        """With `bytes_of_weight`, it predicts how a time changes from one size to another."""
+        return directly
+
+    def bytes_of_weight(self, problem: Problem) -> int:
+        """All that a call reads and writes for the weight's sake."""
+        return problem.nbytes(problem.weight)
+
     def family(self, step: Step) -> str:
         """Names the code behind a configuration. If one crashes, its whole family is avoided."""
         return step.name

@@ -119,7 +119,7 @@ class Settings:
     op_compile: bool | None = _setting(None, _switch)
     on_miss: str = _setting("tune", _one_of("tune", "heuristic", "error"))
     record: Path | None = _setting(None, _path)
-    tuned_sizes: int = _setting(3, _count_from(1))
+    tuned_sizes: int = _setting(1, _count_from(1))
     shared_batch_size: int = _setting(0, _count_from(0))
     batch_invariant: bool = _setting(False, _switch)
     frozen_weights: bool = _setting(False, _switch)

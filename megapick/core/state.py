@@ -18,11 +18,13 @@ from megapick.core.trial import EAGER, Limits, Mode
 from megapick.strategy import Strategy
 
 if TYPE_CHECKING:  # the modules that fill the caches, and one that warns through this one
+    from megapick.core.operators.sizes import SizeClass
     from megapick.core.settings import Settings
     from megapick.dispatch.call_cache import CachedCall, Heard
     from megapick.runtime.packing import PackedCopy
     from megapick.runtime.prepared import Choice
-    from megapick.selection.reuse import TunedSize
+    from megapick.selection.size_classes import Ranking
+    from megapick.selection.tuned_sizes import TunedSize
     from megapick.store.files import Store
     from megapick.workload.recording import Seen
 
@@ -47,6 +49,8 @@ class Epoch:
     calls: dict[Hashable, tuple[CachedCall, ...]] = field(default_factory=dict)
     # By layer: the sizes at which it has been tuned, for its other sizes to reuse.
     tuned_sizes: dict[Hashable, dict[Problem, TunedSize]] = field(default_factory=dict)
+    # By class of sizes and limits: what the sizes that were not tuned run.
+    rankings: dict[tuple[SizeClass, Limits], Ranking] = field(default_factory=dict)
 
     def limits(self, reproducible: bool, mode: Mode = EAGER) -> Limits:
         settings = self.settings
@@ -94,6 +98,7 @@ class Process:
     kernel_libraries: dict[Hashable, Any] = field(default_factory=dict)  # by cache folder
     # By process and device: the heartbeat file of each lock that is held.
     device_locks: dict[tuple[int, str], Path | None] = field(default_factory=dict)
+    next_bought_search: float = -math.inf  # the earliest time for one
     # How long a busy machine has been waited for, and when that was last so.
     waited: tuple[float, float] = (0.0, -math.inf)
 
@@ -129,7 +134,7 @@ class Counters:
 
 class Thread(threading.local):
     in_users_algorithm = False  # which may call the function that it stands for
-    is_explaining = False  # then a new problem gets a full search
+    is_explaining = False  # then a problem gets a full search
     is_internal = False  # then `explain` does not report its calls
     packs_without_room = False
     export_output: Any = None  # while `torch.export` runs: where its stderr goes

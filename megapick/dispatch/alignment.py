@@ -31,11 +31,10 @@ def matters(choice: Choice, operands: tuple[Any, ...]) -> bool:
     if problem.device.kind != "cpu" or problem.output.numel < _FEWEST_OUTPUTS:
         return True
     with isolated(problem.device):
-        generator, calls = torch.Generator().manual_seed(0), choice.calls
+        generator = torch.Generator().manual_seed(0)
         input, weight, bias = (t if t is None else _noise_like(t, generator) for t in operands)
         moved = [layouts.aligned(tensor, problem.device) for tensor in (weight, bias)]
         is_same = same_bits(choice.run(input, weight, bias), choice.run(input, *moved))
-    choice.calls = calls
     return not is_same
 
 

@@ -217,14 +217,8 @@ def _is_routed() -> bool:
 
 
 def _torchs(cached: CachedCall) -> Runner:
-    original, arguments, choice = cached.signature.original, cached.arguments, cached.choice
-
-    def run(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-        if choice:
-            choice.calls += 1
-        return original(first, second, bias, *arguments)
-
-    return run
+    original, arguments = cached.signature.original, cached.arguments
+    return lambda first, second, bias: original(first, second, bias, *arguments)
 
 
 def _unrouted(run: Runner, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:

@@ -90,8 +90,6 @@ def find(
                         break
                     if arguments and not (signature.is_primitive or are_well_typed(arguments)):
                         break
-                elif cached.choice:
-                    cached.choice.calls += 1  # which decides how the layer's next size is tuned
                 return None if cached.why_not_covered else cached
     except (ValueError, RuntimeError) as error:  # an argument is an array, or an operand sparse
         reraise_if_fatal(error)
@@ -116,8 +114,6 @@ def _miss(
         if call_cache.may_keep(device):
             call_cache.add(epoch, key, cached)
         if not (why_not := cached.why_not_covered):
-            if cached.choice and cached.run is None:
-                cached.choice.calls += 1
             return cached
     why_not = why_not or f"megapick has no algorithms for the device {first.device}"
     call_cache.tell_listeners(signature.is_routed, why_not=why_not)

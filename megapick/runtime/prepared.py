@@ -136,6 +136,7 @@ class Choice:
     """A plan that has been chosen and prepared. If it ever fails, torch answers."""
 
     is_too_short = False
+    is_provisional = False  # from a brief search or another size, so `explain` searches in full
     avoids_cliff = False  # then, though it has no times, it is known to be far ahead of torch
     is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
     doubt: str | None = None  # why it was not stored as the problem's answer
@@ -154,7 +155,6 @@ class Choice:
         self.is_torch = plan[0].name == TORCH
         self.is_too_short = plan == TOO_SHORT
         self.reproducible = reproducible
-        self.calls = 0  # which decide how the layer's next size is tuned
         self.runner = build(problem, plan)
         before, after = self.report.torch_seconds, self.report.seconds
         self._saving = before - after if before and after else 0.0
@@ -167,7 +167,6 @@ class Choice:
         return copy
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
-        self.calls += 1
         counters.seconds_saved += self._saving
         try:
             return self.runner(*operands)

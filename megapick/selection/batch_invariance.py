@@ -49,7 +49,7 @@ def treats_rows_alike(piece: Choice) -> bool:
 class InPieces(Choice):
     def __init__(self, problem: Problem, piece: Choice) -> None:
         self.problem, self.plan, self._piece = problem, piece.plan, piece
-        self.is_torch, self.reproducible, self.calls = False, True, 0
+        self.is_torch, self.reproducible = False, True
         size = piece.problem.input.shape[0]
         self.report = replace(
             piece.report, problem=problem, why=f"{piece.report.why}; {size} at a time"

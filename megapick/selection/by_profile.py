@@ -1,4 +1,4 @@
-"""A choice under PROFILE: from the store, reused from another size, or by a search."""
+"""A choice under PROFILE: from the store, from its class of sizes, or by a search."""
 
 from megapick.core import state
 from megapick.core.operators import sizes
@@ -7,24 +7,31 @@ from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import NotTunedError
 from megapick.runtime.prepared import Choice
-from megapick.selection import by_rule, pins, reuse, winner
+from megapick.selection import by_rule, pins, reuse, tuned_sizes, winner
 from megapick.selection.profiler import Profile
 
 
 def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
-    settings = epoch.settings
+    settings, is_explaining = epoch.settings, state.thread.is_explaining
     if pins.Request(problem, limits, settings).is_left_to_rule:
         return by_rule.choose(problem, limits, "the rule chose first, and its bits must stay")
-    profile = Profile(problem, limits, settings)
     may_tune = settings.on_miss == "tune" and not settings.record
+    settings = settings.in_full() if is_explaining and may_tune else settings
+    profile = Profile(problem, limits, settings)
     if choice := winner.stored(profile, accepts_unfinished=not may_tune):
-        return reuse.offer(choice, epoch)
+        return tuned_sizes.offer(choice, epoch)
 
     if not problem.in_graph and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
         key = (shared, limits.reproducible, limits.mode)
         choice = epoch.choices.get(key) or choose(shared, limits, epoch)
-        if tuned := reuse.tuned_size_behind(state.remember(epoch.choices, key, choice)):
-            return reuse.reused(profile, [tuned], epoch, is_for_good=True)
+        choice = state.remember(epoch.choices, key, choice)
+        if choice := reuse.of_shared_batch(profile, choice, epoch):
+            return choice
+    nearest, has_had_its_sizes = tuned_sizes.near(problem, epoch)
+    is_due = is_explaining or bool(nearest and not has_had_its_sizes)
+    is_bound_to_class = limits.reproducible or not (may_tune and is_due)
+    if is_bound_to_class and (choice := reuse.of_its_class(profile, epoch)):
+        return choice
     if settings.on_miss == "error":
         raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
     if settings.record:
@@ -32,9 +39,9 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     if settings.on_miss == "heuristic":
         return winner.sticky_fallback(profile, "nothing is stored, and on_miss is 'heuristic'")
 
-    nearest, has_had_its_sizes = reuse.tuned_sizes(problem, epoch)
-    if has_had_its_sizes or not winner.has_time_left(settings):
-        return reuse.reused(profile, nearest, epoch, is_for_good=False)
-    if nearest and not any(size.is_in_use for size in nearest) and not limits.force:
-        return reuse.tuned_briefly(profile, epoch)
-    return reuse.tuned_and_offered(profile, epoch)
+    if not is_due and (choice := reuse.of_nearest(profile, nearest, epoch)):
+        return choice
+    if winner.has_time_left(settings):
+        return tuned_sizes.tune(profile, epoch)
+    choice = reuse.of_its_class(profile, epoch) or reuse.of_nearest(profile, nearest, epoch)
+    return choice or winner.sticky_fallback(profile, "total_time_budget is spent")

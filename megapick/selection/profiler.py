@@ -43,7 +43,7 @@ class Profile:
         self.problem = problem
         self.limits = limits
         self.store = open_store(settings.cache_dir)
-        self._again = again
+        self.again = again
         self.entry = self._load()
         self.settings = settings
         self._ancestors = ancestors
@@ -57,7 +57,7 @@ class Profile:
         return pins.Request(self.problem, self.limits, self.settings)
 
     def _load(self) -> Entry:
-        return Entry() if self._again else self.store.load(self.problem)
+        return Entry() if self.again else self.store.load(self.problem)
 
     # Both on demand: a size that reuses another needs neither, and they cost a small call.
     @cached_property
@@ -338,7 +338,7 @@ class Profile:
             candidates.inner_limits(self.limits, rewrite.workspace_bytes(part)),
             replace(self.settings.with_budget(seconds), force=None),
             (*self._ancestors, rewrite.name),
-            self._again,
+            self.again,
         )
         inner.list_new_sources()
         if inner.missing():
@@ -352,7 +352,7 @@ class Profile:
         """Write what is new. Offer a reproducible winner, and get back the one that stands."""
 
         def merge(stored: Entry) -> None:
-            if self._again:
+            if self.again:
                 stored.forget(keeps_pins=bool(self._ancestors))
             stored.absorb(self.entry)
             if pin is not None:
@@ -366,7 +366,7 @@ class Profile:
             if self.entry.trials:
                 self.store.remember(self.problem, self.entry)
             return None
-        self.entry, self._again = stored, False
+        self.entry, self.again = stored, False
         return self.pinned()
 
 

@@ -1,237 +1,218 @@
-"""Changing shapes: a layer's later sizes run what won at a nearby one."""
+"""Changing shapes: a size that was not tuned runs at once, on the ranking of its class."""
 
-import math
 import time
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
 from megapick.algorithms.rules import is_cliff
 from megapick.core import state
 from megapick.core.operators import sizes, torch_runner
-from megapick.core.problem import Problem
-from megapick.core.settings import Settings
-from megapick.core.state import Epoch
-from megapick.core.trial import Limits, Trial
-from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
+from megapick.core.state import Epoch, counters
+from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
 from megapick.runtime import prepared, registry
-from megapick.runtime.prepared import TOO_SHORT, Choice
-from megapick.selection import by_rule, candidates, winner
+from megapick.runtime.prepared import Choice
+from megapick.selection import by_rule, candidates, size_classes, tuned_sizes, winner
 from megapick.selection.profiler import Profile
-from megapick.tuning import ranking, spot_check
+from megapick.selection.size_classes import Ranking
+from megapick.selection.tuned_sizes import TunedSize
+from megapick.tuning import spot_check
 from megapick.tuning.isolation import isolated
 from megapick.tuning.verify import after_exception
 
 Operands = tuple[torch.Tensor | None, ...]
 
-_CALLS_IN_USE = 2
-
-_MOST_TUNED_SIZES = 64  # for one layer
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
-_ROUNDS_WHILE_CHANGING = 3
-_DOUBT = 0.02  # added to a time's noise, since it was measured at another size
+_USE_PER_SEARCH = 5  # a class earns a search by running so many times as long
+_PAUSE_PER_SEARCH = 10  # and the process then pauses, so that one request does not get many
 
 
-class TunedSize(NamedTuple):
-    choice: Choice
-    search_seconds: float  # 0 if it came from the store
+def of_its_class(profile: Profile, epoch: Epoch) -> Choice | None:
+    if profile.problem.in_graph:
+        return None
+    key = (sizes.class_of(profile.problem), profile.limits)
+    if ranking := epoch.rankings.get(key):
+        return _choice(profile, ranking, epoch)
+    if ranking := size_classes.load(profile):
+        counters.store_hits += 1
+        return _adopt(profile, ranking, epoch)
+    return None
 
-    @property
-    def is_in_use(self) -> bool:
-        return self.choice.calls >= _CALLS_IN_USE
+
+def of_nearest(profile: Profile, nearest: list[TunedSize], epoch: Epoch) -> Choice | None:
+    """Give the class a ranking: from the nearest tuned size, or else from the nearest class."""
+    problem, limits = profile.problem, profile.limits
+    if nearest:
+        sure = [tuned for tuned in nearest if not tuned.choice.doubt]
+        if limits.reproducible and not sure:
+            return winner.sticky_fallback(profile, winner.UNSTORED)
+        ranking = tuned_sizes.ranking_for(problem, limits, (sure or nearest)[0].choice)
+        if not (sure and ranking.plans):
+            return _choice(profile, ranking, epoch)
+    elif not problem.in_graph and (other := _nearest_ranking(profile, epoch)):
+        ranking = Ranking(other.plans, "reused from another class of sizes", False)
+    else:
+        return None
+    standing = size_classes.save(profile, ranking)
+    if standing is None and limits.reproducible:
+        return winner.sticky_fallback(profile, winner.UNSTORED)
+    return _adopt(profile, standing or ranking, epoch)
 
 
-def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
-    """Let other sizes reuse a choice, if it rests on timings."""
-    problem = choice.problem
-    if choice.report.seconds and not problem.in_graph:
-        for layer, _ in sizes.layers_of(problem):
-            known = state.remember(epoch.tuned_sizes, layer, {})
-            known.pop(problem, None)
-            state.remember(known, problem, TunedSize(choice, search_seconds), _MOST_TUNED_SIZES)
+def of_shared_batch(profile: Profile, shared: Choice, epoch: Epoch) -> Choice | None:
+    """For good, and so with no class."""
+    problem, limits = profile.problem, profile.limits
+    if limits.reproducible and shared.doubt:
+        return winner.sticky_fallback(profile, winner.UNSTORED)
+    if shared.report.seconds:
+        ranking = tuned_sizes.ranking_for(problem, limits, shared, is_rescaled=False)
+    elif shared.is_provisional:  # it reuses another size itself
+        plans = [shared.plan, candidates.torch_trial(problem).plan]
+        ranking = Ranking(plans, f"reused from {shared.problem}", True)
+    else:
+        return None
+    ranking.is_timed = True
+    return _choice(profile, ranking, epoch, pins_itself=limits.reproducible)
+
+
+def _nearest_ranking(profile: Profile, epoch: Epoch) -> Ranking | None:
+    own = sizes.class_of(profile.problem)
+    apart = {
+        sum(abs(a - b) for a, b in zip(own.octaves, other.octaves, strict=True)): ranking
+        for (other, limits), ranking in epoch.rankings.items()
+        if own.weight and other._replace(octaves=own.octaves) == own and limits == profile.limits
+    }
+    return apart[min(apart)] if apart else None
+
+
+def _adopt(profile: Profile, ranking: Ranking, epoch: Epoch) -> Choice:
+    key = (sizes.class_of(profile.problem), profile.limits)
+    ranking = state.remember(epoch.rankings, key, ranking)
+    if profile.limits.reproducible:
+        profile.reload()  # this size may have been pinned just before its class
+        if profile.pinned() and (own := winner.stored(profile, accepts_unfinished=True)):
+            return own
+    return _choice(profile, ranking, epoch)
+
+
+def _choice(profile: Profile, ranking: Ranking, epoch: Epoch, pins_itself: bool = False) -> Choice:
+    choice = _first_fitting(profile, ranking)
+    is_final = ranking.is_timed or profile.limits.reproducible
+    if choice.is_too_short and pins_itself:
+        return winner.pinned(profile, choice, is_alike_everywhere=True)
+    if pins_itself or not is_final or _needs_check(choice):
+        choice = ReusedChoice(choice, profile, ranking, epoch, pins_itself)
+    choice.is_provisional = True
     return choice
 
 
-def tuned_and_offered(profile: Profile, epoch: Epoch) -> Choice:
-    start = time.perf_counter()
-    return offer(winner.tuned(profile), epoch, time.perf_counter() - start)
-
-
-def tuned_briefly(profile: Profile, epoch: Epoch) -> Choice:
-    """No earlier size came a second time, so this one gets a brief search that compiles nothing."""
-    problem, limits, settings = profile.problem, profile.limits, epoch.settings
-    if limits.op_compile:
-        return tuned_and_offered(profile, epoch)
-    brief = replace(settings, timed_runs=min(settings.timed_runs, _ROUNDS_WHILE_CHANGING))
-    choice = tuned_and_offered(Profile(problem, replace(limits, op_compile=False), brief), epoch)
-    if limits.reproducible and choice.doubt:
-        return winner.sticky_fallback(profile, winner.UNSTORED)
-    if limits.reproducible:
-        return winner.pinned(profile, choice)
-    if limits.op_compile is False:
-        return choice
-    calls = _calls_until_retuning(problem, tuned_sizes(problem, epoch)[0], settings)
-    return ReusedChoice(choice, profile, epoch, calls)
-
-
-def reused(profile: Profile, nearest: list[TunedSize], epoch: Epoch, is_for_good: bool) -> Choice:
+def _first_fitting(profile: Profile, ranking: Ranking) -> Choice:
     problem, limits = profile.problem, profile.limits
-    if not nearest:
-        return winner.sticky_fallback(profile, "total_time_budget is spent")
-    if limits.reproducible and not (nearest := [one for one in nearest if not one.choice.doubt]):
+    try:
+        for trial in size_classes.fitting(profile, ranking):
+            with suppress(Exception):  # as when cuDNN has no such engine for this size
+                choice = Choice(problem, trial.plan, limits.reproducible, ranking.why, (trial,))
+                choice.avoids_cliff = not choice.is_torch and is_cliff(problem)
+                return choice
+    except registry.CannotRebuild as error:
+        profile.store.warn(f"cannot rebuild the choice for {problem}: {error}")
         return winner.sticky_fallback(profile, winner.UNSTORED)
-    unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
-    tuned, choice = _nearest_choice(problem, limits, nearest, unfit)
-    if choice.is_too_short:
-        return winner.pinned(profile, choice, is_for_good) if limits.reproducible else choice
-    is_final = limits.reproducible or is_for_good
-    calls = math.inf if is_final else _calls_until_retuning(problem, nearest, epoch.settings)
-    return ReusedChoice(choice, profile, epoch, calls, tuned, is_for_good, needs_review=True)
+    return by_rule.choose(problem, limits, "not tuned, and nothing could be reused")
 
 
-def tuned_sizes(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
-    """The layer's tuned sizes, nearest first, and whether they are as many as it is due."""
-    found: dict[Problem, TunedSize] = {}
-    has_enough = False
-    for layer, factor in [] if problem.in_graph else sizes.layers_of(problem):
-        known = epoch.tuned_sizes.get(layer, {})
-        has_enough = len(known) >= factor * epoch.settings.tuned_sizes
-        if factor == 1 or has_enough:
-            found |= known
-        if has_enough:
-            break
-    nearest = sorted(found, key=lambda other: sizes.distance(problem, other))
-    return [found[other] for other in nearest], has_enough
-
-
-def tuned_size_behind(choice: Choice) -> TunedSize | None:
-    if isinstance(choice, ReusedChoice) and choice.tuned:
-        return choice.tuned
-    return TunedSize(choice, 0.0) if choice.report.seconds else None
-
-
-def _nearest_choice(
-    problem: Problem, limits: Limits, nearest: list[TunedSize], unfit: set[tuple[str, ...]]
-) -> tuple[TunedSize | None, Choice]:
-    """The nearest size's best algorithm that supports the problem and is built for no one shape."""
-    if nearest:
-        tuned = nearest[0].choice
-        fit = [t for t in tuned.report.trials if t.is_verified and not t.attributes.shape_specific]
-        scale = sizes.work(problem) / sizes.work(tuned.problem)
-        remaining = [
-            limits.mode.priced(_at_another_size(trial, scale))
-            for trial in fit
-            if not unfit or registry.family_of(trial.plan) not in unfit
-        ]
-        baseline = next((trial for trial in limits.admitted(remaining) if trial.is_torch), None)
-        if baseline and ranking.is_too_short(baseline, limits.mode):
-            why = f"too short to make up for a launch from Python, going by {tuned.problem}"
-            return None, Choice(problem, TOO_SHORT, limits.reproducible, why)
-        while best := ranking.winner(limits.admitted(remaining)):
-            remaining.remove(best)
-            try:
-                plan = (
-                    best.plan
-                    if best.is_torch
-                    else registry.for_other_sizes(tuned.problem, best.plan)
-                )
-                trial = plan and registry.trial_of(problem, plan)
-                if trial and limits.objection(trial) is None:
-                    why = f"reused from {tuned.problem}"
-                    choice = Choice(problem, trial.plan, limits.reproducible, why, (trial,))
-                    choice.avoids_cliff = is_cliff(problem)
-                    return nearest[0], choice
-            except Exception as error:
-                reraise_if_fatal(error)
-                logger.debug("%s cannot reuse %s", problem, best.name, exc_info=True)
-    return None, by_rule.choose(problem, limits, "not tuned, and nothing could be reused")
-
-
-def _at_another_size(trial: Trial, scale: float) -> Trial:
-    """A GPU's kernels grow with the size, and the host's time does not."""
-    trial = replace(trial, noise=trial.noise + _DOUBT)
-    if trial.kernel_seconds is None:
-        return trial
-    seconds = trial.kernel_seconds * scale
-    return replace(trial, seconds=seconds, loop_seconds=seconds, kernel_seconds=seconds)
-
-
-def _calls_until_retuning(problem: Problem, nearest: list[TunedSize], settings: Settings) -> float:
-    """How many calls take as long as a search would."""
-    if not nearest:
-        return math.inf
-    other = nearest[0].choice
-    seconds = (other.report.seconds or 0) * sizes.work(problem) / sizes.work(other.problem)
-    search = max(tuned.search_seconds for tuned in nearest) or _USUAL_SEARCH_SECONDS
-    # Whatever its size, a call has the overhead of the smallest.
-    seconds = max(seconds, min(other.report.seconds or 1, 1e-5))
-    return max(3, min(settings.time_budget, max(search, _CALLS_IN_A_SEARCH * seconds)) / seconds)
+def _needs_check(choice: Choice) -> bool:
+    is_verified = any(t.plan == choice.plan and t.is_verified for t in choice.report.trials)
+    return not (choice.is_torch or is_verified or registry.is_for_any_size(choice.plan))
 
 
 class ReusedChoice(Choice):
-    """Runs another choice: checks it before its first call, and is tuned itself after `calls`."""
+    """Runs another choice. It checks that before its first call, and counts its class's time."""
 
     def __init__(
-        self,
-        choice: Choice,
-        profile: Profile,
-        epoch: Epoch,
-        calls: float,
-        tuned: TunedSize | None = None,
-        is_for_good: bool = False,
-        needs_review: bool = False,
+        self, choice: Choice, profile: Profile, ranking: Ranking, epoch: Epoch, pins_itself: bool
     ) -> None:
         self.problem, self.reproducible = choice.problem, choice.reproducible
-        self.is_torch = False  # or the proxy would pass it by, and it would never be reviewed
-        self.calls = 0
-        self.tuned = tuned
-        self._profile, self._epoch, self._due = profile, epoch, calls
-        self._is_for_good, self._needs_review = is_for_good, needs_review
-        self._adopt(choice)
+        self.is_torch = False  # or the proxy would pass it by
+        self._profile, self._ranking, self._epoch = profile, ranking, epoch
+        self._pins_itself, self._is_checked, self._plans = pins_itself, False, ranking.plans
+        self._price = self._price_of_search(ranking.seconds)
+        self._run_instead(choice)
 
-    def _adopt(self, choice: Choice) -> None:
+    def _run_instead(self, choice: Choice) -> None:
         self._choice, self.plan, self.report = choice, choice.plan, choice.report
 
+    def _price_of_search(self, call_seconds: float) -> float:
+        nearest, _ = tuned_sizes.near(self.problem, self._epoch)
+        search = max((one.search_seconds for one in nearest), default=0) or _USUAL_SEARCH_SECONDS
+        expected = max(search, _CALLS_IN_A_SEARCH * call_seconds)
+        return _USE_PER_SEARCH * min(expected, self._profile.settings.time_budget)
+
+    def _is_search_due(self) -> bool:
+        ranking = self._ranking
+        if self.reproducible or ranking.is_timed or ranking.used_seconds < self._price:
+            return False
+        settings = self._epoch.settings
+        may_tune = settings.on_miss == "tune" and not settings.record
+        return may_tune and time.monotonic() >= state.process.next_bought_search
+
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
-        self.calls += 1
-        if self._needs_review or self.calls > self._due:
+        ranking = self._ranking
+        if not self._is_checked or ranking.plans is not self._plans or self._is_search_due():
             if not self.problem.device.is_capturing():
                 self._review(operands)
-            elif self._needs_review:
+            elif not self._is_checked:
                 return torch_runner(self.problem)(*operands)
-        return self._choice.run(*operands)
+        start = time.perf_counter()
+        output = self._choice.run(*operands)
+        # The clock sees only the launch of a GPU's kernel.
+        ranking.used_seconds += max(time.perf_counter() - start, ranking.seconds)
+        return output
 
     def _review(self, operands: Operands) -> None:
-        profile, settings, choice = self._profile, self._epoch.settings, self._choice
+        profile, ranking = self._profile, self._ranking
         with state.tuning_lock:
             try:
-                if self._needs_review:
-                    with profile.recording_crashes():
-                        choice = _checked(choice, operands) if self.tuned else choice
-                    if profile.limits.reproducible:
-                        choice = winner.pinned(profile, choice, self._is_for_good)
-                    self._adopt(choice)
-                elif self.calls > self._due:
-                    self._due = math.inf
-                    if winner.has_time_left(settings):
-                        afresh = Profile(self.problem, profile.limits, settings)
-                        self._adopt(tuned_and_offered(afresh, self._epoch))
+                if self._is_checked and self._is_search_due():
+                    self._buy_search()
+                elif ranking.plans is not self._plans:
+                    self._check(_first_fitting(profile, ranking), operands)
+                elif not self._is_checked:
+                    self._check(self._choice, operands)
             except Exception as error:
                 reraise_if_fatal(error)
                 self.problem.device.raise_if_lost()
                 why = f"choosing raised {summarise(error)}"
                 warn_once("choosing", f"torch answers {self.problem}, because {why}")
-                self._adopt(_torchs(self, why))
-            self._needs_review = False
+                self._run_instead(_torchs(self, why))
+            self._is_checked, self._plans = True, ranking.plans
+
+    def _check(self, choice: Choice, operands: Operands) -> None:
+        with self._profile.recording_crashes():
+            checked = _checked(choice, operands) if _needs_check(choice) else choice
+        if self._pins_itself:
+            checked = winner.pinned(self._profile, checked, is_alike_everywhere=True)
+        self._run_instead(checked)
+
+    def _buy_search(self) -> None:
+        ranking, limits, start = self._ranking, self._profile.limits, time.monotonic()
+        ranking.is_timed = True
+        if not winner.has_time_left(self._epoch.settings):
+            return
+        profile = Profile(self.problem, limits, self._epoch.settings)
+        choice = tuned_sizes.tune(profile, self._epoch)
+        self._run_instead(choice)
+        if plans := tuned_sizes.ranking_for(self.problem, limits, choice).plans:
+            ranking.plans, ranking.why = plans, f"reused from {self.problem}"
+            if not choice.doubt:
+                size_classes.save(profile, ranking)
+        end = time.monotonic()
+        state.process.next_bought_search = end + _PAUSE_PER_SEARCH * (end - start)
 
 
 def _checked(choice: Choice, operands: Operands) -> Choice:
     """A reused choice if it is right at this size, and otherwise torch."""
-    if choice.is_torch:
-        return choice
-    problem, (trial,) = choice.problem, choice.report.trials
+    problem = choice.problem
+    trial = next(trial for trial in choice.report.trials if trial.plan == choice.plan)
     with isolated(problem.device):
         try:
             # Not by `choice.run`, which lets torch answer for an algorithm that fails.

@@ -49,7 +49,9 @@ def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
 def _select(problem: Problem, epoch: Epoch, reproducible: bool, mode: Mode) -> Choice:
     key = (problem, reproducible, mode)
     if (choice := epoch.choices.get(key)) is not None:
-        return choice
+        if reproducible or not (choice.is_provisional and state.thread.is_explaining):
+            return choice
+        epoch.choices.pop(key, None)
     limits = epoch.limits(reproducible, mode)
     check_names(limits)
     if epoch.settings.record:

@@ -17,7 +17,7 @@ from megapick.errors import (
 )
 from megapick.runtime import registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
-from megapick.selection import by_rule, candidates
+from megapick.selection import by_rule, candidates, size_classes
 from megapick.selection.profiler import Profile
 from megapick.tuning import memory
 from megapick.tuning.ranking import OUT_OF_TIME
@@ -100,8 +100,6 @@ def _search(profile: Profile) -> tuple[Plan | None, str]:
         if found := _stored_plan(profile, accepts_unfinished=False):
             counters.store_hits += 1
             return found
-        if state.thread.is_explaining:
-            profile.settings = profile.settings.in_full()
         profile.list_new_sources()
         profile.tune()
         return _settle(profile), "tuned in this process"
@@ -109,11 +107,26 @@ def _search(profile: Profile) -> tuple[Plan | None, str]:
 
 def pinned(profile: Profile, choice: Choice, is_alike_everywhere: bool = False) -> Choice:
     """Store the choice for good. If another process was first, its choice is the one returned."""
-    plan = profile.save(pin=choice.plan)
+    plan = _pin(profile, choice.plan)
     # With a shared batch size, every reader of a read-only store comes to the same choice.
     if plan == choice.plan or (plan is None and is_alike_everywhere):
         return choice
     return _built(profile, plan, "the stored reproducible winner")
+
+
+def _pin(profile: Profile, plan: Plan) -> Plan | None:
+    """Offer a winner, unless the class of this size has one. Returns the one that stands."""
+    problem = profile.problem
+    if problem.in_graph or profile.again:
+        return profile.save(pin=plan)
+    with size_classes.locked(profile) as is_locked:
+        ranking = size_classes.load(profile)
+        if ranking is None or not is_locked:
+            return profile.save(pin=plan if is_locked else None)
+    for trial in size_classes.fitting(profile, ranking):
+        if trial.is_torch or by_rule.verified(problem, trial).is_verified:
+            return profile.save(pin=trial.plan)
+    return profile.save(pin=candidates.by_rule(problem, profile.limits).plan)
 
 
 def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
@@ -122,6 +135,7 @@ def _built(profile: Profile, plan: Plan | None, why: str) -> Choice:
     choice = (plan and _rebuilt(profile, plan, why)) or sticky_fallback(profile, UNSTORED)
     is_pinned = plan and profile.limits.reproducible
     choice.doubt = None if is_pinned else profile.doubt
+    choice.is_provisional = profile.is_brief
     return choice
 
 
@@ -143,7 +157,7 @@ def _settle(profile: Profile) -> Plan | None:
         by_rule.warn_of_overrule(problem, limits, winner, profile.trials)
     plan = TOO_SHORT if winner.is_torch and profile.is_too_short else winner.plan
     if limits.reproducible and winner.attributes.reproducible and not profile.doubt:
-        return profile.save(pin=plan)
+        return _pin(profile, plan)
     profile.save()
     if profile.doubt and (limits.reproducible or profile.is_disturbed):
         profile.request.warn_of_doubt(str(problem), profile.doubt)

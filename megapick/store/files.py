@@ -32,7 +32,7 @@ _RETRY_PAUSES = (0.001, 0.004, 0.015, 0.05, 0.1, 0.3, 0.5)  # in seconds
 
 
 class Subject(Protocol):
-    """What an entry is about: a `Problem`, or a whole graph."""
+    """What an entry is about: a `Problem`, a class of sizes, or a whole graph."""
 
     @property
     def device(self) -> Device: ...
@@ -131,9 +131,28 @@ class Store:
             self.warn(f"cannot write {path}: {summarise(error)}")
             return None
         if not is_locked:
-            self._lock_timeout = min(self._lock_timeout, 0.1)  # wait out a hung holder once
-            self.warn(f"Timeout: another process holds the lock of {path.parent}")
+            self._note_timeout(path.parent)
         return entry if is_locked else None
+
+    @contextlib.contextmanager
+    def machine_locked(self, subject: Subject) -> Iterator[bool]:
+        """For writes to one entry that depend on another. Take it before any entry's lock."""
+        folder = self.profiles / Key.of(subject).machine
+        with contextlib.ExitStack() as held:
+            try:
+                make_folder(folder)
+                is_locked = held.enter_context(locked(folder / ".lock", self._lock_timeout))
+                if not is_locked:
+                    self._note_timeout(folder)
+            except OSError as error:
+                reraise_if_fatal(error)
+                self.warn(f"cannot write {folder}: {summarise(error)}")
+                is_locked = False
+            yield is_locked
+
+    def _note_timeout(self, folder: Path) -> None:
+        self._lock_timeout = min(self._lock_timeout, 0.1)  # wait out a hung holder once
+        self.warn(f"Timeout: another process holds the lock of {folder}")
 
     def can_write(self, subject: Subject | Key) -> bool:
         return self.update(subject, lambda entry: None) is not None

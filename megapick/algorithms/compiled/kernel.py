@@ -71,9 +71,10 @@ class Kernel(Source):
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
         return [Configured(self, Knobs())] if self.is_promising(problem) else []
 
-    def is_promising(self, problem: Problem) -> bool:
-        """Whether it is worth a trial. It still serves, if it won at another size."""
-        return True
+    def bytes_of_weight(self, problem: Problem) -> int:
+        given, packed = problem.nbytes(problem.weight), self.packed_bytes(problem)
+        preparing = {"hashed": given, "changing": given + packed}.get(problem.weights, 0)
+        return packed + preparing if packed else given
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
         # The knobs of release 0.1.0 have other names, so its steps get the defaults.

@@ -31,6 +31,11 @@ class Winograd(Kernel):
         """Small tiles only win by their smaller filters, when few pixels share them."""
         return self._tile > 2 or problem.output.numel <= 256 * problem.output.shape[1]
 
+    def multiplications(self, problem: Problem, directly: int) -> float:
+        sizes = problem.output.shape[2:]
+        tiles = math.prod(math.ceil(size / self._tile) for size in sizes)
+        return directly * tiles * self._points / (9 * math.prod(sizes))
+
     def packed_floats(self, conv: Conv) -> int:
         return blocking.panel_floats(conv) // 9 * self._points
 

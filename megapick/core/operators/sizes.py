@@ -1,10 +1,14 @@
-"""A problem apart from its batch and spatial sizes, and the same problem at another batch size."""
+"""A problem apart from its batch and spatial sizes: its layer, its class, and other batches."""
 
 import math
 from collections.abc import Hashable
+from typing import Any, NamedTuple
 
+import torch
+
+from megapick.core.device import BackendFlags, Device
 from megapick.core.operators import OPERATORS, make_problem, matmul
-from megapick.core.problem import Problem, TensorSpec
+from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
 
 # Unrelated products often share one size, so such a family gets more sizes tuned at once.
 _LOOSE = 4
@@ -23,7 +27,7 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
         tuple(spec is None for spec in problem.operands),
     )
     if problem.op != "matmul":
-        return [((*common, problem.weight, problem.output.has_channels_last_strides), 1)]
+        return [((*common, problem.weight, *_layouts_of_conv(problem)), 1)]
     layers: list[tuple[Hashable, int]] = [((*common, problem.weight), 1)]
     if not problem.has_constant_weight:
         # In attention and in a weight's gradient, the right operand grows with the sequence too.
@@ -32,6 +36,72 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
         shared = (*problem.input.shape[-2:-1], *right.shape[-2:])  # rows, depth and columns
         layers += [((*common, kind, *size), _LOOSE) for size in enumerate(shared)]
     return layers
+
+
+def _layouts_of_conv(problem: Problem) -> tuple[bool, bool]:
+    is_dense = problem.input.is_contiguous or problem.input.is_channels_last
+    return is_dense, problem.output.has_channels_last_strides
+
+
+class SizeClass(NamedTuple):
+    """The sizes of one layer that lie within a factor of two. The store knows it as a subject."""
+
+    op: Op
+    params: Geometry | MatmulParams
+    dtype: torch.dtype
+    device: Device
+    flags: BackendFlags
+    weights: Weights
+    activation: str | None
+    weight: TensorSpec | None  # None where it changes its size too
+    layouts: tuple[int | None, ...]
+    octaves: tuple[int, ...]  # of the work, or of the batch, rows, depth and columns
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "op": "sizes",
+            "of": self.op,
+            "params": self.params._asdict(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": self.device.kind,
+            "switches": self.flags.as_data(),
+            "weights": self.weights,
+            "activation": self.activation,
+            "weight": self.weight and self.weight._asdict(),
+            "layouts": self.layouts,
+            "octaves": self.octaves,
+        }
+
+    def __str__(self) -> str:
+        weight = [f"by {'x'.join(map(str, self.weight.shape))}"] if self.weight else []
+        size = " x ".join(f"2^{octave}" for octave in self.octaves)
+        dtype = str(self.dtype).removeprefix("torch.")
+        return " ".join([self.op, *weight, f"from {size} products", dtype, self.device.kind])
+
+
+def class_of(problem: Problem) -> SizeClass:
+    weight, counts = problem.weight, [work(problem)]
+    layouts = [spec and spec.alignment for spec in problem.operands]
+    is_growing = problem.op == "matmul" and not problem.has_constant_weight
+    if problem.op != "matmul":
+        layouts += _layouts_of_conv(problem)
+    elif is_growing:
+        right = matmul.right_spec(problem)
+        layouts += [len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1]
+        sides = [*problem.input.shape[-2:-1], *right.shape[-2:]]
+        counts = [max(1, counts[0] // math.prod(sides)), *sides]
+    return SizeClass(
+        problem.op,
+        problem.params,
+        problem.dtype,
+        problem.device,
+        problem.flags,
+        problem.weights,
+        problem.activation,
+        None if is_growing else weight,
+        tuple(layouts),
+        tuple(count.bit_length() - 1 for count in counts),
+    )
 
 
 def work(problem: Problem) -> int:

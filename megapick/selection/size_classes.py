@@ -1,0 +1,93 @@
+"""What a class of sizes runs: a ranking of plans, of which each size takes the first that fits.
+
+Under REPRODUCIBLE the first ranking stored stands, and a size's own pin comes before it. So that no
+process runs the ranking where another is pinning something else, both are written under one lock,
+a size's own pin follows any ranking that is there, and a reader looks at the ranking first.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megapick.algorithms.compiled import library
+from megapick.core.algorithm import TORCH, Plan
+from megapick.core.operators import sizes
+from megapick.core.trial import Limits, Trial
+from megapick.errors import logger, reraise_if_fatal
+from megapick.runtime import registry
+from megapick.runtime.prepared import TOO_SHORT
+from megapick.selection import candidates
+from megapick.selection.profiler import Profile
+from megapick.store.entry import Entry
+
+
+@dataclass(slots=True)
+class Ranking:
+    plans: list[Plan]
+    why: str
+    is_timed: bool  # at a size of this class
+    seconds: float = 0.0  # that a call is expected to take; 0 if that is not known
+    used_seconds: float = 0.0
+
+
+def load(profile: Profile) -> Ranking | None:
+    return _in_entry(profile.store.load(sizes.class_of(profile.problem)), profile.limits)
+
+
+def _in_entry(entry: Entry, limits: Limits) -> Ranking | None:
+    plans = entry.pins.get(limits.key)
+    # A new or edited algorithm gets its trial, unless the bits must stay.
+    if not plans or not (limits.reproducible or entry.listed >= _sources()):
+        return None
+    return Ranking(plans, "stored for its class of sizes", limits.key in entry.budgets)
+
+
+def _sources() -> set[tuple[str, str]]:
+    return {(source.name, source.version) for source in registry.all_sources()}
+
+
+def save(profile: Profile, ranking: Ranking) -> Ranking | None:
+    """Offer a ranking, and get back the one that stands; None if none could be stored."""
+    subject, limits = sizes.class_of(profile.problem), profile.limits
+
+    def offer(entry: Entry) -> None:
+        if _in_entry(entry, limits) is None or (ranking.is_timed and not limits.reproducible):
+            entry.pins[limits.key] = ranking.plans
+            entry.listed |= set() if limits.reproducible else _sources()
+            entry.budgets |= {limits.key: 0.0} if ranking.is_timed else {}
+
+    with locked(profile) as is_locked:
+        entry = profile.store.update(subject, offer) if is_locked else None
+    standing = None if entry is None else _in_entry(entry, limits)
+    return ranking if standing and standing.plans == ranking.plans else standing
+
+
+def locked(profile: Profile) -> contextlib.AbstractContextManager[bool]:
+    return profile.store.machine_locked(profile.problem)
+
+
+def fitting(profile: Profile, ranking: Ranking) -> Iterator[Trial]:
+    """The plans that support this size, in today's versions. Raises if this process lacks one."""
+    problem, limits = profile.problem, profile.limits
+    sources = {source.name: source for source in registry.all_sources()}
+    unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
+    for plan in ranking.plans:
+        if unfit and registry.family_of(plan) in unfit:
+            continue
+        if plan[0].name == TORCH:
+            trial = candidates.torch_trial(problem)
+            yield Trial(plan, trial.attributes, 0) if plan == TOO_SHORT else trial
+            continue
+        for step in plan:
+            source = sources.get(step.source)
+            if source is None or (source.is_for_any_size and library.why_missing()):
+                raise registry.CannotRebuild(f"{step.name} is not available")
+        try:
+            current = tuple(step._replace(version=sources[step.source].version) for step in plan)
+            trial = registry.trial_of(problem, current)
+        except Exception as error:
+            reraise_if_fatal(error)
+            logger.debug("%s cannot reuse %s", problem, plan[0].name, exc_info=True)
+            continue
+        if limits.objection(trial) is None and sources[plan[0].source].is_promising(problem):
+            yield trial

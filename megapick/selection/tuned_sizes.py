@@ -1,0 +1,104 @@
+"""The sizes at which each layer has been timed, and what their times say of another size."""
+
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from megapick.core import state
+from megapick.core.algorithm import Plan
+from megapick.core.operators import sizes
+from megapick.core.problem import Problem
+from megapick.core.state import Epoch
+from megapick.core.trial import Limits, Trial
+from megapick.errors import suppress
+from megapick.runtime import registry
+from megapick.runtime.prepared import TOO_SHORT, Choice
+from megapick.selection import winner
+from megapick.selection.profiler import Profile
+from megapick.selection.size_classes import Ranking
+from megapick.tuning import ranking
+
+_MOST_TUNED_SIZES = 64  # for one layer
+_DOUBT = 0.02  # added to a time's noise, since it was measured at another size
+_MULTIPLICATIONS_IN_A_BYTE = 4  # that a CPU makes while it fetches one from memory
+
+
+class TunedSize(NamedTuple):
+    choice: Choice
+    search_seconds: float  # 0 if it came from the store
+
+
+def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
+    """Let other sizes reuse a choice, if it rests on timings."""
+    problem = choice.problem
+    if choice.report.seconds and not problem.in_graph:
+        for layer, _ in sizes.layers_of(problem):
+            known = state.remember(epoch.tuned_sizes, layer, {})
+            known.pop(problem, None)
+            state.remember(known, problem, TunedSize(choice, search_seconds), _MOST_TUNED_SIZES)
+    return choice
+
+
+def tune(profile: Profile, epoch: Epoch) -> Choice:
+    start = time.perf_counter()
+    return offer(winner.tuned(profile), epoch, time.perf_counter() - start)
+
+
+def near(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
+    """The layer's tuned sizes, nearest first, and whether they are as many as it is due."""
+    found: dict[Problem, TunedSize] = {}
+    has_enough = False
+    for layer, factor in [] if problem.in_graph else sizes.layers_of(problem):
+        known = epoch.tuned_sizes.get(layer, {})
+        has_enough = len(known) >= factor * epoch.settings.tuned_sizes
+        if factor == 1 or has_enough:
+            found |= known
+        if has_enough:
+            break
+    nearest = sorted(found, key=lambda other: sizes.distance(problem, other))
+    return [found[other] for other in nearest], has_enough
+
+
+def ranking_for(
+    problem: Problem, limits: Limits, tuned: Choice, is_rescaled: bool = True
+) -> Ranking:
+    """The algorithms that are built for no one shape, by their expected times, down to torch."""
+    fit = (t for t in tuned.report.trials if t.is_verified and not t.attributes.shape_specific)
+    is_rescaled |= problem.device.kind != "cpu"
+    expected = (_at(problem if is_rescaled else tuned.problem, tuned.problem, t) for t in fit)
+    remaining = limits.admitted(list(map(limits.mode.priced, expected)))
+    is_timed = sizes.class_of(problem) == sizes.class_of(tuned.problem)
+    baseline = next((trial for trial in remaining if trial.is_torch), None)
+    if baseline and ranking.is_too_short(baseline, limits.mode):
+        why = f"too short to make up for a launch from Python, going by {tuned.problem}"
+        return Ranking([TOO_SHORT], why, True)
+    seconds, plans = min(map(ranking.time_of, remaining), default=0.0), list[Plan]()
+    while best := ranking.winner(remaining):
+        remaining.remove(best)
+        if best.is_torch:
+            plans.append(best.plan)
+            break
+        with suppress(Exception):
+            plans += filter(None, [registry.for_other_sizes(tuned.problem, best.plan)])
+    return Ranking(plans, f"reused from {tuned.problem}", is_timed, seconds)
+
+
+def _at(problem: Problem, tuned: Problem, trial: Trial) -> Trial:
+    """The trial with the times that it is expected to take on `problem`."""
+    assert trial.seconds is not None
+    assert trial.loop_seconds is not None
+    noise = trial.noise + _DOUBT
+    if trial.kernel_seconds is not None:  # a GPU's kernels grow with the size, the host's time not
+        seconds = trial.kernel_seconds * sizes.work(problem) / sizes.work(tuned)
+        timed = replace(trial, seconds=seconds, loop_seconds=seconds)
+        return replace(timed, kernel_seconds=seconds, noise=noise)
+    sources = state.process.sources
+    source = sources.get((None, trial.plan[0].source)) or sources[None, "torch"]
+
+    def cost(one: Problem) -> float:
+        fetching = _MULTIPLICATIONS_IN_A_BYTE * source.bytes_of_weight(one)
+        return source.multiplications(one, sizes.work(one)) + fetching
+
+    factor = cost(problem) / cost(tuned) if source.supports(problem) else 1.0
+    seconds, loop_seconds = trial.seconds * factor, trial.loop_seconds * factor
+    return replace(trial, seconds=seconds, loop_seconds=loop_seconds, noise=noise)

@@ -1,0 +1,57 @@
+"""A first call gets a brief search, and only the user's word a full one."""
+
+import pytest
+import torch
+from support import counting, trials
+
+import megapick as mp
+from megapick.algorithms.compiled.gemm import Direct
+from megapick.algorithms.portable.im2col import Im2col
+from megapick.runtime import registry
+from megapick.tuning import brief
+
+X, W = torch.ones(1, 16, 12, 12), torch.ones(16, 16, 3, 3)
+
+
+@pytest.fixture(autouse=True)
+def candidates(clock, kernels_take):
+    registry.add(Direct())
+    registry.add(Im2col())
+    kernels_take(clock.torch_seconds / 2)
+
+
+def first_call():
+    return trials(mp.explain_model(mp.conv2d, X, W).reports[0])
+
+
+def test_with_a_clear_leader_no_other_is_tried():
+    found = first_call()
+    assert (found["c_direct"].samples, found["torch"].samples) == (brief.ROUNDS, brief.ROUNDS)
+    assert (found["im2col"].status, found["im2col"].reason) == ("untried", brief.LEFT_OUT)
+    assert len(found) == 3
+
+
+def test_with_no_clear_leader_the_others_are_tried(clock, kernels_take):
+    kernels_take(clock.torch_seconds)
+    assert first_call()["im2col"].is_verified
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_the_next_process_times_nothing(strategy):
+    first_call()
+    mp.clear_algorithm_cache()
+    with counting() as change, mp.execution_strategy(strategy):
+        first_call()
+    assert change.profiled == 0
+
+
+@pytest.mark.parametrize("settings", [{"time_budget": 5}, {"deny": "c_*"}, {"force": "im2col"}])
+def test_what_was_left_out_is_tried_when_the_settings_call_for_it(settings):
+    first_call()
+    mp.configure(**settings)
+    assert first_call()["im2col"].is_verified
+
+
+def test_explain_completes_the_search():
+    first_call()
+    assert trials(mp.explain(mp.conv2d, X, W))["im2col"].is_verified
