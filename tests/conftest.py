@@ -19,7 +19,6 @@ import megapick as mp
 from megapick.algorithms.compiled import kernel, library, targets
 from megapick.core import state
 from megapick.core.settings import Settings
-from megapick.graph import planner
 from megapick.runtime.devices import load
 
 hypothesis.settings.register_profile(
@@ -88,12 +87,9 @@ def bare(monkeypatch):
 
 
 @pytest.fixture
-def in_c(monkeypatch):
+def in_c():
     """A graph runs the C kernels wherever they apply, with no timing."""
     mp.configure(force="c_*")
-    by_rule = planner._Attempt._by_rule
-    compiling = lambda self: planner.replace(by_rule(self), compiles=True)  # noqa: E731
-    monkeypatch.setattr(planner._Attempt, "_by_rule", compiling)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What HEURISTIC prefers to torch's operator: only cures for cliffs that need no timing to see."""
+"""What is known with no timing: what HEURISTIC prefers to torch, and what is likely to win."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 
 from megapick.algorithms.portable import fold_broadcast
 from megapick.core.operators import OPERATORS, matmul
+from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import HALF_DTYPES, Problem
 from megapick.core.trial import Limits, Trial
 from megapick.runtime.devices.cpu import capabilities
@@ -20,6 +21,7 @@ _FEWEST_PRODUCTS = 1 << 18
 # Products for each element that has to be converted. Emulated bfloat16 is far less slow.
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
+_LANES = 16  # of the widest vectors
 # Where these apply at all, they may win many times over.
 _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 
@@ -32,14 +34,32 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
             yield "fold_broadcast"
         if _emulates_half(problem, products):
             yield "half_as_float32"
-        if problem.in_graph and problem.dtype == torch.float32:
-            # torch would rearrange the weight on every call.
-            if not limits.keep_nans:
-                yield "onednn_relu_conv"
-            yield "onednn_packed_conv"
+    if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
+        yield from _our_kernels(problem)
+    if products >= _FEWEST_PRODUCTS and problem.in_graph and problem.dtype == torch.float32:
+        # torch would rearrange the weight on every call.
+        if is_forward(problem):
+            yield from _our_kernels(problem)
+        if not limits.keep_nans:
+            yield "onednn_relu_conv"
+        yield "onednn_packed_conv"
     yield "torch"
     if limits.reproducible:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
+
+
+def _our_kernels(problem: Problem) -> Iterator[str]:
+    """Where they fill their vectors, and torch may not compute in a narrower type."""
+    if problem.flags.precision != "ieee":
+        return
+    if problem.op == "matmul":
+        yield "c_gemm"
+        return
+    groups, filters = problem.geometry.groups, problem.output.shape[1]
+    if filters == groups >= _LANES:
+        yield from ("c_depthwise_last", "c_depthwise")
+    elif filters // groups >= _LANES:
+        yield from ("c_gemm", "c_direct")
 
 
 def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:

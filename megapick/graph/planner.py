@@ -234,7 +234,8 @@ class _Attempt:
 
     def _by_rule(self) -> GraphPlan:
         is_last = likely_channels_last(self._device, self._dtype)
-        return GraphPlan([ir.key_of(node) for node in placement.images(self._graph) if is_last])
+        images = [ir.key_of(node) for node in placement.images(self._graph) if is_last]
+        return GraphPlan(images, compiles=small_kernels.are_allowed(self._limits))
 
     def _search(self) -> tuple[GraphPlan, str | None]:
         """The best plan, and why it must not be stored."""
@@ -247,7 +248,6 @@ class _Attempt:
         uniform = replace(
             self._by_rule(),
             merged=[ir.key_of(group[0]) for group in groups],
-            compiles=small_kernels.are_allowed(self._limits),
         )
         planner, plans = self._planner, [uniform]
         # A brief search times the other layout only if the rule's loses.

@@ -8,6 +8,7 @@ from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
 from megapick.core.trial import LOSES_NANS, Limits, Trial
 from megapick.errors import warn_once
+from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import candidates
 from megapick.tuning.isolation import isolated
@@ -21,8 +22,8 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
     if may_run and pick.is_torch and limits.objection(pick) == "denied":
         requested += [t for t in candidates.by_name(problem, "*") if t.attributes == Attributes()]
     requested = limits.admitted(requested)
-    if may_run and pick.plan[-1].name != TORCH:
-        # The rules vouch for rewrites onto torch's operators, not for a vendor's kernel.
+    if may_run and pick.plan[-1].name != TORCH and not registry.is_for_any_size(pick.plan):
+        # The rules vouch for our kernels and for rewrites onto torch, not for a vendor's kernel.
         requested, pick = [*requested, pick], candidates.torch_trial(problem)
     checked = []
     for trial in requested:
