@@ -360,3 +360,15 @@ def test_it_holds_for_an_optimized_model_and_in_training():
         for f in (mp.conv2d, F.conv2d)
     ]
     assert_near(*gradients)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("name", ["linear on sequences", "conv2d"])
+def test_our_kernels_take_an_invariant_batch_whole(name, is_last):
+    mp.configure(batch_invariant=True)
+    ours, _, sample, weight = CALLS[name]
+    x, w = torch.randn(37, *sample), torch.randn(weight)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else x
+    report = mp.explain(ours, x, w)
+    assert (report.chosen[:2], "at a time" in report.why) == ("c_", False)
+    assert torch.equal(ours(x, w)[5:6], ours(x[5:6], w))

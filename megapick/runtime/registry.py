@@ -65,7 +65,7 @@ def _supports(source: Source, problem: Problem) -> bool:
 def walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
     """Each step's problem, the part that it supports, and its algorithm."""
     for depth, step in enumerate(plan, start=1):
-        named = (source for source in all_sources() if source.name == step.source)
+        named = (one for one in state.process.sources.copy().values() if one.name == step.source)
         source = next((source for source in named if _supports(source, problem)), None)
         if source is None or source.version != step.version:
             raise CannotRebuild(f"{step.name} (version {step.version}) is not available")

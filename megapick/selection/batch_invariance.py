@@ -1,7 +1,8 @@
 """`batch_invariant`: every batch is cut into equal pieces, and one algorithm serves them all.
 
 A convolution's piece is one image. A product's is a tile of rows, filled up with zeros, if its
-algorithm is seen to treat all rows alike, and otherwise one row.
+algorithm is seen to treat all rows alike, and otherwise one row. Our own kernels sum in one order
+whatever the batch, so they take it whole.
 """
 
 from dataclasses import replace
@@ -11,7 +12,9 @@ import torch
 
 from megapick.core.operators import matmul, sizes
 from megapick.core.problem import Problem, TensorSpec
-from megapick.runtime import layouts
+from megapick.core.trial import Limits
+from megapick.errors import suppress
+from megapick.runtime import layouts, registry
 from megapick.runtime.prepared import Choice
 from megapick.tuning import row_invariance
 from megapick.tuning.isolation import isolated
@@ -36,7 +39,7 @@ def piece_of(problem: Problem, rows: int = row_invariance.TILE_ROWS) -> Problem:
 
 def treats_rows_alike(piece: Choice) -> bool:
     device = piece.problem.device
-    if piece.problem.op == "conv":
+    if piece.problem.op == "conv" or registry.is_for_any_size(piece.plan):
         return True
     if piece.is_row_invariant is None and not device.is_capturing():  # then nothing can be checked
         with isolated(device):
@@ -44,6 +47,17 @@ def treats_rows_alike(piece: Choice) -> bool:
                 piece.run, KnownAnswer(piece.problem).operands
             )
     return piece.is_row_invariant is not False
+
+
+def whole(problem: Problem, piece: Choice, limits: Limits) -> Choice | None:
+    """The piece's algorithm on the whole batch, if that is known to give the same bits."""
+    if registry.is_for_any_size(piece.plan):
+        with suppress(registry.CannotRebuild):
+            trial = registry.trial_of(problem, piece.plan)
+            if not (trial.attributes.shape_specific or limits.objection(trial)):
+                why = f"as for {piece.problem}: {piece.report.why}"
+                return Choice(problem, piece.plan, True, why, (trial,))
+    return None
 
 
 class InPieces(Choice):

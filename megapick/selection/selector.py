@@ -42,7 +42,8 @@ def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
         piece = _select(batch_invariance.piece_of(problem), epoch, True, EAGER)
         if not batch_invariance.treats_rows_alike(piece):
             piece = _select(batch_invariance.piece_of(problem, rows=1), epoch, True, EAGER)
-        return batch_invariance.InPieces(problem, piece)
+        whole = batch_invariance.whole(problem, piece, epoch.limits(True))
+        return whole or batch_invariance.InPieces(problem, piece)
     return _select(problem, epoch, reproducible, mode)
 
 

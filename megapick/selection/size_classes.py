@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megapick.algorithms.compiled import library
+from megapick.core import state
 from megapick.core.algorithm import TORCH, Plan
 from megapick.core.operators import sizes
 from megapick.core.trial import Limits, Trial
@@ -69,7 +70,7 @@ def locked(profile: Profile) -> contextlib.AbstractContextManager[bool]:
 def fitting(profile: Profile, ranking: Ranking) -> Iterator[Trial]:
     """The plans that support this size, in today's versions. Raises if this process lacks one."""
     problem, limits = profile.problem, profile.limits
-    sources = {source.name: source for source in registry.all_sources()}
+    sources = {source.name: source for source in state.process.sources.copy().values()}
     unfit = {registry.family_of(t.plan) for t in profile.entry.trials.values() if t.is_disqualified}
     for plan in ranking.plans:
         if unfit and registry.family_of(plan) in unfit:

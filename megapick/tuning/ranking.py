@@ -2,12 +2,16 @@
 
 import math
 
+from megapick.core import state
+from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.trial import PROXY_SECONDS, Limits, Mode, Trial
+from megapick.runtime import registry
 
 LEAST_MARGIN = 0.03
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
 _TIE = 1.02
+_LARGE_BATCH = 64
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
 
@@ -17,7 +21,19 @@ def time_of(trial: Trial) -> float:
 
 
 def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
-    return winner(limits.admitted(list(map(limits.mode.priced, trials))), problem.in_graph)
+    admitted = limits.admitted(list(map(limits.mode.priced, trials)))
+    if limits.batch_invariant:
+        # Any other would pay for a call and two copies with each piece of a batch.
+        close = contenders(admitted)
+        admitted = [trial for trial in close if _takes_any_batch(problem, trial)] or admitted
+    return winner(admitted, problem.in_graph)
+
+
+def _takes_any_batch(problem: Problem, trial: Trial) -> bool:
+    if not registry.is_for_any_size(trial.plan):
+        return False
+    source = state.process.sources[None, trial.plan[0].source]
+    return source.is_promising(sizes.at_batch(problem, _LARGE_BATCH) or problem)
 
 
 def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
