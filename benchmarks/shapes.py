@@ -78,16 +78,18 @@ def changing_lengths(strategy: str) -> None:
 
 
 def service() -> None:
-    """Each request is answered by eager and by megapick in turn, after an untimed eager call."""
-    theirs, _ = zoo.load("ResNet-18")
+    """Both meet each size for the first time. They share oneDNN's cache, so they lead in turns."""
+    theirs, example = zoo.load("ResNet-18")
     ours, choose = mp.convert(copy.deepcopy(theirs)), random.Random(0).randint
     times = []
+    theirs(*example)
     with fresh_store(), mp.options(frozen_weights=True):
-        for _ in range(150):
+        for request in range(150):
             x = torch.randn(choose(1, 4), 3, choose(128, 320), choose(128, 320))
-            expected = theirs(x)
-            times.append([seconds_of(partial(model, x)) for model in (theirs, ours)])
-            require_close(ours(x), expected)
+            order = (theirs, ours) if request % 2 else (ours, theirs)
+            taken = {model: seconds_of(partial(model, x)) for model in order}
+            times.append((taken[theirs], taken[ours]))
+            require_close(ours(x), theirs(x))
     total, last = (
         sum(before for before, _ in part) / sum(after for _, after in part)
         for part in (times, times[-50:])

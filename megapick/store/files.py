@@ -71,10 +71,10 @@ class Key:
         return f"{self.kind}-{_digest_of_items(tuple(self.fingerprint.items()))[:16]}"
 
     @property
-    def place(self) -> Path:
+    def place(self) -> str:
         """Made of hashes, so that no data can name a file."""
         name = digest(self.problem)
-        return Path(self.machine, name[:2], f"{name}.json")
+        return f"{self.machine}/{name[:2]}/{name}.json"
 
 
 class NewerFormat(Exception):
@@ -91,7 +91,9 @@ class Store:
         self._unsaved: dict[Path, Entry] = {}
 
     def path_of(self, subject: Subject | Key) -> Path:
-        return self.profiles / Key.of(subject).place
+        if not isinstance(subject, Key):  # a new size comes this way, and needs no title
+            subject = Key("", subject.as_data(), subject.device.fingerprint())
+        return self.profiles / subject.place
 
     def load(self, subject: Subject | Key) -> Entry:
         """The subject's entry; an empty one if it is absent or cannot be read."""
@@ -237,7 +239,7 @@ def replace_file(path: Path, contents: str) -> None:
         _patiently(lambda: draft.replace(path))
     finally:
         with suppress(OSError):
-            draft.unlink()
+            draft.unlink(missing_ok=True)
 
 
 def _patiently(attempt: Callable[[], T]) -> T:
