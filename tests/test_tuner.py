@@ -4,6 +4,7 @@ import concurrent.futures
 import io
 import json
 import logging
+import re
 import threading
 
 import pytest
@@ -349,6 +350,9 @@ def test_progress_shows_on_a_terminal_only(conv, clock, monkeypatch, capsys, cap
     monkeypatch.setenv("TERM", "xterm")
     mp.conv2d(*conv, padding=1)
     assert "megapick: tuning problem" in terminal.getvalue()
+    layers = (torch.nn.Conv2d(4, 4, size) for size in (1, 2, 3))
+    mp.optimize(torch.nn.Sequential(*layers).eval(), conv[0])
+    assert re.search(r"problem 2 of 3 \(\d+ s, about \d+ s left", terminal.getvalue())
 
 
 def test_a_fault_in_the_tuner_does_not_fail_the_call(conv, clock, monkeypatch):

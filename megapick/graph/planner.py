@@ -15,6 +15,7 @@ from megapick.core.state import Epoch, counters
 from megapick.core.trial import EAGER, REPLAY
 from megapick.errors import SettingError, suppress
 from megapick.graph import (
+    assembly,
     fusion,
     ir,
     merging,
@@ -38,7 +39,7 @@ from megapick.runtime.devices import DEVICES
 from megapick.selection import pins, selector, winner
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
-from megapick.tuning import brief
+from megapick.tuning import brief, progress
 from megapick.tuning.ranking import LEAST_MARGIN
 
 _UNSTORED = "no plan could be stored"
@@ -219,7 +220,8 @@ class _Attempt:
             return self._by_rule(), "total_time_budget is spent"
         with request.searching() as may_search:
             if may_search and not (stored := plan.load(store, subject, limits)):
-                with self._planner.model.same_random_numbers():
+                problems = {assembly.problem_of(one, n, False) for n, one in ir.layers(self._graph)}
+                with self._planner.model.same_random_numbers(), progress.expecting(len(problems)):
                     found, doubt = self._search()
                 if doubt is None:
                     stored = plan.save(store, subject, limits, found)
@@ -286,10 +288,10 @@ class _Attempt:
             for group in merging.siblings(graph):
                 if ir.key_of(group[0]) in chosen.merged:
                     merging.merge(group)
-            assembly = Assembly(
+            assembler = Assembly(
                 graph, set(chosen.channels_last), self._epoch, self._limits.mode, chosen.compiles
             )
             with self._planner.model.same_random_numbers():
-                assembly.run(self._planner.inputs)
+                assembler.run(self._planner.inputs)
             self._built[key] = Program(graph)
         return self._built[key]
