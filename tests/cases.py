@@ -83,6 +83,8 @@ def convolutions(draw, dtypes=FLOATS, transposed=None):
         dilation = (1,) * rank
     if style in ("1x1", "patches"):
         stride, padding = kernel if style == "patches" else stride, (0,) * rank
+    if set(kernel) == {1} and set(stride) != {1}:
+        ins = outs = 18  # with AVX2 and under 8 channels, oneDNN's weight gradient is wrong
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     reach = [gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True)]
     if transposed:

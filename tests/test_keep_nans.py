@@ -109,7 +109,7 @@ def test_outputs_that_see_only_padding_may_be_numbers(conv, clock):
 def test_an_optimized_model_follows_the_setting():
     model = randomised(conv_block(32))
     x = torch.randn(1, 32, 12, 12)
-    with mp.options(keep_nans=False):
+    with mp.options(keep_nans=False, deny="c_*"):
         optimized = mp.optimize(model, x)
         assert optimized.report.layers[0].chosen == "onednn_relu_conv"
         assert_near(optimized(x), model(x))

@@ -237,7 +237,8 @@ class _Attempt:
     def _by_rule(self) -> GraphPlan:
         is_last = likely_channels_last(self._device, self._dtype)
         images = [ir.key_of(node) for node in placement.images(self._graph) if is_last]
-        return GraphPlan(images, compiles=small_kernels.are_allowed(self._limits))
+        is_in_c = self._device.kind == "cpu" and small_kernels.are_allowed(self._limits)
+        return GraphPlan(images, compiles=is_in_c)
 
     def _search(self) -> tuple[GraphPlan, str | None]:
         """The best plan, and why it must not be stored."""
