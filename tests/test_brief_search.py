@@ -26,7 +26,10 @@ def first_call():
 
 def test_with_a_clear_leader_no_other_is_tried():
     found = first_call()
-    assert (found["c_direct"].samples, found["torch"].samples) == (brief.ROUNDS, brief.ROUNDS)
+    assert (found["c_direct:any_size"].samples, found["torch"].samples) == (
+        brief.ROUNDS,
+        brief.ROUNDS,
+    )
     assert (found["im2col"].status, found["im2col"].reason) == ("untried", brief.LEFT_OUT)
     assert len(found) == 3
 

@@ -254,7 +254,7 @@ def test_without_a_library_or_a_compiler_one_warning_says_so(bare, tuned, monkey
     assert "missing, since there was no C compiler" in capsys.readouterr().out
     monkeypatch.delenv("CC")
     mp.clear_algorithm_cache()
-    assert trials(tuned())["c_direct"].is_verified
+    assert trials(tuned())["c_direct:any_size"].is_verified
 
 
 def test_op_compile_false_does_not_build_the_library(bare, tuned, compiler_runs):
@@ -270,7 +270,7 @@ def test_a_bare_checkout_builds_once_and_then_needs_no_compiler(
     def start():
         state.process.kernel_libraries.clear()
         mp.configure(force="c_direct")
-        assert tuned().chosen == "c_direct"
+        assert tuned().chosen == "c_direct:any_size"
         return compiler_runs()
 
     assert (start(), start()) == (1, 1)
@@ -303,7 +303,7 @@ def test_no_second_pool_of_threads_is_loaded():
             return {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line}
         torch.set_num_threads(2)
         x, w, before = torch.ones(1, 3, 66, 66), torch.ones(16, 3, 3, 3), pools()
-        print(mp.explain(mp.conv2d, x, w).chosen, *mp.conv2d(x, w).unique().tolist())
+        print(mp.explain(mp.conv2d, x, w).chosen[:8], *mp.conv2d(x, w).unique().tolist())
         print(not any("libomp" in name or "libgomp" in name for name in pools() - before))
     """
     assert run_python(code, MEGAPICK_FORCE="c_direct").split() == ["c_direct", "27.0", "True"]
@@ -322,6 +322,15 @@ def test_stored_knobs_never_become_code():
     (step,) = candidates.by_name(problem, "c_direct")[0].plan
     with pytest.raises(ValueError, match="invalid literal"):
         prepared.build(problem, (step._replace(config='{"blocks": "f()", "compiled": 1}'),))
+
+
+@pytest.mark.parametrize("name", ["c_direct", "c_direct:*", "c_direct:rows7_vectors1_patch_kib32"])
+def test_a_name_of_the_first_release_is_forced_and_denied(name):
+    x, w = torch.randn(1, 3, 9, 9), torch.randn(16, 3, 3, 3)
+    with mp.options(force=name):
+        assert mp.explain(mp.conv2d, x, w).chosen.startswith("c_direct:")
+    with mp.options(force="c_*", deny=name):
+        assert mp.explain(mp.conv2d, x, w).chosen == "torch"
 
 
 def test_a_step_of_the_first_release_runs_its_successor():

@@ -205,7 +205,7 @@ def test_a_kernel_that_hashes_its_weight_is_not_reused_for_one_row(clock, kernel
     kernels_take(clock.torch_seconds * 0.8)
     weight = torch.randn(64, 64)
     reports = (mp.explain_model(mp.linear, torch.ones(n, 64), weight) for n in (512, 300, 1))
-    assert [one.reports[0].chosen for one in reports] == ["c_gemm", "c_gemm", "torch"]
+    assert [one.reports[0].chosen[:6] for one in reports] == ["c_gemm", "c_gemm", "torch"]
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])

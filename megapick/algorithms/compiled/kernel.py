@@ -113,7 +113,7 @@ class Configured(Algorithm):
 
     def __init__(self, kernel: Kernel, knobs: Knobs) -> None:
         words = [f"blocks{knobs.blocks}"] * (knobs.blocks != 100) + ["compiled"] * knobs.compiled
-        self.name = f"{kernel.name}:{'_'.join(words)}" if words else kernel.name
+        self.name = f"{kernel.name}:{'_'.join(words) or 'any_size'}"
         self._kernel, self._knobs = kernel, knobs
 
     @property
