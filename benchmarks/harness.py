@@ -115,4 +115,5 @@ def geomean(values: Iterable[float]) -> float:
 
 def describe_machine() -> str:
     processor = torch.cpu.get_capabilities().get("cpu_name")
+    processor = f"{processor} with {torch.backends.cpu.get_cpu_capability()}"
     return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"

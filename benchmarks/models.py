@@ -24,7 +24,6 @@ from harness import Contender, describe_machine, geomean, interleaved, relative_
 import megapick as mp
 
 PEERS = {"Inductor": peers.inductor, "ONNX Runtime": peers.onnx_runtime}
-UNCOMPILED = "op_compile=False"
 
 
 @contextlib.contextmanager
@@ -44,9 +43,6 @@ def race(name: str, args: argparse.Namespace) -> dict[str, Any]:
     model, inputs = zoo.load(name)
     calls = {"eager": lambda: model(*inputs), "megapick": ours(model, inputs)}
     row: dict[str, Any] = {"tuning seconds": mp.stats().tuning_seconds}
-    if name.startswith("ResNet"):
-        with mp.options(op_compile=False):
-            calls[UNCOMPILED] = ours(model, inputs)
     calls |= {peer: PEERS[peer](model, inputs) for peer in args.peers}
     row["errors"] = {who: relative_error(call(), model(*inputs)) for who, call in calls.items()}
     contenders = {who: Contender(call, after_a_pause) for who, call in calls.items()}

@@ -38,7 +38,6 @@ class Run:
         torch.manual_seed(0)
         if not self.on_gpu:
             warnings.filterwarnings("ignore", ".*stayed busy")
-            mp.configure(op_compile=False)  # keeps the script's own test short
 
     def steps(self, work: Callable[..., Row], cases: Iterable[tuple[Any, ...]]) -> Rows:
         """A row for each case. One that ruins the process is tried again, without the cause."""

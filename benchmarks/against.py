@@ -1,0 +1,75 @@
+"""`optimize` in this checkout against another, such as a release's, on the models of zoo.py.
+
+Each is a process with an empty store. They tune one after the other, and then take turns.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import zoo
+from harness import Contender, describe_machine, fresh_store, geomean, require_close, seconds_of
+
+import megapick as mp
+
+
+def serve(name: str) -> None:
+    """Prints what tuning took, in eager passes, and then times a turn for each line it is given."""
+    model, inputs = zoo.load(name)
+    with fresh_store():
+        eager = statistics.median(seconds_of(lambda: model(*inputs)) for _ in range(7))
+        start = time.perf_counter()
+        optimized = mp.optimize(model, inputs)
+        seconds = time.perf_counter() - start
+        require_close(optimized(*inputs), model(*inputs))
+        print(json.dumps([seconds, seconds / eager]), flush=True)
+        for _ in sys.stdin:
+            print(Contender(lambda: optimized(*inputs)).turn(1 + int(0.3 / eager)), flush=True)
+
+
+def compare(name: str, checkouts: list[Path], rounds: int) -> float:
+    workers, colds = [], []
+    for checkout in checkouts:
+        workers.append(
+            subprocess.Popen(
+                [sys.executable, __file__, str(checkout), "--serve", "--models", name],
+                env=os.environ | {"PYTHONPATH": str(checkout)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        )
+        colds.append("{:.0f} s ({:.0f} passes)".format(*json.loads(workers[-1].stdout.readline())))
+
+    def turn(worker: subprocess.Popen[str]) -> float:
+        time.sleep(0.15)  # the other's threads spin for a while
+        print(file=worker.stdin, flush=True)
+        return float(worker.stdout.readline())
+
+    gain = statistics.median(turn(workers[1]) / turn(workers[0]) for _ in range(rounds))
+    for worker in workers:
+        worker.communicate()
+    print(f"{name}: {gain:.2f}x as fast; from cold {' against '.join(colds)}", flush=True)
+    return gain
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path)
+    parser.add_argument("--models", nargs="+", default=list(zoo.MODELS))
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    if args.serve:
+        serve(*args.models)
+    else:
+        print(describe_machine())
+        both = [Path(mp.__file__).parent.parent, args.other.resolve()]
+        print(f"geomean {geomean(compare(name, both, args.rounds) for name in args.models):.2f}x")
