@@ -10,7 +10,9 @@ from support import assert_near, conv_block, counting, listed, randomised, trial
 
 import megapick as mp
 from megapick import offline
+from megapick.algorithms import rules
 from megapick.algorithms.compiled.gemm import Gemm
+from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
@@ -372,3 +374,36 @@ def test_our_kernels_take_an_invariant_batch_whole(name, is_last):
     report = mp.explain(ours, x, w)
     assert (report.chosen[:2], "at a time" in report.why) == ("c_", False)
     assert torch.equal(ours(x, w)[5:6], ours(x[5:6], w))
+
+
+def test_a_size_past_a_cliff_gets_the_cure_that_was_useless_before(clock, monkeypatch):
+    monkeypatch.setattr(rules, "capabilities", lambda: {"architecture": "x86_64"})
+    registry.add(HalfAsFloat32())
+    weight = torch.randn(256, 256).bfloat16()
+    inputs = (torch.ones(rows, 256).bfloat16() for rows in (8, 128))
+    chosen = [mp.explain_model(mp.linear, x, weight).reports[0].chosen for x in inputs]
+    assert chosen == ["torch", "half_as_float32"]
+
+
+def test_a_far_larger_size_is_not_left_to_torch_untried(clock):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    clock.candidate("wide", 1e-4, supports=lambda problem: problem.input.shape[3] > 20)
+    assert [at(width).chosen for width in (10, 40, 1000)] == ["torch", "torch", "wide"]
+
+
+def test_a_read_only_store_keeps_the_bits_of_a_class_beside_unpinned_timings(clock, monkeypatch):
+    clock.candidate("any", 1e-4)
+    with mp.execution_strategy("PROFILE_REPRODUCIBLE"):
+        at(10), at(40)
+    mp.explain(mp.conv2d, torch.ones(1, 4, 6, 40), WEIGHT)
+    monkeypatch.setattr(files, "replace_file", failing(OSError("read-only")))
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    assert at(40).chosen == "any"
+
+
+def test_the_rule_takes_no_kernel_that_would_waste_its_work():
+    narrow = torch.nn.Conv2d(256, 256, (7, 1), groups=256).eval()
+    assert mp.optimize(narrow, torch.ones(2, 256, 200, 1)).report.layers[0].chosen[:2] != "c_"
+    mp.configure(batch_invariant=True)
+    x, w = torch.ones(1, 32, 9, 9), torch.ones(32, 32, 3, 3)
+    assert mp.explain(mp.conv2d, x, w, dilation=4).chosen == "torch"

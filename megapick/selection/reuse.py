@@ -6,6 +6,7 @@ import torch
 
 from megapick.algorithms.rules import is_cliff
 from megapick.core import state
+from megapick.core.algorithm import TORCH
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.state import Epoch, counters
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
@@ -21,6 +22,7 @@ from megapick.tuning.verify import after_exception
 
 Operands = tuple[torch.Tensor | None, ...]
 
+_FAR = 32  # times the work
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
 _USE_PER_SEARCH = 5  # a class earns a search by running so many times as long
@@ -40,17 +42,27 @@ def of_its_class(profile: Profile, epoch: Epoch) -> Choice | None:
 
 
 def of_nearest(profile: Profile, nearest: list[TunedSize], epoch: Epoch) -> Choice | None:
-    """Give the class a ranking: from the nearest tuned size, or else from the nearest class."""
+    """Give the class a ranking: from the nearest tuned size, or else from the nearest class.
+
+    None if it needs a search of its own.
+    """
     problem, limits = profile.problem, profile.limits
     if nearest:
         sure = [tuned for tuned in nearest if not tuned.choice.doubt]
         if limits.reproducible and not sure:
             return winner.sticky_fallback(profile, winner.UNSTORED)
-        ranking = tuned_sizes.ranking_for(problem, limits, (sure or nearest)[0].choice)
+        tuned = (sure or nearest)[0].choice
+        ranking = tuned_sizes.ranking_for(problem, limits, tuned)
+        if not is_cliff(tuned.problem):
+            _put_cure_before_torch(profile, ranking)
+        is_far = sizes.work(problem) > _FAR * sizes.work(tuned.problem)
+        if is_far and problem.device.kind == "cpu" and _first_fitting(profile, ranking).is_torch:
+            return None  # what lost to torch on so small a size may win many times over
         if not (sure and ranking.plans):
             return _choice(profile, ranking, epoch)
     elif not problem.in_graph and (other := _nearest_ranking(profile, epoch)):
         ranking = Ranking(other.plans, "reused from another class of sizes", False)
+        _put_cure_before_torch(profile, ranking)
     else:
         return None
     standing = size_classes.save(profile, ranking)
@@ -73,6 +85,13 @@ def of_shared_batch(profile: Profile, shared: Choice, epoch: Epoch) -> Choice | 
         return None
     ranking.is_timed = True
     return _choice(profile, ranking, epoch, pins_itself=limits.reproducible)
+
+
+def _put_cure_before_torch(profile: Profile, ranking: Ranking) -> None:
+    if is_cliff(profile.problem):
+        cure = candidates.by_rule(profile.problem, profile.limits).plan
+        plans = [plan for plan in ranking.plans if plan[0].name != TORCH]
+        ranking.plans = list(dict.fromkeys([*plans, cure, *ranking.plans]))
 
 
 def _nearest_ranking(profile: Profile, epoch: Epoch) -> Ranking | None:
