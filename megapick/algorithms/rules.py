@@ -21,6 +21,7 @@ _FEWEST_PRODUCTS = 1 << 18
 # Products for each element that has to be converted. Emulated bfloat16 is far less slow.
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
+_LEAST_WIDTH = 6  # the depthwise kernels compute eight pixels of a row at a time
 _LANES = 16  # of the widest vectors
 # Where these apply at all, they may win many times over.
 _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
@@ -35,11 +36,11 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         if _emulates_half(problem, products):
             yield "half_as_float32"
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
-        yield from _our_kernels(problem)
+        yield from _our_kernels(problem, limits)
     if products >= _FEWEST_PRODUCTS and problem.in_graph and problem.dtype == torch.float32:
         # torch would rearrange the weight on every call.
-        if is_forward(problem):
-            yield from _our_kernels(problem)
+        if problem.op != "matmul":
+            yield from _our_kernels(problem, limits)
         if not limits.keep_nans:
             yield "onednn_relu_conv"
         yield "onednn_packed_conv"
@@ -48,7 +49,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
 
 
-def _our_kernels(problem: Problem) -> Iterator[str]:
+def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
     """Where they fill their vectors, and torch may not compute in a narrower type."""
     if problem.flags.precision != "ieee":
         return
@@ -56,10 +57,16 @@ def _our_kernels(problem: Problem) -> Iterator[str]:
         yield "c_gemm"
         return
     groups, filters = problem.geometry.groups, problem.output.shape[1]
+    # A dilated filter reads little of the patch that a kernel copies for it.
+    is_dense = max(problem.geometry.dilation) == 1
+    if not is_forward(problem):
+        return
     if filters == groups >= _LANES:
-        yield from ("c_depthwise_last", "c_depthwise")
+        # Even on narrow rows they beat a call of torch's for each image.
+        if limits.batch_invariant or problem.output.shape[-1] >= _LEAST_WIDTH:
+            yield from ("c_depthwise_last", "c_depthwise")
     elif filters // groups >= _LANES:
-        yield from ("c_gemm", "c_direct")
+        yield from ("c_gemm", "c_direct") if is_dense else ("c_gemm",)
 
 
 def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
