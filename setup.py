@@ -26,6 +26,8 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name))
         output.parent.mkdir(parents=True, exist_ok=True)
+        for outdated in output.parent.glob(f"kernels-{LIBRARIES[extension.name].name}-*.so"):
+            outdated.unlink()
         compiler = shlex.split(os.environ.get("CC") or "cc")
         flags = [*targets["FLAGS"], *LIBRARIES[extension.name].flags, "-shared", "-fPIC"]
         command = [*compiler, *flags, "-o", str(output), "-x", "c", "-"]
