@@ -4,7 +4,8 @@
 
 The file is a JSON list. A row has: device, op (a function's name), pass (forward or backward),
 dtype, input, and weight or other (shapes), and kind (slow, wrong or crash). Optional: stride,
-padding, dilation, groups, memory_format, weight_memory_format and input_strides.
+padding, dilation, groups, memory_format, weight_memory_format, input_strides, and for einsum
+its equation.
 """
 
 import argparse
@@ -62,6 +63,8 @@ def calls_of(row: Row) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.T
     options = {k: row[k] for k in ("stride", "padding", "dilation", "groups") if k in row}
 
     def run(function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        if "equation" in row:
+            return function(row["equation"], *operands)
         if row["pass"] == "forward":
             return function(*operands, **options)
         output = function(*(operand.requires_grad_() for operand in operands), **options)
