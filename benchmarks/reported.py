@@ -80,7 +80,7 @@ def shrunk(row: Row) -> Row:
     """Halve a product's sizes, or a filtered image's, until torch needs only seconds for it."""
     is_product = row["op"] == "matmul"
     sizes = row["input"] + row["other"] if is_product else row["input"][2:]
-    if min(sizes) < 512:
+    if min(sizes, default=0) < 512:
         return row
 
     def scaled(divisor: int) -> Row:
