@@ -116,15 +116,17 @@ def main() -> None:
     parser.add_argument("--cases", type=Path, help="reported cases; see benchmarks/reported.py")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=USUAL, metavar="PART")
     parser.add_argument("--models", nargs="+", help="for that part, some of those in zoo.py")
+    parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="for all parts")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.part:
         return run_here(args)
 
-    results, deadline = {}, time.monotonic() + TOTAL_SECONDS
+    results, deadline = {}, time.monotonic() + args.seconds
     for index, name in enumerate(args.only):
         later = [other for other in args.only[index + 1 :] if args.cases or other != "reported"]
         reserved = sum(PARTS[other][1] for other in later if other in USUAL) * 2 / 3
+        reserved *= min(1, args.seconds / sum(PARTS[other][1] for other in args.only))
         command = [sys.executable, __file__, *sys.argv[1:], "--part", name]
         part = results[name] = run_part(command, deadline - time.monotonic() - reserved)
         args.output.write_text(json.dumps(results, indent=1))

@@ -32,6 +32,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=2000, derandomize=False
 )
+hypothesis.settings.register_profile(
+    "gpu",  # where shrinking a failure would take minutes
+    hypothesis.settings.get_profile("quick"),
+    phases=[hypothesis.Phase.generate],
+    report_multiple_bugs=False,
+)
 hypothesis.settings.load_profile("quick")
 
 BUILT_IN = state.process.sources

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from harness import Contender, interleaved, require_close
 
 import megapick as mp
+from megapick.tuning import ranking
 
 from acceptance.common import Row, Rows, Run, Skip
 
@@ -59,6 +60,10 @@ def _row(group: str, contenders: dict[str, Contender]) -> Row:
     row = {"problem": str(report.problem), "chosen": report.chosen}
     row["tuning seconds"] = round(time.perf_counter() - start, 2)
     row["untried"] = sum(trial.status == "untried" for trial in report.trials)
+    row["kernel and host us"] = {
+        trial.name: [round(1e6 * (t or 0), 1) for t in (trial.kernel_seconds, trial.host_seconds)]
+        for trial in [*report.trials[:1], *ranking.contenders(list(report.trials))[:2]]
+    }
     timings, (peer, *_) = interleaved(contenders, rounds=9), contenders
     require_close(contenders["megapick"].call(), contenders[peer].call(), TOLERANCE)
     row[f"{peer} us"] = round(timings.pop(peer).seconds * 1e6, 1)
