@@ -1,5 +1,6 @@
 """A problem: everything about a call that bears on which algorithm is best, and no data."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,15 +31,8 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Sequence[int], channels_last: bool = False) -> "TensorSpec":
-        inner_to_outer = list(reversed(range(len(shape))))
-        if channels_last:
-            inner_to_outer.remove(1)
-            inner_to_outer.insert(0, 1)
-        strides, step = [0] * len(shape), 1
-        for axis in inner_to_outer:
-            strides[axis] = step
-            step *= shape[axis]
-        return cls(tuple(shape), tuple(strides))
+        shape = tuple(shape)
+        return cls(shape, _dense_strides(shape, channels_last))
 
     @property
     def numel(self) -> int:
@@ -51,17 +45,17 @@ class TensorSpec(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        return self.has_strides(TensorSpec.dense(self.shape).strides)
+        return self.has_strides(_dense_strides(self.shape, False))
 
     @property
     def is_channels_last(self) -> bool:
         """Dense with channels innermost. A tensor may be this and contiguous as well."""
-        return len(self.shape) > 2 and self.has_strides(TensorSpec.dense(self.shape, True).strides)
+        return len(self.shape) > 2 and self.has_strides(_dense_strides(self.shape, True))
 
     @property
     def has_channels_last_strides(self) -> bool:
         """For a dense spec: which format it was made in, even where the two coincide."""
-        return self.strides != TensorSpec.dense(self.shape).strides
+        return self.strides != _dense_strides(self.shape, False)
 
     @property
     def may_overlap(self) -> bool:
@@ -75,7 +69,7 @@ class TensorSpec(NamedTuple):
 
     def has_strides(self, strides: Sequence[int]) -> bool:
         """Compare strides, but for those of size-1 dimensions, which mean nothing."""
-        return all(
+        return self.strides == strides or all(
             size == 1 or mine == theirs
             for size, mine, theirs in zip(self.shape, self.strides, strides, strict=True)
         )
@@ -85,6 +79,19 @@ class TensorSpec(NamedTuple):
         shape[first], shape[second] = shape[second], shape[first]
         strides[first], strides[second] = strides[second], strides[first]
         return TensorSpec(tuple(shape), tuple(strides), self.alignment)
+
+
+@functools.lru_cache(256)
+def _dense_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
+    inner_to_outer = list(reversed(range(len(shape))))
+    if channels_last:
+        inner_to_outer.remove(1)
+        inner_to_outer.insert(0, 1)
+    strides, step = [0] * len(shape), 1
+    for axis in inner_to_outer:
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
 
 
 class Geometry(NamedTuple):

@@ -1,5 +1,6 @@
 """The record of one candidate on one problem, and the limits that decide who may run."""
 
+import functools
 import json
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -127,11 +128,7 @@ class Limits:
     @property
     def key(self) -> str:
         """Names these limits in the store. Defaults are left out, so fields can be added."""
-        defaults = vars(Limits())
-        changed = {k: v for k, v in sorted(vars(self).items()) if v != defaults[k]}
-        if self.mode != EAGER:
-            changed["mode"] = self.mode.name
-        return json.dumps(changed).lower()
+        return _key_of(self)
 
     def objection(self, trial: Trial) -> str | None:
         """Why this candidate may not run, if it may not. `force` is applied afterwards."""
@@ -179,3 +176,12 @@ class Limits:
             or [trial for trial in fit if matches(self.force, trial.plan[0])]
             or allowed
         )
+
+
+@functools.lru_cache(16)
+def _key_of(limits: Limits) -> str:
+    defaults = vars(Limits())
+    changed = {k: v for k, v in sorted(vars(limits).items()) if v != defaults[k]}
+    if limits.mode != EAGER:
+        changed["mode"] = limits.mode.name
+    return json.dumps(changed).lower()

@@ -1,6 +1,5 @@
 """A miss: choose the algorithm, and work out once all that must happen around it."""
 
-import copy
 import traceback
 from functools import partial
 from typing import Any
@@ -35,7 +34,8 @@ def prepare(
 ) -> CachedCall:
     tensors = [tensor for tensor in operands if tensor is not None]
     guard = call_cache.guard_for(tensors)
-    cached = CachedCall(signature, copy.deepcopy(arguments), guard)
+    # The caller may change a list.
+    cached = CachedCall(signature, tuple(a[:] if type(a) is list else a for a in arguments), guard)
     reproducible = selector.wants_reproducible(epoch, device)
     flags = [(read, read()) for read in device.flag_readers(signature.family)]
     modes = [(read, read()) for read in _mode_readers(device, signature, tensors)]

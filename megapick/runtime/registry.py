@@ -1,7 +1,6 @@
 """The sources of algorithms that this process knows, and the plans made of them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from megapick.core import state
 from megapick.core.algorithm import TORCH, Algorithm, Plan, Rewrite, Source
@@ -65,7 +64,7 @@ def _supports(source: Source, problem: Problem) -> bool:
 def walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algorithm]]:
     """Each step's problem, the part that it supports, and its algorithm."""
     for depth, step in enumerate(plan, start=1):
-        named = (one for one in state.process.sources.copy().values() if one.name == step.source)
+        named = [one for one in state.process.sources.copy().values() if one.name == step.source]
         source = next((source for source in named if _supports(source, problem)), None)
         if source is None or source.version != step.version:
             raise CannotRebuild(f"{step.name} (version {step.version}) is not available")
@@ -107,4 +106,4 @@ def trial_of(problem: Problem, plan: Plan) -> Trial:
     for _, part, algorithm in reversed(list(walk(problem, plan))):
         trial = new_trial(part, algorithm, trial)
     assert trial is not None
-    return replace(trial, plan=plan)
+    return Trial(plan, trial.attributes, trial.workspace_bytes)

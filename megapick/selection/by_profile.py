@@ -32,9 +32,11 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
         choice = state.remember(epoch.choices, key, choice)
         if choice := reuse.of_shared_batch(profile, choice, epoch):
             return choice
+    if limits.reproducible and (choice := reuse.of_its_class(profile, epoch)):
+        return choice
     nearest, has_had_its_sizes = tuned_sizes.near(problem, epoch)
     is_due = is_explaining or bool(nearest and not has_had_its_sizes)
-    is_bound_to_class = limits.reproducible or not (may_tune and is_due)
+    is_bound_to_class = not limits.reproducible and not (may_tune and is_due)
     if is_bound_to_class and (choice := reuse.of_its_class(profile, epoch)):
         return choice
     if settings.on_miss == "error":

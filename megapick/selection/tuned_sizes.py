@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from megapick.core import state
@@ -55,7 +56,7 @@ def near(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
             found |= known
         if has_enough:
             break
-    nearest = sorted(found, key=lambda other: sizes.distance(problem, other))
+    nearest = sorted(found, key=partial(sizes.distance, problem)) if len(found) > 1 else found
     return [found[other] for other in nearest], has_enough
 
 

@@ -29,6 +29,7 @@ LOCK_TIMEOUT_SECONDS = 10.0
 
 _LARGEST_FILE = 16 << 20
 _RETRY_PAUSES = (0.001, 0.004, 0.015, 0.05, 0.1, 0.3, 0.5)  # in seconds
+_in_order = json.JSONEncoder(sort_keys=True, allow_nan=False).encode
 
 
 class Subject(Protocol):
@@ -213,8 +214,10 @@ def as_data(key: Key, entry: Entry) -> dict[str, Any]:
 
 def digest(data: object) -> str:
     """The same for any letter case and order of keys."""
-    lowered = json.loads(json.dumps(data, allow_nan=False).lower())
-    return hashlib.sha256(json.dumps(lowered, sort_keys=True).encode()).hexdigest()[:32]
+    text = _in_order(data)
+    if text != text.lower():
+        text = _in_order(json.loads(text.lower()))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @functools.lru_cache(maxsize=16)

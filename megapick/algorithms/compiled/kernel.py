@@ -32,6 +32,16 @@ class Knobs(NamedTuple):
     compiled: int = 0  # 1 to build the kernel with this problem's sizes as constants
 
 
+@functools.lru_cache(64)
+def _knobs_of(step: Step) -> Knobs:
+    # The knobs of release 0.1.0 have other names, so its steps get the defaults.
+    stored = json.loads(step.config)
+    knobs = Knobs(**{name: int(stored[name]) for name in Knobs._fields if name in stored})
+    if not 0 < knobs.blocks <= 1600:
+        raise ValueError(f"{step.name} has a knob out of range")
+    return knobs
+
+
 class Kernel(Source):
     """A function of the library. Its name there lacks the ``c_``."""
 
@@ -77,15 +87,10 @@ class Kernel(Source):
         return packed + preparing if packed else given
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
-        # The knobs of release 0.1.0 have other names, so its steps get the defaults.
-        stored = json.loads(step.config)
-        knobs = Knobs(**{name: int(stored[name]) for name in Knobs._fields if name in stored})
-        if not 0 < knobs.blocks <= 1600:
-            raise ValueError(f"{step.name} has a knob out of range")
-        return Configured(self, knobs)
+        return Configured(self, _knobs_of(step))
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
-        knobs = Knobs(**{k: v for k, v in json.loads(step.config).items() if k in Knobs._fields})
+        knobs = _knobs_of(step)
         if len(_lowered(problem).phases) == 1:
             yield Configured(self, knobs._replace(compiled=1))
         if self.has_blocks and not knobs.compiled:
@@ -129,19 +134,7 @@ class Configured(Algorithm):
         return Attributes(True, self._kernel.transform, is_compiled, is_compiled, is_compiled)
 
     def arguments(self, problem: Problem) -> list[library.Fields]:
-        phases: list[library.Fields] = []
-        packed_start, scale = 0, self._knobs.blocks / 100
-        for conv in _lowered(problem).phases:
-            threads = blocking.threads_for(problem, conv.pixels * conv.weights)
-            own = {
-                "packed_start": packed_start,
-                "activation": _ACTIVATIONS.index(problem.activation),
-                "dtype": _DTYPES.index(problem.dtype),
-                "threads": threads,
-            }
-            phases.append(conv._asdict() | own | self._kernel.divide(conv, threads, scale))
-            packed_start += self._kernel.packed_floats(conv)
-        return phases
+        return _arguments(self._kernel, self._knobs.blocks / 100, problem, library.target())
 
     def workspace_bytes(self, problem: Problem) -> int:
         lowered = _lowered(problem)
@@ -166,6 +159,24 @@ class Configured(Algorithm):
             problem.dtype,
             problem.device.location,
         )
+
+
+@functools.lru_cache(16)
+def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> list[library.Fields]:
+    """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
+    phases: list[library.Fields] = []
+    packed_start = 0
+    for conv in _lowered(problem).phases:
+        threads = blocking.threads_for(problem, conv.pixels * conv.weights)
+        own = {
+            "packed_start": packed_start,
+            "activation": _ACTIVATIONS.index(problem.activation),
+            "dtype": _DTYPES.index(problem.dtype),
+            "threads": threads,
+        }
+        phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
+        packed_start += kernel.packed_floats(conv)
+    return phases
 
 
 def _lowered(problem: Problem) -> Lowered:

@@ -58,8 +58,8 @@ def are_well_typed(arguments: tuple[Any, ...]) -> bool:
 
 
 def _per_axis(value: Any, rank: int, least: int) -> tuple[int, ...] | None:
-    values = value if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, rank) or not all(is_whole(v) and v >= least for v in values):
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    if len(values) not in (1, rank) or not all(map(is_whole, values)) or min(values) < least:
         return None
     return tuple(map(int, values)) * (rank // len(values))
 

@@ -80,6 +80,10 @@ class Cpu(TorchDevice):
         )
 
     def fingerprint(self) -> dict[str, str]:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> dict[str, str]:
         return {
             "processor": str(capabilities().get("cpu_name", "unknown")),
             "features": _features(),
