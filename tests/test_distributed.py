@@ -31,7 +31,7 @@ def choices():
     return [mp.explain(mp.conv2d, x, torch.ones(n, 4, 3, 3)).chosen for n in FILTERS]
 
 
-def rank_main(rank, size, workload, before, timeout, release):
+def rank_main(rank, size, workload, before, timeout, joined, release):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     mp.configure(cache_dir=workload.with_name(f"store{rank}"), op_compile=False, time_budget=0.5)
@@ -43,6 +43,7 @@ def rank_main(rank, size, workload, before, timeout, release):
             lambda *arguments, delay=delay: time.sleep(delay) or F.conv2d(*arguments)
         )
     dist.init_process_group("gloo", f"file://{workload}.group", rank=rank, world_size=size)
+    joined.wait(60)  # a rank that dies sooner fails the others' `init_process_group`
     try:
         path = before(rank) if before else None
         profiled = mp.stats().problems_profiled
@@ -59,10 +60,10 @@ def rank_main(rank, size, workload, before, timeout, release):
 
 
 def run_ranks(workload, size, before=None, timeout=100, reporting=None):
-    release = FORKS.Event()
+    events = FORKS.Barrier(size), FORKS.Event()
     ranks = [
         FORKS.Process(
-            target=rank_main, args=(rank, size, workload, before, timeout, release), daemon=True
+            target=rank_main, args=(rank, size, workload, before, timeout, *events), daemon=True
         )
         for rank in range(size)
     ]
