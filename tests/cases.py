@@ -109,7 +109,9 @@ def convolutions(draw, dtypes=FLOATS, transposed=None):
         ((groups * outs,), draw(layouts)) if draw(st.booleans()) else None,
     ]
     name = f"conv{'_transpose' * transposed}{rank}d"
-    return Case(name, operands, draw(st.sampled_from(dtypes)), options)
+    dtype = draw(st.sampled_from(dtypes))
+    assume(style != "wide" or dtype.itemsize > 2 or max(ins, outs) > 1)  # torch itself may hang
+    return Case(name, operands, dtype, options)
 
 
 @st.composite

@@ -1,5 +1,7 @@
 """Every registered algorithm against torch in float64. A new one is covered without a new test."""
 
+import faulthandler
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,3 +132,19 @@ def test_an_algorithm_that_the_build_lacks_is_not_listed(conv):
         names = [trial.name for trial in mp.explain(mp.conv2d, *conv).trials]
     assert "im2col" in names
     assert not any("onednn" in name for name in names)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_no_candidate_gives_onednn_a_layout_that_hangs_it(dtype):
+    x, w = torch.randn(1, 8, 3, 60).to(dtype), torch.randn(8, 1, 3, 15).to(dtype)
+    layer = mp.Conv2d(8, 8, (3, 15), groups=8, bias=False, dtype=dtype).requires_grad_(False)
+    layer.weight.copy_(w)
+    expected = torch.conv2d(x.double(), w.double(), groups=8)
+    faulthandler.dump_traceback_later(120, exit=True)  # no signal gets through such a hang
+    try:
+        for trial in candidates.by_name(mp.explain(layer, x).problem, "*"):
+            with mp.options(force=trial.name):
+                assert_near(layer(x), expected)
+        assert_near(mp.optimize(torch.nn.Sequential(layer).eval(), (x,))(x), expected)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -10,7 +10,7 @@ from megapick.algorithms.cpu.libraries import (
 )
 from megapick.core.algorithm import Runner
 from megapick.core.operators import epilogue
-from megapick.core.operators.convolution import is_forward
+from megapick.core.operators.convolution import hangs_onednn, is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
 from megapick.runtime.torch_internals import library_operator
@@ -23,7 +23,8 @@ class OnednnPackedConv(PackedByOnednn):
         return len(problem.output.shape) > 3 or problem.residual is None
 
     def supports(self, problem: Problem) -> bool:
-        return is_forward(problem) and problem.has_constant_weight and has_onednn(problem)
+        is_covered = is_forward(problem) and problem.has_constant_weight
+        return is_covered and has_onednn(problem) and not hangs_onednn(problem)
 
     def workspace_bytes(self, problem: Problem) -> int:
         converted = [s for s in (problem.input, problem.output) if not s.is_channels_last]
