@@ -29,7 +29,8 @@ static void spin(int64_t first, int64_t end, void *unused) {{
     vec sums[{CHAINS}], a, b;
     for (int i = 0; i < LANES; i++) a[i] = 1.0f / (i + 3), b[i] = 1.0f / (i + 7);
     UNROLLED for (int i = 0; i < {CHAINS}; i++) sums[i] = splat(i);
-    EACH(step, {STEPS}) UNROLLED for (int i = 0; i < {CHAINS}; i++) sums[i] = add_product(sums[i], a, b);
+    EACH(step, {STEPS})
+        UNROLLED for (int i = 0; i < {CHAINS}; i++) sums[i] = add_product(sums[i], a, b);
     UNROLLED for (int i = 0; i < {CHAINS}; i++) __asm__ volatile("" : : VECTOR_REGISTER(sums[i]));
 }}
 void peak(long threads) {{ megapick_parallel_for(0, threads, 1, spin, 0); }}
