@@ -73,6 +73,8 @@ class Program:
         input, weight = (operands[place] for place in lowered.operands)
         if packed and not source.packer:
             weight = source.weight_operand(problem, phases).convert(weight)
+        if source.name == "c_planar":
+            weight = weight.contiguous()
         bias, residual = [*operands[2:], None][:2]
         tensors = layouts.laid_out(input, lowered.input), weight, bias, residual
         names = [source.name[2:], *filter(None, [source.packer])]
@@ -100,6 +102,7 @@ def convolutions(draw, name):
     if is_winograd:
         groups, window, stride, dilation = 1, (3, 3), (1, 1), (1, 1)
     padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
+    is_transposed &= name != "c_planar"
     extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
     geometry = Geometry(stride, padding, dilation, is_transposed, extra, groups)
     sizes = per_axis(*[(1, 9, 70, 600), (1, 2, 7, 18, 40, 75), (1, 3, 9)][rank - 1])
@@ -108,7 +111,7 @@ def convolutions(draw, name):
     weight = (groups * channels, filters) if is_transposed else (groups * filters, channels)
     input, weight = (draw(st.integers(1, 3)), groups * channels, *sizes), (*weight, *window)
     assume(min(operators.convolution.output_shape(input, weight, geometry)) > 0)
-    is_last = name in ("c_gemm", "c_depthwise_last") or draw(st.booleans())
+    is_last = name in ("c_gemm", "c_depthwise_last") or (name != "c_planar" and draw(st.booleans()))
     layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
     return geometry, (input, layout), weight, groups * filters, torch.float32
 

@@ -97,6 +97,11 @@ CASES = [
     ("c_few_rows", linear((13,), 70, 1031, weight="reversed")),
     ("c_few_rows", linear((2, 2), 49, 9, torch.bfloat16)),
     ("c_few_rows", linear((7,), 100, 6, torch.float16, "expanded")),
+    ("c_planar", conv((1, 1, 1, 1), (4, 1, 1, 1))),
+    ("c_planar", conv((2, 3, 37, 300), (33, 3, 7, 5), stride=2, padding=(3, 4))),
+    ("c_planar", conv((3, 38, 5, 7), (200, 19, 1, 1), ("expanded", "sliced"), groups=2)),
+    ("c_planar", conv((1, 4, 5, 5), (9, 4, 1, 1), stride=3, padding=3)),
+    ("c_planar", conv((2, 5, 2601), (17, 5, 3), name="conv1d", dilation=2)),
 ]
 IDS = [f"{name}-{index}" for index, (name, _) in enumerate(CASES)]
 
@@ -115,7 +120,7 @@ def test_a_kernel_agrees_with_float64(name, case):
     check(name, case)
 
 
-@pytest.mark.parametrize("index", [2, 7, 16, 19, 22, 35], ids=IDS.__getitem__)
+@pytest.mark.parametrize("index", [2, 7, 16, 19, 22, 35, 41], ids=IDS.__getitem__)
 def test_a_kernel_compiled_for_one_size_gives_the_same_bits(index, compiler_runs):
     name, case = CASES[index]
     tensors = case.tensors()
@@ -329,7 +334,7 @@ def test_a_name_of_the_first_release_is_forced_and_denied(name):
     x, w = torch.randn(1, 3, 9, 9), torch.randn(16, 3, 3, 3)
     with mp.options(force=name):
         assert mp.explain(mp.conv2d, x, w).chosen.startswith("c_direct:")
-    with mp.options(force="c_*", deny=name):
+    with mp.options(force="c_d*", deny=name):
         assert mp.explain(mp.conv2d, x, w).chosen == "torch"
 
 

@@ -77,7 +77,15 @@ def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
     ours = {name for name in names if name.startswith("c_")}
     if "c_gemm" in ours and problem.op != "matmul":
         ours.discard("c_direct")  # the same sums, after a copy
+    if "c_planar" in ours and "c_direct" in ours and _repays_transposing(problem):
+        ours.discard("c_planar")
     return {*ours, *_CURES}
+
+
+def _repays_transposing(problem: Problem) -> bool:
+    """Whether each vector of channels is used often, and the packed filters are kept."""
+    _, channels, *kernel = problem.weight.shape
+    return problem.has_constant_weight and channels >= _LANES and max(kernel) > 1
 
 
 def is_cliff(problem: Problem) -> bool:

@@ -17,7 +17,7 @@ HEADERS = (
     *("vectors.h", "arguments.h", "threads.h", "sums.h"),
     *("epilogue.h", "pixels.h", "microkernel.h", "panels.h"),
 )
-KERNELS = ("gemm.c", "direct.c", "winograd.c", "depthwise.c", "few_rows.c", "between.c")
+KERNELS = ("gemm.c", "direct.c", "planar.c", "winograd.c", "depthwise.c", "few_rows.c", "between.c")
 
 
 class Target(NamedTuple):

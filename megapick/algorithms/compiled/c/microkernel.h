@@ -1,4 +1,4 @@
-// The one microkernel of the GEMM, the direct and the Winograd kernels. It knows nothing of threads,
+// The one microkernel of the GEMM, direct, planar and Winograd kernels. It knows nothing of threads,
 // caches or convolutions, and only its register tile is fixed when it is built.
 //
 // For each of `tiles` tiles from `row` on, with r among its rows and v < vectors:
@@ -20,6 +20,7 @@ typedef struct {
     long fetch_step;  // the bytes to prefetch with each term
     const long *places;
     Epilogue epilogue;
+    const float *row_bias;
     long filter, last_lanes;
 } Stretch;
 
@@ -30,13 +31,15 @@ typedef void Microkernel(Stretch *, long row, long tiles);
 #define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
 INLINE void finish_tile(const int rows, const int vectors, vec sums[][MOST_VECTORS], const Stretch *s,
-                        const long *places, const long last_lanes) {
+                        long first, const long last_lanes) {
+    const long *places = s->places + first;
     const Epilogue e = s->epilogue;
     const long filter = s->filter;
     if (e.bias) UNROLLED for (int v = 0; v < vectors; v++) {
         const vec bias = load_some(e.bias + filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] += bias;
     }
+    if (s->row_bias) EACH_SUM sums[r][v] += splat(s->row_bias[first + r]);
     if (e.residual) EACH_SUM sums[r][v] += load_some(e.residual + filter + places[r] + v * LANES, LANES_OF(v));
     if (e.low == 0) EACH_SUM sums[r][v] = at_least(0, sums[r][v]);
     if (e.high == 6) EACH_SUM sums[r][v] = at_most(6, sums[r][v]);
@@ -75,8 +78,8 @@ INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, 
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
         if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
-        else if (LANES < 16 && s->last_lanes == LANES) finish_tile(rows, vectors, sums, s, s->places + first, LANES);
-        else finish_tile(rows, vectors, sums, s, s->places + first, s->last_lanes);
+        else if (LANES < 16 && s->last_lanes == LANES) finish_tile(rows, vectors, sums, s, first, LANES);
+        else finish_tile(rows, vectors, sums, s, first, s->last_lanes);
     }
 }
 

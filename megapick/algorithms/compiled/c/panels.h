@@ -9,17 +9,21 @@ typedef struct {
     long start, vectors;          // the vectors of filters in all earlier panels, and in this one
 } Panel;
 
+INLINE long panels_of(long filters) { return CEIL_DIV(filters, LANES * MOST_VECTORS); }
 INLINE long vectors_in_group(const Arguments *a) { return CEIL_DIV(a->filters, LANES); }
-INLINE long panels_in_group(const Arguments *a) { return CEIL_DIV(vectors_in_group(a), MOST_VECTORS); }
-INLINE long count_panels(const Arguments *a) { return a->groups * panels_in_group(a); }
+INLINE long count_panels(const Arguments *a) { return a->groups * panels_of(a->filters); }
+
+// In 32 bits, because some processors take ninety cycles to divide in 64.
+INLINE Panel panel_of(long filters, long i) {
+    const uint32_t all = CEIL_DIV(filters, LANES), panels = panels_of(filters), narrow = all / panels, wider = all % panels;
+    const long first = i * narrow + MIN(i, wider), vectors = narrow + (i < wider);
+    return (Panel){0, first * LANES, MIN(vectors * LANES, filters - first * LANES), first, vectors};
+}
 
 INLINE Panel panel_at(const Arguments *a, long index) {
-    // In 32 bits, because some processors take ninety cycles to divide in 64.
-    const uint32_t all = vectors_in_group(a), panels = panels_in_group(a), narrow = all / panels, wider = all % panels;
-    const long group = (uint32_t)index / panels, i = (uint32_t)index % panels;
-    const long first = i * narrow + MIN(i, wider), vectors = narrow + (i < wider);
-    return (Panel){group, group * a->filters + first * LANES, MIN(vectors * LANES, a->filters - first * LANES),
-                   group * all + first, vectors};
+    const uint32_t panels = panels_of(a->filters), group = (uint32_t)index / panels;
+    const Panel p = panel_of(a->filters, (uint32_t)index % panels);
+    return (Panel){group, group * a->filters + p.filter, p.filters, group * vectors_in_group(a) + p.start, p.vectors};
 }
 
 // The first weight of the panel's v-th vector.
@@ -34,6 +38,7 @@ typedef struct {
     long longest_stretch;
     vec *grand;          // room for as many as the totals
     const long *places;  // of each row in an output with channels last; null to leave the totals
+    const float *row_bias;  // null, unless the rows are the filters
 } Block;
 
 // `offset` is added to every pointer, and `next` is the packed panel that will be used next.
@@ -46,7 +51,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
     Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals,
                  .fetch_step = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles), .epilogue = epilogue_of(o, a->activation),
-                 .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
+                 .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
     long has_carried = 0;
     for (long segment = 0, done = 0, stretches = 1;; stretches++, s.adds = 1) {
         s.segments = MIN(segments, b->segments - segment), s.length = MIN(length, b->length - done);
@@ -71,7 +76,8 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
         const long last_lanes = s.last_lanes;
         EACH(r, b->rows) EACH(v, vectors) {
             const long filter = panel.filter + v * LANES;
-            finish(&e, b->places[r] + filter, totals[r * vectors + v] + bias_at(&e, filter, LANES_OF(v)), LANES_OF(v));
+            const vec bias = b->row_bias ? splat(b->row_bias[r]) : bias_at(&e, filter, LANES_OF(v));
+            finish(&e, b->places[r] + filter, totals[r * vectors + v] + bias, LANES_OF(v));
         }
     }
 }

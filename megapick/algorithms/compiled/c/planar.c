@@ -1,0 +1,116 @@
+// A convolution with channels first, as a GEMM whose lanes run along the pixels. So nothing is
+// transposed, and the filters are read as they lie: they are the rows, and the input is packed into
+// panels. A task takes a patch (whole rows, or a part of one), a group and a share of the filters.
+
+#define TERMS_AT_ONCE 16  // more rows of the input than this would defeat the prefetchers
+
+// Neighbours in one row of the output, within one vector of a panel. All count floats.
+typedef struct { long from, to, step, lanes; } Piece;
+
+// Where a patch's input lies. Along the width it is split into phases, one for each step of the stride.
+typedef struct { long channel, plane, row, phase; } Steps;
+
+static long cut_into_pieces(const Patch *at, long terms, long row_step, Piece *pieces) {
+    const long count = at->height * at->width;
+    Piece *to = pieces;
+    for (long p = 0, x = 0, y = 0; p < panels_of(count); p++) {
+        const Panel panel = panel_of(count, p);
+        for (long done = 0; done < panel.filters; to++) {
+            const long lanes = MIN(LANES - done % LANES, at->width - x);
+            *to = (Piece){y * row_step + x, panel.start * terms * LANES + done, panel.vectors * LANES, lanes};
+            done += lanes;
+            if ((x += lanes) == at->width) x = 0, y++;
+        }
+    }
+    return to - pieces;
+}
+
+INLINE void copy_every(const long stride, float *to, const float *from, long count) {
+    if (stride > 2) EACH(i, count) to[i] = from[i * stride];
+    else for (long i = 0; i < count; i += LANES) {
+        const long lanes = MIN(LANES, count - i), read = (lanes - 1) * stride + 1;
+        vec v = load_some(from + i * stride, MIN(LANES, read));
+        if (stride == 2) v = INTERLEAVE(v, load_some(from + 2 * i + LANES, MAX(0, read - LANES)), EVEN_LANES);
+        store_some(to + i, v, lanes);
+    }
+}
+
+// Writes only what lies inside the image, so the padding's zeros stay.
+static void copy_seen(const Arguments *a, const float *input, const Patch *at, long channels, const Steps *s, float *seen) {
+    const long stride = a->stride[X], down = a->stride[Y], reach = seen_by(a, Y, 1), height = seen_by(a, Y, at->height);
+    EACH(phase, MIN(stride, seen_by(a, X, 1))) {
+        const long left = at->left * stride - a->padding[X] + phase;
+        const long first = CEIL_DIV(MAX(0, -left), stride), end = MIN(s->phase, CEIL_DIV(MAX(0, a->in_size[X] - left), stride));
+        EACH(kz, a->kernel[Z]) for (long y = 0, within = 0; y < height; y++, within = within + 1 == down ? 0 : within + 1) {
+            const float *row = row_of(a, input, at->image, at->z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                                      at->top * down - a->padding[Y] + y);
+            if (row && within < reach) EACH(c, channels) {
+                float *to = seen + c * s->channel + kz * s->plane + y * s->row + phase * s->phase + first;
+                const float *from = row + c * a->in_channel + left + first * stride;
+                if (stride == 2) copy_every(2, to, from, end - first);
+                else if (stride == 1) copy_every(1, to, from, end - first);
+                else copy_every(stride, to, from, end - first);
+            }
+        }
+    }
+}
+
+// The terms go by channel, and then by the filter's element, as in the weight.
+static void pack_patch(const Arguments *a, const float *input, const Patch *at, float *packed, char *scratch) {
+    const long size = filter_size(a), at_once = MAX(1, TERMS_AT_ONCE / size), stride = a->stride[X];
+    const int is_copied = stride > 1 || a->padding[Z] || a->padding[Y] || a->padding[X];
+    Steps s = {a->in_channel, a->dilation[Z] * a->in_step[Z], a->in_step[Y], 0};
+    if (is_copied) {
+        s.phase = at->width + (seen_by(a, X, 1) - 1) / stride, s.row = s.phase * MIN(stride, seen_by(a, X, 1));
+        s.plane = s.row * seen_by(a, Y, at->height), s.channel = s.plane * a->kernel[Z];
+    }
+    Piece *pieces = TAKE(scratch, Piece, CEIL_DIV(at->height * at->width, LANES) + at->height);
+    long *offsets = TAKE(scratch, long, at_once * size), *offset = offsets;
+    float *seen = (float *)scratch;
+    const long count = cut_into_pieces(at, a->channels * size, a->stride[Y] * s.row, pieces);
+    EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X])
+        *offset++ = kz * s.plane + ky * a->dilation[Y] * s.row + kx * a->dilation[X] % stride * s.phase + kx * a->dilation[X] / stride;
+    for (; offset < offsets + at_once * size; offset++) *offset = offset[-size] + s.channel;
+    if (is_copied) memset(seen, 0, sizeof(float) * at_once * s.channel);
+
+    for (long c = 0; c < a->channels; c += at_once, input += at_once * a->in_channel) {
+        const long channels = MIN(at_once, a->channels - c), terms = channels * size;
+        if (is_copied) copy_seen(a, input, at, channels, &s, seen);
+        const float *source = is_copied ? seen : row_of(a, input, at->image, at->z * a->stride[Z], at->top * a->stride[Y]) + at->left;
+        EACH(i, count) {
+            const Piece p = pieces[i];
+            const float *from = source + p.from;
+            float *to = packed + p.to + c * size * p.step;
+            // A vector's first piece clears the rest, where a subnormal left from before would be slow.
+            if (p.lanes == LANES) EACH(k, terms) *(vec *)(to + k * p.step) = load(from + offsets[k]);
+            else if (p.to % LANES == 0) EACH(k, terms) *(vec *)(to + k * p.step) = load_some(from + offsets[k], p.lanes);
+            else EACH(k, terms) store_some(to + k * p.step, load_some(from + offsets[k], p.lanes), p.lanes);
+        }
+    }
+}
+
+static void planar_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long share = task % a->splits, group = task / a->splits % a->groups;
+    const Patch at = patch_at(a, task / (a->splits * a->groups));
+    const long count = at.height * at.width, terms = a->channels * filter_size(a), most = CEIL_DIV(a->filters, a->blocks);
+    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *grand = TAKE(scratch, vec, most * MOST_VECTORS);
+    long *places = TAKE(scratch, long, most);
+    const float **pointers = TAKE(scratch, const float *, most);
+    vec *packed = TAKE(scratch, vec, CEIL_DIV(count, LANES) * terms);
+    pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, scratch);
+
+    const Operands unbiased = {.residual = o->residual, .output = o->output};
+    const long place = place_of(a, at.image, at.z, at.top, at.left), panels = panels_of(count);
+    for (long b = PART(a->blocks, share, a->splits); b < PART(a->blocks, share + 1, a->splits); b++) {
+        const long start = PART(a->filters, b, a->blocks), rows = PART(a->filters, b + 1, a->blocks) - start;
+        const long first = group * a->filters + start;
+        EACH(r, rows) pointers[r] = o->weight + (first + r) * terms, places[r] = place + (first + r) * a->out_channel;
+        const Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, places, o->bias ? o->bias + first : NULL};
+        EACH(p, panels) {
+            const Panel panel = panel_of(count, p);
+            const vec *own = packed + panel.start * terms;
+            multiply_block(a, &unbiased, &block, 0, panel, own, p + 1 < panels ? own + panel.vectors * terms : packed, totals);
+        }
+    }
+}
+EXPORT(planar, planar_task, EVEN_SHARES, count_patches(a) * a->groups * a->splits)

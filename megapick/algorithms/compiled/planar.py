@@ -1,0 +1,67 @@
+"""The work of planar.c."""
+
+import math
+
+from megapick.algorithms.compiled import blocking
+from megapick.algorithms.compiled.blocking import POINTER_BYTES, block_size
+from megapick.algorithms.compiled.kernel import Kernel
+from megapick.algorithms.compiled.library import Fields, known_target
+from megapick.algorithms.compiled.shapes import Conv, Lowered
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime.prepared import Operand
+
+_FEWEST_FILTERS = 4  # in a group: they share the work of packing
+_MOST_TERMS = 4096  # beyond it a single panel leaves the cache
+_PACKED_BYTES = 384 << 10  # of a patch
+_FEWEST_PIXELS, _MOST_PIXELS = 128, 1024
+_MOST_FILTERS = 96  # in a block
+_TERMS_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
+
+
+class Planar(Kernel):
+    name, file = "c_planar", "planar.c"
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        conv = lowered.phases[0]
+        return (
+            is_forward(problem)
+            and lowered.input.is_contiguous
+            and problem.output.is_contiguous
+            and conv.filters >= _FEWEST_FILTERS
+            and conv.channels * conv.filter_size <= _MOST_TERMS
+        )
+
+    def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
+        return Operand(1, TensorSpec.dense(problem.weight.shape))
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        (depth, height, width), terms = conv.out_size, conv.channels * conv.filter_size
+        pixels = scale * min(max(_PACKED_BYTES / (4 * terms), _FEWEST_PIXELS), _MOST_PIXELS)
+        planes = conv.images * depth * conv.groups
+        sharing = threads // math.gcd(planes, threads)
+        across = block_size(width, pixels, sharing if height == 1 else 1)
+        across = min(width, blocking.round_up(across, known_target().lanes))
+        down = block_size(height, pixels / width, sharing) if across == width else 1
+        patches = planes * math.ceil(height / down) * math.ceil(width / across)
+        splits = blocking.filter_splits(patches, conv.filters, threads)
+        blocks = min(
+            conv.filters, blocking.round_up(math.ceil(conv.filters / _MOST_FILTERS), splits)
+        )
+        rows, vectors = math.ceil(conv.filters / blocks), blocking.count_vectors(down * across)
+        at_once = max(1, _TERMS_AT_ONCE // conv.filter_size)
+        seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across + 1)
+        scratch_bytes = blocking.scratch_bytes(
+            *[blocking.totals_bytes(rows), POINTER_BYTES * rows] * 2,
+            blocking.vector_bytes(vectors * terms),
+            _PIECE_BYTES * (vectors + down),
+            POINTER_BYTES * at_once * conv.filter_size,
+            4 * at_once * seen,
+        )
+        return {
+            "patch_height": down,
+            "patch_width": across,
+            "blocks": blocks,
+            "splits": splits,
+            "scratch_bytes": scratch_bytes,
+        }
