@@ -85,9 +85,9 @@ def _gives_channels_last(
 
 def _channels_first(problem: Problem, input: Any, weight: Any, bias: Any) -> torch.Tensor:
     # `contiguous` would keep the strides of the weight's one channel, which torch goes by.
-    first = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (input, weight))
+    input, weight = (t.clone(memory_format=torch.contiguous_format) for t in (input, weight))
     output = input.new_empty_strided(problem.output.shape, problem.output.strides)
-    return output.copy_(torch.convolution(*first, bias, *problem.geometry))
+    return output.copy_(torch.convolution(input, weight, bias, *problem.geometry))
 
 
 class Convolution(Operator):
