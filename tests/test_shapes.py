@@ -407,3 +407,21 @@ def test_the_rule_takes_no_kernel_that_would_waste_its_work():
     mp.configure(batch_invariant=True)
     x, w = torch.ones(1, 32, 9, 9), torch.ones(32, 32, 3, 3)
     assert mp.explain(mp.conv2d, x, w, dilation=4).chosen == "torch"
+
+
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+@pytest.mark.parametrize("name", ["c_direct", "c_planar", "c_winograd_f43"])
+def test_a_new_size_takes_its_classs_kernel_without_reading_the_store(name, strategy, monkeypatch):
+    mp.set_execution_strategy(strategy)
+    mp.configure(force=name, tuned_sizes=1)
+    layer, loads, load = mp.Conv2d(16, 16, 3).requires_grad_(False), [], files.Store.load
+    for width in (40, 41):
+        layer(torch.randn(1, 16, 12, width))
+    monkeypatch.setattr(files.Store, "load", lambda *given: loads.append(given) or load(*given))
+    inputs = [torch.randn(shape) for shape in [(1, 16, 12, 42), (2, 16, 21, 13), (1, 16, 3, 400)]]
+    outputs = [layer(x) for x in inputs]
+    assert not loads
+    for x, output in zip(inputs, outputs, strict=True):
+        assert_near(output, F.conv2d(x.double(), layer.weight.double(), layer.bias.double()))
+        state.advance_epoch()
+        assert torch.equal(layer(x), output)  # by the long way

@@ -28,6 +28,9 @@ TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
+Resize = Callable[[Problem], "PreparedCall | None"]
+
+
 class CCall(partial[None]):
     """A function of the kernel library, bound to its sizes."""
 
@@ -54,6 +57,7 @@ class PreparedCall:
     scratch_bytes: int
     dtype: torch.dtype
     location: torch.device
+    resize: Resize | None = None  # gives the call for another size of its class, if that is simple
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         held, addresses = [], []
@@ -159,6 +163,12 @@ class Choice:
         before, after = self.report.torch_seconds, self.report.seconds
         self._saving = before - after if before and after else 0.0
 
+    def resized(self, problem: Problem) -> "Choice | None":
+        """For another size of its class, with no more work than the kernel's new arguments."""
+        resize = self.runner.resize if isinstance(self.runner, PreparedCall) else None
+        runner = resize and resize(problem)
+        return _Resized(self, problem, runner) if runner else None
+
     def own_copy(self) -> "Choice":
         """For a fixed weight, whose packed form stays with the prepared algorithm."""
         report = self.report
@@ -204,3 +214,17 @@ class Choice:
         if not is_out_of_memory(error) and not is_passing(error):
             self.runner, self.is_torch, self._saving = torch_runner(self.problem), True, 0.0
             self.report = Report(self.problem, TORCH, why, self.report.trials)
+
+
+class _Resized(Choice):
+    is_torch, _saving = False, 0.0
+
+    def __init__(self, like: Choice, problem: Problem, runner: Runner) -> None:
+        self.problem, self.plan, self.runner = problem, like.plan, runner
+        self._why = like.report.why
+        self.reproducible, self.avoids_cliff = like.reproducible, like.avoids_cliff
+
+    @cached_property
+    def report(self) -> Report:  # type: ignore[override]
+        trial = registry.trial_of(self.problem, self.plan)
+        return Report(self.problem, trial.name, self._why, (trial,))

@@ -18,6 +18,8 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     may_tune = settings.on_miss == "tune" and not settings.record
     settings = settings.in_full() if is_explaining and may_tune else settings
     profile = Profile(problem, limits, settings)
+    if not is_explaining and (choice := reuse.at_once(profile, epoch)):
+        return choice
     # Timings with no pin yield to the class, even where no pin can be written.
     entry = profile.entry
     is_unpinned = limits.reproducible and entry.trials and limits.key not in entry.pins

@@ -44,7 +44,6 @@ class Profile:
         self.limits = limits
         self.store = open_store(settings.cache_dir)
         self.again = again
-        self.entry = self._load()
         self.settings = settings
         self._ancestors = ancestors
         self._changed = False
@@ -59,7 +58,11 @@ class Profile:
     def _load(self) -> Entry:
         return Entry() if self.again else self.store.load(self.problem)
 
-    # Both on demand: a size that reuses another needs neither, and they cost a small call.
+    # All on demand: a size that reuses another needs none, and they cost a small call.
+    @cached_property
+    def entry(self) -> Entry:
+        return self._load()
+
     @cached_property
     def _sources(self) -> dict[str, Source]:
         return candidates.usable_sources(self.problem, self._ancestors)

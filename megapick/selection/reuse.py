@@ -10,6 +10,7 @@ from megapick.core.algorithm import TORCH
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.state import Epoch, counters
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
+from megapick.report import Report
 from megapick.runtime import prepared, registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import by_rule, candidates, size_classes, tuned_sizes, winner
@@ -27,6 +28,18 @@ _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
 _USE_PER_SEARCH = 5  # a class earns a search by running so many times as long
 _PAUSE_PER_SEARCH = 10  # and the process then pauses, so that one request does not get many
+
+
+def at_once(profile: Profile, epoch: Epoch) -> Choice | None:
+    """What most new sizes come to, by the shortest way: the leader of their class, resized."""
+    problem, limits = profile.problem, profile.limits
+    if problem.in_graph or limits.workspace_limit is not None or epoch.settings.shared_batch_size:
+        return None
+    ranking = epoch.rankings.get((sizes.class_of(problem), limits))
+    if not (ranking and ranking.leader) or profile.store.has(problem):
+        return None
+    choice = ranking.leader.resized(problem)
+    return choice and _provisional(choice, profile, ranking, epoch)
 
 
 def of_its_class(profile: Profile, epoch: Epoch) -> Choice | None:
@@ -116,9 +129,17 @@ def _adopt(profile: Profile, ranking: Ranking, epoch: Epoch) -> Choice:
 
 def _choice(profile: Profile, ranking: Ranking, epoch: Epoch, pins_itself: bool = False) -> Choice:
     choice = _first_fitting(profile, ranking)
-    is_final = ranking.is_timed or profile.limits.reproducible
     if choice.is_too_short and pins_itself:
         return winner.pinned(profile, choice, is_alike_everywhere=True)
+    if registry.is_for_any_size(choice.plan) and ranking.plans[:1] == [choice.plan]:
+        ranking.leader = choice
+    return _provisional(choice, profile, ranking, epoch, pins_itself)
+
+
+def _provisional(
+    choice: Choice, profile: Profile, ranking: Ranking, epoch: Epoch, pins_itself: bool = False
+) -> Choice:
+    is_final = ranking.is_timed or profile.limits.reproducible
     if pins_itself or not is_final or _needs_check(choice):
         choice = ReusedChoice(choice, profile, ranking, epoch, pins_itself)
     choice.is_provisional = True
@@ -140,8 +161,9 @@ def _first_fitting(profile: Profile, ranking: Ranking) -> Choice:
 
 
 def _needs_check(choice: Choice) -> bool:
-    is_verified = any(t.plan == choice.plan and t.is_verified for t in choice.report.trials)
-    return not (choice.is_torch or is_verified or registry.is_for_any_size(choice.plan))
+    if choice.is_torch or registry.is_for_any_size(choice.plan):
+        return False
+    return not any(t.plan == choice.plan and t.is_verified for t in choice.report.trials)
 
 
 class ReusedChoice(Choice):
@@ -153,12 +175,18 @@ class ReusedChoice(Choice):
         self.problem, self.reproducible = choice.problem, choice.reproducible
         self.is_torch = False  # or the proxy would pass it by
         self._profile, self._ranking, self._epoch = profile, ranking, epoch
-        self._pins_itself, self._is_checked, self._plans = pins_itself, False, ranking.plans
-        self._price = self._price_of_search(ranking.seconds)
+        self._pins_itself, self._plans = pins_itself, ranking.plans
+        self._is_checked = not (pins_itself or _needs_check(choice))
+        if ranking.price is None:
+            ranking.price = self._price_of_search(ranking.seconds)
         self._run_instead(choice)
 
     def _run_instead(self, choice: Choice) -> None:
-        self._choice, self.plan, self.report = choice, choice.plan, choice.report
+        self._choice, self.plan = choice, choice.plan
+
+    @property
+    def report(self) -> Report:  # type: ignore[override]
+        return self._choice.report
 
     def _price_of_search(self, call_seconds: float) -> float:
         nearest, _ = tuned_sizes.near(self.problem, self._epoch)
@@ -168,7 +196,7 @@ class ReusedChoice(Choice):
 
     def _is_search_due(self) -> bool:
         ranking = self._ranking
-        if self.reproducible or ranking.is_timed or ranking.used_seconds < self._price:
+        if self.reproducible or ranking.is_timed or ranking.used_seconds < (ranking.price or 0):
             return False
         settings = self._epoch.settings
         may_tune = settings.on_miss == "tune" and not settings.record
@@ -221,7 +249,7 @@ class ReusedChoice(Choice):
         choice = tuned_sizes.tune(profile, self._epoch)
         self._run_instead(choice)
         if plans := tuned_sizes.ranking_for(self.problem, limits, choice).plans:
-            ranking.plans, ranking.why = plans, f"reused from {self.problem}"
+            ranking.plans, ranking.why, ranking.leader = plans, f"reused from {self.problem}", None
             if not choice.doubt:
                 size_classes.save(profile, ranking)
         end = time.monotonic()

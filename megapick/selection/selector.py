@@ -1,5 +1,6 @@
 """From a problem to a choice, by the strategy."""
 
+import logging
 from fnmatch import fnmatchcase
 
 from megapick.algorithms.rules import is_cliff
@@ -64,7 +65,8 @@ def _select(problem: Problem, epoch: Epoch, reproducible: bool, mode: Mode) -> C
     with state.tuning_lock:
         if (choice := epoch.choices.get(key)) is None:
             choice = state.remember(epoch.choices, key, _by_strategy(problem, limits, epoch))
-            logger.info("%s runs %s: %s", problem, choice.report.chosen, choice.report.why)
+            if logger.isEnabledFor(logging.INFO):  # a resized choice makes its report on demand
+                logger.info("%s runs %s: %s", problem, choice.report.chosen, choice.report.why)
         return choice
 
 

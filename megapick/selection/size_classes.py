@@ -16,7 +16,7 @@ from megapick.core.operators import sizes
 from megapick.core.trial import Limits, Trial
 from megapick.errors import logger, reraise_if_fatal
 from megapick.runtime import registry
-from megapick.runtime.prepared import TOO_SHORT
+from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import candidates
 from megapick.selection.profiler import Profile
 from megapick.store.entry import Entry
@@ -29,6 +29,8 @@ class Ranking:
     is_timed: bool  # at a size of this class
     seconds: float = 0.0  # that a call is expected to take; 0 if that is not known
     used_seconds: float = 0.0
+    price: float | None = None  # in used seconds, of a search of its own
+    leader: Choice | None = None  # the first plan, prepared for some size
 
 
 def load(profile: Profile) -> Ranking | None:

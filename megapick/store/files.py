@@ -92,9 +92,11 @@ class Store:
         self._unsaved: dict[Path, Entry] = {}
 
     def path_of(self, subject: Subject | Key) -> Path:
-        if not isinstance(subject, Key):  # a new size comes this way, and needs no title
-            subject = Key("", subject.as_data(), subject.device.fingerprint())
-        return self.profiles / subject.place
+        return self.profiles / _place_of(subject)
+
+    def has(self, subject: Subject) -> bool:
+        """Whether there may be an entry. Every new size asks, and `pathlib` is slow."""
+        return bool(self._unsaved) or os.access(f"{self.profiles}/{_place_of(subject)}", os.F_OK)
 
     def load(self, subject: Subject | Key) -> Entry:
         """The subject's entry; an empty one if it is absent or cannot be read."""
@@ -200,6 +202,12 @@ class Store:
         """One warning for a store, whatever goes wrong with it; the rest is logged."""
         self.last_fault = message
         warn_once(("store", self.folder), f"profile store: {message}")
+
+
+def _place_of(subject: Subject | Key) -> str:
+    if not isinstance(subject, Key):  # a new size comes this way, and needs no title
+        subject = Key("", subject.as_data(), subject.device.fingerprint())
+    return subject.place
 
 
 def open_store(cache_dir: Path | None) -> Store:

@@ -14,9 +14,12 @@ import torch
 from megapick.algorithms.compiled import blocking, library, shapes, targets
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
+from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
-from megapick.runtime.prepared import Operand, PreparedCall
+from megapick.runtime.prepared import Operand, PreparedCall, Resize
+
+Operands = tuple[Operand | None, ...]
 
 # As in arguments.h.
 _ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
@@ -143,21 +146,36 @@ class Configured(Algorithm):
         return _scratch_bytes(self.arguments(problem)) + self._kernel.packed_bytes(problem) + copy
 
     def prepare(self, problem: Problem) -> PreparedCall:
-        kernel, lowered, phases = self._kernel, _lowered(problem), self.arguments(problem)
-        built = library.for_one_size(kernel.file, *phases) if self._knobs.compiled else None
-        inputs = (
-            Operand(lowered.operands[0], lowered.input),
-            kernel.weight_operand(problem, phases),
+        constants = (
+            self._kernel.weight_operand(problem, self.arguments(problem)),
             problem.bias and Operand(2, TensorSpec.dense(problem.bias.shape)),
             problem.residual and Operand(3, problem.output),
         )
+        # Which part of a transposed filter a phase reads can depend on the size.
+        is_simple = not self._knobs.compiled and (problem.op == "matmul" or is_forward(problem))
+        resize = functools.partial(self._resized, problem, constants) if is_simple else None
+        return self._call(problem, constants, resize)
+
+    def _resized(self, like: Problem, constants: Operands, problem: Problem) -> PreparedCall | None:
+        kernel, lowered = self._kernel, shapes.lower(problem)
+        if not lowered or problem.operands[1:] != like.operands[1:]:
+            return None
+        is_fit = kernel.covers(problem, lowered) and kernel.is_promising(problem)
+        return self._call(problem, constants) if is_fit else None
+
+    def _call(
+        self, problem: Problem, constants: Operands, resize: Resize | None = None
+    ) -> PreparedCall:
+        kernel, lowered, phases = self._kernel, _lowered(problem), self.arguments(problem)
+        built = library.for_one_size(kernel.file, *phases) if self._knobs.compiled else None
         return PreparedCall(
             library.bind(kernel.name.removeprefix("c_"), phases, built),
-            inputs,
+            (Operand(lowered.operands[0], lowered.input), *constants),
             problem.output,
             _scratch_bytes(phases),
             problem.dtype,
             problem.device.location,
+            resize,
         )
 
 

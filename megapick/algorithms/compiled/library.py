@@ -1,5 +1,6 @@
 """Finding the kernel library, and binding its functions to their arguments."""
 
+import array
 import ctypes
 import functools
 import re
@@ -105,22 +106,22 @@ def _on_torchs_threads(library: ctypes.CDLL) -> ctypes.CDLL:
 
 
 @functools.cache
-def _arguments_type() -> Any:
-    """The `Arguments` of arguments.h."""
+def _declared_arguments() -> dict[str, Any]:
+    """The fields of `Arguments` in arguments.h, in their order, each with its zero."""
     header = re.sub("//.*", "", (targets.FOLDER / "arguments.h").read_text("utf-8"))
-    declared = " ".join(re.findall(r"long ([^;]*);", header))
-    fields = [
-        (name, ctypes.c_int64 * 3 if is_triple else ctypes.c_int64)
-        for name, is_triple in re.findall(r"(\w+)(\[3\])?", declared)
-    ]
-    return type("Arguments", (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    declared = re.findall(r"(\w+)(\[3\])?", " ".join(re.findall(r"long ([^;]*);", header)))
+    return {name: (0, 0, 0) if is_triple else 0 for name, is_triple in declared}
 
 
 def bind(name: str, phases: Sequence[Fields], library: ctypes.CDLL | None = None) -> CCall:
-    kind = _arguments_type()
-    arguments = (kind * len(phases))(*(kind(**fields, has_next=1) for fields in phases))
-    arguments[-1].has_next = 0
-    return CCall(_function(library or load(), name), arguments)
+    declared, longs = _declared_arguments(), array.array("q")
+    for fields in phases:
+        given = {**declared, **fields, "has_next": 1}
+        assert len(given) == len(declared)
+        for value in given.values():
+            longs.extend(value) if type(value) is tuple else longs.append(value)
+    longs[-1] = 0
+    return CCall(_function(library or load(), name), longs.tobytes())
 
 
 @functools.lru_cache(256)

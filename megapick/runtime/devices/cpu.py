@@ -49,7 +49,9 @@ class Cpu(TorchDevice):
     kind = "cpu"
     alignment = 64
 
-    def flag_readers(self, family: Family) -> tuple[Reader, ...]:
+    @staticmethod
+    @functools.cache
+    def flag_readers(family: Family) -> tuple[Reader, ...]:
         return (
             flag_reader("deterministic_algorithms"),
             flag_reader("mkldnn_deterministic"),
