@@ -9,7 +9,7 @@ from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16
-_STRIP_VECTORS = 6 * 66
+_STRIP_VECTORS, _FILTERS_AT_ONCE = 6 * 66, 128  # as in winograd.c
 
 
 class Winograd(Kernel):
@@ -46,7 +46,7 @@ class Winograd(Kernel):
         blocks = blocking.count_blocks(tiles, most, threads)
         rows = math.ceil(tiles / blocks)
         spectra = rows * (count_vectors(conv.channels) | 1) + 1
-        products = rows * count_vectors(conv.filters) + 1
+        products = rows * count_vectors(min(conv.filters, _FILTERS_AT_ONCE)) + 1
         scratch_bytes = blocking.scratch_bytes(
             vector_bytes(self._points * spectra),
             vector_bytes(self._points * products),

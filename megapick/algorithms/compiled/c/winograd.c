@@ -21,6 +21,7 @@ static const float BACK[2][6][6] = {
      {0, 25. / 64, 25. / 64, 2.25, 2.25, 0},
      {0, 125. / 512, -125. / 512, 3.375, -3.375, 1}}};
 
+#define PANELS_AT_ONCE (128 / (LANES * MOST_VECTORS))  // whose products stay in the cache with the spectra
 #define LONGEST_RUN 16  // of tiles that are transformed together
 #define STRIP_WIDTH (LONGEST_RUN * 4 + 2)
 typedef vec Strip[6][STRIP_WIDTH];
@@ -102,7 +103,7 @@ INLINE void winograd_task(const int tile, const Arguments *a, const Operands *o,
     const long points = (tile + 2) * (tile + 2), tiles = count_tiles(tile, a);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
     const long start = PART(count_panels(a), task % a->splits, a->splits), stop = PART(count_panels(a), task % a->splits + 1, a->splits);
-    const long before = panel_at(a, start).start, vectors = panel_at(a, stop).start - before;
+    const long vectors = MIN(panel_at(a, stop).start - panel_at(a, start).start, PANELS_AT_ONCE * MOST_VECTORS);
     // Odd steps keep neighbours from falling into the same cache set.
     const long tile_step = CEIL_DIV(a->channels, LANES) | 1, spectra_step = count * tile_step | 1, products_step = count * vectors | 1;
     vec *spectra = TAKE(scratch, vec, points * spectra_step), *products = TAKE(scratch, vec, points * products_step);
@@ -114,16 +115,19 @@ INLINE void winograd_task(const int tile, const Arguments *a, const Operands *o,
     EACH(i, count) pointers[i] = (const float *)(spectra + i * tile_step);
     // A larger tile magnifies the sums' errors more, so its stretches are shorter.
     const Block block = {count, 1, a->channels, pointers, LONGEST_STRETCH * 2 / tile, grand, NULL};
-    EACH(point, points) for (long p = start; p < stop; p++) {
-        const Panel panel = panel_at(a, p);
-        const vec *packed = (const vec *)o->weight + (point * vectors_in_group(a) + panel.start) * a->channels;
-        const long ahead = p + 1 < stop ? panel.vectors : vectors_in_group(a) - panel.start + before;
-        multiply_block(a, o, &block, point * spectra_step * LANES, panel, packed, packed + ahead * a->channels,
-                       products + point * products_step + (panel.start - before) * count);
-    }
-    for (long p = start; p < stop; p++) {
-        const Panel panel = panel_at(a, p);
-        transform_output(tile, a, o, first, end, *strip, &panel, products + (panel.start - before) * count, products_step);
+    for (long from = start; from < stop; from += PANELS_AT_ONCE) {
+        const long to = MIN(from + PANELS_AT_ONCE, stop), before = panel_at(a, from).start;
+        EACH(point, points) for (long p = from; p < to; p++) {
+            const Panel panel = panel_at(a, p);
+            const vec *packed = (const vec *)o->weight + (point * vectors_in_group(a) + panel.start) * a->channels;
+            const long ahead = p + 1 < to ? panel.vectors : vectors_in_group(a) - panel.start + before;
+            multiply_block(a, o, &block, point * spectra_step * LANES, panel, packed, packed + ahead * a->channels,
+                           products + point * products_step + (panel.start - before) * count);
+        }
+        for (long p = from; p < to; p++) {
+            const Panel panel = panel_at(a, p);
+            transform_output(tile, a, o, first, end, *strip, &panel, products + (panel.start - before) * count, products_step);
+        }
     }
 }
 
