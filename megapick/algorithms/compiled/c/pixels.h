@@ -43,6 +43,8 @@ static void read_pixels(const Arguments *a, float *to, long step, const float *r
             const float *from = row + channel * down + x + i;
             vec block[LANES];
             UNROLLED for (int c = 0; c < LANES; c++) block[c] = LIKELY(c < lanes) ? load_some(from + c * down, some) : (vec){0};
+            // The processor's own prefetcher does not follow so many planes at once.
+            UNROLLED for (int c = 0; c < LANES; c++) __builtin_prefetch(from + c * down + a->in_step[Y], 0, 2);
             transpose(block);
             UNROLLED for (int j = 0; j < LANES; j++)
                 if (LIKELY(j < some)) *(vec *)(to + (i + j) * step) = block[j];
@@ -65,6 +67,7 @@ static void write_pixels(const Arguments *a, const Operands *o, const vec *from,
         vec block[LANES];
         UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < some) ? from[(i + j) * step] + bias : bias;
         transpose(block);
+        EACH(k, lanes) __builtin_prefetch(e.output + start + k * down + i * across + a->out_step[Y], 1, 2);
         if (across == 1)
             EACH(k, lanes) finish(&e, start + k * down + i, block[k], some);
         else  // a phase of a transposed convolution
