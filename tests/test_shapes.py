@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from functools import partial
 
 import pytest
 import torch
@@ -425,3 +426,24 @@ def test_a_new_size_takes_its_classs_kernel_without_reading_the_store(name, stra
         assert_near(output, F.conv2d(x.double(), layer.weight.double(), layer.bias.double()))
         state.advance_epoch()
         assert torch.equal(layer(x), output)  # by the long way
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("c_planar", lambda: mp.Conv2d(64, 96, 1)),
+        ("c_depthwise", lambda: mp.Conv2d(64, 64, 3, groups=64)),
+    ],
+)
+def test_heuristic_takes_a_kernel_for_inference_with_channels_first(name, make):
+    layer, x = make(), torch.randn(2, 64, 56, 56)
+    call = partial(F.conv2d, groups=layer.groups)
+    torchs = call(x, layer.weight, layer.bias)
+    assert torch.equal(layer(x), torchs)  # in training
+    with torch.no_grad():
+        output = layer(x)
+        with mp.options(force=name):
+            assert torch.equal(layer(x), output)
+        assert_near(output, call(x.double(), layer.weight.double(), layer.bias.double()))
+        assert mp.explain(layer, x).chosen.startswith(name)
+        assert mp.explain(layer, x.to(memory_format=torch.channels_last)).chosen == "torch"

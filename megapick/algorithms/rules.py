@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from megapick.algorithms.portable import fold_broadcast
-from megapick.core.operators import OPERATORS, matmul
+from megapick.core.operators import matmul, sizes
 from megapick.core.operators.convolution import is_forward
-from megapick.core.problem import HALF_DTYPES, Problem
+from megapick.core.problem import HALF_DTYPES, Geometry, Problem
 from megapick.core.trial import Limits, Trial
 from megapick.runtime.devices.cpu import capabilities
 
@@ -17,7 +17,7 @@ _NATIVE_ARITHMETIC = {
 }
 
 # Smaller problems are over before the extra calls would be.
-_FEWEST_PRODUCTS = 1 << 18
+_FEWEST_PRODUCTS, _FEWEST_PRODUCTS_FOR_KERNEL = 1 << 18, 1 << 21
 # Products for each element that has to be converted. Emulated bfloat16 is far less slow.
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
@@ -29,12 +29,8 @@ _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 
 def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     """Names of sources, best first. One that does not support the problem is passed over."""
-    products = problem.output.numel * OPERATORS[problem.op].reduction_length(problem)
-    if products >= _FEWEST_PRODUCTS:
-        if _repeats_a_matrix(problem):
-            yield "fold_broadcast"
-        if _emulates_half(problem, products):
-            yield "half_as_float32"
+    products = sizes.work(problem)
+    yield from _cures(problem, products)
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
         yield from _our_kernels(problem, limits)
     if products >= _FEWEST_PRODUCTS and problem.in_graph and problem.dtype == torch.float32:
@@ -44,9 +40,40 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         if not limits.keep_nans:
             yield "onednn_relu_conv"
         yield "onednn_packed_conv"
+    if problem.has_constant_weight and (kernel := _spares_reordering(problem, products)):
+        yield kernel
     yield "torch"
     if limits.reproducible:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
+
+
+def _cures(problem: Problem, products: int) -> Iterator[str]:
+    if products >= _FEWEST_PRODUCTS:
+        if _repeats_a_matrix(problem):
+            yield "fold_broadcast"
+        if _emulates_half(problem, products):
+            yield "half_as_float32"
+
+
+def _spares_reordering(problem: Problem, products: int) -> str | None:
+    """With channels first, torch copies input and output to oneDNN's layout and back.
+
+    Where each pixel takes little work, a kernel that needs no copy wins on any processor.
+    """
+    if products < _FEWEST_PRODUCTS_FOR_KERNEL or problem.in_graph or not is_forward(problem):
+        return None
+    is_first = problem.input.is_contiguous and not problem.output.has_channels_last_strides
+    is_first &= len(problem.input.shape) == 4
+    is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
+    if not (is_first and is_exact and problem.device.kind == "cpu"):
+        return None
+    (filters, channels, *kernel), geometry = problem.weight.shape, problem.geometry
+    if min(problem.output.shape[2:]) < _LEAST_WIDTH or max(geometry.dilation) > 1:
+        return None
+    if channels == 1 and filters == geometry.groups >= _LANES and max(kernel) <= 5:
+        return "c_depthwise"
+    is_pointwise = kernel == [1, 1] and geometry == Geometry.plain(2)
+    return "c_planar" if is_pointwise and _LANES <= min(filters, channels) <= 256 else None
 
 
 def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
@@ -89,7 +116,13 @@ def _repays_transposing(problem: Problem) -> bool:
 
 
 def is_cliff(problem: Problem) -> bool:
-    return next(preferred_sources(problem, Limits())) != "torch"
+    """Whether some algorithm is known to be far ahead of torch."""
+    return any(_cures(problem, sizes.work(problem)))
+
+
+def prefers_torch(problem: Problem) -> bool:
+    """For an eager call, whether or not its weight is being trained."""
+    return not (is_cliff(problem) or _spares_reordering(problem, sizes.work(problem)))
 
 
 def _repeats_a_matrix(problem: Problem) -> bool:

@@ -3,7 +3,7 @@
 import logging
 from fnmatch import fnmatchcase
 
-from megapick.algorithms.rules import is_cliff
+from megapick.algorithms.rules import prefers_torch
 from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.problem import Problem
@@ -34,7 +34,7 @@ def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
     if epoch.strategy != Strategy.HEURISTIC or choice.reproducible:
         return False
     is_steered = settings.force or settings.deny or settings.record
-    return not is_steered and not is_cliff(choice.problem)
+    return not is_steered and prefers_torch(choice.problem)
 
 
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
