@@ -15,15 +15,19 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import ACTIVATIONS, assert_near
 
-from megapick.algorithms.compiled import blocking, kernel, library, shapes, targets
+import megapick as mp
+from megapick.algorithms.compiled import blocking, kernel, library, targets
 from megapick.core import operators, state
 from megapick.core.problem import Geometry, MatmulParams, TensorSpec
 from megapick.graph import small_kernels
 from megapick.runtime import layouts, packing
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.devices.cpu import capabilities
 
 CPU = DEVICES[torch.device("cpu")]
 KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
+PAIRS = "c_gemm_bfloat16"
+HAS_PAIRS = library.target() == targets.AVX512 and capabilities().get("avx512_bf16")
 BETWEEN = ("max_pool", "mean", "layer_norm")
 SANITIZED = ("-O0", "-fsanitize=address", "-DSANITIZED")
 # The target, the compiler, more flags, and an emulator.
@@ -66,13 +70,14 @@ class Program:
         return torch.frombuffer(bytearray(done.stdout), dtype=dtype).as_strided(*output[:2])
 
     def solve(self, source, algorithm, problem, operands, shortfall=0):
-        lowered = shapes.lower(problem)
         with self._patch.context() as patch:
             patch.setattr(library, "target", lambda: self.target)
+            lowered = source.lowered(problem)
             phases, packed = algorithm.arguments(problem), source.packed_bytes(problem)
         input, weight = (operands[place] for place in lowered.operands)
         if packed and not source.packer:
             weight = source.weight_operand(problem, phases).convert(weight)
+        weight = source.for_packer(problem, weight)
         if source.name == "c_planar":
             weight = weight.contiguous()
         bias, residual = [*operands[2:], None][:2]
@@ -102,7 +107,7 @@ def convolutions(draw, name):
     if is_winograd:
         groups, window, stride, dilation = 1, (3, 3), (1, 1), (1, 1)
     padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
-    is_transposed &= name != "c_planar"
+    is_transposed &= name not in ("c_planar", PAIRS)
     extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
     geometry = Geometry(stride, padding, dilation, is_transposed, extra, groups)
     sizes = per_axis(*[(1, 9, 70, 600), (1, 2, 7, 18, 40, 75), (1, 3, 9)][rank - 1])
@@ -111,7 +116,8 @@ def convolutions(draw, name):
     weight = (groups * channels, filters) if is_transposed else (groups * filters, channels)
     input, weight = (draw(st.integers(1, 3)), groups * channels, *sizes), (*weight, *window)
     assume(min(operators.convolution.output_shape(input, weight, geometry)) > 0)
-    is_last = name in ("c_gemm", "c_depthwise_last") or (name != "c_planar" and draw(st.booleans()))
+    is_last = name in ("c_gemm", PAIRS, "c_depthwise_last")
+    is_last = is_last or (name != "c_planar" and draw(st.booleans()))
     layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
     return geometry, (input, layout), weight, groups * filters, torch.float32
 
@@ -126,10 +132,18 @@ def products(draw, name):
     return MatmulParams(is_linear), input, weight, columns, draw(st.sampled_from(dtypes))
 
 
+def doubled(shape, axis):
+    return tuple(size * (1 + (i == axis % len(shape))) for i, size in enumerate(shape))
+
+
 @st.composite
 def problems(draw, name):
-    is_product = name == "c_few_rows" or (name == "c_gemm" and draw(st.booleans()))
+    is_product = name == "c_few_rows" or ("c_gemm" in name and draw(st.booleans()))
     params, input, weight, filters, dtype = draw((products if is_product else convolutions)(name))
+    if name == PAIRS:
+        dtype, (shape, layout) = torch.bfloat16, input
+        axis, inner = (-1, int(params.transposed)) if is_product else (1, 1)
+        input, weight = (doubled(shape, axis), layout), doubled(weight, inner)
     assume(torch.Size(input[0]).numel() * torch.Size(weight).numel() < 1e8 * weight[1])
     torch.manual_seed(0)
     operands = [
@@ -206,6 +220,8 @@ def many_threads(monkeypatch):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_installed_library(name):
+    if name == PAIRS and not HAS_PAIRS:
+        pytest.skip("needs AVX-512 BF16")
     check_layers(name, None)
 
 
@@ -213,7 +229,8 @@ def test_the_installed_library(name):
 def test_another_build(build, tmp_path, monkeypatch):
     program = Program(build, tmp_path, monkeypatch)
     for name in KERNELS:
-        check_layers(name, program)
+        if name != PAIRS or (HAS_PAIRS and program.target == targets.AVX512):
+            check_layers(name, program)
     check_between(program)
     if "sanitized" in build:
         operands = [torch.ones(3, 5), torch.ones(7, 5), None]
@@ -224,3 +241,13 @@ def test_another_build(build, tmp_path, monkeypatch):
         gemm = KERNELS["c_gemm"]
         with pytest.raises(AssertionError, match="heap-buffer-overflow"):
             program.solve(gemm, kernel.Configured(gemm, kernel.Knobs()), problem, operands, 4)
+
+
+@pytest.mark.skipif(not HAS_PAIRS, reason="needs AVX-512 BF16")
+@torch.no_grad()
+def test_a_square_weight_and_its_transpose_are_packed_apart():
+    x, weight = torch.randn(5, 32).bfloat16(), torch.nn.Parameter(torch.randn(32, 32).bfloat16())
+    with mp.options(force=PAIRS):
+        for ours, theirs in (mp.linear, F.linear), (mp.matmul, torch.matmul):
+            assert mp.explain(ours, x, weight).chosen.startswith(PAIRS)
+            assert_near(ours(x, weight), theirs(x.double(), weight.double()))

@@ -1,6 +1,6 @@
 """The built-in algorithms, in the order of trial: the likeliest cures for a cliff come first."""
 
-from megapick.algorithms.compiled import depthwise, few_rows, gemm, planar, winograd
+from megapick.algorithms.compiled import depthwise, few_rows, gemm, gemm_bfloat16, planar, winograd
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
@@ -40,6 +40,7 @@ for _source in (
     depthwise.Depthwise(),
     few_rows.FewRows(),
     gemm.Gemm(),
+    gemm_bfloat16.GemmBfloat16(),
     planar.Planar(),
     gemm.Direct(),
     PointwiseGemm(),

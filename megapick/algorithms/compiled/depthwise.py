@@ -23,7 +23,7 @@ def _patch_width(conv: Conv) -> int:
 
 
 class Depthwise(Kernel):
-    name, file, packer = "c_depthwise", "depthwise.c", "pack_depthwise"
+    name, files, packer = "c_depthwise", ("depthwise.c",), "pack_depthwise"
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = lowered.phases[0]

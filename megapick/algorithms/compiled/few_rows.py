@@ -18,7 +18,7 @@ def _lies_by_rows(problem: Problem) -> bool:
 
 
 class FewRows(Kernel):
-    name, file = "c_few_rows", "few_rows.c"
+    name, files = "c_few_rows", ("few_rows.c",)
     has_blocks = False
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:

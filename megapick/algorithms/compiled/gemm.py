@@ -39,7 +39,7 @@ class _OnPanels(Kernel):
 
 
 class Gemm(_OnPanels):
-    name, file = "c_gemm", "gemm.c"
+    name, files = "c_gemm", ("gemm.c",)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         if problem.op == "matmul":
@@ -68,7 +68,7 @@ class Gemm(_OnPanels):
 
 
 class Direct(_OnPanels):
-    name, file = "c_direct", "direct.c"
+    name, files = "c_direct", ("direct.c",)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = lowered.phases[0]

@@ -48,7 +48,7 @@ def _knobs_of(step: Step) -> Knobs:
 class Kernel(Source):
     """A function of the library. Its name there lacks the ``c_``."""
 
-    file: str
+    files: tuple[str, ...]
     packer: str | None = None  # the library's function that packs the weight
     modules: tuple[str, ...] = (__name__, shapes.__name__, blocking.__name__)
     transform = False
@@ -62,20 +62,32 @@ class Kernel(Source):
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         """The arguments that divide the work, and the scratch that the C file then takes."""
 
+    def lower(self, problem: Problem) -> Lowered | None:
+        return shapes.lower(problem)
+
+    def lowered(self, problem: Problem) -> Lowered:
+        """For a problem that it supports."""
+        lowered = self.lower(problem)
+        assert lowered is not None
+        return lowered
+
     def packed_floats(self, conv: Conv) -> int:
         return 0
+
+    def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
+        return weight
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
         """Other C, or other Python around it, makes a kernel that must be verified anew."""
         modules = (sys.modules[name] for name in (type(self).__module__, *self.modules))
         python = (Path(inspect.getfile(module)).read_bytes().hex() for module in modules)
-        return targets.digest(targets.source((self.file,)), *python)
+        return targets.digest(targets.source(self.files), *python)
 
     def supports(self, problem: Problem) -> bool:
         if problem.device.kind != "cpu" or problem.dtype not in _DTYPES:
             return False
-        lowered = shapes.lower(problem)
+        lowered = self.lower(problem)
         return bool(lowered and self.covers(problem, lowered) and not library.why_missing())
 
     def fuses(self, problem: Problem) -> bool:
@@ -94,26 +106,29 @@ class Kernel(Source):
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         knobs = _knobs_of(step)
-        if len(_lowered(problem).phases) == 1:
+        if len(self.lowered(problem).phases) == 1:
             yield Configured(self, knobs._replace(compiled=1))
         if self.has_blocks and not knobs.compiled:
             yield from (Configured(self, Knobs(blocks)) for blocks in _OTHER_BLOCKS)
 
     def weight_operand(self, problem: Problem, phases: list[library.Fields]) -> Operand:
-        lowered = _lowered(problem)
+        lowered = self.lowered(problem)
         assert self.packer is not None
         pack_in_c, nbytes = library.bind(self.packer, phases), self.packed_bytes(problem)
 
         def pack(weight: torch.Tensor) -> torch.Tensor:
+            weight = self.for_packer(problem, weight)
             packed = weight.new_empty(nbytes, dtype=torch.uint8)
             pack_in_c(0, layouts.address_of(weight), 0, 0, packed.data_ptr(), 0)
             return packed
 
-        recipe = (self.packer, *(conv.packed_by for conv in lowered.phases))
+        # After `for_packer`, only this tells a square weight from its transpose.
+        way = problem.op == "matmul" and problem.params
+        recipe = (self.packer, way, *(conv.packed_by for conv in lowered.phases))
         return Operand(lowered.operands[1], convert=packing.packer(problem, recipe, pack, nbytes))
 
     def packed_bytes(self, problem: Problem) -> int:
-        return 4 * sum(map(self.packed_floats, _lowered(problem).phases))
+        return 4 * sum(map(self.packed_floats, self.lowered(problem).phases))
 
 
 class Configured(Algorithm):
@@ -140,7 +155,7 @@ class Configured(Algorithm):
         return _arguments(self._kernel, self._knobs.blocks / 100, problem, library.target())
 
     def workspace_bytes(self, problem: Problem) -> int:
-        lowered = _lowered(problem)
+        lowered = self._kernel.lowered(problem)
         is_copied = not problem.operand(lowered.operands[0]).has_strides(lowered.input.strides)
         copy = problem.nbytes(lowered.input) if is_copied else 0
         return _scratch_bytes(self.arguments(problem)) + self._kernel.packed_bytes(problem) + copy
@@ -157,7 +172,7 @@ class Configured(Algorithm):
         return self._call(problem, constants, resize)
 
     def _resized(self, like: Problem, constants: Operands, problem: Problem) -> PreparedCall | None:
-        kernel, lowered = self._kernel, shapes.lower(problem)
+        kernel, lowered = self._kernel, self._kernel.lower(problem)
         if not lowered or problem.operands[1:] != like.operands[1:]:
             return None
         is_fit = kernel.covers(problem, lowered) and kernel.is_promising(problem)
@@ -166,8 +181,9 @@ class Configured(Algorithm):
     def _call(
         self, problem: Problem, constants: Operands, resize: Resize | None = None
     ) -> PreparedCall:
-        kernel, lowered, phases = self._kernel, _lowered(problem), self.arguments(problem)
-        built = library.for_one_size(kernel.file, *phases) if self._knobs.compiled else None
+        kernel, phases = self._kernel, self.arguments(problem)
+        lowered = kernel.lowered(problem)
+        built = library.for_one_size(kernel.files, *phases) if self._knobs.compiled else None
         return PreparedCall(
             library.bind(kernel.name.removeprefix("c_"), phases, built),
             (Operand(lowered.operands[0], lowered.input), *constants),
@@ -184,7 +200,7 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
     """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
     phases: list[library.Fields] = []
     packed_start = 0
-    for conv in _lowered(problem).phases:
+    for conv in kernel.lowered(problem).phases:
         threads = blocking.threads_for(problem, conv.pixels * conv.weights)
         own = {
             "packed_start": packed_start,
@@ -195,12 +211,6 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
         phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
         packed_start += kernel.packed_floats(conv)
     return phases
-
-
-def _lowered(problem: Problem) -> Lowered:
-    lowered = shapes.lower(problem)
-    assert lowered is not None
-    return lowered
 
 
 def _scratch_bytes(phases: list[library.Fields]) -> int:

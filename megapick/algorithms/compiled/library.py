@@ -85,11 +85,11 @@ def _from_cache(may_build: bool) -> ctypes.CDLL | str | None:
     return known[key]
 
 
-def for_one_size(file: str, fields: Fields) -> ctypes.CDLL:
+def for_one_size(files: tuple[str, ...], fields: Fields) -> ctypes.CDLL:
     """One kernel's source, built with its arguments as constants."""
     values = (f".{name} = {_in_c(value)}" for name, value in fields.items())
     macros = {"CONSTANT_ARGUMENTS": "{" + ", ".join(values) + "}"}
-    source = c_compiler.with_macros(targets.source((file,)), macros)
+    source = c_compiler.with_macros(targets.source(files), macros)
     library = c_compiler.load(source, [*targets.FLAGS, *known_target().flags])
     assert library is not None
     return _on_torchs_threads(library)

@@ -20,7 +20,7 @@ _TERMS_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
 
 
 class Planar(Kernel):
-    name, file = "c_planar", "planar.c"
+    name, files = "c_planar", ("planar.c",)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = lowered.phases[0]

@@ -13,7 +13,7 @@ _STRIP_VECTORS, _FILTERS_AT_ONCE = 6 * 66, 128  # as in winograd.c
 
 
 class Winograd(Kernel):
-    file = "winograd.c"
+    files = ("winograd.c",)
     transform = True
 
     def __init__(self, tile: int) -> None:

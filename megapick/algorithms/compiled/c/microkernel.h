@@ -6,6 +6,7 @@
 //         pointers[s * pointer_step + r][offset + i] * panel[(s * length + i) * vectors + v]
 // The terms are added in that order, from zero, whatever the tile. `segments` may be 0.
 // With `places`, the result goes through the epilogue, which has no curve, to the output instead.
+// In bfloat16 a term is a pair of numbers in the place of one float, and there are no `places`.
 
 #define MOST_VECTORS (REGISTERS > 16 ? 4 : 3)
 #define MOST_ROWS(vectors) MIN(8, (REGISTERS - 1) / (vectors) - 1)  // each takes a pointer's register
@@ -49,9 +50,9 @@ INLINE void finish_tile(const int rows, const int vectors, vec sums[][MOST_VECTO
     }
 }
 
-INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, long tiles) {
+INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch *s, long first, long tiles) {
     for (; tiles; tiles--, first += rows) {
-        if (s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
+        if (dtype == FLOAT32 && s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
             __builtin_prefetch(s->epilogue.output + s->filter + s->places[first + r] + k, 1);
             if (s->epilogue.residual) __builtin_prefetch(s->epilogue.residual + s->filter + s->places[first + r] + k, 0, 2);
         }
@@ -70,14 +71,15 @@ INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, 
                 __builtin_prefetch(fetch, 0, 2);
                 vec weights[MOST_VECTORS];
                 UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
-                EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
+                if (dtype == FLOAT32) EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
+                else EACH_SUM sums[r][v] = add_pairs(sums[r][v], splat(row[r][i]), weights[v]);
                 panel += vectors, fetch += fetch_step;
             } while (++i);
         }
         s->fetch = fetch;
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
-        if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
+        if (dtype != FLOAT32 || !s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
         else if (LANES < 16 && s->last_lanes == LANES) finish_tile(rows, vectors, sums, s, first, LANES);
         else finish_tile(rows, vectors, sums, s, first, s->last_lanes);
     }
@@ -93,7 +95,15 @@ INLINE void multiply(const int rows, const int vectors, Stretch *s, long first, 
 #endif
 
 #define DEFINE_TILE(rows, vectors) \
-    static void multiply_##rows##x##vectors(Stretch *s, long row, long tiles) { multiply(rows, vectors, s, row, tiles); }
-#define NAME_TILE(rows, vectors) [vectors][rows] = multiply_##rows##x##vectors,
+    static void multiply_##rows##x##vectors(Stretch *s, long row, long tiles) { multiply(FLOAT32, rows, vectors, s, row, tiles); }
+#define NAME_TILE(rows, vectors) [FLOAT32][vectors][rows] = multiply_##rows##x##vectors,
+#define DEFINE_PAIRS(rows, vectors) \
+    static void pairs_##rows##x##vectors(Stretch *s, long row, long tiles) { multiply(BFLOAT16, rows, vectors, s, row, tiles); }
+#define NAME_PAIRS(rows, vectors) [BFLOAT16][vectors][rows] = pairs_##rows##x##vectors,
 EACH_TILE(DEFINE_TILE)
-static Microkernel *const MICROKERNELS[MOST_VECTORS + 1][9] = {EACH_TILE(NAME_TILE)};
+#if LANES == 16
+EACH_TILE(DEFINE_PAIRS)
+static Microkernel *const MICROKERNELS[2][MOST_VECTORS + 1][9] = {EACH_TILE(NAME_TILE) EACH_TILE(NAME_PAIRS)};
+#else
+static Microkernel *const MICROKERNELS[1][MOST_VECTORS + 1][9] = {EACH_TILE(NAME_TILE)};
+#endif

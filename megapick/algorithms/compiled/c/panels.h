@@ -61,8 +61,8 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
         const vec *following = is_last ? next : s.panel + s.segments * s.length * vectors;
         s.fetch = (const char *)following;
         s.places = is_last && !has_carried && !s.epilogue.curve ? b->places : NULL;
-        if (taller) MICROKERNELS[vectors][rows + 1](&s, 0, taller);
-        MICROKERNELS[vectors][rows](&s, taller * (rows + 1), tiles - taller);
+        if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
+        MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);
         if (is_last) break;
         s.panel = following;
         if (stretches % STRETCHES_IN_A_TOTAL == 0) {

@@ -131,6 +131,33 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 #endif
 }
 
+#if LANES == 16
+// For processors with AVX-512 BF16 alone. In assembly, so that the one build serves the others too.
+// Each lane of `a` and `b` holds two bfloat16 numbers. As in oneDNN, subnormals count as zero.
+INLINE vec add_pairs(vec sum, vec a, vec b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE vec load_some_bfloat16(const uint16_t *from, long count) {
+#ifdef SANITIZED
+    EACH(i, count) (void)((const volatile uint16_t *)from)[i];
+#endif
+    return (vec)((ivec)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1u << count) - 1, from)) << 16);
+}
+
+INLINE void store_some_bfloat16(uint16_t *to, vec v, long count) {
+#ifdef SANITIZED
+    EACH(i, count) to[i] = 0;
+#endif
+    __m256i rounded;
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(v));
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, rounded);
+}
+#else
+#define add_pairs add_product  // never called
+#endif
+
 INLINE uint16_t to_bfloat16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);

@@ -1,0 +1,63 @@
+"""gemm.c in bfloat16. Two neighbouring channels are read, and packed, as if they were one float."""
+
+import functools
+from dataclasses import replace
+
+import torch
+
+from megapick.algorithms.compiled import gemm, library, shapes, targets
+from megapick.algorithms.compiled.shapes import Lowered
+from megapick.core.operators import matmul
+from megapick.core.operators.convolution import is_forward
+from megapick.core.problem import MatmulParams, Problem, TensorSpec
+from megapick.runtime import layouts
+from megapick.runtime.devices.cpu import capabilities
+
+
+class GemmBfloat16(gemm.Gemm):
+    name = "c_gemm_bfloat16"
+    modules = (*gemm.Gemm.modules, gemm.__name__)
+
+    def lower(self, problem: Problem) -> Lowered | None:
+        if problem.dtype != torch.bfloat16 or library.target() != targets.AVX512:
+            return None
+        return _in_pairs(problem) if capabilities().get("avx512_bf16") else None
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        if problem.op == "matmul":
+            return problem.has_constant_weight
+        return super().covers(problem, lowered)
+
+    def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
+        if problem.op == "matmul":
+            return matmul.right_matrix(problem, weight).t().contiguous()
+        return layouts.laid_out(weight, TensorSpec.dense(weight.shape, channels_last=True))
+
+
+@functools.lru_cache(64)
+def _in_pairs(problem: Problem) -> Lowered | None:
+    """The float32 problem with half the channels."""
+    if problem.op == "matmul":
+        sizes = matmul.as_gemm(problem)
+        if sizes is None or sizes[1] % 2:
+            return None
+        (_, depth, columns), input = sizes, TensorSpec.dense(problem.input.shape)
+        halves = (_halved(input, -1), TensorSpec.dense((columns, depth // 2)))
+        problem = replace(problem, params=MatmulParams(transposed=True))
+    elif is_forward(problem) and problem.input.is_channels_last:
+        if problem.weight.shape[1] % 2:
+            return None
+        input = TensorSpec.dense(problem.input.shape, channels_last=True)
+        halves = (_halved(input, 1), _halved(problem.weight, 1))
+    else:
+        return None
+    operands = (*halves, *problem.operands[2:])
+    lowered = shapes.lower(replace(problem, dtype=torch.float32, operands=operands))
+    return lowered and lowered._replace(input=input)
+
+
+def _halved(spec: TensorSpec, axis: int) -> TensorSpec:
+    """Dense, with that axis innermost."""
+    shape = list(spec.shape)
+    shape[axis] //= 2
+    return TensorSpec.dense(shape, channels_last=axis == 1)
