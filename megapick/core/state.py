@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import threading
@@ -188,3 +189,9 @@ def remember(cache: dict[K, V], key: K, value: V, most: int | None = None) -> V:
         for oldest in list(cache)[: most // 4]:
             cache.pop(oldest, None)
     return cache.setdefault(key, value)
+
+
+@functools.lru_cache(256, typed=True)
+def shared(value: K) -> K:
+    """One object for equal values. What each new size keeps brings on a full garbage collection."""
+    return value

@@ -59,7 +59,7 @@ def prepare(
         if reproducible or device.kind != "cpu":
             mask = cached.address_mask = device.alignment - 1
             cached.addresses = tuple(0 if t is None else t.data_ptr() & mask for t in operands)
-    cached.flags = (*flags, *modes)
+    cached.flags = state.shared((*flags, *modes))
     if _is_routed() and not cached.why_not_covered:
         cached.run = partial(_unrouted, cached.run or _torchs(cached))
     return cached

@@ -11,6 +11,7 @@ from megapick.core.operators.base import Operator
 from megapick.core.operators.convolution import Convolution
 from megapick.core.operators.matmul import Matmul
 from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
+from megapick.core.state import shared
 
 OPERATORS: dict[Op, Operator] = {
     "conv": Convolution(),
@@ -36,9 +37,8 @@ def make_problem(
     if device.kind != "cpu" and weights != "fixed":
         weights = "changing"  # hashing a weight on a GPU would stall the stream
     output = operator.output(op, params, operands, dtype, device)
-    return Problem(
-        op, params, tuple(operands), output, dtype, device, flags, weights, activation, in_graph
-    )
+    params, specs, flags = shared(params), tuple(map(shared, operands)), shared(flags)
+    return Problem(op, params, specs, output, dtype, device, flags, weights, activation, in_graph)
 
 
 def torch_runner(problem: Problem) -> Runner:
