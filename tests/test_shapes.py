@@ -57,6 +57,21 @@ def test_a_winner_that_does_not_support_the_size_gives_way_to_the_next(clock):
     assert at(12).chosen == "any"
 
 
+@pytest.mark.parametrize("image", [(1, 1), (3, 5), (200, 2)])
+def test_times_on_large_images_do_not_choose_for_tiny_ones_of_the_same_work(image, clock):
+    def choice_for(batch, height, width):
+        x = torch.randn(batch, 4, height + 2, width + 2)
+        return mp.explain_model(lambda: mp.conv2d(x, WEIGHT)).reports[0]
+
+    clock.candidate("quick", 1e-4)
+    choice_for(1, 20, 20)
+    assert "reused" in choice_for(25, 4, 4).why
+    with counting() as change:
+        assert "reused" not in choice_for(400 // (image[0] * image[1]), *image).why
+        assert "reused" in choice_for(500, *image).why
+    assert change.profiled == 1
+
+
 def wrong_in_one_place(x, *arguments):
     output = F.conv2d(x, *arguments)
     output[0, 5, 1, 2] *= 1.5
@@ -163,10 +178,10 @@ def test_the_store_holds_a_file_for_each_class_of_sizes(strategy, clock, store_d
     mp.set_execution_strategy(strategy)
     clock.candidate("quick", 1e-4)
     with counting() as change:
-        assert {at(width).chosen for width in range(4, 260)} == {"quick"}
+        assert {at(width).chosen for width in range(6, 260)} == {"quick"}
         mp.clear_algorithm_cache()
         assert {at(width).chosen for width in (77, 5000)} == {"quick"}
-    assert (change.profiled, len(list(store_dir.rglob("*.json")))) == (1, 10)
+    assert (change.profiled, len(list(store_dir.rglob("*.json")))) == (1, 9)
 
 
 @pytest.mark.parametrize("tune", [mp.explain, lambda *call: offline.tune(listed(*call)[0])])

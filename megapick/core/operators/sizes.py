@@ -8,10 +8,14 @@ import torch
 
 from megapick.core.device import BackendFlags, Device
 from megapick.core.operators import OPERATORS, make_problem, matmul
+from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
 
 # Unrelated products often share one size, so such a family gets more sizes tuned at once.
 _LOOSE = 4
+# Smaller images leave a kernel's vectors and tiles mostly empty, however many there are. So times
+# measured above these sizes say nothing of those below.
+_LEAST_WIDTH, _FEWEST_PIXELS = 4, 16
 
 
 def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
@@ -38,9 +42,11 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
     return layers
 
 
-def _layouts_of_conv(problem: Problem) -> tuple[bool, bool]:
+def _layouts_of_conv(problem: Problem) -> tuple[bool, ...]:
     is_dense = problem.input.is_contiguous or problem.input.is_channels_last
-    return is_dense, problem.output.has_channels_last_strides
+    image = (problem.output if is_forward(problem) else problem.input).shape[2:]
+    is_narrow, is_tiny = image[-1] < _LEAST_WIDTH, math.prod(image) < _FEWEST_PIXELS
+    return is_dense, problem.output.has_channels_last_strides, is_narrow, is_tiny
 
 
 class SizeClass(NamedTuple):
