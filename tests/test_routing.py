@@ -453,6 +453,19 @@ def test_a_block_that_ends_in_another_thread_leaves_that_threads_own():
     assert not torch_internals.is_thread_routed()
 
 
+def test_a_thread_whose_block_ended_elsewhere_is_unrouted_after_its_next():
+    def routed_after_a_block():
+        with mp.routing():
+            pass
+        return torch_internals.is_thread_routed()
+
+    with ThreadPoolExecutor(1) as pool:
+        block = mp.routing()
+        pool.submit(block.__enter__).result()
+        block.__exit__(None, None, None)
+        assert not pool.submit(routed_after_a_block).result()
+
+
 def test_explain_tells_the_callers_routing_from_its_own():
     a = torch.randn(4, 4)
     assert "only under routing" in mp.explain(lambda: torch.einsum("ij,jk", a, a)).why

@@ -138,6 +138,7 @@ class Thread(threading.local):
     is_explaining = False  # then a problem gets a full search
     is_internal = False  # then `explain` does not report its calls
     packs_without_room = False
+    was_routed: bool | None = None  # before its `routing` blocks, as a backward pass's worker is
     expected_problems: tuple[int, int, float] | None = None  # those before, their number, and when
     export_output: Any = None  # while `torch.export` runs: where its stderr goes
 

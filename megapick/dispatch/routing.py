@@ -254,15 +254,17 @@ def routing() -> Iterator[None]:
         _register_for_threads()
     # Generators and coroutines end their blocks in any order, and even in another thread.
     blocks, token = state.thread.routing_blocks, object()
-    is_inherited = not blocks and torch_internals.is_thread_routed()  # by a backward pass's worker
+    if state.thread.was_routed is None:
+        state.thread.was_routed = torch_internals.is_thread_routed()
     try:
         blocks.add(token)
         torch_internals.route_thread(True)
         yield
     finally:
         blocks.discard(token)
-        if blocks is state.thread.routing_blocks:
-            torch_internals.route_thread(is_inherited or bool(blocks))
+        if blocks is state.thread.routing_blocks and not blocks:
+            torch_internals.route_thread(bool(state.thread.was_routed))
+            state.thread.was_routed = None
 
 
 def enable() -> None:
