@@ -58,7 +58,7 @@ def _cures(problem: Problem, products: int) -> Iterator[str]:
 def _spares_reordering(problem: Problem, products: int) -> str | None:
     """With channels first, torch copies input and output to oneDNN's layout and back.
 
-    Where each pixel takes little work, those copies are most of its time, and our kernels need none.
+    With little work for each pixel, those copies are most of its time, and our kernels need none.
     """
     if products < _FEWEST_PRODUCTS_FOR_KERNEL or problem.in_graph or not is_forward(problem):
         return None
