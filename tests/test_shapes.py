@@ -12,7 +12,7 @@ from support import assert_near, conv_block, counting, listed, randomised, trial
 import megapick as mp
 from megapick import offline
 from megapick.algorithms import rules
-from megapick.algorithms.compiled.gemm import Gemm
+from megapick.algorithms.compiled.gemm import Direct, Gemm
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
@@ -224,6 +224,24 @@ def test_a_kernel_that_hashes_its_weight_is_not_reused_for_one_row(clock, kernel
     weight = torch.randn(64, 64)
     reports = (mp.explain_model(mp.linear, torch.ones(n, 64), weight) for n in (512, 300, 1))
     assert [one.reports[0].chosen[:6] for one in reports] == ["c_gemm", "c_gemm", "torch"]
+
+
+@pytest.mark.parametrize(
+    ("torchs", "ours", "chosen"),
+    [(1e-3, 1.04e-3, "c_direct"), (1e-3, 1.2e-3, "torch"), (1e-1, 1.04e-1, "torch")],
+)
+def test_a_kernel_that_ties_with_torch_takes_new_sizes(torchs, ours, chosen, clock, kernels_take):
+    mp.configure(frozen_weights=True)
+    registry.add(Direct())
+    clock.torch_seconds = torchs
+    kernels_take(ours)
+    weight = torch.randn(16, 16, 3, 3)
+    tuned, near, far = (
+        mp.explain_model(mp.conv2d, torch.ones(1, 16, 12, width), weight).reports[0]
+        for width in (12, 13, 1000)
+    )
+    assert [tuned.chosen, near.chosen[:8]] == ["torch", chosen]
+    assert ["reused" in near.why, "reused" in far.why] == [True, False]
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])

@@ -23,7 +23,6 @@ from megapick.tuning.verify import after_exception
 
 Operands = tuple[torch.Tensor | None, ...]
 
-_FAR = 32  # times the work
 _CALLS_IN_A_SEARCH = 100
 _USUAL_SEARCH_SECONDS = 1.0
 _USE_PER_SEARCH = 5  # a class earns a search by running so many times as long
@@ -68,7 +67,7 @@ def of_nearest(profile: Profile, nearest: list[TunedSize], epoch: Epoch) -> Choi
         ranking = tuned_sizes.ranking_for(problem, limits, tuned)
         if not is_cliff(tuned.problem):
             _put_cure_before_torch(profile, ranking)
-        is_far = sizes.work(problem) > _FAR * sizes.work(tuned.problem)
+        is_far = tuned_sizes.is_far(problem, tuned.problem)
         if is_far and problem.device.kind == "cpu" and _first_fitting(profile, ranking).is_torch:
             return None  # what lost to torch on so small a size may win many times over
         if not (sure and ranking.plans):

@@ -10,7 +10,7 @@ from megapick.core.algorithm import Plan
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
-from megapick.core.trial import Limits, Trial
+from megapick.core.trial import PROXY_SECONDS, Limits, Trial
 from megapick.errors import suppress
 from megapick.runtime import registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
@@ -22,6 +22,10 @@ from megapick.tuning import ranking
 _MOST_TUNED_SIZES = 64  # for one layer
 _DOUBT = 0.02  # added to a time's noise, since it was measured at another size
 _MULTIPLICATIONS_IN_A_BYTE = 4  # that a CPU makes while it fetches one from memory
+_FAR = 32  # times the work
+# oneDNN generates code for each new size of a convolution. Sparing that is worth so much of a call,
+# and no more, since a size may also come again and again.
+_SETUP_SECONDS, _SETUP_SHARE = 1e-3, 0.08
 
 
 class TunedSize(NamedTuple):
@@ -60,6 +64,10 @@ def near(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
     return [found[other] for other in nearest], has_enough
 
 
+def is_far(problem: Problem, tuned: Problem) -> bool:
+    return sizes.work(problem) > _FAR * sizes.work(tuned)
+
+
 def ranking_for(
     problem: Problem, limits: Limits, tuned: Choice, is_rescaled: bool = True
 ) -> Ranking:
@@ -74,7 +82,10 @@ def ranking_for(
         why = f"too short to make up for a launch from Python, going by {tuned.problem}"
         return Ranking([TOO_SHORT], why, True)
     seconds, plans = min(map(ranking.time_of, remaining), default=0.0), list[Plan]()
+    may_tie = is_rescaled and problem.op != "matmul" and not is_far(problem, tuned.problem)
     while best := ranking.winner(remaining):
+        if best.is_torch and may_tie:
+            best = _tied_kernel(best, remaining) or best
         remaining.remove(best)
         if best.is_torch:
             plans.append(best.plan)
@@ -82,6 +93,15 @@ def ranking_for(
         with suppress(Exception):
             plans += filter(None, [registry.for_other_sizes(tuned.problem, best.plan)])
     return Ranking(plans, f"reused from {tuned.problem}", is_timed, seconds)
+
+
+def _tied_kernel(baseline: Trial, trials: list[Trial]) -> Trial | None:
+    """The fastest of our kernels, if it is about as fast as torch."""
+    kernels = (trial for trial in trials if registry.is_for_any_size(trial.plan))
+    kernel = min(kernels, key=ranking.time_of, default=None)
+    torchs = ranking.time_of(baseline)
+    most = torchs + min(_SETUP_SECONDS, _SETUP_SHARE * torchs)
+    return kernel if kernel and ranking.time_of(kernel) + PROXY_SECONDS <= most else None
 
 
 def _at(problem: Problem, tuned: Problem, trial: Trial) -> Trial:
