@@ -21,7 +21,7 @@ from megapick.strategy import Strategy
 if TYPE_CHECKING:  # the modules that fill the caches, and one that warns through this one
     from megapick.core.operators.sizes import SizeClass
     from megapick.core.settings import Settings
-    from megapick.dispatch.call_cache import CachedCall, Heard
+    from megapick.dispatch.call_cache import Entry, Heard
     from megapick.runtime.packing import PackedCopy
     from megapick.runtime.prepared import Choice
     from megapick.selection.size_classes import Ranking
@@ -46,8 +46,8 @@ class Epoch:
     settings: Settings
     # The algorithm cache, by problem, whether the choice had to be reproducible, and mode.
     choices: dict[tuple[Problem, bool, Mode], Choice] = field(default_factory=dict)
-    # The call cache, by the bytes and the strides of a call's operands.
-    calls: dict[Hashable, tuple[CachedCall, ...]] = field(default_factory=dict)
+    # The call cache, by the sizes and the strides of a call's operands.
+    calls: dict[Hashable, tuple[Entry, ...]] = field(default_factory=dict)
     # By layer: the sizes at which it has been tuned, for its other sizes to reuse.
     tuned_sizes: dict[Hashable, dict[Problem, TunedSize]] = field(default_factory=dict)
     # By class of sizes and limits: what the sizes that were not tuned run.

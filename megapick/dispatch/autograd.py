@@ -20,9 +20,8 @@ from megapick.dispatch.call_cache import CachedCall
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import Choice
 from megapick.runtime.torch_internals import (
-    FORWARD_AD_LEVEL,
     count_dispatch_modes,
-    forward_ad,
+    forward_ad_level,
     has_function_mode,
 )
 from megapick.strategy import Strategy
@@ -131,7 +130,7 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
     problem, tensors = forward.choice.problem, [t for t in (grad, *saved) if t is not None]
     if torch.is_grad_enabled():
         return _by_torch(problem, grad, saved, needed)
-    is_watched = has_function_mode() or count_dispatch_modes() or forward_ad[FORWARD_AD_LEVEL] >= 0
+    is_watched = has_function_mode() or count_dispatch_modes() or forward_ad_level() >= 0
     if not (is_watched or state.process.listeners):
         for guard, expected, choices in forward.gradients:
             if guard(*tensors) and _flags_and_addresses(forward, tensors) == expected:

@@ -25,17 +25,24 @@ _MOST_OF_ONE_SIZE = 32
 class CachedCall:
     signature: OpSignature
     arguments: tuple[Any, ...]
-    guard: Callable[..., bool]  # of the operands
-    # What the guard cannot see: torch's flags, each with its value; whether the second operand is a
-    # view of a Parameter; and the operands' addresses under a mask. None or 0 if it cannot matter.
-    flags: tuple[tuple[Reader, Any], ...] = ()
-    views_parameter: bool | None = None
-    address_mask: int = 0
-    addresses: tuple[int, ...] = ()
-
     choice: Choice | None = None
     run: Callable[..., Any] | None = None  # None where torch's own function, untouched, is best
     why_not_covered: str | None = None
+
+
+class Entry(NamedTuple):
+    """What a call must be like for `cached` to answer it."""
+
+    signature: OpSignature
+    arguments: tuple[Any, ...]
+    guard: Callable[..., bool]  # of the operands
+    # What the guard cannot see: torch's flags, each with its value; whether the second operand is a
+    # view of a Parameter; and the operands' addresses under a mask. None or 0 if it cannot matter.
+    flags: tuple[tuple[Reader, Any], ...]
+    views_parameter: bool | None
+    address_mask: int
+    addresses: tuple[int, ...]
+    cached: CachedCall | None  # None if the call is not covered
 
 
 def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -45,9 +52,9 @@ def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: all(guard(one) for guard, one in zip(guards, given, strict=True))
 
 
-def add(epoch: Epoch, key: Hashable, cached: CachedCall) -> None:
+def add(epoch: Epoch, key: Hashable, entry: Entry) -> None:
     others = epoch.calls.pop(key, ())[: _MOST_OF_ONE_SIZE - 1]
-    state.remember(epoch.calls, key, (cached, *others))
+    state.remember(epoch.calls, key, (entry, *others))
 
 
 def may_keep(device: Device) -> bool:

@@ -14,7 +14,7 @@ from megapick.core.problem import Geometry, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER
 from megapick.dispatch import alignment, autograd, call_cache, gradients, training_cost
-from megapick.dispatch.call_cache import CachedCall
+from megapick.dispatch.call_cache import CachedCall, Entry
 from megapick.dispatch.operands import arranged, autocast_dtype, cast, why_not_covered
 from megapick.errors import NotTunedError, warn_once
 from megapick.runtime import layouts, torch_internals
@@ -24,6 +24,13 @@ from megapick.selection import selector
 Tensor = torch.Tensor
 Operands = tuple[Any, Any, Any]
 
+# torch is right for any call, so only another algorithm needs these.
+_NOBODY_ELSE_INVOLVED = (
+    (torch_internals.forward_ad_level, -1),
+    (torch_internals.count_dispatch_modes, 0),
+    (partial(getattr, state.thread, "in_users_algorithm"), False),
+)
+
 
 def prepare(
     epoch: Epoch,
@@ -31,11 +38,12 @@ def prepare(
     signature: OpSignature,
     operands: Operands,
     arguments: tuple[Any, ...],
-) -> CachedCall:
+) -> tuple[Entry, str | None]:
+    """The call cache's entry for calls like this one, and why it is not covered, if it is not."""
     tensors = [tensor for tensor in operands if tensor is not None]
     guard = call_cache.guard_for(tensors)
-    # The caller may change a list.
-    cached = CachedCall(signature, tuple(a[:] if type(a) is list else a for a in arguments), guard)
+    arguments = tuple(list(a) if isinstance(a, list) else a for a in arguments)  # it may change
+    cached = CachedCall(signature, arguments)
     reproducible = selector.wants_reproducible(epoch, device)
     flags = [(read, read()) for read in device.flag_readers(signature.family)]
     modes = [(read, read()) for read in _mode_readers(device, signature, tensors)]
@@ -50,19 +58,22 @@ def prepare(
             warn_once("inner call", f"{error}; torch answers, since {why}: record and tune again")
             cached.why_not_covered = f"nothing is stored, and {why}"
 
+    views_parameter, mask = None, 0
     if cached.run is None and cached.choice and selector.is_torchs_anyway(cached.choice, epoch):
         flags = flags[:DETERMINISM_READERS]
         modes = modes if _cast_for(device, signature) else []
     else:
         if signature.constant == "parameter" and type(operands[1]) is Tensor:
-            cached.views_parameter = _is_parameter(operands[1])
+            views_parameter = _is_parameter(operands[1])
         if reproducible or device.kind != "cpu":
-            mask = cached.address_mask = device.alignment - 1
-            cached.addresses = tuple(0 if t is None else t.data_ptr() & mask for t in operands)
-    cached.flags = state.shared((*flags, *modes))
+            mask = device.alignment - 1
+    addresses = tuple(0 if t is None else t.data_ptr() & mask for t in operands) if mask else ()
     if _is_routed() and not cached.why_not_covered:
         cached.run = partial(_unrouted, cached.run or _torchs(cached))
-    return cached
+    checked = state.shared((*flags, *modes, *(_NOBODY_ELSE_INVOLVED if cached.run else ())))
+    answer = None if cached.why_not_covered else cached
+    entry = Entry(signature, arguments, guard, checked, views_parameter, mask, addresses, answer)
+    return entry, cached.why_not_covered
 
 
 def _mode_readers(device: Device, signature: OpSignature, tensors: list[Tensor]) -> list[Reader]:

@@ -17,14 +17,7 @@ from megapick.dispatch.prepare import prepare
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.runtime.torch_internals import (
-    FORWARD_AD_LEVEL,
-    PLAIN_TYPES,
-    base_of,
-    count_dispatch_modes,
-    forward_ad,
-    has_function_mode,
-)
+from megapick.runtime.torch_internals import PLAIN_TYPES, base_of, has_function_mode
 
 Parameter = torch.nn.Parameter
 
@@ -59,38 +52,29 @@ def find(
         # `stride` raises for the sparse and nested tensors that a guard must not be given.
         of_bias = None if bias is None else bias.stride()
         key = (first.nbytes, first.stride(), second.nbytes, second.stride(), of_bias)
-        for cached in state.current.calls.get(key, ()):
-            if cached.signature is not signature:
+        for entry in state.current.calls.get(key, ()):
+            its_signature, its_arguments, guard, flags, views, mask, addresses, cached = entry
+            if its_signature is not signature:
                 continue
-            if not (
-                cached.guard(first, second) if bias is None else cached.guard(first, second, bias)
-            ):
+            if not (guard(first, second) if bias is None else guard(first, second, bias)):
                 continue
-            if cached.arguments != arguments:
+            if its_arguments != arguments:
                 continue
-            if cached.views_parameter is not None and cached.views_parameter is not (
-                type(base_of(second)) is Parameter
-            ):
+            if arguments and not (signature.is_primitive or are_well_typed(arguments)):
                 continue
-            if (mask := cached.address_mask) and cached.addresses != (
+            if views is not None and views is not (type(base_of(second)) is Parameter):
+                continue
+            if mask and addresses != (
                 first.data_ptr() & mask,
                 second.data_ptr() & mask,
                 0 if bias is None else bias.data_ptr() & mask,
             ):
                 continue
-            for read, value in cached.flags:
+            for read, value in flags:
                 if read() != value:
                     break
             else:
-                if cached.run is not None:
-                    # torch is right for any call, so only another algorithm needs these.
-                    if forward_ad[FORWARD_AD_LEVEL] >= 0 or count_dispatch_modes():
-                        break
-                    if state.thread.in_users_algorithm:
-                        break
-                    if arguments and not (signature.is_primitive or are_well_typed(arguments)):
-                        break
-                return None if cached.why_not_covered else cached
+                return cached
     except (ValueError, RuntimeError) as error:  # an argument is an array, or an operand sparse
         reraise_if_fatal(error)
     return _miss(signature, (first, second, bias), arguments, key)
@@ -110,11 +94,11 @@ def _miss(
         why_not = "an argument has the wrong type"
     if not why_not and (device := DEVICES[first.device]):
         epoch = state.current
-        cached = prepare(epoch, device, signature, operands, arguments)
+        entry, why_not = prepare(epoch, device, signature, operands, arguments)
         if call_cache.may_keep(device):
-            call_cache.add(epoch, key, cached)
-        if not (why_not := cached.why_not_covered):
-            return cached
+            call_cache.add(epoch, key, entry)
+        if entry.cached:
+            return entry.cached
     why_not = why_not or f"megapick has no algorithms for the device {first.device}"
     call_cache.tell_listeners(signature.is_routed, why_not=why_not)
     return None

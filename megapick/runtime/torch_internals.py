@@ -66,9 +66,8 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
 
 # Who else is involved in a call
 
-# `forward_ad[FORWARD_AD_LEVEL]` is -1 outside `dual_level`.
-forward_ad, FORWARD_AD_LEVEL = vars(_forward_ad), "_current_level"
-
+# -1 outside `dual_level`.
+forward_ad_level: Callable[[], int] = partial(getattr, _forward_ad, "_current_level")
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
