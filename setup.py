@@ -1,9 +1,10 @@
-"""Builds the kernel library. It uses no header of Python's or torch's, so one wheel serves all."""
+"""Builds the C. It uses no header of Python's or torch's, so one wheel serves all."""
 
 import os
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -13,26 +14,32 @@ from setuptools.errors import CompileError
 
 PACKAGE = "megapick.algorithms.compiled"
 targets = runpy.run_path(str(Path(*PACKAGE.split("."), "targets.py")))
+# Each with its source and its own flags.
 LIBRARIES = {
-    f"{PACKAGE}.c.{Path(target.file_name).stem}": target
+    f"{PACKAGE}.c.{Path(target.file_name).stem}": (targets["source"](), target.flags)
     for target in targets["of_this_architecture"]()
 }
+LIBRARIES[f"megapick.dispatch.{targets['built_find']().stem}"] = (
+    targets["FIND"].read_text("utf-8"),
+    ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else (),
+)
 
 
-class BuildKernels(build_ext):
+class BuildLibraries(build_ext):
     def get_ext_filename(self, name: str) -> str:
         return os.path.join(*name.split(".")) + ".so"
 
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name))
         output.parent.mkdir(parents=True, exist_ok=True)
-        for outdated in output.parent.glob(f"kernels-{LIBRARIES[extension.name].name}-*.so"):
+        for outdated in output.parent.glob(f"{output.stem.rpartition('-')[0]}-*.so"):
             outdated.unlink()
         compiler = shlex.split(os.environ.get("CC") or "cc")
-        flags = [*targets["FLAGS"], *LIBRARIES[extension.name].flags, "-shared", "-fPIC"]
+        source, own_flags = LIBRARIES[extension.name]
+        flags = [*targets["FLAGS"], *own_flags, "-shared", "-fPIC"]
         command = [*compiler, *flags, "-o", str(output), "-x", "c", "-"]
         try:
-            subprocess.run(command, input=targets["source"](), encoding="utf-8", check=True)
+            subprocess.run(command, input=source, encoding="utf-8", check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(str(error)) from error  # only a warning, since it is optional
 
@@ -44,5 +51,5 @@ class AnyPythonWheel(bdist_wheel):
 
 setup(
     ext_modules=[Extension(name, [], optional=True) for name in LIBRARIES],
-    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
 )

@@ -46,7 +46,7 @@ class Epoch:
     settings: Settings
     # The algorithm cache, by problem, whether the choice had to be reproducible, and mode.
     choices: dict[tuple[Problem, bool, Mode], Choice] = field(default_factory=dict)
-    # The call cache, by the sizes and the strides of a call's operands.
+    # The call cache, by the devices, dtypes, sizes and strides of a call's operands.
     calls: dict[Hashable, tuple[Entry, ...]] = field(default_factory=dict)
     # By layer: the sizes at which it has been tuned, for its other sizes to reuse.
     tuned_sizes: dict[Hashable, dict[Problem, TunedSize]] = field(default_factory=dict)

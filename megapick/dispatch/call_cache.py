@@ -25,8 +25,9 @@ _MOST_OF_ONE_SIZE = 32
 class CachedCall:
     signature: OpSignature
     arguments: tuple[Any, ...]
+    torchs: Callable[..., Any]  # torch's own function, of the three operands
     choice: Choice | None = None
-    run: Callable[..., Any] | None = None  # None where torch's own function, untouched, is best
+    run: Callable[..., Any] | None = None  # None where `torchs`, untouched, is best
     why_not_covered: str | None = None
 
 
@@ -35,7 +36,7 @@ class Entry(NamedTuple):
 
     signature: OpSignature
     arguments: tuple[Any, ...]
-    guard: Callable[..., bool]  # of the operands
+    guard: Callable[..., bool] | None  # of the operands; None if the key says enough
     # What the guard cannot see: torch's flags, each with its value; whether the second operand is a
     # view of a Parameter; and the operands' addresses under a mask. None or 0 if it cannot matter.
     flags: tuple[tuple[Reader, Any], ...]

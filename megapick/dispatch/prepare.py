@@ -24,6 +24,7 @@ from megapick.selection import selector
 Tensor = torch.Tensor
 Operands = tuple[Any, Any, Any]
 
+_is_autocast = torch_internals.is_any_autocast_enabled
 # torch is right for any call, so only another algorithm needs these.
 _NOBODY_ELSE_INVOLVED = (
     (torch_internals.forward_ad_level, -1),
@@ -41,9 +42,8 @@ def prepare(
 ) -> tuple[Entry, str | None]:
     """The call cache's entry for calls like this one, and why it is not covered, if it is not."""
     tensors = [tensor for tensor in operands if tensor is not None]
-    guard = call_cache.guard_for(tensors)
     arguments = tuple(list(a) if isinstance(a, list) else a for a in arguments)  # it may change
-    cached = CachedCall(signature, arguments)
+    cached = CachedCall(signature, arguments, signature.bound_to(arguments))
     reproducible = selector.wants_reproducible(epoch, device)
     flags = [(read, read()) for read in device.flag_readers(signature.family)]
     modes = [(read, read()) for read in _mode_readers(device, signature, tensors)]
@@ -58,18 +58,20 @@ def prepare(
             warn_once("inner call", f"{error}; torch answers, since {why}: record and tune again")
             cached.why_not_covered = f"nothing is stored, and {why}"
 
-    views_parameter, mask = None, 0
-    if cached.run is None and cached.choice and selector.is_torchs_anyway(cached.choice, epoch):
-        flags = flags[:DETERMINISM_READERS]
-        modes = modes if _cast_for(device, signature) else []
+    guard, views_parameter, mask = None, None, 0
+    is_torchs = cached.run is None and not (_is_autocast() or _is_routed())
+    if is_torchs and cached.choice and selector.is_torchs_anyway(cached.choice, epoch):
+        # torch is right for any tensor, so only what would bring another choice is checked.
+        flags, modes = flags[:DETERMINISM_READERS], [(_is_autocast, False)]
     else:
+        guard = call_cache.guard_for(tensors)
         if signature.constant == "parameter" and type(operands[1]) is Tensor:
             views_parameter = _is_parameter(operands[1])
         if reproducible or device.kind != "cpu":
             mask = device.alignment - 1
     addresses = tuple(0 if t is None else t.data_ptr() & mask for t in operands) if mask else ()
     if _is_routed() and not cached.why_not_covered:
-        cached.run = partial(_unrouted, cached.run or _torchs(cached))
+        cached.run = partial(_unrouted, cached.run or cached.torchs)
     checked = state.shared((*flags, *modes, *(_NOBODY_ELSE_INVOLVED if cached.run else ())))
     answer = None if cached.why_not_covered else cached
     entry = Entry(signature, arguments, guard, checked, views_parameter, mask, addresses, answer)
@@ -138,7 +140,7 @@ def _choose(
     if choice.is_torch and not is_recorded:
         if not (must_align or (reproducible and needs_grad)):
             return
-        run = _torchs(cached)
+        run = cached.torchs
     else:
         if is_recorded:
             run = autograd.recorded(choice, epoch, mode, cached, saves_weight_first)
@@ -148,7 +150,7 @@ def _choose(
             # Autograd can keep the Parameter itself, where each call would keep a cast of it.
             keeps_weight = is_recorded and not is_hooked and _is_parameter(operands[1])
             run = partial(_casting, run, cast_to, keeps_weight)
-        elif torch_internals.is_any_autocast_enabled():
+        elif _is_autocast():
             run = partial(_casting, run, None, True)
     if reproducible and needs_grad:
         run = alignment.with_aligned_gradient(run, device)
@@ -167,7 +169,7 @@ def _choose_gradients(
         cached.run = lambda *operands: backward(*(layouts.aligned(t, device) for t in operands))
     elif not all(choice.is_torch for choice in choices if choice):
         cached.run = backward
-    if cached.run and torch_internals.is_any_autocast_enabled():
+    if cached.run and _is_autocast():
         cached.run = partial(_casting, cached.run, None, True)
 
 
@@ -225,11 +227,6 @@ def _is_routed() -> bool:
     """Whether the algorithm's own calls of torch would come back here."""
     is_on = state.routing.is_enabled or torch_internals.is_thread_routed()
     return is_on and not torch_internals.is_unrouted()
-
-
-def _torchs(cached: CachedCall) -> Runner:
-    original, arguments = cached.signature.original, cached.arguments
-    return lambda first, second, bias: original(first, second, bias, *arguments)
 
 
 def _unrouted(run: Runner, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:

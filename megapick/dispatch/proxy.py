@@ -4,17 +4,19 @@ A real model evicts this code from the processor's caches between calls, so ever
 torch costs a microsecond or more. Add nothing to a hit without running `benchmarks/overhead.py`.
 """
 
-from collections.abc import Hashable
+import ctypes
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
+from megapick.algorithms.compiled import targets
 from megapick.core import state
 from megapick.core.operators.signatures import OpSignature, are_well_typed, of_layer
 from megapick.dispatch import arrays, call_cache, tracing
 from megapick.dispatch.call_cache import CachedCall
 from megapick.dispatch.prepare import prepare
-from megapick.errors import reraise_if_fatal
+from megapick.errors import reraise_if_fatal, suppress
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.torch_internals import PLAIN_TYPES, base_of, has_function_mode
@@ -36,27 +38,28 @@ def dispatch(
     cached = find(signature, first, second, bias, arguments)
     if cached is None:
         return _uncovered(signature, (first, second, bias), arguments)
-    if cached.run is None:
-        return signature.original(first, second, bias, *arguments)
-    return cached.run(first, second, bias)
+    return (cached.run or cached.torchs)(first, second, bias)
 
 
-def find(
+def find_in_python(
     signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
 ) -> CachedCall | None:
     """The entry of the call cache, which is made on a miss. None if the call is not covered."""
     if not (type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES and type(bias) in _BIASES):
-        return _miss(signature, (first, second, bias), arguments, None)
+        return _miss(signature, first, second, bias, arguments, None)
     key = None
     try:
         # `stride` raises for the sparse and nested tensors that a guard must not be given.
-        of_bias = None if bias is None else bias.stride()
-        key = (first.nbytes, first.stride(), second.nbytes, second.stride(), of_bias)
+        key = (
+            *(first.device, first.dtype, first.shape, first.stride()),
+            *(second.device, second.dtype, second.shape, second.stride()),
+            None if bias is None else (bias.device, bias.dtype, bias.shape, bias.stride()),
+        )
         for entry in state.current.calls.get(key, ()):
             its_signature, its_arguments, guard, flags, views, mask, addresses, cached = entry
             if its_signature is not signature:
                 continue
-            if not (guard(first, second) if bias is None else guard(first, second, bias)):
+            if guard and not (guard(first, second) if bias is None else guard(first, second, bias)):
                 continue
             if its_arguments != arguments:
                 continue
@@ -77,31 +80,47 @@ def find(
                 return cached
     except (ValueError, RuntimeError) as error:  # an argument is an array, or an operand sparse
         reraise_if_fatal(error)
-    return _miss(signature, (first, second, bias), arguments, key)
+    return _miss(signature, first, second, bias, arguments, key)
 
 
 def _miss(
     signature: OpSignature,
-    operands: tuple[Any, Any, Any],
+    first: Any,
+    second: Any,
+    bias: Any,
     arguments: tuple[Any, ...],
     key: Hashable,
 ) -> CachedCall | None:
     if state.thread.in_users_algorithm:
         return None
-    first, _, bias = operands
+    operands = (first, second, bias)
     why_not = torch_internals.why_not_plain(*(operands[:2] if bias is None else operands))
     if not (why_not or signature.is_primitive or are_well_typed(arguments)):
         why_not = "an argument has the wrong type"
     if not why_not and (device := DEVICES[first.device]):
         epoch = state.current
         entry, why_not = prepare(epoch, device, signature, operands, arguments)
-        if call_cache.may_keep(device):
+        if key is not None and call_cache.may_keep(device):
             call_cache.add(epoch, key, entry)
         if entry.cached:
             return entry.cached
     why_not = why_not or f"megapick has no algorithms for the device {first.device}"
     call_cache.tell_listeners(signature.is_routed, why_not=why_not)
     return None
+
+
+def _find_in_c() -> Callable[..., CachedCall | None] | None:
+    """None unless it was built at install, from the source as it is now."""
+    if dlpack := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
+        with suppress(OSError):
+            library = ctypes.PyDLL(str(targets.built_find()))
+            bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("megapick_bind", library))
+            names = ("current", "calls", torch_internals.BASE)
+            return bind((dlpack, torch.Tensor, Parameter, state, _miss, *names))
+    return None
+
+
+find = _find_in_c() or find_in_python
 
 
 def _under_function_mode(

@@ -147,7 +147,7 @@ def _kernel(operator: _Operator, key: str, is_for_process: bool) -> Callable[...
         is_bare=must_be_bare or (is_primitive and is_for_process),
     )
     # torch's Python function is the quickest way back, where it does not lead here again.
-    original = None if is_for_process or finish else signature.original
+    returns_by_python = not (is_for_process or finish)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_for_process and (is_unrouted() or not state.routing.is_enabled):
@@ -165,8 +165,8 @@ def _kernel(operator: _Operator, key: str, is_for_process: bool) -> Callable[...
                     if run := cached.run:
                         result = run(first, second, bias)
                         return finish(result, **kwargs) if finish else result
-                    if original:
-                        return original(first, second, bias, *arguments)
+                    if returns_by_python:
+                        return cached.torchs(first, second, bias)
                     return torchs(keys, *args, **kwargs)
         else:
             call_cache.tell_listeners(True, why_not=str(bound))

@@ -26,7 +26,8 @@ pytree = _pytree
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
-base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+BASE = "_base"
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter(BASE)
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 to_dlpack: Callable[[Tensor], object] = _C._to_dlpack

@@ -8,7 +8,7 @@ from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
-from megapick.core.trial import EAGER, Limits, Mode
+from megapick.core.trial import EAGER, PROXY_SECONDS, Limits, Mode
 from megapick.errors import (
     SettingError,
     logger,
@@ -22,6 +22,8 @@ from megapick.selection import batch_invariance, by_profile, by_rule, candidates
 from megapick.strategy import Strategy
 from megapick.workload import recording
 
+_UNBEATABLE = 2 * PROXY_SECONDS  # the checks and the allocation alone take as long
+
 
 def wants_reproducible(epoch: Epoch, device: Device) -> bool:
     is_asked = Strategy.REPRODUCIBLE in epoch.strategy or epoch.settings.batch_invariant
@@ -31,10 +33,12 @@ def wants_reproducible(epoch: Epoch, device: Device) -> bool:
 def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
     """Whether torch would keep the call in any grad mode, under any flag but determinism."""
     settings = epoch.settings
-    if epoch.strategy != Strategy.HEURISTIC or choice.reproducible:
+    if choice.reproducible or settings.force or settings.deny or settings.record:
         return False
-    is_steered = settings.force or settings.deny or settings.record
-    return not is_steered and prefers_torch(choice.problem)
+    if Strategy.PROFILE in epoch.strategy:
+        seconds = choice.report.torch_seconds
+        return bool(choice.problem.device.kind == "cpu" and seconds and seconds < _UNBEATABLE)
+    return prefers_torch(choice.problem)
 
 
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:

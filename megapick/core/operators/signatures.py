@@ -39,6 +39,19 @@ class OpSignature:
     is_primitive: bool = False  # torch calls it from its own operators and backward passes too
     is_bare: bool = False  # neither autocast nor autograd is left to do
     is_routed: bool = False  # the program called torch, not megapick
+    defaults: tuple[int, ...] = ()  # of the arguments
+
+    def bound_to(self, arguments: tuple[Any, ...]) -> Callable[..., Tensor]:
+        """For valid arguments. Defaults are left out, since torch is slow to parse them."""
+        original, given = self.original, list(arguments)
+        while given and self.defaults and _is_all(given[-1], self.defaults[len(given) - 1]):
+            given.pop()
+        return (lambda *operands: original(*operands, *given)) if given else original
+
+
+def _is_all(value: Any, number: int) -> bool:
+    values = value if isinstance(value, tuple | list) else (value,)
+    return all(is_whole(one) and one == number for one in values)
 
 
 def is_whole(value: object) -> bool:
@@ -179,11 +192,13 @@ def _addmm(input: Tensor, other: Tensor, bias: Tensor) -> Tensor:
 
 
 CONV = {
-    rank: OpSignature(original, partial(_conv, rank), "conv", "untrained")
+    rank: OpSignature(original, partial(_conv, rank), "conv", "untrained", defaults=(1, 0, 1, 1))
     for rank, original in enumerate((F.conv1d, F.conv2d, F.conv3d), start=1)
 }
 CONV_TRANSPOSE = {
-    rank: OpSignature(original, partial(_convolution, rank, True), "conv", "untrained")
+    rank: OpSignature(
+        original, partial(_convolution, rank, True), "conv", "untrained", defaults=(1, 0, 0, 1, 1)
+    )
     for rank, original in enumerate(
         (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), start=1
     )
