@@ -61,7 +61,7 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
     if problem.weights == "fixed":
         return _once(pack)
     frozen = problem.weights == "frozen"
-    layout = (recipe, problem.weight, problem.dtype)
+    layout = frozenset([(recipe, problem.weight, problem.dtype)])  # which remembers its hash
     refused_at = -math.inf
 
     def finds_room(storage: torch.UntypedStorage) -> bool:
@@ -78,7 +78,7 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
         storage = weight.untyped_storage()
         key = (layout, weight.storage_offset())
         copy = state.process.packed.get(id(storage), {}).get(key)
-        if frozen and copy and copy.watch and not copy.watch.sees_change([weight]):
+        if frozen and copy and copy.watch and not copy.watch.sees_change_of(weight):
             copy.used_at = time.monotonic()
             return copy.packed
         if copy is None and not finds_room(storage):
@@ -208,6 +208,7 @@ class Watch:
         self._owners = [] if are_held else [weakref.ref(_owner(tensor)) for tensor in counted]
         self._uncounted_writes = _uncounted_writes(counted)
         self._marks = self._marks_of(tensors, counted)
+        self._of_one = is_counted == [True] and not are_held and _marks_of_one(tensors[0])
 
     def _marks_of(self, tensors: Sequence[torch.Tensor], counted: list[torch.Tensor]) -> object:
         hashed = [] if self.is_blind else [tensors[index] for index in self._hashed]
@@ -223,6 +224,18 @@ class Watch:
                 return True
             self._latest = latest
         return self.is_blind or self._marks_of(tensors, counted) != self._marks
+
+    def sees_change_of(self, tensor: torch.Tensor) -> bool:
+        """For a watch of one tensor, on every eager call."""
+        is_as_before = self._owners and self._owners[0]() is tensor
+        is_as_before = is_as_before and self._of_one == _marks_of_one(tensor)
+        if is_as_before and state.process.writes.latest is self._latest:
+            return False
+        return self.sees_change([tensor])
+
+
+def _marks_of_one(tensor: torch.Tensor) -> tuple[object, ...]:
+    return torch_internals.version_of(tensor), tensor.data_ptr(), tensor.stride(), tensor.numel()
 
 
 def _owner(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,10 +21,12 @@ from megapick.errors import (
 )
 from megapick.report import Report
 from megapick.runtime import layouts, packing, registry
+from megapick.runtime.torch_internals import empty_on_cpu, has_function_mode
 
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
+_CPU = torch.device("cpu")
 _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
@@ -76,11 +78,17 @@ class PreparedCall:
                 0 if tensor is None else tensor.data_ptr() or layouts.address_of(tensor)
             )
         shape, strides, _ = self.output
-        output = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.location)
         scratch = None
-        if self.scratch_bytes:
-            # From torch's allocator, which orders reuse by stream and knows of graph capture.
-            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.location)
+        # The verifier is a function mode, which must see the allocations to guard them.
+        if self.location == _CPU and not has_function_mode():
+            output = empty_on_cpu((*shape,), (*strides,), self.dtype)
+            if self.scratch_bytes:
+                scratch = empty_on_cpu((self.scratch_bytes,), (1,), torch.uint8)
+        else:
+            output = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.location)
+            if self.scratch_bytes:
+                # From torch's allocator, which orders reuse by stream and knows of graph capture.
+                scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.location)
         self.function(*addresses, output.data_ptr(), 0 if scratch is None else scratch.data_ptr())
         return output
 

@@ -31,6 +31,8 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter(BASE)
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 to_dlpack: Callable[[Tensor], object] = _C._to_dlpack
+# Inductor's, of two tuples and a dtype. It skips the dispatcher, and half of the time.
+empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 
 
 def storage_id(tensor: Tensor) -> int:
