@@ -21,7 +21,7 @@ from megapick.errors import (
 )
 from megapick.report import Report
 from megapick.runtime import layouts, packing, registry
-from megapick.runtime.torch_internals import empty_on_cpu, has_function_mode
+from megapick.runtime.torch_internals import count_dispatch_modes, empty_on_cpu, has_function_mode
 
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
@@ -79,8 +79,8 @@ class PreparedCall:
             )
         shape, strides, _ = self.output
         scratch = None
-        # The verifier is a function mode, which must see the allocations to guard them.
-        if self.location == _CPU and not has_function_mode():
+        # A mode, such as the verifier's, must see the allocations.
+        if self.location == _CPU and not (has_function_mode() or count_dispatch_modes()):
             output = empty_on_cpu((*shape,), (*strides,), self.dtype)
             if self.scratch_bytes:
                 scratch = empty_on_cpu((self.scratch_bytes,), (1,), torch.uint8)
