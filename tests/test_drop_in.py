@@ -181,28 +181,6 @@ def test_without_transforms_zeros_and_nans_stay_in_place():
     assert torch.equal(ours == 0, torchs == 0)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x: x.double(),
-        lambda x: x[:1],
-        lambda x: x.as_strided(x.shape, (9, 1, 3, 1)),  # the same, but for an axis of size 1
-        lambda x: x.mT,
-        lambda x: x.clone().requires_grad_(),
-        torch._neg_view,
-    ],
-)
-def test_a_weights_last_call_is_not_taken_for_a_different_one(change, monkeypatch):
-    looked_up, real = [], proxy._miss
-    monkeypatch.setattr(proxy, "_miss", lambda *a: looked_up.append(1) or real(*a))
-    x, w = torch.randn(2, 1, 3, 3), torch.randn(4, 1, 2, 2)
-    for _ in range(3):
-        mp.conv2d(x, w)
-    assert len(looked_up) == 1
-    outcome(mp.conv2d, change(x), w)
-    assert len(looked_up) == 2
-
-
 def test_a_warm_call_still_follows_grad_mode_and_autocast():
     mp.configure(force="swapped")
     x, w = torch.randn(3, 4), torch.randn(5, 4, requires_grad=True)

@@ -1,10 +1,95 @@
-"""What a cache hit must notice."""
+"""What a cache hit must notice, by the lookup in C and by the one in Python."""
 
+import contextlib
+import gc
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near
+from support import assert_near, setting
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
+from megapick.algorithms.compiled import targets
+from megapick.dispatch import proxy, routing
+from megapick.runtime import torch_internals
+
+
+@pytest.fixture(autouse=True, params=["C", "Python"])
+def lookup(request, monkeypatch):
+    if request.param == "C":
+        assert proxy.find is not proxy.find_in_python, "install again, to build find.c"
+    else:
+        monkeypatch.setattr(proxy, "find", proxy.find_in_python)
+        monkeypatch.setattr(routing, "find", proxy.find_in_python)
+
+
+@pytest.fixture
+def misses(monkeypatch):
+    seen, real = [], torch_internals.why_not_plain
+    monkeypatch.setattr(torch_internals, "why_not_plain", lambda *a: seen.append(1) or real(*a))
+    return seen
+
+
+def missed(misses, call):
+    misses.clear()
+    with contextlib.suppress(RuntimeError, TypeError):
+        call()
+    return bool(misses)
+
+
+OTHER_KEYS = [
+    lambda x: x.double(),
+    lambda x: x.int(),
+    lambda x: x[:1],
+    lambda x: x.as_strided(x.shape, (9, 1, 3, 1)),  # the same, but for an axis of size 1
+    lambda x: x.mT,
+    lambda x: x.to("meta"),
+    lambda x: x.to_sparse(),
+    lambda x: x.to_mkldnn(),
+]
+OTHER_GUARDS = [lambda x: x.clone().requires_grad_(), torch._neg_view]
+
+
+@pytest.mark.parametrize(
+    ("force", "change"),
+    [*((None, one) for one in OTHER_KEYS), *(("swapped", one) for one in OTHER_GUARDS)],
+)
+@pytest.mark.parametrize("place", range(2))
+def test_an_operand_is_not_taken_for_a_different_one(force, change, place, misses):
+    mp.configure(force=force)
+    operands = [torch.randn(2, 1, 3, 3), torch.randn(2, 1, 3, 3)]
+    assert [missed(misses, lambda: mp.matmul(*operands)) for _ in range(3)] == [True, False, False]
+    operands[place] = change(operands[place])
+    assert missed(misses, lambda: mp.matmul(*operands))
+
+
+@pytest.mark.parametrize("force", [None, "im2col"])
+@pytest.mark.parametrize("stride", [1.0, True, (1.0, 1), (1, 1, 1), (), np.ones(2), "1", None])
+def test_an_argument_that_torch_refuses_is_refused_after_a_hit(force, stride, conv):
+    mp.configure(force=force)
+    for valid in (1, (1, 1)):
+        mp.conv2d(*conv, stride=valid)
+    with pytest.raises((TypeError, RuntimeError)) as torchs:
+        F.conv2d(*conv, stride=stride)
+    with pytest.raises(torchs.type):
+        mp.conv2d(*conv, stride=stride)
+
+
+@pytest.mark.parametrize("force", [None, "im2col"])
+def test_each_argument_counts(force, conv, misses):
+    mp.configure(force=force)
+    cases = [{}, {"stride": (1, 2)}, {"padding": [0, 1]}, {"padding": "same"}, {"dilation": 2}]
+    cases += [{"bias": torch.randn(6)}]
+    for is_first in (True, False):
+        for given in cases:
+            misses.clear()
+            assert_near(mp.conv2d(*conv, **given), F.conv2d(*conv, **given))
+            assert bool(misses) == is_first
 
 
 def test_a_list_of_any_class_may_change_between_calls(conv):
@@ -16,3 +101,58 @@ def test_a_list_of_any_class_may_change_between_calls(conv):
     mp.conv2d(*conv, stride=stride)
     stride[0] = 2
     assert_near(mp.conv2d(*conv, stride=stride), F.conv2d(*conv, stride=(2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("force", "scope"),
+    [
+        (None, lambda: torch.autocast("cpu")),
+        (None, lambda: setting(torch.backends.mkldnn, "deterministic", True)),
+        ("im2col", lambda: setting(torch.backends.mkldnn, "enabled", False)),
+        ("im2col", forward_ad.dual_level),
+        ("im2col", lambda: FlopCounterMode(display=False)),
+    ],
+)
+def test_a_change_of_torchs_state_is_noticed(force, scope, conv, misses):
+    mp.configure(force=force)
+    mp.conv2d(*conv)
+    with scope():
+        assert missed(misses, lambda: mp.conv2d(*conv))
+    assert not missed(misses, lambda: mp.conv2d(*conv))
+
+
+def test_a_view_of_a_parameter_and_an_odd_address_are_other_calls(misses):
+    mp.set_execution_strategy("HEURISTIC_REPRODUCIBLE")
+    x, frozen = torch.randn(3, 4), torch.nn.Parameter(torch.randn(4, 4), requires_grad=False)
+    others = [torch.randn(4, 4), frozen.view(4, 4), torch.randn(17)[1:].view(4, 4)]
+    seen = [missed(misses, lambda other=other: mp.mm(x, other)) for other in others * 2]
+    assert seen == [True] * 3 + [False] * 3
+
+
+def test_no_reference_is_kept_or_lost(conv):
+    mp.configure(force="im2col")
+    view, stride = torch.randn(6, 4, 3, 3)[:], [1, 1]
+    layer = mp.Conv2d(4, 6, 3)
+    held = (*conv, view, view._base, stride, torch.Tensor, mp.core.state.current)
+
+    def calls():
+        for _ in range(1000):
+            mp.conv2d(*conv, stride=stride), layer._conv_forward(conv[0], view, None)
+            mp.mm(conv[0][0, 0].to_sparse(), conv[0][0, 0])
+        gc.collect()
+        return [sys.getrefcount(one) for one in held], tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        (counts, before), (later_counts, after) = calls(), calls()
+    finally:
+        tracemalloc.stop()
+    assert counts == later_counts
+    assert after - before < 1000 * 24  # the smallest object, once a round
+
+
+def test_an_edited_source_does_not_run_the_installed_lookup(tmp_path, monkeypatch):
+    (tmp_path / "find.c").write_text(targets.FIND.read_text() + "// edited")
+    (tmp_path / targets.built_find().name).write_bytes(targets.built_find().read_bytes())
+    monkeypatch.setattr(targets, "FIND", tmp_path / "find.c")
+    assert proxy._find_in_c() is None

@@ -14,6 +14,7 @@ from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.cli.common import Failure, add_command, count, differences, show, store
 from megapick.core import state
 from megapick.core.settings import Settings
+from megapick.dispatch import proxy
 from megapick.errors import summarise
 from megapick.report import format_table
 from megapick.runtime import c_compiler
@@ -32,7 +33,7 @@ def _doctor(parsed: argparse.Namespace) -> None:
     found = {
         "devices": _devices(),
         "libraries": _libraries(),
-        "kernels": _kernels(),
+        "kernels": _kernels() | {"cache hits": _cache_hits()},
         "compiler": _compiler(),
         "store": _store(),
         "settings": {name: str(value) for name, value in settings.items() if value != usual[name]},
@@ -78,6 +79,12 @@ def _kernels() -> dict[str, Any]:
     target = library.known_target()
     where = "built at install" if library.installed(target) else "built into the cache"
     return {"library": _attempt(lambda: library.load() and f"{target.name}, {where}")}
+
+
+def _cache_hits() -> str:
+    if proxy.find is proxy.find_in_python:
+        return "looked up in Python, a microsecond slower; install again with a C compiler at hand"
+    return "looked up in C"
 
 
 def _compiler() -> dict[str, Any]:
