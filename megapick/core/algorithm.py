@@ -55,6 +55,7 @@ class Source(ABC):
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
+    packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
     is_for_any_size = False
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
@@ -83,9 +84,14 @@ class Source(ABC):
         """With `bytes_of_weight`, it predicts how a time changes from one size to another."""
         return directly
 
+    def packed_bytes(self, problem: Problem) -> int:
+        return problem.nbytes(problem.weight) if self.packs_weight else 0
+
     def bytes_of_weight(self, problem: Problem) -> int:
         """All that a call reads and writes for the weight's sake."""
-        return problem.nbytes(problem.weight)
+        given, packed = problem.nbytes(problem.weight), self.packed_bytes(problem)
+        preparing = {"hashed": given, "changing": given + packed}.get(problem.weights, 0)
+        return packed + preparing if packed else given
 
     def family(self, step: Step) -> str:
         """Names the code behind a configuration. If one crashes, its whole family is avoided."""

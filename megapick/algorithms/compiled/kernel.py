@@ -96,11 +96,6 @@ class Kernel(Source):
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
         return [Configured(self, Knobs())] if self.is_promising(problem) else []
 
-    def bytes_of_weight(self, problem: Problem) -> int:
-        given, packed = problem.nbytes(problem.weight), self.packed_bytes(problem)
-        preparing = {"hashed": given, "changing": given + packed}.get(problem.weights, 0)
-        return packed + preparing if packed else given
-
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
         return Configured(self, _knobs_of(step))
 

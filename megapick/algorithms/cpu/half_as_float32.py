@@ -10,6 +10,7 @@ from megapick.runtime import packing
 
 class HalfAsFloat32(Rewrite):
     name = "half_as_float32"
+    packs_weight = True
 
     def supports(self, problem: Problem) -> bool:
         if problem.device.kind != "cpu" or problem.dtype not in HALF_DTYPES:

@@ -51,6 +51,7 @@ ONEDNN_RELUS: Activations = {"relu": ("relu", (), ""), "relu6": ("hardtanh", (0.
 class PackedByOnednn(Algorithm):
     """oneDNN lays a weight out for one input shape, and can use that copy for any other."""
 
+    packs_weight = True
     activations = ONEDNN_ACTIVATIONS
 
     def __init__(self, tuned_shape: tuple[int, ...] = ()) -> None:

@@ -16,6 +16,7 @@ _PACKING_OVERHEAD = 12 << 20
 
 class MklPackedGemm(Algorithm):
     name = "mkl_packed_gemm"
+    packs_weight = True
 
     def supports(self, problem: Problem) -> bool:
         return (

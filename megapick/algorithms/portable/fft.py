@@ -40,6 +40,7 @@ def _spectrum_bytes(problem: Problem) -> int:
 
 class Fft(Algorithm):
     name = "fft"
+    packs_weight = True
     version = "2"
     multiplies = True
     transform = True

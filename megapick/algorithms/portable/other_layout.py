@@ -16,6 +16,7 @@ def _flipped(problem: Problem, spec: TensorSpec | None) -> TensorSpec | None:
 
 class OtherLayout(Rewrite):
     name = "other_layout"
+    packs_weight = True
 
     def supports(self, problem: Problem) -> bool:
         # torch's 1-d convolution undoes the layout of its input; cuDNN's engines do not.

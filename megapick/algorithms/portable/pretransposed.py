@@ -10,6 +10,7 @@ from megapick.runtime import layouts, packing
 
 class Pretransposed(Algorithm):
     name = "pretransposed"
+    packs_weight = True
 
     def supports(self, problem: Problem) -> bool:
         gemm = matmul.as_gemm(problem)

@@ -33,6 +33,7 @@ def _borders(problem: Problem) -> tuple[list[int], list[int]]:
 
 class Subpixel(Rewrite):
     name = "subpixel"
+    packs_weight = True
 
     def supports(self, problem: Problem) -> bool:
         if problem.op == "matmul" or solved_for(problem) != "image":

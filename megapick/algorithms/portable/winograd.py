@@ -62,7 +62,7 @@ class Winograd(Algorithm):
         at_once = max(_FEWEST_TILES_AT_ONCE, _BLOCK_BYTES // self._tile_bytes(problem))
         return block_size(problem.input.shape[0], down, at_once // across)
 
-    def _packed_bytes(self, problem: Problem) -> int:
+    def packed_bytes(self, problem: Problem) -> int:
         return problem.nbytes(problem.weight) // 9 * self._points
 
     def workspace_bytes(self, problem: Problem) -> int:
@@ -71,7 +71,7 @@ class Winograd(Algorithm):
         blocks = 2 * images * rows * across * self._tile_bytes(problem)
         canvas = images * (down * self._tile + 2) * (across * self._tile + 2)
         canvas_bytes = canvas * problem.input.shape[1] * problem.dtype.itemsize
-        return self._packed_bytes(problem) + blocks + canvas_bytes
+        return self.packed_bytes(problem) + blocks + canvas_bytes
 
     def prepare(self, problem: Problem) -> Runner:
         tile, points = self._tile, self._points
@@ -89,7 +89,7 @@ class Winograd(Algorithm):
             weights = weight.transpose(0, 1).reshape(-1, 9)
             return torch.mm(of_filter, weights.t()).view(points, channels, filters)
 
-        pack = packing.packer(problem, self.name, transform_filter, self._packed_bytes(problem))
+        pack = packing.packer(problem, self.name, transform_filter, self.packed_bytes(problem))
 
         def convolve(strip: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
             """From rows of the padded image to rows of the output, both as (N, H, W, C)."""
