@@ -218,12 +218,35 @@ def test_explain_tunes_a_size_that_has_reused_another(clock):
     assert at(40).chosen == "wide"
 
 
-def test_a_kernel_that_hashes_its_weight_is_not_reused_for_one_row(clock, kernels_take):
-    registry.add(Gemm())
-    kernels_take(clock.torch_seconds * 0.8)
+@pytest.mark.parametrize("algorithm", [Gemm, OnednnPackedGemm])
+def test_what_hashes_its_weight_is_not_reused_for_few_rows(algorithm, clock, monkeypatch):
+    registry.add(algorithm())
+    time_all_but_torch(monkeypatch, clock, 0.8)
     weight = torch.randn(64, 64)
-    reports = (mp.explain_model(mp.linear, torch.ones(n, 64), weight) for n in (512, 300, 1))
-    assert [one.reports[0].chosen[:6] for one in reports] == ["c_gemm", "c_gemm", "torch"]
+    reports = (mp.explain_model(mp.linear, torch.ones(n, 64), weight) for n in (512, 300, 2))
+    assert [one.reports[0].chosen == "torch" for one in reports] == [False, False, True]
+
+
+@pytest.mark.parametrize(("share", "chosen"), [(0.8, "torch"), (0.5, "c_gemm")])
+def test_one_row_is_tuned_on_its_own_and_needs_a_wide_lead(share, chosen, clock, kernels_take):
+    mp.configure(frozen_weights=True)
+    registry.add(Gemm())
+    kernels_take(clock.torch_seconds * share)
+    weight = torch.randn(64, 64)
+    prompt, token = (
+        mp.explain_model(mp.linear, torch.ones(n, 64), weight).reports[0] for n in (2, 1)
+    )
+    assert (prompt.chosen[:6], token.chosen[:6], "reused" in token.why) == ("c_gemm", chosen, False)
+
+
+def time_all_but_torch(monkeypatch, clock, share):
+    packer = packing.packer
+
+    def charging(*arguments):
+        pack = packer(*arguments)
+        return lambda weight: clock.charge(clock.torch_seconds * share) or pack(weight)
+
+    monkeypatch.setattr(packing, "packer", charging)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from megapick.core.device import Sample, Timer
+from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Mode, Trial
@@ -24,6 +25,9 @@ SLOW_CALL_SECONDS = 1.0
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
 _TORCH_HOPELESS = 3.0  # later, because every margin is measured against it
 _FEWEST_FOR_NOISE = 3
+# The race keeps a weight in the caches for half of its score, and a decoder's comes from memory.
+# There one row takes every decent kernel the same time, so a small lead does not carry over.
+_NOISE_OF_STREAMING = 0.175
 _ERROR_OF_MEDIAN = 1.25 * 1.48  # standard error of a median, from the median absolute deviation
 
 
@@ -202,7 +206,10 @@ class Race:
 
     def results(self) -> list[Trial]:
         baseline = next((e for e in self._candidates if e.trial.is_torch), None)
-        return [_summarise(candidate, baseline) for candidate in self._candidates]
+        trials = [_summarise(candidate, baseline) for candidate in self._candidates]
+        if self._problem.device.kind == "cpu" and sizes.is_one_row(self._problem):
+            return [replace(t, noise=max(t.noise, _NOISE_OF_STREAMING)) for t in trials]
+        return trials
 
 
 def _summarise(candidate: _Candidate, baseline: _Candidate | None) -> Trial:

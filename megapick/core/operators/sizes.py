@@ -32,7 +32,7 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
     )
     if problem.op != "matmul":
         return [((*common, problem.weight, *_layouts_of_conv(problem)), 1)]
-    layers: list[tuple[Hashable, int]] = [((*common, problem.weight), 1)]
+    layers: list[tuple[Hashable, int]] = [((*common, problem.weight, is_one_row(problem)), 1)]
     if not problem.has_constant_weight:
         # In attention and in a weight's gradient, the right operand grows with the sequence too.
         right = matmul.right_spec(problem)
@@ -40,6 +40,12 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
         shared = (*problem.input.shape[-2:-1], *right.shape[-2:])  # rows, depth and columns
         layers += [((*common, kind, *size), _LOOSE) for size in enumerate(shared)]
     return layers
+
+
+def is_one_row(problem: Problem) -> bool:
+    """BLAS has another routine for it, which only streams the weight: a decoder's usual call."""
+    is_by_weight = problem.op == "matmul" and problem.has_constant_weight
+    return is_by_weight and problem.input.numel == problem.input.shape[-1]
 
 
 def _layouts_of_conv(problem: Problem) -> tuple[bool, ...]:
@@ -96,6 +102,8 @@ def class_of(problem: Problem) -> SizeClass:
         layouts += [len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1]
         sides = [*problem.input.shape[-2:-1], *right.shape[-2:]]
         counts = [max(1, counts[0] // math.prod(sides)), *sides]
+    else:
+        layouts.append(is_one_row(problem))
     return SizeClass(
         problem.op,
         problem.params,
