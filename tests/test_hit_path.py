@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_near, setting
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
@@ -127,6 +128,25 @@ def test_a_view_of_a_parameter_and_an_odd_address_are_other_calls(misses):
     others = [torch.randn(4, 4), frozen.view(4, 4), torch.randn(17)[1:].view(4, 4)]
     seen = [missed(misses, lambda other=other: mp.mm(x, other)) for other in others * 2]
     assert seen == [True] * 3 + [False] * 3
+
+
+def test_a_lookup_touches_no_storage(conv, capfd):
+    clone = torch._lazy_clone(conv[1])
+    mp.conv2d(conv[0], clone)
+    assert torch._C._is_cow_tensor(clone)
+    # These have none, and torch's C functions would be slow to say so, or say it aloud.
+    mp.conv2d(*(tensor.to("meta") for tensor in conv))
+    assert_near(torch.vmap(mp.conv2d, (0, None))(*conv), F.conv2d(*conv))
+    assert not capfd.readouterr().err
+
+
+def test_symbolic_sizes_go_to_torch(capfd):
+    def functional(a, b):
+        return torch.func.functionalize(mp.mm)(a, b)
+
+    a, b = torch.randn(3, 4), torch.randn(4, 5)
+    assert_near(make_fx(functional, tracing_mode="symbolic")(a, b)(a, b), a @ b)
+    assert not capfd.readouterr().err
 
 
 def test_no_reference_is_kept_or_lost(conv):

@@ -1,8 +1,8 @@
-// `find_in_python` of proxy.py, step for step, in a third of its time. It decides nothing: it
+// `find_in_python` of proxy.py, step for step. It decides nothing: it
 // looks for an `Entry` that fits the call, and hands anything else to `miss`.
 //
-// It declares the little that it needs of Python's stable ABI and of DLPack, and looks into no
-// object. So it builds with no header of Python's or torch's, and one binary serves all.
+// It declares the little that it needs of Python's and torch's stable ABIs, and looks into no
+// object. So it builds with no header of theirs, and one binary serves all their versions.
 
 #include <stddef.h>
 #include <stdint.h>
@@ -16,11 +16,12 @@ typedef struct {
 } PyMethodDef;
 enum { METH_FASTCALL = 0x80, Py_EQ = 2, IS_LIST_OR_TUPLE = 1 << 25 | 1 << 26 };
 
-extern PyObject _Py_NoneStruct, _Py_TrueStruct, *PyExc_KeyError;
+extern PyObject _Py_NoneStruct, _Py_TrueStruct, *PyExc_KeyError, *PyExc_RuntimeError;
 #define None (&_Py_NoneStruct)
 #define True (&_Py_TrueStruct)
 void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void);
-void *PyCapsule_GetPointer(PyObject *, const char *);
+void *PyLong_AsVoidPtr(PyObject *);
+PyObject *PyErr_Occurred(void), *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...);
 int PyErr_ExceptionMatches(PyObject *), PyErr_BadArgument(void);
 int PyObject_RichCompareBool(PyObject *, PyObject *, int);
 long PyLong_AsLong(PyObject *);
@@ -33,28 +34,24 @@ PyObject *PyObject_GetItem(PyObject *, PyObject *), *PyObject_CallNoArgs(PyObjec
 PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...);
 PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
 
-typedef struct {
-    char *data;
-    int64_t device;
-    uint32_t ndim, dtype;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} DLTensor;
-typedef struct {
-    uint32_t major, minor;
-    void *unused[4];
-    int (*dltensor_from_py_object_no_sync)(PyObject *, DLTensor *);
-} DLPackExchangeAPI;
+// A handle points to a Tensor, which is nothing but a pointer to its TensorImpl.
+typedef void *const *AtenTensorHandle;
+static struct {
+    int32_t (*layout)(AtenTensorHandle, int32_t *), (*dtype)(AtenTensorHandle, int32_t *);
+    int32_t (*device_type)(AtenTensorHandle, int32_t *), (*device_index)(AtenTensorHandle, int32_t *);
+    int32_t (*dim)(AtenTensorHandle, int64_t *);
+    int32_t (*sizes)(AtenTensorHandle, int64_t **), (*strides)(AtenTensorHandle, int64_t **);
+    int32_t (*strided)(void);
+} torch;
 
 // Places in the arguments of `find`, in `Entry`, and in what `megapick_bind` is given.
 enum { SIGNATURE, FIRST, SECOND, BIAS, ARGUMENTS, COUNT };
 enum { ITS_SIGNATURE, ITS_ARGUMENTS, GUARD, FLAGS, VIEWS_PARAMETER, ADDRESS_MASK, ADDRESSES, CACHED };
-enum { DLPACK, TENSOR, PARAMETER, STATE, MISS, NAME_CURRENT, NAME_CALLS, NAME_BASE, BOUND_COUNT };
+enum { TENSOR, PARAMETER, STATE, MISS, CURRENT, CALLS, IS_NESTED, NBYTES, DATA_PTR, BASE, IMPL, BOUND_COUNT };
 
 enum { MOST_AXES = 64 };
 
 static PyObject *bound[BOUND_COUNT];
-static const DLPackExchangeAPI *dlpack;
 
 static PyObject *none(void) { return Py_IncRef(None), None; }
 
@@ -62,6 +59,13 @@ static PyObject *type_of(PyObject *object) {
     PyObject *type = PyObject_Type(object);
     Py_DecRef(type);
     return type;
+}
+
+// It lets go of `number`.
+static void *as_pointer(PyObject *number) {
+    void *pointer = number ? PyLong_AsVoidPtr(number) : NULL;
+    Py_DecRef(number);
+    return pointer;
 }
 
 // Each test gives 1 for yes, 0 for no, and -1 if Python has raised.
@@ -89,7 +93,7 @@ static int is_same(PyObject *given, PyObject *known) {
     return is_so;
 }
 
-static int fits(PyObject *entry, PyObject *const *call, const uintptr_t *addresses) {
+static int fits(PyObject *entry, PyObject *const *call) {
     if (PyTuple_GetItem(entry, ITS_SIGNATURE) != call[SIGNATURE]) return 0;
     PyObject *guard = PyTuple_GetItem(entry, GUARD), *bias = call[BIAS] == None ? NULL : call[BIAS];
     int is_so = is_same(call[ARGUMENTS], PyTuple_GetItem(entry, ITS_ARGUMENTS));
@@ -98,13 +102,16 @@ static int fits(PyObject *entry, PyObject *const *call, const uintptr_t *address
 
     PyObject *views_parameter = PyTuple_GetItem(entry, VIEWS_PARAMETER);
     if (is_so > 0 && views_parameter != None) {
-        PyObject *base = PyObject_GetAttr(call[SECOND], bound[NAME_BASE]);
+        PyObject *base = PyObject_GetAttr(call[SECOND], bound[BASE]);
         is_so = base ? (type_of(base) == bound[PARAMETER]) == (views_parameter == True) : -1;
         Py_DecRef(base);
     }
     long mask = PyLong_AsLong(PyTuple_GetItem(entry, ADDRESS_MASK));
-    for (int i = 0; is_so > 0 && mask && i < 3; i++)
-        is_so = (long)(addresses[i] & mask) == PyLong_AsLong(PyTuple_GetItem(PyTuple_GetItem(entry, ADDRESSES), i));
+    for (int i = 0; is_so > 0 && mask && i < (bias ? 3 : 2); i++) {
+        const intptr_t address = (intptr_t)as_pointer(PyObject_CallMethodObjArgs(call[FIRST + i], bound[DATA_PTR], NULL));
+        const long expected = PyLong_AsLong(PyTuple_GetItem(PyTuple_GetItem(entry, ADDRESSES), i));
+        is_so = !address && PyErr_Occurred() ? -1 : (address & mask) == expected;
+    }
 
     PyObject *flags = PyTuple_GetItem(entry, FLAGS);
     for (ptrdiff_t i = PyTuple_Size(flags); is_so > 0 && i--;) {
@@ -114,27 +121,39 @@ static int fits(PyObject *entry, PyObject *const *call, const uintptr_t *address
     return is_so;
 }
 
-// The operands' devices, dtypes, sizes and strides as bytes. None unless all are plain tensors.
-static PyObject *key_of(PyObject *const *call, uintptr_t *addresses) {
-    int64_t words[3 * (2 + 2 * MOST_AXES)], *word = words;
+// Its TensorImpl, or null unless it is plain and has sizes to read. Python is asked, because torch's
+// C functions take milliseconds to fail.
+static void *impl_of(PyObject *tensor) {
+    PyObject *type = type_of(tensor);
+    if (type != bound[TENSOR] && type != bound[PARAMETER]) return NULL;
+    PyObject *is_nested = PyObject_GetAttr(tensor, bound[IS_NESTED]);
+    PyObject *nbytes = is_nested && is_nested != True ? PyObject_GetAttr(tensor, bound[NBYTES]) : NULL;  // raises for symbolic sizes
+    Py_DecRef(is_nested), Py_DecRef(nbytes);
+    return nbytes ? as_pointer(PyObject_GetAttr(tensor, bound[IMPL])) : NULL;
+}
+
+// The operands' devices, dtypes, sizes and strides as bytes. None unless all are plain and strided.
+static PyObject *key_of(PyObject *const *call) {
+    int64_t words[3 * (1 + 2 * MOST_AXES)], *word = words;
     for (int i = 0; i < (call[BIAS] == None ? 2 : 3); i++) {
-        PyObject *type = type_of(call[FIRST + i]);
-        DLTensor tensor;
-        if (type != bound[TENSOR] && type != bound[PARAMETER]) return none();
-        // It fails for the sparse and nested tensors that a guard must not be given.
-        if (dlpack->dltensor_from_py_object_no_sync(call[FIRST + i], &tensor)) return PyErr_Clear(), none();
-        if (tensor.ndim > MOST_AXES) return none();
-        addresses[i] = (uintptr_t)tensor.data + tensor.byte_offset;
-        *word++ = tensor.device, *word++ = (int64_t)tensor.dtype << 8 | tensor.ndim;
-        for (uint32_t axis = 0; axis < tensor.ndim; axis++) *word++ = tensor.shape[axis], *word++ = tensor.strides[axis];
+        void *impl = impl_of(call[FIRST + i]);
+        int32_t layout, dtype, device_type, device_index;
+        int64_t dim, *sizes, *strides;
+        if (!impl && PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return NULL;
+        if (!impl || torch.layout(&impl, &layout) || layout != torch.strided()) return PyErr_Clear(), none();
+        if (torch.dtype(&impl, &dtype) || torch.device_type(&impl, &device_type) || torch.device_index(&impl, &device_index) ||
+            torch.dim(&impl, &dim) || dim > MOST_AXES || torch.sizes(&impl, &sizes) || torch.strides(&impl, &strides))
+            return none();
+        *word++ = (int64_t)(uint16_t)device_index << 32 | device_type << 16 | dtype << 8 | dim;
+        for (int axis = 0; axis < dim; axis++) *word++ = sizes[axis], *word++ = strides[axis];
     }
     return PyBytes_FromStringAndSize((char *)words, (word - words) * sizeof *words);
 }
 
 // `state.current.calls[key]`
 static PyObject *entries_under(PyObject *key) {
-    PyObject *epoch = PyObject_GetAttr(bound[STATE], bound[NAME_CURRENT]);
-    PyObject *calls = epoch ? PyObject_GetAttr(epoch, bound[NAME_CALLS]) : NULL;
+    PyObject *epoch = PyObject_GetAttr(bound[STATE], bound[CURRENT]);
+    PyObject *calls = epoch ? PyObject_GetAttr(epoch, bound[CALLS]) : NULL;
     PyObject *entries = calls ? PyObject_GetItem(calls, key) : NULL;
     Py_DecRef(calls), Py_DecRef(epoch);
     return entries;
@@ -142,13 +161,12 @@ static PyObject *entries_under(PyObject *key) {
 
 static PyObject *find(PyObject *self, PyObject *const *call, ptrdiff_t count) {
     if (count != COUNT) return PyErr_BadArgument(), NULL;
-    uintptr_t addresses[3] = {0};
-    PyObject *key = key_of(call, addresses), *entries = key ? entries_under(key) : NULL, *cached = NULL;
+    PyObject *key = key_of(call), *entries = key ? entries_under(key) : NULL, *cached = NULL;
     int is_found = entries || PyErr_ExceptionMatches(PyExc_KeyError) ? 0 : -1;
     if (!entries && !is_found) PyErr_Clear();
     for (ptrdiff_t i = 0; entries && !is_found && i < PyTuple_Size(entries); i++) {
         PyObject *entry = PyTuple_GetItem(entries, i);
-        if ((is_found = fits(entry, call, addresses)) > 0) Py_IncRef(cached = PyTuple_GetItem(entry, CACHED));
+        if ((is_found = fits(entry, call)) > 0) Py_IncRef(cached = PyTuple_GetItem(entry, CACHED));
     }
     if (!is_found)
         cached = PyObject_CallFunctionObjArgs(
@@ -158,11 +176,9 @@ static PyObject *find(PyObject *self, PyObject *const *call, ptrdiff_t count) {
 }
 
 // Returns `find` as a Python function.
-PyObject *megapick_bind(PyObject *objects) {
+PyObject *megapick_bind(PyObject *objects, const void *functions) {
     static PyMethodDef method = {"find", find, METH_FASTCALL, NULL};
     for (int i = 0; i < BOUND_COUNT; i++) Py_IncRef(bound[i] = PyTuple_GetItem(objects, i));
-    dlpack = PyCapsule_GetPointer(bound[DLPACK], "dlpack_exchange_api");
-    if (dlpack && dlpack->major == 1 && dlpack->dltensor_from_py_object_no_sync)
-        return PyCFunction_NewEx(&method, NULL, NULL);
-    return dlpack ? none() : NULL;
+    __builtin_memcpy(&torch, functions, sizeof torch);
+    return PyCFunction_NewEx(&method, NULL, NULL);
 }

@@ -50,12 +50,13 @@ def find_in_python(
     key = None
     try:
         # `stride` raises for the sparse and nested tensors that a guard must not be given.
-        key = (
+        facts = (
             *(first.device, first.dtype, first.shape, first.stride()),
             *(second.device, second.dtype, second.shape, second.stride()),
             None if bias is None else (bias.device, bias.dtype, bias.shape, bias.stride()),
         )
-        for entry in state.current.calls.get(key, ()):
+        entries, key = state.current.calls.get(facts, ()), facts
+        for entry in entries:
             its_signature, its_arguments, guard, flags, views, mask, addresses, cached = entry
             if its_signature is not signature:
                 continue
@@ -78,7 +79,8 @@ def find_in_python(
                     break
             else:
                 return cached
-    except (ValueError, RuntimeError) as error:  # an argument is an array, or an operand sparse
+    except (ValueError, TypeError, RuntimeError) as error:
+        # An argument is an array, a size is symbolic, or an operand is sparse.
         reraise_if_fatal(error)
     return _miss(signature, first, second, bias, arguments, key)
 
@@ -111,12 +113,14 @@ def _miss(
 
 def _find_in_c() -> Callable[..., CachedCall | None] | None:
     """None unless it was built at install, from the source as it is now."""
-    if dlpack := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
-        with suppress(OSError):
-            library = ctypes.PyDLL(str(targets.built_find()))
-            bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("megapick_bind", library))
-            names = ("current", "calls", torch_internals.BASE)
-            return bind((dlpack, torch.Tensor, Parameter, state, _miss, *names))
+    read = ("layout", "dtype", "device_type", "device_index", "dim", "sizes", "strides")
+    functions = [*(f"aoti_torch_get_{name}" for name in read), "aoti_torch_layout_strided"]
+    names = ("current", "calls", "is_nested", "nbytes", "data_ptr", *torch_internals.BASE_AND_IMPL)
+    with suppress(OSError):
+        bind = ctypes.PyDLL(str(targets.built_find())).megapick_bind
+        bind.argtypes, bind.restype = (ctypes.py_object, ctypes.c_void_p), ctypes.py_object
+        table = (ctypes.c_void_p * len(functions))(*map(torch_internals.address_of, functions))
+        return bind((torch.Tensor, Parameter, state, _miss, *names), table)
     return None
 
 

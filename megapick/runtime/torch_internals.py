@@ -26,8 +26,8 @@ pytree = _pytree
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
-BASE = "_base"
-base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter(BASE)
+BASE_AND_IMPL = ("_base", "_cdata")
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 to_dlpack: Callable[[Tensor], object] = _C._to_dlpack
@@ -250,9 +250,10 @@ def library_operator(name: str) -> Any:
     return getattr(getattr(torch.ops, library), f"_{name}", None)
 
 
-def address_of_parallel_for() -> int | None:
+def address_of(name: str) -> int | None:
+    """A function of torch's stable C interface."""
     # Looking a name up in a library also searches those that it depends on.
-    return ctypes.cast(ctypes.CDLL(_C.__file__).torch_parallel_for, ctypes.c_void_p).value
+    return ctypes.cast(ctypes.CDLL(_C.__file__)[name], ctypes.c_void_p).value
 
 
 # A build without CUDA has none of these.

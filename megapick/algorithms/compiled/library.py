@@ -100,7 +100,7 @@ def _in_c(value: int | tuple[int, ...]) -> str:
 
 
 def _on_torchs_threads(library: ctypes.CDLL) -> ctypes.CDLL:
-    parallel_for = torch_internals.address_of_parallel_for()
+    parallel_for = torch_internals.address_of("torch_parallel_for")
     ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for
     return library
 

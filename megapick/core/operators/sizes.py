@@ -102,8 +102,8 @@ def class_of(problem: Problem) -> SizeClass:
         layouts += [len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1]
         sides = [*problem.input.shape[-2:-1], *right.shape[-2:]]
         counts = [max(1, counts[0] // math.prod(sides)), *sides]
-    else:
-        layouts.append(is_one_row(problem))
+    elif is_one_row(problem):
+        layouts.append(True)
     return SizeClass(
         problem.op,
         problem.params,
