@@ -94,7 +94,7 @@ COUNTS = st.sampled_from([1, 3, 4, 8, 15, 16, 17, 33, 48, 64, 70, 131, 150])
 @st.composite
 def convolutions(draw, name):
     is_winograd, is_depthwise = "winograd" in name, "depthwise" in name
-    rank = 2 if is_winograd else draw(st.integers(1, 3))
+    rank = draw(st.sampled_from([2, 2, 3]) if "winograd_f" in name else st.integers(1, 3))
 
     def per_axis(*choices):
         return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
@@ -105,9 +105,12 @@ def convolutions(draw, name):
     window = per_axis(*[(1, 2, 3, 5, 7, 40, 140), (1, 1, 3, 3, 5, 7, 12), (1, 2, 3)][rank - 1])
     stride, dilation = per_axis(1, 1, 1, 2, 3), per_axis(1, 1, 1, 2, 3)
     if is_winograd:
-        groups, window, stride, dilation = 1, (3, 3), (1, 1), (1, 1)
+        # Taps and strides at which the pieces of three taps save enough.
+        axes = per_axis((3, 1), (3, 1), (3, 1), (5, 1), (5, 2), (6, 2), (8, 3), (11, 2), (9, 1))
+        axes = (*((min(k, 2), s) for k, s in axes[:-2]), *axes[-2:])
+        groups, dilation, (window, stride) = 1, (1,) * rank, zip(*axes, strict=True)
     padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
-    is_transposed &= name not in ("c_planar", PAIRS)
+    is_transposed &= name not in ("c_planar", PAIRS) and not (is_winograd and max(stride) > 1)
     extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
     geometry = Geometry(stride, padding, dilation, is_transposed, extra, groups)
     sizes = per_axis(*[(1, 9, 70, 600), (1, 2, 7, 18, 40, 75), (1, 3, 9)][rank - 1])

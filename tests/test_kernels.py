@@ -51,6 +51,9 @@ CASES = [
         "c_winograd_f43",
         conv((1, 20, 9, 8), (20, 18, 3, 3), ("sliced", "reversed"), "conv_transpose2d", padding=3),
     ),
+    ("c_winograd_f43", conv((2, 17, 23, 150), (20, 17, 5, 10), stride=2, padding=(1, 3))),
+    ("c_winograd_1d", conv((2, 33, 75), (31, 33, 3), name="conv1d", padding=1)),
+    ("c_winograd_1d", conv((1, 16, 15, 9), (24, 16, 5, 5), LAST, padding=2)),
     ("c_winograd_f23", conv((2, 40, 7, 7), (48, 40, 3, 3), ("contiguous", "last"), padding=1)),
     ("c_direct", conv((1, 1, 1, 1), (8, 1, 1, 1))),
     ("c_direct", conv((2, 3, 37, 300), (33, 3, 7, 5), stride=2, padding=(3, 4))),
@@ -349,10 +352,10 @@ def test_a_step_of_the_first_release_runs_its_successor():
 
 @pytest.mark.parametrize("module", [kernel, shapes, blocking, winograd])
 def test_a_kernels_version_covers_its_python(module, tmp_path, monkeypatch):
-    before, edited = winograd.Winograd(4).version, tmp_path / "edited.py"
+    before, edited = winograd.Winograd(4, 4).version, tmp_path / "edited.py"
     edited.write_text(Path(module.__file__).read_text() + "LANES = 3\n")
     monkeypatch.setattr(module, "__file__", str(edited))
-    assert winograd.Winograd(4).version != before
+    assert winograd.Winograd(4, 4).version != before
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])

@@ -8,7 +8,7 @@ TOO_LARGE = "would take over three times torch's memory; workspace_limit admits 
 
 _LEAST_ALLOWANCE = 256 << 20
 _NEGLIGIBLE = 16 << 20
-_LARGEST_PACKED_FORM = 4  # Winograd's, in weights
+_LARGEST_PACKED_FORM = 12  # Winograd's, in weights, where most of its pieces are zeros
 
 
 def _operand_bytes(problem: Problem) -> int:

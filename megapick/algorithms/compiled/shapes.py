@@ -57,7 +57,7 @@ class Conv(NamedTuple):
     @property
     def packed_by(self) -> tuple[object, ...]:
         """All that a packed weight depends on: no size of the input."""
-        counts = (self.groups, self.channels, self.filters, self.kernel)
+        counts = (self.groups, self.channels, self.filters, self.kernel, self.stride)
         steps = (self.weight_group, self.weight_filter, self.weight_channel, self.weight_step)
         return (*counts, *steps, self.weight_start)
 

@@ -9,50 +9,83 @@ from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16
-_STRIP_VECTORS, _FILTERS_AT_ONCE = 6 * 66, 128  # as in winograd.c
+_LONGEST_RUN, _FILTERS_AT_ONCE = 16, 128  # as in winograd.c
+_SPECTRA_BYTES = 600 << 10  # of a block
+_MOST_OF_DIRECT = 0.7  # of the multiplications. With more, the transforms take what is saved.
+_LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 14  # beyond them, a strip or a tile's spectrum is too large
+
+
+def _side(tile: int) -> int:
+    return tile + 2 if tile > 1 else 1
 
 
 class Winograd(Kernel):
     files = ("winograd.c",)
     transform = True
 
-    def __init__(self, tile: int) -> None:
-        self.name, self.packer = f"c_winograd_f{tile}3", f"pack_winograd_f{tile}3"
-        self._tile, self._points = tile, (tile + 2) ** 2
+    def __init__(self, height: int, width: int) -> None:
+        kind = f"f{width}3" if height > 1 else "1d"
+        self.name, self.packer = f"c_winograd_{kind}", f"pack_winograd_{kind}"
+        self._tile, self._points = (1, height, width), _side(height) * _side(width)
+
+    def _pieces(self, conv: Conv) -> int:
+        return math.prod(
+            sum(tile == 1 or tap // stride % 3 == 0 for tap in range(taps))
+            for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
+        )
+
+    def _tiles(self, conv: Conv) -> int:
+        counts = (math.ceil(n / tile) for n, tile in zip(conv.out_size, self._tile, strict=True))
+        return conv.images * math.prod(counts)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv, *others = lowered.phases
-        if others or conv.kernel != (1, 3, 3) or len(problem.weight.shape) != 4 or conv.groups > 1:
+        if others or conv.groups > 1 or max(conv.dilation) > 1:
             return False
-        is_plain = problem.geometry.stride == conv.dilation[1:] == (1, 1)
-        return is_plain and min(conv.channels, conv.filters) >= _FEWEST_CHANNELS
+        if min(conv.channels, conv.filters) < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
+            return False
+        pieces = self._pieces(conv)
+        most = _MOST_OF_DIRECT * conv.filter_size * math.prod(self._tile)
+        is_small = pieces == 1 or pieces * conv.channels <= _MOST_TERMS
+        return 0 < pieces * self._points <= most and is_small
 
     def is_promising(self, problem: Problem) -> bool:
-        """Small tiles only win by their smaller filters, when few pixels share them."""
-        return self._tile > 2 or problem.output.numel <= 256 * problem.output.shape[1]
+        """The larger the tile, the larger the packed filters, and the more pixels they need."""
+        (conv,), height = self.lowered(problem).phases, self._tile[1]
+        if conv.kernel == (1, 3, 3):
+            return height == 4 or (height == 2 and conv.pixels <= 256)
+        if height == 1:
+            return conv.kernel[1] == 1 or 128 <= conv.pixels <= 1024
+        return height == 4 and conv.pixels >= 256
 
     def multiplications(self, problem: Problem, directly: int) -> float:
-        sizes = problem.output.shape[2:]
-        tiles = math.prod(math.ceil(size / self._tile) for size in sizes)
-        return directly * tiles * self._points / (9 * math.prod(sizes))
+        (conv,) = self.lowered(problem).phases
+        own = self._tiles(conv) * self._pieces(conv) * self._points
+        return directly * own / (conv.pixels * conv.filter_size)
 
     def packed_floats(self, conv: Conv) -> int:
-        return blocking.panel_floats(conv) // 9 * self._points
+        return blocking.panel_floats(conv) // conv.filter_size * self._pieces(conv) * self._points
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        tiles = conv.images * math.prod(math.ceil(size / self._tile) for size in conv.out_size)
+        tiles, pieces = self._tiles(conv), self._pieces(conv)
         # Each block reads all the filters, so larger filters call for larger blocks.
-        most = scale * (30 if conv.weights <= 9 * 128 * 128 else 60)
+        most = scale * (30 if pieces * conv.channels * conv.filters <= 128 * 128 else 60)
+        if pieces > 1 and conv.filters <= _FILTERS_AT_ONCE:  # then the spectra are the larger
+            fitting = _SPECTRA_BYTES / (4 * self._points * pieces * conv.channels)
+            most = min(most, scale * max(fitting, 16))
+        if blocking.count_panels(conv) < threads:
+            most = min(most, max(4, math.ceil(tiles / threads)))
         blocks = blocking.count_blocks(tiles, most, threads)
         rows = math.ceil(tiles / blocks)
-        spectra = rows * (count_vectors(conv.channels) | 1) + 1
+        spectra = rows * (pieces * count_vectors(conv.channels) | 1) + 1
         products = rows * count_vectors(min(conv.filters, _FILTERS_AT_ONCE)) + 1
+        strip = _side(self._tile[1]) * conv.seen(2, 4 * _LONGEST_RUN + 2)
         scratch_bytes = blocking.scratch_bytes(
             vector_bytes(self._points * spectra),
             vector_bytes(self._points * products),
             blocking.totals_bytes(rows),
-            blocking.POINTER_BYTES * rows,
-            vector_bytes(_STRIP_VECTORS),
+            blocking.POINTER_BYTES * rows * pieces,
+            vector_bytes(strip),
         )
         splits = blocking.filter_splits(blocks, blocking.count_panels(conv), threads)
         return {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}
