@@ -44,6 +44,12 @@ def linear(rows, depth, columns, dtype=F32, weight="contiguous"):
 LAST = ("last", "last")
 # Sizes at and around the edges of vectors, tiles, patches and the image itself.
 CASES = [
+    *(
+        ("c_direct", conv((2, channels, 5, 37), (20, channels, 1, 1), layouts, stride=(2, stride)))
+        for channels in (1, 19)
+        for layouts in (LAST, ("contiguous",) * 2)
+        for stride in (2, 3)
+    ),
     ("c_winograd_f43", conv((1, 16, 1, 1), (16, 16, 3, 3), padding=1)),
     ("c_winograd_f43", conv((3, 17, 13, 35), (70, 17, 3, 3), padding=(2, 0))),
     ("c_winograd_f43", conv((2, 33, 21, 9), (31, 33, 3, 3), LAST, padding=5)),

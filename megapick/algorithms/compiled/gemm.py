@@ -31,6 +31,17 @@ def _block_bytes(conv: Conv, rows: int) -> list[int]:
     return [totals, totals, POINTER_BYTES * rows, POINTER_BYTES * rows * conv.filter_size]
 
 
+def _without_skipped(conv: Conv) -> Conv:
+    """A strided 1x1 filter as a plain one on the pixels that it meets, so no other is copied."""
+    if any(conv.padding) or (conv.in_channel != 1 and conv.stride[2] > 2):
+        return conv
+    sizes = tuple(
+        math.ceil(n / stride) for n, stride in zip(conv.in_size, conv.stride, strict=True)
+    )
+    steps = tuple(step * stride for step, stride in zip(conv.in_step, conv.stride, strict=True))
+    return conv._replace(in_size=sizes, in_step=steps, stride=(1, 1, 1))
+
+
 class _OnPanels(Kernel):
     packer = "pack_panels"
 
@@ -69,6 +80,12 @@ class Gemm(_OnPanels):
 
 class Direct(_OnPanels):
     name, files = "c_direct", ("direct.c",)
+
+    def lower(self, problem: Problem) -> Lowered | None:
+        lowered = super().lower(problem)
+        if lowered is None or lowered.phases[0].filter_size != 1:
+            return lowered
+        return lowered._replace(phases=tuple(map(_without_skipped, lowered.phases)))
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = lowered.phases[0]

@@ -29,8 +29,15 @@ INLINE Patch patch_at(const Arguments *a, long index) {
                    MIN(a->patch_width, a->out_size[X] - left)};
 }
 
-// Writes a whole vector for each of `count` pixels, from left to right and `step` floats apart.
-// Pixels outside the image, and lanes past the last channel, are zero.
+// Every second number.
+INLINE vec load_even(const float *from, long lanes) {
+    const long read = 2 * lanes - 1;
+    return INTERLEAVE(load_some(from, MIN(LANES, read)), load_some(from + LANES, MAX(0, read - LANES)), EVEN_LANES);
+}
+
+// With channels first, the pixels lie side by side or two apart. Writes a whole vector for each of
+// `count` pixels, from left to right and `step` floats apart. Pixels outside the image, and lanes past
+// the last channel, are zero.
 static void read_pixels(const Arguments *a, float *to, long step, const float *row, long channel, long x, long count) {
     const long first = row ? MIN(MAX(-x, 0), count) : count, end = MAX(MIN(a->in_size[X] - x, count), first);
     const long lanes = MIN(LANES, a->groups * a->channels - channel), across = a->in_step[X], down = a->in_channel;
@@ -40,9 +47,10 @@ static void read_pixels(const Arguments *a, float *to, long step, const float *r
     else
         for (long i = first; i < end; i += LANES) {
             const long some = MIN(LANES, end - i);
-            const float *from = row + channel * down + x + i;
+            const float *from = row + channel * down + (x + i) * across;
             vec block[LANES];
-            UNROLLED for (int c = 0; c < LANES; c++) block[c] = LIKELY(c < lanes) ? load_some(from + c * down, some) : (vec){0};
+            if (across == 2) UNROLLED for (int c = 0; c < LANES; c++) block[c] = LIKELY(c < lanes) ? load_even(from + c * down, some) : (vec){0};
+            else UNROLLED for (int c = 0; c < LANES; c++) block[c] = LIKELY(c < lanes) ? load_some(from + c * down, some) : (vec){0};
             // The processor's own prefetcher does not follow so many planes at once.
             UNROLLED for (int c = 0; c < LANES; c++) __builtin_prefetch(from + c * down + a->in_step[Y], 0, 2);
             transpose(block);

@@ -28,10 +28,8 @@ static long cut_into_pieces(const Patch *at, long terms, long row_step, Piece *p
 INLINE void copy_every(const long stride, float *to, const float *from, long count) {
     if (stride > 2) EACH(i, count) to[i] = from[i * stride];
     else for (long i = 0; i < count; i += LANES) {
-        const long lanes = MIN(LANES, count - i), read = (lanes - 1) * stride + 1;
-        vec v = load_some(from + i * stride, MIN(LANES, read));
-        if (stride == 2) v = INTERLEAVE(v, load_some(from + 2 * i + LANES, MAX(0, read - LANES)), EVEN_LANES);
-        store_some(to + i, v, lanes);
+        const long lanes = MIN(LANES, count - i);
+        store_some(to + i, stride == 2 ? load_even(from + 2 * i, lanes) : load_some(from + i, lanes), lanes);
     }
 }
 
