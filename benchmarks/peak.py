@@ -46,7 +46,7 @@ def peak_loop() -> tuple[Contender, float]:
     target, threads = library.known_target(), torch.get_num_threads()
     built = c_compiler.load(targets.source(()) + LOOP, [*targets.FLAGS, *target.flags])
     pointer = ctypes.c_void_p.in_dll(built, "megapick_parallel_for")
-    pointer.value = torch_internals.address_of_parallel_for()
+    pointer.value = torch_internals.address_of("torch_parallel_for")
     flops = 2 * target.lanes * CHAINS * STEPS * threads
     return Contender(partial(built.peak, ctypes.c_long(threads))), flops
 
