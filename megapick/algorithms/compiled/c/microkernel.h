@@ -18,7 +18,7 @@ typedef struct {
     vec *totals;
     long adds;  // to the totals, instead of setting them
     const char *fetch;
-    long fetch_step;  // the bytes to prefetch with each term
+    long fetch_step, fetch_jump;  // the bytes that the prefetch moves on with each term, and each tile
     const long *places;
     Epilogue epilogue;
     const float *row_bias;
@@ -76,7 +76,7 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch
                 panel += vectors, fetch += fetch_step;
             } while (++i);
         }
-        s->fetch = fetch;
+        s->fetch = fetch + s->fetch_jump;
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
         if (dtype != FLOAT32 || !s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];

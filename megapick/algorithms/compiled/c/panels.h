@@ -39,6 +39,9 @@ typedef struct {
     vec *grand;          // room for as many as the totals
     const long *places;  // of each row in an output with channels last; null to leave the totals
     const float *row_bias;  // null, unless the rows are the filters
+    // Where the panels are in the cache already: what a later one will be packed from, to fetch instead.
+    const float *unpacked;
+    long unpacked_step;  // from term to term
 } Block;
 
 // `offset` is added to every pointer, and `next` is the packed panel that will be used next.
@@ -49,8 +52,9 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long rows = all_rows / tiles, taller = all_rows % tiles;
     const long length = stretch_of(b->length, b->longest_stretch);
     const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
+    const long share = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles);  // of a term's bytes, for a tile to fetch
     Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals,
-                 .fetch_step = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles), .epilogue = epilogue_of(o, a->activation),
+                 .fetch_step = share, .epilogue = epilogue_of(o, a->activation),
                  .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
     long has_carried = 0;
     for (long segment = 0, done = 0, stretches = 1;; stretches++, s.adds = 1) {
@@ -60,6 +64,10 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
         const int is_last = segment == b->segments;
         const vec *following = is_last ? next : s.panel + s.segments * s.length * vectors;
         s.fetch = (const char *)following;
+        if (b->unpacked) {
+            s.fetch = (const char *)(b->unpacked + (s.offset - offset) * b->unpacked_step);
+            s.fetch_step = sizeof(float) * b->unpacked_step, s.fetch_jump = share - s.length * s.fetch_step;
+        }
         s.places = is_last && !has_carried && !s.epilogue.curve ? b->places : NULL;
         if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
         MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);

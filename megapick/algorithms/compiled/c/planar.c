@@ -87,6 +87,15 @@ static void pack_patch(const Arguments *a, const float *input, const Patch *at, 
     }
 }
 
+// Of the next task, if that packs its pixels just as they lie. Packing would otherwise wait for memory.
+static const float *next_input(const Arguments *a, const float *input, long task) {
+    const int is_plain = filter_size(a) == 1 && a->stride[X] == 1 && a->stride[Y] == 1 && a->groups * a->splits == 1;
+    if (!is_plain || task + 1 == count_patches(a)) return NULL;
+    const Patch at = patch_at(a, task + 1);
+    const float *row = row_of(a, input, at.image, at.z * a->stride[Z], at.top);
+    return row ? row + at.left : NULL;
+}
+
 static void planar_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const long share = task % a->splits, group = task / a->splits % a->groups;
     const Patch at = patch_at(a, task / (a->splits * a->groups));
@@ -99,13 +108,16 @@ static void planar_task(const Arguments *a, const Operands *o, char *scratch, lo
 
     const Operands unbiased = {.residual = o->residual, .output = o->output};
     const long place = place_of(a, at.image, at.z, at.top, at.left), panels = panels_of(count);
-    for (long b = PART(a->blocks, share, a->splits); b < PART(a->blocks, share + 1, a->splits); b++) {
+    const long end = PART(a->blocks, share + 1, a->splits);
+    const float *ahead = next_input(a, o->input, task);
+    for (long b = PART(a->blocks, share, a->splits); b < end; b++) {
         const long start = PART(a->filters, b, a->blocks), rows = PART(a->filters, b + 1, a->blocks) - start;
         const long first = group * a->filters + start;
         EACH(r, rows) pointers[r] = o->weight + (first + r) * terms, places[r] = place + (first + r) * a->out_channel;
-        const Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, places, o->bias ? o->bias + first : NULL};
+        Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, places, o->bias ? o->bias + first : NULL, NULL, a->in_channel};
         EACH(p, panels) {
             const Panel panel = panel_of(count, p);
+            if (ahead && b + 1 == end) block.unpacked = ahead + panel.filter;
             const vec *own = packed + panel.start * terms;
             multiply_block(a, &unbiased, &block, 0, panel, own, p + 1 < panels ? own + panel.vectors * terms : packed, totals);
         }
