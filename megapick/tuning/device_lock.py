@@ -39,7 +39,7 @@ def hold(device: Device) -> Iterator[None]:
 def send_heartbeat(device: Device) -> None:
     if heartbeat := state.process.device_locks.get((os.getpid(), device.identity())):
         with suppress(OSError):
-            heartbeat.write_bytes(b".")
+            heartbeat.touch()
 
 
 def _wait_for(stem: Path, stack: contextlib.ExitStack) -> Path:
