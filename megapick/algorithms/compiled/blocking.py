@@ -9,10 +9,16 @@ from megapick.core.problem import Problem
 POINTER_BYTES = 8
 
 _PRODUCTS_PER_THREAD = 1 << 16  # below this, waking a thread costs more than it gives
+_PRODUCTS_FOR_HELP = 1 << 23  # a thread's. Below this, so does moving a task's data to another.
+_MOST_HELPED = 3
 
 
 def threads_for(problem: Problem, products: int) -> int:
     return max(1, min(problem.flags.threads, products // _PRODUCTS_PER_THREAD))
+
+
+def threads_helped(threads: int, products: int) -> int:
+    return min(threads - 1, _MOST_HELPED) if products >= threads * _PRODUCTS_FOR_HELP else 0
 
 
 def round_up(count: int, step: int) -> int:

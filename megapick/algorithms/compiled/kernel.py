@@ -202,6 +202,7 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
             "activation": _ACTIVATIONS.index(problem.activation),
             "dtype": _DTYPES.index(problem.dtype),
             "threads": threads,
+            "helped": blocking.threads_helped(threads, conv.pixels * conv.weights),
         }
         phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
         packed_start += kernel.packed_floats(conv)

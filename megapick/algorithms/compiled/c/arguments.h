@@ -16,6 +16,7 @@ typedef struct {
 
     // How the work is divided. None of it changes the order of a sum.
     long threads, scratch_bytes;  // for each thread
+    long helped;                  // how many other threads' tasks each may take, once its own are done
     long blocks;                  // of pixels, tiles or filters, near-equal in size
     long patch_height, patch_width;
     long splits;  // among how many tasks the filters of a block or a patch are shared

@@ -39,7 +39,7 @@ static void max_pool_task(const Arguments *a, const Operands *o, char *scratch, 
         }
     }
 }
-EXPORT(max_pool, max_pool_task, EVEN_SHARES, a->images * a->out_size[Y])
+EXPORT(max_pool, max_pool_task, a->images * a->out_size[Y])
 
 // Over each image. A task takes a vector of channels.
 static void mean_task(const Arguments *a, const Operands *o, char *scratch, long task) {
@@ -54,7 +54,7 @@ static void mean_task(const Arguments *a, const Operands *o, char *scratch, long
                     .high = __builtin_convertvector(total.high / (double)pixels, floats)};
     store_some(o->output + image * channels + c, means.whole, lanes);
 }
-EXPORT(mean, mean_task, EVEN_SHARES, a->images * CEIL_DIV(a->channels, LANES))
+EXPORT(mean, mean_task, a->images * CEIL_DIV(a->channels, LANES))
 
 // A task takes a row. The rows are counted as images.
 static void layer_norm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
@@ -80,4 +80,4 @@ static void layer_norm_task(const Arguments *a, const Operands *o, char *scratch
         store_some(output + c, madd(normal, load_some(weight + c, lanes), load_some(bias + c, lanes)), lanes);
     }
 }
-EXPORT(layer_norm, layer_norm_task, EVEN_SHARES, a->images)
+EXPORT(layer_norm, layer_norm_task, a->images)

@@ -117,7 +117,7 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
         }
     }
 }
-EXPORT(depthwise_last, depthwise_last_task, EVEN_SHARES, count_patches(a))
+EXPORT(depthwise_last, depthwise_last_task, count_patches(a))
 
 // In either layout. A task takes a patch and one vector of channels. The rows that it needs pass
 // through a ring, so each is read and transposed once.
@@ -153,7 +153,7 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
     }
     if (is_one_run) write_pixels(a, o, sums, 1, place_of(a, at.image, at.z, at.top, at.left), channel, lanes, at.height * at.width);
 }
-EXPORT(depthwise, depthwise_task, EVEN_SHARES, count_patches(a) * CEIL_DIV(a->groups, LANES))
+EXPORT(depthwise, depthwise_task, count_patches(a) * CEIL_DIV(a->groups, LANES))
 
 static void pack_channels(const Arguments *a, const Operands *o, char *scratch, long vector) {
     vec *packed = (vec *)(o->output + a->packed_start) + vector * filter_size(a);
@@ -161,4 +161,4 @@ static void pack_channels(const Arguments *a, const Operands *o, char *scratch, 
         packed[i] = read_filters(o->weight + vector * LANES * a->weight_group + element_at(a, i), a->weight_group,
                                  MIN(LANES, a->groups - vector * LANES));
 }
-EXPORT(pack_depthwise, pack_channels, EVEN_SHARES, CEIL_DIV(a->groups, LANES))
+EXPORT(pack_depthwise, pack_channels, CEIL_DIV(a->groups, LANES))

@@ -52,4 +52,4 @@ static void direct_task(const Arguments *a, const Operands *o, char *scratch, lo
                              MIN(LANES, panel.filters - v * LANES), run);
     }
 }
-EXPORT(direct, direct_task, EVEN_SHARES, count_patches(a) * a->splits)
+EXPORT(direct, direct_task, count_patches(a) * a->splits)

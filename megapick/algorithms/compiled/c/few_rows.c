@@ -86,4 +86,4 @@ static void few_rows_task(const Arguments *a, const Operands *o, char *scratch, 
         }
     }
 }
-EXPORT(few_rows, few_rows_task, EVEN_SHARES, CEIL_DIV(a->filters, COLUMNS))
+EXPORT(few_rows, few_rows_task, CEIL_DIV(a->filters, COLUMNS))

@@ -66,5 +66,5 @@ static void gemm_task(const Arguments *a, const Operands *o, char *scratch, long
         if (a->dtype == BFLOAT16) finish_bfloat16(a, o, &panel, totals, places, count);
     }
 }
-EXPORT(gemm, gemm_task, EVEN_SHARES, a->blocks * a->splits)
-EXPORT(gemm_bfloat16, gemm_task, EVEN_SHARES, a->blocks * a->splits)
+EXPORT(gemm, gemm_task, a->blocks * a->splits)
+EXPORT(gemm_bfloat16, gemm_task, a->blocks * a->splits)

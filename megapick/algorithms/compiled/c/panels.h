@@ -113,4 +113,4 @@ static void pack_panel(const Arguments *a, const Operands *o, char *scratch, lon
         for (; c < channels; c++) to[c * panel.vectors] = read_filters(from + c * along, step, lanes);
     }
 }
-EXPORT(pack_panels, pack_panel, EVEN_SHARES, count_panels(a))
+EXPORT(pack_panels, pack_panel, count_panels(a))

@@ -123,4 +123,4 @@ static void planar_task(const Arguments *a, const Operands *o, char *scratch, lo
         }
     }
 }
-EXPORT(planar, planar_task, EVEN_SHARES, count_patches(a) * a->groups * a->splits)
+EXPORT(planar, planar_task, count_patches(a) * a->groups * a->splits)

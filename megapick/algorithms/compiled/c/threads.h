@@ -9,11 +9,13 @@
 typedef void Worker(int64_t first, int64_t end, void *job);
 int32_t (*megapick_parallel_for)(int64_t first, int64_t end, int64_t grain, Worker *, void *job);
 
+typedef struct { long taken __attribute__((aligned(64))); } Share;
+
 typedef struct {
     const Arguments *arguments;
     Operands operands;
     char *scratch;
-    long next __attribute__((aligned(64)));
+    Share *shares;  // of the tasks, one for each thread
 } Job;
 
 // For op_compile=True. The compiler then carries the values through the task.
@@ -24,28 +26,39 @@ static const Arguments constant_arguments = CONSTANT_ARGUMENTS;
 #define ARGUMENTS_OF(job) ((job)->arguments)
 #endif
 
-// With EVEN_SHARES a thread takes the same tasks on every call, and keeps their data in its cache.
-// With ON_DEMAND it takes the next that is left, which suits tasks of unequal length.
-#define EVEN_SHARES(task, count) \
-    for (long task = PART(count, thread, a->threads), stop = PART(count, thread + 1, a->threads); task < stop; task++)
-#define ON_DEMAND(task, count) \
-    for (long task; (task = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < (count);)
+// A thread starts on its own share, so that it takes the same tasks on every call and keeps their data
+// in its cache. Then it may help its neighbours, since cores are seldom equally fast or free.
+#define BITES_IN_A_SHARE 32
+
+typedef void Task(const Arguments *, const Operands *, char *scratch, long task);
+
+INLINE void work(Task *task, const Job *job, const Arguments *a, long tasks, long thread) {
+    EACH(turn, 1 + a->helped) {
+        const long owner = (thread + turn) % a->threads;
+        const long first = PART(tasks, owner, a->threads), end = PART(tasks, owner + 1, a->threads);
+        const long bite = 1 + (end - first) / (a->helped ? BITES_IN_A_SHARE : 1);
+        for (long at; (at = first + __atomic_fetch_add(&job->shares[owner].taken, bite, __ATOMIC_RELAXED)) < end;)
+            EACH(i, MIN(bite, end - at)) task(a, &job->operands, job->scratch + thread * a->scratch_bytes, at + i);
+    }
+}
+
+static void run_phases(Worker *worker, const Arguments *a, Operands operands, char *scratch) {
+    do {
+        Share shares[a->threads];
+        EACH(thread, a->threads) shares[thread].taken = 0;
+        megapick_parallel_for(0, a->threads, 1, worker, &(Job){a, operands, scratch, shares});
+    } while (a++->has_next);
+}
 
 // `count` is the number of tasks, in terms of the arguments `a`.
-#define EXPORT(name, function, schedule, count)                                                    \
-    static void name##_worker(int64_t first, int64_t end, void *shared) {                          \
-        Job *job = shared;                                                                         \
-        const Arguments *a = ARGUMENTS_OF(job);                                                    \
-        const long tasks = count;                                                                  \
-        for (long thread = first; thread < end; thread++)                                          \
-            schedule(task, tasks)                                                                  \
-                function(a, &job->operands, job->scratch + thread * a->scratch_bytes, task);       \
-    }                                                                                              \
+#define EXPORT(name, task, count)                                                                     \
+    static void name##_worker(int64_t first, int64_t end, void *job) {                                \
+        const Arguments *a = ARGUMENTS_OF((Job *)job);                                                \
+        for (long thread = first; thread < end; thread++) work(task, job, a, count, thread);          \
+    }                                                                                                 \
     void megapick_##name(const Arguments *a, const void *input, const void *weight, const void *bias, \
-                         const void *residual, void *output, char *scratch) {                      \
-        do megapick_parallel_for(0, a->threads, 1, name##_worker,                                  \
-                                 &(Job){a, {input, weight, bias, residual, output}, scratch, 0});  \
-        while (a++->has_next);                                                                     \
+                         const void *residual, void *output, char *scratch) {                         \
+        run_phases(name##_worker, a, (Operands){input, weight, bias, residual, output}, scratch);     \
     }
 
 // The next part of a thread's scratch, in whole cache lines.

@@ -189,8 +189,8 @@ INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, co
     static void pack_##name(const Arguments *a, const Operands *o, char *scratch, long task) {  \
         pack_winograd(tall, tile, a, o, task);                                                  \
     }                                                                                           \
-    EXPORT(winograd_##name, task_##name, ON_DEMAND, a->blocks * a->splits)                      \
-    EXPORT(pack_winograd_##name, pack_##name, EVEN_SHARES, count_panels(a))
+    EXPORT(winograd_##name, task_##name, a->blocks * a->splits)                                 \
+    EXPORT(pack_winograd_##name, pack_##name, count_panels(a))
 EXPORT_WINOGRAD(f23, 2, 2)
 EXPORT_WINOGRAD(f43, 4, 4)
 EXPORT_WINOGRAD(1d, 1, 4)
