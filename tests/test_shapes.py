@@ -484,6 +484,24 @@ def test_a_new_size_takes_its_classs_kernel_without_reading_the_store(name, stra
         assert torch.equal(layer(x), output)  # by the long way
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def test_heuristic_keeps_torch_where_it_loses_little_to_reordering(two_threads):
+    depthwise, pointwise = mp.Conv2d(512, 512, 3, groups=512), mp.Conv2d(512, 24, 1)
+    large, small = torch.randn(8, 512, 14, 14), torch.randn(8, 512, 9, 14)
+    assert [mp.explain(depthwise, x).chosen[:2] for x in (large, small)] == ["c_", "to"]
+    assert mp.explain(pointwise, large).chosen.startswith("c_")
+    torch.set_num_threads(1)
+    assert mp.explain(pointwise, large).chosen == "torch"
+
+
 @pytest.mark.parametrize(
     ("name", "make"),
     [
@@ -491,7 +509,7 @@ def test_a_new_size_takes_its_classs_kernel_without_reading_the_store(name, stra
         ("c_depthwise", lambda: mp.Conv2d(64, 64, 3, groups=64)),
     ],
 )
-def test_heuristic_takes_a_kernel_for_inference_with_channels_first(name, make):
+def test_heuristic_takes_a_kernel_for_inference_with_channels_first(name, make, two_threads):
     layer, x = make(), torch.randn(2, 64, 56, 56)
     call = partial(F.conv2d, groups=layer.groups)
     torchs = call(x, layer.weight, layer.bias)

@@ -22,6 +22,7 @@ _FEWEST_PRODUCTS, _FEWEST_PRODUCTS_FOR_KERNEL = 1 << 18, 1 << 21
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
 _LEAST_WIDTH = 6  # the depthwise kernels compute eight pixels of a row at a time
+_LEAST_SIDE_FOR_DEPTHWISE = 10  # on smaller images, transposing short rows costs as much
 _LANES = 16  # of the widest vectors
 # Where these apply at all, they may win many times over.
 _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
@@ -71,8 +72,9 @@ def _spares_reordering(problem: Problem, products: int) -> str | None:
     if min(problem.output.shape[2:]) < _LEAST_WIDTH or max(geometry.dilation) > 1:
         return None
     if channels == 1 and filters == geometry.groups >= _LANES and max(kernel) <= 5:
-        return "c_depthwise"
-    is_pointwise = kernel == [1, 1] and geometry == Geometry.plain(2)
+        return "c_depthwise" if min(problem.output.shape[2:]) >= _LEAST_SIDE_FOR_DEPTHWISE else None
+    # On one thread torch calls BLAS for these, and reorders nothing.
+    is_pointwise = kernel == [1, 1] and geometry == Geometry.plain(2) and problem.flags.threads > 1
     return "c_planar" if is_pointwise and _LANES <= min(filters, channels) <= 256 else None
 
 
