@@ -15,10 +15,10 @@ import megapick as mp
 from megapick import cli
 from megapick.algorithms.compiled import blocking, kernel, library, shapes, targets, winograd
 from megapick.algorithms.compiled.gemm import Direct
-from megapick.core import state
+from megapick.core import operators, state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import call_cache
-from megapick.runtime import c_compiler, prepared, registry
+from megapick.runtime import c_compiler, layouts, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection import candidates
 
@@ -376,3 +376,18 @@ def test_a_winners_new_version_answers_where_nothing_may_be_tuned(
     with counting() as change:
         assert tuned().chosen == before != "torch"
     assert change.profiled == 0
+
+
+@pytest.mark.parametrize("filters", [128, 144])
+def test_winograds_scratch_does_not_grow_with_the_image(filters):
+    def scratch_bytes(side):
+        x, w = torch.empty(1, 512, side, side), torch.empty(filters, 512, 9, 9)
+        specs = [layouts.spec_of(tensor, cpu) for tensor in (x, w)]
+        problem = operators.make_problem(
+            "conv", Geometry.plain(2), [*specs, None], F32, cpu, "hashed"
+        )
+        (fields,) = kernel.Configured(winograd.Winograd(4, 4), kernel.Knobs()).arguments(problem)
+        return fields["scratch_bytes"]
+
+    cpu = DEVICES[torch.device("cpu")]
+    assert max(map(scratch_bytes, (32, 84, 300))) < 16 << 20

@@ -10,9 +10,9 @@ from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16
 _LONGEST_RUN, _FILTERS_AT_ONCE = 16, 128  # as in winograd.c
-_SPECTRA_BYTES = 600 << 10  # of a block
+_CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 16  # of a block
 _MOST_OF_DIRECT = 0.7  # of the multiplications. With more, the transforms take what is saved.
-_LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 14  # beyond them, a strip or a tile's spectrum is too large
+_LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
 
 def _side(tile: int) -> int:
@@ -70,9 +70,11 @@ class Winograd(Kernel):
         tiles, pieces = self._tiles(conv), self._pieces(conv)
         # Each block reads all the filters, so larger filters call for larger blocks.
         most = scale * (30 if pieces * conv.channels * conv.filters <= 128 * 128 else 60)
-        if pieces > 1 and conv.filters <= _FILTERS_AT_ONCE:  # then the spectra are the larger
-            fitting = _SPECTRA_BYTES / (4 * self._points * pieces * conv.channels)
-            most = min(most, scale * max(fitting, 16))
+        # With few filters in pieces, the spectra are the larger, and had better stay in the cache.
+        are_cached = pieces > 1 and conv.filters <= _FILTERS_AT_ONCE
+        room = _CACHED_SPECTRA_BYTES if are_cached else _MOST_SPECTRA_BYTES
+        spectrum_bytes = 4 * self._points * pieces * conv.channels
+        most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
         if blocking.count_panels(conv) < threads:
             most = min(most, max(4, math.ceil(tiles / threads)))
         blocks = blocking.count_blocks(tiles, most, threads)
