@@ -5,8 +5,8 @@ import faulthandler
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import FLOATS, convolutions, products
-from hypothesis import given, settings
+from cases import FLOATS, Case, convolutions, products
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import assert_near, layout
 
@@ -50,6 +50,7 @@ def test_every_algorithm_agrees_with_float64():
 
     @settings(max_examples=5 * settings().max_examples)
     @given(st.one_of(convolutions(), convolutions(), products(FLOATS * 3 + INTEGERS)))
+    @example(Case("conv1d", [((2, 17, 21), "sliced"), ((18, 17, 5), "contiguous")], torch.float32))
     def check(case):
         check_every_algorithm(case, seen)
 
