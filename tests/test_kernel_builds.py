@@ -57,8 +57,10 @@ class Program:
         subprocess.run([compiler, *flags, "-xc", "-", "-lm"], input=source, text=True, check=True)
         self._command, self._patch = [*emulator, folder / "program"], monkeypatch
 
-    def run(self, names, phases, tensors, output, dtype, packed=0, scratch=0, shortfall=0):
-        given = [bytes(library.bind(names[0], phases).args[0])]
+    def run(
+        self, names, phases, tensors, output, dtype, packed=0, scratch=0, shortfall=0, details=b""
+    ):
+        given = [bytes(library.bind(names[0], phases, None, details).args[0])]
         given += [b"" if t is None else bytes(packing.bytes_of(t)) for t in tensors]
         data = b"".join(struct.pack("q", len(part)) + part for part in given)
         data += struct.pack("3q", packed, scratch, output.numel * dtype.itemsize - shortfall)
@@ -211,7 +213,9 @@ def check_between(program):
             (x, recipe.weight, recipe.bias, None),
             [recipe.arguments | {"threads": threads}],
         )
-        assert_near(program.run([name], phases, tensors, output, x.dtype), expected)
+        assert_near(
+            program.run([name], phases, tensors, output, x.dtype, details=recipe.details), expected
+        )
 
     check()
 

@@ -45,18 +45,22 @@ class Chain:
                     self._blanks.append((len(table), sources.index(source), input.layout))
                 table.append(base + offsets[source] if source in group else None)
             table += [base + offsets[node], base]
-        self._table, self._rows = (ctypes.c_void_p * len(table))(*table), len(group)
+        pairs = [part for address in table for part in (0, address or 0)]
+        self._table, self._rows = (ctypes.c_long * len(pairs))(*pairs), len(group)
         self._held = (arena, [ir.c_call_of(node) for node in group])  # what the table points into
         self._results = [_view(node, arena, offsets[node]) for node in results_of(group)]
         self._run = library.load().megapick_chain
-        self._run.argtypes, self._run.restype = [ctypes.c_void_p, ctypes.c_long], None
+        self._run.argtypes, self._run.restype = (
+            [ctypes.c_void_p, ctypes.c_long, ctypes.c_char_p],
+            None,
+        )
 
     def __call__(self, *sources: torch.Tensor) -> list[torch.Tensor]:
         held = []
         for place, source, layout in self._blanks:
             held.append(layouts.as_output(sources[source], layout))
-            self._table[place] = layouts.address_of(held[-1])
-        self._run(self._table, self._rows)
+            self._table[2 * place + 1] = layouts.address_of(held[-1])
+        self._run(self._table, self._rows, bytes(8))
         return self._results
 
 

@@ -27,6 +27,7 @@ class _Recipe(NamedTuple):
     arguments: dict[str, Any]
     weight: torch.Tensor | None = None
     bias: torch.Tensor | None = None
+    details: bytes = b""
 
 
 def are_allowed(limits: Limits) -> bool:
@@ -50,7 +51,9 @@ def substitute(node: Node, values: dict[Node, Any]) -> None:
         return
     threads = max(1, min(torch.get_num_threads(), spec.numel // _ELEMENTS_PER_THREAD))
     try:
-        function = library.bind(recipe.function, [recipe.arguments | {"threads": threads}])
+        function = library.bind(
+            recipe.function, [recipe.arguments | {"threads": threads}], None, recipe.details
+        )
     except (c_compiler.CompileError, OSError) as error:
         reraise_if_fatal(error)
         logger.info("torch serves %s", node.name, exc_info=True)
@@ -97,6 +100,7 @@ def _mean(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any]) -> _R
     image, axes = _image(spec), given.get("dim", (2, 3) if "output_size" in given else ())
     if image is None or given.get("dtype") or sorted(axis % 4 for axis in axes or ()) != [2, 3]:
         return None
+    image["in_size"] = (1, 1, math.prod(spec.shape[2:]))
     return _Recipe("mean", image) if math.prod(shape[2:]) == 1 else None
 
 
@@ -110,9 +114,8 @@ def _layer_norm(spec: TensorSpec, shape: tuple[int, ...], given: dict[str, Any])
         else t.contiguous()
         for t, neutral in [(given["weight"], 1), (given["bias"], 0)]
     )
-    (epsilon,) = struct.unpack("q", struct.pack("d", given["eps"]))
-    sizes = {"images": spec.numel // width, "channels": width, "epsilon": epsilon}
-    return _Recipe("layer_norm", sizes, weight, bias)
+    sizes = {"images": spec.numel // width, "channels": width}
+    return _Recipe("layer_norm", sizes, weight, bias, struct.pack("d", given["eps"]))
 
 
 _RECIPES = {

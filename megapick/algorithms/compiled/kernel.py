@@ -21,10 +21,6 @@ from megapick.runtime.prepared import Operand, PreparedCall, Resize
 
 Operands = tuple[Operand | None, ...]
 
-# As in arguments.h.
-_ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
 _OTHER_BLOCKS = (50, 200)
 
 
@@ -85,7 +81,7 @@ class Kernel(Source):
         return targets.digest(targets.source(self.files), *python)
 
     def supports(self, problem: Problem) -> bool:
-        if problem.device.kind != "cpu" or problem.dtype not in _DTYPES:
+        if problem.device.kind != "cpu" or problem.dtype not in library.DTYPES:
             return False
         lowered = self.lower(problem)
         return bool(lowered and self.covers(problem, lowered) and not library.why_missing())
@@ -199,8 +195,8 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
         threads = blocking.threads_for(problem, conv.pixels * conv.weights)
         own = {
             "packed_start": packed_start,
-            "activation": _ACTIVATIONS.index(problem.activation),
-            "dtype": _DTYPES.index(problem.dtype),
+            "activation": library.ACTIVATIONS.index(problem.activation),
+            "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,
             "helped": blocking.threads_helped(threads, conv.pixels * conv.weights),
         }

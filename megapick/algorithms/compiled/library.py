@@ -1,9 +1,9 @@
 """Finding the kernel library, and binding its functions to their arguments."""
 
-import array
 import ctypes
 import functools
 import re
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +17,10 @@ from megapick.runtime import c_compiler, torch_internals
 from megapick.runtime.prepared import CCall
 
 Fields = Mapping[str, Any]
+
+# As in arguments.h.
+ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)
 
@@ -106,22 +110,30 @@ def _on_torchs_threads(library: ctypes.CDLL) -> ctypes.CDLL:
 
 
 @functools.cache
-def _declared_arguments() -> dict[str, Any]:
-    """The fields of `Arguments` in arguments.h, in their order, each with its zero."""
+def _declared_arguments() -> tuple[dict[str, int | slice], int]:
+    """Where each field of `Arguments` in arguments.h stands, and how many longs they make."""
     header = re.sub("//.*", "", (targets.FOLDER / "arguments.h").read_text("utf-8"))
     declared = re.findall(r"(\w+)(\[3\])?", " ".join(re.findall(r"long ([^;]*);", header)))
-    return {name: (0, 0, 0) if is_triple else 0 for name, is_triple in declared}
+    places: dict[str, int | slice] = {}
+    count = 0
+    for name, is_triple in declared:
+        places[name] = slice(count, count + 3) if is_triple else count
+        count += 3 if is_triple else 1
+    return places, count
 
 
-def bind(name: str, phases: Sequence[Fields], library: ctypes.CDLL | None = None) -> CCall:
-    declared, longs = _declared_arguments(), array.array("q")
-    for fields in phases:
-        given = {**declared, **fields, "has_next": 1}
-        assert len(given) == len(declared)
-        for value in given.values():
-            longs.extend(value) if type(value) is tuple else longs.append(value)
-    longs[-1] = 0
-    return CCall(_function(library or load(), name), longs.tobytes())
+def bind(
+    name: str, phases: Sequence[Fields], library: ctypes.CDLL | None = None, details: bytes = b""
+) -> CCall:
+    """`details` is what a kernel that is no convolution is told besides."""
+    (places, count), packed = _declared_arguments(), b""
+    for index, fields in enumerate(phases, start=1):
+        longs: list[Any] = [0] * count
+        for field, value in fields.items():
+            longs[places[field]] = value
+        longs[places["has_next"]] = index < len(phases)  # type: ignore[call-overload]
+        packed += struct.pack(f"{count}q", *longs)
+    return CCall(_function(library or load(), name), packed + details)
 
 
 @functools.lru_cache(256)

@@ -15,10 +15,13 @@ FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-falign-loops=64")
 
 # Joined in this order, they make one translation unit.
 HEADERS = (
-    *("vectors.h", "arguments.h", "threads.h", "sums.h"),
+    *("vectors.h", "arguments.h", "threads.h", "sums.h", "numbers.h"),
     *("epilogue.h", "pixels.h", "microkernel.h", "panels.h"),
 )
-KERNELS = ("gemm.c", "direct.c", "planar.c", "winograd.c", "depthwise.c", "few_rows.c", "between.c")
+KERNELS = (
+    *("gemm.c", "direct.c", "planar.c", "winograd.c", "depthwise.c", "few_rows.c"),
+    *("attention.c", "elementwise.c", "pooling.c", "norms.c"),
+)
 
 
 class Target(NamedTuple):

@@ -12,7 +12,6 @@ typedef struct {
     long weight_start, weight_group, weight_filter, weight_channel, weight_step[3];
     long packed_start;
     long activation, dtype;
-    long epsilon;  // the bits of a double
 
     // How the work is divided. None of it changes the order of a sum.
     long threads, scratch_bytes;  // for each thread
@@ -23,6 +22,9 @@ typedef struct {
 
     long has_next;  // a strided transposed convolution is one of these for each phase
 } Arguments;
+
+// What a kernel that is no convolution is told besides. It follows the arguments.
+#define DETAILS(arguments) ((const void *)((arguments) + 1))
 
 enum { NO_ACTIVATION, RELU, RELU6, HARDSWISH, SILU, GELU, GELU_TANH };
 enum { FLOAT32, BFLOAT16, FLOAT16 };

@@ -8,14 +8,20 @@ INLINE vec horner(vec x, const float *coefficients, const int count) {
     return sum;
 }
 
+#define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the low bits
+
+// exp(x) is this times 2 to the power of `twos`, a whole number.
+INLINE vec exp_of_rest(vec x, vec *twos) {
+    *twos = POLYNOMIAL(x, 1.44269504f, ROUNDER) - ROUNDER;
+    vec r = madd(*twos, splat(2.12194440e-4f), madd(*twos, splat(-0.693359375f), x));  // ln 2, in two parts
+    return POLYNOMIAL(r, 0.00138992018f, 0.00836889865f, 0.0416668503f, 0.166665187f, 0.5f, 1, 1);
+}
+
 // For x <= 0. It is zero below -64, so that nothing made from it is a slow subnormal.
 INLINE vec exp_of_negative(vec x) {
-    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    vec bounded = at_least(-64, x), shifted = POLYNOMIAL(bounded, 1.44269504f, rounder), twos = shifted - rounder;
-    vec r = madd(twos, splat(2.12194440e-4f), madd(twos, splat(-0.693359375f), bounded));  // ln 2, in two parts
-    vec series = POLYNOMIAL(r, 0.00138992018f, 0.00836889865f, 0.0416668503f, 0.166665187f, 0.5f, 1, 1);
     typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
-    return (vec)(((bits)series + ((bits)shifted << 23)) & (bits)(x >= -64));
+    vec bounded = at_least(-64, x), twos, series = exp_of_rest(bounded, &twos);
+    return (vec)(((bits)series + ((bits)POLYNOMIAL(bounded, 1.44269504f, ROUNDER) << 23)) & (bits)(x >= -64));
 }
 
 INLINE vec minus_magnitude(vec v) { return (vec)((ivec)v | INT32_MIN); }

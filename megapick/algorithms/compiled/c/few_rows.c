@@ -4,15 +4,6 @@
 #define COLUMNS 4
 #define FEW_ROWS (REGISTERS > 16 ? 6 : 2)
 
-INLINE long bytes_in(const int dtype) { return dtype == FLOAT32 ? 4 : 2; }
-
-INLINE vec widen(const int dtype, const char *from, long count) {
-    if (dtype == FLOAT32) return load_some((const float *)from, count);
-    uint16_t padded[LANES];
-    if (count < LANES) from = memcpy(memset(padded, 0, sizeof padded), from, 2 * count);
-    return dtype == FLOAT16 ? load_float16(from) : load_bfloat16(from);
-}
-
 typedef void Dots(const char *input, long input_step, const char *const *columns, long ahead, long first, long end, vec *totals);
 
 // The microkernel: totals[r][c] += the products of input row r and column c, lane by lane, for whole

@@ -16,3 +16,20 @@ INLINE void carry(vec *grand, vec *total) {
     *grand = sum;
     *total = choose(lost - lost == 0, lost, (vec){0});  // an infinity stays one
 }
+
+// A vector in float64, in which no sum of floats overflows or loses their digits.
+typedef float floats __attribute__((vector_size(2 * LANES)));
+typedef double doubles __attribute__((vector_size(4 * LANES)));
+typedef union { vec whole; struct { floats low, high; }; } Halves;
+typedef struct { doubles low, high; } Wide;
+
+INLINE Wide in_float64(vec v) {
+    Halves halves = {v};
+    return (Wide){__builtin_convertvector(halves.low, doubles), __builtin_convertvector(halves.high, doubles)};
+}
+
+INLINE double total_of(Wide v) {
+    double total = 0;
+    UNROLLED for (int i = 0; i < LANES / 2; i++) total += v.low[i] + v.high[i];
+    return total;
+}

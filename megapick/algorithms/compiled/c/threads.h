@@ -69,8 +69,12 @@ INLINE void *take_bytes(char **scratch, long bytes) {
     return part;
 }
 
-// Runs the consecutive kernels of a graph. A row is the function and its seven addresses.
-void megapick_chain(void **row, long rows) {
+// Runs the consecutive kernels of a graph. A row is the function and its seven addresses, each as
+// one of the bases and an offset. So one table serves any arena, and many calls at once.
+void megapick_chain(const long (*row)[2], long rows, const long *bases) {
     typedef void Kernel(const Arguments *, const void *, const void *, const void *, const void *, void *, char *);
-    for (; rows--; row += 8) ((Kernel *)row[0])(row[1], row[2], row[3], row[4], row[5], row[6], row[7]);
+    for (void *at[8]; rows--; row += 8) {
+        EACH(i, 8) at[i] = (void *)(bases[row[i][0]] + row[i][1]);
+        ((Kernel *)at[0])(at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
+    }
 }

@@ -99,18 +99,21 @@ INLINE void store_some(float *to, vec v, long count) {
 INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec at_least(float low, vec v) { return _mm512_max_ps(splat(low), v); }
 INLINE vec at_most(float high, vec v) { return _mm512_min_ps(splat(high), v); }
+INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
 #elif LANES == 8
 INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec at_least(float low, vec v) { return _mm256_max_ps(splat(low), v); }
 INLINE vec at_most(float high, vec v) { return _mm256_min_ps(splat(high), v); }
+INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
 INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
 #else
 INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec at_least(float low, vec v) { return vmaxq_f32(splat(low), v); }
 INLINE vec at_most(float high, vec v) { return vminq_f32(splat(high), v); }
+INLINE vec square_root(vec v) { return vsqrtq_f32(v); }
 INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
 #endif

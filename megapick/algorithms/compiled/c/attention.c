@@ -1,0 +1,151 @@
+// Attention that reads the heads where they lie, and never holds all the scores. A task takes one
+// head and a panel of its queries, which run along the lanes. So the keys and values need no packing,
+// and the softmax no sum across a vector. The keys pass in blocks, under a running maximum.
+
+#define KEYS_AT_ONCE 96
+
+enum { QUERY, KEY, VALUE, MASK, ATTENDED };
+
+typedef struct {
+    long batch, heads, sharers;  // so many heads have the same keys and values
+    long queries, keys, depth, width;
+    long step[5][3];  // of each tensor: by batch, head and row. A row has no gaps.
+    long is_causal, is_bool_mask;
+    double scale;
+} Attention;
+
+// totals[r * vectors + v] = sum over i < terms of from[r * row_step + i * term_step] * panel[i * vectors + v],
+// plus what was there times kept[v], if that is given.
+typedef void StridedTile(const float *from, long row_step, long term_step, long terms, const vec *panel, const vec *kept, vec *totals);
+
+INLINE void strided_tile(const int rows, const int vectors, const float *from, long row_step, long term_step, long terms,
+                         const vec *panel, const vec *kept, vec *totals) {
+    vec sums[8][MOST_VECTORS];
+    const float *row[8];
+    EACH_SUM sums[r][v] = (vec){0};
+    EACH_ROW row[r] = from + r * row_step;
+    long at = 0;
+    do {
+        vec columns[MOST_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) columns[v] = panel[v];
+        EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][at]), columns[v]);
+        panel += vectors, at += term_step;
+    } while (--terms);
+    if (kept) EACH_SUM sums[r][v] = madd(totals[r * vectors + v], kept[v], sums[r][v]);
+    EACH_SUM totals[r * vectors + v] = sums[r][v];
+}
+
+#define DEFINE_STRIDED(rows, vectors)                                                                      \
+    static void strided_##rows##x##vectors(const float *from, long row_step, long term_step, long terms,   \
+                                           const vec *panel, const vec *kept, vec *totals) {               \
+        strided_tile(rows, vectors, from, row_step, term_step, terms, panel, kept, totals);                \
+    }
+#define NAME_STRIDED(rows, vectors) [vectors][rows] = strided_##rows##x##vectors,
+EACH_TILE(DEFINE_STRIDED)
+static StridedTile *const STRIDED_TILES[MOST_VECTORS + 1][9] = {EACH_TILE(NAME_STRIDED)};
+
+static void multiply_strided(long rows, long vectors, const float *from, long row_step, long term_step, long terms,
+                             const vec *panel, const vec *kept, vec *totals) {
+    const uint32_t tiles = CEIL_DIV((uint32_t)rows, (uint32_t)MOST_ROWS((int)vectors));
+    const long shorter = (uint32_t)rows / tiles, taller = (uint32_t)rows % tiles;
+    for (long tile = 0, row = 0, height; height = shorter + (tile < taller), tile < tiles; tile++, row += height)
+        STRIDED_TILES[vectors][height](from + row * row_step, row_step, term_step, terms, panel, kept, totals + row * vectors);
+}
+
+// Rows of keys or values as floats: where they lie, or else widened into `room`.
+INLINE const float *as_floats(long dtype, const void *tensor, long at, long *step, long rows, long count, float *room) {
+    if (dtype == FLOAT32) return (const float *)tensor + at;
+    EACH(r, rows) EACH_VECTOR(c, count) store_some(room + r * count + c, get(dtype, tensor, at + r * *step + c, lanes), lanes);
+    *step = count;
+    return room;
+}
+
+// Adds the mask to the scores of `queries` queries, at most a vector of them.
+static void add_mask(const Attention *t, long dtype, const void *mask, long at, long queries, long keys, vec *scores, long vectors) {
+    const long step = t->step[MASK][2];
+    const uint8_t *flags = mask;
+    const vec never = splat(-__builtin_inff());
+    if (!step) {
+        EACH(k, keys) scores[k * vectors] += !t->is_bool_mask ? splat(get_one(dtype, mask, at + k)) : flags[at + k] ? (vec){0} : never;
+        return;
+    }
+    EACH_VECTOR(k, keys) {
+        vec block[LANES];
+        if (t->is_bool_mask) {
+            UNROLLED for (int q = 0; q < LANES; q++) {
+                uint8_t __attribute__((vector_size(LANES))) bytes = {0};
+                const uint8_t *row = flags + at + MIN(q, queries - 1) * step + k;
+                LIKELY(lanes == LANES) ? memcpy(&bytes, row, LANES) : memcpy(&bytes, row, lanes);
+                block[q] = choose(__builtin_convertvector(bytes, ivec) == 0, never, (vec){0});
+            }
+            transpose(block);
+        } else {
+            get_transposed(dtype, mask, at + k, step, queries, lanes, block);
+        }
+        EACH(j, lanes) scores[(k + j) * vectors] += block[j];
+    }
+}
+
+// Turns scores into weights, under the largest score so far. Returns what is left of the earlier weights.
+INLINE vec weigh(vec *scores, long keys, long vectors, vec *largest, vec *total) {
+    vec most = *largest, sum = {0};
+    EACH(k, keys) most = choose(scores[k * vectors] > most, scores[k * vectors], most);
+    const vec origin = choose(most == -__builtin_inff(), (vec){0}, most), kept = exp_of_negative(*largest - origin);
+    EACH(k, keys) {
+        const vec below = scores[k * vectors] - origin, weight = exp_of_negative(below);
+        scores[k * vectors] = weight, sum += choose(below != below, below, weight);
+    }
+    *largest = most, *total = madd(*total, kept, sum);
+    return kept;
+}
+
+static void attention_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const Attention *t = DETAILS(a);
+    const long panels = panels_of(t->queries), head = task / panels % t->heads, sample = task / panels / t->heads, dtype = a->dtype;
+    const Panel panel = panel_of(t->queries, task % panels);
+    const long vectors = panel.vectors, first = panel.filter, count = panel.filters;
+    long start[5];
+    EACH(i, 5) start[i] = sample * t->step[i][0] + (i == KEY || i == VALUE ? head / t->sharers * t->step[i][1] : head * t->step[i][1] + first * t->step[i][2]);
+    vec *queries = TAKE(scratch, vec, t->depth * MOST_VECTORS), *scores = TAKE(scratch, vec, KEYS_AT_ONCE * MOST_VECTORS);
+    vec *attended = TAKE(scratch, vec, t->width * MOST_VECTORS);
+    float *room = (float *)scratch;
+    vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
+
+    EACH(v, vectors) {
+        largest[v] = splat(-__builtin_inff()), total[v] = (vec){0};
+        EACH_VECTOR(d, t->depth) {
+            const long step = t->step[QUERY][2];
+            get_transposed(dtype, o->input, start[QUERY] + v * LANES * step + d, step, count - v * LANES, lanes, block);
+            EACH(j, lanes) queries[(d + j) * vectors + v] = block[j] * (float)t->scale;
+        }
+    }
+    const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = stretch_of(seen, KEYS_AT_ONCE);
+    for (long key = 0; key < seen; key += at_once) {
+        const long keys = MIN(at_once, seen - key);
+        long step = t->step[KEY][2];
+        const float *rows = as_floats(dtype, o->weight, start[KEY] + key * step, &step, keys, t->depth, room);
+        multiply_strided(keys, vectors, rows, step, 1, t->depth, queries, NULL, scores);
+        EACH(v, vectors) {
+            const long query = first + v * LANES;
+            if (o->residual)
+                add_mask(t, dtype, o->residual, start[MASK] + v * LANES * t->step[MASK][2] + key, count - v * LANES, keys, scores + v, vectors);
+            for (long k = MAX(0, query + 1 - key); t->is_causal && k < keys; k++)
+                scores[k * vectors + v] = choose(first_lanes(key + k - query), splat(-__builtin_inff()), scores[k * vectors + v]);
+            kept[v] = weigh(scores + v, keys, vectors, &largest[v], &total[v]);
+        }
+        step = t->step[VALUE][2];
+        rows = as_floats(dtype, o->bias, start[VALUE] + key * step, &step, keys, t->width, room);
+        multiply_strided(t->width, vectors, rows, 1, step, keys, scores, key ? kept : NULL, attended);
+    }
+    EACH(v, vectors) {
+        const vec share = 1 / choose(total[v] == 0, splat(1), total[v]);  // a query that sees nothing gets zeros
+        EACH_VECTOR(d, t->width) {
+            UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < lanes) ? attended[(d + j) * vectors + v] * share : share;
+            transpose(block);
+            EACH(q, MIN(LANES, count - v * LANES)) put(dtype, o->output, start[ATTENDED] + (v * LANES + q) * t->step[ATTENDED][2] + d, block[q], lanes);
+        }
+    }
+}
+
+INLINE long count_attention_tasks(const Attention *t) { return t->batch * t->heads * panels_of(t->queries); }
+EXPORT(attention, attention_task, count_attention_tasks(DETAILS(a)))

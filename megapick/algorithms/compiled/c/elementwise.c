@@ -1,0 +1,92 @@
+// A formula of up to four strided tensors, or with no instructions a copy of one. Each instruction
+// runs over a chunk of vectors, so that reading it costs little and its result stays in the cache.
+// A task takes a patch of the last two axes.
+
+#define AXES 5
+#define CHUNK 32
+
+enum { NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, MAGNITUDE, ROOT, EXP, SIGMOID, TANH, CURVE };
+
+typedef struct {
+    long size[AXES], step[5][AXES], dtype[5];  // of the inputs, and then of the output
+    long inputs, instructions;
+    long chunk_rows, chunk_vectors;
+    // The inputs are the first values, and each instruction adds one. For CURVE, `second` is the activation.
+    struct { long operation, first, second; double number; } program[];
+} Formula;
+
+// Over the whole range: in two factors, so that the result may be subnormal or infinite.
+INLINE vec exp_of(vec x) {
+    vec twos, series = exp_of_rest(at_most(89, at_least(-104, x)), &twos);
+    const ivec power = __builtin_convertvector(twos, ivec), half = power >> 1;
+    return choose(x != x, x, series * (vec)((half + 127) << 23) * (vec)((power - half + 127) << 23));
+}
+
+INLINE vec tanh_of(vec x) {
+    const vec series = x * POLYNOMIAL(x * x, 21844 / 6081075.f, -1382 / 155925.f, 62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1);
+    return choose(minus_magnitude(x) > -0.4f, series, 1 - 2 / (exp_of(2 * x) + 1));
+}
+
+static void follow(const Formula *f, vec *values, long count) {
+    EACH(n, f->instructions) {
+        const long operation = f->program[n].operation, second = f->program[n].second;
+        const vec *x = values + f->program[n].first * CHUNK, *y = values + (operation == CURVE ? 0 : second) * CHUNK;
+        const vec number = splat(f->program[n].number);
+        vec *result = values + (f->inputs + n) * CHUNK;
+#define CASE(name, value) case name: EACH(i, count) result[i] = value; break
+        switch (operation) {
+            CASE(NUMBER, number);
+            CASE(ADD, x[i] + y[i]);
+            CASE(SUBTRACT, x[i] - y[i]);
+            CASE(MULTIPLY, x[i] * y[i]);
+            CASE(DIVIDE, x[i] / y[i]);
+            CASE(MAXIMUM, choose((y[i] > x[i]) | (y[i] != y[i]), y[i], x[i]));
+            CASE(MINIMUM, choose((y[i] < x[i]) | (y[i] != y[i]), y[i], x[i]));
+            CASE(MAGNITUDE, -minus_magnitude(x[i]));
+            CASE(ROOT, square_root(x[i]));
+            CASE(EXP, exp_of(x[i]));
+            CASE(SIGMOID, 1 / (1 + exp_of(-x[i])));
+            CASE(TANH, tanh_of(x[i]));
+            CASE(CURVE, curved(x[i], second));
+        }
+    }
+}
+
+// `rows` by `columns` numbers, each row in whole vectors.
+INLINE void read_chunk(const int dtype, const void *tensor, long at, long down, long across, long rows, long columns, vec *to) {
+    if (across == 1) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = get(dtype, tensor, at + r * down + c, lanes);
+    else if (across == 0) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = splat(get_one(dtype, tensor, at + r * down));
+    else if (down == 1 && rows <= LANES && columns <= LANES) get_transposed(dtype, tensor, at, across, columns, rows, to);
+    else EACH(r, rows) EACH_VECTOR(c, columns) {
+        *to = (vec){0};
+        EACH(j, lanes) ((float *)to)[j] = get_one(dtype, tensor, at + r * down + (c + j) * across);
+        to++;
+    }
+}
+
+static void elementwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const Formula *f = DETAILS(a);
+    const void *tensors[4] = {o->input, o->weight, o->bias, o->residual};
+    const long height = f->size[AXES - 2], width = f->size[AXES - 1];
+    const long across = CEIL_DIV(width, a->patch_width), down = CEIL_DIV(height, a->patch_height);
+    const long top = task / across % down * a->patch_height, left = task % across * a->patch_width;
+    const long bottom = MIN(height, top + a->patch_height), right = MIN(width, left + a->patch_width);
+    long start[5] = {0}, outer = task / (across * down);
+    for (int axis = AXES - 3; axis >= 0 && outer; outer /= f->size[axis--]) EACH(i, 5) start[i] += outer % f->size[axis] * f->step[i][axis];
+    vec *values = (vec *)scratch;
+    for (long y = top; y < bottom; y += f->chunk_rows)
+        for (long x = left; x < right; x += f->chunk_vectors * LANES) {
+            const long rows = MIN(f->chunk_rows, bottom - y), columns = MIN(f->chunk_vectors * LANES, right - x);
+            EACH(i, f->inputs) {
+                const long *step = f->step[i] + AXES - 2, at = start[i] + y * step[0] + x * step[1];
+                if (f->dtype[i] == FLOAT32) read_chunk(FLOAT32, tensors[i], at, step[0], step[1], rows, columns, values + i * CHUNK);
+                else read_chunk(BFLOAT16, tensors[i], at, step[0], step[1], rows, columns, values + i * CHUNK);
+            }
+            follow(f, values, rows * CEIL_DIV(columns, LANES));
+            const vec *result = values + (f->inputs + f->instructions - 1) * CHUNK;
+            const long step = f->step[4][AXES - 2], at = start[4] + y * step + x, dtype = f->dtype[4];
+            float *output = o->output;
+            EACH(r, rows) EACH_VECTOR(c, columns) put(dtype, output, at + r * step + c, *result++, lanes);
+        }
+}
+EXPORT(elementwise, elementwise_task, a->blocks)

@@ -1,0 +1,42 @@
+// Between the numbers that a tensor holds and vectors of floats.
+
+INLINE long bytes_in(const int dtype) { return dtype == FLOAT32 ? 4 : 2; }
+
+INLINE vec widen(const int dtype, const char *from, long count) {
+    if (dtype == FLOAT32) return load_some((const float *)from, count);
+    uint16_t padded[LANES];
+    if (count < LANES) from = memcpy(memset(padded, 0, sizeof padded), from, 2 * count);
+    return dtype == FLOAT16 ? load_float16(from) : load_bfloat16(from);
+}
+
+// The rest is for tensors in float32 or bfloat16, whose elements `at` counts.
+
+INLINE vec get(long dtype, const void *tensor, long at, long count) {
+    if (LIKELY(dtype == FLOAT32)) return load_some((const float *)tensor + at, count);
+    return widen(BFLOAT16, (const char *)tensor + 2 * at, count);
+}
+
+INLINE float get_one(long dtype, const void *tensor, long at) {
+    if (LIKELY(dtype == FLOAT32)) return ((const float *)tensor)[at];
+    return (union { uint32_t bits; float value; }){(uint32_t)((const uint16_t *)tensor)[at] << 16}.value;
+}
+
+INLINE void put(long dtype, void *tensor, long at, vec v, long count) {
+    typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+    if (LIKELY(dtype == FLOAT32)) return store_some((float *)tensor + at, v, count);
+    const words bits = (words)choose(v != v, splat(__builtin_nanf("")), v);
+    const halves rounded = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);  // ties to even
+    if (LIKELY(count == LANES)) memcpy((uint16_t *)tensor + at, &rounded, sizeof rounded);
+    else memcpy((uint16_t *)tensor + at, &rounded, 2 * count);
+}
+
+// Sets `block[j]` to the j-th number of each of `rows` rows. What is missing is zero.
+OUT_OF_LINE void get_transposed(long dtype, const void *tensor, long at, long step, long rows, long count, vec *block) {
+    vec lines[LANES];
+    UNROLLED for (int r = 0; r < LANES; r++) lines[r] = LIKELY(r < rows) ? get(dtype, tensor, at + r * step, count) : (vec){0};
+    transpose(lines);
+    UNROLLED for (int j = 0; j < LANES; j++) block[j] = lines[j];
+}
+
+#define EACH_VECTOR(c, count) for (long c = 0, lanes; lanes = MIN(LANES, (count) - c), c < (count); c += LANES)

@@ -1,0 +1,60 @@
+// Pooling and upsampling, with channels last.
+
+// A task takes a row of the output.
+static void max_pool_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long channels = a->channels, width = a->in_size[X], top = task % a->out_size[Y] * a->stride[Y] - a->padding[Y];
+    const long first_y = MAX(top, 0), end_y = MIN(top + a->kernel[Y], a->in_size[Y]), dtype = a->dtype;
+    const long image = task / a->out_size[Y] * a->in_size[Y] * width * channels;
+    EACH(column, a->out_size[X]) {
+        const long left = column * a->stride[X] - a->padding[X], first_x = MAX(left, 0), end_x = MIN(left + a->kernel[X], width);
+        EACH_VECTOR(c, channels) {
+            vec most = splat(-__builtin_inff());
+            ivec are_nans = {0};
+            for (long y = first_y; y < end_y; y++)
+                for (long x = first_x; x < end_x; x++) {
+                    const vec pixel = get(dtype, o->input, image + (y * width + x) * channels + c, lanes);
+                    most = choose(pixel > most, pixel, most), are_nans |= pixel != pixel;
+                }
+            put(dtype, o->output, (task * a->out_size[X] + column) * channels + c, choose(are_nans, splat(__builtin_nanf("")), most), lanes);
+        }
+    }
+}
+EXPORT(max_pool, max_pool_task, a->images * a->out_size[Y])
+
+// Each output is a weighted sum over a window: average pooling, and every kind of upsampling.
+// The weight has a line for each row of the output, and the bias for each column: where its window
+// starts, how long it is, and then `kernel` shares. A task takes a row of the output.
+static void resample_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long channels = a->channels, width = a->in_size[X], dtype = a->dtype;
+    const float *down = o->weight + task % a->out_size[Y] * (2 + a->kernel[Y]);
+    const long top = task / a->out_size[Y] * a->in_size[Y] + (long)down[0], rows = down[1];
+    EACH(column, a->out_size[X]) {
+        const float *across = o->bias + column * (2 + a->kernel[X]);
+        const long corner = (top * width + (long)across[0]) * channels, columns = across[1];
+        EACH_VECTOR(c, channels) {
+            vec total = {0};
+            EACH(y, rows) {
+                vec sum = {0};
+                EACH(x, columns) sum = madd(get(dtype, o->input, corner + (y * width + x) * channels + c, lanes), splat(across[2 + x]), sum);
+                total = madd(sum, splat(down[2 + y]), total);
+            }
+            put(dtype, o->output, (task * a->out_size[X] + column) * channels + c, total, lanes);
+        }
+    }
+}
+EXPORT(resample, resample_task, a->images * a->out_size[Y])
+
+// Over each image. A task takes a vector of channels.
+static void mean_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long channels = a->channels, pixels = a->in_size[X], dtype = a->dtype;
+    const long image = task / CEIL_DIV(channels, LANES), c = task % CEIL_DIV(channels, LANES) * LANES, lanes = MIN(LANES, channels - c);
+    Wide total = {0};
+    EACH(pixel, pixels) {
+        Wide values = in_float64(get(dtype, o->input, (image * pixels + pixel) * channels + c, lanes));
+        total.low += values.low, total.high += values.high;
+    }
+    Halves means = {.low = __builtin_convertvector(total.low / (double)pixels, floats),
+                    .high = __builtin_convertvector(total.high / (double)pixels, floats)};
+    put(dtype, o->output, image * channels + c, means.whole, lanes);
+}
+EXPORT(mean, mean_task, a->images * CEIL_DIV(a->channels, LANES))
