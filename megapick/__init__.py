@@ -33,6 +33,7 @@ from megapick.functional import (
     linear,
     matmul,
     mm,
+    scaled_dot_product_attention,
 )
 from megapick.kernel_tuning import compile_kernel, tune_kernel
 from megapick.nn import (
@@ -106,6 +107,7 @@ __all__ = [
     "options",
     "register",
     "routing",
+    "scaled_dot_product_attention",
     "set_conv_execution_strategy",
     "set_execution_strategy",
     "stats",

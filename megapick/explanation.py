@@ -18,7 +18,7 @@ from megapick.dispatch.routing import routing
 from megapick.report import ModelReport, Report, Stats
 from megapick.runtime import torch_internals
 
-_NOT_SEEN = "it ran no convolution or product that megapick sees; attention and LSTMs are fused"
+_NOT_SEEN = "it ran no convolution, product or attention that megapick sees; LSTMs are fused"
 _IF_ROUTED = "torch's own call gets this only under routing, or after convert"
 
 

@@ -1,12 +1,13 @@
-"""torch's convolutions and matrix products, with their signatures, results and errors."""
+"""torch's convolutions, matrix products and attention, with their arguments and results."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from megapick.core.operators import signatures
-from megapick.dispatch import arrays
+from megapick.dispatch import arrays, attention
 from megapick.dispatch import custom_ops as custom_ops  # defines the operators that `trace` records
 from megapick.dispatch.proxy import dispatch
 from megapick.dispatch.routing import routing
@@ -192,6 +193,37 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *args: Any, **options: Any)
     if args or options or input is None:
         return torch.addmm(input, mat1, mat2, *args, **options)
     return dispatch(signatures.ADDMM, mat1, mat2, input)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch's `scaled_dot_product_attention`, by the algorithm that the strategy chooses.
+
+    It has torch's arguments, results, gradients and errors, and also takes NumPy or CuPy arrays.
+    torch answers a call that records a gradient, has dropout, or is very brief.
+    """
+    operands = (query, key, value, attn_mask)
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    if not torch.compiler.is_dynamo_compiling():
+        if not isinstance(query, Tensor) and (library := arrays.library_of(operands)):
+            is_bool = getattr(attn_mask, "dtype", None) == "bool"  # and must stay so
+            with arrays.as_tensors(library, operands[: 4 - is_bool]) as tensors:
+                mask = arrays.as_tensor(attn_mask) if is_bool else tensors[3]
+                given = (tensors[0], tensors[1], tensors[2], mask, dropout_p, is_causal)
+                return arrays.from_tensor(library, scaled_dot_product_attention(*given, **options))
+        result = attention.attend(False, *operands, dropout_p, is_causal, **options)
+        if result is not None:
+            return result
+    return F.scaled_dot_product_attention(*operands, dropout_p, is_causal, **options)
 
 
 def einsum(*args: Any) -> Any:

@@ -1,10 +1,12 @@
 """The built-in algorithms, in the order of trial: the likeliest cures for a cliff come first."""
 
 from megapick.algorithms.compiled import depthwise, few_rows, gemm, gemm_bfloat16, planar, winograd
+from megapick.algorithms.compiled.attention import FusedAttention
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm, OnednnReluGemm
+from megapick.algorithms.cuda import attention
 from megapick.algorithms.cuda.cublaslt import Cublaslt
 from megapick.algorithms.cuda.cudnn import Cudnn
 from megapick.algorithms.cuda.triton_gemm import TritonGemm
@@ -62,6 +64,11 @@ for _source in (
     OnednnReluGemm(),
     Pretransposed(),
     Swapped(),
+    FusedAttention(),
+    attention.FlashAttention(),
+    attention.CudnnAttention(),
+    attention.EfficientAttention(),
+    attention.MathAttention(),
     # Last, because their long lists could use up the budget.
     Cudnn(),
     Cublaslt(),

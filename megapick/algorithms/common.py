@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from megapick.core import operators
-from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
+from megapick.core.problem import Geometry, Op, Params, Problem, TensorSpec, Weights
 
 FULL_PRECISION = (torch.float32, torch.float64)
 
@@ -15,7 +15,7 @@ FULL_PRECISION = (torch.float32, torch.float64)
 def derive(
     problem: Problem,
     op: Op,
-    params: Geometry | MatmulParams,
+    params: Params,
     *operands: TensorSpec | None,
     dtype: torch.dtype | None = None,
     weights: Weights | None = None,

@@ -31,6 +31,10 @@ _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     """Names of sources, best first. One that does not support the problem is passed over."""
     products = sizes.work(problem)
+    if problem.op == "attention":
+        is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
+        yield from ("c_attention", "torch") if problem.in_graph and is_exact else ("torch",)
+        return
     yield from _cures(problem, products)
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
         yield from _our_kernels(problem, limits)
@@ -49,7 +53,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
 
 
 def _cures(problem: Problem, products: int) -> Iterator[str]:
-    if products >= _FEWEST_PRODUCTS:
+    if products >= _FEWEST_PRODUCTS and problem.op != "attention":
         if _repeats_a_matrix(problem):
             yield "fold_broadcast"
         if _emulates_half(problem, products):
@@ -104,7 +108,7 @@ def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
     if not any(trial.is_torch for trial in candidates) or len(names) <= 2:
         return names  # few are admitted, or they are new
     ours = {name for name in names if name.startswith("c_")}
-    if "c_gemm" in ours and problem.op != "matmul":
+    if "c_gemm" in ours and problem.is_conv:
         ours.discard("c_direct")  # the same sums, after a copy
     if "c_planar" in ours and "c_direct" in ours and _repays_transposing(problem):
         ours.discard("c_planar")

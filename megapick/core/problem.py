@@ -11,8 +11,8 @@ import torch
 from megapick.core.device import BackendFlags, Device
 
 # Operands: conv and matmul (input, weight, bias[, residual]);
-# the two gradients (grad_output, input, weight).
-Op = Literal["conv", "conv_input_grad", "conv_weight_grad", "matmul"]
+# the two gradients (grad_output, input, weight); attention (query, key, value, mask).
+Op = Literal["conv", "conv_input_grad", "conv_weight_grad", "matmul", "attention"]
 
 # "changing": packing is paid on every call. "hashed": a packed copy is reused while the weight's
 # bytes hash the same. "frozen": it is reused while the weight's version counter stands still.
@@ -33,6 +33,21 @@ class TensorSpec(NamedTuple):
     def dense(cls, shape: Sequence[int], channels_last: bool = False) -> "TensorSpec":
         shape = tuple(shape)
         return cls(shape, _dense_strides(shape, channels_last))
+
+    @classmethod
+    def in_order(cls, shape: Sequence[int], order: Sequence[int]) -> "TensorSpec":
+        """Dense, with these axes from the outermost to the innermost."""
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step *= shape[axis]
+        return cls(tuple(shape), tuple(strides))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the outermost to the innermost."""
+        keys = [(-step, size == 1) for size, step in zip(self.shape, self.strides, strict=True)]
+        return tuple(sorted(range(len(keys)), key=keys.__getitem__))
 
     @property
     def numel(self) -> int:
@@ -115,17 +130,28 @@ class MatmulParams(NamedTuple):
     transposed: bool = False  # the right operand is stored as (columns, depth), as in `linear`
 
 
+class AttentionParams(NamedTuple):
+    is_causal: bool = False
+    scale: float | None = None
+    has_bool_mask: bool = False
+    order: tuple[int, ...] = (0, 1, 2)  # of the output's batch, heads and rows, outermost first
+
+
+Params = Geometry | MatmulParams | AttentionParams
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that bears on which algorithm is best for a call, and none of its data.
 
     `label` names the operator as torch does. `input`, `weight`, `bias` and `output` each have a
     `shape` and `strides`, and a convolution's `geometry` has its stride, padding, dilation and
-    groups. `Report.problem` is one, and so is the argument of a registered `supports`.
+    groups. In attention `input` is the query and `weight` the key. `Report.problem` is one, and
+    so is the argument of a registered `supports`.
     """
 
     op: Op
-    params: Geometry | MatmulParams
+    params: Params
     operands: tuple[TensorSpec | None, ...]
     output: TensorSpec
     dtype: torch.dtype
@@ -161,11 +187,28 @@ class Problem:
 
     @property
     def bias(self) -> TensorSpec | None:
-        return None if self.is_gradient else self.operands[2]
+        return None if self.is_gradient or self.op == "attention" else self.operands[2]
 
     @property
     def residual(self) -> TensorSpec | None:
-        return self.operands[3] if len(self.operands) > 3 else None
+        return self.operands[3] if len(self.operands) > 3 and self.op != "attention" else None
+
+    @property
+    def mask(self) -> TensorSpec | None:
+        return self.operands[3] if self.op == "attention" else None
+
+    def dtype_of(self, operand: int) -> torch.dtype:
+        is_bool = isinstance(self.params, AttentionParams) and self.params.has_bool_mask
+        return torch.bool if is_bool and operand == 3 else self.dtype
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a product whose right operand is stored transposed."""
+        return isinstance(self.params, MatmulParams) and self.params.transposed
+
+    @property
+    def is_conv(self) -> bool:
+        return isinstance(self.params, Geometry)
 
     @property
     def is_fused(self) -> bool:
@@ -193,6 +236,8 @@ class Problem:
         """The operator as torch names it, such as ``conv_transpose2d`` or ``linear``."""
         if isinstance(self.params, MatmulParams):
             return "linear" if self.params.transposed else "matmul"
+        if isinstance(self.params, AttentionParams):
+            return "attention"
         stem = "conv_transpose" if self.params.transposed else "conv"
         return f"{stem}{len(self.params.stride)}d{self.op.removeprefix('conv')}"
 
@@ -205,6 +250,7 @@ class Problem:
                     values = value if isinstance(value, tuple) else (value,)
                     words.append(f"{name}={','.join(map(str, values))}")
         extras = {"bias": self.bias, "residual": self.residual, self.activation: self.activation}
+        extras |= {"mask": self.mask, "causal": getattr(self.params, "is_causal", None)}
         words += [f"+{name}" for name, present in extras.items() if present]
         return " ".join([*words, str(self.dtype).removeprefix("torch."), str(self.device)])
 

@@ -164,7 +164,7 @@ def _by_torch(problem: Problem, grad: Tensor, saved: list[Any], needed: Sequence
             problem.params, problem.operands, torch.matmul, grad, saved, needed
         )
     bias_shape = problem.bias and problem.bias.shape
-    return gradients.of_conv(problem.params, bias_shape, needed, (), grad, *saved)
+    return gradients.of_conv(problem.geometry, bias_shape, needed, (), grad, *saved)
 
 
 def _by_choices(
@@ -184,6 +184,7 @@ def _by_choices(
                 epoch, device, params, (grad, *saved), needed, mode, is_routed
             )
             return gradients.of_conv(params, bias_shape, needed, choices, grad, *saved), choices
+        assert isinstance(params, MatmulParams)
         made: list[Any] = []  # in the order of the products
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:

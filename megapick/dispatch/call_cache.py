@@ -11,7 +11,7 @@ import torch
 from megapick.core import operators, state
 from megapick.core.device import Device, Reader
 from megapick.core.operators.signatures import OpSignature
-from megapick.core.problem import Geometry, MatmulParams, Op, Weights
+from megapick.core.problem import Op, Params, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import layouts, torch_internals
@@ -67,7 +67,7 @@ def choose(
     epoch: Epoch,
     device: Device,
     op: Op,
-    params: Geometry | MatmulParams,
+    params: Params,
     operands: Sequence[torch.Tensor | None],
     weights: Weights = "changing",
     activation: str | None = None,
@@ -98,6 +98,7 @@ def listening() -> Iterator[list[Heard]]:
     token, listeners = object(), state.process.listeners
     heard = listeners[token] = []
     state.current.calls.clear()
+    state.current.attentions.clear()
     try:
         yield heard
     finally:

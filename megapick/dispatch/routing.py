@@ -12,6 +12,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ import torch
 from megapick.core import state
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import OpSignature
-from megapick.dispatch import call_cache, einsum
+from megapick.dispatch import attention, call_cache, einsum
 from megapick.dispatch.proxy import find
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
@@ -186,15 +187,29 @@ def _is_recorded_or_cast(*arguments: Any) -> bool:
     return is_recording and any(getattr(value, "requires_grad", False) for value in arguments)
 
 
-def _einsum_kernel(key: str, is_for_process: bool) -> Callable[..., Any]:
-    torchs = torch_internals.kernel_after(aten.einsum.default, key)
+def _einsum(equation: str, operands: list[Tensor], **_: Any) -> Tensor | None:
+    plan = einsum.plan_for(equation, operands)
+    return plan.run(operands) if plan else None
 
-    def kernel(keys: Any, equation: str, operands: list[Tensor], **kwargs: Any) -> Any:
-        is_on = not is_for_process or (state.routing.is_enabled and not is_unrouted())
-        if is_on and (plan := einsum.plan_for(equation, operands)):
+
+# Each has a front of its own, which gives None where torch is to answer.
+_FRONTS: dict[Any, Callable[..., Tensor | None]] = {
+    aten.einsum.default: _einsum,
+    aten.scaled_dot_product_attention.default: partial(attention.attend, True),
+}
+
+
+def _front_kernel(overload: Any, key: str, is_for_process: bool) -> Callable[..., Any]:
+    torchs, front = torch_internals.kernel_after(overload, key), _FRONTS[overload]
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_for_process and (is_unrouted() or not state.routing.is_enabled):
+            return torchs(keys, *args, **kwargs)
+        if has_function_mode():  # which has seen the call already
             with torch_internals.function_modes_suspended():
-                return plan.run(operands)
-        return torchs(keys, equation, operands, **kwargs)
+                return kernel(keys, *args, **kwargs)
+        result = front(*args, **kwargs)
+        return torchs(keys, *args, **kwargs) if result is None else result
 
     torch_internals.hide_from_dynamo(kernel)
     return kernel
@@ -215,7 +230,8 @@ def _register(composite_keys: list[str], primitive_key: str, is_for_process: boo
             for key in composite_keys
         ),
         *(
-            (aten.einsum.default, key, _einsum_kernel(key, is_for_process))
+            (overload, key, _front_kernel(overload, key, is_for_process))
+            for overload in _FRONTS
             for key in composite_keys
         ),
     ]
@@ -241,7 +257,7 @@ def _register_for_threads() -> None:
 
 @contextlib.contextmanager
 def routing() -> Iterator[None]:
-    """Send torch's own convolutions and matrix products through megapick, for a block.
+    """Send torch's own convolutions, matrix products and attention through megapick, for a block.
 
     It covers this thread and the backward passes that it starts, whatever makes the call: Python,
     `einsum`, an RNN, TorchScript or compiled code. Other operators pay nothing. It also decorates a
@@ -293,5 +309,5 @@ def disable() -> None:
         if state.routing.for_process and threading.active_count() == 1:
             torch_internals.remove_kernels(state.routing.for_process[0])
             state.routing.for_process = []
-            for overload in (*(op.overload for op in _COMPOSITE + _PRIMITIVE), aten.einsum.default):
+            for overload in (*(op.overload for op in _COMPOSITE + _PRIMITIVE), *_FRONTS):
                 torch_internals.forget_kernels_of(overload)

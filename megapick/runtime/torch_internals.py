@@ -224,6 +224,25 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 CONVOLUTION = torch.ops.aten._convolution.default
 ADDMM_ACTIVATION = torch.ops.aten._addmm_activation.default
 
+ATTENTION_BACK_ENDS = {
+    "flash_attention": torch.ops.aten._scaled_dot_product_flash_attention.default,
+    "efficient_attention": torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    "cudnn_attention": torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    "math_attention": torch.ops.aten._scaled_dot_product_attention_math.default,
+}
+
+
+def attention_back_end(*args: Any, **kwargs: Any) -> str:
+    """The one that torch would pick for a call."""
+    return _C._SDPBackend(torch._fused_sdp_choice(*args, **kwargs)).name
+
+
+def may_pick_attention() -> bool:
+    """False where the user has turned one of the usual back ends off."""
+    is_fused = _C._get_flash_sdp_enabled() and _C._get_mem_efficient_sdp_enabled()
+    return is_fused and _C._get_math_sdp_enabled()
+
+
 # Backend flags, and the libraries
 
 

@@ -82,7 +82,7 @@ def ranking_for(
         why = f"too short to make up for a launch from Python, going by {tuned.problem}"
         return Ranking([TOO_SHORT], why, True)
     seconds, plans = min(map(ranking.time_of, remaining), default=0.0), list[Plan]()
-    may_tie = is_rescaled and problem.op != "matmul" and not is_far(problem, tuned.problem)
+    may_tie = is_rescaled and problem.is_conv and not is_far(problem, tuned.problem)
     while best := ranking.winner(remaining):
         if best.is_torch and may_tie:
             best = _tied_kernel(best, remaining) or best

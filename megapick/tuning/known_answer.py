@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.core.operators import OPERATORS, epilogue, torch_runner
+from megapick.core.operators import OPERATORS, attention, epilogue, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.tuning.closeness import largest_error, tolerance
@@ -42,8 +42,8 @@ class KnownAnswer:
         self._problem = problem
         self._operator = OPERATORS[problem.op]
         self._buffers = [
-            spec and GuardedBuffer(spec, problem.dtype, problem.device.location)
-            for spec in problem.operands
+            spec and GuardedBuffer(spec, problem.dtype_of(index), problem.device.location)
+            for index, spec in enumerate(problem.operands)
         ]
         self.operands = [buffer.tensor if buffer else None for buffer in self._buffers]
         self._axis = self._usable_channel_axis()
@@ -78,13 +78,17 @@ class KnownAnswer:
                 target = self._sampled_operands()[index]
             # Drawn apart, because torch's generator is slow on strided tensors.
             values = target if target.is_contiguous() else target.new_empty(target.shape)
-            if problem.dtype.is_floating_point:
+            if problem.op == "attention" and index != 2:
+                attention.draw(problem, index, values, generator)
+            elif problem.dtype.is_floating_point:
                 size = factor_size if index < 2 or problem.is_gradient else typical
                 values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
             else:
                 least = -_LARGEST_INTEGER if problem.dtype.is_signed else 0
                 values.random_(least, _LARGEST_INTEGER + 1, generator=generator)
             target.copy_(values)
+        if problem.mask and (mask := self.operands[3]) is not None:
+            attention.mask_first_row(mask)
         if self._axis is not None:
             operand, axis = self.operands[self._axis.operand], self._axis.operand_axis
             assert operand is not None
@@ -133,7 +137,9 @@ class KnownAnswer:
 
     def _expectations(self, output: torch.Tensor) -> Iterator[_Expectation]:
         problem = self._problem
-        addends = [tensor for tensor in self.operands[3:] if tensor is not None]
+        addends = [
+            tensor for tensor in self.operands[3:] if tensor is not None and problem.residual
+        ]
         if problem.bias is not None and (bias := self.operands[2]) is not None:
             addends.append(self._operator.broadcast_bias(problem, bias))
         for start, length, factor in self._blocks() if self._axis else [(0, 0, 1)]:

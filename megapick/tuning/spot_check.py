@@ -27,7 +27,9 @@ def agrees_with_torch(
     buffers = {
         index: GuardedBuffer(spec, problem.dtype, location)
         for index, spec in enumerate(problem.operands)
-        if spec and not (index == 1 and problem.has_constant_weight)
+        if spec
+        and not (index == 1 and problem.has_constant_weight)
+        and not (index == 3 and problem.mask)
     }
     operands = list(operands)
     for index, buffer in buffers.items():
@@ -60,7 +62,12 @@ def agrees_with_torch(
 
 def _axis_to_sum(problem: Problem) -> ChannelAxis | None:
     axis = OPERATORS[problem.op].channel_axis(problem)
-    if not axis or problem.is_gradient or problem.is_fused or problem.dtype.itemsize < 4:
+    if (
+        not axis
+        or problem.op not in ("conv", "matmul")
+        or problem.is_fused
+        or problem.dtype.itemsize < 4
+    ):
         return None
     channels = problem.output.shape[axis.output_axis]
     return axis if problem.bias is None or problem.bias.shape == (channels,) else None

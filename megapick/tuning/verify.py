@@ -123,7 +123,7 @@ def _wrong(trial: Trial, reason: str) -> Trial:
 
 def _may_transform(problem: Problem, trial: Trial) -> bool:
     """torch lets cuDNN pick Winograd or FFT, and does not say when."""
-    is_cudnns = problem.device.kind == "cuda" and problem.op != "matmul"
+    is_cudnns = problem.device.kind == "cuda" and problem.is_conv
     return trial.attributes.transform or (is_cudnns and trial.plan[-1].name == TORCH)
 
 

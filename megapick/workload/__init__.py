@@ -11,11 +11,13 @@ import torch
 
 from megapick.core.device import BackendFlags
 from megapick.core.operators import convolution, epilogue, matmul
-from megapick.core.problem import Geometry, MatmulParams, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Params, TensorSpec
 from megapick.store import lines
 from megapick.store.fields import FieldError, one_of, only, part, typed, whole
 from megapick.workload.job import Job
 from megapick.workload.operands import (
+    ATTENTION_OPERANDS,
+    attention_of,
     check_size,
     geometry_of,
     product_shape,
@@ -29,6 +31,7 @@ MOST_THREADS = 1024
 OPS = (
     "linear",
     "matmul",
+    "attention",
     *(
         f"{stem}{rank}d{gradient}"
         for gradient in ("", "_input_grad", "_weight_grad")
@@ -37,18 +40,9 @@ OPS = (
     ),
 )
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8")
-_FIELDS = (
-    "op",
-    "input",
-    "weight",
-    "bias",
-    "dtype",
-    "device",
-    "weights",
-    "threads",
-    "switches",
-    "format",
-)
+_FIELDS = ("op", "dtype", "device", "weights", "threads", "switches", "format")
+_OF_LAYERS = ("input", "weight", "bias")
+_OF_ATTENTION = (*ATTENTION_OPERANDS, *AttentionParams._fields)
 _OF_FORWARD = ("residual", "activation")
 _OF_CONVOLUTIONS = ("stride", "padding", "dilation", "output_padding", "groups", "layout")
 _FLAGS: dict[str, Callable[[Any], Any]] = {
@@ -69,15 +63,39 @@ def read(path: str | os.PathLike[str]) -> list[Job]:
 def parse(data: dict[str, Any]) -> Job:
     label = part(data, "op", one_of(*OPS))
     is_conv, gradient = label.startswith("conv"), "".join(re.findall(r"_[a-z]+_grad$", label))
-    only(
-        data, _FIELDS + _OF_CONVOLUTIONS * is_conv + (("grad_output",) if gradient else _OF_FORWARD)
-    )
+    own = _OF_LAYERS + _OF_CONVOLUTIONS * is_conv + (("grad_output",) if gradient else _OF_FORWARD)
+    only(data, _FIELDS + (_OF_ATTENTION if label == "attention" else own))
     dtype = getattr(torch, part(data, "dtype", _dtype, "float32"))
     kind = part(
         data, "device", lambda d: one_of("cpu", "cuda")(re.sub(r":\d+$", "", str(d))), "cpu"
     )
-    if not dtype.is_floating_point and (is_conv or kind != "cpu" or "activation" in data):
+    op: Any = "conv" + gradient if is_conv else label.replace("linear", "matmul")
+    if not dtype.is_floating_point and (op != "matmul" or kind != "cpu" or "activation" in data):
         raise FieldError("dtype", "integers are for plain products on a CPU")
+    if label == "attention":
+        params, operands = attention_of(data, dtype, kind)
+        kinds: tuple[str, ...] = ("changing", "fixed")
+    else:
+        params, operands = _layer(data, label, bool(gradient), dtype, kind)
+        kinds = ("changing", *(() if gradient else ("constant", "hashed", "frozen", "fixed")))
+    usual = "changing" if gradient or label in ("matmul", "attention") else "constant"
+    return Job(
+        op,
+        params,
+        operands,
+        dtype,
+        kind,
+        part(data, "weights", one_of(*kinds), usual),
+        part(data, "activation", one_of(*epilogue.ACTIVATIONS), None),
+        part(data, "switches", _flags, None),
+        part(data, "threads", whole(1, MOST_THREADS), None),
+    )
+
+
+def _layer(
+    data: dict[str, Any], label: str, gradient: bool, dtype: torch.dtype, kind: str
+) -> tuple[Any, tuple[TensorSpec | None, ...]]:
+    is_conv = label.startswith("conv")
     is_last = part(data, "layout", one_of("contiguous", "channels_last"), "") == "channels_last"
 
     def tensor(name: str, shape: tuple[int, ...] | None = None) -> Any:
@@ -85,7 +103,7 @@ def parse(data: dict[str, Any]) -> Job:
 
     input, weight = tensor("input"), tensor("weight")
     if is_conv:
-        params: Geometry | MatmulParams = geometry_of(data, label, input, weight, dtype)
+        params: Params = geometry_of(data, label, input, weight, dtype)
         assert isinstance(params, Geometry)
         shape = convolution.output_shape(input.shape, weight.shape, params)
     else:
@@ -113,26 +131,7 @@ def parse(data: dict[str, Any]) -> Job:
         operands = (spec or TensorSpec.dense(shape, is_last), input, weight)
     else:
         operands = (input, weight, bias, *([spec] if spec else []))
-
-    usual = "changing" if gradient or label == "matmul" else "constant"
-    weights = part(
-        data,
-        "weights",
-        one_of("changing", *(() if gradient else ("constant", "hashed", "frozen", "fixed"))),
-        usual,
-    )
-    op: Any = "conv" + gradient if is_conv else "matmul"
-    return Job(
-        op,
-        params,
-        operands,
-        dtype,
-        kind,
-        weights,
-        part(data, "activation", one_of(*epilogue.ACTIVATIONS), None),
-        part(data, "switches", _flags, None),
-        part(data, "threads", whole(1, MOST_THREADS), None),
-    )
+    return params, operands
 
 
 def _dtype(value: Any) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from megapick.core import operators
 from megapick.core.device import BackendFlags, Device
-from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec
+from megapick.core.problem import Op, Params, Problem, TensorSpec
 from megapick.runtime.devices import DEVICES
 
 
@@ -18,7 +18,7 @@ class Job:
     """A problem that has not yet met a device. None stands for what this process has set."""
 
     op: Op
-    params: Geometry | MatmulParams
+    params: Params
     operands: tuple[TensorSpec | None, ...]
     dtype: torch.dtype
     kind: str

@@ -6,12 +6,19 @@ from typing import Any
 
 import torch
 
-from megapick.core.operators import convolution, matmul, signatures
+from megapick.core.operators import attention, convolution, matmul, signatures
 from megapick.core.operators.convolution import padded_shape
-from megapick.core.problem import FULL_ALIGNMENT, LARGEST_TENSOR_BYTES, Geometry, TensorSpec
+from megapick.core.problem import (
+    FULL_ALIGNMENT,
+    LARGEST_TENSOR_BYTES,
+    AttentionParams,
+    Geometry,
+    TensorSpec,
+)
 from megapick.store.fields import FieldError, only, part, typed, whole
 
 MOST_AXES = 16
+ATTENTION_OPERANDS = ("query", "key", "value", "mask")
 
 
 def _numbers(value: Any, least: int) -> tuple[int, ...]:
@@ -56,6 +63,37 @@ def product_shape(label: str, input: TensorSpec, weight: TensorSpec) -> tuple[in
             "weight", f"{list(weight.shape)} does not fit the input {list(input.shape)}"
         )
     return shape
+
+
+def attention_of(
+    data: dict[str, Any], dtype: torch.dtype, kind: str
+) -> tuple[AttentionParams, tuple[TensorSpec | None, ...]]:
+    def scale(value: Any) -> float:
+        if type(value) not in (int, float) or not abs(value) < 1e30:
+            raise ValueError("must be a finite number")
+        return float(value)
+
+    params = AttentionParams(
+        part(data, "is_causal", lambda value: typed(value, bool), False),
+        part(data, "scale", scale, None),
+        part(data, "has_bool_mask", lambda value: typed(value, bool), False),
+        part(data, "order", lambda value: _numbers(value, 0), (0, 1, 2)),
+    )
+    if sorted(params.order) != [0, 1, 2]:
+        raise FieldError("order", "needs each of 0, 1 and 2 once")
+
+    def tensor(name: str) -> TensorSpec:
+        own = torch.bool if name == "mask" and params.has_bool_mask else dtype
+        return part(data, name, lambda value: tensor_spec(value, None, False, own, kind))
+
+    query, key, value = map(tensor, ATTENTION_OPERANDS[:3])
+    mask = None if data.get("mask") is None else tensor("mask")
+    if why := attention.why_unfit(query.shape, key.shape, value.shape, mask and mask.shape):
+        raise FieldError("query", why)
+    if mask and params.is_causal:
+        raise FieldError("is_causal", "does not go with a mask")
+    check_size("value", math.prod(query.shape[:3]) * value.shape[3], dtype, "the output")
+    return params, (query, key, value, mask)
 
 
 def geometry_of(

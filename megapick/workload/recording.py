@@ -9,9 +9,10 @@ from typing import Any
 from megapick import workload
 from megapick.core import state
 from megapick.core.device import BackendFlags
-from megapick.core.problem import Geometry, Problem, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, Problem, TensorSpec
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.store import lines
+from megapick.workload.operands import ATTENTION_OPERANDS
 
 
 @dataclass
@@ -59,23 +60,25 @@ def _append(line: bytes, path: Path) -> None:
 def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
     """The problem as a line of a workload, without what goes without saying."""
     data: dict[str, Any] = {"op": problem.label}
-    is_last = problem.op != "matmul" and problem.output.has_channels_last_strides
+    is_last = problem.is_conv and problem.output.has_channels_last_strides
 
     def tensor(spec: TensorSpec) -> Any:
         usual = TensorSpec.dense(spec.shape, is_last and len(spec.shape) > 2)
         return spec.shape if spec == usual else spec._asdict()
 
-    names = (
-        ("grad_output", "input", "weight")
-        if problem.is_gradient
-        else ("input", "weight", "bias", "residual")
-    )
+    names: tuple[str, ...] = ("input", "weight", "bias", "residual")
+    if problem.is_gradient:
+        names = ("grad_output", "input", "weight")
+    elif problem.op == "attention":
+        names = ATTENTION_OPERANDS
     data |= {
         name: tensor(spec) for name, spec in zip(names, problem.operands, strict=False) if spec
     }
     if isinstance(problem.params, Geometry):
         plain = Geometry.plain(len(problem.params.stride))
         data |= _unlike(problem.params, plain._replace(transposed=problem.params.transposed))
+    elif isinstance(problem.params, AttentionParams):
+        data |= _unlike(problem.params, AttentionParams())
     data |= {"layout": "channels_last"} if is_last else {}
     data |= {"activation": problem.activation} if problem.activation else {}
     data |= {"dtype": str(problem.dtype).removeprefix("torch."), "device": problem.device.kind}

@@ -131,7 +131,7 @@ def bind(
         longs: list[Any] = [0] * count
         for field, value in fields.items():
             longs[places[field]] = value
-        longs[places["has_next"]] = index < len(phases)  # type: ignore[call-overload]
+        longs[places["has_next"]] = index < len(phases)  # type: ignore[index]
         packed += struct.pack(f"{count}q", *longs)
     return CCall(_function(library or load(), name), packed + details)
 

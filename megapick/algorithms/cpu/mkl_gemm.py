@@ -51,7 +51,7 @@ class MklPackedGemm(Algorithm):
         def run(
             input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         ) -> torch.Tensor:
-            matrix = weight if problem.params.transposed else weight.t()
+            matrix = weight if problem.is_linear else weight.t()
             input = input.reshape(gemm.rows, gemm.depth).contiguous()
             bias = None if bias is None else bias.contiguous()
             return multiply(input, pack(weight), matrix, bias, gemm.rows).view(problem.output.shape)

@@ -89,7 +89,7 @@ def _copy_of_right(
         copy = seen = TensorSpec.dense((*batch, *right.shape[-2:]))
     else:
         copy = TensorSpec.dense(problem.weight.shape)
-        seen = copy.swapped() if problem.params.transposed else TensorSpec.dense(right.shape)
+        seen = copy.swapped() if problem.is_linear else TensorSpec.dense(right.shape)
     matrix = _matrix(seen, batch)
     assert matrix is not None
     return copy, matrix

@@ -8,6 +8,7 @@ from megapick.core.problem import Problem
 
 class TorchOperator(Algorithm):
     name = TORCH
+    attends = True
 
     def fuses(self, problem: Problem) -> bool:
         return True
@@ -16,7 +17,7 @@ class TorchOperator(Algorithm):
         return True
 
     def attributes(self, problem: Problem) -> Attributes:
-        if problem.device.kind == "cpu" or problem.op == "matmul":
+        if problem.device.kind == "cpu" or not problem.is_conv:
             return Attributes()
         # `cudnn.benchmark` picks anew in each process, and cuDNN's gradients may use atomics.
         flags = problem.flags

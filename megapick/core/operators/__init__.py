@@ -7,10 +7,11 @@ import torch
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators import epilogue
+from megapick.core.operators.attention import Attention
 from megapick.core.operators.base import Operator
 from megapick.core.operators.convolution import Convolution
 from megapick.core.operators.matmul import Matmul
-from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
+from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights
 from megapick.core.state import shared
 
 OPERATORS: dict[Op, Operator] = {
@@ -18,12 +19,13 @@ OPERATORS: dict[Op, Operator] = {
     "conv_input_grad": Convolution(),
     "conv_weight_grad": Convolution(),
     "matmul": Matmul(),
+    "attention": Attention(),
 }
 
 
 def make_problem(
     op: Op,
-    params: Geometry | MatmulParams,
+    params: Params,
     operands: Sequence[TensorSpec | None],
     dtype: torch.dtype,
     device: Device,

@@ -34,11 +34,11 @@ def has_row_bias(problem: Problem) -> bool:
 
 def right_spec(problem: Problem) -> TensorSpec:
     """The right operand as (..., depth, columns)."""
-    return problem.weight.swapped() if problem.params.transposed else problem.weight
+    return problem.weight.swapped() if problem.is_linear else problem.weight
 
 
 def right_matrix(problem: Problem, weight: torch.Tensor) -> torch.Tensor:
-    return weight.t() if problem.params.transposed else weight
+    return weight.t() if problem.is_linear else weight
 
 
 def broadcast(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...] | None:
@@ -97,7 +97,7 @@ class Matmul(Operator):
         return TensorSpec.dense(shape)
 
     def torch_runner(self, problem: Problem) -> Runner:
-        if problem.params.transposed:
+        if problem.is_linear:
             return F.linear
         if problem.bias is None:
             return lambda input, other, bias: torch.matmul(input, other)
@@ -122,7 +122,7 @@ class Matmul(Operator):
     def channel_axis(self, problem: Problem) -> ChannelAxis | None:
         if len(problem.weight.shape) == 1:
             return None
-        return ChannelAxis(1, 0 if problem.params.transposed else -1, -1)
+        return ChannelAxis(1, 0 if problem.is_linear else -1, -1)
 
     def broadcast_bias(self, problem: Problem, bias: torch.Tensor) -> torch.Tensor:
         return bias.expand(problem.output.shape)

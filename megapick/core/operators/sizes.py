@@ -9,7 +9,7 @@ import torch
 from megapick.core.device import BackendFlags, Device
 from megapick.core.operators import OPERATORS, make_problem, matmul
 from megapick.core.operators.convolution import is_forward
-from megapick.core.problem import Geometry, MatmulParams, Op, Problem, TensorSpec, Weights
+from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights
 
 # Unrelated products often share one size, so such a family gets more sizes tuned at once.
 _LOOSE = 4
@@ -30,7 +30,9 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
         problem.activation,
         tuple(spec is None for spec in problem.operands),
     )
-    if problem.op != "matmul":
+    if problem.op == "attention":
+        return [((*common, *_heads_of(problem)), 1)]
+    if problem.is_conv:
         return [((*common, problem.weight, *_layouts_of_conv(problem)), 1)]
     layers: list[tuple[Hashable, int]] = [((*common, problem.weight, is_one_row(problem)), 1)]
     if not problem.has_constant_weight:
@@ -48,6 +50,11 @@ def is_one_row(problem: Problem) -> bool:
     return is_by_weight and problem.input.numel == problem.input.shape[-1]
 
 
+def _heads_of(problem: Problem) -> tuple[int, ...]:
+    """All of an attention's shapes but the batch and the lengths."""
+    return *problem.input.shape[1::2], *problem.operand(2).shape[1::2]
+
+
 def _layouts_of_conv(problem: Problem) -> tuple[bool, ...]:
     is_dense = problem.input.is_contiguous or problem.input.is_channels_last
     image = (problem.output if is_forward(problem) else problem.input).shape[2:]
@@ -59,7 +66,7 @@ class SizeClass(NamedTuple):
     """The sizes of one layer that lie within a factor of two. The store knows it as a subject."""
 
     op: Op
-    params: Geometry | MatmulParams
+    params: Params
     dtype: torch.dtype
     device: Device
     flags: BackendFlags
@@ -94,9 +101,12 @@ class SizeClass(NamedTuple):
 def class_of(problem: Problem) -> SizeClass:
     weight, counts = problem.weight, [work(problem)]
     layouts = [spec and spec.alignment for spec in problem.operands]
-    is_growing = problem.op == "matmul" and not problem.has_constant_weight
-    if problem.op != "matmul":
+    is_growing = not problem.is_conv and not problem.has_constant_weight
+    if problem.is_conv:
         layouts += _layouts_of_conv(problem)
+    elif problem.op == "attention":
+        layouts += _heads_of(problem)
+        is_growing, counts = True, [*problem.input.shape[::2], weight.shape[2]]
     elif is_growing:
         right = matmul.right_spec(problem)
         layouts += [len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1]
@@ -130,7 +140,7 @@ def distance(one: Problem, other: Problem) -> float:
 def at_batch(problem: Problem, batch: int) -> Problem | None:
     """None if the problem has that batch size already, or none at all, or if `batch` is 0."""
     shape, weight = problem.input.shape, problem.weight.shape
-    if not batch or len(shape) < 2 or shape[0] == batch:
+    if not batch or len(shape) < 2 or shape[0] == batch or problem.op == "attention":
         return None
     batched = {0, 1} if problem.is_gradient else {0, 3}
     if problem.op == "matmul":

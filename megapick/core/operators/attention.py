@@ -1,0 +1,132 @@
+"""Scaled dot-product attention. Its operands are the query, the key, the value and the mask.
+
+Each has four axes: batch, head, row, and then depth, or for the mask the keys.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megapick.core.algorithm import Runner
+from megapick.core.device import Device
+from megapick.core.operators.base import PIECE, ChannelAxis, Operator
+from megapick.core.problem import AttentionParams, Op, Problem, TensorSpec
+
+HEADS_INSIDE = (0, 2, 1)  # the order in which the next product wants the result
+
+_SPREAD_OF_SCORES = 2  # so that some keys matter far more than others
+_SHARE_MASKED = 0.25
+
+Shape = Sequence[int]
+
+
+def why_unfit(query: Shape, key: Shape, value: Shape, mask: Shape | None) -> str | None:
+    """Broadcasting among the first three, which torch allows, is left to it."""
+    if any(len(shape) != 4 or 0 in shape for shape in (query, key, value, mask or query)):
+        return "an operand is empty, or does not have four axes"
+    if (query[0], query[3]) != (key[0], key[3]) or query[1] % key[1]:
+        return "the key does not fit the query"
+    if tuple(key[:3]) != tuple(value[:3]):
+        return "the value does not fit the key"
+    pairs = zip(mask or (), (*query[:3], key[2]), strict=False)
+    return None if all(own in (1, n) for own, n in pairs) else "the mask does not fit the scores"
+
+
+def params_of(problem: Problem) -> AttentionParams:
+    assert isinstance(problem.params, AttentionParams)
+    return problem.params
+
+
+def scale_of(problem: Problem) -> float:
+    scale = params_of(problem).scale
+    return problem.input.shape[-1] ** -0.5 if scale is None else scale
+
+
+def sharers(problem: Problem) -> int:
+    """How many heads have the same keys and values."""
+    return problem.input.shape[1] // problem.weight.shape[1]
+
+
+def draw(problem: Problem, index: int, values: torch.Tensor, generator: torch.Generator) -> None:
+    """Turn uniform values into a telling query, key or mask."""
+    if index == 3:
+        is_masked = torch.rand(values.shape, generator=generator, device=values.device)
+        is_masked = is_masked < _SHARE_MASKED
+        if values.dtype == torch.bool:
+            values.copy_(~is_masked)
+        else:
+            values.uniform_(-2, 2, generator=generator).masked_fill_(is_masked, -math.inf)
+    else:
+        spread = (abs(scale_of(problem)) or 1) * problem.input.shape[-1] ** 0.5
+        bound = (3 * _SPREAD_OF_SCORES / spread) ** 0.5
+        values.uniform_(-bound, bound, generator=generator)
+
+
+def mask_first_row(mask: torch.Tensor) -> None:
+    """Kernels differ on a query that sees no key. torch gives it zeros."""
+    if mask.shape[2] > 1 and mask.stride(2):
+        mask[0, 0, 0].fill_(False if mask.dtype == torch.bool else -math.inf)
+
+
+class Attention(Operator):
+    family = "matmul"
+
+    def output(
+        self,
+        op: Op,
+        params: AttentionParams,
+        operands: Sequence[Any],
+        dtype: torch.dtype,
+        device: Device,
+    ) -> TensorSpec:
+        shape = (*operands[0].shape[:3], operands[2].shape[3])
+        return TensorSpec.in_order(shape, (*params.order, 3))
+
+    def torch_runner(self, problem: Problem) -> Runner:
+        params, output = params_of(problem), problem.output
+        options: dict[str, Any] = {"is_causal": params.is_causal, "scale": params.scale}
+        options["enable_gqa"] = sharers(problem) > 1
+
+        def run(*operands: Any) -> torch.Tensor:
+            result = F.scaled_dot_product_attention(*operands, **options)
+            if output.has_strides(result.stride()):
+                return result.as_strided(output.shape, output.strides)
+            return result.new_empty_strided(output.shape, output.strides).copy_(result)
+
+        return run
+
+    def reference(
+        self, problem: Problem, operands: Sequence[Any], kept_as: torch.dtype
+    ) -> torch.Tensor:
+        query, key, value, mask = operands
+        (batch, heads, queries, _), keys = query.shape, key.shape[2]
+        total = query.new_empty((batch, heads, queries, value.shape[3]), dtype=kept_as)
+        mask = None if mask is None else mask.expand(batch, heads, queries, keys)
+        shared = torch.arange(heads, device=query.device) // sharers(problem)
+        at_once = max(1, PIECE // (heads * keys))
+        for sample, start in itertools.product(range(batch), range(0, queries, at_once)):
+            rows = (sample, slice(None), slice(start, start + at_once))
+            scores = query[rows].double() @ key[sample, shared].double().mT * scale_of(problem)
+            if mask is not None:
+                is_bool = mask.dtype == torch.bool
+                scores = scores.where(mask[rows], -math.inf) if is_bool else scores + mask[rows]
+            if params_of(problem).is_causal:
+                is_later = torch.ones_like(scores[0], dtype=torch.bool).triu(start + 1)
+                scores.masked_fill_(is_later, -math.inf)
+            total[rows] = scores.softmax(-1).nan_to_num(0) @ value[sample, shared].double()
+        return total
+
+    def reduction_length(self, problem: Problem) -> int:
+        """The scores' products are shared out among the outputs."""
+        (keys, depth), width = problem.weight.shape[2:], problem.output.shape[3]
+        return keys + math.ceil(keys * depth / width)
+
+    def channel_axis(self, problem: Problem) -> ChannelAxis:
+        return ChannelAxis(2, -1, -1)
+
+    def broadcast_bias(self, problem: Problem, bias: torch.Tensor) -> torch.Tensor:
+        raise TypeError("attention has no bias")

@@ -1,0 +1,168 @@
+"""Attention, against float64 and against torch's own function."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support import command
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import megapick as mp
+from megapick.algorithms.cuda import attention as on_cuda
+from megapick.core import operators
+from megapick.core.problem import AttentionParams, TensorSpec
+from megapick.dispatch import attention
+from megapick.runtime.devices import DEVICES
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    monkeypatch.setattr(attention, "_FEWEST_QUERIES", 1)
+    monkeypatch.setattr(attention, "_FEWEST_PRODUCTS", 1)
+    mp.configure(force="c_attention")
+
+
+def heads(batch=2, count=4, rows=70, depth=32):
+    """As a projection leaves them."""
+    return torch.randn(batch, rows, count, depth).transpose(1, 2)
+
+
+def exact(*operands, **options):
+    wide = (t.double() if t is not None and t.is_floating_point() else t for t in operands)
+    return F.scaled_dot_product_attention(*wide, **options)
+
+
+def chosen(*operands, **options):
+    return mp.explain(mp.scaled_dot_product_attention, *operands, **options).chosen
+
+
+@given(
+    sizes=st.tuples(*[st.integers(1, n) for n in (3, 3, 3, 70, 210, 70, 70)]),
+    masking=st.sampled_from(["none", "causal", "bool", "float"]),
+    repeated=st.tuples(*[st.booleans()] * 3),
+    scale=st.sampled_from([None, 0.3, -0.1, 0.0]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_the_fused_kernel_agrees_with_float64(forced, sizes, masking, repeated, scale, dtype):
+    batch, count, sharers, queries, keys, depth, width = sizes
+    query = heads(batch, count * sharers, queries, depth).to(dtype)
+    key, value = (heads(batch, count, keys, n).to(dtype) for n in (depth, width))
+    shape = [1 if is_so else n for is_so, n in zip(repeated, query.shape, strict=False)]
+    mask = torch.rand(*shape, keys) > 0.4 if masking in ("bool", "float") else None
+    if masking == "float":
+        mask = torch.randn(mask.shape).masked_fill(~mask, -math.inf).to(dtype)
+    operands = (query, key, value, mask)
+    options = {"is_causal": masking == "causal", "scale": scale, "enable_gqa": sharers > 1}
+    assert chosen(*operands, **options) == "c_attention"
+    result = mp.scaled_dot_product_attention(*operands, **options)
+    allowed = 2e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(result.double(), exact(*operands, **options), atol=allowed, rtol=0)
+    theirs = F.scaled_dot_product_attention(*operands, **options)
+    assert TensorSpec(result.shape, result.stride()).has_strides(theirs.stride())
+
+
+@pytest.mark.parametrize("as_floats", [False, True])
+def test_a_query_that_sees_no_key_gets_zeros(forced, as_floats):
+    mask = torch.ones(70, 70, dtype=torch.bool)
+    mask[3] = False
+    mask = torch.zeros(70, 70).masked_fill(~mask, -math.inf) if as_floats else mask
+    result = mp.scaled_dot_product_attention(heads(), heads(), heads(), mask)
+    assert not result[:, :, 3].any()
+    assert result[:, :, 4].all()
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_nan_reaches_the_outputs_that_it_does_in_float64(forced, place):
+    operands = [heads(), heads(), heads()]
+    operands[place][1, 2, 5, 7] = math.nan
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = exact(*operands).isnan()
+    assert torch.equal(mp.scaled_dot_product_attention(*operands).isnan(), expected)
+
+
+def test_profile_races_the_kernel_with_torch():
+    mp.set_execution_strategy("PROFILE")
+    report = mp.explain(mp.scaled_dot_product_attention, heads(), heads(), heads())
+    assert {t.name for t in report.trials if t.is_verified} == {"torch", "c_attention"}
+
+
+def test_routed_calls_are_tuned_too():
+    mp.set_execution_strategy("PROFILE")
+    operands = heads(), heads(), heads()
+    with mp.routing():
+        result = F.scaled_dot_product_attention(*operands, is_causal=True)
+    assert mp.stats().problems_profiled == 1
+    torch.testing.assert_close(result, exact(*operands, is_causal=True).float())
+
+
+def test_gradients_are_torchs(forced):
+    query, key, value = heads().requires_grad_(), heads(), heads()
+    ours, theirs = (
+        torch.autograd.grad(function(query, key, value).square().sum(), query)[0]
+        for function in (mp.scaled_dot_product_attention, F.scaled_dot_product_attention)
+    )
+    assert torch.equal(ours, theirs)
+
+
+def test_autocast_gives_bfloat16(forced):
+    operands = heads(), heads(), heads()
+    with torch.autocast("cpu"):
+        result = mp.scaled_dot_product_attention(*operands)
+    assert result.dtype == torch.bfloat16
+    torch.testing.assert_close(result.double(), exact(*operands), atol=3e-2, rtol=0)
+
+
+def test_a_mask_of_bools_stays_one_in_numpy(forced):
+    operands = heads(), heads(), heads(), torch.rand(70, 70) > 0.5
+    result = mp.scaled_dot_product_attention(*(t.numpy() for t in operands))
+    np.testing.assert_allclose(result, exact(*operands).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda q, k, v: (q, k[..., :-1], v),
+        lambda q, k, v: (q, k[:, :2], v[:, :2]),
+        lambda q, k, v: (q, k.double(), v),
+        lambda q, k, v: (q, k, v, torch.ones(3, 70, dtype=torch.bool)),
+        lambda q, k, v: (q, k, v, torch.ones(70, 70, dtype=torch.long)),
+    ],
+)
+def test_bad_arguments_get_torchs_error(forced, spoil):
+    operands = spoil(heads(), heads(), heads())
+    with pytest.raises(RuntimeError) as theirs:
+        F.scaled_dot_product_attention(*operands)
+    with pytest.raises(RuntimeError) as ours:
+        mp.scaled_dot_product_attention(*operands)
+    assert str(ours.value) == str(theirs.value)
+
+
+def test_a_recorded_call_can_be_tuned_offline(tmp_path, capsys):
+    operands, path = (heads(), heads(), heads(), torch.rand(70, 70) > 0.5), tmp_path / "work.jsonl"
+    with mp.options(record=path):
+        mp.scaled_dot_product_attention(*operands, scale=0.2)
+    assert json.loads(path.read_text().splitlines()[-1])["op"] == "attention"
+    command(capsys, "tune", path)
+    mp.clear_algorithm_cache()
+    mp.set_execution_strategy("PROFILE")
+    with mp.options(on_miss="error"):
+        report = mp.explain(mp.scaled_dot_product_attention, *operands, scale=0.2)
+    assert report.seconds
+
+
+@pytest.mark.parametrize("name", ["Flash", "Efficient", "Cudnn", "Math"])
+def test_the_cuda_back_ends_are_called_as_their_schemas_ask(name):
+    operands = [heads().half().to("meta") for _ in range(3)]
+    operands.append(None if name == "Flash" else torch.ones(1, 1, 70, 70, device="meta") > 0)
+    specs = [None if t is None else TensorSpec(tuple(t.shape), t.stride()) for t in operands]
+    params = AttentionParams(scale=0.1, has_bool_mask=name != "Flash")
+    cpu = DEVICES[torch.device("cpu")]
+    problem = operators.make_problem("attention", params, specs, torch.float16, cpu)
+    back_end = getattr(on_cuda, f"{name}Attention")()
+    assert back_end.fits(problem)
+    assert back_end.prepare(problem)(*operands).shape == problem.output.shape
