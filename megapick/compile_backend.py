@@ -16,19 +16,20 @@ from torch import nn
 
 from megapick.core import state
 from megapick.dispatch.routing import routing
-from megapick.errors import SettingError, warn_once
+from megapick.errors import SettingError, suppress, warn_once
 from megapick.graph.planner import Options
-from megapick.graph.variant import (
-    Variant,
-    Variants,
+from megapick.graph.signature import (
+    Signature,
     any_requires_grad,
     is_plain_inference,
-    make_variant,
+    kind_of,
     signature,
 )
+from megapick.graph.symbols import OutsideGuards, size_of
+from megapick.graph.variant import Variant, Variants, make_variant
 from megapick.runtime import packing, torch_internals
 
-_MOST_SHAPES = 4  # for one set of weights; later ones have their operators tuned one by one
+_MOST_CAPTURES = 4  # for one set of weights; what none of them serves runs operator by operator
 _MOST_SHARERS = 4  # of one first weight
 _MODES = (None, "default", "reduce-overhead")
 
@@ -37,10 +38,14 @@ class _WithWeights(nn.Module):
     """A graph as a function of those arguments that are not weights."""
 
     def __init__(
-        self, graph: nn.Module, weights: dict[int, torch.Tensor], numbers: list[int]
+        self,
+        graph: nn.Module,
+        weights: dict[int, torch.Tensor],
+        numbers: list[int],
+        sizes: dict[int, tuple[int, int]],
     ) -> None:
         super().__init__()
-        self.numbers = numbers
+        self.numbers, self.sizes = numbers, sizes
         self.graph = graph
         self.places = list(weights)
         for place, weight in weights.items():
@@ -49,8 +54,10 @@ class _WithWeights(nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         arguments = list(inputs)
-        for place in self.places:
-            arguments.insert(place, getattr(self, f"weight_{place}"))
+        for place in sorted([*self.places, *self.sizes]):
+            arguments.insert(place, getattr(self, f"weight_{place}", None))
+        for place, (tensor, axis) in self.sizes.items():
+            arguments[place] = arguments[tensor].size(axis)
         for place in self.numbers:
             arguments[place] = SimpleNamespace(
                 item=partial(lambda number: number, arguments[place])
@@ -66,7 +73,7 @@ class _Programs:
     kinds: Hashable
     trusts_torch: bool
     watch: packing.Watch
-    variants: dict[Hashable, Variants] = field(default_factory=dict)
+    variants: dict[Signature, Variants] = field(default_factory=dict)
 
 
 def _options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -81,6 +88,20 @@ def _options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
             f"{' and '.join(Options._fields)}, and mp.configure takes the settings"
         )
     return Options.checked(**{"cuda_graph": mode == "reduce-overhead", **(options or {})})
+
+
+def _sizes_among(graph: torch.fx.Graph) -> dict[int, tuple[int, int]]:
+    """The arguments that are the length of another's axis. As numbers, export would fix them."""
+    traced = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+    axes = {
+        size_of(length): (place, axis)
+        for place, tensor in enumerate(traced)
+        if isinstance(tensor, torch.Tensor) and not tensor.is_nested
+        for axis, length in enumerate(tensor.shape)
+        if isinstance(length, torch.SymInt)
+    }
+    sizes = {place: size_of(x) for place, x in enumerate(traced) if isinstance(x, torch.SymInt)}
+    return {place: axes[size] for place, size in sizes.items() if size and size in axes}
 
 
 def compile_graph(
@@ -107,7 +128,8 @@ def compile_graph(
         # On a GPU nothing tells when BatchNorm has changed its statistics, so they are not folded.
         and (example.is_cpu or not packing.may_be_statistics(example))
     ]
-    others = [place for place in range(len(examples)) if place not in places]
+    sizes = _sizes_among(graph.graph)
+    others = [place for place in range(len(examples)) if place not in (*places, *sizes)]
     known: dict[int, dict[Hashable, _Programs]] = {}  # by the first weight, and then by all
     # A program would not leave the mode as the graph does.
     grad_modes = graph.graph.find_nodes(op="call_function", target=torch_internals.set_grad_enabled)
@@ -134,43 +156,44 @@ def compile_graph(
         # Weights that change between all calls would otherwise be packed for each.
         return None if has_changed or new.watch.is_blind else new
 
-    def variant_for(arguments: Sequence[Any], inputs: list[Any]) -> Variant | None:
-        kind = signature(inputs)
-        if not places or kind is None or not is_plain_inference(arguments):
+    def programs_of_call(arguments: Sequence[Any]) -> _Programs | None:
+        if not places or not is_plain_inference(arguments):
             return None
         if last_grad_mode not in (None, torch.is_grad_enabled()):
             return None
         if any(node.args[0] for node in grad_modes[:-1]) and any_requires_grad(arguments):
             return None
-        weights = [arguments[place] for place in places]
-        programs = programs_for(weights)
-        if programs is None or (
-            kind not in programs.variants and len(programs.variants) >= _MOST_SHAPES
-        ):
-            return None
-        variants = programs.variants.setdefault(kind, Variants())
+        return programs_for([arguments[place] for place in places])
+
+    def variant_for(arguments: Sequence[Any], inputs: list[Any], variants: Variants) -> Variant:
         if variant := variants.current():
             return variant
         with state.tuning_lock:
             if variant := variants.current():
                 return variant
-            module = _WithWeights(graph, dict(zip(places, weights, strict=True)), numbers)
-            variant = make_variant(
-                "a compiled graph", module, tuple(inputs), {}, chosen, variants.captured
-            )
+            weights = {place: arguments[place] for place in places}
+            module = _WithWeights(graph, weights, numbers, sizes)
+            variant = make_variant("a compiled graph", module, tuple(inputs), {}, chosen, variants)
             if variant.model and variant.model.returns_views:
                 # The code after a graph break may write to one output and read another.
-                variant.program = None
+                variant.program, variant.at_other_shapes = None, ""
             variants.add(variant).warn()
         return variant
 
     def run(*arguments: Any) -> Any:
         inputs = [arguments[i].item() if i in numbers else arguments[i] for i in others]
-        variant = variant_for(arguments, inputs)
-        if variant and variant.program:
-            return variant.run(inputs)
-        if variant and variant.report.chosen == "plain":
-            return graph(*arguments)
+        if (call := signature(inputs)) is not None and (programs := programs_of_call(arguments)):
+            known = programs.variants
+            for example, variants in () if call in known else known.copy().items():
+                if kind_of(example) == kind_of(call) and (variant := variants.current()):
+                    with suppress(OutsideGuards):
+                        return variant.run_at_another_shape(inputs)
+            if call in known or len(known) < _MOST_CAPTURES:
+                variant = variant_for(arguments, inputs, known.setdefault(call, Variants()))
+                if variant.program:
+                    return variant.run(inputs)
+                if variant.report.chosen == "plain":
+                    return graph(*arguments)
         with routing():
             return graph(*arguments)
 

@@ -178,16 +178,20 @@ def convert(model: ModuleT) -> ModuleT:
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        kind = type(module)
-        if kind in _REPLACEMENTS:
-            module.__class__ = _REPLACEMENTS[kind]
-            if isinstance(module, _Routed):
-                # By this, `torch.fx` knows not to trace into it.
-                module.__module__ = kind.__module__
-        elif parametrize.is_parametrized(module) and kind.__bases__[0] in _REPLACEMENTS:
-            # torch made this class to hold the parametrised properties; rebuild it on ours.
-            base = _REPLACEMENTS[kind.__bases__[0]]
-            module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
-        elif isinstance(module, LazyModuleMixin) and module.cls_to_become in _REPLACEMENTS:
-            module.cls_to_become = _REPLACEMENTS[module.cls_to_become]
+        convert_layer(module)
     return model
+
+
+def convert_layer(module: nn.Module) -> None:
+    kind = type(module)
+    if kind in _REPLACEMENTS:
+        module.__class__ = _REPLACEMENTS[kind]
+        if isinstance(module, _Routed):
+            # By this, `torch.fx` knows not to trace into it.
+            module.__module__ = kind.__module__
+    elif parametrize.is_parametrized(module) and kind.__bases__[0] in _REPLACEMENTS:
+        # torch made this class to hold the parametrised properties; rebuild it on ours.
+        base = _REPLACEMENTS[kind.__bases__[0]]
+        module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
+    elif isinstance(module, LazyModuleMixin) and module.cls_to_become in _REPLACEMENTS:
+        module.cls_to_become = _REPLACEMENTS[module.cls_to_become]

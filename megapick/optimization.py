@@ -1,32 +1,39 @@
 """`optimize`, and the module that it returns."""
 
+import contextlib
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from megapick import parts
 from megapick.core import state
-from megapick.errors import reraise_if_fatal, summarise, warn_once
-from megapick.graph import generators, snapshot
+from megapick.dispatch.routing import routing
+from megapick.errors import NotTunedError, reraise_if_fatal, summarise, warn_once
+from megapick.graph import generators, probes, snapshot
 from megapick.graph.effects import OUTSIDE
 from megapick.graph.planner import Options
-from megapick.graph.variant import (
-    Variant,
-    Variants,
+from megapick.graph.signature import (
+    Signature,
     any_requires_grad,
-    gpus_among,
+    distance,
     is_plain_inference,
-    make_variant,
+    kind_of,
     signature,
+    specs_in,
 )
+from megapick.graph.symbols import OutsideGuards
+from megapick.graph.variant import Variant, Variants, gpus_among, make_variant
 from megapick.nn import convert
+from megapick.parts import Arguments
 from megapick.report import GraphReport
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Key = tuple[str, Signature]  # the structure of a call's arguments, and their leaves
 
 
 def optimize(
@@ -36,12 +43,14 @@ def optimize(
     *,
     cuda_graph: bool = False,
     tolerance: float | None = None,
+    dynamic_shapes: Any = None,
 ) -> "OptimizedModule":
-    """A new module for inference, tuned as a whole for inputs like these, under the strategy.
+    """A new module for inference, tuned as a whole on this example, under the strategy.
 
     It holds a snapshot of the weights, and `model` is left as it is. `example_inputs` is a tuple
     of arguments, a single tensor, or a mapping of keyword arguments. `tolerance` is how far an
-    output may be from the model's, as a share of its largest value.
+    output may be from the model's, as a share of its largest value. It serves inputs of other
+    sizes too; `dynamic_shapes`, as `torch.export` takes it, narrows which.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
@@ -59,15 +68,16 @@ def optimize(
         reraise_if_fatal(error)
         raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
     optimized = OptimizedModule(copy, cuda_graph, tolerance)
-    optimized.prepare(example_inputs, example_kwargs)
+    optimized.prepare(example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes)
     return optimized
 
 
 class OptimizedModule(nn.Module):
     """What `optimize` returns: a module for inference, with its own copy of the model in `model`.
 
-    Inputs like a prepared example run its program, and any others run `model`, layer by layer.
-    `prepare` adds another kind of input, and `report` says what was chosen.
+    Inputs like a prepared example, of any size, run its program, and any others run `model`, layer
+    by layer. `prepare` adds another example, and `report` says what was chosen. Any other
+    attribute or method is the model's.
     """
 
     _tolerance: float | None = None  # for one that release 0.1.0 saved
@@ -80,7 +90,8 @@ class OptimizedModule(nn.Module):
         self.model = model
         self.training = False
         self._cuda_graph, self._tolerance = Options.checked(cuda_graph, tolerance)
-        self._variants: dict[Hashable, Variants] = {}  # by signature
+        self._variants: dict[Key, Variants] = {}  # by example
+        self._parts: dict[str, _Part] = {}  # by path, if the model cannot be captured whole
         self._converted: list[nn.Module] = []  # in a list, so that it is not a child
         self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
         self._watch: snapshot.ModelWatch | None = None
@@ -91,24 +102,20 @@ class OptimizedModule(nn.Module):
         return self._report
 
     def prepare(
-        self, example_inputs: Any, example_kwargs: Mapping[str, Any] | None = None
+        self,
+        example_inputs: Any,
+        example_kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
     ) -> GraphReport:
-        """Optimize for one more kind of input."""
+        """Optimize for one more kind of input, or tune for another size."""
         args, kwargs = self._in_order(*_as_arguments(example_inputs, example_kwargs), strict=True)
         with state.tuning_lock:
             self._fresh_watch()
-            variant = self._optimize(args, kwargs)
+            variant = self._optimize(args, kwargs, dynamic_shapes, in_parts=True)
         if variant.report.chosen == "operators" and not variant.report.why.endswith(OUTSIDE):
-            # Tune now, on copies, since the model may write to its buffers or its inputs.
-            leaves, structure = pytree.tree_flatten((args, kwargs))
-            args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
-            twin = convert(snapshot.take(self.model))
-            with (
-                torch.no_grad(),
-                torch.random.fork_rng(gpus_among(variant.locations)),
-                generators.preserved(generators.reachable_from(twin)),
-            ):
-                twin(*args, **kwargs)
+            twin = parts.convert_the_rest(snapshot.take(self.model))
+            _rehearse(twin, args, kwargs, variant)  # to tune now
         variant.warn()  # last, since a bad example deserves the model's own error instead
         return variant.report
 
@@ -118,51 +125,128 @@ class OptimizedModule(nn.Module):
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
         leaves, key = _flatten(args, kwargs)
-        variant = self._variant_for(args, kwargs, leaves, key)
-        if variant is None or variant.report.chosen == "operators":
-            return self._by_operators()(*args, **kwargs)
-        return variant.run(leaves)
+        why = ""
+        if key and (watch := self._watch_of_inference(leaves)):
+            for example in [key] if key in self._variants else self._examples_like(key):
+                variant = self._variants[example].current() or self._renew(example, args, kwargs)
+                if variant.report.chosen == "operators" or (
+                    variant.enables_grad and (watch.requires_grad() or any_requires_grad(leaves))
+                ):
+                    break
+                if example is key:
+                    return variant.run(leaves)
+                try:
+                    return variant.run_at_another_shape(leaves)
+                except OutsideGuards as error:
+                    why = why or str(error)
+            else:
+                why = why or self._why_unlike(key)
+        output = self._by_operators()(*args, **kwargs)
+        if why:  # last, since a bad input deserves the model's own error instead
+            message = f"{self._name} runs operator by operator on some inputs, since {why}"
+            warn_once((self._name, "unlike"), f"{message}; `prepare` adds an example of them")
+        return output
 
-    def _variant_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: Any, key: Hashable | None
-    ) -> Variant | None:
+    @property
+    def _name(self) -> str:
+        return type(self.model).__name__
+
+    def _examples_like(self, key: Key) -> list[Key]:
+        """Those that differ from a call in sizes alone, the nearest first."""
+        (structure, call), kind = key, kind_of(key[1])
+        alike = [one for one in self._variants if one[0] == structure and kind_of(one[1]) == kind]
+        if any(0 in part[0] for part in call if type(part) is tuple):
+            return []
+        return sorted(alike, key=lambda one: distance(one[1], call)) if alike[1:] else alike
+
+    def _why_unlike(self, key: Key) -> str:
+        """Nothing where no speed is lost."""
+        has_program = any(one.latest and one.latest.program for one in self._variants.values())
+        if (
+            not has_program
+            or self._examples_like(key)
+            or any(not s.numel for s in specs_in(key[1]))
+        ):
+            return ""
+        return "their arguments, dtypes, number of axes or autocast are not those of an example"
+
+    def _watch_of_inference(self, leaves: Any) -> snapshot.ModelWatch | None:
+        """None if no program may serve this call."""
         is_refused = self._converted == [self.model] and not any(
             map(_is_whole, self._variants.values())
         )
         if is_refused and not self._deserves_another_try():
             return None  # nothing holds a copy, and the model may change itself on every call
         watch = self._fresh_watch()
-        if key not in self._variants or watch.is_in_training_mode or not is_plain_inference(leaves):
+        if watch.is_in_training_mode or not is_plain_inference(leaves):
             return None
         if torch.is_grad_enabled() and watch.requires_grad():
             return None
         if watch.is_blind:
             why = "its weights are inference tensors on a GPU, whose changes cannot be seen"
-            warn_once("blind", f"{type(self.model).__name__} runs operator by operator: {why}")
+            warn_once("blind", f"{self._name} runs operator by operator: {why}")
             return None
-        if (variant := self._variants[key].current()) is None:
-            with state.tuning_lock:
-                self._fresh_watch()
-                variant = self._variants[key].current() or self._optimize(args, kwargs)
-            variant.warn()
-        is_recorded = variant.enables_grad and (watch.requires_grad() or any_requires_grad(leaves))
-        return None if is_recorded else variant
+        return watch
 
-    def _optimize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
+    def _renew(self, example: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
+        """After a load or a change. The example itself is not kept, so the call stands in."""
+        with state.tuning_lock:
+            self._fresh_watch()
+            if variant := self._variants[example].current():
+                return variant
+            leaves, structure = pytree.tree_flatten((args, kwargs))
+            if signature(leaves) != example[1]:
+                leaves = probes.resized(leaves, specs_in(example[1]))
+            variant = self._optimize(*pytree.tree_unflatten(leaves, structure))
+        variant.warn()
+        return variant
+
+    def _optimize(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dynamic_shapes: Any = None,
+        in_parts: bool = False,
+    ) -> Variant:
         _, key = _flatten(args, kwargs)
-        name, options = type(self.model).__name__, Options(self._cuda_graph, self._tolerance)
-        variants = self._variants.get(key) or Variants()
-        variant = make_variant(name, self.model, args, kwargs, options, variants.captured)
+        options = Options(self._cuda_graph, self._tolerance)
+        variants = key and dynamic_shapes is None and self._variants.get(key)
+        variants = variants or Variants(None, dynamic_shapes)
+        variant = make_variant(self._name, self.model, args, kwargs, options, variants)
         if key is not None:
             variants.add(variant)
             self._variants = self._variants | {key: variants}
         if variant.warning and variant.report.chosen == "operators":
+            if in_parts and not variant.report.why.endswith(OUTSIDE):
+                self._optimize_parts(args, kwargs, variant)
             # The model itself, so that whatever state it keeps is kept in one place.
-            self._converted = [convert(self.model)]
+            self._converted = [parts.convert_the_rest(self.model)]
         self._report = variant.report
         return variant
 
-    def _by_operators(self) -> nn.Module:
+    def _optimize_parts(self, args: tuple[Any, ...], kwargs: Any, whole: Variant) -> None:
+        twin = snapshot.take(self.model)
+        calls = parts.first_calls(twin, lambda: _rehearse(twin, args, kwargs, whole))
+        for path, module in parts.outside_parts(self.model):
+            if path in calls and (path in self._parts or "forward" not in vars(module)):
+                part = self._parts.get(path) or _Part(module, self._tolerance)
+                if part.takes_over(*calls[path]):
+                    self._parts[path] = part
+        if self._parts:
+            why = f"{whole.report.why}; optimized in parts: {', '.join(self._parts)}"
+            rows = [
+                replace(
+                    row, name=f"{path}{row.name.removeprefix('part')}" if row.report else row.name
+                )
+                for path, part in self._parts.items()
+                for row in part.report.layers
+            ]
+            whole.warning = (
+                f"{self._name} is optimized in parts, not as a whole: {whole.report.why}"
+            )
+            whole.report = replace(whole.report, why=why, layers=tuple(rows))
+
+    def _by_operators(self) -> Callable[..., Any]:
         if not (converted := self._converted):
             converted.append(convert(snapshot.sharing_weights(self.model)))
         return converted[0]
@@ -180,7 +264,7 @@ class OptimizedModule(nn.Module):
                 )
                 self._tries_left -= tries_again
                 self._variants = {
-                    key: Variants() if tries_again or _is_whole(known) else known
+                    key: known.emptied() if tries_again or _is_whole(known) else known
                     for key, known in self._variants.items()
                 }
                 self._converted = [model for model in self._converted if model is self.model]
@@ -223,17 +307,113 @@ class OptimizedModule(nn.Module):
         """It stays in evaluation mode, so that it can be a frozen part of a model in training."""
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or name == "model" or name in vars(nn.Module()):
+                raise
+        return getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = (
+            name[0] == "_" or name == "model" or name in vars(self) or hasattr(type(self), name)
+        )
+        if not is_own and hasattr(self.model, name):
+            setattr(self.model, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, given: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The keys may be the plain model's. That may have a part named `model` itself."""
+        names = {key.removeprefix(prefix) for key in given if key.startswith(prefix)}
+        plain = self.model.state_dict().keys()
+        if len(names & plain) > len(names & {f"model.{name}" for name in plain}):
+            given.update({f"{prefix}model.{name}": given.pop(prefix + name) for name in names})
+        super()._load_from_state_dict(given, prefix, *args)
+
     def __getstate__(self) -> dict[str, Any]:
-        forgotten: dict[str, Any] = {"_variants": dict.fromkeys(self._variants), "_watch": None}
+        forgotten: dict[str, Any] = {"_watch": None}
         forgotten["_converted"] = [model for model in self._converted if model is self.model]
         report = GraphReport(self._report.title, "operators", "not called since it was copied")
         return super().__getstate__() | forgotten | {"_report": report}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        super().__setstate__(saved)
-        self._variants = {key: Variants() for key in self._variants}
+        super().__setstate__({"_parts": {}} | saved)
+        self._variants = {key: known or Variants() for key, known in self._variants.items()}
         self.model = snapshot.without_inference_tensors(self.model)
         self._converted = [self.model] * len(self._converted)
+        for path, module in self.model.named_modules():
+            if isinstance(vars(module).get("forward"), parts.Forward) and path in self._parts:
+                self._parts[path].attach(module)
+
+
+class _Part(OptimizedModule):
+    """A module inside a model that cannot be captured whole."""
+
+    _renewals_left = 8  # its owner may give it a new attribute before every call
+
+    def __init__(self, module: nn.Module, tolerance: float | None) -> None:
+        super().__init__(parts.Bare(module), False, tolerance)
+
+    @property
+    def _module(self) -> Any:
+        return self.model.part
+
+    @property
+    def _name(self) -> str:
+        return type(self._module).__name__
+
+    def attach(self, module: nn.Module) -> None:
+        if module is not self._module:
+            self.model = parts.Bare(module)
+        module.forward = parts.Forward(module, self)
+
+    def takes_over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if not self._variants:
+            self.attach(self._module)
+        with contextlib.suppress(NotTunedError):  # release 0.1.0 recorded no parts
+            self._fresh_watch()
+            self._optimize(args, kwargs)
+        if not any(one.latest and one.latest.program for one in self._variants.values()):
+            del self._module.forward
+        return "forward" in vars(self._module)
+
+    def _optimize(self, args: Any, kwargs: Any, *_: Any, **__: Any) -> Variant:
+        (_, key), options = _flatten(args, kwargs), Options(False, self._tolerance)
+        assert key is not None
+        variants = self._variants.get(key) or Variants()
+        why_not = "a module inside it has a hook" if parts.has_inner_hooks(self._module) else ""
+        variant = make_variant(self._name, self.model, args, kwargs, options, variants, why_not)
+        if variant.model and variant.model.returns_views:
+            # The rest of the model may write to one output and read another.
+            variant.program, variant.report = None, replace(variant.report, chosen="operators")
+        self._variants = self._variants | {key: variants}
+        self._report = variants.add(variant).report
+        return variant
+
+    def _renew(self, example: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
+        self._renewals_left -= 1
+        if not self._renewals_left:
+            self._module.forward.optimized = None
+            warn_once((self._name, "part"), f"torch runs {self._name}, since it keeps changing")
+        return super()._renew(example, args, kwargs)
+
+    def _by_operators(self) -> Callable[..., Any]:
+        """Not a converted copy, since it may keep a state in this call."""
+        return routing()(self.model)
+
+
+def _rehearse(twin: nn.Module, args: Any, kwargs: Any, variant: Variant) -> None:
+    """On copies, since the model may write to its buffers or its inputs."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(gpus_among(variant.locations)),
+        generators.preserved(generators.reachable_from(twin)),
+    ):
+        twin(*args, **kwargs)
 
 
 def _is_whole(variants: Variants) -> bool:
@@ -250,7 +430,7 @@ def _as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
     return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), dict(kwargs or {})
 
 
-def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Hashable | None]:
+def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Key | None]:
     """The leaves of a call, and its key."""
     if not kwargs and all(type(argument) is torch.Tensor for argument in args):
         leaves, structure = args, ""

@@ -35,13 +35,17 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
         yield from ("c_attention", "torch") if problem.in_graph and is_exact else ("torch",)
         return
+    if problem.in_graph and problem.dtype == torch.bfloat16:
+        yield from ("c_gemm_bfloat16", "c_few_rows")
     yield from _cures(problem, products)
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
         yield from _our_kernels(problem, limits)
+    if problem.in_graph and problem.dtype == torch.float32:
+        # torch would rearrange the weight on every call, and break the chain of C functions.
+        yield from _our_kernels(problem, limits)
+        if products < _FEWEST_PRODUCTS_FOR_KERNEL and problem.flags.precision == "ieee":
+            yield from ("c_depthwise_last", "c_gemm", "c_direct")
     if products >= _FEWEST_PRODUCTS and problem.in_graph and problem.dtype == torch.float32:
-        # torch would rearrange the weight on every call.
-        if problem.op != "matmul":
-            yield from _our_kernels(problem, limits)
         if not limits.keep_nans:
             yield "onednn_relu_conv"
         yield "onednn_packed_conv"

@@ -12,6 +12,7 @@ from megapick import strategy
 from megapick.core import state
 from megapick.errors import printable
 from megapick.runtime.devices import DEVICES
+from megapick.store import files
 from megapick.store.files import Key, Store, open_store
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -61,10 +62,7 @@ def differences(key: Key) -> list[str]:
     locations = [torch.device("cpu")]
     if key.kind == "cuda":
         locations = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    theirs = {name.lower(): value for name, value in key.fingerprint.items()}
-    options = []
-    for device in filter(None, map(DEVICES.__getitem__, locations)):
-        ours = {name.lower(): value for name, value in device.fingerprint().items()}
-        names = [n for n in ours | theirs if ours.get(n, "").lower() != theirs.get(n, "").lower()]
-        options.append([f"{n} {theirs.get(n)!s:.60}, not {ours.get(n)!s:.60}" for n in names])
-    return min(options, key=len, default=[f"gpu {theirs.get('gpu')!s:.60}, and there is none here"])
+    devices = filter(None, map(DEVICES.__getitem__, locations))
+    options = [files.differences(key.fingerprint, device.fingerprint()) for device in devices]
+    absent = f"gpu {key.fingerprint.get('gpu')!s:.60}, and there is none here"
+    return min(options, key=len, default=[absent])

@@ -3,19 +3,21 @@
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
+from megapick.core.problem import TensorSpec
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import ir, snapshot
 from megapick.graph.dry_run import DryRun
 from megapick.graph.effects import CannotCapture
 from megapick.graph.exporting import exporting
 from megapick.graph.ir import Value, aten
-from megapick.runtime import torch_internals
+from megapick.graph.symbols import Symbols, in_example, size_of
+from megapick.runtime import layouts, torch_internals
 from megapick.runtime.torch_internals import pytree
 
 # Besides the pointwise operators, these never return their input or a view of it.
@@ -30,22 +32,43 @@ _KEEPING_DTYPE = re.compile(
 )
 
 
-def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any]) -> Graph:
-    """A graph from the leaves of a call's arguments to those of its output.
+_READING_SIZES = ("sym_size", "sym_numel", "sym_stride")
 
-    Of `module`, not of the dry run's copy, in which a first call may have set something.
+ANY_SHAPE, ONE_SHAPE = "any", "one"
+
+
+class Captured(NamedTuple):
+    model: DryRun
+    graph: Graph  # from the leaves of a call's arguments to those of its output
+    symbols: Symbols
+    default_dtype: torch.dtype
+    why_one_shape: str = ""
+
+
+def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any], shapes: Any) -> Captured:
+    """Of `module`, not of the dry run's copy, in which a first call may have set something.
+
+    `shapes` is ANY_SHAPE, ONE_SHAPE, or export's `dynamic_shapes`.
     """
     # On copies, because export puts fakes into the module, and may write to what it is given.
-    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), model.input_structure)
+    copies, is_symbolic = snapshot.copies(leaves), shapes != ONE_SHAPE
+    for tensor in (leaf for leaf in copies if is_symbolic and isinstance(leaf, torch.Tensor)):
+        # Any other strides would be symbols of their own, even along an axis of one element.
+        spec = TensorSpec(tuple(tensor.shape), tensor.stride())
+        tensor.data = layouts.laid_out(tensor.data, TensorSpec.in_order(spec.shape, spec.order))
+    args, kwargs = pytree.tree_unflatten(copies, model.input_structure)
+    shapes = _every_axis(copies) if shapes == ANY_SHAPE else shapes if is_symbolic else None
     try:
-        with exporting():
+        with exporting(is_symbolic), model.autocast.entered():
             stand_in = snapshot.sharing_weights(module)
-            exported = torch.export.export(stand_in, args, kwargs, strict=False)
-            graph = _own_graph(exported)
+            exported = torch.export.export(
+                stand_in, args, kwargs, dynamic_shapes=shapes, strict=False
+            )
+            graph, symbols = _own_graph(exported, is_symbolic)
             _refuse_offsets(graph)
-            if not _undo_in_place(graph):
-                # This handles any writes, but traces everything again.
-                graph = _own_graph(exported.run_decompositions({}))
+            if model.autocast.dtypes or not _undo_in_place(graph):
+                # This handles any writes and spells out the casts, but traces everything again.
+                graph, symbols = _own_graph(exported.run_decompositions({}), is_symbolic)
     except CannotCapture:
         raise
     except Exception as error:
@@ -53,10 +76,29 @@ def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any]) -> Graph:
         raise CannotCapture(f"torch.export raised {summarise(error)}") from error
     if exported.call_spec.out_spec != model.output_structure:
         raise CannotCapture("it returns something else under torch.export")
-    output = ir.info(graph.output_node())
-    pairs = zip(output.outputs, model.output_values, strict=True)
-    output.outputs = [ir.Output(known.name, value) for known, value in pairs]
-    return graph
+    output = graph.output_node()
+    results: Any = output.args[0]
+    ir.info(output).outputs = [
+        ir.Output(known.name, _as_returned(ir.value_of(result), real))
+        for known, result, real in zip(
+            ir.info(output).outputs, results, model.output_values, strict=True
+        )
+    ]
+    return Captured(model, graph, symbols, torch.get_default_dtype())
+
+
+def _every_axis(leaves: Sequence[Any]) -> Any:
+    shapes = torch.export.ShapesCollection()
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            shapes[leaf] = dict.fromkeys(range(leaf.dim()), torch.export.Dim.AUTO)
+    return shapes
+
+
+def _as_returned(traced: Value | None, real: Value | None) -> Value | None:
+    if traced is None or real is None:
+        return None
+    return traced if traced.spec == real.spec else traced._replace(spec=real.spec, steps=None)
 
 
 def _refuse_offsets(graph: Graph) -> None:
@@ -65,7 +107,7 @@ def _refuse_offsets(graph: Graph) -> None:
             raise CannotCapture("it gives as_strided a storage offset, which a graph would fix")
 
 
-def _own_graph(exported: Any) -> Graph:
+def _own_graph(exported: Any, is_symbolic: bool) -> tuple[Graph, Symbols]:
     """The exported graph, with its weights as constants and no fake tensors."""
     signature = exported.graph_signature
     for spec in signature.output_specs:
@@ -74,7 +116,8 @@ def _own_graph(exported: Any) -> Graph:
     held = {**exported.constants, **exported.state_dict}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs}
     graph = Graph()
-    copies: dict[Node, Node] = {}
+    copies: dict[Node, Any] = {}
+    leaves = []
     for node in exported.graph.nodes:
         if node.op == "placeholder" and targets.get(node.name):
             value = held[targets[node.name]]
@@ -84,10 +127,8 @@ def _own_graph(exported: Any) -> Graph:
             branch = operator.attrgetter(node.target)(exported.graph_module)
             copies[node] = ir.add_constant(graph, branch)
         else:
-            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            path, _ = list(node.meta.get("nn_module_stack", {}).values() or [("", "")])[-1]
-            value = Value.of(node.meta.get("val"))
-            ir.set_info(copy, ir.Info(value, origins=[copy.name], path=path))
+            copies[node] = _copy(node, graph, copies, is_symbolic)
+            leaves += [node.meta.get("val")] * (node.op == "placeholder")
     output = graph.output_node()
     ir.info(output).outputs = [ir.Output(str(result)) for result in output.args[0]]  # type: ignore[union-attr]
     for node in list(graph.nodes):
@@ -96,7 +137,29 @@ def _own_graph(exported: Any) -> Graph:
             graph.erase_node(node)
         elif re.fullmatch(r"(feature_)?(alpha_)?dropout_?", name) and not node.args[2]:
             ir.replace(node, node.args[0])
-    return graph
+    return graph, Symbols(leaves)
+
+
+def _copy(node: Node, graph: Graph, copies: dict[Node, Any], is_symbolic: bool) -> Any:
+    """A node, or the number that it always is."""
+    traced, name, target = node.meta.get("val"), node.name, node.target
+    args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+    path, _ = list(node.meta.get("nn_module_stack", {}).values() or [("", "")])[-1]
+    info = ir.Info(Value.of(traced), path=path)
+    if node.op == "call_function" and is_symbolic:
+        # The names as they would be with no arithmetic of sizes, since plans go by them.
+        name = re.sub(r"_\d+$", "", name)
+        if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            name, info.number = "size", in_example(traced)
+        if info.number is not None and ir.operator_name(node) in _READING_SIZES:
+            info.size, target, args, kwargs = size_of(traced), ir.size, (), {}
+            if type(info.size) is int:
+                return info.size
+        elif info.number is not None and not any(isinstance(x, Node) for x in args):
+            return target(*args, **kwargs)  # type: ignore[operator]
+    copy = graph.create_node(node.op, target, args, kwargs, name)
+    info.origins = [copy.name]
+    return ir.set_info(copy, info)
 
 
 def _undo_in_place(graph: Graph) -> bool:

@@ -52,6 +52,11 @@ class Comparison:
                     return f"{self._name_of(index)} {complaint}, on {probe.name}"
         return None
 
+    def difference_on(self, probe: Probe, program: Function) -> str | None:
+        """Twice, since a program's first call at a shape takes another way than the later ones."""
+        alone = Comparison(self._model, [probe, probe], self._default, self._tolerance)
+        return alone.difference(program)
+
     def _complaint(self, ours: Any, probe: Probe, index: int) -> str | None:
         theirs = probe.outputs[index]
         if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):

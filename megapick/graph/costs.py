@@ -12,8 +12,9 @@ from megapick.core.device import Device, Timer
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.state import Epoch
 from megapick.core.trial import REPLAY, Limits
-from megapick.graph import assembly, ir, merging, placement
+from megapick.graph import ir, merging, placement
 from megapick.graph.ir import Value
+from megapick.graph.solvers import problem_of
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
 from megapick.tuning import brief
@@ -44,17 +45,16 @@ class Costs:
         layer = ir.layer_of(node)
         if layer is None:
             return self._of_operator(node, channels_last)
-        problem = assembly.problem_of(layer, node, channels_last)
+        problem = problem_of(layer, node, channels_last)
         if channels_last == likely_channels_last(problem.device, problem.dtype):
             return self._of_problem(problem)
         return self._quick_search(problem)
 
     def merging_pays(self, group: list[Node]) -> bool:
         apart = sum(
-            self._of_problem(assembly.problem_of(ir.known_layer(node), node, False))
-            for node in group
+            self._of_problem(problem_of(ir.known_layer(node), node, False)) for node in group
         )
-        merged = self._of_problem(assembly.problem_of(merging.merged_layer(group), group[0], False))
+        merged = self._of_problem(problem_of(merging.merged_layer(group), group[0], False))
         # A part of the merged result is not dense, so a layer that reads it needs a copy.
         copied = [node for node in group if any(map(ir.layer_of, node.users))]
         return merged + sum(self.of_conversion(ir.known_value(n)) for n in copied) < apart
@@ -81,7 +81,8 @@ class Costs:
         def operand(source: Node) -> Any:
             if ir.is_constant(source):
                 return ir.constant_of(source)
-            value = ir.known_value(source)
+            if (value := ir.value_of(source)) is None:
+                return ir.info(source).number
             return _ones(value, value.dense(channels_last and source in images))
 
         args, kwargs = map_arg((node.args, node.kwargs), operand)

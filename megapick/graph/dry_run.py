@@ -1,8 +1,9 @@
 """Running a model for real, to see what a trace would miss: its state, and side effects."""
 
+import contextlib
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,28 @@ from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.ir import Value, storages
 from megapick.runtime import packing, torch_internals
 from megapick.runtime.torch_internals import pytree
+
+
+class Autocast(NamedTuple):
+    dtypes: tuple[tuple[str, torch.dtype], ...] = ()  # by each type of device for which it is on
+
+    @classmethod
+    def current(cls) -> "Autocast":
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        return cls(tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds))
+
+    @classmethod
+    def left(cls) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for kind, _ in cls.current().dtypes if torch_internals.is_any_autocast_enabled() else ():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
+
+    def entered(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for kind, dtype in self.dtypes:
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        return stack
 
 
 class DryRun:
@@ -27,7 +50,9 @@ class DryRun:
         leaves: Sequence[Any],
         structure: pytree.TreeSpec,
         gpus: list[torch.device],
+        autocast: Autocast,
     ) -> None:
+        self.autocast = autocast
         self.model = snapshot.sharing_parameters(model)
         self.input_structure, self._gpus = structure, gpus
         self._reachable = generators.reachable_from(self.model)
@@ -56,7 +81,7 @@ class DryRun:
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(leaves, self.input_structure)
-        with torch.no_grad():
+        with torch.no_grad(), self.autocast.entered():
             return pytree.tree_leaves(self.model(*args, **kwargs))
 
     def output_paths(self) -> list[pytree.KeyPath]:
@@ -91,7 +116,7 @@ class DryRun:
 
     def _call(self, leaves: list[Any]) -> Any:
         arguments, draws = pytree.tree_unflatten(leaves, self.input_structure), self._draws()
-        with torch.no_grad():
+        with torch.no_grad(), self.autocast.entered():
             output = self.model(*arguments[0], **arguments[1])
         left, form = pytree.tree_flatten(arguments)
         if form != self.input_structure or list(map(id, left)) != list(map(id, leaves)):

@@ -44,8 +44,9 @@ def _is_from_elsewhere(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    with torch_internals.exporting_alone(), _quietly():
+def exporting(is_symbolic: bool) -> Iterator[None]:
+    ones = torch_internals.ones_are_symbolic() if is_symbolic else contextlib.nullcontext()
+    with torch_internals.exporting_alone(), ones, _quietly():
         yield
 
 

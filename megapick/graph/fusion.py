@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from megapick.core.problem import Geometry
 from megapick.graph import ir
 from megapick.graph.ir import Layer, aten
+from megapick.graph.symbols import are_fixed
 
 Tensor = torch.Tensor
 
@@ -45,35 +46,40 @@ def _absorb_next(node: Node, layer: Layer) -> bool:
     if user is None or layer.activation or not ir.operator_name(user):
         return False
     before, after = ir.known_value(tail), ir.value_of(user)
-    if after is None or (after.spec.shape, *after[1:]) != (before.spec.shape, *before[1:]):
+    if not before.is_like(after):
         return False
 
     if activation := _activation(user):
         layer.activation = activation
     elif len(node.args) > 1:
         return False  # only an activation can follow the residual
-    elif not _fold(layer, _affine(user, tail), before.spec.shape, inverse):
+    elif not _fold(layer, _affine_at_any_size(user, tail, node), before.spec.shape, inverse):
         residual = _residual(user, tail)
         if residual is None:
             return False
         if inverse:
-            with node.graph.inserting_before(user):
-                residual = node.graph.call_function(inverse[0], (residual, *inverse[1]))
-            ir.info(residual).value = ir.value_of(node)
+            own, (target, arguments) = ir.known_value(node), inverse
+            arguments = (ir.shape_argument(own, user),) if _is_reshape(tail) else arguments
+            residual = ir.insert(user, target, own, residual, *arguments)
         node.args = (*node.args, residual)
         # The residual may be made after the layer was.
         user.prepend(node)
         if tail is not node:
             user.prepend(tail)
     ir.info(node).origins += ir.info(user).origins
+    ir.info(node).may_be_untuned |= ir.info(user).may_be_untuned
     ir.info(user).origins = []
     ir.replace(user, tail)
     return True
 
 
+def _is_reshape(node: Node) -> bool:
+    return ir.operator_name(node) in ("reshape", "flatten", "unflatten")
+
+
 def _inverse(view: Node, source: Node) -> Inverse | None:
     name = ir.operator_name(view)
-    if name in ("reshape", "flatten", "unflatten") and ir.value_of(view):
+    if _is_reshape(view) and ir.value_of(view):
         return aten.reshape.default, (ir.known_value(source).spec.shape,)
     if name == "transpose":
         return aten.transpose.int, view.args[1:]
@@ -98,13 +104,24 @@ def _residual(node: Node, source: Node) -> Node | None:
     if node.target is not aten.add.Tensor or ir.arguments(node)["alpha"] != 1:
         return None
     other = node.args[node.args[0] is source]
-    value, own = ir.value_of(other), ir.known_value(source)
-    if other is source or value is None or not isinstance(other, Node):
+    if other is source or not isinstance(other, Node):
         return None
-    return other if (value.spec.shape, *value[1:]) == (own.spec.shape, *own[1:]) else None
+    return other if ir.known_value(source).is_like(ir.value_of(other)) else None
 
 
-def _affine(node: Node, source: Node) -> tuple[Tensor, Tensor] | None:
+def _affine_at_any_size(node: Node, view: Node, layer: Node) -> tuple[Tensor, Tensor] | None:
+    """After a reshape, a constant might meet the channels only at the example's sizes."""
+    found = affine(node, view)
+    rank = max((t.dim() for t in found or () if t.numel() > 1), default=0)
+    if not (rank and _is_reshape(view)):
+        return found
+    before, after = ir.known_value(layer).sizes, ir.known_value(view).sizes
+    axis = ir.known_layer(layer).channel_axis
+    keeps_channels = axis == 1 and before[:2] == after[:2]
+    return found if keeps_channels or are_fixed([*before[axis:], *after[-rank:]]) else None
+
+
+def affine(node: Node, source: Node) -> tuple[Tensor, Tensor] | None:
     """The constants in ``node = source * scale + shift``, in float64."""
     name, given = ir.operator_name(node), ir.arguments(node)
     others = [other for other in node.all_input_nodes if other is not source]
@@ -154,19 +171,23 @@ def _fold(
     if not vectors or not all(vector.isfinite().all() for vector in vectors):
         return False
     scale, shift = vectors
-    weight = layer.weight
+    whole, dtype, unscaled = layer.weight.spec.shape, layer.weight.dtype, layer.make_weight
+    by_channel: tuple[int, ...] = (whole[0], -1)
+    factors = scale[:, None]
     if isinstance(layer.params, Geometry) and layer.params.transposed:
         groups = layer.params.groups
-        by_channel = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+        by_channel = (groups, whole[0] // groups, whole[1], -1)
         factors = scale.reshape(groups, 1, -1, 1)
-    else:
-        by_channel, factors = weight.reshape(len(weight), -1), scale[:, None]
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    scaled = (by_channel * factors.to(wide)).to(weight.dtype)
-    bias = (shift if layer.bias is None else layer.bias * scale + shift).to(weight.dtype)
-    if not (bias.isfinite().all() and _holds(scaled, by_channel, factors)):
+    wide = factors.to(torch.promote_types(dtype, torch.float32))
+
+    def scaled() -> Tensor:
+        return (unscaled().reshape(by_channel) * wide).to(dtype).reshape(whole)
+
+    bias = (shift if layer.bias is None else layer.bias * scale + shift).to(dtype)
+    is_held = _holds(scaled().reshape(by_channel), unscaled().reshape(by_channel), factors)
+    if not (bias.isfinite().all() and is_held):
         return False
-    layer.weight, layer.bias = scaled.reshape(weight.shape), bias.contiguous()
+    layer.make_weight, layer.bias = scaled, bias.contiguous()
     return True
 
 

@@ -1,38 +1,74 @@
 """The passes' view of a `torch.fx` graph, in which no node changes another's value."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from megapick.core.problem import Geometry, MatmulParams, Op, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Op, TensorSpec
+from megapick.graph.symbols import Size, Sizes, in_example, size_of
 from megapick.runtime import torch_internals
-from megapick.runtime.prepared import Choice, PreparedCall
 from megapick.runtime.torch_internals import pytree
 
 aten = torch.ops.aten
+
+Axis = tuple[int, Size]  # its length in the example, and at any shape
 
 
 class Value(NamedTuple):
     """A node's tensor as it was captured."""
 
-    spec: TensorSpec
+    spec: TensorSpec  # in the example
     dtype: torch.dtype
     location: torch.device
+    sizes: tuple[Size, ...]
+    steps: tuple[Size, ...] | None = None  # its strides; None if it is dense in the order of `spec`
 
     @classmethod
-    def of(cls, tensor: object) -> "Value | None":
-        """None for anything but a dense tensor whose shape is known beforehand."""
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+    def of(cls, tensor: Any) -> "Value | None":
+        """None for anything but a dense tensor whose shape follows from those of the inputs."""
+        if not has_strides(tensor):
             return None
-        if tensor.is_nested or any(type(n) is not int for n in (*tensor.shape, *tensor.stride())):
+        numbers = (tensor.shape, tensor.stride())
+        sizes, steps = (tuple(map(size_of, some)) for some in numbers)
+        if any(size is None for size in (*sizes, *steps)):
             return None
-        return cls(TensorSpec(tuple(tensor.shape), tensor.stride()), tensor.dtype, tensor.device)
+        shape, strides = (tuple(map(in_example, some)) for some in numbers)
+        return cls(TensorSpec(shape, strides), tensor.dtype, tensor.device, sizes, steps)
+
+    @property
+    def kind(self) -> tuple[torch.dtype, torch.device]:
+        return self.dtype, self.location
+
+    @property
+    def axes(self) -> list[Axis]:
+        return list(zip(self.spec.shape, self.sizes, strict=True))
+
+    def with_axes(self, axes: Sequence[Axis]) -> "Value":
+        spec = TensorSpec.dense([length for length, _ in axes])
+        return Value(spec, *self.kind, tuple(size for _, size in axes))
 
     def dense(self, channels_last: bool = False) -> TensorSpec:
         return TensorSpec.dense(self.spec.shape, channels_last)
+
+    def at(self, sizes: Sizes) -> TensorSpec:
+        shape = sizes[self.sizes]
+        if self.steps is not None:
+            spec = TensorSpec(shape, sizes[self.steps])
+            if self.spec.may_overlap or not spec.may_overlap:
+                return spec
+        is_example = shape == self.spec.shape
+        return self.spec if is_example else TensorSpec.in_order(shape, self.spec.order)
+
+    def is_like(self, other: "Value | None") -> bool:
+        """In dtype, device and shape: not as a batch of one is like a broadcast axis."""
+        if other is None or (self.spec.shape, self.kind) != (other.spec.shape, other.kind):
+            return False
+        triples = zip(self.spec.shape, self.sizes, other.sizes, strict=True)
+        return all(n != 1 or (type(a) is int) == (type(b) is int) for n, a, b in triples)
 
 
 class Output(NamedTuple):
@@ -46,7 +82,9 @@ class Layer:
 
     op: Op
     params: Geometry | MatmulParams
-    weight: torch.Tensor
+    weight: Value
+    # Folded and merged weights are made when they are packed, and so take no memory of their own.
+    make_weight: Callable[[], torch.Tensor]
     bias: torch.Tensor | None
     activation: str | None = None
 
@@ -56,29 +94,26 @@ class Layer:
 
     @property
     def has_layouts(self) -> bool:
-        return self.weight.dim() > 3
+        return len(self.weight.sizes) > 3
 
 
 @dataclass(slots=True)
 class Info:
     """All that is known of a node, besides its operator and arguments."""
 
-    # From the capture on:
     value: Value | None = None
     constant: Any = None
+    number: Any = None  # in the example, of one that is worked out from sizes
+    size: Size | None = None  # of a node that only reads a size
     key: str | None = None  # what a plan calls this node and its copies, if not its name
     path: str = ""  # of the module that made it
     origins: list[str] = field(default_factory=list)  # the captured nodes whose work it does
     outputs: list[Output] = field(default_factory=list)  # of the output node
-    # From its recognition until its assembly:
+    follows_from_sizes: bool = False  # then it is a constant at each shape
     layer: Layer | None = None
-    # From the assembly on:
-    choice: Choice | None = None  # of a layer
-    c_call: PreparedCall | None = None  # if it is a C function, whose result lies in the arena
-    replaces: str | None = None  # the operator that a C function between the layers stands for
-    owners: set[Node] = field(default_factory=set)  # whose memory it shares, its own included
-    overwrites_residual: bool = False
-    is_copy: bool = False
+    attention: AttentionParams | None = None
+    # Release 0.1.0 did not recognise it, so a workload that was recorded then lacks its problem.
+    may_be_untuned: bool = False
 
 
 def info(node: Node) -> Info:
@@ -93,19 +128,19 @@ def set_info(node: Node, new: Info) -> Node:
     return node
 
 
-def make_c_call(node: Node, call: PreparedCall) -> None:
-    node.target = info(node).c_call = call
-
-
-def c_call_of(node: Node) -> PreparedCall:
-    call = info(node).c_call
-    assert call is not None
-    return call
-
-
 def layer(*operands: torch.Tensor) -> torch.Tensor:
-    """The target of a layer's node, until a program puts an algorithm in its place."""
-    raise TypeError("a layer has no algorithm until a program is built")
+    """The target of a layer's node."""
+    raise TypeError("only a program has an algorithm for a layer")
+
+
+def attention(*operands: torch.Tensor | None) -> torch.Tensor:
+    """The target of a node that takes a query, a key, a value and a mask or None."""
+    raise TypeError("only a program has an algorithm for attention")
+
+
+def size() -> int:
+    """The target of a node that stands for `Info.size`."""
+    raise TypeError("only a program knows a size")
 
 
 def layer_of(node: Node) -> Layer | None:
@@ -147,6 +182,33 @@ def constant_of(argument: object) -> Any:
 
 def add_constant(graph: Graph, value: object) -> Node:
     return set_info(graph.create_node("get_attr", "constant"), Info(Value.of(value), value))
+
+
+def insert(user: Node, target: Callable[..., Any], value: Value | None, *args: Any) -> Node:
+    """A new node before `user`."""
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(target, args)
+    is_fixed = all(is_constant(n) or info(n).follows_from_sizes for n in node.all_input_nodes)
+    return set_info(node, Info(value, path=info(user).path, follows_from_sizes=is_fixed))
+
+
+def shape_argument(value: Value, user: Node) -> tuple[int | Node, ...]:
+    def argument(length: int, expression: Size) -> int | Node:
+        if type(expression) is int:
+            return length
+        node = insert(user, size, None)
+        info(node).number, info(node).size = length, expression
+        return node
+
+    return tuple(argument(*axis) for axis in value.axes)
+
+
+def number_of(argument: object) -> float | None:
+    """Of a number, or a constant tensor of no axes."""
+    found = constant_of(argument)
+    if isinstance(found, torch.Tensor) and not found.dim() and not found.is_complex():
+        return float(found)
+    return float(found) if isinstance(found, int | float) else None
 
 
 def operator_name(node: Node) -> str:
@@ -192,13 +254,6 @@ def drop_unused(graph: Graph) -> None:
             node.meta.clear()  # it may hold a weight
 
 
-def drop_constants_unused(graph: Graph) -> None:
-    for node in graph.find_nodes(op="get_attr"):
-        if not node.users:
-            graph.erase_node(node)
-            node.meta.clear()
-
-
 def copy_of(graph: Graph) -> Graph:
     """With the same names. Layers and constants are shared."""
     copy = Graph()
@@ -216,4 +271,8 @@ def key_of(node: Node) -> str:
 
 def storages(value: Any) -> set[int]:
     tensors = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
-    return {torch_internals.storage_id(t) for t in tensors if Value.of(t)}
+    return {torch_internals.storage_id(t) for t in tensors if has_strides(t)}
+
+
+def has_strides(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested

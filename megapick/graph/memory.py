@@ -1,14 +1,14 @@
-"""The memory of a program's C functions: one block for their weights, and one for their results."""
+"""The memory of a program's C functions: a block for the weights, and arenas for the results."""
 
 import mmap
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
-from torch.fx import Node
 
 from megapick.algorithms.compiled.blocking import round_up
+from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
-from megapick.graph import ir
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
@@ -16,63 +16,77 @@ _HUGE_PAGE = 2 << 20
 
 def allocate(size: int) -> torch.Tensor:
     """Bytes on huge pages where the system has them: they spare most misses of the TLB."""
-    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
-    pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    block = torch.frombuffer(pages, dtype=torch.uint8)
-    return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)
+    with torch.inference_mode(False):
+        if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block = torch.frombuffer(pages, dtype=torch.uint8)
+        return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)
 
 
-def gather_weights(order: list[Node]) -> None:
-    """Move the C functions' weights, which have no gaps, into one block in their order of use."""
-    nodes = [n for n in order if ir.info(n).c_call and ir.c_call_of(n).inputs[1] is not None]
-    sizes = [round_up(_weight_of(node).nbytes, _CACHE_LINE) for node in nodes]
-    for node, place in zip(nodes, allocate(sum(sizes)).split(sizes), strict=True):
-        call, weight = ir.c_call_of(node), _weight_of(node)
-        bytes_ = weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)
-        moved = place[: weight.nbytes].copy_(bytes_)
-        ir.make_c_call(node, replace(call, inputs=(call.inputs[0], moved, *call.inputs[2:])))
+class WeightBlock:
+    """Packed weights, one after the other in their order of use."""
+
+    def __init__(self, expected_bytes: int) -> None:
+        self._expected_bytes = expected_bytes  # pages that are never written take no memory
+        self._rests: list[torch.Tensor] = []  # a thread takes one out, so there is no lock
+
+    def keep(self, packed: torch.Tensor) -> torch.Tensor:
+        size = round_up(packed.nbytes, _CACHE_LINE)
+        rest = None
+        with suppress(IndexError):
+            rest = self._rests.pop()
+        if rest is None or len(rest) < size:
+            rest = allocate(max(size, self._expected_bytes))
+        self._rests.append(rest[size:])
+        return rest[: packed.nbytes].copy_(packed.view(-1).view(torch.uint8))
 
 
-def _weight_of(node: Node) -> torch.Tensor:
-    weight = ir.c_call_of(node).inputs[1]
-    assert isinstance(weight, torch.Tensor)
-    return weight
+class Arena:
+    """It serves one call at a time."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = round_up(nbytes, _CACHE_LINE)
+        self._bytes = allocate(self.nbytes)
+        self.address = self._bytes.data_ptr()
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
+
+    def view(self, spec: TensorSpec, dtype: torch.dtype, offset: int) -> torch.Tensor:
+        if (typed := self._typed.get(dtype)) is None:
+            typed = self._typed[dtype] = self._bytes.view(dtype)
+        start = typed.storage_offset() + offset // dtype.itemsize
+        return typed.as_strided(spec.shape, spec.strides, start)
 
 
-def place(order: list[Node]) -> tuple[dict[Node, int], int]:
-    """The offset of each C function's result, and the bytes that all take. Scratch comes first.
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """The result of a C function. It is needed from one step of a schedule to another."""
 
-    A result goes where an earlier one is done with.
+    nbytes: int
+    offset: int = 0  # in the arena, or else in the whole
+    whole: "Buffer | None" = None  # the concatenation that it is written into
+    first: int = -1
+    last: int = -1
+
+
+def place(buffers: Iterable[Buffer], scratch_bytes: int) -> int:
+    """Give each its offset, where an earlier one is done with. Scratch comes first.
+
+    They come in the order of their first use. Returns the bytes that all take.
     """
-    calls = filter(None, (ir.info(node).c_call for node in order))
-    scratch = max((call.scratch_bytes for call in calls), default=0)
-    last_use = {node: index for index, node in enumerate(order)}
-    for index, node in enumerate(order):
-        for source in node.all_input_nodes:
-            last_use |= dict.fromkeys(ir.info(source).owners, index)
-
-    offsets: dict[Node, int] = {}
-    live: list[tuple[int, int, Node]] = []
-    total = first = round_up(scratch, _CACHE_LINE)
-    for index, node in enumerate(order):
-        if not ir.info(node).c_call:
-            continue
-        size = round_up(nbytes(node), _CACHE_LINE)
-        live = sorted((span for span in live if last_use[span[2]] >= index), key=lambda s: s[0])
+    live: list[tuple[int, int, int]] = []
+    total = start = round_up(scratch_bytes, _CACHE_LINE)
+    for buffer in buffers:
+        size = round_up(buffer.nbytes, _CACHE_LINE)
+        live = sorted(span for span in live if span[2] >= buffer.first)
         # The lowest gap that fits, so that the same memory stays in the caches.
-        offset = first
-        for start, end, _ in live:
-            if start - offset >= size:
+        offset = start
+        for begin, end, _ in live:
+            if begin - offset >= size:
                 break
             offset = end
-        live.append((offset, offset + size, node))
-        offsets[node], total = offset, max(total, offset + size)
-    return offsets, total
-
-
-def nbytes(node: Node) -> int:
-    call = ir.c_call_of(node)
-    return call.output.numel * call.dtype.itemsize
+        live.append((offset, offset + size, buffer.last))
+        buffer.offset, total = offset, max(total, offset + size)
+    return total

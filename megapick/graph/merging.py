@@ -20,9 +20,17 @@ def siblings(graph: Graph) -> list[list[Node]]:
 
 def merged_layer(group: list[Node]) -> Layer:
     parts = list(map(ir.known_layer, group))
-    biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
-    bias = torch.cat(biases) if any(part.bias is not None for part in parts) else None
-    return replace(parts[0], weight=torch.cat([part.weight for part in parts]), bias=bias)
+    widths, like = [part.weight.spec.shape[0] for part in parts], parts[0].weight
+    bias = next((part.bias for part in parts if part.bias is not None), None)
+    if bias is not None:
+        pairs = zip(parts, widths, strict=True)
+        bias = torch.cat([bias.new_zeros(n) if p.bias is None else p.bias for p, n in pairs])
+    return replace(
+        parts[0],
+        weight=like.with_axes([(sum(widths), sum(widths)), like.axes[1]]),
+        make_weight=lambda: torch.cat([part.make_weight() for part in parts]),
+        bias=bias,
+    )
 
 
 def merge(group: list[Node]) -> None:
@@ -30,11 +38,14 @@ def merge(group: list[Node]) -> None:
     with first.graph.inserting_before(first):
         whole = first.graph.call_function(ir.layer, first.args)
     paths = [ir.info(first).path, *(ir.info(node).path.rpartition(".")[2] for node in group[1:])]
-    ir.set_info(whole, ir.Info(key=ir.key_of(first), path=" + ".join(paths), layer=layer))
+    rows = ir.known_value(first)
+    value = rows.with_axes([*rows.axes[:-1], layer.weight.axes[0]])
+    ir.set_info(whole, ir.Info(value, key=ir.key_of(first), path=" + ".join(paths), layer=layer))
     start = 0
     for node in group:
-        part, width = ir.info(node), len(ir.known_layer(node).weight)
+        part, width = ir.info(node), ir.known_layer(node).weight.spec.shape[0]
         ir.info(whole).origins += part.origins
+        ir.info(whole).may_be_untuned |= part.may_be_untuned
         part.layer, part.origins = None, []
         node.target, node.args = aten.narrow.default, (whole, -1, start, width)
         start += width

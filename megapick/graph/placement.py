@@ -35,7 +35,8 @@ def images(graph: Graph) -> list[Node]:
             is_image = layer.has_layouts
         else:
             is_image = _keeps_layout(node) and any(source in found for source in image_inputs(node))
-        if is_image and all(map(ir.value_of, node.all_input_nodes)):
+        are_known = (ir.value_of(n) or ir.info(n).number is not None for n in node.all_input_nodes)
+        if is_image and all(are_known):
             found[node] = None
     return list(found)
 
@@ -95,7 +96,8 @@ def cheapest_layouts(
         charge(True, node, seconds_of(node, False))
         for source in image_inputs(node):
             value = ir.known_value(source)
-            if not ir.is_constant(source) and not is_stem_conv(node):
+            is_fixed = ir.is_constant(source) or ir.info(source).follows_from_sizes
+            if not is_fixed and not is_stem_conv(node):
                 side = source if source in free else value.spec.is_channels_last
                 charge_if_unlike(side, node, value)
         for user in node.users:

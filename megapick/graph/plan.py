@@ -59,7 +59,7 @@ class Subject:
         inputs = filter(None, map(ir.value_of, graph.find_nodes(op="placeholder")))
         shapes = ("x".join(map(str, value.spec.shape)) for value in inputs)
         dtype = ir.layers(graph)[0][1].weight.dtype
-        text = "\n".join(map(_describe, graph.nodes))
+        text = "\n".join(_describe(node) for node in graph.nodes if ir.info(node).number is None)
         self._data = {
             "op": SOURCE,
             "title": " ".join([name, *shapes, str(dtype).removeprefix("torch."), device.kind]),
@@ -79,9 +79,14 @@ def _describe(node: torch.fx.Node) -> str:
     layer, value = ir.layer_of(node), ir.value_of(node)
     what: Any = (ir.operator_name(node) and node.target) or getattr(node.target, "__name__", "")
     if layer:
-        what = (layer.params, tuple(layer.weight.shape), layer.bias is None, layer.activation)
-    given = map_arg((node.args, node.kwargs), lambda source: source.name)
+        what = (layer.params, layer.weight.spec.shape, layer.bias is None, layer.activation)
+    given = map_arg((node.args, node.kwargs), _name_or_number)
     return f"{node.name} {what} {given} {value and (*value[:2], value.location.type)}"
+
+
+def _name_or_number(node: torch.fx.Node) -> Any:
+    number = ir.info(node).number
+    return node.name if number is None else number
 
 
 def _version() -> str:

@@ -11,29 +11,34 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from megapick.core import state
+from megapick.core.algorithm import Plan
 from megapick.core.state import Epoch, counters
-from megapick.core.trial import EAGER, REPLAY
-from megapick.errors import SettingError, suppress
+from megapick.core.trial import EAGER, REPLAY, Limits
+from megapick.errors import NotTunedError, SettingError, suppress
 from megapick.graph import (
-    assembly,
+    attention,
     fusion,
     ir,
     merging,
+    patterns,
     placement,
     plan,
     probes,
     recognise,
+    shipment,
     small_kernels,
     summary,
 )
-from megapick.graph.assembly import Assembly
+from megapick.graph.capture import Captured
 from megapick.graph.comparison import Comparison, default_tolerance
 from megapick.graph.costs import Costs, likely_channels_last
-from megapick.graph.dry_run import DryRun
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.graph.replay import CannotReplay, Function, Replay
+from megapick.graph.shipment import Shipment
 from megapick.graph.simplify import simplify
+from megapick.graph.solvers import problem_of
+from megapick.graph.symbols import OutsideGuards
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
 from megapick.selection import pins, selector, winner
@@ -50,6 +55,8 @@ class Outcome(NamedTuple):
     program: Function | None  # None if the plain model serves, with no CUDA graph
     report: GraphReport
     warning: str | None = None
+    at_other_shapes: Function | str = ""  # or why nothing serves them
+    shipment: Shipment | None = None
 
 
 class Options(NamedTuple):
@@ -66,11 +73,13 @@ class Options(NamedTuple):
 
 class Planner:
     def __init__(
-        self, name: str, captured: Graph, model: DryRun, example: Sequence[Any], options: Options
+        self, name: str, captured: Captured, example: Sequence[Any], options: Options
     ) -> None:
-        self.name, self.captured, self.model, self._options = name, captured, model, options
-        self.graph = ir.copy_of(captured)
+        self.name, self.captured, self.model = name, captured, captured.model
+        self.graph, self._options = ir.copy_of(captured.graph), options
         simplify(self.graph)
+        patterns.recognise_patterns(self.graph)
+        attention.recognise_attention(self.graph)
         recognise.recognise_layers(self.graph)
         fusion.fuse(self.graph)
         self._example = example
@@ -82,15 +91,15 @@ class Planner:
 
     @property
     def inputs(self) -> list[Any]:
-        """To assemble and time on. Not the example, whose values must not change the plan."""
+        """To record and time on. Not the example, whose values must not change the plan."""
         return self._probes[0].inputs
 
     @cached_property
     def comparison(self) -> Comparison:
-        weights = {(layer.weight.device, layer.weight.dtype) for _, layer in ir.layers(self.graph)}
+        weights = {layer.weight.kind for _, layer in ir.layers(self.graph)}
         defaults = [
             default_tolerance(dtype, device.flags(family, dtype).precision)
-            for location, dtype in weights
+            for dtype, location in weights
             if (device := DEVICES[location])
             for family in ("conv", "matmul")
         ]
@@ -101,10 +110,23 @@ class Planner:
     @cached_property
     def original(self) -> Program:
         """The operators as they were captured."""
-        graph = ir.copy_of(self.captured)
+        return self.build(self.captured.graph, GraphPlan(), state.current, Limits(), {})
+
+    def build(
+        self, graph: Graph, plan: GraphPlan, epoch: Epoch, limits: Limits, winners: dict[str, Plan]
+    ) -> Program:
+        program = Program(graph, self.captured.symbols, plan, epoch, limits, winners)
         with self.model.same_random_numbers():
-            Assembly(graph, (), state.current, EAGER, False).run(self.inputs)
-        return Program(graph)
+            program(self.inputs)
+        return program
+
+    def at_other_shapes(self, program: Program) -> Function | str:
+        """The program, or why it is not trusted there."""
+        symbols = self.captured.symbols
+        if probe := probes.at_another_shape(self._probes[0], self.model, symbols):
+            with suppress(OutsideGuards):
+                return self.comparison.difference_on(probe, program) or program
+        return program
 
     @cached_property
     def plain_replay(self) -> Replay | None:
@@ -125,8 +147,8 @@ class Planner:
         with self.model.same_random_numbers():
             return Replay(function, self.inputs)
 
-    def solve(self, epoch: Epoch) -> Outcome:
-        outcome = self._solve(epoch)
+    def solve(self, epoch: Epoch, shipped: Shipment | None) -> Outcome:
+        outcome = self._solve(epoch, shipped)
         program = outcome.program
         if program and self.plain_replay:
             try:
@@ -138,12 +160,29 @@ class Planner:
             program := program or self.plain_replay, Replay
         ):
             warnings.append(f"{self.name} runs without a CUDA graph: {self.why_not_replayed}")
-        return Outcome(program, outcome.report, "; ".join(filter(None, warnings)))
+        return outcome._replace(program=program, warning="; ".join(filter(None, warnings)))
 
-    def _solve(self, epoch: Epoch) -> Outcome:
+    def _solve(self, epoch: Epoch, shipped: Shipment | None) -> Outcome:
         if not ir.layers(self.graph):
             why = "it has no convolution or product with constant weights"
             return Outcome(None, GraphReport(self.name, "plain", why))
+        if shipped is None:
+            return self._solve_anew(epoch)
+        try:
+            return _Attempt(self, epoch, shipped).outcome()
+        except shipment.DoesNotApply as error:
+            why = f"the plan that was saved with {self.name} does not serve here: {error}"
+        if epoch.settings.on_miss != "error":
+            outcome = self._solve_anew(epoch)
+            return outcome._replace(warning="; ".join(filter(None, [why, outcome.warning])))
+        if Strategy.PROFILE not in epoch.strategy:
+            raise NotTunedError(f"{why}, and on_miss is 'error'")
+        try:
+            return self._solve_anew(epoch)
+        except NotTunedError as error:
+            raise NotTunedError(f"{why}, and {error}") from None
+
+    def _solve_anew(self, epoch: Epoch) -> Outcome:
         first = _Attempt(self, epoch)
         outcome = first.outcome()
         if not (outcome.warning and first.has_transforms):
@@ -169,10 +208,10 @@ def _has_thresholds(graph: Graph) -> bool:
 
 
 class _Attempt:
-    def __init__(self, planner: Planner, epoch: Epoch) -> None:
-        self._planner, self._graph = planner, planner.graph
+    def __init__(self, planner: Planner, epoch: Epoch, shipped: Shipment | None = None) -> None:
+        self._planner, self._graph, self._shipped = planner, planner.graph, shipped
         weight = ir.layers(self._graph)[0][1].weight
-        device = DEVICES[weight.device]
+        device = DEVICES[weight.location]
         assert device is not None
         self._device, self._dtype, self._epoch = device, weight.dtype, epoch
         mode = REPLAY if planner.plain_replay else EAGER
@@ -187,7 +226,8 @@ class _Attempt:
         title = str(self._subject)
         if chosen.keeps_plain:
             why = f"the optimized one was not faster; {why}"
-            return Outcome(None, summary.report(title, chosen, "plain", why))
+            report = summary.report(title, chosen, "plain", why)
+            return Outcome(None, report, shipment=self._shipment(chosen, {}))
         program = self._build(chosen)
         report = summary.report(title, chosen, "optimized", why, program)
         self.has_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
@@ -196,13 +236,25 @@ class _Attempt:
         on_extremes = self._planner.original if _has_thresholds(self._graph) else None
         self.mismatch = self._planner.comparison.difference(program, on_extremes)
         if self.mismatch is None:
-            return Outcome(program, report)
+            choices = {ir.key_of(node): solver.choice for node, solver in program.solvers.items()}
+            winners = {key: choice.plan for key, choice in choices.items() if choice}
+            others = self._planner.at_other_shapes(program)
+            return Outcome(program, report, None, others, self._shipment(chosen, winners))
         why = f"optimized, {self.mismatch}"
         warning = f"the plain {self._planner.name} is kept: {why}"
         return Outcome(None, GraphReport(title, "plain", why), warning)
 
+    def _shipment(self, chosen: GraphPlan, winners: dict[str, Plan]) -> Shipment | None:
+        """None of what the rule chose, since it chooses the same again."""
+        if self._shipped or Strategy.PROFILE not in self._epoch.strategy or not chosen.seconds:
+            return self._shipped
+        return Shipment(shipment.conditions_of(self._subject), chosen, winners)
+
     def _choose(self) -> tuple[GraphPlan, str]:
         settings, subject, limits = self._epoch.settings, self._subject, self._limits
+        if self._shipped:
+            self._shipped.check(subject)
+            return self._shipped.plan, shipment.WHY
         if Strategy.PROFILE not in self._epoch.strategy:
             return self._by_rule(), "HEURISTIC"
         store, request = open_store(settings.cache_dir), pins.Request(subject, limits, settings)
@@ -220,7 +272,7 @@ class _Attempt:
             return self._by_rule(), "total_time_budget is spent"
         with request.searching() as may_search:
             if may_search and not (stored := plan.load(store, subject, limits)):
-                problems = {assembly.problem_of(one, n, False) for n, one in ir.layers(self._graph)}
+                problems = {problem_of(one, n, False) for n, one in ir.layers(self._graph)}
                 with self._planner.model.same_random_numbers(), progress.expecting(len(problems)):
                     found, doubt = self._search()
                 if doubt is None:
@@ -271,7 +323,7 @@ class _Attempt:
         found = replace(
             plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows
         )
-        choices = (ir.info(node).choice for one in programs for node in one.operations)
+        choices = (solver.choice for one in programs for solver in one.solvers.values())
         return found, next((c.doubt for c in choices if c and c.doubt), costs.doubt)
 
     def _race(self, plans: list[GraphPlan], costs: Costs) -> list[float]:
@@ -285,14 +337,7 @@ class _Attempt:
     def _build(self, chosen: GraphPlan) -> Program:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])
         if key not in self._built:
-            graph = ir.copy_of(self._graph)
-            for group in merging.siblings(graph):
-                if ir.key_of(group[0]) in chosen.merged:
-                    merging.merge(group)
-            assembler = Assembly(
-                graph, set(chosen.channels_last), self._epoch, self._limits.mode, chosen.compiles
-            )
-            with self._planner.model.same_random_numbers():
-                assembler.run(self._planner.inputs)
-            self._built[key] = Program(graph)
+            winners = self._shipped.winners if self._shipped else {}
+            build = self._planner.build
+            self._built[key] = build(self._graph, chosen, self._epoch, self._limits, winners)
         return self._built[key]

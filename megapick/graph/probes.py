@@ -4,6 +4,7 @@ They follow from its shapes and dtypes and the range of its integers, so that a 
 neither hides a fault nor changes the plan.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from megapick.errors import suppress
 from megapick.graph import snapshot
 from megapick.graph.dry_run import DryRun
 from megapick.graph.ir import Value
+from megapick.graph.symbols import Symbols
 from megapick.runtime import layouts
 
 
@@ -68,6 +70,43 @@ def like(example: Sequence[Any], model: DryRun) -> list[Probe]:
         probes.append(Probe("the example", inputs, model(inputs)))
     # A NaN says little, and Winograd or FFT may spread it.
     return [probe for probe in probes if _is_telling(probe)] or probes[:1]
+
+
+def at_another_shape(probe: Probe, model: DryRun, symbols: Symbols) -> Probe | None:
+    """One more sample and shorter sides, or as much of that as the guards allow."""
+    example = symbols.example
+    # On a GPU a bad index would end the process, and a new size would be tuned.
+    if not all(leaf.is_cpu for leaf in probe.inputs if isinstance(leaf, torch.Tensor)):
+        return None
+    for more, share in ((1, 2 / 3), (1, 1 / 2), (0, 1 / 2), (1, 1)):
+        shapes = [
+            [
+                n if type(size) is int else math.ceil(n * share) if axis else n + more
+                for axis, (n, size) in enumerate(zip(spec.shape, sizes, strict=True))
+            ]
+            for spec, sizes in zip(example, symbols.sizes, strict=True)
+        ]
+        specs = [TensorSpec.in_order(s, one.order) for s, one in zip(shapes, example, strict=True)]
+        if specs != example:
+            with suppress(Exception), model.same_random_numbers():
+                symbols.at(shapes)
+                inputs = resized(probe.inputs, specs)
+                other = Probe("another shape", inputs, model(inputs))
+                return other if _is_telling(other) else None
+    return None
+
+
+def resized(leaves: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
+    """With each tensor cut or repeated to its spec, so that its values stay valid."""
+    made = {}
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    for tensor, spec in zip(tensors, specs, strict=True):
+        values = tensor.detach()
+        for axis, length in enumerate(spec.shape):
+            places = torch.arange(length, device=tensor.device) % tensor.shape[axis]
+            values = values.index_select(axis, places)
+        made[id(tensor)] = layouts.copy_into(values.new_empty_strided(*spec[:2]), values)
+    return [made.get(id(leaf), leaf) for leaf in leaves]
 
 
 def _is_telling(probe: Probe) -> bool:

@@ -1,101 +1,163 @@
-"""Running an assembled graph, as Python that `torch.fx` generates."""
+"""A graph under a plan, for any shape that its guards allow."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
-from torch.fx import Graph, GraphModule, Node, map_arg
+import torch
+from torch.fx import Graph, Node
 
+from megapick.core import state
+from megapick.core.algorithm import Plan
 from megapick.core.device import Timer
-from megapick.graph import chain, ir, memory
+from megapick.core.problem import TensorSpec
+from megapick.core.state import Epoch
+from megapick.core.trial import Limits
+from megapick.errors import suppress
+from megapick.graph import formulas, ir, merging, placement, simplify, small_kernels
+from megapick.graph.memory import Arena, WeightBlock
+from megapick.graph.plan import GraphPlan
+from megapick.graph.recording import Operation, Recording, constant
+from megapick.graph.schedule import Schedule
+from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Solver, spec_of
+from megapick.graph.symbols import OutsideGuards, Symbols
 from megapick.runtime import torch_internals
 
-Groups = list[list[Node]]  # each is one step: an operator, or a chain of C functions
+_MOST_SHAPES = 256
+_MOST_HELD_BYTES = 64 << 20  # of the constants that follow from shapes, such as masks
 
 
 class Program:
-    def __init__(self, graph: Graph) -> None:
-        ir.drop_constants_unused(graph)
-        self._graph = graph
-        self.operations = [node for node in graph.nodes if node.op == "call_function"]
-        self._constants = list(map(ir.constant_of, graph.find_nodes(op="get_attr")))
-        memory.gather_weights(self.operations)
-        self._offsets, self.buffer_bytes = memory.place([*self.operations, graph.output_node()])
-        self._groups: Groups = []
-        for node in self.operations:
-            if ir.info(node).c_call and self._groups and ir.info(self._groups[-1][0]).c_call:
-                self._groups[-1].append(node)
-            else:
-                self._groups.append([node])
-        self._forward = self._generate(self._groups)
-        # Each set of steps has an arena of its own, and serves one call at a time.
-        self._idle = [_named(self._steps(self._groups))]
+    """Its first call must be at the example's shape, where its layers make their choices."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        symbols: Symbols,
+        plan: GraphPlan,
+        epoch: Epoch,
+        limits: Limits,
+        winners: Mapping[str, Plan],
+    ) -> None:
+        graph = ir.copy_of(graph)
+        for group in merging.siblings(graph):
+            if ir.key_of(group[0]) in plan.merged:
+                merging.merge(group)
+        last = set(plan.channels_last)
+        layouts = {n: ir.key_of(n) in last for n in placement.images(graph)}
+        self._may_use_c = plan.compiles and small_kernels.are_allowed(limits)
+        if self._may_use_c:
+            formulas.fuse_formulas(graph)
+        weights = (layer.weight for _, layer in ir.layers(graph))
+        block = WeightBlock(sum(w.spec.numel * w.dtype.itemsize for w in weights))
+        self._context = Context(epoch, limits, block, winners)
+        self.symbols, self._output = symbols, graph.output_node()
+        self._inputs = graph.find_nodes(op="placeholder")
+        used = (node for node in graph.find_nodes(op="get_attr") if node.users)
+        self._constants = {node: constant(ir.constant_of(node)) for node in used}
+        self._operations = [
+            self._operation(node, layouts.get(node))
+            for node in graph.nodes
+            if node.op == "call_function"
+        ]
+        self.solvers = {one.node: one.solver for one in self._operations if one.solver}
+        self.example: Schedule | None = None
+        self._example_key: Hashable = None
+        self._schedules: dict[Hashable, Schedule] = {}  # the last one used comes last
+        self._refusals: dict[Hashable, str] = {}
+        self._reads_strides = any(one.reads_strides and one.value for one in self._operations)
+        self._idle: list[Arena] = []
+
+    def _operation(self, node: Node, channels_last: bool | None) -> Operation:
+        solver: Solver | None = None
+        if ir.layer_of(node):
+            solver = LayerSolver(node, self._context, bool(channels_last))
+        elif ir.info(node).attention:
+            solver = AttentionSolver(node, self._context)
+        elif self._may_use_c:
+            solver = small_kernels.solver_for(node, channels_last)
+        name = ir.operator_name(node)
+        return Operation(
+            node,
+            ir.value_of(node),
+            name,
+            torch_internals.bare_operator(node.target) if name else node.target,  # type: ignore[arg-type]
+            simplify.sources_of_values(node),
+            [source for source in node.all_input_nodes if max(source.users) is node],
+            solver,
+            channels_last,
+            list(placement.image_inputs(node)) if name and channels_last is not None else [],
+            solver is None and simplify.reads_strides(node),
+        )
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """Raises `OutsideGuards` for a shape that it cannot serve."""
+        key = tuple([(x.shape, x.stride()) for x in inputs if isinstance(x, torch.Tensor)])
+        if key == self._example_key and self.example:
+            return self._run(self.example, inputs)
+        if schedule := self._schedules.pop(key, None):
+            self._schedules[key] = schedule
+            return self._run(schedule, inputs)
+        if self.example is None:
+            outputs, self.example = self._record(inputs)
+            self._example_key = key
+            return outputs
+        if refusal := self._refusals.get(key):
+            raise OutsideGuards(refusal)
         try:
-            steps = self._idle.pop()
-        except IndexError:
-            steps = _named(self._steps(self._groups))
-        outputs = self._forward(steps, self._constants, inputs)
-        self._idle.append(steps)
-        return list(outputs)
+            self._check_layouts(inputs)
+            outputs, schedule = self._record(inputs)
+        except OutsideGuards as error:
+            state.remember(self._refusals, key, str(error), _MOST_SHAPES)
+            raise
+        self._keep(key, schedule)
+        return outputs
 
-    def seconds_of_operations(self, inputs: Sequence[Any], timer: Timer, runs: int) -> list[float]:
-        """Each one's best time in its place in the model."""
-        groups = [[node] for node in self.operations]
-        times: list[list[float]] = [[] for _ in groups]
+    def _check_layouts(self, inputs: Sequence[Any]) -> None:
+        """The strides of the model's outputs follow from the order of its inputs' axes."""
+        specs = [spec_of(x) for x in inputs if isinstance(x, torch.Tensor)]
+        for (shape, strides, _), example in zip(specs, self.symbols.example, strict=True):
+            steps = [strides[axis] for axis in example.order if shape[axis] > 1 and strides[axis]]
+            is_dense = TensorSpec.in_order(shape, example.order).has_strides(strides)
+            if steps != sorted(steps, reverse=True) or (self._reads_strides and not is_dense):
+                raise OutsideGuards("an input lies otherwise than the example's")
 
-        def timed(step: Callable[..., Any], own: list[float], /, *args: Any, **kwargs: Any) -> Any:
-            result, seconds = timer.once(partial(step, *args, **kwargs))
-            own.append(seconds)
-            return result
+    def _record(self, inputs: Sequence[Any], chains: bool = True) -> tuple[list[Any], Schedule]:
+        sizes = self.symbols.at([x.shape for x in inputs if isinstance(x, torch.Tensor)])
+        leaves = dict(zip(self._inputs, inputs, strict=True))
+        recording = Recording(sizes, self._may_use_c, chains)
+        return recording.run(leaves, self._constants, self._operations, self._output)
 
-        forward = self._generate(groups)
-        steps = _named(
-            [partial(timed, *pair) for pair in zip(self._steps(groups), times, strict=True)]
-        )
+    def _keep(self, key: Hashable, schedule: Schedule) -> None:
+        held, kept = 0, self._schedules
+        kept[key] = schedule
+        for age, (other, one) in enumerate(reversed(kept.copy().items())):
+            held += one.held_bytes
+            if age and (age >= _MOST_SHAPES or held > _MOST_HELD_BYTES):
+                kept.pop(other, None)
+
+    def _run(self, schedule: Schedule, inputs: Sequence[Any]) -> list[Any]:
+        arena = None
+        with suppress(IndexError):
+            arena = self._idle.pop()
+        if arena is None or arena.nbytes < schedule.arena_bytes:
+            arena = Arena(schedule.arena_bytes)
+        outputs = schedule.run(inputs, arena)
+        self._idle.append(arena)
+        return outputs
+
+    def seconds_of_work(
+        self, inputs: Sequence[Any], timer: Timer, runs: int
+    ) -> list[tuple[Node | None, float]]:
+        """The best time of each step in its place in the model. A copy has no node."""
+        _, schedule = self._record(inputs, chains=False)
+        times: list[list[float]] = [[] for _ in schedule.steps]
+
+        def timed(step: Callable[..., Any], own: list[float], *args: Any) -> None:
+            own.append(timer.once(partial(step, *args))[1])
+
+        pairs = zip(schedule.steps, times, strict=True)
+        schedule.steps = [(partial(timed, step, own), rest) for (step, rest), own in pairs]
         for _ in range(runs):
-            forward(steps, self._constants, inputs)
-        return list(map(min, times))
-
-    def _steps(self, groups: Groups) -> list[Callable[..., Any]]:
-        arena = memory.allocate(self.buffer_bytes)
-        return [
-            chain.Chain(group, arena, self._offsets)
-            if ir.info(group[0]).c_call
-            else _function_of(group[0])
-            for group in groups
-        ]
-
-    def _generate(self, groups: Groups) -> Callable[..., Any]:
-        """``forward(steps, constants, inputs)``, which lets go of each value after its last use."""
-        code = Graph()
-        steps, constants, inputs = map(code.placeholder, ("steps", "constants", "inputs"))
-        values: dict[Node, Node] = {}
-
-        def unpack(sequence: Node, nodes: Sequence[Node]) -> None:
-            for index, node in enumerate(nodes):
-                values[node] = code.call_function(operator.getitem, (sequence, index))
-
-        unpack(inputs, self._graph.find_nodes(op="placeholder"))
-        unpack(constants, self._graph.find_nodes(op="get_attr"))
-        for index, group in enumerate(groups):
-            node, name = group[0], f"step_{index}"
-            if ir.info(node).c_call:
-                sources = map(values.__getitem__, chain.sources_of(group))
-                unpack(code.call_method(name, (steps, *sources)), chain.results_of(group))
-            else:
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = code.call_method(name, (steps, *args), dict(kwargs))
-        code.output(map_arg(self._graph.output_node().args[0], values.__getitem__))
-        return GraphModule({}, code).forward
-
-
-def _named(steps: list[Callable[..., Any]]) -> SimpleNamespace:
-    return SimpleNamespace(**{f"step_{index}": step for index, step in enumerate(steps)})
-
-
-def _function_of(node: Node) -> Any:
-    return torch_internals.bare_operator(node.target) if ir.operator_name(node) else node.target
+            self._run(schedule, inputs)
+        return [(node, min(own)) for (node, _), own in zip(schedule.work, times, strict=True)]

@@ -10,10 +10,10 @@ from megapick.core.operators import signatures
 from megapick.core.operators.signatures import Call
 from megapick.core.problem import HALF_DTYPES
 from megapick.graph import ir
-from megapick.graph.ir import Layer
+from megapick.graph.ir import Layer, aten
 from megapick.runtime.devices import DEVICES
 
-_FLOATS = (torch.float64, torch.float32, *HALF_DTYPES)
+FLOATS = (torch.float64, torch.float32, *HALF_DTYPES)
 
 # The names of the input, the weight and the bias among each product's arguments.
 _PRODUCTS = {
@@ -25,10 +25,12 @@ _PRODUCTS = {
 
 
 def recognise_layers(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.einsum.default):
+        _as_linear(node)
     for node in graph.nodes:
         name = ir.operator_name(node)
         is_conv = re.fullmatch(r"conv(_transpose)?[123]d|convolution", name)
-        if not is_conv and name not in _PRODUCTS:
+        if (not is_conv and name not in _PRODUCTS) or ir.info(node).follows_from_sizes:
             continue
         given = ir.arguments(node)
         source, *constants = map(given.get, _PRODUCTS.get(name, _PRODUCTS["linear"]))
@@ -45,8 +47,52 @@ def recognise_layers(graph: Graph) -> None:
             continue
         if call and not call.unbatched and not call.extra_padding:
             node.target, node.args, node.kwargs = ir.layer, (source,), {}
-            ir.info(node).layer = Layer(call.op, call.params, weight, bias)
+            ir.info(node).layer = _layer(call, weight, bias)
     ir.drop_unused(graph)
+
+
+def _layer(call: Call, weight: torch.Tensor, bias: torch.Tensor | None) -> Layer:
+    value = ir.Value.of(weight)
+    assert value is not None
+    return Layer(call.op, call.params, value, lambda: weight, bias)
+
+
+def _as_linear(node: Node) -> None:
+    """Write an `einsum` with one constant operand, and no batch of matrices, as `linear`."""
+    equation, operands = node.args[0], list(node.args[1])  # type: ignore[arg-type]
+    terms = re.fullmatch(r"([a-z.]+),([a-z.]+)->([a-z.]*)", str(equation).replace(" ", ""), re.I)
+    if not terms or sum(map(ir.is_constant, operands)) != 1 or not all(map(ir.value_of, operands)):
+        return
+    place = ir.is_constant(operands[0])
+    source, weight = operands[place], ir.constant_of(operands[not place])
+    input, own, theirs = ir.known_value(source), terms[1 + place], terms[2 - place]
+    ellipsis = "".join(chr(0x100 + axis) for axis in range(len(input.sizes) - len(own) + 3))
+    own, result = own.replace("...", ellipsis), terms[3].replace("...", ellipsis)
+    rows, columns = ([a for a in term if a in result] for term in (own, theirs))
+    summed = [axis for axis in own if axis not in result]
+    axes = dict(zip(own, input.axes, strict=True))
+    is_product = sorted(theirs) == sorted(columns + summed) and len(axes) == len(own)
+    if not (is_product and summed and columns) or sorted(result) != sorted(rows + columns):
+        return
+    weight = weight.permute([theirs.index(axis) for axis in columns + summed])
+    if list(weight.shape[len(columns) :]) != [axes[axis][0] for axis in summed]:
+        return  # a summed axis is broadcast
+    widths = weight.shape[: len(columns)]
+    with node.graph.inserting_before(node):
+        matrix = ir.add_constant(node.graph, weight.reshape(widths.numel(), -1))
+    width, depth = ir.known_value(matrix).axes
+    outer = [axes[axis] for axis in rows]
+    steps: list[Any] = [
+        (aten.permute.default, [axes[a] for a in summed], [own.index(a) for a in rows + summed]),
+        (aten.flatten.using_ints, [depth], len(rows)),
+        (aten.linear.default, [width], matrix),
+        (aten.unflatten.int, list(zip(widths, widths, strict=True)), -1, list(widths)),
+    ]
+    for target, inner, *arguments in steps:
+        source = ir.insert(node, target, input.with_axes(outer + inner), source, *arguments)
+        ir.info(source).may_be_untuned = True
+    node.target, node.kwargs = aten.permute.default, {}
+    node.args = (source, [(rows + columns).index(axis) for axis in result])
 
 
 def _stand_in_for(source: Any, node: Node, weight: Any, bias: Any) -> torch.Tensor | None:
@@ -54,11 +100,11 @@ def _stand_in_for(source: Any, node: Node, weight: Any, bias: Any) -> torch.Tens
     input, output = ir.value_of(source), ir.value_of(node)
     if input is None or output is None or not input.spec.numel or not output.spec.numel:
         return None
-    if input.dtype != output.dtype or input.dtype not in _FLOATS or not DEVICES[input.location]:
+    if input.dtype != output.dtype or input.dtype not in FLOATS or not DEVICES[input.location]:
         return None
     for constant in (weight,) if bias is None else (weight, bias):
         value = ir.Value.of(constant)
-        if type(constant) is not torch.Tensor or value is None or value[1:] != input[1:]:
+        if type(constant) is not torch.Tensor or value is None or value.kind != input.kind:
             return None
     return torch.empty(input.spec.shape, dtype=input.dtype, device="meta")
 

@@ -50,14 +50,14 @@ def sharing_parameters(model: ModuleT) -> ModuleT:
     return _copy(model, {id(tensor): tensor for tensor in model.parameters()})
 
 
-def _computed_by_hooks(module: nn.Module) -> set[str]:
+def computed_by_hooks(module: nn.Module) -> set[str]:
     """`weight_norm` and pruning compute a weight anew, by a hook, before every call."""
     hooks = torch_internals.forward_pre_hooks(module).values()
     return {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks}
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    left_out = _OF_EVERY_MODULE | _computed_by_hooks(module)
+    left_out = _OF_EVERY_MODULE | computed_by_hooks(module)
     return {name: value for name, value in vars(module).items() if name not in left_out}
 
 
@@ -137,7 +137,7 @@ class ModelWatch:
                 t for m in modules for name in names if isinstance(t := vars(m).get(name), dict)
             ]
 
-        computed = {id(vars(m)[n]) for m in modules for n in _computed_by_hooks(m) & vars(m).keys()}
+        computed = {id(vars(m)[n]) for m in modules for n in computed_by_hooks(m) & vars(m).keys()}
         self._structure = _Tables(tables(*torch_internals.MODULE_STRUCTURE))
         self._state = _Tables(
             [*map(vars, modules), *tables(torch_internals.MODULE_BUFFERS), *inner], computed

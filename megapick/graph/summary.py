@@ -9,6 +9,7 @@ from torch.fx import Node
 from megapick.core.device import Timer
 from megapick.core.trial import Trial
 from megapick.graph import ir, small_kernels
+from megapick.graph.formulas import Formula
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.report import GraphReport, LayerReport
@@ -17,12 +18,13 @@ _RUNS = 3
 _REMOVED = "folded away"
 
 
-def _row_of(node: Node) -> str:
-    if ir.info(node).choice:
-        return ir.key_of(node)
-    if ir.info(node).is_copy:
+def _row_of(node: Node | None) -> str:
+    if node is None:
         return "layout changes"
-    return ir.info(node).replaces or ir.operator_name(node) or "other operators"
+    if node.target in (ir.layer, ir.attention):
+        return ir.key_of(node)
+    is_formula = isinstance(node.target, Formula)
+    return "elementwise" if is_formula else ir.operator_name(node) or "other operators"
 
 
 def times(
@@ -30,35 +32,37 @@ def times(
 ) -> dict[str, list[float]]:
     """For each row, the seconds of the operators that it replaced, and its own."""
     rows: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    heirs = {name: _row_of(node) for node in program.operations for name in ir.info(node).origins}
-    for node, seconds in zip(
-        original.operations, original.seconds_of_operations(inputs, timer, _RUNS), strict=True
-    ):
-        rows[heirs.get(ir.key_of(node), _REMOVED)][0] += seconds
-    for node, seconds in zip(
-        program.operations, program.seconds_of_operations(inputs, timer, _RUNS), strict=True
-    ):
+    heirs: dict[str, str] = {}
+    for node, seconds in program.seconds_of_work(inputs, timer, _RUNS):
         rows[_row_of(node)][1] += seconds
+        heirs |= dict.fromkeys(ir.info(node).origins if node else (), _row_of(node))
+    for node, seconds in original.seconds_of_work(inputs, timer, _RUNS):
+        rows[heirs.get(ir.key_of(node) if node else "", _REMOVED)][0] += seconds
     return dict(rows)
 
 
 def report(
     title: str, plan: GraphPlan, chosen: str, why: str, program: Program | None = None
 ) -> GraphReport:
-    layers, others = [], {}
-    for node in program.operations if program else ():
-        row = _row_of(node)
-        before, after = plan.rows.get(row, (None, None))
-        if choice := ir.info(node).choice:
-            name = ir.info(node).path or row
-            layers.append(LayerReport(name, choice.report.chosen, before, after, choice.report))
+    layers, runners = {}, defaultdict(set)
+    for node, is_in_c in program.example.work if program and program.example else ():
+        row, solver = _row_of(node), program and node and program.solvers.get(node)
+        if node and solver and (choice := solver.choice):
+            name, (before, after) = ir.info(node).path or row, plan.rows.get(row, (None, None))
+            layers[node] = LayerReport(name, choice.report.chosen, before, after, choice.report)
         else:
-            runs = small_kernels.NAME if ir.info(node).c_call else "torch"
-            others[row] = LayerReport(f"({row})", runs, before, after)
+            runners[row].add(small_kernels.NAME if is_in_c else "torch")
+    others = [
+        LayerReport(f"({row})", " and ".join(sorted(names)), *plan.rows.get(row, (None, None)))
+        for row, names in runners.items()
+    ]
     if program and _REMOVED in plan.rows:
-        others[_REMOVED] = LayerReport(f"({_REMOVED})", "", plan.rows[_REMOVED][0])
+        others.append(LayerReport(f"({_REMOVED})", "", plan.rows[_REMOVED][0]))
     before, after = plan.seconds or (None, None)
-    return GraphReport(title, chosen, why, before, after, (*layers, *others.values()))
+    order = sorted(layers)
+    return GraphReport(
+        title, chosen, why, before, after, (*map(layers.__getitem__, order), *others)
+    )
 
 
 def chosen_trials(report: GraphReport) -> list[Trial]:

@@ -1,18 +1,18 @@
-"""A model optimized for one kind of input, and the test of whether a call is of that kind."""
+"""A model optimized for one kind of input."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph
 
 from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.state import Epoch
 from megapick.errors import (
+    SettingError,
     logger,
     reraise_if_fatal,
     summarise,
@@ -20,54 +20,20 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.graph import snapshot, summary
-from megapick.graph.capture import capture
-from megapick.graph.dry_run import DryRun
+from megapick.graph.capture import ANY_SHAPE, ONE_SHAPE, Captured, capture
+from megapick.graph.dry_run import Autocast, DryRun
 from megapick.graph.effects import CannotCapture
 from megapick.graph.planner import Options, Planner
 from megapick.graph.replay import CannotReplay, Function, Replay
+from megapick.graph.shipment import Shipment
+from megapick.graph.signature import signature
+from megapick.graph.symbols import OutsideGuards
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.torch_internals import PLAIN_TYPES, pytree
 from megapick.selection import selector
 from megapick.strategy import Strategy
-
-_PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.device)
-
-
-def signature(leaves: Sequence[Any]) -> Hashable | None:
-    """All that a program takes for granted about its inputs. None if it cannot be told."""
-    parts: list[Hashable] = []
-    for leaf in leaves:
-        if type(leaf) in PLAIN_TYPES and torch_internals.is_dense(leaf):
-            parts.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device))
-        elif type(leaf) in _PLAIN_VALUES:
-            parts.append(repr(leaf))
-        else:
-            return None
-    # A model may ask whether two arguments are the same tensor, and export takes them for one.
-    first: dict[int, int] = {}
-    twins = [first.setdefault(id(x), len(first)) for x in leaves if type(x) in PLAIN_TYPES]
-    return *parts, *twins
-
-
-def is_plain_inference(leaves: Sequence[Any]) -> bool:
-    """Whether no gradient is recorded, and nothing recasts or watches torch's operators."""
-    return not (
-        torch_internals.is_any_autocast_enabled()
-        or torch_internals.why_not_plain()
-        or (torch.is_grad_enabled() and any_requires_grad(leaves))
-    )
-
-
-def any_requires_grad(leaves: Sequence[Any]) -> bool:
-    return any(getattr(leaf, "requires_grad", False) for leaf in leaves)
-
-
-class Captured(NamedTuple):
-    model: DryRun
-    graph: Graph
-    default_dtype: torch.dtype
 
 
 @dataclass
@@ -82,6 +48,8 @@ class Variant:
     model: DryRun | None = None
     captured: Captured | None = None  # kept, so that other flags need no new export
     warning: str | None = None
+    at_other_shapes: Function | str = ""  # or why nothing serves them
+    shipment: Shipment | None = None
     aligns_for: Device | None = None  # so that the inputs' addresses do not change the bits
 
     @property
@@ -94,19 +62,37 @@ class Variant:
             warn_once(self.warning, self.warning)
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        """The program, or else the plain model."""
+        """At the example's shape: the program, or else the plain model."""
+        assert self.model is not None
+        return self._run(self.program or self.model, leaves)
+
+    def run_at_another_shape(self, leaves: Sequence[Any]) -> Any:
+        """Raises `OutsideGuards` if the model has to answer, be it with an error of its own."""
+        if isinstance(self.at_other_shapes, str):
+            raise OutsideGuards(self.at_other_shapes)
+        try:
+            return self._run(self.at_other_shapes, leaves)
+        except OutsideGuards:
+            raise
+        except Exception as error:
+            reraise_if_fatal(error)
+            for device in _devices(self.locations):
+                device.raise_if_lost()
+            raise OutsideGuards(f"its program raised {summarise(error)}") from error
+
+    def _run(self, function: Function, leaves: Sequence[Any]) -> Any:
         assert self.model is not None
         if torch_internals.has_function_mode():
             with torch_internals.function_modes_suspended():
-                return self.run(leaves)
-        with torch.no_grad(), torch_internals.unrouted():
+                return self._run(function, leaves)
+        # A graph has its casts written out, and the plain model enters autocast itself.
+        with torch.no_grad(), torch_internals.unrouted(), Autocast.left():
             if device := self.aligns_for:
                 moved = {
                     id(x): layouts.aligned(x, device) for x in leaves if type(x) in PLAIN_TYPES
                 }
                 leaves = [moved.get(id(leaf), leaf) for leaf in leaves]
-            outputs = (self.program or self.model)(leaves)
-            return pytree.tree_unflatten(outputs, self.model.output_structure)
+            return pytree.tree_unflatten(function(leaves), self.model.output_structure)
 
     def is_allowed(self) -> bool:
         """A plan outlasts the strategy and settings that made it, unless new ones forbid it."""
@@ -126,7 +112,9 @@ class Variant:
 class Variants:
     """For one kind of input: a variant for each state of torch's flags, threads included."""
 
-    def __init__(self) -> None:
+    def __init__(self, shipment: Shipment | None = None, dynamic_shapes: Any = None) -> None:
+        self.shipment, self.dynamic_shapes = shipment, dynamic_shapes
+        self._is_loaded = shipment is not None
         self._by_flags: dict[Hashable, Variant] = {}
         self.latest: Variant | None = None
 
@@ -138,7 +126,21 @@ class Variants:
 
     def add(self, variant: Variant) -> Variant:
         self._by_flags[variant.flags] = self.latest = variant
+        if not self._is_loaded or variant.shipment:
+            self._is_loaded &= variant.shipment is self.shipment
+            self.shipment = variant.shipment
         return variant
+
+    def emptied(self) -> "Variants":
+        """For a model that has changed."""
+        return Variants(self.loaded, self.dynamic_shapes)
+
+    @property
+    def loaded(self) -> Shipment | None:
+        return self.shipment if self._is_loaded else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variants, (self.shipment, self.dynamic_shapes)
 
     @property
     def captured(self) -> Captured | None:
@@ -167,7 +169,7 @@ def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
         torch_internals.function_modes_suspended(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch_internals.autocast_disabled(),
+        Autocast.left(),
     ):
         for device in _devices(locations):
             stack.enter_context(device.returning_memory())
@@ -180,8 +182,10 @@ def make_variant(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     options: Options,
-    captured: Captured | None = None,
+    known: Variants,
+    why_not: str = "",
 ) -> Variant:
+    """`known` has what was captured, or saved, for this kind of input."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
     locations, epoch = list({tensor.device for tensor in tensors}), state.current
@@ -195,17 +199,28 @@ def make_variant(
         variant.report = GraphReport(name, "operators", "batch_invariant is set")
         return variant
 
+    autocast = Autocast.current()
     try:
         with _undisturbed(locations):
+            if why_not:
+                raise CannotCapture(why_not)
             if signature(leaves) is None:
                 raise CannotCapture("an input is not a dense tensor, a number, a text or None")
-            if captured is None:
-                variant.model = DryRun(model, leaves, structure, gpus_among(locations))
-                graph = capture(model, variant.model, leaves)
-                captured = Captured(variant.model, graph, torch.get_default_dtype())
-            variant.model, variant.captured = captured.model, captured
-            planner = Planner(name, captured.graph, captured.model, leaves, options)
-            variant.program, variant.report, variant.warning = planner.solve(epoch)
+            if captured := known.captured:
+                variant.model = captured.model
+                _plan(variant, name, captured, leaves, options, known)
+                return variant
+            variant.model = DryRun(model, leaves, structure, gpus_among(locations), autocast)
+            try:
+                shapes = ANY_SHAPE if known.dynamic_shapes is None else known.dynamic_shapes
+                captured = capture(model, variant.model, leaves, shapes)
+                _plan(variant, name, captured, leaves, options, known)
+            except (CannotCapture, OutsideGuards) as error:
+                captured = capture(model, variant.model, leaves, ONE_SHAPE)
+                if known.dynamic_shapes is not None:
+                    raise SettingError(f"dynamic_shapes does not fit {name}: {error}") from error
+                captured = captured._replace(why_one_shape=f"with symbolic sizes, {error}")
+                _plan(variant, name, captured, leaves, options, known)
     except Exception as error:
         reraise_if_fatal(error)
         for device in _devices(locations):
@@ -214,6 +229,22 @@ def make_variant(
         why = str(error) if isinstance(error, CannotCapture) else f"it raised {summarise(error)}"
         _do_without_graph(variant, name, why, leaves, options)
     return variant
+
+
+def _plan(
+    variant: Variant,
+    name: str,
+    captured: Captured,
+    leaves: list[Any],
+    options: Options,
+    known: Variants,
+) -> None:
+    outcome = Planner(name, captured, leaves, options).solve(variant.epoch, known.loaded)
+    variant.captured, variant.shipment = captured, outcome.shipment
+    variant.program, variant.report, variant.warning = outcome[:3]
+    variant.at_other_shapes = outcome.at_other_shapes and (
+        captured.why_one_shape or outcome.at_other_shapes
+    )
 
 
 def _do_without_graph(

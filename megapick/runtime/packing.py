@@ -59,7 +59,7 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
     if not problem.has_constant_weight:
         return pack
     if problem.weights == "fixed":
-        return _once(pack)
+        return Once(recipe, pack)
     frozen = problem.weights == "frozen"
     layout = frozenset([(recipe, problem.weight, problem.dtype)])  # which remembers its hash
     refused_at = -math.inf
@@ -98,16 +98,21 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
     return packed_copy
 
 
-def _once(pack: Pack) -> Pack:
-    """For a prepared algorithm that only ever sees one weight, and owns the copy."""
-    packed: list[torch.Tensor] = []
+@dataclass
+class Once:
+    """For a prepared algorithm that only ever sees one weight, and owns the copy.
 
-    def packed_copy(weight: torch.Tensor) -> torch.Tensor:
-        if not packed:
-            packed.append(pack(weight))
-        return packed[0]
+    A graph's layers share prepared algorithms, so they call `pack` and keep their own copies.
+    """
 
-    return packed_copy
+    recipe: Hashable
+    pack: Pack
+    packed: torch.Tensor | None = None
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        if self.packed is None:
+            self.packed = self.pack(weight)
+        return self.packed
 
 
 def _pack_unkept(pack: Pack, weight: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Preparing a plan for a problem, and running it: for eager calls, gradients and graphs alike."""
 
+import ctypes
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ Resize = Callable[[Problem], "PreparedCall | None"]
 class CCall(partial[None]):
     """A function of the kernel library, bound to its sizes."""
 
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        """Of the function and of its arguments, as `megapick_chain` reads them."""
+        function, sizes = (ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, *self.args))  # type: ignore[arg-type]
+        return 0, function or 0, 0, sizes or 0
+
 
 class Operand(NamedTuple):
     """Where one of a kernel's inputs comes from."""
@@ -60,6 +67,8 @@ class PreparedCall:
     dtype: torch.dtype
     location: torch.device
     resize: Resize | None = None  # gives the call for another size of its class, if that is simple
+    # Gives the function that writes to a part of a larger tensor, if it can.
+    into: Callable[[TensorSpec], CCall | None] | None = None
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         held, addresses = [], []
@@ -96,16 +105,11 @@ class PreparedCall:
     def is_c_function(self) -> bool:
         return isinstance(self.function, CCall)
 
-    def with_constants(self, weight: torch.Tensor, bias: torch.Tensor | None) -> "PreparedCall":
-        """For a graph's layer, which is then called with just its input and any residual."""
-        input, *constants, residual = self.inputs
-        for slot, source in enumerate(constants):
-            if isinstance(source, Operand):
-                tensor: Any = (None, weight, bias)[source.place]
-                tensor = layouts.laid_out(tensor, source.layout) if source.layout else tensor
-                constants[slot] = source.convert(tensor) if source.convert else tensor
-        residual = residual._replace(place=1) if isinstance(residual, Operand) else None
-        return replace(self, inputs=(input, *constants, residual))
+    def with_inputs(self, inputs: tuple[Operand | torch.Tensor | None, ...]) -> "PreparedCall":
+        output, scratch = self.output, self.scratch_bytes
+        return PreparedCall(
+            self.function, inputs, output, scratch, self.dtype, self.location, None, self.into
+        )
 
 
 def build(problem: Problem, plan: Plan) -> Runner:

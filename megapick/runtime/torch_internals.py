@@ -318,3 +318,31 @@ def exporting_alone() -> Iterator[None]:
             yield
         finally:
             _trace._ignore_backend_decomps = flags_off
+
+
+# Symbolic sizes, which are SymPy's expressions
+
+
+def ones_are_symbolic() -> contextlib.AbstractContextManager[None]:
+    """Otherwise export takes an axis of one element, such as a batch of one, for a constant."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def symbol_of(size: Any) -> Any:
+    """As it was first named, before export found it equal to anything else."""
+    return size.node._expr
+
+
+def conditions_on(size: Any) -> tuple[list[Any], dict[Any, Any], dict[Any, Any]]:
+    """What the trace took for granted: guards, and the symbols' values and ranges."""
+    known = size.node.shape_env
+    return [guard.expr for guard in known.guards], known.replacements, known.var_to_range
+
+
+def in_python(expression: Any) -> str:
+    """It may name the modules `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)

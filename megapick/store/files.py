@@ -78,6 +78,13 @@ class Key:
         return f"{self.machine}/{name[:2]}/{name}.json"
 
 
+def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    """Between two fingerprints, in words."""
+    theirs, ours = ({name.lower(): str(v) for name, v in one.items()} for one in (theirs, ours))
+    names = [n for n in ours | theirs if ours.get(n, "").lower() != theirs.get(n, "").lower()]
+    return [f"{n} {theirs.get(n)!s:.60}, not {ours.get(n)!s:.60}" for n in names]
+
+
 class NewerFormat(Exception):
     """A file is from a later release, and must be left as it is."""
 

@@ -6,15 +6,15 @@ element of the output is checked, for an eighth of the cost of a full reference.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from megapick.core.operators import OPERATORS, attention, epilogue, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
-from megapick.tuning.closeness import largest_error, tolerance
+from megapick.tuning.closeness import distance, largest_error, tolerance
 from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
 
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
@@ -158,20 +158,32 @@ class KnownAnswer:
 
 
 def compare_function(
-    run: Callable[[torch.Tensor], torch.Tensor],
-    in_float64: Callable[[torch.Tensor], torch.Tensor],
-    spec: TensorSpec,
+    run: Callable[..., torch.Tensor],
+    by_torch: Callable[..., torch.Tensor],
+    operands: Sequence[Any],
+    places: Iterable[int],
 ) -> Verdict:
-    """For pooling and norms, which take one float32 tensor on the CPU."""
-    buffer = GuardedBuffer(spec, torch.float32, torch.device("cpu"))
-    buffer.elements.uniform_(-1, 3, generator=torch.Generator().manual_seed(0x5EED))
-    before, expected = buffer.checksum(), in_float64(buffer.tensor.double())
+    """For formulas, pooling and norms on the CPU. The operands at `places` get new values."""
+    operands, buffers, generator = list(operands), [], torch.Generator().manual_seed(0x5EED)
+    for place in places:
+        like = operands[place]
+        spec = TensorSpec(tuple(like.shape), like.stride())
+        buffers.append(buffer := GuardedBuffer(spec, like.dtype, like.device))
+        buffer.elements.uniform_(-1, 3, generator=generator)
+        operands[place] = buffer.tensor
+    before = [buffer.checksum() for buffer in buffers]
     with GuardedAllocations() as allocations:
-        actual = run(buffer.tensor)
-    if not (allocations.guards_are_intact() and torch.equal(buffer.checksum(), before)):
+        actual = run(*operands)
+    after = [buffer.checksum() for buffer in buffers]
+    if not (allocations.guards_are_intact() and all(map(torch.equal, before, after))):
         return Verdict("wrote outside its output")
-    size = float(expected.abs().max()) or 1
-    return _verdict([_Expectation(actual, expected, size)], 0, 32 * torch.finfo(torch.float32).eps)
+    expected = by_torch(*(t.double() if isinstance(t, torch.Tensor) else t for t in operands))
+    allowed = torch.finfo(actual.dtype).eps * (32 if actual.dtype == torch.float32 else 1)
+    error = distance(actual, expected)
+    # A formula may lose digits by its nature, and then torch's operators lose them too.
+    if error <= allowed or error <= 8 * distance(by_torch(*operands), expected):
+        return Verdict(None, error)
+    return Verdict(f"differs from float64 by {error:.1e}; the tolerance is {allowed:.1e}", error)
 
 
 def _verdict(expectations: Iterable[_Expectation], relative: float, absolute: float) -> Verdict:

@@ -11,6 +11,7 @@ from megapick.runtime import registry
 LEAST_MARGIN = 0.03
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
 _TIE = 1.02
+_OUTSIDE_CHAIN = 1.05
 _LARGE_BATCH = 64
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
@@ -43,7 +44,7 @@ def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
     """
     verified = [trial for trial in trials if trial.is_verified]
     if is_in_graph:
-        return min(verified, key=time_of, default=None)
+        return min(verified, key=_time_in_graph, default=None)
     baseline = next((trial for trial in verified if trial.is_torch), None)
     if baseline is not None:
         verified = [trial for trial in verified if _beats(trial, baseline)] or [baseline]
@@ -55,6 +56,12 @@ def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
     shortest = min(trial.kernel_seconds or 0 for trial in tied)
     tied = [trial for trial in tied if (trial.kernel_seconds or 0) <= shortest * _TIE]
     return min(tied, key=lambda trial: (trial.workspace_bytes, time_of(trial)))
+
+
+def _time_in_graph(trial: Trial) -> float:
+    """Only our kernels run in a chain, write to its arena, and serve other sizes as they are."""
+    is_chained = len(trial.plan) == 1 and registry.is_for_any_size(trial.plan)
+    return time_of(trial) * (1 if is_chained else _OUTSIDE_CHAIN)
 
 
 def _beats(trial: Trial, baseline: Trial) -> bool:

@@ -44,6 +44,7 @@ def _without_skipped(conv: Conv) -> Conv:
 
 class _OnPanels(Kernel):
     packer = "pack_panels"
+    writes_with_gaps = True
 
     def packed_floats(self, conv: Conv) -> int:
         return blocking.panel_floats(conv)

@@ -16,6 +16,7 @@ from megapick.runtime.devices.cpu import capabilities
 
 class GemmBfloat16(gemm.Gemm):
     name = "c_gemm_bfloat16"
+    writes_with_gaps = False
     modules = (*gemm.Gemm.modules, gemm.__name__)
 
     def lower(self, problem: Problem) -> Lowered | None:

@@ -6,6 +6,7 @@ import json
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
-from megapick.runtime.prepared import Operand, PreparedCall, Resize
+from megapick.runtime.prepared import CCall, Operand, PreparedCall, Resize
 
 Operands = tuple[Operand | None, ...]
 
@@ -49,6 +50,7 @@ class Kernel(Source):
     modules: tuple[str, ...] = (__name__, shapes.__name__, blocking.__name__)
     transform = False
     has_blocks = True
+    writes_with_gaps = False
     is_for_any_size = True
 
     @abstractmethod
@@ -183,7 +185,18 @@ class Configured(Algorithm):
             problem.dtype,
             problem.device.location,
             resize,
+            functools.partial(self._into, problem) if kernel.writes_with_gaps else None,
         )
+
+    def _into(self, problem: Problem, place: TensorSpec) -> CCall | None:
+        is_alike = place.order == problem.output.order and place.strides[place.order[-1]] == 1
+        if problem.op != "conv" or problem.residual or not is_alike or self._knobs.compiled:
+            return None
+        pixels = TensorSpec.dense(place.shape[2:]).strides
+        if place.strides[2:] != tuple(step * place.strides[-1] for step in pixels):
+            return None  # the kernels may count the pixels of an image as one row
+        phases = self.arguments(replace(problem, output=place))
+        return library.bind(self._kernel.name.removeprefix("c_"), phases)
 
 
 @functools.lru_cache(16)

@@ -22,6 +22,7 @@ def _side(tile: int) -> int:
 class Winograd(Kernel):
     files = ("winograd.c",)
     transform = True
+    writes_with_gaps = True
 
     def __init__(self, height: int, width: int) -> None:
         kind = f"f{width}3" if height > 1 else "1d"

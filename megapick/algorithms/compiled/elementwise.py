@@ -1,0 +1,106 @@
+"""The work of elementwise.c: a formula of strided tensors, or a copy of one."""
+
+import enum
+import functools
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+
+from megapick.algorithms.compiled import blocking, library
+from megapick.core.problem import TensorSpec
+from megapick.runtime.prepared import CCall
+
+DTYPES = (torch.float32, torch.bfloat16)
+MOST_INPUTS = 4
+
+_AXES, _CHUNK = 5, 32  # as in elementwise.c
+_ELEMENTS_PER_TASK = 1 << 13
+_ELEMENTS_PER_THREAD = 1 << 13
+_WIDEST_TRANSPOSED_PATCH = 128
+
+Operation = enum.IntEnum(
+    "Operation",
+    "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH CURVE",
+    start=0,
+)
+
+
+class Instruction(NamedTuple):
+    """The inputs are the first values, and each instruction adds one."""
+
+    operation: int
+    first: int = 0
+    second: int = 0  # or the activation of a CURVE
+    number: float = 0.0
+
+
+def threads_for(elements: int, threads: int) -> int:
+    return max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
+
+
+@functools.lru_cache(256)
+def bind(
+    program: tuple[Instruction, ...],
+    specs: tuple[TensorSpec, ...],
+    dtypes: tuple[torch.dtype, ...],
+    threads: int,
+    _: object,
+) -> tuple[CCall, int] | None:
+    """The function and its scratch, if the axes are few enough. The output comes last.
+
+    Kept for each target.
+    """
+    axes, lanes = _axes(specs), library.known_target().lanes
+    if len(axes) > _AXES:
+        return None
+    axes = [(1,) + (0,) * len(specs)] * (_AXES - len(axes)) + axes
+    width = axes[-1][0]
+    vectors = min(_CHUNK, math.ceil(width / lanes))
+    rows, across = _CHUNK // vectors, min(width, _ELEMENTS_PER_TASK)
+    for input in range(1, len(specs)):
+        along = [axis for axis in axes[:-1] if axis[input] == 1]
+        if axes[-1][input] > 1 and along:
+            axes.remove(along[0])
+            axes.insert(-1, along[0])
+            rows, vectors, across = lanes, 1, min(width, _WIDEST_TRANSPOSED_PATCH)
+            break
+    sizes, *steps = zip(*axes, strict=True)
+    down = blocking.round_up(max(1, _ELEMENTS_PER_TASK // across), rows)
+    threads = threads_for(math.prod(sizes), threads)
+    scratch_bytes = blocking.vector_bytes(_CHUNK * (MOST_INPUTS + len(program)))
+    fields = {
+        "patch_height": down,
+        "patch_width": across,
+        "blocks": math.prod(sizes[:-2]) * math.ceil(sizes[-2] / down) * math.ceil(width / across),
+        "threads": threads,
+        "scratch_bytes": scratch_bytes,
+    }
+    unused, kinds = [0] * (MOST_INPUTS + 1 - len(specs)), list(map(library.DTYPES.index, dtypes))
+    details = struct.pack(
+        "39q" + "3qd" * len(program),
+        *sizes,
+        *(step for some in (*steps[:-1], unused * _AXES, steps[-1]) for step in some),
+        *(*kinds[:-1], *unused, kinds[-1], len(specs) - 1, len(program), rows, vectors),
+        *(field for instruction in program for field in instruction),
+    )
+    return library.bind("elementwise", [fields], details=details), threads * scratch_bytes
+
+
+def _axes(specs: tuple[TensorSpec, ...]) -> list[tuple[int, ...]]:
+    """The length of each, and every tensor's step along it. Neighbours merge where they can."""
+    output = specs[-1]
+    axes: list[tuple[int, ...]] = []
+    for axis in output.order:
+        length, back = output.shape[axis], axis - len(output.shape)
+        if length == 1:
+            continue
+        steps = [
+            s.strides[back] if len(s.shape) >= -back and s.shape[back] > 1 else 0 for s in specs
+        ]
+        if axes and list(axes[-1][1:]) == [step * length for step in steps]:
+            length *= axes.pop()[0]
+        axes.append((length, *steps))
+    is_dense = bool(axes) and axes[-1][-1] == 1
+    return axes if is_dense else [*axes, (1,) + (0,) * len(specs)]

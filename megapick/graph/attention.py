@@ -1,0 +1,138 @@
+"""Finding attention: torch's operator, and a softmax between two products."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from megapick.core.operators.attention import HEADS_INSIDE, why_unfit
+from megapick.core.problem import AttentionParams
+from megapick.graph import ir
+from megapick.graph.ir import aten
+from megapick.graph.patterns import become, inner
+from megapick.graph.recognise import FLOATS
+from megapick.runtime.devices import DEVICES
+
+_AS_GOOD_AS_MASKED = -1e9
+
+
+def recognise_attention(graph: Graph) -> None:
+    masks: dict[Any, Node] = {}  # a model's blocks share theirs
+    for node in list(graph.nodes):
+        name = ir.operator_name(node)
+        if not ir.value_of(node) or ir.info(node).follows_from_sizes:
+            continue
+        if name == "scaled_dot_product_attention":
+            _of_torch(node)
+        elif name in ("matmul", "bmm"):
+            _by_hand(node, masks)
+    ir.drop_unused(graph)
+
+
+def _of_torch(node: Node) -> None:
+    given = ir.arguments(node)
+    operands = [given[name] for name in ("query", "key", "value", "attn_mask")]
+    is_causal, scale = given["is_causal"], given["scale"]
+    if given["dropout_p"] or isinstance(scale, Node) or isinstance(is_causal, Node):
+        return
+    if _fit(node, operands, given["enable_gqa"]) and not (is_causal and operands[3]):
+        _make(node, operands, is_causal, scale, [])
+
+
+def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
+    softmax = inner(node.args[0], "softmax", "_softmax")
+    rank = len(ir.known_value(node).sizes)
+    if softmax is None or softmax.args[1] not in (-1, rank - 1):
+        return
+    scores, parts, scale = ir.known_value(softmax), [softmax], 1.0
+    source: Any = softmax.args[0]
+    mask = fill = None
+    if masking := inner(source, "masked_fill"):
+        source, mask, fill = *masking.args[:2], ir.number_of(masking.args[2])
+        if not (fill and fill <= _AS_GOOD_AS_MASKED and ir.value_of(mask)):
+            return
+        parts.append(masking)
+    elif masking := inner(source, "add"):
+        source, mask = masking.args[:2]
+        if not inner(source, "mul", "div", "matmul", "bmm"):
+            source, mask = mask, source
+        if ir.arguments(masking)["alpha"] != 1 or not ir.value_of(mask):
+            return
+        if ir.known_value(mask).kind != scores.kind or not ir.known_value(mask).sizes:
+            return
+        parts.append(masking)
+    while (scaling := inner(source, "mul", "div")) and not scaling.kwargs:
+        if not (factor := ir.number_of(scaling.args[1])) or not math.isfinite(factor):
+            return
+        scale *= factor if ir.operator_name(scaling) == "mul" else 1 / factor
+        source = scaling.args[0]
+        parts.append(scaling)
+    product = inner(source, "matmul", "bmm")
+    if product is None or not all(scores.is_like(ir.value_of(n)) for n in (*parts, product)):
+        return
+    query, columns = product.args
+    if not (value := ir.value_of(columns)) or len(value.sizes) != rank or rank < 3:
+        return
+    swapped = value.with_axes([*value.axes[:-2], *value.axes[:-3:-1]])
+    key = ir.insert(node, aten.transpose.int, swapped, columns, -2, -1)
+    operands = [query, key, node.args[1], mask]
+    if _fit(node, operands, may_share_keys=False):
+        if mask and (name := (mask, scores.dtype, fill)) not in masks:
+            masks[name] = _filled(node, mask, math.isinf(fill)) if fill else _added(node, mask)
+        operands[3] = mask and masks[name]
+        _make(node, operands, False, scale, [*parts, product])
+
+
+def _added(user: Node, mask: Any) -> Node:
+    """A softmax of nothing but -inf is NaN, where torch's attention gives zeros."""
+    value = ir.known_value(mask)
+    rows = value.with_axes([*value.axes[:-1], (1, 1)])
+    most = ir.insert(user, aten.amax.default, rows, mask, [-1], True)
+    zero_or_nan = ir.insert(user, aten.mul.Tensor, rows, most, 0)
+    return ir.insert(user, aten.add.Tensor, value.with_axes(value.axes), mask, zero_or_nan)
+
+
+def _filled(user: Node, is_masked: Any, is_infinite: bool) -> Node:
+    """The least finite number swallows any score, as a fill does."""
+    value, dtype = ir.known_value(is_masked), ir.known_value(user).dtype
+    value = value.with_axes(value.axes)._replace(dtype=dtype)
+    zeros = ir.insert(user, aten.to.dtype, value, is_masked, dtype)
+    fill = -math.inf if is_infinite else torch.finfo(dtype).min
+    mask = ir.insert(user, aten.masked_fill.Scalar, value, zeros, is_masked, fill)
+    return _added(user, mask) if is_infinite else mask
+
+
+def _fit(node: Node, operands: list[Any], may_share_keys: bool) -> bool:
+    result = ir.known_value(node)
+    given = [ir.value_of(operand) for operand in operands if operand is not None]
+    values = [value for value in given if value]
+    if values != given or result.dtype not in FLOATS or not DEVICES[result.location]:
+        return False
+    if any(len(v.sizes) != len(result.sizes) or v.kind != result.kind for v in values[:3]):
+        return False
+    if any(v.kind not in (result.kind, (torch.bool, result.location)) for v in values[3:]):
+        return False
+    query, key, value, *mask = ((1,) * (4 - len(v.sizes)) + v.spec.shape for v in values)
+    is_fit = why_unfit(query, key, value, mask[0] if mask else None) is None
+    return is_fit and len(result.sizes) > 2 and (may_share_keys or query[1] == key[1])
+
+
+def _make(
+    node: Node, operands: list[Any], is_causal: bool, scale: float | None, parts: list[Node]
+) -> None:
+    """With three axes, the first counts as the heads."""
+    result = ir.known_value(node)
+    whole = node
+    if len(result.sizes) == 3:
+        whole = ir.insert(node, ir.attention, result.with_axes([(1, 1), *result.axes]))
+        ir.info(whole).follows_from_sizes = False
+        ir.info(whole).origins, ir.info(node).origins = ir.info(node).origins, []
+        become(node, aten.select.int, [], whole, 0, 0)
+    for place, operand in enumerate(operands):
+        while operand and len((value := ir.known_value(operand)).sizes) < 4:
+            wider = value.with_axes([(1, 1), *value.axes])
+            operand = operands[place] = ir.insert(whole, aten.unsqueeze.default, wider, operand, 0)
+    become(whole, ir.attention, parts, *operands)
+    has_bool_mask = bool(operands[3]) and ir.known_value(operands[3]).dtype == torch.bool
+    ir.info(whole).attention = AttentionParams(is_causal, scale, has_bool_mask, HEADS_INSIDE)

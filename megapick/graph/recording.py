@@ -1,0 +1,385 @@
+"""The first call at a shape, which leaves a schedule for the later ones.
+
+It runs for real, and so shows what no schema promises: each tensor's strides, and whose memory it
+shares. A view of a C function's result becomes an offset, and takes no step.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from megapick.algorithms.compiled import elementwise, library
+from megapick.core.problem import TensorSpec
+from megapick.graph import ir
+from megapick.graph.memory import Buffer
+from megapick.graph.schedule import Group, PythonStep, Row, Schedule, Several, Slot, View
+from megapick.graph.solvers import InPython, Shared, Solver, spec_of
+from megapick.graph.symbols import OutsideGuards, Sizes
+from megapick.runtime import layouts, torch_internals
+from megapick.runtime.prepared import CCall, Operand, PreparedCall
+
+Tensor = torch.Tensor
+Bound = tuple[CCall, int]  # a C function, and the bytes of its scratch
+
+_FOREIGN = frozenset(["an input or a constant"])
+
+
+class Operation(NamedTuple):
+    """What does not depend on the shape of a node."""
+
+    node: Node
+    value: ir.Value | None
+    name: str
+    function: Callable[..., Any]
+    sources: list[Node]  # whose values it reads
+    finished: list[Node]  # the nodes that nothing after it needs
+    solver: Solver | None
+    channels_last: bool | None  # None where the plan leaves the layout open
+    images: list[Node]  # the inputs that have to be in that layout
+    reads_strides: bool
+
+
+class Known(NamedTuple):
+    real: Any  # in this call
+    source: Any  # where a schedule finds it
+    owners: frozenset[Any] = _FOREIGN  # the buffers and slots whose memory it may share
+
+    @property
+    def is_constant(self) -> bool:
+        return self.source is self.real
+
+
+def constant(value: Any) -> Known:
+    return Known(value, value)
+
+
+class Recording:
+    def __init__(self, sizes: Sizes, may_use_c: bool, chains: bool = True) -> None:
+        self._sizes, self._may_use_c, self._chains = sizes, may_use_c, chains
+        self._known: dict[Node, Known] = {}
+        self._layouts: dict[Node, dict[TensorSpec, Known]] = {}
+        self._shared: Shared = {}
+        self._groups: list[Group] = []
+        self._chain: list[Row] = []  # still open
+        self._written: set[Any] = set()  # by that chain
+        self._makers: dict[Buffer, tuple[Row, PreparedCall]] = {}
+        self._held_bytes = 0
+
+    def run(
+        self,
+        inputs: dict[Node, Any],
+        constants: dict[Node, Known],
+        operations: list[Operation],
+        output: Node,
+    ) -> tuple[list[Any], Schedule]:
+        known = self._known = {node: Known(leaf, Slot()) for node, leaf in inputs.items()}
+        slots = [one.source for one in known.values()]
+        known.update(constants)
+        for operation in operations:
+            result = known[operation.node] = self._record(operation)
+            if operation.value and result.real.shape != self._sizes[operation.value.sizes]:
+                raise OutsideGuards(f"{operation.node} has another shape than export foresaw")
+            for node in operation.finished:
+                del known[node]
+                self._layouts.pop(node, None)
+        outputs = self._outputs(output)
+        self._close_chain()
+        found, uses = Several(one.source for one in outputs), _uses(outputs)
+        schedule = Schedule(slots, self._groups, found, uses, self._held_bytes)
+        return [one.real for one in outputs], schedule
+
+    def _record(self, operation: Operation) -> Known:
+        node, value, solver = operation.node, operation.value, operation.solver
+        info, known = ir.info(node), self._known
+        if info.size is not None:
+            return constant(self._sizes[info.size])
+        if info.follows_from_sizes:
+            real = _call(operation.function, node, {n: known[n] for n in node.all_input_nodes})
+            self._held_bytes += real.nbytes if value and real.is_contiguous() else 0
+            return constant(real)
+        given = {source: known[source] for source in node.all_input_nodes}
+        is_filled = value is not None and 0 not in self._sizes[value.sizes]
+        if is_filled and operation.name == "cat" and (whole := self._concatenated(operation)):
+            return whole
+        for source in operation.images:
+            dense = TensorSpec.dense(given[source].real.shape, bool(operation.channels_last))
+            given[source] = self._laid_out(source, dense)
+        if solver and is_filled and (result := self._solved(operation, solver, given)):
+            return result
+        if operation.reads_strides:
+            given = {source: self._as_captured(source) for source in given}
+        return self._by_torch(operation, given)
+
+    def _by_torch(self, operation: Operation, given: dict[Node, Known]) -> Known:
+        node, sources = operation.node, [given[source] for source in operation.sources]
+        first = sources[0] if sources else None
+        if node.target is operator.getitem and type(first and first.source) is Several:
+            assert first is not None
+            index: Any = node.args[1]
+            return Known(first.real[index], first.source[index], first.owners)
+        real = _call(operation.function, node, given)
+        if operation.name and first and all(other.is_constant for other in sources[1:]):
+            if type(first.source) is View and (view := _view_of(first, real)):
+                return Known(real, view, first.owners)
+            is_copy = operation.name in ("reshape", "flatten") and not _shares(real, first.real)
+            if is_copy and (copy := self._in_c(first, TensorSpec.dense(first.real.shape), real)):
+                return Known(real, copy.source._replace(spec=spec_of(real)), copy.owners)
+        slot, own = Slot(), ir.storages(real)
+        # Without a value its shape depends on the data, and with that whether it is a view.
+        is_unsure = operation.value is None and bool(operation.name)
+        shared = [one for one in given.values() if is_unsure or own & ir.storages(one.real)]
+        owners = frozenset([slot]).union(*(one.owners for one in shared))
+        args = [_source_of(argument, given) for argument in node.args]
+        kwargs = {name: _source_of(argument, given) for name, argument in node.kwargs.items()}
+        self._add(PythonStep(node, _uses(given.values()), operation.function, args, kwargs, slot))
+        return Known(real, slot, owners)
+
+    def _solved(self, operation: Operation, solver: Solver, given: dict[Node, Known]) -> Any:
+        nodes, value = solver.sources, operation.value
+        operands = [constant(None) if node is None else given[node] for node in nodes]
+        assert value is not None
+        way = solver.solve([one.real for one in operands], self._sizes[value.sizes], self._shared)
+        if isinstance(way, InPython):
+            for place, (node, spec) in enumerate(zip(nodes, way.layouts, strict=False)):
+                operands[place] = self._laid_out(node, spec) if spec else operands[place]
+            function = way.function
+            if way.overwriting and self._may_overwrite(nodes[1], operation, operands[1]):
+                function = way.overwriting
+                self._close_chain()  # which may have yet to read the residual
+            return self._in_python(operation.node, function, *operands)
+        if way is None:
+            return None
+        inputs = []
+        for input in way.inputs:
+            if type(input) is not Operand:
+                inputs.append(constant(input))
+                continue
+            one = operands[input.place]
+            if input.layout and not input.layout.has_strides(one.real.stride()):
+                one = self._laid_out(nodes[input.place], input.layout)
+            if one.real.is_neg():
+                one = self._in_python(None, _resolved, one)
+            operands[input.place] = one
+            inputs.append(one)
+        result = _in_new_buffer(way(*[one.real for one in operands]), way.output)
+        row = self._add_row(operation.node, (way.function, way.scratch_bytes), inputs, result)
+        self._makers[result.source.buffer] = row, way
+        return result
+
+    def _may_overwrite(self, residual: Node, operation: Operation, known: Known) -> bool:
+        """Whether it is an earlier layer's own result, which only layers have read."""
+        is_own = known is self._known[residual] and type(known.source) is Slot
+        is_last = residual in operation.finished and residual is not operation.node.args[0]
+        return is_own and is_last and all(map(ir.layer_of, [residual, *residual.users]))
+
+    def _concatenated(self, operation: Operation) -> Known | None:
+        """Layers write straight into the whole, and other parts are copied there."""
+        node, value = operation.node, operation.value
+        nodes: Any = node.args[0]
+        parts = [self._known[part] for part in nodes]
+        assert value is not None
+        shape, axis = self._sizes[value.sizes], ir.arguments(node)["dim"]
+        if not all(map(ir.value_of, nodes)) or not all(p.real.numel() for p in parts):
+            return None
+        spec = TensorSpec.dense(shape, bool(operation.channels_last))
+        places = [TensorSpec(tuple(part.real.shape), spec.strides) for part in parts]
+        copies = list(map(partial(self._copier, dtype=value.dtype), parts, places))
+        if not all(copies) or sum(place.shape[axis] for place in places) != shape[axis]:
+            return None
+        real = torch.empty_strided(*spec[:2], dtype=value.dtype, device=value.location)
+        whole, offset = _in_new_buffer(real, spec), 0
+        for source, part, place, copy in zip(nodes, parts, places, copies, strict=True):
+            assert copy is not None
+            target = whole._replace(source=whole.source._replace(offset=offset, spec=place))
+            _run_copy(copy, part.real, real.data_ptr() + offset)
+            is_alone = len(source.users) == nodes.count(source) == 1 and ir.layer_of(source)
+            if not (is_alone and self._redirect(part, target.source)):
+                self._add_row(node, copy, [part], target)
+            offset += place.shape[axis] * spec.strides[axis] * value.dtype.itemsize
+        self._written.add(whole.source.buffer)
+        return whole
+
+    def _redirect(self, part: Known, target: View) -> bool:
+        if type(part.source) is not View or part.real.dtype != target.dtype:
+            return False
+        row, call = self._makers[part.source.buffer]
+        if not (function := call.into and call.into(target.spec)):
+            return False
+        row.function = function
+        part.source.buffer.whole, part.source.buffer.offset = target.buffer, target.offset
+        return True
+
+    def _outputs(self, output: Node) -> list[Known]:
+        """Each has the strides that the model gave it, and memory that nothing else will use."""
+        taken, results = set(_FOREIGN), {}
+        sources: Any = output.args[0]
+        for (name, value), source in zip(ir.info(output).outputs, sources, strict=True):
+            one = self._known[source] if isinstance(source, Node) else constant(source)
+            if name not in results and isinstance(one.real, Tensor):
+                spec = value and value.at(self._sizes)
+                is_shared = any(o in taken or type(o) is Buffer for o in one.owners)
+                if is_shared or (spec and spec.strides != one.real.stride()):
+                    one = self._own_copy(one, spec)
+                taken |= one.owners
+                results[name] = one
+            elif not isinstance(one.real, Tensor):
+                results[name] = one
+        return [results[name] for name, _ in ir.info(output).outputs]
+
+    def _own_copy(self, one: Known, spec: TensorSpec | None) -> Known:
+        if spec is None:
+            return self._in_python(None, torch.clone, one)
+        real = one.real
+        if spec.may_overlap or not (copy := self._copier(one, spec, real.dtype)):
+            return self._in_python(None, partial(_copy, spec=spec), one)
+        empty = partial(torch.empty_strided, *spec[:2], dtype=real.dtype, device=real.device)
+        result = self._in_python(None, empty)
+        _run_copy(copy, real, result.real.data_ptr())
+        self._add_row(None, copy, [one], result)
+        return result
+
+    def _as_captured(self, source: Node) -> Known:
+        """A copy, too, where the user might keep hold of a buffer that is used again."""
+        one, value = self._known[source], ir.value_of(source)
+        if value is None or source.op != "call_function":
+            return one
+        spec = value.at(self._sizes)
+        if any(type(owner) is Buffer for owner in one.owners):
+            return self._in_python(None, partial(_copy, spec=spec), one)
+        is_so = spec.may_overlap or spec.strides == one.real.stride()
+        return one if is_so else self._in_python(None, partial(_copy, spec=spec), one)
+
+    def _laid_out(self, source: Node, spec: TensorSpec) -> Known:
+        one = self._known[source]
+        if one.real.stride() == spec.strides:
+            return one
+        made = self._layouts.setdefault(source, {})
+        if spec in made:
+            return made[spec]
+        is_view = spec.has_strides(one.real.stride())
+        if one.is_constant:
+            made[spec] = constant(layouts.laid_out(one.real, spec))
+            self._held_bytes += one.real.nbytes
+        elif is_view and type(one.source) is View:
+            real = layouts.laid_out(one.real, spec)
+            made[spec] = Known(real, one.source._replace(spec=spec), one.owners)
+        elif is_view or not (copy := self._in_c(one, spec)):
+            result = self._in_python(None, partial(layouts.laid_out, spec=spec), one)
+            made[spec] = result._replace(owners=result.owners | one.owners) if is_view else result
+        else:
+            made[spec] = copy
+        return made[spec]
+
+    def _copier(self, one: Known, spec: TensorSpec, dtype: torch.dtype) -> Bound | None:
+        real, dtypes = one.real, (one.real.dtype, dtype)
+        if not (self._may_use_c and real.is_cpu and spec.numel and not real.is_neg()):
+            return None
+        if not set(dtypes).issubset(elementwise.DTYPES) or real.shape != spec.shape:
+            return None
+        threads = torch.get_num_threads()
+        return elementwise.bind((), (spec_of(real), spec), dtypes, threads, library.target())
+
+    def _in_c(self, one: Known, spec: TensorSpec, real: Tensor | None = None) -> Known | None:
+        """A copy in the arena. `real` is that copy, if this call has made it already."""
+        if not (copy := self._copier(one, spec, one.real.dtype)):
+            return None
+        if real is None:
+            real = one.real.new_empty_strided(spec.shape, spec.strides)
+            _run_copy(copy, one.real, real.data_ptr())
+        result = _in_new_buffer(real, spec)
+        self._add_row(None, copy, [one], result)
+        return result
+
+    def _in_python(self, node: Node | None, function: Callable[..., Any], *given: Known) -> Known:
+        """For a function whose result is its own."""
+        slot = Slot()
+        self._add(PythonStep(node, _uses(given), function, [one.source for one in given], {}, slot))
+        return Known(function(*[one.real for one in given]), slot, frozenset([slot]))
+
+    def _add(self, step: PythonStep) -> None:
+        """It goes before the open chain, unless it needs one of that chain's results."""
+        if not self._written.isdisjoint(step.uses):
+            self._close_chain()
+        step.uses.add(step.result)
+        self._groups.append(step)
+
+    def _add_row(
+        self, node: Node | None, call: Bound, inputs: list[Known], output: Known
+    ) -> Row:
+        given = [*inputs, *[constant(None)] * (4 - len(inputs)), output]
+        operands = [(k.source, spec_of(k.real) if type(k.source) is Slot else None) for k in given]
+        self._chain.append(row := Row(node, _uses(given), call[0], operands, call[1]))
+        self._written |= output.owners
+        if not self._chains:
+            self._close_chain()
+        return row
+
+    def _close_chain(self) -> None:
+        if self._chain:
+            self._groups.append(self._chain)
+        self._chain, self._written = [], set()
+
+
+def _call(function: Callable[..., Any], node: Node, given: dict[Node, Known]) -> Any:
+    def real(argument: Any) -> Any:
+        if type(argument) is Node:
+            return given[argument].real
+        return list(map(real, argument)) if isinstance(argument, list | tuple) else argument
+
+    return function(*map(real, node.args), **{name: real(a) for name, a in node.kwargs.items()})
+
+
+def _source_of(argument: Any, given: dict[Node, Known]) -> Any:
+    if type(argument) is Node:
+        return given[argument].source
+    if not isinstance(argument, list | tuple):
+        return argument
+    parts = [_source_of(part, given) for part in argument]
+    return Several(parts) if any(type(p) in (Slot, View, Several) for p in parts) else parts
+
+
+def _uses(values: Any) -> set[Any]:
+    uses: set[Any] = set()
+    for _, source, owners in values:
+        if type(source) is Slot:
+            uses.add(source)
+        uses.update(owner for owner in owners if type(owner) is Buffer)
+    return uses
+
+
+def _in_new_buffer(real: Tensor, spec: TensorSpec) -> Known:
+    buffer = Buffer(real.nbytes)
+    return Known(real, View(buffer, 0, spec, real.dtype), frozenset([buffer]))
+
+
+def _shares(one: Tensor, other: Tensor) -> bool:
+    return torch_internals.storage_id(one) == torch_internals.storage_id(other)
+
+
+def _view_of(base: Known, real: Any) -> View | Several | None:
+    if isinstance(real, list | tuple):
+        views = Several(_view_of(base, part) for part in real)
+        return views if all(views) else None
+    if not (ir.has_strides(real) and real.numel() and _shares(real, base.real)) or real.is_neg():
+        return None
+    offset = base.source.offset + real.data_ptr() - base.real.data_ptr()
+    return View(base.source.buffer, offset, spec_of(real), real.dtype)
+
+
+def _run_copy(copy: Bound, source: Tensor, address: int) -> None:
+    function, scratch_bytes = copy
+    scratch = source.new_empty(scratch_bytes, dtype=torch.uint8)
+    function(layouts.address_of(source), 0, 0, 0, address, scratch.data_ptr())
+
+
+def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    return layouts.copy_into(tensor.new_empty_strided(spec.shape, spec.strides), tensor)
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    """The imaginary part of a conjugate is negated only when torch reads it."""
+    return layouts.exact_copy(tensor)

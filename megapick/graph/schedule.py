@@ -1,0 +1,167 @@
+"""A program at one shape: chains of C functions, and torch's operators between them."""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from megapick.algorithms.compiled import library
+from megapick.core.problem import TensorSpec
+from megapick.graph import memory
+from megapick.graph.memory import Arena, Buffer
+from megapick.runtime import layouts
+from megapick.runtime.prepared import CCall
+
+# A schedule finds a value by one of the next three. Anything else is a constant.
+
+
+class Slot:
+    """An input, or the result of a step in Python. Each call has its own."""
+
+    __slots__ = ()
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: int  # in bytes
+    spec: TensorSpec
+    dtype: torch.dtype
+
+    @property
+    def in_arena(self) -> int:
+        whole = self.buffer.whole
+        return self.offset + self.buffer.offset + (whole.offset if whole else 0)
+
+
+class Several(list[Any]):
+    """A list with a slot or a view in it."""
+
+
+Values = dict[Slot, Any]
+
+
+def fetch(source: Any, values: Values, arena: Arena) -> Any:
+    kind = type(source)
+    if kind is Slot:
+        return values[source]
+    if kind is View:
+        return arena.view(source.spec, source.dtype, source.in_arena)
+    return [fetch(part, values, arena) for part in source] if kind is Several else source
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """A call of a C function."""
+
+    node: Node | None  # None for a copy
+    uses: set[Any]  # the slots and buffers that must be alive
+    function: CCall
+    operands: list[tuple[Any, TensorSpec | None]]  # four inputs and the output, as they must lie
+    scratch_bytes: int
+
+
+@dataclass(eq=False, slots=True)
+class PythonStep:
+    node: Node | None
+    uses: set[Any]
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Slot
+
+    def __call__(self, values: Values, arena: Arena) -> None:
+        args = [fetch(source, values, arena) for source in self.args]
+        kwargs = self.kwargs and {k: fetch(v, values, arena) for k, v in self.kwargs.items()}
+        values[self.result] = self.function(*args, **kwargs)
+
+
+class Chain:
+    """Consecutive C functions as one call, with no Python between them."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        """An address is a base and an offset. The bases are zero, the arena, and the slots."""
+        bases: dict[Any, int] = {}
+        table: list[int] = []
+        self._held: list[Any] = []  # what the table points into
+        for row in rows:
+            table += row.function.addresses
+            self._held.append(row.function)
+            for operand in row.operands:
+                source = operand[0]
+                if type(source) is View:
+                    table += (1, source.in_arena)
+                elif type(source) is Slot:
+                    table += (bases.setdefault(operand, 2 + len(bases)), 0)
+                elif source is None:
+                    table += (0, 0)
+                else:
+                    table += (0, source.data_ptr())
+                    self._held.append(source)
+            table += (1, 0)
+        self._slots, self._table, self._rows = list(bases), array("q", table).tobytes(), len(rows)
+        self._run = library.load().megapick_chain
+        self._run.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_char_p]
+
+    def __call__(self, values: Values, arena: Arena) -> None:
+        tensors = [_as_recorded(values[slot], spec) for slot, spec in self._slots]
+        bases = array("q", [0, arena.address, *map(layouts.address_of, tensors)])
+        self._run(self._table, self._rows, bases.tobytes())
+
+
+def _as_recorded(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    is_so = tensor.shape == spec.shape and tensor.stride() == spec.strides
+    return tensor if is_so else layouts.as_output(tensor, spec)
+
+
+Group = list[Row] | PythonStep
+
+
+class Schedule:
+    def __init__(
+        self, inputs: list[Slot], groups: list[Group], outputs: Several, uses: set[Any], held: int
+    ) -> None:
+        """`uses` is what the outputs need, and `held` the bytes of this shape's constants."""
+        self._inputs, self._outputs, self.held_bytes = inputs, outputs, held
+        work = [one for group in groups for one in _work_of(group)]
+        scratch_bytes = max((one.scratch_bytes for one in work if type(one) is Row), default=0)
+        self.arena_bytes = memory.place(_lifetimes([*(w.uses for w in work), uses]), scratch_bytes)
+        last_use: dict[Any, int] = {}
+        for index, group in enumerate(groups):
+            for one in _work_of(group):
+                last_use.update(dict.fromkeys(one.uses, index))
+        finished: list[list[Slot]] = [[] for _ in groups]
+        for used, index in last_use.items():
+            if type(used) is Slot and used not in uses:
+                finished[index].append(used)
+        steps = [Chain(group) if isinstance(group, list) else group for group in groups]
+        self.steps: list[tuple[Any, list[Slot]]] = list(zip(steps, finished, strict=True))
+        self.work = [(one.node, type(one) is Row) for one in work]
+
+    def run(self, inputs: Sequence[Any], arena: Arena) -> list[Any]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for step, finished in self.steps:
+            step(values, arena)
+            for slot in finished:
+                del values[slot]
+        return fetch(self._outputs, values, arena)
+
+
+def _work_of(group: Group) -> Sequence[Row | PythonStep]:
+    return group if isinstance(group, list) else (group,)
+
+
+def _lifetimes(uses: Iterable[set[Any]]) -> list[Buffer]:
+    buffers = []
+    for index, used in enumerate(uses):
+        for part in used:
+            if type(part) is Buffer:
+                buffer = part.whole or part
+                if buffer.first < 0:
+                    buffer.first = index
+                    buffers.append(buffer)
+                buffer.last = index
+    return buffers

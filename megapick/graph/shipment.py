@@ -1,0 +1,44 @@
+"""A plan with its winners, as a saved model carries them to a machine with no store."""
+
+from typing import Any, NamedTuple
+
+from megapick.core.algorithm import Plan
+from megapick.core.problem import Problem
+from megapick.core.trial import Limits
+from megapick.errors import reraise_if_fatal, summarise
+from megapick.graph.plan import GraphPlan, Subject
+from megapick.runtime import registry
+from megapick.runtime.prepared import Choice
+from megapick.store.files import differences
+
+WHY = "saved with the model"
+
+
+class DoesNotApply(Exception):
+    """What was saved is for another machine, model or settings."""
+
+
+class Shipment(NamedTuple):
+    made_for: dict[str, Any]
+    plan: GraphPlan
+    winners: dict[str, Plan]  # by the key of their node
+
+    def check(self, subject: Subject) -> None:
+        if unlike := differences(self.made_for, conditions_of(subject)):
+            raise DoesNotApply("it was made for " + "; ".join(unlike))
+
+
+def conditions_of(subject: Subject) -> dict[str, Any]:
+    data = subject.as_data()
+    return {**subject.device.fingerprint(), **data["switches"], "graph": data["digest"]}
+
+
+def choice_of(problem: Problem, winner: Plan, limits: Limits) -> Choice:
+    try:
+        trial = registry.trial_of(problem, winner)
+        if not trial.is_torch and (objection := limits.objection(trial)):
+            raise registry.CannotRebuild(f"{trial.name} is ruled out: {objection}")
+        return Choice(problem, winner, limits.reproducible, WHY, (trial,))
+    except Exception as error:
+        reraise_if_fatal(error)
+        raise DoesNotApply(summarise(error)) from error

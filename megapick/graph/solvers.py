@@ -1,0 +1,226 @@
+"""What runs a layer or an attention at each shape: its choice at the example, for any size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from megapick.core import operators, state
+from megapick.core.algorithm import Plan, Runner
+from megapick.core.operators import epilogue
+from megapick.core.problem import Problem, TensorSpec
+from megapick.core.state import Epoch
+from megapick.core.trial import Limits
+from megapick.errors import NotTunedError, warn_once
+from megapick.graph import ir, placement, shipment
+from megapick.graph.memory import WeightBlock
+from megapick.graph.symbols import OutsideGuards
+from megapick.runtime import layouts, prepared, registry
+from megapick.runtime.devices import DEVICES
+from megapick.runtime.prepared import Choice, Operand, PreparedCall
+from megapick.selection import by_rule, candidates, selector
+
+Tensor = torch.Tensor
+Shape = tuple[int, ...]
+Shared = dict[Hashable, Any]  # what a model's repeated blocks work out once for each shape
+
+
+class InPython(NamedTuple):
+    function: Callable[..., Tensor]
+    layouts: Sequence[TensorSpec | None]  # of its operands
+    overwriting: Callable[..., Tensor] | None = None  # for a residual that nothing else needs
+
+
+class Solver(ABC):
+    choice: Choice | None = None  # at the example, if it has a problem
+
+    def __init__(self, node: Node, sources: Sequence[Any]) -> None:
+        self.node, self.sources = node, sources
+
+    @abstractmethod
+    def solve(
+        self, operands: list[Any], shape: Shape, shared: Shared
+    ) -> PreparedCall | InPython | None:
+        """A C function, another function, or None to leave it to the node's own operator."""
+
+
+class Context(NamedTuple):
+    epoch: Epoch
+    limits: Limits
+    weights: WeightBlock
+    winners: Mapping[str, Plan]  # that came with a saved model
+
+
+def spec_of(tensor: Tensor) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), tensor.stride())
+
+
+def problem_of(
+    layer: ir.Layer, node: Node, channels_last: bool, shape: Shape | None = None
+) -> Problem:
+    """For an input of this shape, or else the example's."""
+    input = ir.known_value(node.args[0])
+    device = DEVICES[input.location]
+    assert device is not None
+    is_last = channels_last and not placement.is_stem_conv(node)
+    specs = [
+        TensorSpec.dense(shape or input.spec.shape, is_last),
+        layer.weight.dense(channels_last),
+        None if layer.bias is None else TensorSpec.dense(layer.bias.shape),
+    ]
+    make = partial(operators.make_problem, layer.op, layer.params)
+    problem = make(specs, input.dtype, device, "fixed", layer.activation, in_graph=True)
+    return replace(problem, operands=(*specs, problem.output)) if len(node.args) > 1 else problem
+
+
+def _in_c(runner: Runner) -> PreparedCall | None:
+    return runner if isinstance(runner, PreparedCall) and runner.is_c_function else None
+
+
+class _OfProblem(Solver):
+    choice: Choice
+
+    def __init__(self, node: Node, context: Context) -> None:
+        super().__init__(node, node.args)
+        self._context, self._is_chosen = context, False
+
+    def _choose(self, problem: Problem, shared: Shared) -> None:
+        epoch, limits, _, winners = self._context
+        try:
+            if winner := winners.get(ir.key_of(self.node)):
+                if (problem, winner) not in shared:
+                    shared[problem, winner] = shipment.choice_of(problem, winner, limits)
+                self.choice = shared[problem, winner]
+            else:
+                self.choice = selector.select(problem, epoch, limits.mode)
+        except NotTunedError as error:
+            if not ir.info(self.node).may_be_untuned:
+                raise
+            warn_once("untuned", f"{error}; the rule chooses: record and tune again")
+            self.choice = by_rule.choose(problem, limits, "nothing is stored")
+        self._is_chosen = True
+
+    def _c_function(self, problem: Problem) -> PreparedCall | None:
+        """At another size nothing is timed or verified, so only kernels for any size may serve."""
+        if problem == self.choice.problem:
+            return _in_c(self.choice.runner)
+        if problem.device.kind != "cpu":
+            return None
+        limits, (step, *inner) = self._context.limits, self.choice.plan
+        source = state.process.sources.get((None, step.source))
+        if source and source.is_for_any_size and not inner and source.supports(problem):
+            for algorithm in source.algorithms(problem):
+                # The example's size has met every other limit.
+                if limits.workspace_limit is None or not limits.objection(
+                    registry.new_trial(problem, algorithm)
+                ):
+                    return _in_c(algorithm.prepare(problem))
+        plan = candidates.by_rule(problem, limits).plan
+        is_fit = len(plan) == 1 and registry.is_for_any_size(plan)
+        return _in_c(prepared.build(problem, plan)) if is_fit else None
+
+
+class LayerSolver(_OfProblem):
+    def __init__(self, node: Node, context: Context, channels_last: bool) -> None:
+        super().__init__(node, context)
+        self._layer, self._channels_last = ir.known_layer(node), channels_last
+        self._forms: dict[Hashable, Tensor] = {}  # of its weight, by the recipe that packs it
+        self._bias = None if self._layer.bias is None else self._layer.bias.contiguous()
+        self._at_example: InPython | None = None
+
+    def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
+        if not self._is_chosen:
+            self._choose(problem_of(self._layer, self.node, self._channels_last), shared)
+        key = (self.choice, operands[0].shape)
+        if key not in shared:
+            problem = problem_of(self._layer, self.node, self._channels_last, tuple(key[-1]))
+            shared[key] = problem, self._c_function(problem)
+        problem, call = shared[key]
+        if any(operand.shape != problem.output.shape for operand in operands[1:]):
+            raise OutsideGuards("a residual is broadcast")
+        if call is None:
+            return self._in_python(problem)
+        input, weight, _, residual = call.inputs
+        inputs = (input, self._packed(weight, problem), self._bias, residual and _second(residual))
+        return call.with_inputs(inputs)
+
+    def _packed(self, operand: Operand, problem: Problem) -> Tensor:
+        packer: Any = operand.convert
+        if (packed := self._forms.get(recipe := packer and packer.recipe)) is None:
+            packed = self._laid_out(problem)
+            if packer:
+                packed = self._context.weights.keep(packer.pack(packed))
+            packed = self._forms.setdefault(recipe, packed)
+        return packed
+
+    def _laid_out(self, problem: Problem) -> Tensor:
+        with torch.inference_mode(False):
+            return layouts.fitter(problem)(self._layer.make_weight(), problem.weight)
+
+    def _in_python(self, problem: Problem) -> InPython:
+        if problem != self.choice.problem:
+            # As a converted layer runs, on the ranking of its class of sizes.
+            alone = replace(problem.unfused, weights="frozen", in_graph=False)
+            alone = alone if alone.device.kind == "cpu" else replace(alone, weights="changing")
+            run = selector.select(alone, self._context.epoch, self._context.limits.mode).run
+            return self._with_constants(problem, epilogue.after(run, problem), None)
+        if self._at_example is None:
+            own = self.choice.own_copy()
+            into = problem.residual and prepared.build_overwriting(problem, own.plan)
+            self._at_example = self._with_constants(problem, own.run, into)
+        return self._at_example
+
+    def _with_constants(self, problem: Problem, run: Runner, into: Runner | None) -> InPython:
+        fit, weight = layouts.fitter(problem), self._packed(Operand(1), problem)
+        bias = None if self._bias is None else fit(self._bias, problem.operand(2))
+
+        def call(solve: Runner, input: Tensor, residual: Tensor | None = None) -> Tensor:
+            if residual is None:
+                return solve(fit(input, problem.input), weight, bias)
+            return solve(fit(input, problem.input), weight, bias, fit(residual, problem.operand(3)))
+
+        specs = (problem.input, problem.residual)
+        return InPython(partial(call, run), specs, into and partial(call, into))
+
+
+def _second(operand: Operand) -> Operand:
+    return Operand(1, operand.layout)
+
+
+class AttentionSolver(_OfProblem):
+    def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
+        params: Any = ir.info(self.node).attention
+        query, mask = operands[0], operands[3]
+        if mask is not None and self._hides_nothing(mask, shared):
+            operands, params = [*operands[:3], None], params._replace(has_bool_mask=False)
+        device = DEVICES[query.device]
+        assert device is not None
+        specs = [None if t is None else layouts.spec_of(t, device) for t in operands]
+        shapes: Any = [spec and spec.shape for spec in specs]
+        if why := operators.attention.why_unfit(*shapes):
+            raise OutsideGuards(f"in an attention, {why}")
+        make = partial(operators.make_problem, "attention", params, specs, query.dtype, device)
+        if not self._is_chosen:
+            self._choose(make("fixed", in_graph=True), shared)
+        key = (self.choice, *specs)
+        if key not in shared:
+            problem = make("fixed", in_graph=True)
+            shared[key] = self._c_function(problem) or self._in_python(problem)
+        return shared[key]
+
+    def _hides_nothing(self, mask: Tensor, shared: Shared) -> bool:
+        """Under export, models spell out such a mask."""
+        if (source := self.sources[3]) not in shared:
+            is_fixed = ir.is_constant(source) or ir.info(source).follows_from_sizes
+            shared[source] = is_fixed and bool((mask == (mask.dtype == torch.bool)).all())
+        return shared[source]
+
+    def _in_python(self, problem: Problem) -> InPython:
+        is_example = problem == self.choice.problem
+        run = self.choice.run if is_example else operators.torch_runner(problem)
+        count = 3 + (problem.mask is not None)
+        return InPython(lambda *operands: run(*(*operands[:count], None)[:4]), ())
