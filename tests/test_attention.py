@@ -93,10 +93,10 @@ def test_profile_races_the_kernel_with_torch():
 
 def test_routed_calls_are_tuned_too():
     mp.set_execution_strategy("PROFILE")
-    operands = heads(), heads(), heads()
+    operands, before = (heads(), heads(), heads()), mp.stats().problems_profiled
     with mp.routing():
         result = F.scaled_dot_product_attention(*operands, is_causal=True)
-    assert mp.stats().problems_profiled == 1
+    assert mp.stats().problems_profiled == before + 1
     torch.testing.assert_close(result, exact(*operands, is_causal=True).float())
 
 

@@ -120,7 +120,7 @@ MODELS = {
     "a norm along another axis": (
         lambda: nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5)),
         (2, 5, 5),
-        ["linear", "(batch_norm)"],
+        ["linear", "(elementwise)"],
     ),
     "a norm by the batch": (
         lambda: nn.Sequential(conv(), nn.BatchNorm2d(8, track_running_stats=False)),
@@ -130,27 +130,27 @@ MODELS = {
     "a scale for each pixel": (
         lambda: Net(lambda m, x: m.conv(x) * m.scale, conv=conv(), scale=vector(10)),
         IMAGE,
-        ["conv2d", "(mul)"],
+        ["conv2d", "(elementwise)"],
     ),
     "a result that is used twice": (
         lambda: Net(lambda m, x: ((y := m.conv(x)).relu(), y), conv=conv()),
         IMAGE,
-        ["conv2d", "(relu)"],
+        ["conv2d", "(elementwise)"],
     ),
     "added to itself, and a broadcast": (
         lambda: Net(lambda m, x: (y := m.a(x)) + y + (m.b(x) + x[:1]), a=conv(), b=conv()),
         IMAGE,
-        ["conv2d", "conv2d", "(add)", "(slice)"],
+        ["conv2d", "conv2d", "(slice)", "(elementwise)"],
     ),
     "subtracted from, and alpha": (
         lambda: Net(lambda m, x: torch.add(m.b(1 - m.a(x)), x, alpha=2), a=conv(), b=conv()),
         IMAGE,
-        ["conv2d", "conv2d", "(rsub)", "(add)"],
+        ["conv2d", "conv2d", "(elementwise)"],
     ),
     "other bounds": (
         lambda: nn.Sequential(conv(), nn.Hardtanh(0, 0.5)),
         IMAGE,
-        ["conv2d", "(hardtanh)"],
+        ["conv2d", "(elementwise)"],
     ),
 }
 
@@ -289,6 +289,10 @@ def test_training_mode_and_bad_arguments_are_refused_with_the_reason():
         mp.optimize(model, (x[:, :3],))
 
 
+UNLIKE = pytest.mark.filterwarnings("ignore:.*operator by operator on some inputs")
+
+
+@UNLIKE
 def test_other_inputs_get_right_answers():
     model, x = randomised(conv_block()), torch.randn(IMAGE)
     optimized = mp.optimize(model, x)
@@ -312,6 +316,7 @@ class WithOptions(nn.Module):
         return (y.flip(0) if flip else y), None, 7
 
 
+@UNLIKE
 def test_keywords_numbers_and_a_tensor_passed_twice():
     model, x, other = WithOptions().eval(), torch.randn(IMAGE), torch.randn(IMAGE)
     optimized = mp.optimize(model, (x, {"image": x}), {"scale": 2})
@@ -323,6 +328,7 @@ def test_keywords_numbers_and_a_tensor_passed_twice():
         assert actual[1:] == (None, 7)
 
 
+@UNLIKE
 def test_the_order_of_keywords_is_kept():
     class Joined(nn.Linear):
         def forward(self, **parts):

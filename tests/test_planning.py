@@ -22,7 +22,7 @@ import megapick as mp
 from megapick import compile_backend
 from megapick.graph import capture, fusion, ir, placement, recognise
 from megapick.graph.costs import Costs
-from megapick.graph.dry_run import DryRun
+from megapick.graph.dry_run import Autocast, DryRun
 from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
@@ -87,7 +87,8 @@ def test_the_layouts_are_the_cheapest_of_all():
     blocks = {name: conv_block() for name in "abcd"}
     model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
     leaves, structure = pytree.tree_flatten(((torch.randn(IMAGE),), {}))
-    graph = capture.capture(model, DryRun(model, leaves, structure, []), leaves)
+    dry_run = DryRun(model, leaves, structure, [], Autocast())
+    graph = capture.capture(model, dry_run, leaves, capture.ANY_SHAPE).graph
     recognise.recognise_layers(graph)
     fusion.fuse(graph)
     free = placement.images(graph)
@@ -219,12 +220,12 @@ class TestCompileBackend:
                 (mean if frozen else mean.data).add_(1)
         assert len(variants) == 3
 
-    def test_changing_shapes_are_optimized_only_so_often(self, model, variants):
+    def test_changing_shapes_share_one_program(self, model, variants):
         compiled = torch.compile(model, backend="megapick", dynamic=True)
         for size in range(14, 30, 2):  # even, or pooling has Dynamo make a second graph
             x = torch.randn(2, 8, size, 12)
             assert_near(compiled(x), model(x))
-        assert [variant.report.chosen for variant in variants] == ["optimized"] * 4
+        assert [variant.report.chosen for variant in variants] == ["optimized"]
 
     def test_training_gets_its_gradients(self, model, variants):
         x, weight = torch.randn(IMAGE), model[0][0].weight

@@ -284,7 +284,7 @@ def test_explain_takes_torchs_functions_and_layers(function):
         (lambda a: mp.addmm(a, a, a, beta=2), "beta"),
         (lambda a: mp.mm(a.to("meta"), a.to("meta")), "meta"),
         (lambda a: mp.linear(a, a[0]), "rare form"),
-        (lambda a: a + a, "no convolution or product"),
+        (lambda a: a + a, "no convolution, product"),
     ],
 )
 def test_explain_says_why_a_call_is_not_covered(call, why):

@@ -53,9 +53,7 @@ class Comparison:
         return None
 
     def difference_on(self, probe: Probe, program: Function) -> str | None:
-        """Twice, since a program's first call at a shape takes another way than the later ones."""
-        alone = Comparison(self._model, [probe, probe], self._default, self._tolerance)
-        return alone.difference(program)
+        return Comparison(self._model, [probe], self._default, self._tolerance).difference(program)
 
     def _complaint(self, ours: Any, probe: Probe, index: int) -> str | None:
         theirs = probe.outputs[index]

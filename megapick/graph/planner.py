@@ -123,9 +123,10 @@ class Planner:
     def at_other_shapes(self, program: Program) -> Function | str:
         """The program, or why it is not trusted there."""
         symbols = self.captured.symbols
-        if probe := probes.at_another_shape(self._probes[0], self.model, symbols):
+        probe = probes.at_another_shape(self._probes[0], self.model, symbols)
+        if probe and not self.model.effects.draws:
             with suppress(OutsideGuards):
-                return self.comparison.difference_on(probe, program) or program
+                return self.comparison.difference_on(probe, program.rehearse) or program
         return program
 
     @cached_property

@@ -19,7 +19,7 @@ from megapick.graph.memory import Arena, WeightBlock
 from megapick.graph.plan import GraphPlan
 from megapick.graph.recording import Operation, Recording, constant
 from megapick.graph.schedule import Schedule
-from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Solver, spec_of
+from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Shared, Solver, spec_of
 from megapick.graph.symbols import OutsideGuards, Symbols
 from megapick.runtime import torch_internals
 
@@ -99,14 +99,14 @@ class Program:
             self._schedules[key] = schedule
             return self._run(schedule, inputs)
         if self.example is None:
-            outputs, self.example = self._record(inputs)
+            outputs, self.example = self._record(inputs, Shared())
             self._example_key = key
             return outputs
         if refusal := self._refusals.get(key):
             raise OutsideGuards(refusal)
         try:
             self._check_layouts(inputs)
-            outputs, schedule = self._record(inputs)
+            outputs, schedule = self._record(inputs, Shared())
         except OutsideGuards as error:
             state.remember(self._refusals, key, str(error), _MOST_SHAPES)
             raise
@@ -122,10 +122,19 @@ class Program:
             if steps != sorted(steps, reverse=True) or (self._reads_strides and not is_dense):
                 raise OutsideGuards("an input lies otherwise than the example's")
 
-    def _record(self, inputs: Sequence[Any], chains: bool = True) -> tuple[list[Any], Schedule]:
+    def rehearse(self, inputs: Sequence[Any]) -> list[Any]:
+        """As a later call at this shape would answer, with no schedule kept."""
+        shared = Shared()
+        shared.is_rehearsal = True
+        _, schedule = self._record(inputs, shared)
+        return schedule.run(inputs, Arena(schedule.arena_bytes))
+
+    def _record(
+        self, inputs: Sequence[Any], shared: Shared, chains: bool = True
+    ) -> tuple[list[Any], Schedule]:
         sizes = self.symbols.at([x.shape for x in inputs if isinstance(x, torch.Tensor)])
         leaves = dict(zip(self._inputs, inputs, strict=True))
-        recording = Recording(sizes, self._may_use_c, chains)
+        recording = Recording(sizes, shared, self._may_use_c, chains)
         return recording.run(leaves, self._constants, self._operations, self._output)
 
     def _keep(self, key: Hashable, schedule: Schedule) -> None:
@@ -150,7 +159,7 @@ class Program:
         self, inputs: Sequence[Any], timer: Timer, runs: int
     ) -> list[tuple[Node | None, float]]:
         """The best time of each step in its place in the model. A copy has no node."""
-        _, schedule = self._record(inputs, chains=False)
+        _, schedule = self._record(inputs, Shared(), chains=False)
         times: list[list[float]] = [[] for _ in schedule.steps]
 
         def timed(step: Callable[..., Any], own: list[float], *args: Any) -> None:

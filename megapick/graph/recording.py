@@ -58,11 +58,11 @@ def constant(value: Any) -> Known:
 
 
 class Recording:
-    def __init__(self, sizes: Sizes, may_use_c: bool, chains: bool = True) -> None:
+    def __init__(self, sizes: Sizes, shared: Shared, may_use_c: bool, chains: bool) -> None:
         self._sizes, self._may_use_c, self._chains = sizes, may_use_c, chains
         self._known: dict[Node, Known] = {}
         self._layouts: dict[Node, dict[TensorSpec, Known]] = {}
-        self._shared: Shared = {}
+        self._shared = shared
         self._groups: list[Group] = []
         self._chain: list[Row] = []  # still open
         self._written: set[Any] = set()  # by that chain
@@ -125,7 +125,8 @@ class Recording:
         if operation.name and first and all(other.is_constant for other in sources[1:]):
             if type(first.source) is View and (view := _view_of(first, real)):
                 return Known(real, view, first.owners)
-            is_copy = operation.name in ("reshape", "flatten") and not _shares(real, first.real)
+            is_reshape = operation.name in ("reshape", "flatten") and ir.value_of(node.args[0])
+            is_copy = is_reshape and operation.value and not _shares(real, first.real)
             if is_copy and (copy := self._in_c(first, TensorSpec.dense(first.real.shape), real)):
                 return Known(real, copy.source._replace(spec=spec_of(real)), copy.owners)
         slot, own = Slot(), ir.storages(real)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from megapick.core import operators, state
 from megapick.core.algorithm import Plan, Runner
 from megapick.core.operators import epilogue
-from megapick.core.problem import Problem, TensorSpec
+from megapick.core.problem import Problem, TensorSpec, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import NotTunedError, warn_once
@@ -26,7 +26,12 @@ from megapick.selection import by_rule, candidates, selector
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
-Shared = dict[Hashable, Any]  # what a model's repeated blocks work out once for each shape
+
+
+class Shared(dict[Hashable, Any]):
+    """What a model's repeated blocks work out once for each shape."""
+
+    is_rehearsal = False  # then no problem is tuned, recorded or missed
 
 
 class InPython(NamedTuple):
@@ -143,7 +148,7 @@ class LayerSolver(_OfProblem):
         if any(operand.shape != problem.output.shape for operand in operands[1:]):
             raise OutsideGuards("a residual is broadcast")
         if call is None:
-            return self._in_python(problem)
+            return self._in_python(problem, shared.is_rehearsal)
         input, weight, _, residual = call.inputs
         inputs = (input, self._packed(weight, problem), self._bias, residual and _second(residual))
         return call.with_inputs(inputs)
@@ -161,12 +166,16 @@ class LayerSolver(_OfProblem):
         with torch.inference_mode(False):
             return layouts.fitter(problem)(self._layer.make_weight(), problem.weight)
 
-    def _in_python(self, problem: Problem) -> InPython:
+    def _in_python(self, problem: Problem, is_rehearsal: bool) -> InPython:
         if problem != self.choice.problem:
             # As a converted layer runs, on the ranking of its class of sizes.
-            alone = replace(problem.unfused, weights="frozen", in_graph=False)
-            alone = alone if alone.device.kind == "cpu" else replace(alone, weights="changing")
-            run = selector.select(alone, self._context.epoch, self._context.limits.mode).run
+            weights: Weights = "frozen" if problem.device.kind == "cpu" else "changing"
+            alone = replace(problem.unfused, weights=weights, in_graph=False)
+            run = operators.torch_runner(alone)
+            try:
+                run = run if is_rehearsal else selector.select(alone, self._context.epoch).run
+            except NotTunedError as error:  # the model may find its own layers tuned
+                raise OutsideGuards(str(error)) from None
             return self._with_constants(problem, epilogue.after(run, problem), None)
         if self._at_example is None:
             own = self.choice.own_copy()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megapick.core.problem import TensorSpec
+from megapick.errors import reraise_if_fatal
 from megapick.runtime import torch_internals
 
 Size = Any  # an int, or one of SymPy's expressions
@@ -105,6 +106,7 @@ class Sizes(dict[Any, Any]):
         try:
             return eval(code, self._names)  # printed from export's expressions, never from a file
         except (ArithmeticError, NameError, ValueError) as error:
+            reraise_if_fatal(error)
             raise OutsideGuards(f"a size cannot be worked out: {error}") from None
 
 
