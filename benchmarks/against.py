@@ -21,7 +21,7 @@ import megapick as mp
 
 def serve(name: str) -> None:
     """Prints what tuning took, in eager passes, and then times a turn for each line it is given."""
-    model, inputs = zoo.load(name)
+    model, (inputs,) = zoo.load(name)
     with fresh_store():
         eager = statistics.median(seconds_of(lambda: model(*inputs)) for _ in range(7))
         start = time.perf_counter()
@@ -62,7 +62,7 @@ def compare(name: str, checkouts: list[Path], rounds: int) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
-    parser.add_argument("--models", nargs="+", default=list(zoo.MODELS))
+    parser.add_argument("--models", nargs="+", default=list(zoo.CLASSIC))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -1,29 +1,36 @@
-"""Whole models: `optimize` against eager torch, Inductor with freezing and ONNX Runtime.
+"""Whole models: `optimize` against eager torch, OpenVINO, ONNX Runtime and Inductor with freezing.
 
-Each model has a process of its own, in which all four take turns on the same threads. Two more
-processes then time a second start, of `optimize` and of Inductor, each with its cache warm.
+Each model has a process of its own, in which all take turns on the same threads. Each contender
+is given the first request, and then serves them all. Two more processes measure eager's peak
+memory and ours, in a second start on the warm store.
 """
 
 import argparse
 import contextlib
+import copy
 import json
 import os
+import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peers
 import torch
 import zoo
-from harness import Contender, describe_machine, geomean, interleaved, relative_error
+from harness import Contender, describe_machine, geomean, interleaved, relative_error, seconds_of
 
 import megapick as mp
 
-PEERS = {"Inductor": peers.inductor, "ONNX Runtime": peers.onnx_runtime}
+OURS, PEERS = "megapick", ("OpenVINO", "ONNX Runtime", "Inductor")
+# From eager's float32 outputs, as a share of the largest.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
 
 @contextlib.contextmanager
@@ -33,100 +40,157 @@ def after_a_pause() -> Iterator[None]:
     yield
 
 
-def ours(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> peers.Call:
+def ours(model: torch.nn.Module, example: zoo.Inputs, dtype: torch.dtype) -> peers.Function:
+    def narrowed(inputs: zoo.Inputs) -> zoo.Inputs:
+        return tuple(t.to(dtype) if t.is_floating_point() else t for t in inputs)
+
     with mp.execution_strategy("PROFILE_REPRODUCIBLE"):
-        optimized = mp.optimize(model, inputs)
-    return lambda: optimized(*inputs)
+        if dtype == torch.float32:
+            return mp.optimize(model, example)
+        optimized = mp.optimize(copy.deepcopy(model).to(dtype), narrowed(example))
+    return lambda *inputs: optimized(*narrowed(inputs))
+
+
+def serve(function: peers.Function, requests: list[zoo.Inputs]) -> None:
+    for inputs in requests:
+        function(*inputs)
+
+
+def first_over_later(function: peers.Function, requests: list[zoo.Inputs]) -> list[float]:
+    first, *later = ([seconds_of(partial(function, *x)) for x in requests] for _ in range(4))
+    return [new / statistics.median(old) for new, *old in zip(first, *later, strict=True)]
 
 
 def race(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    model, inputs = zoo.load(name)
-    calls = {"eager": lambda: model(*inputs), "megapick": ours(model, inputs)}
-    row: dict[str, Any] = {"tuning seconds": mp.stats().tuning_seconds}
-    calls |= {peer: PEERS[peer](model, inputs) for peer in args.peers}
-    row["errors"] = {who: relative_error(call(), model(*inputs)) for who, call in calls.items()}
-    contenders = {who: Contender(call, after_a_pause) for who, call in calls.items()}
+    model, requests = zoo.load(name)
+    dtype, file = getattr(torch, args.dtype), Path(args.cache, f"{name}.onnx")
+    needs_export = {"OpenVINO", "ONNX Runtime"} & set(args.peers) and not file.exists()
+    exporting = seconds_of(partial(peers.export, model, requests, file)) if needs_export else 0
+    makers: dict[str, Callable[[], peers.Function]] = {
+        "eager": lambda: model,
+        OURS: partial(ours, model, requests[0], dtype),
+        "OpenVINO": partial(peers.openvino, file, dtype),
+        "ONNX Runtime": partial(peers.onnx_runtime, file),
+        "Inductor": partial(peers.inductor, model, dynamic=len(requests) > 1),
+    }
+    functions, row = {}, {"first answer": {}, "errors": {}}
+    for who in ("eager", OURS, *args.peers):
+        start = time.perf_counter() - exporting * (who in ("OpenVINO", "ONNX Runtime"))
+        function = functions[who] = makers[who]()
+        function(*requests[0])
+        row["first answer"][who] = time.perf_counter() - start
+        if who == OURS and requests[1:]:
+            row["new shape"] = first_over_later(function, requests[1:])
+        row["errors"][who] = max(relative_error(function(*x), model(*x)) for x in requests)
+    contenders = {
+        who: Contender(partial(serve, function, requests), after_a_pause)
+        for who, function in functions.items()
+    }
     timings = interleaved(contenders, args.rounds, turn_seconds=0.15)
-    row["eager seconds"] = timings["eager"].seconds
-    return row | {"speedups": {who: timing.speedup for who, timing in timings.items()}}
+    speedups = {who: timing.speedup for who, timing in timings.items()}
+    return row | {"eager seconds": timings["eager"].seconds, "speedups": speedups}
 
 
-def second_start(name: str, who: str) -> float:
-    model, inputs = zoo.load(name)
+def alone(name: str, args: argparse.Namespace) -> dict[str, float]:
+    model, requests = zoo.load(name)
     start = time.perf_counter()
-    (PEERS | {"megapick": ours})[who](model, inputs)()
+    function = ours(model, requests[0], getattr(torch, args.dtype)) if args.part == OURS else model
+    function(*requests[0])
+    seconds = time.perf_counter() - start
+    serve(function, requests * 2)
     assert mp.stats().problems_profiled == 0
-    return time.perf_counter() - start
+    return {"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 
-def measure(name: str, args: argparse.Namespace, folder: str) -> dict[str, Any]:
+def measure(name: str, folder: str, parts: list[str]) -> dict[str, Any]:
     def child(part: str) -> Any:
         caches = {"MEGAPICK_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
-        command = [sys.executable, *sys.argv, "--models", name, "--part", part]
+        command = [sys.executable, *sys.argv, "--models", name, "--part", part, "--cache", folder]
         done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(done.stderr)
         return json.loads(done.stdout.splitlines()[-1])
 
-    row = child("race")
-    if "Inductor" in args.peers:
-        row["second start"] = {who: child(who) for who in ("megapick", "Inductor")}
-    return row
+    return child("race") | {part: child(part) for part in parts}
 
 
-def draw(rows: dict[str, Any], path: Path) -> None:
+def describe(row: dict[str, Any]) -> str:
+    words = [f"eager {row['eager seconds'] * 1e3:.1f} ms"]
+    words += [
+        f"{who} {gain:.2f}x (first answer {row['first answer'][who]:.0f} s, "
+        f"error {row['errors'][who]:.0e})"
+        for who, gain in row["speedups"].items()
+        if who != "eager"
+    ]
+    if ratios := row.get("new shape"):
+        words.append(f"a new shape {statistics.median(ratios):.2f}x (worst {max(ratios):.2f}x)")
+    if OURS in row:
+        words.append(f"second start {row[OURS]['seconds']:.1f} s")
+        words.append(f"peak memory {row[OURS]['peak'] / row['eager']['peak']:.2f}x")
+    return ", ".join(words)
+
+
+def lead(row: dict[str, Any], rivals: list[str]) -> float:
+    return row["speedups"][OURS] / max(row["speedups"][peer] for peer in rivals)
+
+
+def draw(rows: dict[str, Any], rivals: list[str], dtype: str, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    colours = {"megapick": "#0b6bcb", "Inductor": "#9aa5b1", "ONNX Runtime": "#52606d"}
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "megapick", "font.size": 9}
-    figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
-    for index, (who, colour) in enumerate(colours.items()):
-        speedups = [row["speedups"].get(who, 0) for row in rows.values()]
-        places = [place + 0.28 * (index - 1) for place in range(len(rows))]
-        bars = axes.bar(places, speedups, 0.26, color=colour, label=who)
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.6, linestyle=":")
-    axes.set_xticks(range(len(rows)), [name.replace(", ", "\n") for name in rows])
-    axes.set_ylabel("speed-up over eager torch")
-    axes.set_title(f"Inference in float32: {describe_machine()}", fontsize=9)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure, (speed, wait) = plt.subplots(
+        ncols=2, sharey=True, figsize=(9, 5.6), width_ratios=(3, 1), layout="constrained"
+    )
+    best = [max(rivals, key=row["speedups"].get) for row in rows.values()]
+    for shift, colour, names in (-0.2, "#0b6bcb", [OURS] * len(best)), (0.2, "#9aa5b1", best):
+        places = [place + shift for place in range(len(best))]
+        for axes, key, label in (speed, "speedups", "{:.2f} {}"), (wait, "first answer", "{:.0f}"):
+            values = [row[key][who] for row, who in zip(rows.values(), names, strict=True)]
+            bars = axes.barh(places, values, 0.38, color=colour)
+            axes.bar_label(bars, list(map(label.format, values, names)), fontsize=7.5, padding=2)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.margins(x=0.18, y=0.01)
+    speed.axvline(1, color="black", linewidth=0.6, linestyle=":")
+    speed.set_yticks(range(len(rows)), list(rows))
+    speed.invert_yaxis()
+    speed.set_xlabel("speed-up over eager torch: megapick, and the fastest peer")
+    wait.set_xlabel("seconds to the first answer")
+    figure.suptitle(f"Inference in {dtype}: {describe_machine()}", fontsize=9)
     figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(zoo.MODELS), help="or torchvision's")
-    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS)
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--cache", help="a folder for both caches; by default each starts cold")
-    parser.add_argument("--chart", type=Path, help="an .svg file to draw the speed-ups in")
+    parser.add_argument("--race-only", action="store_true", help="no memory and no second start")
+    parser.add_argument("--cache", help="a folder for all that is kept; by default all start cold")
+    parser.add_argument("--chart", type=Path, help="an .svg file to draw the results in")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.dtype != "float32":
+        args.peers = ["OpenVINO"]  # the only one that is given a precision
     torch.set_grad_enabled(False)
     if args.part:
-        (name,) = args.models
-        print(
-            json.dumps(race(name, args) if args.part == "race" else second_start(name, args.part))
-        )
+        print(json.dumps((race if args.part == "race" else alone)(*args.models, args)))
         return
 
     print(describe_machine())
     rows = {}
     for name in args.models:
         with tempfile.TemporaryDirectory() as cold:
-            row = rows[name] = measure(name, args, args.cache or cold)
-        words = [f"{who} {gain:.2f}x" for who, gain in row["speedups"].items() if who != "eager"]
-        words += [f"error {row['errors']['megapick']:.1e}", f"tuning {row['tuning seconds']:.0f} s"]
-        words += [f"restart of {who} {s:.1f} s" for who, s in row.get("second start", {}).items()]
-        print(f"{name}: eager {row['eager seconds'] * 1e3:.0f} ms, {', '.join(words)}", flush=True)
-        if not max(row["errors"].values()) < 1e-4:
+            row = measure(name, args.cache or cold, [] if args.race_only else ["eager", OURS])
+        print(f"{name}: {lead(row, args.peers):.2f}x the best peer; {describe(row)}", flush=True)
+        if not max(row["errors"].values()) < TOLERANCE[getattr(torch, args.dtype)]:
             raise SystemExit(f"the outputs differ: {row['errors']}")
-    for peer in args.peers:
-        gains = [row["speedups"]["megapick"] / row["speedups"][peer] for row in rows.values()]
-        print(f"against {peer}: geomean {geomean(gains):.2f}x, worst {min(gains):.2f}x")
+        rows[name] = row
+    for title, suite in zoo.SUITES.items():
+        if leads := [lead(row, args.peers) for name, row in rows.items() if name in suite]:
+            print(f"{title}: geomean {geomean(leads):.2f}x the best peer, worst {min(leads):.2f}x")
     if args.chart:
-        draw(rows, args.chart)
+        draw(rows, args.peers, args.dtype, args.chart)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,64 @@
-"""A model as Inductor and as ONNX Runtime run it."""
+"""A model as Inductor, ONNX Runtime and OpenVINO run it."""
 
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-Call = Callable[[], torch.Tensor]
+Function = Callable[..., torch.Tensor]
+Inputs = tuple[torch.Tensor, ...]
 
 
-def inductor(
-    model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], mode: str | None = None
-) -> Call:
+def inductor(model: torch.nn.Module, mode: str | None = None, dynamic: bool = False) -> Function:
     import torch._inductor.config
 
     torch._inductor.config.freezing = True
-    compiled = torch.compile(model, dynamic=False, mode=mode)
-    return lambda: compiled(*inputs)
+    return torch.compile(model, dynamic=dynamic, mode=mode)
 
 
-def onnx_runtime(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Call:
+def export(model: torch.nn.Module, requests: Sequence[Inputs], path: Path) -> None:
+    """To ONNX. Only the axes that differ among the requests are left open."""
+    open_axes = tuple(
+        {
+            axis: torch.export.Dim.DYNAMIC
+            for axis in range(tensors[0].dim())
+            if len({tensor.shape[axis] for tensor in tensors}) > 1
+        }
+        for tensors in zip(*requests, strict=True)
+    )
+    shapes = open_axes if any(open_axes) else None
+    torch.onnx.export(model, requests[0], path, dynamo=True, dynamic_shapes=shapes, verbose=False)
+
+
+def onnx_runtime(path: Path) -> Function:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        torch.onnx.export(model, inputs, path, dynamo=True, verbose=False)
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    feed = {spec.name: t.numpy() for spec, t in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [spec.name for spec in session.get_inputs()]
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+def openvino(path: Path, dtype: torch.dtype) -> Function:
+    import openvino
+
+    settings = {
+        # Left alone, it takes bfloat16 wherever the processor has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        arrays = [tensor.numpy() for tensor in inputs]
+        return torch.from_numpy(request.infer(arrays, share_inputs=True)[0])
+
+    return run

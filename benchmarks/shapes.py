@@ -79,7 +79,7 @@ def changing_lengths(strategy: str) -> None:
 
 def service() -> None:
     """Both meet each size for the first time. They share oneDNN's cache, so they lead in turns."""
-    theirs, example = zoo.load("ResNet-18")
+    theirs, (example,) = zoo.load("ResNet-18")
     ours, choose = mp.convert(copy.deepcopy(theirs)), random.Random(0).randint
     times = []
     theirs(*example)

@@ -1,5 +1,6 @@
-"""The models that whole-model tuning is measured on, with seeded weights and an input for each."""
+"""The models that whole-model tuning is measured on, each with its requests."""
 
+import random
 from collections.abc import Callable
 from functools import partial
 
@@ -7,7 +8,8 @@ import torch
 import torchvision
 from torch import nn
 
-Example = tuple[nn.Module, tuple[torch.Tensor, ...]]
+Inputs = tuple[torch.Tensor, ...]
+Workload = tuple[nn.Module, list[Inputs]]
 
 
 class UNet(nn.Module):
@@ -53,7 +55,20 @@ class Bert(nn.Module):
         return self.bert(tokens, mask).last_hidden_state
 
 
-def _vision(make: Callable[[], nn.Module], batch: int = 1, size: int = 224) -> Example:
+class Pretrained(nn.Module):
+    """One output of a model from the Hugging Face hub."""
+
+    def __init__(self, name: str, kind: str = "AutoModel", output: str = "last_hidden_state"):
+        import transformers
+
+        super().__init__()
+        self.model, self.output = getattr(transformers, kind).from_pretrained(name), output
+
+    def forward(self, input: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return self.model(input, mask)[self.output]
+
+
+def _vision(make: Callable[[], nn.Module], batch: int = 1, size: int = 224) -> Workload:
     model = make()
     # Untrained statistics let activations fade into subnormals, and untrained layer scales
     # would hide the blocks behind them from the comparison of outputs.
@@ -68,17 +83,50 @@ def _vision(make: Callable[[], nn.Module], batch: int = 1, size: int = 224) -> E
     if norms:
         with torch.no_grad():
             model.train()(torch.randn(2, 3, size, size))
-    return model, (torch.randn(batch, 3, size, size),)
+    return model, [(torch.randn(batch, 3, size, size),)]
 
 
-def _bert(length: int = 128) -> Example:
-    return Bert(), (
-        torch.randint(1000, 30000, (1, length)),
-        torch.ones(1, length, dtype=torch.long),
-    )
+def _sentences(count: int, length: int) -> Inputs:
+    """All but the first are padded."""
+    lengths = torch.randint(length // 2, length + 1, (count, 1))
+    lengths[0] = length
+    return torch.randint(1000, 30000, (count, length)), (torch.arange(length) < lengths).long()
 
 
-MODELS: dict[str, Callable[[], Example]] = {
+def _minilm(*shapes: tuple[int, int]) -> Workload:
+    model = Pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    return model, [_sentences(*shape) for shape in shapes]
+
+
+def _pretrained(shape: tuple[int, ...], *how: str) -> Workload:
+    return Pretrained(*how), [(torch.randn(shape),)]
+
+
+def _pairs(count: int, first: range, second: range) -> list[tuple[int, int]]:
+    return random.Random(0).sample([(one, other) for one in first for other in second], count)
+
+
+def _resnet_on_many_sizes() -> Workload:
+    sizes = _pairs(30, range(160, 353), range(160, 353))
+    return _vision(torchvision.models.resnet18)[0], [(torch.randn(1, 3, *size),) for size in sizes]
+
+
+Suite = dict[str, Callable[[], Workload]]
+
+DOWNLOADED: Suite = {
+    "EfficientNet-B0": partial(_vision, torchvision.models.efficientnet_b0),
+    "MiniLM": partial(_minilm, (1, 32)),
+    "DINOv2-S": partial(_pretrained, (1, 3, 224, 224), "facebook/dinov2-small"),
+    "wav2vec2": partial(_pretrained, (1, 48000), "facebook/wav2vec2-base-960h"),
+    "DETR": partial(
+        _pretrained, (1, 3, 480, 640), "facebook/detr-resnet-50", "DetrForObjectDetection", "logits"
+    ),
+}
+CHANGING: Suite = {
+    "ResNet-18, 30 sizes": _resnet_on_many_sizes,
+    "MiniLM, 40 batches": partial(_minilm, *_pairs(40, range(2, 5), range(6, 91))),
+}
+CLASSIC: Suite = {
     "ResNet-18": partial(_vision, torchvision.models.resnet18),
     "ResNet-50": partial(_vision, torchvision.models.resnet50),
     "ResNet-50, batch 8": partial(_vision, torchvision.models.resnet50, batch=8),
@@ -86,13 +134,15 @@ MODELS: dict[str, Callable[[], Example]] = {
     "MobileNetV2": partial(_vision, torchvision.models.mobilenet_v2),
     "ConvNeXt-T": partial(_vision, torchvision.models.convnext_tiny),
     "U-Net": partial(_vision, UNet, size=256),
-    "BERT-base": _bert,
+    "BERT-base": lambda: (Bert(), [_sentences(1, 128)]),
 }
+SUITES = {"classic": CLASSIC, "downloaded": DOWNLOADED, "changing shapes": CHANGING}
+MODELS = CLASSIC | DOWNLOADED | CHANGING
 
 
-def load(name: str) -> Example:
+def load(name: str) -> Workload:
     """One of `MODELS`, or any classifier of torchvision's by its name there."""
     torch.manual_seed(0)
     make = MODELS.get(name) or partial(_vision, partial(torchvision.models.get_model, name))
-    model, inputs = make()
-    return model.eval(), inputs
+    model, requests = make()
+    return model.eval(), requests

@@ -23,7 +23,7 @@ def models(run: Run) -> Rows:
     def row(name: str) -> Row:
         torch.compiler.reset()
         if run.on_gpu:
-            model, inputs = zoo.load(name)
+            model, (inputs,) = zoo.load(name)
         else:
             model, inputs = zoo.UNet((8, 16)).eval(), (torch.randn(1, 3, 16, 16),)
         model, inputs = model.to(run.device), tuple(x.to(run.device) for x in inputs)
@@ -39,8 +39,8 @@ def models(run: Run) -> Rows:
             calls["megapick, replayed"] = partial(
                 mp.optimize(model, inputs, cuda_graph=True), *inputs
             )
-            calls["Inductor"] = peers.inductor(model, inputs)
-            calls["Inductor, replayed"] = peers.inductor(model, inputs, "reduce-overhead")
+            calls["Inductor"] = partial(peers.inductor(model), *inputs)
+            calls["Inductor, replayed"] = partial(peers.inductor(model, "reduce-overhead"), *inputs)
         error = max(relative_error(call(), model(*inputs)) for call in calls.values())
         timings = interleaved({who: Contender(call) for who, call in calls.items()})
         speedups = {who: round(timing.speedup, 3) for who, timing in list(timings.items())[1:]}
@@ -52,4 +52,4 @@ def models(run: Run) -> Rows:
             "speed-ups": speedups,
         }
 
-    return run.steps(row, zip((run.models or zoo.MODELS) if run.on_gpu else ["a small U-Net"]))
+    return run.steps(row, zip((run.models or zoo.CLASSIC) if run.on_gpu else ["a small U-Net"]))
