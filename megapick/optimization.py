@@ -14,12 +14,15 @@ from megapick.core import state
 from megapick.dispatch.routing import routing
 from megapick.errors import NotTunedError, reraise_if_fatal, summarise, warn_once
 from megapick.graph import generators, probes, snapshot
+from megapick.graph.aliases import Aliases, form_of
 from megapick.graph.effects import OUTSIDE
 from megapick.graph.planner import Options
 from megapick.graph.signature import (
-    Signature,
+    Arguments,
+    Key,
     any_requires_grad,
     distance,
+    flatten,
     is_plain_inference,
     kind_of,
     signature,
@@ -28,12 +31,9 @@ from megapick.graph.signature import (
 from megapick.graph.symbols import OutsideGuards
 from megapick.graph.variant import Variant, Variants, gpus_among, make_variant
 from megapick.nn import convert
-from megapick.parts import Arguments
 from megapick.report import GraphReport
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
-
-Key = tuple[str, Signature]  # the structure of a call's arguments, and their leaves
 
 
 def optimize(
@@ -81,6 +81,7 @@ class OptimizedModule(nn.Module):
     """
 
     _tolerance: float | None = None  # for one that release 0.1.0 saved
+    _aliases: Aliases | None = None
     _tries_left = 8  # bounded, since a model may give itself a new parameter on every call
 
     def __init__(
@@ -91,6 +92,7 @@ class OptimizedModule(nn.Module):
         self.training = False
         self._cuda_graph, self._tolerance = Options.checked(cuda_graph, tolerance)
         self._variants: dict[Key, Variants] = {}  # by example
+        self._forms: list[Arguments] = []  # how the examples were worded
         self._parts: dict[str, _Part] = {}  # by path, if the model cannot be captured whole
         self._converted: list[nn.Module] = []  # in a list, so that it is not a child
         self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
@@ -124,7 +126,7 @@ class OptimizedModule(nn.Module):
             return self.model(*args, **kwargs)
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
-        leaves, key = _flatten(args, kwargs)
+        leaves, key = flatten(args, kwargs)
         why = ""
         if key and (watch := self._watch_of_inference(leaves)):
             for example in [key] if key in self._variants else self._examples_like(key):
@@ -140,7 +142,9 @@ class OptimizedModule(nn.Module):
                 except OutsideGuards as error:
                     why = why or str(error)
             else:
-                why = why or self._why_unlike(key)
+                if not why and (why := self._why_unlike(key)):
+                    if call := self._as_an_example((args, kwargs), key):
+                        return self.forward(*call[0], **call[1])
         output = self._by_operators()(*args, **kwargs)
         if why:  # last, since a bad input deserves the model's own error instead
             message = f"{self._name} runs operator by operator on some inputs, since {why}"
@@ -159,9 +163,17 @@ class OptimizedModule(nn.Module):
             return []
         return sorted(alike, key=lambda one: distance(one[1], call)) if alike[1:] else alike
 
+    def _as_an_example(self, call: Arguments, key: Key) -> Arguments | None:
+        aliases = self._aliases = self._aliases or Aliases(self.model)
+        for other in aliases.rewordings(call, self._forms):
+            known = flatten(*other)[1]
+            if known and self._examples_like(known) and aliases.are_same(call, key, other, known):
+                return other
+        return None
+
     def _why_unlike(self, key: Key) -> str:
         """Nothing where no speed is lost."""
-        has_program = any(one.latest and one.latest.program for one in self._variants.values())
+        has_program = any(not one.latest or one.latest.program for one in self._variants.values())
         if (
             not has_program
             or self._examples_like(key)
@@ -208,7 +220,7 @@ class OptimizedModule(nn.Module):
         dynamic_shapes: Any = None,
         in_parts: bool = False,
     ) -> Variant:
-        _, key = _flatten(args, kwargs)
+        _, key = flatten(args, kwargs)
         options = Options(self._cuda_graph, self._tolerance)
         variants = key and dynamic_shapes is None and self._variants.get(key)
         variants = variants or Variants(None, dynamic_shapes)
@@ -216,6 +228,8 @@ class OptimizedModule(nn.Module):
         if key is not None:
             variants.add(variant)
             self._variants = self._variants | {key: variants}
+            if (form := form_of(args, kwargs)) and repr(form) not in map(repr, self._forms):
+                self._forms = [*self._forms, form]
         if variant.warning and variant.report.chosen == "operators":
             if in_parts and not variant.report.why.endswith(OUTSIDE):
                 self._optimize_parts(args, kwargs, variant)
@@ -268,6 +282,7 @@ class OptimizedModule(nn.Module):
                     for key, known in self._variants.items()
                 }
                 self._converted = [model for model in self._converted if model is self.model]
+                self._aliases = None
                 self._watch = fresh  # last, since other threads take it for leave to go on
             return self._watch
 
@@ -333,13 +348,13 @@ class OptimizedModule(nn.Module):
         super()._load_from_state_dict(given, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
-        forgotten: dict[str, Any] = {"_watch": None}
+        forgotten: dict[str, Any] = {"_watch": None, "_aliases": None}
         forgotten["_converted"] = [model for model in self._converted if model is self.model]
         report = GraphReport(self._report.title, "operators", "not called since it was copied")
         return super().__getstate__() | forgotten | {"_report": report}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        super().__setstate__({"_parts": {}} | saved)
+        super().__setstate__({"_parts": {}, "_forms": []} | saved)
         self._variants = {key: known or Variants() for key, known in self._variants.items()}
         self.model = snapshot.without_inference_tensors(self.model)
         self._converted = [self.model] * len(self._converted)
@@ -380,7 +395,7 @@ class _Part(OptimizedModule):
         return "forward" in vars(self._module)
 
     def _optimize(self, args: Any, kwargs: Any, *_: Any, **__: Any) -> Variant:
-        (_, key), options = _flatten(args, kwargs), Options(False, self._tolerance)
+        (_, key), options = flatten(args, kwargs), Options(False, self._tolerance)
         assert key is not None
         variants = self._variants.get(key) or Variants()
         why_not = "a module inside it has a hook" if parts.has_inner_hooks(self._module) else ""
@@ -428,14 +443,3 @@ def _as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
     if not isinstance(inputs, torch.Tensor | tuple | list):
         raise TypeError(f"example_inputs must be a tuple of arguments, not {type(inputs).__name__}")
     return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), dict(kwargs or {})
-
-
-def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Key | None]:
-    """The leaves of a call, and its key."""
-    if not kwargs and all(type(argument) is torch.Tensor for argument in args):
-        leaves, structure = args, ""
-    else:
-        flat, spec = pytree.tree_flatten((args, kwargs))
-        leaves, structure = tuple(flat), repr(spec)
-    kinds = signature(leaves)
-    return leaves, None if kinds is None else (structure, kinds)

@@ -7,12 +7,10 @@ import torch
 from torch import nn
 
 from megapick.graph import snapshot
-from megapick.graph.signature import signature
+from megapick.graph.signature import Arguments, signature
 from megapick.nn import convert_layer
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # A smaller part would not repay the checks that each of its calls makes.
 _FEWEST_WEIGHTS, _FEWEST_LAYERS = 1 << 16, 2

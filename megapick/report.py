@@ -1,13 +1,17 @@
 """What `explain` and `stats` return."""
 
+import re
+import shutil
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megapick.core.algorithm import TORCH
 from megapick.core.problem import Problem
 from megapick.core.trial import LOSES_NANS, Trial
 from megapick.errors import printable
 
-_BAR = 24
+_BAR, _KEY_OF_BARS = 24, "█ after, ░ saved"
 _WIDEST_COLUMN, _LONGEST_CELL = 120, 300  # a cell may be from a file
 
 
@@ -124,26 +128,54 @@ class GraphReport:
             before, after = map(format_seconds, (self.seconds_before, self.seconds))
             gain = format_gain(self.seconds_before, self.seconds)
             lines.append(f"plain {before}, optimized {after}: {gain}")
-        times = [(row.seconds_before or 0, row.seconds or 0) for row in self.layers]
-        longest = max(map(max, times), default=0) or 1
-        rows = [
-            (
-                row.name,
-                _outline(row.report.problem) if row.report and row.report.problem else "",
-                row.chosen.partition(":")[0],
-                format_seconds(row.seconds_before or None),
-                format_seconds(row.seconds or None),
-                ("█" * round(after / longest * _BAR)).ljust(round(before / longest * _BAR), "░"),
-            )
-            for row, (before, after) in zip(self.layers, times, strict=True)
-        ]
-        header = ("layer", "computes", "chosen", "before", "after", "█ after, ░ saved")
-        columns = 6 if self.seconds else 3
-        if rows:
-            lines.append(
-                format_table(header[:columns], [r[:columns] for r in rows], "<<<>><"[:columns])
-            )
-        return "\n".join(lines + _cost_of_nans([row.report for row in self.layers if row.report]))
+        if self.layers:
+            lines.append(_table_of_layers(self.layers, is_timed=bool(self.seconds)))
+            lines += _cost_of_nans([row.report for row in self.layers if row.report])
+            lines.append(_still_torchs(self.layers))
+        width = shutil.get_terminal_size((_WIDEST_COLUMN, 0)).columns
+        return "\n".join(
+            textwrap.fill(line, width, subsequent_indent="  ")
+            for line in "\n".join(lines).splitlines()
+        )
+
+
+def _table_of_layers(layers: Sequence[LayerReport], is_timed: bool) -> str:
+    """The layers of repeated blocks share a row, with the sum of their times."""
+    groups: dict[tuple[str, str, str], list[LayerReport]] = {}
+    for one in layers:
+        computes = _outline(one.report.problem) if one.report and one.report.problem else ""
+        name = re.sub(r"\b\d+\b", "*", one.name)
+        groups.setdefault((name, computes, one.chosen.partition(":")[0]), []).append(one)
+    header, rows, times = ["layer", "computes", "chosen"], [], []
+    for (_, *words), group in groups.items():
+        pieces = zip(*(one.name.split(".") for one in group), strict=True)
+        name = ".".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+        pair = sum(r.seconds_before or 0 for r in group), sum(r.seconds or 0 for r in group)
+        words += [format_seconds(seconds or None) for seconds in pair] * is_timed
+        rows.append([f"{name} ({len(group)}x)" if group[1:] else name, *words])
+        times.append(pair)
+    header += ["before", "after"] * is_timed
+    widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
+    room = shutil.get_terminal_size((_WIDEST_COLUMN, 0)).columns - sum(widths[1:])
+    if is_timed and (bar := min(_BAR, room - min(widths[0], 2 * _BAR))) >= len(_KEY_OF_BARS):
+        scale, room = bar / (max(map(max, times)) or 1), room - bar
+        header.append(_KEY_OF_BARS)
+        for row, (before, after) in zip(rows, times, strict=True):
+            row.append(("█" * round(after * scale)).ljust(round(before * scale), "░"))
+    longest = max(room - 2, len(header[0]))
+    for row in rows:  # the end of a name tells most
+        row[0] = row[0] if len(row[0]) <= longest else "…" + row[0][1 - longest :]
+    return format_table(header, rows, "<<<>><"[: len(header)])
+
+
+def _still_torchs(layers: Sequence[LayerReport]) -> str:
+    theirs = [row for row in layers if TORCH in row.chosen.split()]
+    names = [row.name.strip("()") for row in theirs if not row.report]
+    if count := len(theirs) - len(names):
+        names.insert(0, f"{count} layer" + "s" * (count > 1))
+    seconds = sum(row.seconds or 0 for row in theirs if row.chosen == TORCH)
+    listed = printable(", ".join(dict.fromkeys(names))) or "nothing"
+    return f"still torch's: {listed}" + (f" ({format_seconds(seconds)})" if seconds else "")
 
 
 def _cost_of_nans(reports: Sequence[Report]) -> list[str]:

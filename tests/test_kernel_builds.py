@@ -1,5 +1,6 @@
 """Every kernel on random problems against float64: sanitized, by clang, and for each processor."""
 
+import contextlib
 import os
 import shutil
 import struct
@@ -16,9 +17,9 @@ from hypothesis import strategies as st
 from support import ACTIVATIONS, assert_near
 
 import megapick as mp
-from megapick.algorithms.compiled import blocking, kernel, library, targets
+from megapick.algorithms.compiled import attention, blocking, elementwise, kernel, library, targets
 from megapick.core import operators, state
-from megapick.core.problem import Geometry, MatmulParams, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, MatmulParams, TensorSpec
 from megapick.graph import small_kernels
 from megapick.runtime import layouts, packing
 from megapick.runtime.devices import DEVICES
@@ -28,7 +29,7 @@ CPU = DEVICES[torch.device("cpu")]
 KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
 PAIRS = "c_gemm_bfloat16"
 HAS_PAIRS = library.target() == targets.AVX512 and capabilities().get("avx512_bf16")
-BETWEEN = ("max_pool", "mean", "layer_norm")
+BETWEEN = ("max_pool", "mean", "resample", "layer_norm", "rms_norm", "group_norm", "softmax")
 SANITIZED = ("-O0", "-fsanitize=address", "-DSANITIZED")
 # The target, the compiler, more flags, and an emulator.
 BUILDS = {
@@ -48,7 +49,7 @@ class Program:
         is_native = self.target in targets.of_this_architecture()
         if not (emulator or (is_native and self.target.lanes <= library.target().lanes)):
             pytest.skip(f"needs {self.target.name}")
-        names = {*BETWEEN, *(k.name[2:] for k in KERNELS.values())}
+        names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
         names |= {k.packer for k in KERNELS.values() if k.packer}
         listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
         driver = Path(__file__).with_name("kernel_driver.c").read_text()
@@ -57,10 +58,16 @@ class Program:
         subprocess.run([compiler, *flags, "-xc", "-", "-lm"], input=source, text=True, check=True)
         self._command, self._patch = [*emulator, folder / "program"], monkeypatch
 
-    def run(
-        self, names, phases, tensors, output, dtype, packed=0, scratch=0, shortfall=0, details=b""
-    ):
-        given = [bytes(library.bind(names[0], phases, None, details).args[0])]
+    @contextlib.contextmanager
+    def targeted(self):
+        installed = library.load()
+        with self._patch.context() as patch:
+            patch.setattr(library, "target", lambda: self.target)
+            patch.setattr(library, "load", lambda: installed)
+            yield
+
+    def run(self, names, function, tensors, output, dtype, packed=0, scratch=0, shortfall=0):
+        given = [bytes(function.args[0])]
         given += [b"" if t is None else bytes(packing.bytes_of(t)) for t in tensors]
         data = b"".join(struct.pack("q", len(part)) + part for part in given)
         data += struct.pack("3q", packed, scratch, output.numel * dtype.itemsize - shortfall)
@@ -72,8 +79,7 @@ class Program:
         return torch.frombuffer(bytearray(done.stdout), dtype=dtype).as_strided(*output[:2])
 
     def solve(self, source, algorithm, problem, operands, shortfall=0):
-        with self._patch.context() as patch:
-            patch.setattr(library, "target", lambda: self.target)
+        with self.targeted():
             lowered = source.lowered(problem)
             phases, packed = algorithm.arguments(problem), source.packed_bytes(problem)
         input, weight = (operands[place] for place in lowered.operands)
@@ -87,7 +93,8 @@ class Program:
         names = [source.name[2:], *filter(None, [source.packer])]
         scratch = max(fields["threads"] * fields["scratch_bytes"] for fields in phases)
         sizes = packed, scratch, shortfall
-        return self.run(names, phases, tensors, problem.output, problem.dtype, *sizes)
+        function = library.bind(names[0], phases)
+        return self.run(names, function, tensors, problem.output, problem.dtype, *sizes)
 
 
 COUNTS = st.sampled_from([1, 3, 4, 8, 15, 16, 17, 33, 48, 64, 70, 131, 150])
@@ -191,31 +198,81 @@ def check_layers(name, program):
     check()
 
 
+DTYPES = st.sampled_from(elementwise.DTYPES)
+
+
 def check_between(program):
-    @settings(max_examples=settings().max_examples // 2)
     @given(st.sampled_from(BETWEEN), COUNTS, st.integers(3, 12), st.integers(1, 7), st.data())
     def check(name, channels, width, threads, data):
-        x = make_tensor(
-            (2, channels, 5, width), "contiguous" if "norm" in name else "last", torch.float32
+        layouts_ = ["contiguous"] * (name not in BETWEEN[:3]) + ["last"] * (
+            name not in BETWEEN[3:5]
         )
+        layout = data.draw(st.sampled_from(layouts_))
+        x = make_tensor((2, channels, 5, width), layout, data.draw(DTYPES))
         window, stride = data.draw(st.integers(2, 3)), data.draw(st.integers(1, 3))
-        pooling = {"kernel_size": window, "stride": stride, "padding": width % 2, "dilation": 1}
-        norm = {"normalized_shape": x.shape[1:], "weight": None, "bias": None, "eps": 1e-3}
-        operator, function, given = {
-            "max_pool": ("max_pool2d", F.max_pool2d, pooling),
-            "mean": ("mean", torch.mean, {"dim": (2, 3)}),
-            "layer_norm": ("layer_norm", F.layer_norm, norm),
+        pooling = {"kernel_size": window, "stride": stride, "padding": width % 2}
+        rows = {"normalized_shape": x.shape[1:], "weight": None, "eps": 1e-3}
+        operator, given = {
+            "max_pool": ("max_pool2d", pooling | {"dilation": 1}),
+            "mean": ("mean", {"dim": (2, 3)}),
+            "resample": ("avg_pool2d", pooling),
+            "layer_norm": ("layer_norm", rows),
+            "rms_norm": ("rms_norm", rows),
+            "group_norm": ("group_norm", {"num_groups": 2 - channels % 2, "eps": 1e-3}),
+            "softmax": ("softmax", {"dim": 1 if layout == "last" else 3}),
         }[name]
-        expected = function(x.double(), **given)
-        recipe = small_kernels._RECIPES[operator](layouts.spec_of(x, CPU), expected.shape, given)
-        output = TensorSpec.dense(expected.shape, name == "max_pool")
-        tensors, phases = (
-            (x, recipe.weight, recipe.bias, None),
-            [recipe.arguments | {"threads": threads}],
-        )
-        assert_near(
-            program.run([name], phases, tensors, output, x.dtype, details=recipe.details), expected
-        )
+        function = getattr(F, operator, None) or torch.mean
+        expected, spec = function(x.double(), **given), TensorSpec(x.shape, x.stride())
+        with program.targeted():
+            recipe = small_kernels._RECIPES[operator](
+                spec, expected.shape, given | {"operator": function}
+            )
+        fields = recipe.fields | {"threads": threads, "dtype": library.DTYPES.index(x.dtype)}
+        bound = library.bind(name, [fields], details=recipe.details)
+        tensors, scratch = (x, recipe.weight, recipe.bias, None), fields.get("scratch_bytes", 0)
+        actual = program.run([name], bound, tensors, recipe.output, x.dtype, 0, threads * scratch)
+        assert_near(actual, expected)
+
+    check()
+
+
+def check_formulas(program):
+    step, kinds = elementwise.Instruction, elementwise.Operation
+    formula = (step(kinds.TANH, 0), step(kinds.SIGMOID, 1), step(kinds.MULTIPLY, 2, 3))
+
+    @settings(max_examples=settings().max_examples // 3)
+    @given(st.permutations(range(3)), st.tuples(COUNTS, COUNTS), st.integers(0, 2), DTYPES)
+    def check(order, sizes, broadcast, dtype):
+        x = torch.randn(3, *sizes).to(dtype).permute(order)
+        y = torch.randn(x.shape).narrow(broadcast, 0, 1).contiguous()
+        output = TensorSpec.dense(x.shape)
+        specs = (*(TensorSpec(t.shape, t.stride()) for t in (x, y)), output)
+        with program.targeted():
+            dtypes = (dtype, y.dtype, dtype)
+            bound, scratch = elementwise.bind(formula, specs, dtypes, 3, program.target)
+        actual = program.run(["elementwise"], bound, (x, y, None, None), output, dtype, 0, scratch)
+        assert_near(actual, x.double().tanh() * y.double().sigmoid())
+
+    check()
+
+
+def check_attention(program):
+    @settings(max_examples=settings().max_examples // 3)
+    @given(st.tuples(*[COUNTS] * 4), st.sampled_from(["", "causal", "bool", "added"]), DTYPES)
+    def check(sizes, masking, dtype):
+        queries, keys, depth, width = sizes
+        shapes = (queries, depth), (keys, depth), (keys, width), (queries, keys)
+        *operands, mask = (torch.randn(1, 2, *shape).to(dtype) for shape in shapes)
+        operands.append({"bool": mask > -1, "added": mask}.get(masking))
+        params = AttentionParams(masking == "causal", None, masking == "bool")
+        specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
+        problem = operators.make_problem("attention", params, specs, dtype, CPU, "changing")
+        with program.targeted():
+            call = attention.FusedAttention().prepare(problem)
+        sizes = call.output, dtype, 0, call.scratch_bytes
+        wide = [t if t is None or t.dtype == torch.bool else t.double() for t in operands]
+        expected = F.scaled_dot_product_attention(*wide, is_causal=params.is_causal)
+        assert_near(program.run(["attention"], call.function, operands, *sizes), expected)
 
     check()
 
@@ -240,6 +297,8 @@ def test_another_build(build, tmp_path, monkeypatch):
         if name != PAIRS or (HAS_PAIRS and program.target == targets.AVX512):
             check_layers(name, program)
     check_between(program)
+    check_formulas(program)
+    check_attention(program)
     if "sanitized" in build:
         operands = [torch.ones(3, 5), torch.ones(7, 5), None]
         specs = [layouts.spec_of(t, CPU) for t in operands[:2]]

@@ -308,9 +308,7 @@ class Recording:
         step.uses.add(step.result)
         self._groups.append(step)
 
-    def _add_row(
-        self, node: Node | None, call: Bound, inputs: list[Known], output: Known
-    ) -> Row:
+    def _add_row(self, node: Node | None, call: Bound, inputs: list[Known], output: Known) -> Row:
         given = [*inputs, *[constant(None)] * (4 - len(inputs)), output]
         operands = [(k.source, spec_of(k.real) if type(k.source) is Slot else None) for k in given]
         self._chain.append(row := Row(node, _uses(given), call[0], operands, call[1]))

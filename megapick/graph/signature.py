@@ -9,12 +9,25 @@ import torch
 from megapick.core.problem import TensorSpec
 from megapick.graph.dry_run import Autocast
 from megapick.runtime import torch_internals
-from megapick.runtime.torch_internals import PLAIN_TYPES
+from megapick.runtime.torch_internals import PLAIN_TYPES, pytree
 
 _PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.device)
 
 # Saved models hold these. A tensor's part is a plain tuple: shape, strides, dtype and device.
 Signature = tuple[Hashable, ...]
+Key = tuple[str, Signature]  # the structure of a call's arguments, and their leaves
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Key | None]:
+    """The leaves of a call, and its key."""
+    if not kwargs and all(type(argument) is torch.Tensor for argument in args):
+        leaves, structure = args, ""
+    else:
+        flat, spec = pytree.tree_flatten((args, kwargs))
+        leaves, structure = tuple(flat), repr(spec)
+    kinds = signature(leaves)
+    return leaves, None if kinds is None else (structure, kinds)
 
 
 def signature(leaves: Sequence[Any]) -> Signature | None:

@@ -161,7 +161,7 @@ def gpus_among(locations: list[torch.device]) -> list[torch.device]:
 
 
 @contextlib.contextmanager
-def _undisturbed(locations: list[torch.device]) -> Iterator[None]:
+def undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
         contextlib.ExitStack() as stack,
         state.tuning_lock,
@@ -201,7 +201,7 @@ def make_variant(
 
     autocast = Autocast.current()
     try:
-        with _undisturbed(locations):
+        with undisturbed(locations):
             if why_not:
                 raise CannotCapture(why_not)
             if signature(leaves) is None:
@@ -251,7 +251,7 @@ def _do_without_graph(
     variant: Variant, name: str, why: str, leaves: list[Any], options: Options
 ) -> None:
     if options.cuda_graph and variant.model:
-        with suppress(CannotReplay), _undisturbed(variant.locations):
+        with suppress(CannotReplay), undisturbed(variant.locations):
             with variant.model.same_random_numbers():
                 variant.program = Replay(variant.model, leaves)
             variant.report = GraphReport(name, "plain", why)

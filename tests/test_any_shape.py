@@ -1,0 +1,238 @@
+"""One `optimize` at many shapes, and what it keeps in C, against the model in float64."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, assert_near, conv_block, layout, randomised
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import megapick as mp
+
+IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
+SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 1, 32), (1, 70, 32)]
+
+
+def conv(channels=16, filters=16, kernel=3, **options):
+    return nn.Conv2d(channels, filters, kernel, **{"padding": kernel // 2, **options})
+
+
+def check(model, shapes):
+    """Optimize at the first shape. A shape that missed the program would warn, which is an error."""
+    model = randomised(model)
+    optimized, exact = mp.optimize(model, torch.randn(shapes[0])), copy.deepcopy(model).double()
+    assert optimized.report.chosen == "optimized", optimized.report
+    with torch.no_grad():
+        for shape in shapes * 2:  # the first call at a shape records, and the second runs that
+            x = torch.randn(shape)
+            results = optimized(x), exact(x.double()), model(x)
+            for ours, expected, torchs in zip(*map(pytree.tree_leaves, results), strict=True):
+                assert_near(ours, expected)
+                assert layout(ours) == layout(torchs)
+    return optimized
+
+
+def rows(optimized):
+    return {row.name: row.chosen for row in optimized.report.layers}
+
+
+def problems(optimized):
+    return [row.report.problem for row in optimized.report.layers if row.report]
+
+
+def test_no_other_shape_is_exported_or_tuned(monkeypatch):
+    mp.configure(time_budget=0)
+    model = randomised(nn.Sequential(conv_block(16), nn.AdaptiveAvgPool2d(1), conv(kernel=1)))
+    with mp.execution_strategy("PROFILE"), mp.options(force="c_*"):
+        optimized = mp.optimize(model, torch.randn(IMAGES[0]))
+        monkeypatch.delattr(torch.export, "export")
+        before = mp.stats().problems_profiled
+        for x in map(torch.randn, IMAGES):
+            assert_near(optimized(x), model(x))
+    assert mp.stats().problems_profiled == before
+
+
+def test_a_shape_outside_the_guards_is_right_and_warns_once():
+    model = Net(lambda m, x: m.f(x) if x.shape[1] < 16 else -m.f(x), f=nn.Linear(32, 8)).eval()
+    optimized = mp.optimize(model, torch.randn(SENTENCES[0]))
+    x = torch.randn(2, 15, 32)
+    assert_near(optimized(x), model(x))
+    with pytest.warns(UserWarning, match="its capture needs") as caught:
+        for length in (16, 40):
+            x = torch.randn(2, length, 32)
+            assert_near(optimized(x), model(x))
+    assert len(caught) == 1
+    optimized.prepare(x)
+    assert_near(optimized(x[:, :20]), model(x[:, :20]))
+
+
+def test_a_shape_that_the_model_refuses_gets_its_error():
+    optimized = mp.optimize(nn.Linear(32, 8).eval(), torch.randn(2, 32))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        optimized(torch.randn(2, 31))
+
+
+def test_dynamic_shapes_narrow_what_is_served():
+    model, batch = nn.Linear(32, 8).eval(), {0: torch.export.Dim("batch", max=8)}
+    optimized = mp.optimize(model, torch.randn(2, 5, 32), dynamic_shapes=(batch,))
+    x = torch.randn(7, 5, 32)
+    assert_near(optimized(x), model(x))
+    with pytest.warns(UserWarning, match="5 in place of 4"):
+        assert_near(optimized(x[:, :4]), model(x[:, :4]))
+    with pytest.raises(mp.SettingError, match="dynamic_shapes does not fit"):
+        mp.optimize(model, x, dynamic_shapes=({2: torch.export.Dim("width")},))
+
+
+def test_schedules_are_bounded(monkeypatch):
+    from megapick.graph import program
+
+    monkeypatch.setattr(program, "_MOST_SHAPES", 3)
+    model = nn.Linear(32, 8).eval()
+    optimized = mp.optimize(model, torch.randn(2, 32))
+    for count in [*range(1, 9)] * 2:
+        x = torch.randn(count, 32)
+        assert_near(optimized(x), model(x))
+    (variants,) = optimized._variants.values()
+    assert len(variants.latest.program._schedules) == 3
+
+
+def test_the_compile_back_end_serves_a_dynamic_graph(monkeypatch):
+    model = randomised(conv_block(16))
+    compiled = torch.compile(model, backend="megapick", dynamic=True)
+    with torch.no_grad():
+        compiled(torch.randn(2, 16, 9, 14))
+        monkeypatch.delattr(torch.export, "export")
+        for shape in (3, 16, 11, 8), (4, 16, 20, 21):
+            x = torch.randn(shape)
+            assert_near(compiled(x), model(x))
+
+
+def squeeze_and_excite(m, x):
+    y = m.f(x)
+    return y * F.hardsigmoid(m.up(m.down(y.mean((2, 3), keepdim=True)).relu()))
+
+
+BETWEEN = {
+    "squeeze and excite": lambda: Net(
+        squeeze_and_excite, f=conv(), down=conv(16, 8, 1), up=conv(8, 16, 1)
+    ),
+    "a chain": lambda: Net(lambda m, x: (x.tanh() * 3 - x.exp()).clamp(-2, 2) / 7),
+    "group norm": lambda: nn.Sequential(nn.GroupNorm(4, 16), nn.SiLU()),
+    "batch norm alone": lambda: nn.Sequential(nn.ReLU(), nn.BatchNorm2d(16), nn.LeakyReLU()),
+    "softmax": lambda: nn.Softmax(1),
+    "average": lambda: nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "adaptive average": lambda: nn.AdaptiveAvgPool2d((3, 5)),
+    "nearest": lambda: nn.Upsample(scale_factor=2),
+    "bilinear": lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"),
+    "bicubic": lambda: nn.Upsample((17, 8), mode="bicubic", align_corners=True),
+    "views": lambda: Net(lambda m, x: x.unflatten(1, (2, 8)).transpose(1, 2).flatten(1, 2)),
+    "slices": lambda: Net(lambda m, x: x[:, :, 1:] + x[:, :, :-1]),
+    "concatenation": lambda: Net(
+        lambda m, x: torch.cat([m.f(x).relu(), x[:, :3], m.g(x)], 1),
+        f=conv(16, 8),
+        g=conv(16, 5, 1),
+    ),
+}
+
+
+def steps_of(optimized):
+    (variants,) = optimized._variants.values()
+    return [type(step).__name__ for step, _ in variants.latest.program.example.steps]
+
+
+@pytest.mark.usefixtures("in_c")
+class TestInC:
+    @pytest.mark.parametrize("name", BETWEEN)
+    def test_the_chain_is_not_broken(self, name):
+        optimized = check(nn.Sequential(conv(), BETWEEN[name](), conv()), IMAGES)
+        assert steps_of(optimized).count("Chain") == 1
+
+    @pytest.mark.parametrize("kernel", ["c_gemm", "c_direct", "c_winograd_f2", "c_depthwise*"])
+    @pytest.mark.parametrize("axis", [0, 1, 2, 3])
+    def test_layers_write_into_a_concatenation(self, kernel, axis):
+        groups = 16 if "depthwise" in kernel else 1
+        layers = {name: conv(groups=groups) for name in "fg"}
+        with mp.options(force=kernel):
+            check(Net(lambda m, x: torch.cat([m.f(x), m.g(x).relu()], axis), **layers), IMAGES)
+
+    @pytest.mark.parametrize(
+        ("curve", "name"),
+        [
+            (lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), "gelu"),
+            (
+                lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))),
+                "gelu_tanh",
+            ),
+            (lambda x: x * torch.sigmoid(x), "silu"),
+            (lambda x: x / (1 + torch.exp(-x)), "silu"),
+            (lambda x: x * F.relu6(x + 3) / 6, "hardswish"),
+            (lambda x: x * torch.sigmoid(1.702 * x), None),
+            (lambda x: x * 0.5 * (1 + torch.erf(x / 1.41)), None),
+        ],
+    )
+    def test_an_activation_by_hand(self, curve, name):
+        optimized = check(Net(lambda m, x: curve(m.f(x)), f=nn.Linear(32, 24)), SENTENCES)
+        assert [problem.activation for problem in problems(optimized)] == [name]
+
+    def test_rms_norm_by_hand(self):
+        def forward(m, x):
+            x = m.f(x)
+            return m.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+        model = Net(forward, f=nn.Linear(32, 24), weight=nn.Parameter(torch.ones(24)))
+        assert rows(check(model, SENTENCES))["(rms_norm)"] == "c_between"
+
+    @pytest.mark.parametrize("equation", ["bld,de->ble", "bld,ed->bel", "de,bld->lbe"])
+    def test_einsum_with_a_constant(self, equation):
+        def forward(m, x):
+            return torch.einsum(equation, *((x, m.w) if equation[0] == "b" else (m.w, x)))
+
+        optimized = check(Net(forward, w=nn.Parameter(torch.randn(32, 32))), SENTENCES)
+        assert [problem.op for problem in problems(optimized)] == ["matmul"]
+
+    @pytest.mark.parametrize("masking", ["none", "-inf", "-1e9", "added", "torch's"])
+    def test_attention(self, masking):
+        optimized = check(Net(attention(masking), f=nn.Linear(32, 96)), SENTENCES)
+        assert [problem.op for problem in problems(optimized)] == ["matmul", "attention"]
+
+    @pytest.mark.parametrize("masking", ["-inf", "-1e9", "added", "torch's"])
+    def test_a_query_that_sees_nothing_gets_what_the_model_gives(self, masking):
+        model = Net(attention(masking, diagonal=0), f=nn.Linear(32, 96)).eval()
+        x = torch.randn(2, 9, 32)
+        optimized = mp.optimize(model, x)
+        assert optimized.report.chosen == "optimized"
+        for _ in range(2):
+            torch.testing.assert_close(optimized(x), model(x), equal_nan=True)
+
+
+def attention(masking, diagonal=1):
+    def forward(m, x):
+        query, key, value = m.f(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        hidden = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(diagonal)
+        if masking == "torch's":
+            return F.scaled_dot_product_attention(query, key, value, ~hidden)
+        scores = query @ key.transpose(-1, -2) / 4
+        if masking == "added":
+            scores = scores + torch.where(hidden, -math.inf, 0).to(x.dtype)
+        elif masking != "none":
+            scores = scores.masked_fill(hidden, float(masking))
+        return scores.softmax(-1) @ value
+
+    return forward
+
+
+@pytest.mark.parametrize("how", ["its dtype", "autocast"])
+def test_bfloat16(how):
+    model = randomised(nn.Sequential(conv_block(16), nn.GroupNorm(2, 16), conv(kernel=1)))
+    exact = copy.deepcopy(model).double()
+    dtype = torch.float32 if how == "autocast" else torch.bfloat16
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+        optimized = mp.optimize(model.to(dtype), torch.randn(IMAGES[0]).to(dtype))
+        assert {problem.dtype for problem in problems(optimized)} == {torch.bfloat16}
+        for shape in IMAGES * 2:
+            x = torch.randn(shape).to(dtype)
+            assert optimized(x).dtype == model(x).dtype
+            assert_near(optimized(x), exact(x.double()))

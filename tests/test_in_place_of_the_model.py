@@ -1,0 +1,210 @@
+"""What `optimize` returns, used wherever the model was: in a library's code, and from a file."""
+
+import io
+import os
+
+import pytest
+import torch
+from support import Net, assert_near, command, conv_block, randomised, run_python
+from torch import nn
+
+import megapick as mp
+from megapick.graph import program
+
+
+@pytest.fixture
+def programs_run(monkeypatch):
+    calls, run = [], program.Program.__call__
+    monkeypatch.setattr(program.Program, "__call__", lambda *a: calls.append(a[0]) or run(*a))
+    return calls
+
+
+class Classifier(nn.Module):
+    num_classes = 4
+
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Linear(8, 4)
+
+    def forward(self, x, longest=None, **options):
+        if options.get("keeps"):
+            self.kept = x
+        return self.model(x[:longest] if longest and len(x) > longest else x)
+
+    def labels(self, x):
+        return self(x).argmax(1)
+
+
+def test_attributes_and_methods_are_the_models():
+    model, x = Classifier().eval(), torch.randn(3, 8)
+    optimized = mp.optimize(model, x)
+    assert optimized.num_classes == 4
+    assert torch.equal(optimized.labels(x), model.labels(x))
+    with pytest.raises(AttributeError, match="colour"):
+        _ = optimized.colour
+
+
+def test_a_state_dict_has_either_keys():
+    x = torch.randn(3, 8)
+    optimized = mp.optimize(Classifier().eval(), x)
+    for wrap in (lambda model: model), (lambda model: mp.optimize(model, x)):
+        other = Classifier().eval()
+        optimized.load_state_dict(wrap(other).state_dict())
+        assert_near(optimized(x), other(x))
+
+
+def test_arguments_that_change_nothing_do_not_miss_the_program(programs_run):
+    model, x = Classifier().eval(), torch.randn(3, 8)
+    optimized = mp.optimize(model, x)
+    for options in {"return_dict": True}, {"longest": None}, {"longest": 4}:
+        programs_run.clear()
+        assert_near(optimized(x=x, **options), model(x))
+        assert programs_run
+
+
+def test_arguments_that_change_something_are_obeyed():
+    model, x = Classifier().eval(), torch.randn(6, 8)
+    optimized = mp.optimize(model, x[:3])
+    optimized(x[:3], longest=4)
+    with pytest.warns(UserWarning, match="not those of an example"):
+        assert_near(optimized(x, longest=4), model(x[:4]))
+    optimized(x, keeps=True)
+    assert optimized._by_operators().kept is x
+
+
+def test_an_encoder_inside_generate(programs_run):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{half}_{name}": n for half in ("encoder", "decoder") for name, n in sizes.items()}
+    config = transformers.WhisperConfig(**sizes, d_model=16, max_source_positions=20)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    audio = torch.randn(1, 80, 40)
+    expected = model.generate(audio, max_new_tokens=4)
+    model.model.encoder = mp.optimize(model.model.encoder, audio)
+    programs_run.clear()
+    assert torch.equal(model.generate(audio, max_new_tokens=4), expected)
+    assert programs_run
+
+
+def wide_block():
+    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+
+
+def with_a_branch(m, x):
+    y = m.first(x)
+    return m.second(y) if y.sum() > 0 else -m.second(y)
+
+
+def test_the_parts_of_a_model_that_branches_on_its_data(programs_run):
+    model = Net(with_a_branch, first=wide_block(), second=wide_block()).eval()
+    with pytest.warns(UserWarning, match="optimized in parts"):
+        optimized = mp.optimize(model, torch.randn(2, 256))
+    assert [row.name for row in optimized.report.layers if row.report] == [
+        f"{part}.{layer}" for part in ("first", "second") for layer in (0, 2)
+    ]
+    for served in optimized, reloaded(optimized):
+        for count in range(1, 6):
+            x = torch.randn(count, 256)
+            served(x)
+            programs_run.clear()
+            assert_near(served(x), model(x))
+            assert len(programs_run) == 2
+    optimized.second[2].bias += 1
+    model.second[2].bias.data += 1
+    assert_near(optimized(x), model(x))
+
+
+@torch.no_grad()
+def test_a_decoder_keeps_its_cache(programs_run):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    config = transformers.Qwen2Config(
+        **sizes, vocab_size=99, num_attention_heads=4, num_key_value_heads=2
+    )
+    model, tokens = transformers.Qwen2ForCausalLM(config).eval(), torch.randint(99, (1, 7))
+    with pytest.warns(UserWarning, match="optimized in parts"):
+        optimized = mp.optimize(model, tokens)
+    programs_run.clear()
+    ours, theirs = (
+        one(tokens[:, 6:], past_key_values=one(tokens[:, :6]).past_key_values).logits
+        for one in (optimized, model)
+    )
+    assert_near(ours, theirs)
+    assert len(programs_run) == 4
+
+
+def reloaded(optimized):
+    torch.save(optimized, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.fixture
+def tuned():
+    model = randomised(nn.Sequential(conv_block(16), conv_block(16), nn.MaxPool2d(2)))
+    x = torch.randn(1, 16, 40, 40)
+    with mp.execution_strategy("PROFILE"), mp.options(time_budget=0, force="c_winograd_f2"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)  # whatever the timings
+            return mp.optimize(model, x), x
+
+
+def test_one_file_gives_the_same_bits_with_no_store_compiler_or_strategy(tuned, tmp_path):
+    optimized, x = tuned
+    inputs = [x, torch.randn(2, 16, 31, 50)]
+    torch.save((optimized, inputs, list(map(optimized, inputs))), tmp_path / "model.pt")
+    code = f"""
+import os, torch, warnings
+torch.set_num_threads({torch.get_num_threads()})
+warnings.simplefilter("error", UserWarning)
+fast, inputs, outputs = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+assert all(map(torch.equal, map(fast, inputs), outputs))
+print(fast.report.why, fast.report.layers[0].chosen)
+"""
+    printed = run_python(code, MEGAPICK_CACHE_DIR=str(tmp_path / "empty"), PATH="")
+    assert "saved with the model c_winograd_f2" in printed
+    assert not (tmp_path / "empty").exists()
+
+
+@pytest.fixture
+def another_machine():
+    threads = torch.get_num_threads()
+    yield lambda: torch.set_num_threads(threads + 1)
+    torch.set_num_threads(threads)
+
+
+def test_elsewhere_a_saved_model_says_once_what_differs(tuned, another_machine):
+    (optimized, x), expected = tuned, tuned[0](tuned[1])
+    lenient, strict = reloaded(optimized), reloaded(optimized)
+    another_machine()
+    with pytest.warns(UserWarning, match="does not serve here.*threads") as caught:
+        for _ in range(2):
+            assert_near(lenient(x), expected)
+    assert len(caught) == 1
+    with mp.options(on_miss="error"), pytest.raises(mp.NotTunedError, match="threads"):
+        strict(x)
+
+
+def test_an_exported_store_has_the_plan_and_its_winners(tuned, tmp_path, capsys):
+    optimized, x = tuned
+    command(capsys, "cache", "export", tmp_path / "plans.json")
+    with mp.options(cache_dir=tmp_path / "other", on_miss="error", force="c_winograd_f2"):
+        command(capsys, "cache", "import", tmp_path / "plans.json")
+        with mp.execution_strategy("PROFILE"):
+            again = mp.optimize(optimized, x)
+    assert again.report.why == "from the stored plan"
+    assert torch.equal(again(x), optimized(x))
+
+
+@pytest.mark.parametrize("columns", [70, 200])
+def test_the_report_groups_blocks_fits_and_ends_with_what_is_torchs(columns, monkeypatch, clock):
+    monkeypatch.setattr("shutil.get_terminal_size", lambda *_: os.terminal_size((columns, 24)))
+    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    blocks = nn.Sequential(*(conv_block() for _ in range(5)))
+    name = "a_very_long_name_for_the_blocks_of_this_model"
+    model = Net(lambda m, x: getattr(m, name)(x).cumsum(1), **{name: blocks}).eval()
+    lines = str(mp.optimize(model, torch.randn(1, 8, 6, 6)).report).splitlines()
+    assert sum(".*.0 (5x)" in line for line in lines) == 1
+    assert max(map(len, lines)) <= columns
+    assert lines[-1].startswith("still torch's: 5 layers, ")
+    assert "cumsum" in lines[-1]
