@@ -1,8 +1,8 @@
 """`optimize`, and the module that it returns."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -115,6 +115,8 @@ class OptimizedModule(nn.Module):
         with state.tuning_lock:
             self._fresh_watch()
             variant = self._optimize(args, kwargs, dynamic_shapes, in_parts=True)
+            if dynamic_shapes is None:
+                self._add_a_larger_batch(variant, args, kwargs)
         if variant.report.chosen == "operators" and not variant.report.why.endswith(OUTSIDE):
             twin = parts.convert_the_rest(snapshot.take(self.model))
             _rehearse(twin, args, kwargs, variant)  # to tune now
@@ -142,9 +144,10 @@ class OptimizedModule(nn.Module):
                 except OutsideGuards as error:
                     why = why or str(error)
             else:
-                if not why and (why := self._why_unlike(key)):
-                    if call := self._as_an_example((args, kwargs), key):
-                        return self.forward(*call[0], **call[1])
+                unlike = "" if why else self._why_unlike(key)
+                if unlike and (call := self._as_an_example((args, kwargs), key)):
+                    return self.forward(*call[0], **call[1])
+                why = why or unlike
         output = self._by_operators()(*args, **kwargs)
         if why:  # last, since a bad input deserves the model's own error instead
             message = f"{self._name} runs operator by operator on some inputs, since {why}"
@@ -206,12 +209,33 @@ class OptimizedModule(nn.Module):
             self._fresh_watch()
             if variant := self._variants[example].current():
                 return variant
-            leaves, structure = pytree.tree_flatten((args, kwargs))
-            if signature(leaves) != example[1]:
-                leaves = probes.resized(leaves, specs_in(example[1]))
-            variant = self._optimize(*pytree.tree_unflatten(leaves, structure))
+            given, structure = pytree.tree_flatten((args, kwargs))
+            # All that are like it, so that no later call waits. The report is that of the last.
+            others = [key for key in self._examples_like(example) if key != example]
+            for key in (*(k for k in others if not self._variants[k].current()), example):
+                is_given = signature(given) == key[1]
+                leaves = given if is_given else probes.resized(given, specs_in(key[1]))
+                with suppress(*[NotTunedError] * (key != example)):
+                    variant = self._optimize(*pytree.tree_unflatten(leaves, structure))
+        assert variant is not None
         variant.warn()
         return variant
+
+    def _add_a_larger_batch(self, first: Variant, args: Any, kwargs: Any) -> None:
+        """Export often takes a batch of one for granted, and so do some models."""
+        if self._cuda_graph or not (
+            first.program and first.captured and callable(first.at_other_shapes)
+        ):
+            return
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        if larger := probes.with_two_samples(leaves, first.captured.symbols):
+            call, known = pytree.tree_unflatten(larger, structure), Variants()
+            key, options = flatten(*call)[1], Options(False, self._tolerance)
+            with suppress(NotTunedError):
+                if key and key not in self._variants:
+                    variant = known.add(make_variant(self._name, self.model, *call, options, known))
+                    if variant.program:
+                        self._variants = self._variants | {key: known}
 
     def _optimize(
         self,
@@ -233,6 +257,8 @@ class OptimizedModule(nn.Module):
         if variant.warning and variant.report.chosen == "operators":
             if in_parts and not variant.report.why.endswith(OUTSIDE):
                 self._optimize_parts(args, kwargs, variant)
+            if self._parts:
+                self._report_parts(variant)
             # The model itself, so that whatever state it keeps is kept in one place.
             self._converted = [parts.convert_the_rest(self.model)]
         self._report = variant.report
@@ -246,19 +272,16 @@ class OptimizedModule(nn.Module):
                 part = self._parts.get(path) or _Part(module, self._tolerance)
                 if part.takes_over(*calls[path]):
                     self._parts[path] = part
-        if self._parts:
-            why = f"{whole.report.why}; optimized in parts: {', '.join(self._parts)}"
-            rows = [
-                replace(
-                    row, name=f"{path}{row.name.removeprefix('part')}" if row.report else row.name
-                )
-                for path, part in self._parts.items()
-                for row in part.report.layers
-            ]
-            whole.warning = (
-                f"{self._name} is optimized in parts, not as a whole: {whole.report.why}"
-            )
-            whole.report = replace(whole.report, why=why, layers=tuple(rows))
+
+    def _report_parts(self, whole: Variant) -> None:
+        why = f"{whole.report.why}; optimized in parts: {', '.join(self._parts)}"
+        rows = [
+            replace(row, name=f"{path}{row.name.removeprefix('part')}" if row.report else row.name)
+            for path, part in self._parts.items()
+            for row in part.report.layers
+        ]
+        whole.warning = f"{self._name} is optimized in parts, not as a whole: {whole.report.why}"
+        whole.report = replace(whole.report, why=why, layers=tuple(rows))
 
     def _by_operators(self) -> Callable[..., Any]:
         if not (converted := self._converted):
@@ -387,9 +410,9 @@ class _Part(OptimizedModule):
     def takes_over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if not self._variants:
             self.attach(self._module)
-        with contextlib.suppress(NotTunedError):  # release 0.1.0 recorded no parts
+        with suppress(NotTunedError):  # release 0.1.0 recorded no parts
             self._fresh_watch()
-            self._optimize(args, kwargs)
+            self._add_a_larger_batch(self._optimize(args, kwargs), args, kwargs)
         if not any(one.latest and one.latest.program for one in self._variants.values()):
             del self._module.forward
         return "forward" in vars(self._module)

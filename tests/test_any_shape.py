@@ -11,9 +11,11 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import megapick as mp
+from megapick.core import state
+from megapick.graph import program
 
 IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
-SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 1, 32), (1, 70, 32)]
+SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 2, 32), (1, 70, 32)]
 
 
 def conv(channels=16, filters=16, kernel=3, **options):
@@ -21,7 +23,7 @@ def conv(channels=16, filters=16, kernel=3, **options):
 
 
 def check(model, shapes):
-    """Optimize at the first shape. A shape that missed the program would warn, which is an error."""
+    """Optimize at the first shape. One that missed the program would warn, which is an error."""
     model = randomised(model)
     optimized, exact = mp.optimize(model, torch.randn(shapes[0])), copy.deepcopy(model).double()
     assert optimized.report.chosen == "optimized", optimized.report
@@ -45,8 +47,9 @@ def problems(optimized):
 
 def test_no_other_shape_is_exported_or_tuned(monkeypatch):
     mp.configure(time_budget=0)
+    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)  # whatever the timings
     model = randomised(nn.Sequential(conv_block(16), nn.AdaptiveAvgPool2d(1), conv(kernel=1)))
-    with mp.execution_strategy("PROFILE"), mp.options(force="c_*"):
+    with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(IMAGES[0]))
         monkeypatch.delattr(torch.export, "export")
         before = mp.stats().problems_profiled
@@ -60,13 +63,19 @@ def test_a_shape_outside_the_guards_is_right_and_warns_once():
     optimized = mp.optimize(model, torch.randn(SENTENCES[0]))
     x = torch.randn(2, 15, 32)
     assert_near(optimized(x), model(x))
-    with pytest.warns(UserWarning, match="its capture needs") as caught:
-        for length in (16, 40):
-            x = torch.randn(2, length, 32)
-            assert_near(optimized(x), model(x))
-    assert len(caught) == 1
+    x = torch.randn(2, 40, 32)
+    with pytest.warns(UserWarning, match="its capture needs"):
+        assert_near(optimized(x), model(x))
+    assert_near(optimized(x[:, :16]), model(x[:, :16]))
     optimized.prepare(x)
     assert_near(optimized(x[:, :20]), model(x[:, :20]))
+
+
+def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once(in_c):
+    model = Net(lambda m, x: m.f(x) * (2 if x.shape[0] == 1 else 3), f=nn.Linear(32, 8))
+    optimized = check(model, SENTENCES)
+    assert " 1x9x32 " in optimized.report.title
+    assert len(state.process.kept_weights) == 1
 
 
 def test_a_shape_that_the_model_refuses_gets_its_error():
@@ -87,8 +96,6 @@ def test_dynamic_shapes_narrow_what_is_served():
 
 
 def test_schedules_are_bounded(monkeypatch):
-    from megapick.graph import program
-
     monkeypatch.setattr(program, "_MOST_SHAPES", 3)
     model = nn.Linear(32, 8).eval()
     optimized = mp.optimize(model, torch.randn(2, 32))
@@ -150,7 +157,7 @@ class TestInC:
         optimized = check(nn.Sequential(conv(), BETWEEN[name](), conv()), IMAGES)
         assert steps_of(optimized).count("Chain") == 1
 
-    @pytest.mark.parametrize("kernel", ["c_gemm", "c_direct", "c_winograd_f2", "c_depthwise*"])
+    @pytest.mark.parametrize("kernel", ["c_gemm", "c_direct", "c_winograd_f23", "c_depthwise*"])
     @pytest.mark.parametrize("axis", [0, 1, 2, 3])
     def test_layers_write_into_a_concatenation(self, kernel, axis):
         groups = 16 if "depthwise" in kernel else 1

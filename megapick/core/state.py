@@ -109,6 +109,9 @@ class Process:
     # for a finalizer or a fork to trip over.
     packed: dict[int, dict[Hashable, PackedCopy]] = field(default_factory=dict)
     exempt_from_packed_limit: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    kept_weights: weakref.WeakValueDictionary[bytes, Any] = field(  # of graphs, by their hash
+        default_factory=weakref.WeakValueDictionary
+    )
     writes: UncountedWrites = field(default_factory=UncountedWrites)
     memory_bytes: int | None = None  # that this process may use, once it has been read
     realigned_bytes: int = 0

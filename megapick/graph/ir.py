@@ -56,12 +56,13 @@ class Value(NamedTuple):
 
     def at(self, sizes: Sizes) -> TensorSpec:
         shape = sizes[self.sizes]
+        if shape == self.spec.shape:
+            return self.spec
         if self.steps is not None:
             spec = TensorSpec(shape, sizes[self.steps])
             if self.spec.may_overlap or not spec.may_overlap:
                 return spec
-        is_example = shape == self.spec.shape
-        return self.spec if is_example else TensorSpec.in_order(shape, self.spec.order)
+        return TensorSpec.in_order(shape, self.spec.order)
 
     def is_like(self, other: "Value | None") -> bool:
         """In dtype, device and shape: not as a batch of one is like a broadcast axis."""

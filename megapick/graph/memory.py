@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from megapick.algorithms.compiled.blocking import round_up
+from megapick.core import state
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
+from megapick.runtime import packing
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
@@ -34,6 +36,13 @@ class WeightBlock:
         self._rests: list[torch.Tensor] = []  # a thread takes one out, so there is no lock
 
     def keep(self, packed: torch.Tensor) -> torch.Tensor:
+        """The programs of one model have many weights in common, and hold those once."""
+        known, digest = state.process.kept_weights, packing.hash_of([packed])
+        if (kept := known.get(digest)) is None:
+            kept = known[digest] = self._append(packed)
+        return kept
+
+    def _append(self, packed: torch.Tensor) -> torch.Tensor:
         size = round_up(packed.nbytes, _CACHE_LINE)
         rest = None
         with suppress(IndexError):

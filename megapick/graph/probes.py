@@ -15,7 +15,7 @@ from megapick.errors import suppress
 from megapick.graph import snapshot
 from megapick.graph.dry_run import DryRun
 from megapick.graph.ir import Value
-from megapick.graph.symbols import Symbols
+from megapick.graph.symbols import OutsideGuards, Symbols
 from megapick.runtime import layouts
 
 
@@ -94,6 +94,20 @@ def at_another_shape(probe: Probe, model: DryRun, symbols: Symbols) -> Probe | N
                 other = Probe("another shape", inputs, model(inputs))
                 return other if _is_telling(other) else None
     return None
+
+
+def with_two_samples(leaves: Sequence[Any], symbols: Symbols) -> list[Any] | None:
+    """If the example is a batch of one on a CPU, and its capture holds for no other."""
+    example = symbols.example
+    batch = next((a for a in (0, 1) if any(s.shape[a : a + 1] == (1,) for s in example)), None)
+    shapes = [[n + (n == 1 and a == batch) for a, n in enumerate(s.shape)] for s in example]
+    with suppress(OutsideGuards):
+        symbols.at(shapes)
+        return None
+    if not all(leaf.is_cpu and leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor)):
+        return None
+    pairs = zip(shapes, example, strict=True)
+    return resized(leaves, [TensorSpec.in_order(shape, one.order) for shape, one in pairs])
 
 
 def resized(leaves: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:

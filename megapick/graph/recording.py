@@ -167,6 +167,7 @@ class Recording:
             operands[input.place] = one
             inputs.append(one)
         result = _in_new_buffer(way(*[one.real for one in operands]), way.output)
+        assert isinstance(way.function, CCall)
         row = self._add_row(operation.node, (way.function, way.scratch_bytes), inputs, result)
         self._makers[result.source.buffer] = row, way
         return result

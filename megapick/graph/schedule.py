@@ -139,7 +139,8 @@ class Schedule:
                 finished[index].append(used)
         steps = [Chain(group) if isinstance(group, list) else group for group in groups]
         self.steps: list[tuple[Any, list[Slot]]] = list(zip(steps, finished, strict=True))
-        self.work = [(one.node, type(one) is Row) for one in work]
+        # With whether it is ours. A step with no arguments only allocates an output.
+        self.work = [(one.node, isinstance(one, Row) or not one.args) for one in work]
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Any]:
         values = dict(zip(self._inputs, inputs, strict=True))
