@@ -229,12 +229,12 @@ class OptimizedModule(nn.Module):
             return
         leaves, structure = pytree.tree_flatten((args, kwargs))
         if larger := probes.with_two_samples(leaves, first.captured.symbols):
-            call, known = pytree.tree_unflatten(larger, structure), Variants()
-            key, options = flatten(*call)[1], Options(False, self._tolerance)
+            (args, kwargs), known = pytree.tree_unflatten(larger, structure), Variants()
+            key, options = flatten(args, kwargs)[1], Options(False, self._tolerance)
             with suppress(NotTunedError):
                 if key and key not in self._variants:
-                    variant = known.add(make_variant(self._name, self.model, *call, options, known))
-                    if variant.program:
+                    variant = make_variant(self._name, self.model, args, kwargs, options, known)
+                    if known.add(variant).program:
                         self._variants = self._variants | {key: known}
 
     def _optimize(

@@ -227,10 +227,9 @@ def check_between(program):
             recipe = small_kernels._RECIPES[operator](
                 spec, expected.shape, given | {"operator": function}
             )
-        fields = recipe.fields | {"threads": threads, "dtype": library.DTYPES.index(x.dtype)}
-        bound = library.bind(name, [fields], details=recipe.details)
-        tensors, scratch = (x, recipe.weight, recipe.bias, None), fields.get("scratch_bytes", 0)
-        actual = program.run([name], bound, tensors, recipe.output, x.dtype, 0, threads * scratch)
+        bound, scratch = recipe.bind(threads, x.dtype)
+        tensors = x, recipe.weight, recipe.bias, None
+        actual = program.run([name], bound, tensors, recipe.output, x.dtype, 0, scratch)
         assert_near(actual, expected)
 
     check()

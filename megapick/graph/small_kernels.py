@@ -18,7 +18,7 @@ from megapick.graph import ir
 from megapick.graph.formulas import Formula
 from megapick.graph.solvers import Shared, Solver, spec_of
 from megapick.runtime import c_compiler
-from megapick.runtime.prepared import Operand, PreparedCall
+from megapick.runtime.prepared import CCall, Operand, PreparedCall
 from megapick.tuning.known_answer import compare_function
 
 NAME = "c_between"
@@ -27,6 +27,7 @@ Tensor = torch.Tensor
 Shape = tuple[int, ...]
 Given = dict[str, Any]  # an operator's arguments by name
 
+_PIXELS_IN_A_SUM, _MOST_SUMS = 32, 16
 _LONGEST_RESAMPLED = 2048  # its table is read off a square of this side
 
 
@@ -124,6 +125,14 @@ class _Recipe(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     details: bytes = b""
+    shared_bytes: int = 0  # of a scratch from which one thread then makes the output
+
+    def bind(self, threads: int, dtype: torch.dtype) -> tuple[CCall, int]:
+        """The function, and the bytes of its scratch."""
+        fields = self.fields | {"threads": threads, "dtype": library.DTYPES.index(dtype)}
+        phases = [fields, fields | {"threads": 1}] if self.shared_bytes else [fields]
+        scratch_bytes = self.shared_bytes or threads * fields.get("scratch_bytes", 0)
+        return library.bind(self.function, phases, details=self.details), scratch_bytes
 
 
 class _OfOperator(_Verified):
@@ -142,16 +151,10 @@ class _OfOperator(_Verified):
         if (recipe := self._make(spec_of(input), shape, given)) is None:
             return None
         threads = elementwise.threads_for(input.numel(), torch.get_num_threads())
-        fields = recipe.fields | {"threads": threads, "dtype": library.DTYPES.index(input.dtype)}
-        call = PreparedCall(
-            library.bind(recipe.function, [fields], details=recipe.details),
-            (Operand(0, recipe.layout), recipe.weight, recipe.bias, None),
-            recipe.output,
-            threads * fields.get("scratch_bytes", 0),
-            input.dtype,
-            input.device,
-        )
-        return self._if_right(call, operands, (recipe.function, *fields.values()), shared)
+        function, scratch = recipe.bind(threads, input.dtype)
+        inputs = (Operand(0, recipe.layout), recipe.weight, recipe.bias, None)
+        call = PreparedCall(function, inputs, recipe.output, scratch, input.dtype, input.device)
+        return self._if_right(call, operands, (recipe.function, *recipe.fields.values()), shared)
 
 
 def _pair(value: Any) -> list[Any]:
@@ -180,7 +183,14 @@ def _max_pool(spec: TensorSpec, shape: Shape, given: Given) -> _Recipe | None:
 def _mean(spec: TensorSpec, shape: Shape, given: Given) -> _Recipe | None:
     if sorted(axis % 4 for axis in given.get("dim") or ()) != [2, 3]:
         return None
-    return _of_image("mean", spec, shape, in_size=(1, math.prod(spec.shape[2:])), out_size=(1, 1))
+    pixels = math.prod(spec.shape[2:])
+    if not (recipe := _of_image("mean", spec, shape, in_size=(1, pixels), out_size=(1, 1))):
+        return None
+    # Not by the threads, so that their number changes no sum.
+    blocks = min(math.ceil(pixels / _PIXELS_IN_A_SUM), _MOST_SUMS)
+    sums = shape[0] * blocks * blocking.count_vectors(shape[1])
+    fields = recipe.fields | {"blocks": blocks}
+    return recipe._replace(fields=fields, shared_bytes=blocking.vector_bytes(2 * sums))
 
 
 def _resample(spec: TensorSpec, shape: Shape, given: Given) -> _Recipe | None:

@@ -105,6 +105,24 @@ class _Tables:
     """Tells whether containers still hold the same objects, in the same order."""
 
     def __init__(self, tables: Iterable[Collection[Any]], volatile: Collection[int] = ()) -> None:
+        tables = [table for table in tables if type(table) is not tuple]
+        self._empty = [table for table in tables if not table]
+        self._dicts = [table for table in tables if table and type(table) is dict]
+        self._versions = list(map(torch_internals.dict_version, self._dicts))
+        self._of_dicts = _Contents(self._dicts, volatile)
+        self._of_others = _Contents((t for t in tables if t and type(t) is not dict), volatile)
+
+    def differ(self) -> bool:
+        """A model's call leaves the caches cold, so this reads as few objects as it can."""
+        versions = list(map(torch_internals.dict_version, self._dicts))
+        if any(self._empty) or (versions != self._versions and self._of_dicts.differ()):
+            return True
+        self._versions = versions
+        return self._of_others.differ()
+
+
+class _Contents:
+    def __init__(self, tables: Iterable[Collection[Any]], volatile: Collection[int]) -> None:
         self._views = [table.values() if isinstance(table, dict) else table for table in tables]
         self._held = list(itertools.chain.from_iterable(self._views))
         self._volatile = {place for place, x in enumerate(self._held) if id(x) in volatile}

@@ -212,12 +212,26 @@ class Watch:
         # `.data` and NumPy views have counters of their own, so the owner has to be the same.
         self._owners = [] if are_held else [weakref.ref(_owner(tensor)) for tensor in counted]
         self._uncounted_writes = _uncounted_writes(counted)
+        self._are_held = are_held
+        self._bytes: tuple[object, list[Any]] = None, []  # of the hashed ones, and where they lay
         self._marks = self._marks_of(tensors, counted)
         self._of_one = is_counted == [True] and not are_held and _marks_of_one(tensors[0])
 
     def _marks_of(self, tensors: Sequence[torch.Tensor], counted: list[torch.Tensor]) -> object:
         hashed = [] if self.is_blind else [tensors[index] for index in self._hashed]
-        return [list(map(mark, counted)) for mark in _MARKS], hashed and hash_of(hashed)
+        return [list(map(mark, counted)) for mark in _MARKS], hashed and self._hash_of(hashed)
+
+    def _hash_of(self, tensors: list[torch.Tensor]) -> bytes:
+        if not self._are_held:
+            return hash_of(tensors)
+        # A model has hundreds of short statistics, and finding their bytes took longest.
+        places = [list(map(mark, tensors)) for mark in _MARKS[1:]]
+        if places != (known := self._bytes)[0]:
+            known = self._bytes = places, list(map(bytes_of, tensors))
+        hasher = xxhash.xxh3_128()
+        for part in known[1]:
+            hasher.update(part)
+        return hasher.digest()
 
     def sees_change(self, tensors: Sequence[torch.Tensor]) -> bool:
         counted = [tensors[index] for index in self._counted]

@@ -33,6 +33,8 @@ has_storage: Callable[[Tensor], bool] = _C._has_storage
 to_dlpack: Callable[[Tensor], object] = _C._to_dlpack
 # Inductor's, of two tuples and a dtype. It skips the dispatcher, and half of the time.
 empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
+# Dynamo's. It moves on with every write, and is read without touching what the dict holds.
+dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 
 
 def storage_id(tensor: Tensor) -> int:

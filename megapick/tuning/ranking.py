@@ -11,7 +11,8 @@ from megapick.runtime import registry
 LEAST_MARGIN = 0.03
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
 _TIE = 1.02
-_OUTSIDE_CHAIN = 1.05
+_OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
+_LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
 _LARGE_BATCH = 64
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
@@ -61,7 +62,7 @@ def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
 def _time_in_graph(trial: Trial) -> float:
     """Only our kernels run in a chain, write to its arena, and serve other sizes as they are."""
     is_chained = len(trial.plan) == 1 and registry.is_for_any_size(trial.plan)
-    return time_of(trial) * (1 if is_chained else _OUTSIDE_CHAIN)
+    return time_of(trial) if is_chained else time_of(trial) * _OUTSIDE_CHAIN + _LEAVING_CHAIN_SECONDS
 
 
 def _beats(trial: Trial, baseline: Trial) -> bool:

@@ -67,7 +67,11 @@ INLINE void convolve(const int size, const int stride, const int is_inner, const
         } else {  // through memory, since a call would take the registers
             vec stored[TILE];
             UNROLLED for (int r = 0; r < TILE; r++) stored[r] = sums[r];
-            EACH(r, t.outputs) finish(&e, place + r * t.out_step, stored[r], lanes);
+            if (e.residual) EACH(r, t.outputs) finish(&e, place + r * t.out_step, stored[r], lanes);
+            else {
+                curve_rows((float *)stored, (long[]){0}, 1, t.outputs * LANES, e.curve);
+                EACH(r, t.outputs) store_some(e.output + place + r * t.out_step, stored[r], lanes);
+            }
         }
     }
 }

@@ -47,7 +47,9 @@ static void follow(const Formula *f, vec *values, long count) {
             CASE(EXP, exp_of(x[i]));
             CASE(SIGMOID, 1 / (1 + exp_of(-x[i])));
             CASE(TANH, tanh_of(x[i]));
-            CASE(CURVE, curved(x[i], second));
+            case CURVE:
+                EACH(i, count) result[i] = x[i];
+                curve_rows((float *)result, (long[]){0}, 1, count * LANES, second);
         }
     }
 }

@@ -32,7 +32,7 @@ INLINE vec gated(vec v, vec x) {
     return choose(x < 0, v * e, v) / (1 + e);
 }
 
-OUT_OF_LINE vec curved(vec v, long activation) {
+INLINE vec curve_of(vec v, long activation) {
     if (activation == HARDSWISH) return v * at_most(1, at_least(0, POLYNOMIAL(v, 1.0f / 6, 0.5f)));
     if (activation == SILU) return gated(v, v);
     if (activation == GELU_TANH) return gated(v, v * POLYNOMIAL(v * v, 0.0713548163f, 1.59576912f));
@@ -41,6 +41,19 @@ OUT_OF_LINE vec curved(vec v, long activation) {
     vec tail = exp_of_negative(-0.5f * v * v) * t *
                POLYNOMIAL(t, 0.530702715f, -0.726576014f, 0.710706871f, -0.142248368f, 0.127414796f);
     return v * choose(v < 0, tail, 1 - tail);
+}
+
+OUT_OF_LINE vec curved(vec v, long activation) { return curve_of(v, activation); }
+
+// Rows of numbers, in place. A loop for each curve keeps its constants in registers.
+OUT_OF_LINE void curve_rows(float *values, const long *places, long rows, long count, long activation) {
+#define CURVE_ROWS(name)                                                                           \
+    if (activation == name) EACH(r, rows) {                                                        \
+        float *at = values + places[r], *end = at + count;                                         \
+        for (; end - at >= LANES; at += LANES) store_some(at, curve_of(load(at), name), LANES);    \
+        if (at < end) store_some(at, curved(load_some(at, end - at), name), end - at);             \
+    }
+    CURVE_ROWS(HARDSWISH) CURVE_ROWS(SILU) CURVE_ROWS(GELU) CURVE_ROWS(GELU_TANH)
 }
 
 typedef struct {

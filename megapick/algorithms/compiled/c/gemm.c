@@ -29,7 +29,7 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
 }
 
 // Rounds a panel's totals once, after the bias, the residual and the activation.
-static void finish_bfloat16(const Arguments *a, const Operands *o, const Panel *panel, const vec *totals,
+static void finish_bfloat16(const Arguments *a, const Operands *o, const Panel *panel, vec *totals,
                             const long *places, long count) {
 #if LANES == 16
     const Epilogue e = epilogue_of(o, a->activation);
@@ -41,8 +41,13 @@ static void finish_bfloat16(const Arguments *a, const Operands *o, const Panel *
         const long at = places[r] + panel->filter + v * LANES;
         vec sums = totals[r * vectors + v] + bias[v];
         if (residual) sums += load_some_bfloat16(residual + at, LANES_OF(v));
-        store_some_bfloat16((uint16_t *)e.output + at, activate(&e, sums), LANES_OF(v));
+        if (e.curve) totals[r * vectors + v] = sums;
+        else store_some_bfloat16((uint16_t *)e.output + at, activate(&e, sums), LANES_OF(v));
     }
+    if (!e.curve) return;
+    curve_rows((float *)totals, (long[]){0}, 1, count * vectors * LANES, e.curve);
+    EACH(r, count) EACH(v, vectors)
+        store_some_bfloat16((uint16_t *)e.output + places[r] + panel->filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
 #endif
 }
 

@@ -5,7 +5,7 @@
 //     totals[r * vectors + v] (+)= sum over s < segments and i < length of
 //         pointers[s * pointer_step + r][offset + i] * panel[(s * length + i) * vectors + v]
 // The terms are added in that order, from zero, whatever the tile. `segments` may be 0.
-// With `places`, the result goes through the epilogue, which has no curve, to the output instead.
+// With `places`, the result goes through the epilogue, less its curve, to the output instead.
 // In bfloat16 a term is a pair of numbers in the place of one float, and there are no `places`.
 
 #define MOST_VECTORS (REGISTERS > 16 ? 4 : 3)

@@ -44,17 +44,33 @@ static void resample_task(const Arguments *a, const Operands *o, char *scratch, 
 }
 EXPORT(resample, resample_task, a->images * a->out_size[Y])
 
-// Over each image. A task takes a vector of channels.
+// Over each image, in two phases that share one scratch. First a task sums a block of pixels, which
+// its thread has most likely just written. Then a task adds up the blocks of a vector of channels.
 static void mean_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const long channels = a->channels, pixels = a->in_size[X], dtype = a->dtype;
-    const long image = task / CEIL_DIV(channels, LANES), c = task % CEIL_DIV(channels, LANES) * LANES, lanes = MIN(LANES, channels - c);
-    Wide total = {0};
-    EACH(pixel, pixels) {
-        Wide values = in_float64(get(dtype, o->input, (image * pixels + pixel) * channels + c, lanes));
-        total.low += values.low, total.high += values.high;
+    typedef Wide Unaligned __attribute__((aligned(8)));
+    const long channels = a->channels, vectors = CEIL_DIV(channels, LANES), pixels = a->in_size[X], blocks = a->blocks, dtype = a->dtype;
+    Unaligned *sums = (Unaligned *)scratch;
+    const long image = task / (a->has_next ? blocks : vectors);
+    if (a->has_next) {
+        const long first = PART(pixels, task % blocks, blocks), end = PART(pixels, task % blocks + 1, blocks);
+        sums += task * vectors;
+        EACH(v, vectors) sums[v] = (Wide){0};
+        for (long pixel = first; pixel < end; pixel += 4) EACH_VECTOR(c, channels) {
+            Wide total = sums[c / LANES];
+            EACH(i, MIN(4, end - pixel)) {
+                const Wide values = in_float64(get(dtype, o->input, (image * pixels + pixel + i) * channels + c, lanes));
+                total.low += values.low, total.high += values.high;
+            }
+            sums[c / LANES] = total;
+        }
+        return;
     }
+    const long c = task % vectors * LANES;
+    Wide total = {0};
+    sums += image * blocks * vectors + task % vectors;
+    EACH(block, blocks) total.low += sums[block * vectors].low, total.high += sums[block * vectors].high;
     Halves means = {.low = __builtin_convertvector(total.low / (double)pixels, floats),
                     .high = __builtin_convertvector(total.high / (double)pixels, floats)};
-    put(dtype, o->output, image * channels + c, means.whole, lanes);
+    put(dtype, o->output, image * channels + c, means.whole, MIN(LANES, channels - c));
 }
-EXPORT(mean, mean_task, a->images * CEIL_DIV(a->channels, LANES))
+EXPORT(mean, mean_task, a->images * (a->has_next ? a->blocks : CEIL_DIV(a->channels, LANES)))
