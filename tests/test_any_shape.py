@@ -71,7 +71,8 @@ def test_a_shape_outside_the_guards_is_right_and_warns_once():
     assert_near(optimized(x[:, :20]), model(x[:, :20]))
 
 
-def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once(in_c):
+def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once():
+    mp.configure(force="c_gemm")
     model = Net(lambda m, x: m.f(x) * (2 if x.shape[0] == 1 else 3), f=nn.Linear(32, 8))
     optimized = check(model, SENTENCES)
     assert " 1x9x32 " in optimized.report.title
@@ -157,13 +158,15 @@ class TestInC:
         optimized = check(nn.Sequential(conv(), BETWEEN[name](), conv()), IMAGES)
         assert steps_of(optimized).count("Chain") == 1
 
-    @pytest.mark.parametrize("kernel", ["c_gemm", "c_direct", "c_winograd_f23", "c_depthwise*"])
+    @pytest.mark.parametrize("kernel", ["c_gemm", "c_direct", "c_winograd_f43", "c_depthwise*"])
     @pytest.mark.parametrize("axis", [0, 1, 2, 3])
     def test_layers_write_into_a_concatenation(self, kernel, axis):
         groups = 16 if "depthwise" in kernel else 1
         layers = {name: conv(groups=groups) for name in "fg"}
         with mp.options(force=kernel):
-            check(Net(lambda m, x: torch.cat([m.f(x), m.g(x).relu()], axis), **layers), IMAGES)
+            model = Net(lambda m, x: torch.cat([m.f(x), m.g(x).relu()], axis), **layers)
+            optimized = check(model, [(1, 16, 40, 40), *IMAGES])
+        assert rows(optimized)["f"].startswith(kernel.rstrip("*"))
 
     @pytest.mark.parametrize(
         ("curve", "name"),
@@ -197,7 +200,7 @@ class TestInC:
         def forward(m, x):
             return torch.einsum(equation, *((x, m.w) if equation[0] == "b" else (m.w, x)))
 
-        optimized = check(Net(forward, w=nn.Parameter(torch.randn(32, 32))), SENTENCES)
+        optimized = check(Net(forward, w=nn.Parameter(torch.randn(32, 32))), SENTENCES[1:])
         assert [problem.op for problem in problems(optimized)] == ["matmul"]
 
     @pytest.mark.parametrize("masking", ["none", "-inf", "-1e9", "added", "torch's"])

@@ -143,7 +143,7 @@ def reloaded(optimized):
 def tuned(monkeypatch):
     model = randomised(nn.Sequential(conv_block(16), conv_block(16), nn.MaxPool2d(2)))
     x = torch.randn(1, 16, 40, 40)
-    with mp.execution_strategy("PROFILE"), mp.options(time_budget=0, force="c_winograd_f23"):
+    with mp.execution_strategy("PROFILE"), mp.options(force="c_winograd_f43"):
         monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)  # whatever the timings
         return mp.optimize(model, x), x
 
@@ -161,7 +161,7 @@ assert all(map(torch.equal, map(fast, inputs), outputs))
 print(fast.report.why, fast.report.layers[0].chosen)
 """
     printed = run_python(code, MEGAPICK_CACHE_DIR=str(tmp_path / "empty"), PATH="")
-    assert "saved with the model c_winograd_f23" in printed
+    assert "saved with the model c_winograd_f43" in printed
     assert not (tmp_path / "empty").exists()
 
 
@@ -186,7 +186,7 @@ def test_elsewhere_a_saved_model_says_once_what_differs(tuned, another_machine):
 def test_an_exported_store_has_the_plan_and_its_winners(tuned, tmp_path, capsys):
     optimized, x = tuned
     command(capsys, "cache", "export", tmp_path / "plans.json")
-    with mp.options(cache_dir=tmp_path / "other", on_miss="error", force="c_winograd_f23"):
+    with mp.options(cache_dir=tmp_path / "other", on_miss="error", force="c_winograd_f43"):
         command(capsys, "cache", "import", tmp_path / "plans.json")
         with mp.execution_strategy("PROFILE"):
             again = mp.optimize(optimized, x)

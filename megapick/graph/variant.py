@@ -51,6 +51,7 @@ class Variant:
     at_other_shapes: Function | str = ""  # or why nothing serves them
     shipment: Shipment | None = None
     aligns_for: Device | None = None  # so that the inputs' addresses do not change the bits
+    _allowed_in: Epoch | None = None
 
     @property
     def enables_grad(self) -> bool:
@@ -97,8 +98,13 @@ class Variant:
     def is_allowed(self) -> bool:
         """A plan outlasts the strategy and settings that made it, unless new ones forbid it."""
         epoch = state.current
-        if epoch is self.epoch:
-            return True
+        if epoch is not self.epoch and epoch is not self._allowed_in:
+            if not self._is_allowed_in(epoch):
+                return False
+            self._allowed_in = epoch
+        return True
+
+    def _is_allowed_in(self, epoch: Epoch) -> bool:
         old, new = self.epoch.settings, epoch.settings
         if new.batch_invariant != old.batch_invariant or new.force not in (None, old.force):
             return False
