@@ -116,7 +116,7 @@ class OptimizedModule(nn.Module):
             self._fresh_watch()
             variant = self._optimize(args, kwargs, dynamic_shapes, in_parts=True)
             if dynamic_shapes is None:
-                self._add_a_larger_batch(variant, args, kwargs)
+                self._add_other_batches(variant, args, kwargs)
         if variant.report.chosen == "operators" and not variant.report.why.endswith(OUTSIDE):
             twin = parts.convert_the_rest(snapshot.take(self.model))
             _rehearse(twin, args, kwargs, variant)  # to tune now
@@ -221,15 +221,15 @@ class OptimizedModule(nn.Module):
         variant.warn()
         return variant
 
-    def _add_a_larger_batch(self, first: Variant, args: Any, kwargs: Any) -> None:
-        """Export often takes a batch of one for granted, and so do some models."""
+    def _add_other_batches(self, first: Variant, args: Any, kwargs: Any) -> None:
+        """Export often tells a batch of one from all others, and so do some models."""
         if self._cuda_graph or not (
             first.program and first.captured and callable(first.at_other_shapes)
         ):
             return
         leaves, structure = pytree.tree_flatten((args, kwargs))
-        if larger := probes.with_two_samples(leaves, first.captured.symbols):
-            (args, kwargs), known = pytree.tree_unflatten(larger, structure), Variants()
+        for other in probes.at_other_batches(leaves, first.captured.symbols):
+            (args, kwargs), known = pytree.tree_unflatten(other, structure), Variants()
             key, options = flatten(args, kwargs)[1], Options(False, self._tolerance)
             with suppress(NotTunedError):
                 if key and key not in self._variants:
@@ -412,7 +412,7 @@ class _Part(OptimizedModule):
             self.attach(self._module)
         with suppress(NotTunedError):  # release 0.1.0 recorded no parts
             self._fresh_watch()
-            self._add_a_larger_batch(self._optimize(args, kwargs), args, kwargs)
+            self._add_other_batches(self._optimize(args, kwargs), args, kwargs)
         if not any(one.latest and one.latest.program for one in self._variants.values()):
             del self._module.forward
         return "forward" in vars(self._module)

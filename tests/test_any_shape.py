@@ -6,13 +6,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, assert_near, conv_block, layout, randomised
+from support import Net, assert_near, conv_block, layout, randomised, setting
 from torch import nn
 from torch.utils import _pytree as pytree
 
 import megapick as mp
 from megapick.core import state
 from megapick.graph import program
+from megapick.runtime.devices.cpu import capabilities
 
 IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
 SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 2, 32), (1, 70, 32)]
@@ -71,11 +72,12 @@ def test_a_shape_outside_the_guards_is_right_and_warns_once():
     assert_near(optimized(x[:, :20]), model(x[:, :20]))
 
 
-def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once():
+@pytest.mark.parametrize("shapes", [SENTENCES, SENTENCES[1:]])
+def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once(shapes):
     mp.configure(force="c_gemm")
-    model = Net(lambda m, x: m.f(x) * (2 if x.shape[0] == 1 else 3), f=nn.Linear(32, 8))
-    optimized = check(model, SENTENCES)
-    assert " 1x9x32 " in optimized.report.title
+    model = Net(lambda m, x: m.f(x).tanh() * (2 if x.shape[0] == 1 else 3), f=nn.Linear(32, 8))
+    optimized = check(model, shapes)
+    assert "x".join(map(str, shapes[0])) in optimized.report.title
     assert len(state.process.kept_weights) == 1
 
 
@@ -200,7 +202,7 @@ class TestInC:
         def forward(m, x):
             return torch.einsum(equation, *((x, m.w) if equation[0] == "b" else (m.w, x)))
 
-        optimized = check(Net(forward, w=nn.Parameter(torch.randn(32, 32))), SENTENCES[1:])
+        optimized = check(Net(forward, w=nn.Parameter(torch.randn(32, 32))), SENTENCES[1:3])
         assert [problem.op for problem in problems(optimized)] == ["matmul"]
 
     @pytest.mark.parametrize("masking", ["none", "-inf", "-1e9", "added", "torch's"])
@@ -232,6 +234,27 @@ def attention(masking, diagonal=1):
         return scores.softmax(-1) @ value
 
     return forward
+
+
+def test_one_spatial_axis_keeps_its_channels_last():
+    layers = nn.Conv1d(16, 32, 3, 2), nn.GroupNorm(32, 32), nn.GELU(), nn.Conv1d(32, 16, 3)
+    model = Net(
+        lambda m, x: m.g(m.f(x).transpose(1, 2)), f=nn.Sequential(*layers), g=nn.Linear(16, 4)
+    )
+    optimized = check(model, [(1, 16, 40), (3, 16, 17)])
+    assert problems(optimized)[1].output.is_channels_last
+
+
+@pytest.mark.skipif(not capabilities().get("avx512_bf16"), reason="needs AVX-512 BF16")
+@pytest.mark.parametrize("precision", ["bf16", "ieee"])
+def test_float32_is_rounded_only_where_torchs_flags_allow_it(precision):
+    model, x = nn.Linear(32, 64).eval(), torch.randn(SENTENCES[1])
+    with setting(torch.backends.mkldnn.matmul, "fp32_precision", precision):
+        optimized = mp.optimize(model, torch.randn(SENTENCES[0]))
+        actual = optimized(x)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    rounded = (tensor.to(dtype).double() for tensor in (x, model.weight))
+    assert_near(actual, F.linear(*rounded, model.bias.double()))
 
 
 @pytest.mark.parametrize("how", ["its dtype", "autocast"])

@@ -27,7 +27,8 @@ from megapick.runtime.devices.cpu import capabilities
 
 CPU = DEVICES[torch.device("cpu")]
 KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
-PAIRS = "c_gemm_bfloat16"
+ROUNDING = "c_gemm_rounding"
+PAIRS = ("c_gemm_bfloat16", ROUNDING)
 HAS_PAIRS = library.target() == targets.AVX512 and capabilities().get("avx512_bf16")
 BETWEEN = ("max_pool", "mean", "resample", "layer_norm", "rms_norm", "group_norm", "softmax")
 SANITIZED = ("-O0", "-fsanitize=address", "-DSANITIZED")
@@ -91,7 +92,7 @@ class Program:
         bias, residual = [*operands[2:], None][:2]
         tensors = layouts.laid_out(input, lowered.input), weight, bias, residual
         names = [source.name[2:], *filter(None, [source.packer])]
-        scratch = max(fields["threads"] * fields["scratch_bytes"] for fields in phases)
+        scratch = library.scratch_bytes(phases)
         sizes = packed, scratch, shortfall
         function = library.bind(names[0], phases)
         return self.run(names, function, tensors, problem.output, problem.dtype, *sizes)
@@ -119,7 +120,7 @@ def convolutions(draw, name):
         axes = (*((min(k, 2), s) for k, s in axes[:-2]), *axes[-2:])
         groups, dilation, (window, stride) = 1, (1,) * rank, zip(*axes, strict=True)
     padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
-    is_transposed &= name not in ("c_planar", PAIRS) and not (is_winograd and max(stride) > 1)
+    is_transposed &= name not in ("c_planar", *PAIRS) and not (is_winograd and max(stride) > 1)
     extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
     geometry = Geometry(stride, padding, dilation, is_transposed, extra, groups)
     sizes = per_axis(*[(1, 9, 70, 600), (1, 2, 7, 18, 40, 75), (1, 3, 9)][rank - 1])
@@ -128,7 +129,7 @@ def convolutions(draw, name):
     weight = (groups * channels, filters) if is_transposed else (groups * filters, channels)
     input, weight = (draw(st.integers(1, 3)), groups * channels, *sizes), (*weight, *window)
     assume(min(operators.convolution.output_shape(input, weight, geometry)) > 0)
-    is_last = name in ("c_gemm", PAIRS, "c_depthwise_last")
+    is_last = name in ("c_gemm", *PAIRS, "c_depthwise_last")
     is_last = is_last or (name != "c_planar" and draw(st.booleans()))
     layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
     return geometry, (input, layout), weight, groups * filters, torch.float32
@@ -152,8 +153,8 @@ def doubled(shape, axis):
 def problems(draw, name):
     is_product = name == "c_few_rows" or ("c_gemm" in name and draw(st.booleans()))
     params, input, weight, filters, dtype = draw((products if is_product else convolutions)(name))
-    if name == PAIRS:
-        dtype, (shape, layout) = torch.bfloat16, input
+    if name in PAIRS:
+        dtype, (shape, layout) = dtype if name == ROUNDING else torch.bfloat16, input
         axis, inner = (-1, int(params.transposed)) if is_product else (1, 1)
         input, weight = (doubled(shape, axis), layout), doubled(weight, inner)
     assume(torch.Size(input[0]).numel() * torch.Size(weight).numel() < 1e8 * weight[1])
@@ -173,6 +174,8 @@ def problems(draw, name):
         operands.append(layouts.allocate(problem, problem.output).normal_())
         problem = replace(problem, operands=(*problem.operands, problem.output))
     problem = replace(problem, switches=problem.flags._replace(threads=draw(st.integers(1, 7))))
+    if name == ROUNDING:
+        problem = replace(problem, switches=problem.flags._replace(precision="bf16"))
     assume(KERNELS[name].supports(problem) and operators.sizes.work(problem) < 3e7)
     return problem, operands, kernel.Knobs(draw(st.sampled_from([10, 50, 100, 200])))
 
@@ -193,6 +196,8 @@ def check_layers(name, program):
         if program:
             actual = program.solve(KERNELS[name], algorithm, problem, operands)
             assert program.target != library.target() or torch.equal(actual, installed)
+        if name == ROUNDING:
+            operands = [t.bfloat16() for t in operands[:2]] + operands[2:]
         assert_near(actual, in_float64(problem, operands))
 
     check()
@@ -218,7 +223,13 @@ def check_between(program):
             "resample": ("avg_pool2d", pooling),
             "layer_norm": ("layer_norm", rows),
             "rms_norm": ("rms_norm", rows),
-            "group_norm": ("group_norm", {"num_groups": 2 - channels % 2, "eps": 1e-3}),
+            "group_norm": (
+                "group_norm",
+                {
+                    "num_groups": data.draw(st.sampled_from([1, 2 - channels % 2, channels])),
+                    "eps": 1e-3,
+                },
+            ),
             "softmax": ("softmax", {"dim": 1 if layout == "last" else 3}),
         }[name]
         function = getattr(F, operator, None) or torch.mean
@@ -284,7 +295,7 @@ def many_threads(monkeypatch):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_installed_library(name):
-    if name == PAIRS and not HAS_PAIRS:
+    if name in PAIRS and not HAS_PAIRS:
         pytest.skip("needs AVX-512 BF16")
     check_layers(name, None)
 
@@ -293,7 +304,7 @@ def test_the_installed_library(name):
 def test_another_build(build, tmp_path, monkeypatch):
     program = Program(build, tmp_path, monkeypatch)
     for name in KERNELS:
-        if name != PAIRS or (HAS_PAIRS and program.target == targets.AVX512):
+        if name not in PAIRS or (HAS_PAIRS and program.target == targets.AVX512):
             check_layers(name, program)
     check_between(program)
     check_formulas(program)
@@ -313,7 +324,7 @@ def test_another_build(build, tmp_path, monkeypatch):
 @torch.no_grad()
 def test_a_square_weight_and_its_transpose_are_packed_apart():
     x, weight = torch.randn(5, 32).bfloat16(), torch.nn.Parameter(torch.randn(32, 32).bfloat16())
-    with mp.options(force=PAIRS):
+    with mp.options(force=PAIRS[0]):
         for ours, theirs in (mp.linear, F.linear), (mp.matmul, torch.matmul):
-            assert mp.explain(ours, x, weight).chosen.startswith(PAIRS)
+            assert mp.explain(ours, x, weight).chosen.startswith(PAIRS[0])
             assert_near(ours(x, weight), theirs(x.double(), weight.double()))

@@ -44,6 +44,7 @@ for _source in (
     few_rows.FewRows(),
     gemm.Gemm(),
     gemm_bfloat16.GemmBfloat16(),
+    gemm_bfloat16.GemmRounding(),
     planar.Planar(),
     gemm.Direct(),
     PointwiseGemm(),

@@ -42,6 +42,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield from _our_kernels(problem, limits)
     if problem.in_graph and problem.dtype == torch.float32:
         # torch would rearrange the weight on every call, and break the chain of C functions.
+        yield "c_gemm_rounding"
         yield from _our_kernels(problem, limits)
         if products < _FEWEST_PRODUCTS and problem.flags.precision == "ieee":
             yield from ("c_depthwise_last", "c_gemm", "c_direct")

@@ -89,7 +89,7 @@ class Costs:
         return self._best(lambda: node.target(*args, **kwargs))  # type: ignore[operator]
 
     def _of_conversion(self, value: Value) -> float:
-        source, target = _ones(value, value.dense()), value.dense(len(value.spec.shape) > 3)
+        source, target = _ones(value, value.dense()), value.dense(len(value.spec.shape) > 2)
         return self._best(lambda: source.new_empty_strided(*target[:2]).copy_(source))
 
     def _best(self, call: Callable[[], torch.Tensor]) -> float:

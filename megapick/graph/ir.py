@@ -95,7 +95,8 @@ class Layer:
 
     @property
     def has_layouts(self) -> bool:
-        return len(self.weight.sizes) > 3
+        """With one spatial axis, only our kernels on a CPU gain from channels last."""
+        return len(self.weight.sizes) > (2 if self.weight.location.type == "cpu" else 3)
 
 
 @dataclass(slots=True)

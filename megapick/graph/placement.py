@@ -111,4 +111,7 @@ def _wants_channels_last(user: Node, source: Node) -> bool:
     if ir.operator_name(user) == "permute":
         order: Any = user.args[1]
         return order[-1] % len(order) == 1
+    if ir.operator_name(user) == "transpose":
+        rank = len(ir.known_value(source).sizes)
+        return {axis % rank for axis in user.args[1:]} == {1, rank - 1}  # type: ignore[operator]
     return ir.known_value(source).spec.is_channels_last

@@ -5,7 +5,7 @@ neither hides a fault nor changes the plan.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -96,18 +96,23 @@ def at_another_shape(probe: Probe, model: DryRun, symbols: Symbols) -> Probe | N
     return None
 
 
-def with_two_samples(leaves: Sequence[Any], symbols: Symbols) -> list[Any] | None:
-    """If the example is a batch of one on a CPU, and its capture holds for no other."""
+def at_other_batches(leaves: Sequence[Any], symbols: Symbols) -> Iterator[list[Any]]:
+    """A batch of one as a batch of two, or the other way round, if its capture excludes that."""
     example = symbols.example
-    batch = next((a for a in (0, 1) if any(s.shape[a : a + 1] == (1,) for s in example)), None)
-    shapes = [[n + (n == 1 and a == batch) for a, n in enumerate(s.shape)] for s in example]
-    with suppress(OutsideGuards):
-        symbols.at(shapes)
-        return None
     if not all(leaf.is_cpu and leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor)):
-        return None
-    pairs = zip(shapes, example, strict=True)
-    return resized(leaves, [TensorSpec.in_order(shape, one.order) for shape, one in pairs])
+        return
+    first = next((spec.shape for spec in example if spec.shape), ())
+    for axis, batch in enumerate(first[: 1 + (first[1:2] == (1,))]):  # a sequence may come first
+        other = 1 + (batch == 1)
+        shapes = [
+            [other if (a, n) == (axis, batch) else n for a, n in enumerate(spec.shape)]
+            for spec in example
+        ]
+        try:
+            symbols.at(shapes)
+        except OutsideGuards:
+            pairs = zip(shapes, example, strict=True)
+            yield resized(leaves, [TensorSpec.in_order(shape, one.order) for shape, one in pairs])
 
 
 def resized(leaves: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:

@@ -28,6 +28,7 @@ Shape = tuple[int, ...]
 Given = dict[str, Any]  # an operator's arguments by name
 
 _PIXELS_IN_A_SUM, _MOST_SUMS = 32, 16
+_CHANNELS_AT_ONCE = 64
 _LONGEST_RESAMPLED = 2048  # its table is read off a square of this side
 
 
@@ -125,14 +126,14 @@ class _Recipe(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     details: bytes = b""
-    shared_bytes: int = 0  # of a scratch from which one thread then makes the output
 
     def bind(self, threads: int, dtype: torch.dtype) -> tuple[CCall, int]:
         """The function, and the bytes of its scratch."""
         fields = self.fields | {"threads": threads, "dtype": library.DTYPES.index(dtype)}
-        phases = [fields, fields | {"threads": 1}] if self.shared_bytes else [fields]
-        scratch_bytes = self.shared_bytes or threads * fields.get("scratch_bytes", 0)
-        return library.bind(self.function, phases, details=self.details), scratch_bytes
+        # From what the threads have left in a shared scratch, one of them makes the output.
+        phases = [fields, fields | {"threads": 1}] if "shared_bytes" in fields else [fields]
+        function = library.bind(self.function, phases, details=self.details)
+        return function, library.scratch_bytes(phases)
 
 
 class _OfOperator(_Verified):
@@ -189,8 +190,8 @@ def _mean(spec: TensorSpec, shape: Shape, given: Given) -> _Recipe | None:
     # Not by the threads, so that their number changes no sum.
     blocks = min(math.ceil(pixels / _PIXELS_IN_A_SUM), _MOST_SUMS)
     sums = shape[0] * blocks * blocking.count_vectors(shape[1])
-    fields = recipe.fields | {"blocks": blocks}
-    return recipe._replace(fields=fields, shared_bytes=blocking.vector_bytes(2 * sums))
+    fields = {"blocks": blocks, "shared_bytes": blocking.vector_bytes(2 * sums)}
+    return recipe._replace(fields=recipe.fields | fields)
 
 
 def _resample(spec: TensorSpec, shape: Shape, given: Given) -> _Recipe | None:
@@ -267,7 +268,11 @@ def _group_norm(spec: TensorSpec, shape: Shape, given: Given) -> _Recipe | None:
     dense = TensorSpec.dense(shape, spec.is_channels_last and not spec.is_contiguous)
     fields = {"images": images, "groups": groups, "channels": channels // groups}
     fields |= {"in_image": channels * pixels, "in_channel": dense.strides[1]}
-    fields |= {"in_size": (1, 1, pixels), "in_step": (0, 0, channels)}
+    # With channels last, a task takes as many groups as fill some cache lines.
+    at_once = max(1, _CHANNELS_AT_ONCE * groups // channels) if dense.strides[1] == 1 else 1
+    vectors = blocking.count_vectors(at_once * channels // groups)
+    fields |= {"in_size": (1, 1, pixels), "blocks": math.ceil(groups / at_once)}
+    fields |= {"scratch_bytes": blocking.scratch_bytes(*[blocking.vector_bytes(vectors)] * 8)}
     weight, bias = _floats(given, "weight", channels), _floats(given, "bias", channels)
     return _Recipe("group_norm", fields, dense, dense, weight, bias, struct.pack("d", given["eps"]))
 

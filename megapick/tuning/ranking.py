@@ -62,7 +62,9 @@ def winner(trials: list[Trial], is_in_graph: bool = False) -> Trial | None:
 def _time_in_graph(trial: Trial) -> float:
     """Only our kernels run in a chain, write to its arena, and serve other sizes as they are."""
     is_chained = len(trial.plan) == 1 and registry.is_for_any_size(trial.plan)
-    return time_of(trial) if is_chained else time_of(trial) * _OUTSIDE_CHAIN + _LEAVING_CHAIN_SECONDS
+    return (
+        time_of(trial) if is_chained else time_of(trial) * _OUTSIDE_CHAIN + _LEAVING_CHAIN_SECONDS
+    )
 
 
 def _beats(trial: Trial, baseline: Trial) -> bool:

@@ -1,12 +1,13 @@
 """gemm.c in bfloat16. Two neighbouring channels are read, and packed, as if they were one float."""
 
 import functools
+import math
 from dataclasses import replace
 
 import torch
 
 from megapick.algorithms.compiled import gemm, library, shapes, targets
-from megapick.algorithms.compiled.shapes import Lowered
+from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.operators import matmul
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
@@ -20,9 +21,7 @@ class GemmBfloat16(gemm.Gemm):
     modules = (*gemm.Gemm.modules, gemm.__name__)
 
     def lower(self, problem: Problem) -> Lowered | None:
-        if problem.dtype != torch.bfloat16 or library.target() != targets.AVX512:
-            return None
-        return _in_pairs(problem) if capabilities().get("avx512_bf16") else None
+        return _in_pairs(problem) if problem.dtype == torch.bfloat16 and _has_pairs() else None
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         if problem.op == "matmul":
@@ -33,6 +32,29 @@ class GemmBfloat16(gemm.Gemm):
         if problem.op == "matmul":
             return matmul.right_matrix(problem, weight).t().contiguous()
         return layouts.laid_out(weight, TensorSpec.dense(weight.shape, channels_last=True))
+
+
+class GemmRounding(GemmBfloat16):
+    """For float32 tensors, where torch's precision flags allow products in bfloat16."""
+
+    name = "c_gemm_rounding"
+    prepares_input = True
+
+    def lower(self, problem: Problem) -> Lowered | None:
+        is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"
+        return _in_pairs(problem) if is_allowed and _has_pairs() else None
+
+    def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
+        return super().for_packer(problem, weight.bfloat16())
+
+    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
+        pairs = conv.images * math.prod(conv.in_size) * conv.groups * conv.channels
+        own = {"dtype": library.DTYPES.index(torch.bfloat16), "shared_bytes": 4 * pairs}
+        return super().divide(conv, threads, scale) | own
+
+
+def _has_pairs() -> bool:
+    return library.target() == targets.AVX512 and bool(capabilities().get("avx512_bf16"))
 
 
 @functools.lru_cache(64)

@@ -51,6 +51,7 @@ class Kernel(Source):
     transform = False
     has_blocks = True
     writes_with_gaps = False
+    prepares_input = False  # in a phase of its own
     is_for_any_size = True
 
     @abstractmethod
@@ -99,7 +100,7 @@ class Kernel(Source):
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         knobs = _knobs_of(step)
-        if len(self.lowered(problem).phases) == 1:
+        if len(self.lowered(problem).phases) == 1 and not self.prepares_input:
             yield Configured(self, knobs._replace(compiled=1))
         if self.has_blocks and not knobs.compiled:
             yield from (Configured(self, Knobs(blocks)) for blocks in _OTHER_BLOCKS)
@@ -151,7 +152,11 @@ class Configured(Algorithm):
         lowered = self._kernel.lowered(problem)
         is_copied = not problem.operand(lowered.operands[0]).has_strides(lowered.input.strides)
         copy = problem.nbytes(lowered.input) if is_copied else 0
-        return _scratch_bytes(self.arguments(problem)) + self._kernel.packed_bytes(problem) + copy
+        return (
+            library.scratch_bytes(self.arguments(problem))
+            + self._kernel.packed_bytes(problem)
+            + copy
+        )
 
     def prepare(self, problem: Problem) -> PreparedCall:
         constants = (
@@ -181,7 +186,7 @@ class Configured(Algorithm):
             library.bind(kernel.name.removeprefix("c_"), phases, built),
             (Operand(lowered.operands[0], lowered.input), *constants),
             problem.output,
-            _scratch_bytes(phases),
+            library.scratch_bytes(phases),
             problem.dtype,
             problem.device.location,
             resize,
@@ -215,8 +220,4 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
         }
         phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
         packed_start += kernel.packed_floats(conv)
-    return phases
-
-
-def _scratch_bytes(phases: list[library.Fields]) -> int:
-    return max(fields["threads"] * fields["scratch_bytes"] for fields in phases)
+    return phases[:1] * kernel.prepares_input + phases

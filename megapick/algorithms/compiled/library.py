@@ -136,6 +136,10 @@ def bind(
     return CCall(_function(library or load(), name), packed + details)
 
 
+def scratch_bytes(phases: Sequence[Fields]) -> int:
+    return max(f["threads"] * f.get("scratch_bytes", 0) + f.get("shared_bytes", 0) for f in phases)
+
+
 @functools.lru_cache(256)
 def _function(library: ctypes.CDLL, name: str) -> Any:
     return _CFunction((f"megapick_{name}", library))

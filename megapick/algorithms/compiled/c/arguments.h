@@ -15,6 +15,7 @@ typedef struct {
 
     // How the work is divided. None of it changes the order of a sum.
     long threads, scratch_bytes;  // for each thread
+    long shared_bytes;            // of scratch for all threads, after their own
     long helped;                  // how many other threads' tasks each may take, once its own are done
     long blocks;                  // of pixels, tiles or filters, near-equal in size
     long patch_height, patch_width;
@@ -34,4 +35,5 @@ enum { Z, Y, X };
 typedef struct {
     const float *input, *weight, *bias, *residual;
     float *output;
+    void *shared;
 } Operands;

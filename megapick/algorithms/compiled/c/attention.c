@@ -52,9 +52,9 @@ static void multiply_strided(long rows, long vectors, const float *from, long ro
         STRIDED_TILES[vectors][height](from + row * row_step, row_step, term_step, terms, panel, kept, totals + row * vectors);
 }
 
-// Rows of keys or values as floats: where they lie, or else widened into `room`.
+// Rows of keys or values as floats side by side. Far apart, they would evict each other from the cache.
 INLINE const float *as_floats(long dtype, const void *tensor, long at, long *step, long rows, long count, float *room) {
-    if (dtype == FLOAT32) return (const float *)tensor + at;
+    if (dtype == FLOAT32 && *step == count) return (const float *)tensor + at;
     EACH(r, rows) EACH_VECTOR(c, count) store_some(room + r * count + c, get(dtype, tensor, at + r * *step + c, lanes), lanes);
     *step = count;
     return room;

@@ -51,7 +51,7 @@ static void finish_bfloat16(const Arguments *a, const Operands *o, const Panel *
 #endif
 }
 
-static void gemm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, long task, long output_dtype) {
     const long pixels = a->images * a->out_size[Z] * a->out_size[Y] * a->out_size[X], index = task / a->splits;
     const long first = PART(pixels, index, a->blocks), count = PART(pixels, index + 1, a->blocks) - first;
     vec *totals = TAKE(scratch, vec, count * MOST_VECTORS), *grand = TAKE(scratch, vec, count * MOST_VECTORS);
@@ -61,15 +61,30 @@ static void gemm_task(const Arguments *a, const Operands *o, char *scratch, long
     memset(zeros, 0, sizeof(float) * a->groups * a->channels);
     locate(a, o->input, zeros, first, count, pointers, places);
 
-    const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, a->dtype == FLOAT32 ? places : NULL};
+    const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, output_dtype == FLOAT32 ? places : NULL};
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     for (long p = start; p < end; p++) {
         const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
         multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
                        packed_panel(a, o, &next), totals);
-        if (a->dtype == BFLOAT16) finish_bfloat16(a, o, &panel, totals, places, count);
+        if (output_dtype == BFLOAT16) finish_bfloat16(a, o, &panel, totals, places, count);
     }
 }
+
+static void gemm_task(const Arguments *a, const Operands *o, char *scratch, long task) { multiply_rows(a, o, scratch, task, a->dtype); }
 EXPORT(gemm, gemm_task, a->blocks * a->splits)
 EXPORT(gemm_bfloat16, gemm_task, a->blocks * a->splits)
+
+// Float32 tensors with bfloat16 products. The first phase rounds the input into the shared scratch.
+static void gemm_rounding_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+#if LANES == 16
+    if (a->has_next) {
+        const long numbers = a->shared_bytes / 2, first = PART(numbers, task, a->threads), count = PART(numbers, task + 1, a->threads) - first;
+        EACH_VECTOR(c, count) store_some_bfloat16((uint16_t *)o->shared + first + c, load_some(o->input + first + c, lanes), lanes);
+    } else {
+        multiply_rows(a, &(Operands){o->shared, o->weight, o->bias, o->residual, o->output}, scratch, task, FLOAT32);
+    }
+#endif
+}
+EXPORT(gemm_rounding, gemm_rounding_task, a->has_next ? a->threads : a->blocks * a->splits)

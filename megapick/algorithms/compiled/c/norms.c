@@ -3,11 +3,15 @@
 // Of the distances from an origin. That is one of the values, so that equal ones sum to exactly zero.
 typedef struct { Wide sums, squares; } Moments;
 
-INLINE void add_moments(Moments *m, vec values, long lanes, float origin) {
-    Wide v = in_float64(LIKELY(lanes == LANES) ? values : choose(first_lanes(lanes), values, splat(origin)));
-    v.low -= (double)origin, v.high -= (double)origin;
+INLINE void add_distances(Moments *m, vec values, Wide origin) {
+    Wide v = in_float64(values);
+    v.low -= origin.low, v.high -= origin.high;
     m->sums.low += v.low, m->sums.high += v.high;
     m->squares.low += v.low * v.low, m->squares.high += v.high * v.high;
+}
+
+INLINE void add_moments(Moments *m, vec values, long lanes, float origin) {
+    add_distances(m, LIKELY(lanes == LANES) ? values : choose(first_lanes(lanes), values, splat(origin)), in_float64(splat(origin)));
 }
 
 // The mean is in two parts, since the values may differ from it by less than its rounding.
@@ -65,21 +69,54 @@ static void softmax_task(const Arguments *a, const Operands *o, char *scratch, l
 }
 EXPORT(softmax, softmax_task, a->images)
 
-// A task takes one group of one image: a run for each channel, or with channels last for each pixel.
-static void group_norm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const long is_last = a->in_channel == 1, first = task % a->groups * a->channels, dtype = a->dtype;
-    const long runs = is_last ? a->in_size[X] : a->channels, length = is_last ? a->channels : a->in_size[X];
-    const long start = task / a->groups * a->in_image + first * a->in_channel, step = is_last ? a->in_step[X] : a->in_channel;
-    const float *input = o->input, *weight = o->weight + first, *bias = o->bias + first, origin = get_one(dtype, input, start);
-    float *output = o->output;
-    Moments moments = {0};
-    EACH(r, runs) EACH_VECTOR(c, length) add_moments(&moments, get(dtype, input, start + r * step + c, lanes), lanes, origin);
-    const Spread spread = spread_of(&moments, runs * length, origin, epsilon_of(a));
-    const Epilogue e = epilogue_of(o, a->activation);
-    EACH(r, runs) EACH_VECTOR(c, length) {
-        const vec normal = normalised(get(dtype, input, start + r * step + c, lanes), spread);
-        const vec scaled = is_last ? madd(normal, load_some(weight + c, lanes), load_some(bias + c, lanes)) : madd(normal, splat(weight[r]), splat(bias[r]));
-        put(dtype, output, start + r * step + c, activate(&e, scaled), lanes);
+// With channels last, the lanes keep each channel's moments apart, and a group's are added up afterwards.
+static void normalise_columns(const Arguments *a, const Operands *o, char *scratch, long start, long first, long groups) {
+    typedef Moments Unaligned __attribute__((aligned(8)));
+    const long count = groups * a->channels, vectors = CEIL_DIV(count, LANES), pixels = a->in_size[X], step = a->groups * a->channels, dtype = a->dtype;
+    Unaligned *moments = TAKE(scratch, Unaligned, vectors);
+    float *origins = TAKE(scratch, float, vectors * LANES), *means = TAKE(scratch, float, count);
+    float *rests = TAKE(scratch, float, count), *scales = TAKE(scratch, float, count);
+    EACH(c, vectors * LANES) origins[c] = c < count ? get_one(dtype, o->input, start + c - c % a->channels) : 0;
+    EACH(v, vectors) moments[v] = (Moments){0};
+    for (long pixel = 0; pixel < pixels; pixel += 8) EACH_VECTOR(c, count) {
+        Moments m = moments[c / LANES];
+        const Wide origin = in_float64(load(origins + c));
+        EACH(i, MIN(8, pixels - pixel)) add_distances(&m, get(dtype, o->input, start + (pixel + i) * step + c, lanes), origin);
+        moments[c / LANES] = m;
+    }
+    for (long group = 0; group < count; group += a->channels) {
+        Moments m = {0};
+        for (long c = group; c < group + a->channels; c++) {
+            double lanes[2][LANES];
+            memcpy(lanes, moments + c / LANES, sizeof lanes);
+            m.sums.low[0] += lanes[0][c % LANES], m.squares.low[0] += lanes[1][c % LANES];
+        }
+        const Spread s = spread_of(&m, pixels * a->channels, origins[group], epsilon_of(a));
+        EACH(c, a->channels) means[group + c] = s.mean, rests[group + c] = s.rest, scales[group + c] = s.scale;
+    }
+    EACH(pixel, pixels) EACH_VECTOR(c, count) {
+        const long at = start + pixel * step + c;
+        const vec normal = (get(dtype, o->input, at, lanes) - load_some(means + c, lanes) - load_some(rests + c, lanes)) * load_some(scales + c, lanes);
+        put(dtype, o->output, at, madd(normal, load_some(o->weight + first + c, lanes), load_some(o->bias + first + c, lanes)), lanes);
     }
 }
-EXPORT(group_norm, group_norm_task, a->images * a->groups)
+
+// A task takes a block of one image's groups. With channels first that is one group.
+static void group_norm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long group = PART(a->groups, task % a->blocks, a->blocks), first = group * a->channels, pixels = a->in_size[X], dtype = a->dtype;
+    const long start = task / a->blocks * a->in_image + first * a->in_channel;
+    if (a->in_channel == 1) return normalise_columns(a, o, scratch, start, first, PART(a->groups, task % a->blocks + 1, a->blocks) - group);
+    const float *input = o->input, origin = get_one(dtype, input, start);
+    float *output = o->output;
+    Moments moments = {0};
+    EACH_VECTOR(c, a->channels * pixels) add_moments(&moments, get(dtype, input, start + c, lanes), lanes, origin);
+    const Spread spread = spread_of(&moments, a->channels * pixels, origin, epsilon_of(a));
+    EACH(r, a->channels) {
+        const vec weight = splat(o->weight[first + r]), bias = splat(o->bias[first + r]);
+        EACH_VECTOR(c, pixels) {
+            const long at = start + r * pixels + c;
+            put(dtype, output, at, madd(normalised(get(dtype, input, at, lanes), spread), weight, bias), lanes);
+        }
+    }
+}
+EXPORT(group_norm, group_norm_task, a->images * a->blocks)

@@ -68,7 +68,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
             s.fetch = (const char *)(b->unpacked + (s.offset - offset) * b->unpacked_step);
             s.fetch_step = sizeof(float) * b->unpacked_step, s.fetch_jump = share - s.length * s.fetch_step;
         }
-        s.places = is_last && !has_carried ? b->places : NULL;
+        s.places = is_last && !has_carried && a->dtype == FLOAT32 ? b->places : NULL;
         if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
         MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);
         if (is_last) break;

@@ -44,12 +44,12 @@ static void resample_task(const Arguments *a, const Operands *o, char *scratch, 
 }
 EXPORT(resample, resample_task, a->images * a->out_size[Y])
 
-// Over each image, in two phases that share one scratch. First a task sums a block of pixels, which
+// Over each image, in two phases. First a task sums a block of pixels, which
 // its thread has most likely just written. Then a task adds up the blocks of a vector of channels.
 static void mean_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     typedef Wide Unaligned __attribute__((aligned(8)));
     const long channels = a->channels, vectors = CEIL_DIV(channels, LANES), pixels = a->in_size[X], blocks = a->blocks, dtype = a->dtype;
-    Unaligned *sums = (Unaligned *)scratch;
+    Unaligned *sums = o->shared;
     const long image = task / (a->has_next ? blocks : vectors);
     if (a->has_next) {
         const long first = PART(pixels, task % blocks, blocks), end = PART(pixels, task % blocks + 1, blocks);

@@ -43,6 +43,7 @@ INLINE void work(Task *task, const Job *job, const Arguments *a, long tasks, lon
 }
 
 static void run_phases(Worker *worker, const Arguments *a, Operands operands, char *scratch) {
+    operands.shared = a->shared_bytes ? scratch + a->threads * a->scratch_bytes : NULL;
     do {
         Share shares[a->threads];
         EACH(thread, a->threads) shares[thread].taken = 0;
