@@ -29,7 +29,8 @@ def _steps(spec: TensorSpec | None) -> list[int]:
 def _scratch_bytes(problem: Problem) -> int:
     depth, width = problem.input.shape[3], problem.output.shape[3]
     panels = map(blocking.totals_bytes, (depth, _KEYS_AT_ONCE, width))
-    return blocking.scratch_bytes(*panels, 4 * _KEYS_AT_ONCE * max(depth, width))
+    widened = 4 * _KEYS_AT_ONCE * max(depth, width) * (problem.dtype != torch.float32)
+    return blocking.scratch_bytes(*panels, widened)
 
 
 class FusedAttention(Algorithm):

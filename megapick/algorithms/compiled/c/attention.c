@@ -52,9 +52,9 @@ static void multiply_strided(long rows, long vectors, const float *from, long ro
         STRIDED_TILES[vectors][height](from + row * row_step, row_step, term_step, terms, panel, kept, totals + row * vectors);
 }
 
-// Rows of keys or values as floats side by side. Far apart, they would evict each other from the cache.
+// Rows of keys or values as floats: where they lie, or else widened into `room`.
 INLINE const float *as_floats(long dtype, const void *tensor, long at, long *step, long rows, long count, float *room) {
-    if (dtype == FLOAT32 && *step == count) return (const float *)tensor + at;
+    if (dtype == FLOAT32) return (const float *)tensor + at;
     EACH(r, rows) EACH_VECTOR(c, count) store_some(room + r * count + c, get(dtype, tensor, at + r * *step + c, lanes), lanes);
     *step = count;
     return room;
@@ -89,7 +89,7 @@ static void add_mask(const Attention *t, long dtype, const void *mask, long at, 
 // Turns scores into weights, under the largest score so far. Returns what is left of the earlier weights.
 INLINE vec weigh(vec *scores, long keys, long vectors, vec *largest, vec *total) {
     vec most = *largest, sum = {0};
-    EACH(k, keys) most = choose(scores[k * vectors] > most, scores[k * vectors], most);
+    for (long k = 0; k < keys; k += 2) most = larger(larger(scores[k * vectors], scores[MIN(k + 1, keys - 1) * vectors]), most);
     const vec origin = choose(most == -__builtin_inff(), (vec){0}, most), kept = exp_of_negative(*largest - origin);
     EACH(k, keys) {
         const vec below = scores[k * vectors] - origin, weight = exp_of_negative(below);

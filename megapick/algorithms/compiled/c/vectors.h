@@ -94,24 +94,24 @@ INLINE void store_some(float *to, vec v, long count) {
 
 // Every fused multiply-add is written out, and the compiler may make no other. So the bits follow
 // from the source, whichever compiler builds it.
-// In `at_least` and `at_most` a NaN in `v` stays: x86 returns the second operand if either is one.
+// In `larger` and `at_most` a NaN in `v` stays: x86 returns the second operand if either is one.
 #if LANES == 16
 INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec at_least(float low, vec v) { return _mm512_max_ps(splat(low), v); }
+INLINE vec larger(vec low, vec v) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(float high, vec v) { return _mm512_min_ps(splat(high), v); }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
 #elif LANES == 8
 INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec at_least(float low, vec v) { return _mm256_max_ps(splat(low), v); }
+INLINE vec larger(vec low, vec v) { return _mm256_max_ps(low, v); }
 INLINE vec at_most(float high, vec v) { return _mm256_min_ps(splat(high), v); }
 INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
 INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
 #else
 INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
-INLINE vec at_least(float low, vec v) { return vmaxq_f32(splat(low), v); }
+INLINE vec larger(vec low, vec v) { return vmaxq_f32(low, v); }
 INLINE vec at_most(float high, vec v) { return vminq_f32(splat(high), v); }
 INLINE vec square_root(vec v) { return vsqrtq_f32(v); }
 INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
@@ -133,6 +133,8 @@ INLINE vec add_product(vec sum, vec a, vec b) {
     return sum;
 #endif
 }
+
+INLINE vec at_least(float low, vec v) { return larger(splat(low), v); }
 
 #if LANES == 16
 // For processors with AVX-512 BF16 alone. In assembly, so that the one build serves the others too.
