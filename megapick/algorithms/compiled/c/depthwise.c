@@ -17,7 +17,7 @@ typedef struct {
 } Tiles;
 
 // A `size` of 0 stands for any width, stride and dilation. Otherwise each pixel is loaded once, and
-// meets every element that reaches it. An inner tile is whole, and sees no padding.
+// meets every element that reaches it. An inner tile is whole, and sees no padding. The epilogue has no curve.
 INLINE void convolve(const int size, const int stride, const int is_inner, const Arguments *a, const Epilogue *given, const Tiles *tiles) {
     const Epilogue e = *given;
     const Tiles t = *tiles;
@@ -60,18 +60,14 @@ INLINE void convolve(const int size, const int stride, const int is_inner, const
         const vec bias = bias_at(&e, t.channel + tile * t.bias_advance, lanes);
         long place = t.place + tile * t.out_advance;
         UNROLLED for (int r = 0; r < TILE; r++) sums[r] += bias;
-        if (LIKELY(!e.curve && !e.residual)) {
+        if (LIKELY(!e.residual)) {
             if (e.low == 0) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = at_most(e.high, at_least(0, sums[r]));
             UNROLLED for (int r = 0; r < TILE; r++, place += t.out_step)
                 if (is_inner || r < t.outputs) store_some(e.output + place, sums[r], lanes);
         } else {  // through memory, since a call would take the registers
             vec stored[TILE];
             UNROLLED for (int r = 0; r < TILE; r++) stored[r] = sums[r];
-            if (e.residual) EACH(r, t.outputs) finish(&e, place + r * t.out_step, stored[r], lanes);
-            else {
-                curve_rows((float *)stored, (long[]){0}, 1, t.outputs * LANES, e.curve);
-                EACH(r, t.outputs) store_some(e.output + place + r * t.out_step, stored[r], lanes);
-            }
+            EACH(r, t.outputs) finish(&e, place + r * t.out_step, stored[r], lanes);
         }
     }
 }
@@ -93,7 +89,8 @@ INLINE Convolver *convolver_for(const Arguments *a, int is_inner) {
 // With channels last, straight from the input. A task takes a part of a row of the output.
 static void depthwise_last_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const Patch at = patch_at(a, task);
-    const Epilogue e = epilogue_of(o, a->activation);
+    const long curve = epilogue_of(o, a->activation).curve;
+    const Epilogue e = epilogue_of(o, curve ? NO_ACTIVATION : a->activation);
     const float **pixels = TAKE(scratch, const float *, a->kernel[Z] * a->kernel[Y]);
     long *elements = TAKE(scratch, long, a->kernel[Z] * a->kernel[Y]);
     const long whole = a->groups / LANES, reach = seen_by(a, X, TILE);
@@ -118,6 +115,11 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
             EACH(line, t.lines) pixels[line] += rest.channel;
             (ARE_MASKS_FREE ? outer : outer_0_1)(a, &e, &rest);
             EACH(line, t.lines) pixels[line] -= rest.channel;
+        }
+        if (curve) {
+            long places[TILE];
+            EACH(r, TILE) places[r] = t.place + r * t.out_step;
+            curve_rows(e.output, places, t.outputs, a->groups, curve);
         }
     }
 }

@@ -27,12 +27,14 @@ INLINE vec tanh_of(vec x) {
     return choose(minus_magnitude(x) > -0.4f, series, 1 - 2 / (exp_of(2 * x) + 1));
 }
 
-static void follow(const Formula *f, vec *values, long count) {
+typedef vec anywhere __attribute__((aligned(4)));
+
+static void follow(const Formula *f, anywhere *const *values, long count) {
     EACH(n, f->instructions) {
         const long operation = f->program[n].operation, second = f->program[n].second;
-        const vec *x = values + f->program[n].first * CHUNK, *y = values + (operation == CURVE ? 0 : second) * CHUNK;
+        const anywhere *x = values[f->program[n].first], *y = values[operation == CURVE ? 0 : second];
         const vec number = splat(f->program[n].number);
-        vec *result = values + (f->inputs + n) * CHUNK;
+        anywhere *result = values[f->inputs + n];
 #define CASE(name, value) case name: EACH(i, count) result[i] = value; break
         switch (operation) {
             CASE(NUMBER, number);
@@ -56,7 +58,8 @@ static void follow(const Formula *f, vec *values, long count) {
 
 // `rows` by `columns` numbers, each row in whole vectors.
 INLINE void read_chunk(const int dtype, const void *tensor, long at, long down, long across, long rows, long columns, vec *to) {
-    if (across == 1) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = get(dtype, tensor, at + r * down + c, lanes);
+    if (across == 1 && columns % LANES == 0) EACH(r, rows) EACH(v, columns / LANES) *to++ = get(dtype, tensor, at + r * down + v * LANES, LANES);
+    else if (across == 1) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = get(dtype, tensor, at + r * down + c, lanes);
     else if (across == 0) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = splat(get_one(dtype, tensor, at + r * down));
     else if (down == 1 && rows <= LANES && columns <= LANES) get_transposed(dtype, tensor, at, across, columns, rows, to);
     else EACH(r, rows) EACH_VECTOR(c, columns) {
@@ -64,6 +67,12 @@ INLINE void read_chunk(const int dtype, const void *tensor, long at, long down, 
         EACH(j, lanes) ((float *)to)[j] = get_one(dtype, tensor, at + r * down + (c + j) * across);
         to++;
     }
+}
+
+// Whether a tensor's chunk is whole vectors of floats in one piece, and so needs no copy.
+INLINE int is_one_run(const Formula *f, long tensor, long rows, long columns) {
+    const long *step = f->step[tensor] + AXES - 2;
+    return f->dtype[tensor] == FLOAT32 && step[1] == 1 && columns % LANES == 0 && (rows == 1 || step[0] == columns);
 }
 
 static void elementwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
@@ -75,20 +84,28 @@ static void elementwise_task(const Arguments *a, const Operands *o, char *scratc
     const long bottom = MIN(height, top + a->patch_height), right = MIN(width, left + a->patch_width);
     long start[5] = {0}, outer = task / (across * down);
     for (int axis = AXES - 3; axis >= 0 && outer; outer /= f->size[axis--]) EACH(i, 5) start[i] += outer % f->size[axis] * f->step[i][axis];
-    vec *values = (vec *)scratch;
+    const long last = f->inputs + f->instructions - 1;
+    anywhere *values[last + 1];
+    EACH(n, last + 1) values[n] = (vec *)scratch + n * CHUNK;
     for (long y = top; y < bottom; y += f->chunk_rows)
         for (long x = left; x < right; x += f->chunk_vectors * LANES) {
             const long rows = MIN(f->chunk_rows, bottom - y), columns = MIN(f->chunk_vectors * LANES, right - x);
             EACH(i, f->inputs) {
                 const long *step = f->step[i] + AXES - 2, at = start[i] + y * step[0] + x * step[1];
-                if (f->dtype[i] == FLOAT32) read_chunk(FLOAT32, tensors[i], at, step[0], step[1], rows, columns, values + i * CHUNK);
-                else read_chunk(BFLOAT16, tensors[i], at, step[0], step[1], rows, columns, values + i * CHUNK);
+                vec *copy = (vec *)scratch + i * CHUNK;
+                if (y > top && !step[0] && columns == right - left && values[i] == copy) continue;  // the same rows again
+                values[i] = copy;
+                if (is_one_run(f, i, rows, columns)) values[i] = (anywhere *)((float *)tensors[i] + at);
+                else if (f->dtype[i] == FLOAT32) read_chunk(FLOAT32, tensors[i], at, step[0], step[1], rows, columns, copy);
+                else read_chunk(BFLOAT16, tensors[i], at, step[0], step[1], rows, columns, copy);
             }
-            follow(f, values, rows * CEIL_DIV(columns, LANES));
-            const vec *result = values + (f->inputs + f->instructions - 1) * CHUNK;
             const long step = f->step[4][AXES - 2], at = start[4] + y * step + x, dtype = f->dtype[4];
+            const int is_in_place = f->instructions && is_one_run(f, 4, rows, columns);
             float *output = o->output;
-            EACH(r, rows) EACH_VECTOR(c, columns) put(dtype, output, at + r * step + c, *result++, lanes);
+            if (f->instructions) values[last] = is_in_place ? (anywhere *)(output + at) : (vec *)scratch + last * CHUNK;
+            follow(f, values, rows * CEIL_DIV(columns, LANES));
+            const anywhere *result = values[last];
+            if (!is_in_place) EACH(r, rows) EACH_VECTOR(c, columns) put(dtype, output, at + r * step + c, *result++, lanes);
         }
 }
 EXPORT(elementwise, elementwise_task, a->blocks)

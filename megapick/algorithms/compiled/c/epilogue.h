@@ -17,19 +17,22 @@ INLINE vec exp_of_rest(vec x, vec *twos) {
     return POLYNOMIAL(r, 0.00138992018f, 0.00836889865f, 0.0416668503f, 0.166665187f, 0.5f, 1, 1);
 }
 
-// For x <= 0. It is zero below -64, so that nothing made from it is a slow subnormal.
-INLINE vec exp_of_negative(vec x) {
+// For x between -64 and 64.
+INLINE vec exp_within_range(vec x) {
     typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
-    vec bounded = at_least(-64, x), twos, series = exp_of_rest(bounded, &twos);
-    return (vec)(((bits)series + ((bits)POLYNOMIAL(bounded, 1.44269504f, ROUNDER) << 23)) & (bits)(x >= -64));
+    vec twos, series = exp_of_rest(x, &twos);
+    return (vec)((bits)series + ((bits)POLYNOMIAL(x, 1.44269504f, ROUNDER) << 23));
 }
+
+// For x <= 0. It is zero below -64, so that nothing made from it is a slow subnormal.
+INLINE vec exp_of_negative(vec x) { return (vec)((ivec)exp_within_range(at_least(-64, x)) & (x >= -64)); }
 
 INLINE vec minus_magnitude(vec v) { return (vec)((ivec)v | INT32_MIN); }
 
 // v * sigmoid(x)
 INLINE vec gated(vec v, vec x) {
-    vec e = exp_of_negative(minus_magnitude(x));
-    return choose(x < 0, v * e, v) / (1 + e);
+    const vec e = exp_within_range(at_least(-64, at_most(64, -x)));
+    return v * (vec)((ivec)(1 / (1 + e)) & (x >= -64));
 }
 
 INLINE vec curve_of(vec v, long activation) {

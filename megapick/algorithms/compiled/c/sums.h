@@ -25,7 +25,13 @@ typedef struct { doubles low, high; } Wide;
 
 INLINE Wide in_float64(vec v) {
     Halves halves = {v};
+#if LANES == 16  // gcc would convert each half in two pieces
+    return (Wide){_mm512_cvtps_pd(halves.low), _mm512_cvtps_pd(halves.high)};
+#elif LANES == 8
+    return (Wide){_mm256_cvtps_pd(halves.low), _mm256_cvtps_pd(halves.high)};
+#else
     return (Wide){__builtin_convertvector(halves.low, doubles), __builtin_convertvector(halves.high, doubles)};
+#endif
 }
 
 INLINE double total_of(Wide v) {
