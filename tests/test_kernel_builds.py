@@ -132,7 +132,8 @@ def convolutions(draw, name):
     is_last = name in ("c_gemm", *PAIRS, "c_depthwise_last")
     is_last = is_last or (name != "c_planar" and draw(st.booleans()))
     layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
-    return geometry, (input, layout), weight, groups * filters, torch.float32
+    dtypes = [torch.float32, *[torch.bfloat16] * (name == "c_depthwise_last")]
+    return geometry, (input, layout), weight, groups * filters, draw(st.sampled_from(dtypes))
 
 
 @st.composite

@@ -36,7 +36,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield from ("c_attention", "torch") if problem.in_graph and is_exact else ("torch",)
         return
     if problem.in_graph and problem.dtype == torch.bfloat16:
-        yield from ("c_gemm_bfloat16", "c_few_rows")
+        yield from ("c_depthwise_last", "c_gemm_bfloat16", "c_few_rows")
     yield from _cures(problem, products)
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
         yield from _our_kernels(problem, limits)

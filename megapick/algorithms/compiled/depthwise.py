@@ -1,6 +1,9 @@
 """The work of depthwise.c."""
 
 import math
+from dataclasses import replace
+
+import torch
 
 from megapick.algorithms.compiled import blocking
 from megapick.algorithms.compiled.blocking import block_size, round_up, vector_bytes
@@ -8,6 +11,7 @@ from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import known_target
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
+from megapick.runtime import layouts
 
 _TILE = 8
 _WIDEST_PATCH = 256
@@ -51,6 +55,17 @@ class Depthwise(Kernel):
 class DepthwiseLast(Depthwise):
     name = "c_depthwise_last"
     has_blocks = False
+
+    def lower(self, problem: Problem) -> Lowered | None:
+        """In bfloat16 too. Its steps count elements, and its filters are packed as floats."""
+        is_narrow = problem.dtype == torch.bfloat16 and problem.is_conv
+        return super().lower(replace(problem, dtype=torch.float32) if is_narrow else problem)
+
+    def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
+        spec = problem.weight
+        if weight.dtype == torch.float32:
+            return weight
+        return layouts.copy_into(weight.new_empty_strided(*spec[:2], dtype=torch.float32), weight)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         is_last = lowered.input.is_channels_last and problem.output.is_channels_last

@@ -2,26 +2,26 @@
 // to feed it. The filters are packed as [vector of channels][element].
 
 #define TILE 8
-#define ARE_MASKS_FREE (LANES == 16)  // if not, a partial vector takes the general code
+#define ARE_MASKS_FREE(dtype) (LANES == 16 && dtype == FLOAT32)  // if not, a partial vector takes the general code
 
 // A series of tiles. From one to the next, the pixels, the filters and the output move on by `*_advance`.
 typedef struct {
     long count, pixel_advance, filter_advance, out_advance, bias_advance;
     long lines;                  // the filter's rows that lie within the input
-    const float *const *pixels;  // for each line: the row of the input
+    const void *const *pixels;   // for each line: the row of the input
     const long *elements;        // for each line: its first element in the filter
     const vec *filter;
-    long left, step;  // where the window begins in each row, in pixels, and the floats in a pixel
+    long left, step;  // where the window begins in each row, in pixels, and the numbers in a pixel
     long width;       // of a row: beyond it, and before 0, is padding
     long lanes, outputs, channel, place, out_step;
 } Tiles;
 
 // A `size` of 0 stands for any width, stride and dilation. Otherwise each pixel is loaded once, and
-// meets every element that reaches it. An inner tile is whole, and sees no padding. The epilogue has no curve.
-INLINE void convolve(const int size, const int stride, const int is_inner, const Arguments *a, const Epilogue *given, const Tiles *tiles) {
+// meets every element that reaches it. An inner tile is whole, and sees no padding. In float32 the curve is left out.
+INLINE void convolve(const int dtype, const int size, const int stride, const int is_inner, const Arguments *a, const Epilogue *given, const Tiles *tiles) {
     const Epilogue e = *given;
     const Tiles t = *tiles;
-    const long lanes = is_inner || (size && !ARE_MASKS_FREE) ? LANES : t.lanes;
+    const long lanes = is_inner || (size && !ARE_MASKS_FREE(dtype)) ? LANES : t.lanes;
     const long width = a->kernel[X], any_stride = a->stride[X], dilation = a->dilation[X];
     const long first = MAX(0, -t.left), end = MAX(first, MIN(t.width - t.left, (t.outputs - 1) * stride + size));
     uint32_t inside = size && first < 32 ? (1ul << end) - (1ul << first) : 0;
@@ -30,18 +30,18 @@ INLINE void convolve(const int size, const int stride, const int is_inner, const
         UNROLLED for (int r = 0; r < TILE; r++) sums[r] = grand[r] = lost[r] = (vec){0};
         long terms = 0;
         EACH(line, t.lines) {
-            const float *pixel = t.pixels[line] + t.left * t.step + tile * t.pixel_advance;
+            const char *pixel = (const char *)t.pixels[line] + (t.left * t.step + tile * t.pixel_advance) * bytes_in(dtype);
             const vec *elements = t.filter + t.elements[line] + tile * t.filter_advance;
             if (size) {
                 // They are read again from memory if the registers are too few.
                 vec held[7];
                 const vec *weights = TILE + size + 3 <= REGISTERS ? held : elements;
                 UNROLLED for (int k = 0; k < size; k++) held[k] = elements[k];
-                UNROLLED for (int i = 0; i < (TILE - 1) * stride + size; i++, pixel += t.step) {
+                UNROLLED for (int i = 0; i < (TILE - 1) * stride + size; i++, pixel += t.step * bytes_in(dtype)) {
                     // Or each address and each bit would get a register, and too few are left.
                     __asm__("" : "+r"(pixel), "+r"(inside));
                     if (!is_inner && !LIKELY(inside & 1 << i)) continue;
-                    const vec value = load_some(pixel, lanes);
+                    const vec value = widen(dtype, pixel, lanes);
                     UNROLLED for (int k = 0; k < size; k++)
                         if (i >= k && (i - k) % stride == 0 && (i - k) / stride < TILE)
                             sums[(i - k) / stride] = madd(value, weights[k], sums[(i - k) / stride]);
@@ -50,24 +50,26 @@ INLINE void convolve(const int size, const int stride, const int is_inner, const
                 UNROLLED for (int r = 0; r < TILE; r++) {
                     const long i = r * any_stride + k * dilation;
                     if (is_inner || (0 <= t.left + i && t.left + i < t.width))
-                        sums[r] = madd(load_some(pixel + i * t.step, lanes), elements[k], sums[r]);
+                        sums[r] = madd(get(dtype, pixel, i * t.step, lanes), elements[k], sums[r]);
                 }
                 if (!LIKELY(++terms % LONGEST_STRETCH))
                     UNROLLED for (int r = 0; r < TILE; r++) lost[r] += sums[r], sums[r] = (vec){0}, carry(&grand[r], &lost[r]);
             }
         }
         if (terms >= LONGEST_STRETCH) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = sums[r] + lost[r] + grand[r];
-        const vec bias = bias_at(&e, t.channel + tile * t.bias_advance, lanes);
+        const vec bias = e.bias ? get(dtype, e.bias, t.channel + tile * t.bias_advance, lanes) : (vec){0};
         long place = t.place + tile * t.out_advance;
         UNROLLED for (int r = 0; r < TILE; r++) sums[r] += bias;
-        if (LIKELY(!e.residual)) {
+        if (dtype == FLOAT32 && LIKELY(!e.residual)) {
             if (e.low == 0) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = at_most(e.high, at_least(0, sums[r]));
             UNROLLED for (int r = 0; r < TILE; r++, place += t.out_step)
                 if (is_inner || r < t.outputs) store_some(e.output + place, sums[r], lanes);
         } else {  // through memory, since a call would take the registers
             vec stored[TILE];
             UNROLLED for (int r = 0; r < TILE; r++) stored[r] = sums[r];
-            EACH(r, t.outputs) finish(&e, place + r * t.out_step, stored[r], lanes);
+            if (e.residual) EACH(r, t.outputs) stored[r] += get(dtype, e.residual, place + r * t.out_step, lanes);
+            if (dtype != FLOAT32 && e.curve) curve_rows((float *)stored, (long[]){0}, 1, t.outputs * LANES, e.curve);
+            EACH(r, t.outputs) put(dtype, e.output, place + r * t.out_step, at_most(e.high, at_least(e.low, stored[r])), lanes);
         }
     }
 }
@@ -75,34 +77,38 @@ INLINE void convolve(const int size, const int stride, const int is_inner, const
 typedef void Convolver(const Arguments *, const Epilogue *, const Tiles *);
 
 #define EACH_FILTER(DO) DO(0, 1) DO(3, 1) DO(3, 2) DO(5, 1) DO(5, 2) DO(7, 1)
-#define DEFINE_CONVOLVERS(size, stride)                                                                  \
-    static void inner_##size##_##stride(const Arguments *a, const Epilogue *e, const Tiles *t) { convolve(size, stride, 1, a, e, t); } \
-    static void outer_##size##_##stride(const Arguments *a, const Epilogue *e, const Tiles *t) { convolve(size, stride, 0, a, e, t); }
+#define CONVOLVER(name, ...) static void name(const Arguments *a, const Epilogue *e, const Tiles *t) { convolve(__VA_ARGS__, a, e, t); }
+#define DEFINE_CONVOLVERS(size, stride)                         \
+    CONVOLVER(inner_##size##_##stride, FLOAT32, size, stride, 1) \
+    CONVOLVER(outer_##size##_##stride, FLOAT32, size, stride, 0) \
+    CONVOLVER(narrow_##size##_##stride, BFLOAT16, size, stride, 0)
 EACH_FILTER(DEFINE_CONVOLVERS)
 
-INLINE Convolver *convolver_for(const Arguments *a, int is_inner) {
-#define MATCH(size, by) if (size && a->kernel[X] == size && a->stride[X] == by) return is_inner ? inner_##size##_##by : outer_##size##_##by;
-    if (a->dilation[X] == 1 && filter_size(a) <= LONGEST_STRETCH) { EACH_FILTER(MATCH) }
-    return is_inner ? inner_0_1 : outer_0_1;
+INLINE Convolver *convolver_for(const Arguments *a, int is_inner, int is_partial) {
+#define OF(size, by) (a->dtype == BFLOAT16 ? narrow_##size##_##by : is_inner ? inner_##size##_##by : outer_##size##_##by)
+#define MATCH(size, by) if (size && a->kernel[X] == size && a->stride[X] == by) return OF(size, by);
+    if (a->dilation[X] == 1 && filter_size(a) <= LONGEST_STRETCH && (!is_partial || ARE_MASKS_FREE(a->dtype))) { EACH_FILTER(MATCH) }
+    return OF(0, 1);
 }
 
 // With channels last, straight from the input. A task takes a part of a row of the output.
 static void depthwise_last_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const Patch at = patch_at(a, task);
-    const long curve = epilogue_of(o, a->activation).curve;
-    const Epilogue e = epilogue_of(o, curve ? NO_ACTIVATION : a->activation);
-    const float **pixels = TAKE(scratch, const float *, a->kernel[Z] * a->kernel[Y]);
+    const Epilogue e = epilogue_of(o, a->activation);
+    const long bytes = bytes_in(a->dtype);
+    const void **pixels = TAKE(scratch, const void *, a->kernel[Z] * a->kernel[Y]);
     long *elements = TAKE(scratch, long, a->kernel[Z] * a->kernel[Y]);
     const long whole = a->groups / LANES, reach = seen_by(a, X, TILE);
     const vec *packed = (const vec *)(o->weight + a->packed_start);
-    Convolver *inner = convolver_for(a, 1), *outer = convolver_for(a, 0);
+    Convolver *inner = convolver_for(a, 1, 0), *outer = convolver_for(a, 0, 0), *partial = convolver_for(a, 0, 1);
     Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_step[X],
                .width = a->in_size[X], .lanes = LANES, .out_step = a->out_step[X]};
     EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
-        pixels[t.lines] = row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
-                                 at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
-        elements[t.lines] = (kz * a->kernel[Y] + ky) * a->kernel[X];
-        t.lines += pixels[t.lines] != NULL;
+        const float *row = row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                                  at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
+        if (!row) continue;
+        pixels[t.lines] = (const char *)o->input + (row - o->input) * bytes;
+        elements[t.lines++] = (kz * a->kernel[Y] + ky) * a->kernel[X];
     }
     for (long x = at.left, end = at.left + at.width; x < end; x += TILE) {
         t.left = x * a->stride[X] - a->padding[X], t.outputs = MIN(TILE, end - x);
@@ -112,14 +118,14 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
             Tiles rest = t;
             rest.count = 1, rest.lanes = a->groups % LANES, rest.channel = whole * LANES;
             rest.place += rest.channel, rest.filter += whole * filter_size(a);
-            EACH(line, t.lines) pixels[line] += rest.channel;
-            (ARE_MASKS_FREE ? outer : outer_0_1)(a, &e, &rest);
-            EACH(line, t.lines) pixels[line] -= rest.channel;
+            EACH(line, t.lines) pixels[line] += rest.channel * bytes;
+            partial(a, &e, &rest);
+            EACH(line, t.lines) pixels[line] -= rest.channel * bytes;
         }
-        if (curve) {
+        if (e.curve && a->dtype == FLOAT32) {
             long places[TILE];
             EACH(r, TILE) places[r] = t.place + r * t.out_step;
-            curve_rows(e.output, places, t.outputs, a->groups, curve);
+            curve_rows(e.output, places, t.outputs, a->groups, e.curve);
         }
     }
 }
@@ -132,7 +138,7 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
     const Patch at = patch_at(a, task / vectors);
     const long count = CEIL_DIV(at.width, TILE), width = seen_by(a, X, count * TILE), reach = seen_by(a, Y, 1);
     const long lines = a->kernel[Z] * a->kernel[Y];
-    const float **pixels = TAKE(scratch, const float *, lines);
+    const void **pixels = TAKE(scratch, const void *, lines);
     long *elements = TAKE(scratch, long, lines);
     vec *ring = TAKE(scratch, vec, a->kernel[Z] * reach * width);
     vec *sums = TAKE(scratch, vec, MAX(at.height * 2 * LANES, at.width) + TILE);
@@ -140,7 +146,7 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
     Tiles t = {count, TILE * a->stride[X] * LANES, 0, TILE * LANES, 0, lines, pixels, elements, filter,
                .step = LANES, .width = width, .lanes = LANES, .outputs = TILE, .out_step = LANES};
     const Epilogue plain = epilogue_of(&(Operands){.output = (float *)sums}, NO_ACTIVATION);
-    Convolver *inner = convolver_for(a, 1);
+    Convolver *inner = convolver_for(a, 1, 0);
     // Narrow rows that follow each other in the output are written as one, to fill the vectors.
     const int is_one_run = at.width < 2 * LANES && a->out_step[Y] == at.width * a->out_step[X];
     EACH(line, lines) elements[line] = line * a->kernel[X];
@@ -152,7 +158,7 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
                         channel, at.left * a->stride[X] - a->padding[X], width);
         EACH(kz, a->kernel[Z])
             for (long ky = 0, slot = y * a->stride[Y] % reach; ky < a->kernel[Y]; ky++, slot += a->dilation[Y])
-                pixels[kz * a->kernel[Y] + ky] = (const float *)(ring + (kz * reach + (slot < reach ? slot : slot - reach)) * width);
+                pixels[kz * a->kernel[Y] + ky] = ring + (kz * reach + (slot < reach ? slot : slot - reach)) * width;
         t.place = is_one_run ? y * at.width * LANES : 0;
         inner(a, &plain, &t);
         if (!is_one_run) write_pixels(a, o, sums, 1, place_of(a, at.image, at.z, at.top + y, at.left), channel, lanes, at.width);
