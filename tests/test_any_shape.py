@@ -205,7 +205,7 @@ class TestInC:
         optimized = check(Net(forward, w=nn.Parameter(torch.randn(32, 32))), SENTENCES[1:3])
         assert [problem.op for problem in problems(optimized)] == ["matmul"]
 
-    @pytest.mark.parametrize("masking", ["none", "-inf", "-1e9", "added", "torch's"])
+    @pytest.mark.parametrize("masking", ["none", "-inf", "-1e9", "added", "added twice", "torch's"])
     def test_attention(self, masking):
         optimized = check(Net(attention(masking), f=nn.Linear(32, 96)), SENTENCES)
         assert [problem.op for problem in problems(optimized)] == ["matmul", "attention"]
@@ -227,7 +227,9 @@ def attention(masking, diagonal=1):
         if masking == "torch's":
             return F.scaled_dot_product_attention(query, key, value, ~hidden)
         scores = query @ key.transpose(-1, -2) / 4
-        if masking == "added":
+        if masking == "added twice":
+            scores = x[:, None, None, :, 0] + scores
+        if masking.startswith("added"):
             scores = scores + torch.where(hidden, -math.inf, 0).to(x.dtype)
         elif masking != "none":
             scores = scores.masked_fill(hidden, float(masking))
@@ -255,6 +257,17 @@ def test_float32_is_rounded_only_where_torchs_flags_allow_it(precision):
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     rounded = (tensor.to(dtype).double() for tensor in (x, model.weight))
     assert_near(actual, F.linear(*rounded, model.bias.double()))
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_a_problem_that_release_0_1_0_could_not_record_is_no_miss(is_autocast):
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(on_miss="error")
+    layer = conv() if is_autocast else nn.Conv1d(16, 16, 3)
+    x = torch.randn(IMAGES[0] if is_autocast else (1, 16, 9))
+    with torch.autocast("cpu", enabled=is_autocast), pytest.warns(UserWarning, match="tune again"):
+        optimized = mp.optimize(layer.eval(), x)
+    assert optimized.report.chosen == "optimized"
 
 
 @pytest.mark.parametrize("how", ["its dtype", "autocast"])

@@ -1,5 +1,6 @@
 """Finding attention: torch's operator, and a softmax between two products."""
 
+import itertools
 import math
 from typing import Any
 
@@ -53,14 +54,18 @@ def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
         if not (fill and fill <= _AS_GOOD_AS_MASKED and ir.value_of(mask)):
             return
         parts.append(masking)
-    elif masking := inner(source, "add"):
-        source, mask = masking.args[:2]
-        if not inner(source, "mul", "div", "matmul", "bmm"):
-            source, mask = mask, source
-        if ir.arguments(masking)["alpha"] != 1 or not ir.value_of(mask):
+    while not fill and (masking := inner(source, "add")):  # a mask, and a bias for the positions
+        source, term = masking.args[:2]
+        if not _leads_to_scores(source):
+            source, term = term, source
+        value = ir.value_of(term)
+        if ir.arguments(masking)["alpha"] != 1 or not (value and value.sizes):
             return
-        if ir.known_value(mask).kind != scores.kind or not ir.known_value(mask).sizes:
+        if value.kind != scores.kind:
             return
+        if mask and (mask, term) not in masks:
+            masks[mask, term] = _sum(node, mask, term)
+        mask = masks[mask, term] if mask else term
         parts.append(masking)
     while (scaling := inner(source, "mul", "div")) and not scaling.kwargs:
         if not (factor := ir.number_of(scaling.args[1])) or not math.isfinite(factor):
@@ -82,6 +87,19 @@ def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
             masks[name] = _filled(node, mask, math.isinf(fill)) if fill else _added(node, mask)
         operands[3] = mask and masks[name]
         _make(node, operands, False, scale, [*parts, product])
+
+
+def _leads_to_scores(node: Any) -> bool:
+    if step := inner(node, "add", "mul", "div"):
+        return any(map(_leads_to_scores, step.args))
+    return bool(inner(node, "matmul", "bmm"))
+
+
+def _sum(user: Node, one: Any, other: Any) -> Node:
+    backwards = (reversed(ir.known_value(term).axes) for term in (one, other))
+    pairs = itertools.zip_longest(*backwards, fillvalue=(1, 1))
+    axes = [max(pair, key=lambda axis: (axis[0], type(axis[1]) is not int)) for pair in pairs]
+    return ir.insert(user, aten.add.Tensor, ir.known_value(one).with_axes(axes[::-1]), one, other)
 
 
 def _added(user: Node, mask: Any) -> Node:

@@ -82,6 +82,8 @@ class Planner:
         attention.recognise_attention(self.graph)
         recognise.recognise_layers(self.graph)
         fusion.fuse(self.graph)
+        for node, _ in ir.layers(self.graph) if self.model.autocast.dtypes else ():
+            ir.info(node).may_be_untuned = True  # release 0.1.0 made no graph under autocast
         self._example = example
         self.why_not_replayed = ""
 

@@ -136,6 +136,8 @@ class LayerSolver(_OfProblem):
         self._forms: dict[Hashable, Tensor] = {}  # of its weight, by the recipe that packs it
         self._bias = None if self._layer.bias is None else self._layer.bias.contiguous()
         self._at_example: InPython | None = None
+        # Release 0.1.0 tuned those with one spatial axis only with their channels first.
+        ir.info(node).may_be_untuned |= channels_last and len(self._layer.weight.sizes) == 3
 
     def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
         if not self._is_chosen:
