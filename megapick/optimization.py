@@ -1,7 +1,7 @@
 """`optimize`, and the module that it returns."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,8 +13,9 @@ from megapick import parts
 from megapick.core import state
 from megapick.dispatch.routing import routing
 from megapick.errors import NotTunedError, reraise_if_fatal, summarise, warn_once
-from megapick.graph import generators, probes, snapshot
+from megapick.graph import probes, snapshot
 from megapick.graph.aliases import Aliases, form_of
+from megapick.graph.dry_run import rehearse
 from megapick.graph.effects import OUTSIDE
 from megapick.graph.planner import Options
 from megapick.graph.signature import (
@@ -25,11 +26,10 @@ from megapick.graph.signature import (
     flatten,
     is_plain_inference,
     kind_of,
-    signature,
     specs_in,
 )
 from megapick.graph.symbols import OutsideGuards
-from megapick.graph.variant import Variant, Variants, gpus_among, make_variant
+from megapick.graph.variant import Variant, Variants, make_variant
 from megapick.nn import convert
 from megapick.report import GraphReport
 from megapick.runtime import torch_internals
@@ -82,13 +82,14 @@ class OptimizedModule(nn.Module):
 
     _tolerance: float | None = None  # for one that release 0.1.0 saved
     _aliases: Aliases | None = None
+    _watch_of_converted: snapshot.ModelWatch | None = None
+    _changes_left = 4  # each costs an export
     _tries_left = 8  # bounded, since a model may give itself a new parameter on every call
 
     def __init__(
         self, model: nn.Module, cuda_graph: bool = False, tolerance: float | None = None
     ) -> None:
         super().__init__()
-        self.model = model
         self.training = False
         self._cuda_graph, self._tolerance = Options.checked(cuda_graph, tolerance)
         self._variants: dict[Key, Variants] = {}  # by example
@@ -97,6 +98,7 @@ class OptimizedModule(nn.Module):
         self._converted: list[nn.Module] = []  # in a list, so that it is not a child
         self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
         self._watch: snapshot.ModelWatch | None = None
+        self.model = model  # last, since it is given any new attribute that it has too
 
     @property
     def report(self) -> GraphReport:
@@ -119,7 +121,7 @@ class OptimizedModule(nn.Module):
                 self._add_other_batches(variant, args, kwargs)
         if variant.report.chosen == "operators" and not variant.report.why.endswith(OUTSIDE):
             twin = parts.convert_the_rest(snapshot.take(self.model))
-            _rehearse(twin, args, kwargs, variant)  # to tune now
+            rehearse(twin, args, kwargs)  # to tune now
         variant.warn()  # last, since a bad example deserves the model's own error instead
         return variant.report
 
@@ -132,7 +134,9 @@ class OptimizedModule(nn.Module):
         why = ""
         if key and (watch := self._watch_of_inference(leaves)):
             for example in [key] if key in self._variants else self._examples_like(key):
-                variant = self._variants[example].current() or self._renew(example, args, kwargs)
+                if not (known := self._variants.get(example)):
+                    continue  # another thread's call has taken its place
+                variant = known.current() or self._renew(example, args, kwargs)
                 if variant.report.chosen == "operators" or (
                     variant.enables_grad and (watch.requires_grad() or any_requires_grad(leaves))
                 ):
@@ -148,7 +152,7 @@ class OptimizedModule(nn.Module):
                 if unlike and (call := self._as_an_example((args, kwargs), key)):
                     return self.forward(*call[0], **call[1])
                 why = why or unlike
-        output = self._by_operators()(*args, **kwargs)
+        output = self._by_operators(*args, **kwargs)
         if why:  # last, since a bad input deserves the model's own error instead
             message = f"{self._name} runs operator by operator on some inputs, since {why}"
             warn_once((self._name, "unlike"), f"{message}; `prepare` adds an example of them")
@@ -207,16 +211,20 @@ class OptimizedModule(nn.Module):
         """After a load or a change. The example itself is not kept, so the call stands in."""
         with state.tuning_lock:
             self._fresh_watch()
-            if variant := self._variants[example].current():
+            if variant := self._variants.get(example, Variants()).current():
                 return variant
-            given, structure = pytree.tree_flatten((args, kwargs))
             # All that are like it, so that no later call waits. The report is that of the last.
             others = [key for key in self._examples_like(example) if key != example]
             for key in (*(k for k in others if not self._variants[k].current()), example):
-                is_given = signature(given) == key[1]
-                leaves = given if is_given else probes.resized(given, specs_in(key[1]))
+                call: Arguments | None = args, kwargs
+                if flatten(args, kwargs)[1] != key:
+                    call = probes.standing_in(self.model, (args, kwargs), specs_in(key[1]))
+                if call is None and key == example:
+                    rehearse(snapshot.take(self.model), args, kwargs)  # a bad call is no example
+                    self._variants = {k: v for k, v in self._variants.items() if k != example}
+                    call = args, kwargs
                 with suppress(*[NotTunedError] * (key != example)):
-                    variant = self._optimize(*pytree.tree_unflatten(leaves, structure))
+                    variant = self._optimize(*call) if call else variant
         assert variant is not None
         variant.warn()
         return variant
@@ -256,7 +264,7 @@ class OptimizedModule(nn.Module):
                 self._forms = [*self._forms, form]
         if variant.warning and variant.report.chosen == "operators":
             if in_parts and not variant.report.why.endswith(OUTSIDE):
-                self._optimize_parts(args, kwargs, variant)
+                self._optimize_parts(args, kwargs)
             if self._parts:
                 self._report_parts(variant)
             # The model itself, so that whatever state it keeps is kept in one place.
@@ -264,9 +272,8 @@ class OptimizedModule(nn.Module):
         self._report = variant.report
         return variant
 
-    def _optimize_parts(self, args: tuple[Any, ...], kwargs: Any, whole: Variant) -> None:
-        twin = snapshot.take(self.model)
-        calls = parts.first_calls(twin, lambda: _rehearse(twin, args, kwargs, whole))
+    def _optimize_parts(self, args: tuple[Any, ...], kwargs: Any) -> None:
+        calls = parts.first_calls(self.model, args, kwargs)
         for path, module in parts.outside_parts(self.model):
             if path in calls and (path in self._parts or "forward" not in vars(module)):
                 part = self._parts.get(path) or _Part(module, self._tolerance)
@@ -283,10 +290,31 @@ class OptimizedModule(nn.Module):
         whole.warning = f"{self._name} is optimized in parts, not as a whole: {whole.report.why}"
         whole.report = replace(whole.report, why=why, layers=tuple(rows))
 
-    def _by_operators(self) -> Callable[..., Any]:
+    def _by_operators(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._converted != [self.model]:
+            self._fresh_watch()  # which drops a copy of an older model
         if not (converted := self._converted):
             converted.append(convert(snapshot.sharing_weights(self.model)))
-        return converted[0]
+        model, watch = converted[0], self._watch_of_converted
+        variants = (known.latest for known in self._variants.values())
+        if all(one and one.report.chosen == "operators" for one in variants):
+            return model(*args, **kwargs)
+        if not watch or watch.model is not model or watch.sees_new_attributes():
+            watch = self._watch_of_converted = snapshot.ModelWatch(model)
+        output = model(*args, **kwargs)
+        if watch.sees_new_attributes():
+            self._adopt(model)
+        return output
+
+    def _adopt(self, changed: nn.Module) -> None:
+        """A call has left a state in it, which the programs must see too."""
+        with state.tuning_lock:
+            self.model, self._converted = changed, [changed]
+            self._changes_left -= 1
+            if self._changes_left <= 0:
+                self._variants = {}
+                why = "its calls keep changing its attributes"
+                warn_once((self._name, "state"), f"{self._name} runs operator by operator: {why}")
 
     def _fresh_watch(self) -> snapshot.ModelWatch:
         """If the model has changed, forget the programs, which hold copies of the old one."""
@@ -354,10 +382,8 @@ class OptimizedModule(nn.Module):
         return getattr(self.model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = (
-            name[0] == "_" or name == "model" or name in vars(self) or hasattr(type(self), name)
-        )
-        if not is_own and hasattr(self.model, name):
+        is_own = name == "model" or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(getattr(self, "model", None), name):
             setattr(self.model, name, value)
         else:
             super().__setattr__(name, value)
@@ -371,7 +397,7 @@ class OptimizedModule(nn.Module):
         super()._load_from_state_dict(given, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
-        forgotten: dict[str, Any] = {"_watch": None, "_aliases": None}
+        forgotten: dict[str, Any] = dict.fromkeys(("_watch", "_watch_of_converted", "_aliases"))
         forgotten["_converted"] = [model for model in self._converted if model is self.model]
         report = GraphReport(self._report.title, "operators", "not called since it was copied")
         return super().__getstate__() | forgotten | {"_report": report}
@@ -437,21 +463,10 @@ class _Part(OptimizedModule):
             warn_once((self._name, "part"), f"torch runs {self._name}, since it keeps changing")
         return super()._renew(example, args, kwargs)
 
-    def _by_operators(self) -> Callable[..., Any]:
-        """Not a converted copy, since it may keep a state in this call."""
-        return routing()(self.model)
-
-
-def _rehearse(twin: nn.Module, args: Any, kwargs: Any, variant: Variant) -> None:
-    """On copies, since the model may write to its buffers or its inputs."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng(gpus_among(variant.locations)),
-        generators.preserved(generators.reachable_from(twin)),
-    ):
-        twin(*args, **kwargs)
+    def _by_operators(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Not a converted copy, since it has to stay in its owner."""
+        with routing():
+            return self.model(*args, **kwargs)
 
 
 def _is_whole(variants: Variants) -> bool:

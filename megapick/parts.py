@@ -1,19 +1,24 @@
 """Optimizing the largest parts of a model that cannot be captured whole."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from megapick.errors import suppress
 from megapick.graph import snapshot
+from megapick.graph.dry_run import rehearse
 from megapick.graph.signature import Arguments, signature
 from megapick.nn import convert_layer
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
+from megapick.tuning.closeness import distance
 
 # A smaller part would not repay the checks that each of its calls makes.
 _FEWEST_WEIGHTS, _FEWEST_LAYERS = 1 << 16, 2
+_ROUNDING = {torch.float16: 1e-3, torch.bfloat16: 1e-2}  # between two equal calls; else 1e-5
 
 
 class Forward:
@@ -60,21 +65,56 @@ def _is_worth_trying(module: nn.Module) -> bool:
     return len(weights) >= _FEWEST_LAYERS and sum(weights) >= _FEWEST_WEIGHTS
 
 
-def first_calls(twin: nn.Module, run: Callable[[], Any]) -> dict[str, Arguments]:
-    """By path, the arguments of each module that might be a part. Hooks are left on `twin`."""
-    calls: dict[str, Arguments] = {}
-    paths = {module: path for path, module in twin.named_modules() if path}
+def first_calls(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Arguments]:
+    """By path, the arguments of each module that might be a part."""
+    twin, others = snapshot.take(model), {}
+    with suppress(Exception):
+        others = _calls_within(twin, *pytree.tree_map_only(torch.Tensor, _altered, (args, kwargs)))
+    calls = _calls_within(twin, args, kwargs)
+    # A global that the model sets for its modules would be a constant in a part. It shows when
+    # the other input's call is repeated, now that the global is the example's.
+    return {
+        path: call
+        for path, (call, _) in calls.items()
+        if path not in others or _repeats(twin.get_submodule(path), *others[path])
+    }
 
-    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        leaves = pytree.tree_leaves((args, kwargs))
+
+def _altered(tensor: torch.Tensor) -> torch.Tensor:
+    rolled = tensor.roll(1, -1) if tensor.dim() else tensor
+    return 0.1 + 0.7 * rolled if tensor.is_floating_point() else rolled
+
+
+def _calls_within(twin: nn.Module, args: Any, kwargs: Any) -> dict[str, tuple[Arguments, Any]]:
+    """The first of each, with the leaves of its output."""
+    calls: dict[nn.Module, Arguments] = {}
+    outputs: dict[nn.Module, list[Any]] = {}
+
+    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        leaves, structure = pytree.tree_flatten((args, kwargs))
         if signature(leaves) and any(isinstance(leaf, torch.Tensor) for leaf in leaves):
-            calls.setdefault(paths[module], pytree.tree_map(lambda leaf: leaf, (args, kwargs)))
+            calls.setdefault(module, pytree.tree_unflatten(snapshot.copies(leaves), structure))
 
-    for module in filter(_is_worth_trying, paths):
-        if not isinstance(module, torch.jit.ScriptModule):
-            module.register_forward_pre_hook(note, with_kwargs=True)
-    run()
-    return calls
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        if module in calls and module not in outputs:
+            outputs[module] = snapshot.copies(pytree.tree_leaves(output))
+
+    paths = {module: path for path, module in twin.named_modules() if path}
+    with contextlib.ExitStack() as hooks:
+        for module in filter(_is_worth_trying, paths):
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(after, prepend=True))
+        rehearse(twin, args, kwargs)
+    return {paths[module]: (calls[module], output) for module, output in outputs.items()}
+
+
+def _repeats(module: nn.Module, call: Arguments, expected: list[Any]) -> bool:
+    with suppress(Exception):
+        pairs = zip(pytree.tree_leaves(rehearse(Bare(module), *call)), expected, strict=True)
+        tensors = [pair for pair in pairs if isinstance(pair[1], torch.Tensor)]
+        return all(distance(*pair) <= _ROUNDING.get(pair[1].dtype, 1e-5) for pair in tensors)
+    return False
 
 
 def outside_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

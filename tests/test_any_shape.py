@@ -81,6 +81,17 @@ def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once(sh
     assert len(state.process.kept_weights) == 1
 
 
+@pytest.mark.parametrize("shapes", [SENTENCES, SENTENCES[1:]])
+@pytest.mark.parametrize(
+    "squeeze", [torch.squeeze, lambda x: x.squeeze(0), lambda x: torch.squeeze(input=x, dim=(0, 1))]
+)
+def test_a_batch_that_is_squeezed_away_when_it_is_one(squeeze, shapes):
+    def forward(m, x):
+        return squeeze(m.f(x)) / squeeze(x).shape[0]
+
+    check(Net(forward, f=nn.Linear(32, 8)), shapes)
+
+
 def test_a_shape_that_the_model_refuses_gets_its_error():
     optimized = mp.optimize(nn.Linear(32, 8).eval(), torch.randn(2, 32))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):

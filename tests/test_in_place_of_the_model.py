@@ -1,5 +1,6 @@
 """What `optimize` returns, used wherever the model was: in a library's code, and from a file."""
 
+import dataclasses
 import io
 import os
 
@@ -69,7 +70,91 @@ def test_arguments_that_change_something_are_obeyed():
     with pytest.warns(UserWarning, match="not those of an example"):
         assert_near(optimized(x, longest=4), model(x[:4]))
     optimized(x, keeps=True)
-    assert optimized._by_operators().kept is x
+    assert optimized.kept is x
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self._temperature = nn.Linear(8, 4), 1.0
+
+    def forward(self, x, temperature=None, limit=None):
+        self._temperature = temperature or self._temperature
+        sign = -1 if limit and max(x.tolist()[0]) > limit else 1
+        return sign * self.layer(x) / self._temperature
+
+
+@pytest.mark.filterwarnings("ignore:.*not those of an example")
+def test_what_a_call_leaves_in_the_model_reaches_the_program():
+    model, x = Tempered().eval(), torch.randn(3, 8)
+    optimized = mp.optimize(model, x)
+    for temperature in (2.0, 3.0, 4.0):
+        assert_near(optimized(x, temperature), model(x, temperature))
+        assert_near(optimized(x), model(x))
+    with pytest.warns(UserWarning, match="keep changing"):
+        optimized(x, 5.0)
+    assert_near(optimized(x), model(x, 5.0))
+
+
+@pytest.mark.filterwarnings("ignore:.*not those of an example")
+def test_an_argument_that_matters_for_some_values_only():
+    model, x = Tempered().eval(), torch.rand(3, 8)
+    optimized = mp.optimize(model, x)
+    for scale in (1, 100):
+        assert_near(optimized(scale * x, limit=2), model(scale * x, limit=2))
+
+
+@dataclasses.dataclass(slots=True)
+class InSlots:
+    scale: float = 1.0
+
+
+class Scaling:
+    scale = 1.0
+
+    def __call__(self, *arguments):
+        return arguments[-1] * self.scale
+
+
+def rename(table):
+    table["other"] = table.pop("scale")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fast: setattr(fast.slots, "scale", 3.0),
+        lambda fast: setattr(fast.callable, "scale", 3.0),
+        lambda fast: setattr(*fast.f._forward_hooks.values(), "scale", 3.0),
+        lambda fast: setattr(fast, "_scale", 3.0),
+        lambda fast: rename(fast.table),
+    ],
+)
+def test_a_change_is_seen_wherever_it_hides(change):
+    def forward(m, x):
+        return m.callable(m.f(x)) * m.slots.scale * m._scale * m.table.get("scale", 3.0)
+
+    held = {"slots": InSlots(), "callable": Scaling(), "table": {"scale": 1.0}, "_scale": 1.0}
+    model, x = Net(forward, f=nn.Linear(8, 4), **held).eval(), torch.randn(3, 8)
+    model.f.register_forward_hook(Scaling())
+    optimized = mp.optimize(model, x)
+    change(optimized)
+    assert_near(optimized(x), 3 * model(x))
+
+
+def pick_last(m, x, last):
+    return m.f(x)[torch.arange(x.shape[0]), last - m.back]
+
+
+@pytest.mark.parametrize("back", [0, 8])
+def test_a_call_with_indices_beyond_the_example_rebuilds_the_program(back):
+    model = Net(pick_last, f=nn.Linear(8, 4), back=back).eval()
+    optimized = reloaded(mp.optimize(model, (torch.randn(2, 4, 8), torch.tensor([1, 3]) + back)))
+    call = torch.randn(2, 9, 8), torch.tensor([8, 7]) + back
+    with pytest.raises(IndexError):
+        optimized(call[0], call[1] + 50)
+    assert_near(optimized(*call), model(*call))
+    assert optimized.report.chosen == "optimized"
 
 
 def test_an_encoder_inside_generate(programs_run):
@@ -111,6 +196,22 @@ def test_the_parts_of_a_model_that_branches_on_its_data(programs_run):
             assert len(programs_run) == 2
     optimized.second[2].bias += 1
     model.second[2].bias.data += 1
+    assert_near(optimized(x), model(x))
+
+
+def test_a_module_that_reads_what_its_owner_sets_globally_is_no_part():
+    shared = {}
+
+    def forward(m, x):
+        shared["gate"] = x.sigmoid()
+        return with_a_branch(m, x)
+
+    gated = Net(lambda m, x: m.f(x) * shared["gate"], f=wide_block())
+    model = Net(forward, first=gated, second=wide_block()).eval()
+    with pytest.warns(UserWarning, match="optimized in parts"):
+        optimized = mp.optimize(model, torch.randn(2, 256))
+    assert optimized.report.why.endswith("first.f, second")
+    x = torch.randn(2, 256)
     assert_near(optimized(x), model(x))
 
 

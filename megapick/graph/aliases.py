@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megapick.errors import suppress
 from megapick.graph import snapshot
-from megapick.graph.dry_run import Autocast, DryRun
+from megapick.graph.dry_run import Autocast, DryRun, gpus_among, locations_of
 from megapick.graph.signature import Arguments, Key, kind_of, signature
-from megapick.graph.variant import gpus_among, undisturbed
+from megapick.graph.variant import undisturbed
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
 
 _MOST_CHECKS = 32  # each takes four calls of the model
+_READING = ("tolist", "numpy", "__array__", "__dlpack__", "equal", "allclose", "is_nonzero")
 
 
 def form_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -58,7 +60,7 @@ class Aliases:
         if memo not in self._are_same and len(self._are_same) < _MOST_CHECKS:
             self._are_same[memo] = False
             with suppress(Exception):  # the model will raise it again
-                self._are_same[memo] = _does_the_same(self._model, call, other)
+                self._are_same[memo] = _does_the_same(self._model, call, other, is_reworded)
         return self._are_same.get(memo, False)
 
     def _named(self, call: Arguments) -> dict[Any, Any]:
@@ -73,19 +75,32 @@ class Aliases:
         return {n: repr(a) for n, a in plain.items() if a is not defaults.get(n, ...)}
 
 
-def _does_the_same(model: nn.Module, call: Arguments, other: Arguments) -> bool:
+def _does_the_same(model: nn.Module, call: Arguments, other: Arguments, is_reworded: bool) -> bool:
     leaves, structure = pytree.tree_flatten(call)
-    tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
-    locations, autocast = list({tensor.device for tensor in tensors}), Autocast.current()
+    locations, autocast = locations_of(model, leaves), Autocast.current()
     with undisturbed(locations):
-        # It raises if the call writes to an input, or keeps a state.
-        twin = DryRun(model, leaves, structure, gpus_among(locations), autocast)
-        outside, traces = _Names(), []
-        for args, kwargs in (call, other):
-            with twin.same_random_numbers(), autocast.entered(), _Trace(outside) as trace:
-                output = twin.model(*args, **kwargs)
-            traces.append([*trace.steps, trace.describe(output)])
-    return traces[0] == traces[1]
+        # It raises if the call writes to an input or a weight.
+        dry_run = DryRun(model, leaves, structure, gpus_among(locations), autocast)
+        twin, outside, traces = snapshot.sharing_parameters(model), _Names(), []
+        for args, kwargs in (other, call):
+            watch = snapshot.ModelWatch(twin)
+            with dry_run.same_random_numbers(), autocast.entered(), _Reads() as reads:
+                with _Trace(outside) as trace:
+                    output = twin(*args, **kwargs)
+                traces.append([*trace.steps, trace.describe(output)])
+    # Python could compare a tensor's values with the argument, and decide otherwise next time.
+    may_branch = not is_reworded and (dry_run.effects.reads_values or reads.are_any)
+    return traces[0] == traces[1] and not (may_branch or watch.sees_change())
+
+
+class _Reads(TorchFunctionMode):
+    """Of a tensor's values by Python, where no operator is called."""
+
+    are_any = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.are_any |= getattr(func, "__name__", "") in _READING
+        return func(*args, **(kwargs or {}))
 
 
 class _Names(WeakIdKeyDictionary):

@@ -98,6 +98,8 @@ def _every_axis(leaves: Sequence[Any]) -> Any:
 def _as_returned(traced: Value | None, real: Value | None) -> Value | None:
     if traced is None or real is None:
         return None
+    if traced.spec.shape != real.spec.shape:
+        raise CannotCapture("an output has another shape under torch.export")
     is_alike = traced.spec.has_strides(real.spec.strides)  # but along an axis of one element
     return traced._replace(spec=real.spec, steps=traced.steps if is_alike else None)
 

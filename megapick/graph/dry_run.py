@@ -140,6 +140,27 @@ class DryRun:
         return [seed for _, seed, _ in self._torch_states()]
 
 
+def locations_of(model: nn.Module, leaves: Sequence[Any]) -> list[torch.device]:
+    held = (*leaves, *snapshot.weights_of(model))
+    return list({one.device for one in held if isinstance(one, torch.Tensor)})
+
+
+def gpus_among(locations: list[torch.device]) -> list[torch.device]:
+    return [location for location in locations if location.type == "cuda"]
+
+
+def rehearse(twin: nn.Module, args: Any, kwargs: Any) -> Any:
+    """One call on copies, since the model may write to its inputs."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    args, kwargs = pytree.tree_unflatten(snapshot.copies(leaves), structure)
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(gpus_among(locations_of(twin, leaves))),
+        generators.preserved(generators.reachable_from(twin)),
+    ):
+        return twin(*args, **kwargs)
+
+
 def _require_equal(
     before: dict[str, object], after: dict[str, object], of_tensors_only: bool
 ) -> None:

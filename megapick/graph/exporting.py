@@ -1,4 +1,4 @@
-"""Keeping `torch.export` quiet in this thread, and out of the way of the others."""
+"""Keeping `torch.export` honest and quiet in this thread, and out of the way of the others."""
 
 import contextlib
 import io
@@ -8,8 +8,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from torch.overrides import TorchFunctionMode
+
 from megapick.core import state
 from megapick.errors import logger, suppress
+from megapick.graph.effects import CannotCapture
+from megapick.graph.symbols import size_of
 from megapick.runtime import torch_internals
 
 
@@ -43,10 +47,35 @@ def _is_from_elsewhere(record: logging.LogRecord) -> bool:
     return not _is_exporting()
 
 
+class _GuardedSqueezes(TorchFunctionMode):
+    """Once ones are symbolic, export takes any symbolic axis for longer than one, with no guard."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in ("squeeze", "squeeze_") and _is_exporting():
+            given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
+            tensor, dim = (
+                given["input"],
+                args[1:] if args[2:] else given.get("dim", given.get("axis")),
+            )
+            axes = range(tensor.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+            for axis in axes if tensor.dim() else ():
+                length = tensor.shape[axis]
+                if type(length) is not int and size_of(length) is not None and length == 1:
+                    if name == "squeeze_":
+                        raise CannotCapture("it squeezes in place an axis that may change")
+                    tensor = tensor.select(axis, 0).unsqueeze(axis)  # now a plain 1
+            if tensor is not given["input"]:
+                return tensor.squeeze() if dim is None else tensor.squeeze(dim)
+        return func(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def exporting(is_symbolic: bool) -> Iterator[None]:
     ones = torch_internals.ones_are_symbolic() if is_symbolic else contextlib.nullcontext()
-    with torch_internals.exporting_alone(), ones, _quietly():
+    squeezes = _GuardedSqueezes() if is_symbolic else contextlib.nullcontext()
+    with torch_internals.exporting_alone(), ones, squeezes, _quietly():
         yield
 
 

@@ -9,14 +9,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
 from megapick.graph import snapshot
-from megapick.graph.dry_run import DryRun
+from megapick.graph.dry_run import DryRun, rehearse
 from megapick.graph.ir import Value
+from megapick.graph.signature import Arguments
 from megapick.graph.symbols import OutsideGuards, Symbols
-from megapick.runtime import layouts
+from megapick.runtime import layouts, torch_internals
+from megapick.runtime.torch_internals import pytree
 
 
 class Probe(NamedTuple):
@@ -113,6 +116,21 @@ def at_other_batches(leaves: Sequence[Any], symbols: Symbols) -> Iterator[list[A
         except OutsideGuards:
             pairs = zip(shapes, example, strict=True)
             yield resized(leaves, [TensorSpec.in_order(shape, one.order) for shape, one in pairs])
+
+
+def standing_in(model: nn.Module, call: Arguments, specs: list[TensorSpec]) -> Arguments | None:
+    """The call at an example's sizes, if the model takes it so. An index may then be too large."""
+    leaves, structure = pytree.tree_flatten(call)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if not all(tensor.is_cpu or tensor.is_floating_point() for tensor in tensors):
+        return None  # on a GPU that would end the process
+    small = {id(t): t.clamp(max=1) for t in tensors if t.dtype in (torch.int64, torch.int32)}
+    for given in (leaves, [small.get(id(leaf), leaf) for leaf in leaves])[: 1 + bool(small)]:
+        with suppress(Exception), torch_internals.unrouted():
+            args, kwargs = pytree.tree_unflatten(resized(given, specs), structure)
+            rehearse(snapshot.take(model), args, kwargs)
+            return args, kwargs
+    return None
 
 
 def resized(leaves: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:

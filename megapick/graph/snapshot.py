@@ -1,6 +1,7 @@
 """Copies of a model and of tensors, and telling when weights have changed."""
 
 import copy
+import inspect
 import itertools
 import logging
 import operator
@@ -19,6 +20,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 CONTAINERS = (dict, list, tuple, set, deque)
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_OPAQUE = (type, nn.Module, torch.Tensor, logging.Logger, ModuleType)
 _DEEPEST = 4
 _LONGEST = 1000
 
@@ -73,8 +75,31 @@ def contents(name: str, value: object, depth: int = _DEEPEST) -> Iterator[tuple[
 def _table_of(value: object) -> Collection[Any] | None:
     if isinstance(value, CONTAINERS):
         return value
-    is_opaque = callable(value) or isinstance(value, torch.Tensor | logging.Logger | ModuleType)
-    return None if is_opaque else getattr(value, "__dict__", None)
+    if inspect.isroutine(value) or isinstance(value, _OPAQUE):
+        return None
+    return (
+        _Slots(value)
+        if hasattr(value, "__slots__") and value.__slots__
+        else getattr(value, "__dict__", None)
+    )
+
+
+class _Slots(Collection[Any]):
+    """The attributes of an object that has slots, as they are at any time."""
+
+    def __init__(self, owner: object) -> None:
+        members = inspect.getmembers(type(owner), inspect.ismemberdescriptor)
+        self._owner, self._names = owner, [name for name, _ in members]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from (getattr(self._owner, name, None) for name in self._names)
+        yield from getattr(self._owner, "__dict__", {}).values()
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return value in iter(self)
 
 
 def _copy(model: ModuleT, shared: dict[int, Any]) -> ModuleT:
@@ -123,7 +148,8 @@ class _Tables:
 
 class _Contents:
     def __init__(self, tables: Iterable[Collection[Any]], volatile: Collection[int]) -> None:
-        self._views = [table.values() if isinstance(table, dict) else table for table in tables]
+        self._views = list(tables)
+        self._views += [table.values() for table in self._views if isinstance(table, dict)]
         self._held = list(itertools.chain.from_iterable(self._views))
         self._volatile = {place for place, x in enumerate(self._held) if id(x) in volatile}
 
@@ -147,6 +173,8 @@ class ModelWatch:
     def __init__(self, model: nn.Module) -> None:
         self.model, modules = model, list(model.modules())
         attributes = {id(v): v for module in modules for v in own_attributes(module).values()}
+        for hooks in (torch_internals.forward_hooks, torch_internals.forward_pre_hooks):
+            attributes |= {id(hook): hook for m in modules for hook in hooks(m).values()}
         values = {id(part): part for v in attributes.values() for _, part in contents("", v)}
         inner = (table for v in values.values() if (table := _table_of(v)) is not None)
 
@@ -173,8 +201,11 @@ class ModelWatch:
         """Other modules, parameters or hooks, which few models give themselves as they run."""
         return self._structure.differ()
 
+    def sees_new_attributes(self) -> bool:
+        return self._structure.differ() or self._state.differ()
+
     def sees_change(self) -> bool:
-        if self._structure.differ() or self._state.differ():
+        if self.sees_new_attributes():
             return True
         return not self.is_blind and self._watch.sees_change(self._weights)
 

@@ -19,9 +19,9 @@ from megapick.errors import (
     suppress,
     warn_once,
 )
-from megapick.graph import snapshot, summary
+from megapick.graph import summary
 from megapick.graph.capture import ANY_SHAPE, ONE_SHAPE, Captured, capture
-from megapick.graph.dry_run import Autocast, DryRun
+from megapick.graph.dry_run import Autocast, DryRun, gpus_among, locations_of
 from megapick.graph.effects import CannotCapture
 from megapick.graph.planner import Options, Planner
 from megapick.graph.replay import CannotReplay, Function, Replay
@@ -162,10 +162,6 @@ def _flags(locations: list[torch.device]) -> Hashable:
     return torch.get_default_dtype(), *[d.read_flags("conv") for d in _devices(locations)]
 
 
-def gpus_among(locations: list[torch.device]) -> list[torch.device]:
-    return [location for location in locations if location.type == "cuda"]
-
-
 @contextlib.contextmanager
 def undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
@@ -193,8 +189,7 @@ def make_variant(
 ) -> Variant:
     """`known` has what was captured, or saved, for this kind of input."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    tensors = [x for x in (*leaves, *snapshot.weights_of(model)) if isinstance(x, torch.Tensor)]
-    locations, epoch = list({tensor.device for tensor in tensors}), state.current
+    locations, epoch = locations_of(model, leaves), state.current
     variant = Variant(GraphReport(name, "operators", ""), epoch, locations, _flags(locations))
 
     if any(selector.wants_reproducible(epoch, device) for device in _devices(locations)):
