@@ -157,15 +157,22 @@ def _table_of_layers(layers: Sequence[LayerReport], is_timed: bool) -> str:
     header += ["before", "after"] * is_timed
     widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
     room = shutil.get_terminal_size((_WIDEST_COLUMN, 0)).columns - sum(widths[1:])
-    if is_timed and (bar := min(_BAR, room - min(widths[0], 2 * _BAR))) >= len(_KEY_OF_BARS):
-        scale, room = bar / (max(map(max, times)) or 1), room - bar
+    for_names = min(widths[0], _BAR)
+    if room < for_names + is_timed * len(_KEY_OF_BARS):  # what a layer computes goes first
+        room += widths[1]
+        for row in header, *rows:
+            del row[1]
+    align = "<" * (len(header) - 2 * is_timed) + ">>" * is_timed
+    if is_timed and room - for_names >= len(_KEY_OF_BARS):
+        bar = min(_BAR, max(len(_KEY_OF_BARS), room - widths[0]))
+        scale, room, align = bar / (max(map(max, times)) or 1), room - bar, align + "<"
         header.append(_KEY_OF_BARS)
         for row, (before, after) in zip(rows, times, strict=True):
             row.append(("█" * round(after * scale)).ljust(round(before * scale), "░"))
     longest = max(room - 2, len(header[0]))
     for row in rows:  # the end of a name tells most
         row[0] = row[0] if len(row[0]) <= longest else "…" + row[0][1 - longest :]
-    return format_table(header, rows, "<<<>><"[: len(header)])
+    return format_table(header, rows, align)
 
 
 def _still_torchs(layers: Sequence[LayerReport]) -> str:

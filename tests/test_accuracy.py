@@ -82,6 +82,8 @@ BETWEEN = {
     "a short norm": (nn.LayerNorm(19, eps=1e-12), (1, 19, 3, 1)),
     "BERT's norm": (nn.LayerNorm(768, eps=1e-12), (1, 768, 3, 1)),
     "a long norm": (nn.LayerNorm(200_000, elementwise_affine=False), (1, 200_000, 2, 1)),
+    "groups of one": (nn.GroupNorm(19, 19), (1, 19, 40, 50)),
+    "groups of many": (nn.GroupNorm(2, 70), (1, 70, 40, 50)),
     "a wide mean": (nn.AdaptiveAvgPool2d(1), (1, 3, 1, 100_000)),
     "a tall mean": (Net(lambda m, x: x.mean((2, 3))), (1, 3, 100_000, 2)),
     "a maximum": (nn.MaxPool2d(3, 2, 1), (1, 19, 9, 9)),
@@ -98,7 +100,8 @@ def with_kernel(name):
     model = Net(lambda m, x: (m.f(x.permute(order)), m.beside(x)), f=module, beside=beside).eval()
     with mp.options(force=None):
         optimized = mp.optimize(model, make(("normal", 0, 0), shape, True))
-    assert small_kernels.NAME in [row.chosen for row in optimized.report.layers]
+    rows = (row for row in optimized.report.layers if row.name != "(layout changes)")
+    assert small_kernels.NAME in [row.chosen for row in rows]
     return optimized, model, copy.deepcopy(model).double()
 
 

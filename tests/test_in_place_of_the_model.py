@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import os
 
 import pytest
 import torch
@@ -297,7 +296,7 @@ def test_an_exported_store_has_the_plan_and_its_winners(tuned, tmp_path, capsys)
 
 @pytest.mark.parametrize("columns", [70, 200])
 def test_the_report_groups_blocks_fits_and_ends_with_what_is_torchs(columns, monkeypatch, clock):
-    monkeypatch.setattr("shutil.get_terminal_size", lambda *_: os.terminal_size((columns, 24)))
+    monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
     blocks = nn.Sequential(*(conv_block() for _ in range(5)))
     name = "a_very_long_name_for_the_blocks_of_this_model"

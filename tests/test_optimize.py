@@ -538,7 +538,7 @@ class TestWithCompiledKernels:
     def test_pooling_and_layer_norm_in_c(self, between):
         model = nn.Sequential(conv(8, 19, 1), between)
         optimized = check(model, IMAGE)
-        assert "c_between" in [row.chosen for row in optimized.report.layers]
+        assert str(optimized.report).endswith("still torch's: nothing")
         x = torch.randn(IMAGE)
         x[0, 0, 4, 4] = float("nan")
         assert torch.equal(optimized(x).isnan(), model(x).isnan())

@@ -61,11 +61,12 @@ def test_the_verdict_of_the_whole_is_stored(plain, chosen, model, whole_times, c
     assert torch.equal(second(x), model(x)) == (chosen == "plain")
 
 
-def test_the_report_has_a_bar_for_each_layer(model, whole_times):
+def test_the_report_has_a_bar_for_each_layer(model, whole_times, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     report = mp.optimize(model, torch.randn(IMAGE)).report
-    row = next(line for line in repr(report).splitlines() if line.startswith("0.0 "))
-    # The scripted clock gives each call a millisecond, and the layer stands for three.
-    assert row.split()[-5:] == ["3.00", "ms", "1.00", "ms", "█" * 8 + "░" * 16]
+    row = next(line for line in repr(report).splitlines() if line.startswith("*.0 (2x) "))
+    # The scripted clock gives each call a millisecond, and each layer stands for three.
+    assert row.split()[-5:] == ["6.00", "ms", "2.00", "ms", "█" * 8 + "░" * 16]
     assert "plain 2.00 s, optimized 1.00 s: 2.00x" in repr(report)
 
 
