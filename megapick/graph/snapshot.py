@@ -188,12 +188,13 @@ class ModelWatch:
         self._state = _Tables(
             [*map(vars, modules), *tables(torch_internals.MODULE_BUFFERS), *inner], computed
         )
+        held = {id(tensor): tensor for tensor in weights_of(model)} | values
         self._weights = [
             tensor
-            for tensor in (*weights_of(model), *values.values())
+            for tensor in held.values()
             if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
         ]
-        self._watch = packing.Watch(self._weights, trusts_torch=True, are_held=True)
+        self._watch = packing.HeldWatch(self._weights)
         self.is_blind = self._watch.is_blind
         self.is_in_training_mode = any(module.training for module in modules)
 
@@ -207,7 +208,7 @@ class ModelWatch:
     def sees_change(self) -> bool:
         if self.sees_new_attributes():
             return True
-        return not self.is_blind and self._watch.sees_change(self._weights)
+        return not self.is_blind and self._watch.sees_any_change()
 
     def requires_grad(self) -> bool:
         return any(map(operator.attrgetter("requires_grad"), self._weights))

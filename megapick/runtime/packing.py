@@ -195,12 +195,10 @@ class Watch:
     """Sees replaced tensors, optimisers' steps, and writes by any of torch's operators.
 
     Without `trusts_torch` it hashes every byte, and so sees writes through `.data` or NumPy too.
-    It keeps no tensor alive. With `are_held`, the caller shows it the same objects every time.
+    It keeps no tensor alive.
     """
 
-    def __init__(
-        self, tensors: Sequence[torch.Tensor], trusts_torch: bool, are_held: bool = False
-    ) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], trusts_torch: bool) -> None:
         _watch_optimisers()
         is_counted = [trusts_torch and _counts_writes(tensor) for tensor in tensors]
         self._counted = [index for index, is_so in enumerate(is_counted) if is_so]
@@ -210,39 +208,30 @@ class Watch:
         self._latest = state.process.writes.latest
         counted = [tensors[index] for index in self._counted]
         # `.data` and NumPy views have counters of their own, so the owner has to be the same.
-        self._owners = [] if are_held else [weakref.ref(_owner(tensor)) for tensor in counted]
+        self._owners = [weakref.ref(_owner(tensor)) for tensor in counted]
         self._uncounted_writes = _uncounted_writes(counted)
-        self._are_held = are_held
-        self._bytes: tuple[object, list[Any]] = None, []  # of the hashed ones, and where they lay
         self._marks = self._marks_of(tensors, counted)
-        self._of_one = is_counted == [True] and not are_held and _marks_of_one(tensors[0])
+        self._of_one = is_counted == [True] and _marks_of_one(tensors[0])
 
     def _marks_of(self, tensors: Sequence[torch.Tensor], counted: list[torch.Tensor]) -> object:
         hashed = [] if self.is_blind else [tensors[index] for index in self._hashed]
-        return [list(map(mark, counted)) for mark in _MARKS], hashed and self._hash_of(hashed)
-
-    def _hash_of(self, tensors: list[torch.Tensor]) -> bytes:
-        if not self._are_held:
-            return hash_of(tensors)
-        # A model has hundreds of short statistics, and finding their bytes took longest.
-        places = [list(map(mark, tensors)) for mark in _MARKS[1:]]
-        if places != (known := self._bytes)[0]:
-            known = self._bytes = places, list(map(bytes_of, tensors))
-        hasher = xxhash.xxh3_128()
-        for part in known[1]:
-            hasher.update(part)
-        return hasher.digest()
+        return [list(map(mark, counted)) for mark in _MARKS], hashed and hash_of(hashed)
 
     def sees_change(self, tensors: Sequence[torch.Tensor]) -> bool:
         counted = [tensors[index] for index in self._counted]
         for owner, tensor in zip(self._owners, counted, strict=False):
             if owner() is not tensor and owner() is not _owner(tensor):
                 return True
+        if self._sees_uncounted_write(counted) or self.is_blind:
+            return True
+        return self._marks_of(tensors, counted) != self._marks
+
+    def _sees_uncounted_write(self, counted: list[torch.Tensor]) -> bool:
         if (latest := state.process.writes.latest) is not self._latest:
             if _uncounted_writes(counted) != self._uncounted_writes:
                 return True
             self._latest = latest
-        return self.is_blind or self._marks_of(tensors, counted) != self._marks
+        return False
 
     def sees_change_of(self, tensor: torch.Tensor) -> bool:
         """For a watch of one tensor, on every eager call."""
@@ -251,6 +240,39 @@ class Watch:
         if is_as_before and state.process.writes.latest is self._latest:
             return False
         return self.sees_change([tensor])
+
+
+class HeldWatch(Watch):
+    """Of a whole model's tensors, which it holds. They are hundreds, so it asks each little."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(tensors, trusts_torch=True)
+        self._all, self._owners = tensors, []
+        self._written = [tensors[index] for index in self._counted]
+        self._bytes = [] if self.is_blind else [bytes_of(tensors[i]) for i in self._hashed]
+        self._addresses, self._contents = self._read_addresses(), self._read_contents()
+        self._layouts, self._guard = self._read_layouts(), torch_internals.tensor_guard(*tensors)
+
+    def _read_addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self._all))
+
+    def _read_layouts(self) -> list[object]:
+        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._all]
+
+    def _read_contents(self) -> tuple[list[int], bytes]:
+        hasher = xxhash.xxh3_128()
+        for part in self._bytes:
+            hasher.update(part)
+        return list(map(torch_internals.version_of, self._written)), hasher.digest()
+
+    def sees_any_change(self) -> bool:
+        if self._sees_uncounted_write(self._written) or self._read_addresses() != self._addresses:
+            return True
+        if not self._guard(*self._all):  # which a new mode of this thread is enough for
+            if self._read_layouts() != self._layouts:
+                return True
+            self._guard = torch_internals.tensor_guard(*self._all)
+        return self._read_contents() != self._contents  # last, since it reads at those addresses
 
 
 def _marks_of_one(tensor: torch.Tensor) -> tuple[object, ...]:
