@@ -136,8 +136,8 @@ CLASSIC: Suite = {
     "U-Net": partial(_vision, UNet, size=256),
     "BERT-base": lambda: (Bert(), [_sentences(1, 128)]),
 }
-SUITES = {"classic": CLASSIC, "downloaded": DOWNLOADED, "changing shapes": CHANGING}
-MODELS = CLASSIC | DOWNLOADED | CHANGING
+SUITES = {"downloaded": DOWNLOADED, "changing shapes": CHANGING, "classic": CLASSIC}
+MODELS = DOWNLOADED | CHANGING | CLASSIC
 
 
 def load(name: str) -> Workload:

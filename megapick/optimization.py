@@ -69,6 +69,7 @@ def optimize(
         raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
     optimized = OptimizedModule(copy, cuda_graph, tolerance)
     optimized.prepare(example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes)
+    optimized._is_exposed = bool(optimized._converted) or snapshot.share_state(model, copy)
     return optimized
 
 
@@ -83,6 +84,9 @@ class OptimizedModule(nn.Module):
     _tolerance: float | None = None  # for one that release 0.1.0 saved
     _aliases: Aliases | None = None
     _watch_of_converted: snapshot.ModelWatch | None = None
+    # Whether anything outside may have got hold of the model. Until then it cannot have changed,
+    # and a call is spared the check, which is a tenth of a small model's time.
+    _is_exposed = True
     _changes_left = 4  # each costs an export
     _tries_left = 8  # bounded, since a model may give itself a new parameter on every call
 
@@ -99,6 +103,20 @@ class OptimizedModule(nn.Module):
         self._report = GraphReport(type(model).__name__, "operators", "no example was prepared")
         self._watch: snapshot.ModelWatch | None = None
         self.model = model  # last, since it is given any new attribute that it has too
+
+    @property
+    def _modules(self) -> dict[str, Any]:
+        """torch's way to the model's modules and weights."""
+        vars(self)["_is_exposed"] = True
+        return vars(self)["_modules"]
+
+    @_modules.setter
+    def _modules(self, modules: dict[str, Any]) -> None:
+        vars(self)["_modules"] = modules
+
+    @property
+    def _model(self) -> Any:
+        return vars(self)["_modules"]["model"]
 
     @property
     def report(self) -> GraphReport:
@@ -120,7 +138,7 @@ class OptimizedModule(nn.Module):
             if dynamic_shapes is None:
                 self._add_other_batches(variant, args, kwargs)
         if variant.report.chosen == "operators" and not variant.report.why.endswith(OUTSIDE):
-            twin = parts.convert_the_rest(snapshot.take(self.model))
+            twin = parts.convert_the_rest(snapshot.take(self._model))
             rehearse(twin, args, kwargs)  # to tune now
         variant.warn()  # last, since a bad example deserves the model's own error instead
         return variant.report
@@ -141,6 +159,8 @@ class OptimizedModule(nn.Module):
                     variant.enables_grad and (watch.requires_grad() or any_requires_grad(leaves))
                 ):
                     break
+                if not variant.program:  # the plain model may return a weight
+                    self._is_exposed = True
                 if example is key:
                     return variant.run(leaves)
                 try:
@@ -160,7 +180,7 @@ class OptimizedModule(nn.Module):
 
     @property
     def _name(self) -> str:
-        return type(self.model).__name__
+        return type(self._model).__name__
 
     def _examples_like(self, key: Key) -> list[Key]:
         """Those that differ from a call in sizes alone, the nearest first."""
@@ -171,7 +191,7 @@ class OptimizedModule(nn.Module):
         return sorted(alike, key=lambda one: distance(one[1], call)) if alike[1:] else alike
 
     def _as_an_example(self, call: Arguments, key: Key) -> Arguments | None:
-        aliases = self._aliases = self._aliases or Aliases(self.model)
+        aliases = self._aliases = self._aliases or Aliases(self._model)
         for other in aliases.rewordings(call, self._forms):
             known = flatten(*other)[1]
             if known and self._examples_like(known) and aliases.are_same(call, key, other, known):
@@ -191,7 +211,7 @@ class OptimizedModule(nn.Module):
 
     def _watch_of_inference(self, leaves: Any) -> snapshot.ModelWatch | None:
         """None if no program may serve this call."""
-        is_refused = self._converted == [self.model] and not any(
+        is_refused = self._converted == [self._model] and not any(
             map(_is_whole, self._variants.values())
         )
         if is_refused and not self._deserves_another_try():
@@ -218,9 +238,9 @@ class OptimizedModule(nn.Module):
             for key in (*(k for k in others if not self._variants[k].current()), example):
                 call: Arguments | None = args, kwargs
                 if flatten(args, kwargs)[1] != key:
-                    call = probes.standing_in(self.model, (args, kwargs), specs_in(key[1]))
+                    call = probes.standing_in(self._model, (args, kwargs), specs_in(key[1]))
                 if call is None and key == example:
-                    rehearse(snapshot.take(self.model), args, kwargs)  # a bad call is no example
+                    rehearse(snapshot.take(self._model), args, kwargs)  # a bad call is no example
                     self._variants = {k: v for k, v in self._variants.items() if k != example}
                     call = args, kwargs
                 with suppress(*[NotTunedError] * (key != example)):
@@ -241,7 +261,7 @@ class OptimizedModule(nn.Module):
             key, options = flatten(args, kwargs)[1], Options(False, self._tolerance)
             with suppress(NotTunedError):
                 if key and key not in self._variants:
-                    variant = make_variant(self._name, self.model, args, kwargs, options, known)
+                    variant = make_variant(self._name, self._model, args, kwargs, options, known)
                     if known.add(variant).program:
                         self._variants = self._variants | {key: known}
 
@@ -256,7 +276,7 @@ class OptimizedModule(nn.Module):
         options = Options(self._cuda_graph, self._tolerance)
         variants = key and dynamic_shapes is None and self._variants.get(key)
         variants = variants or Variants(None, dynamic_shapes)
-        variant = make_variant(self._name, self.model, args, kwargs, options, variants)
+        variant = make_variant(self._name, self._model, args, kwargs, options, variants)
         if key is not None:
             variants.add(variant)
             self._variants = self._variants | {key: variants}
@@ -268,13 +288,13 @@ class OptimizedModule(nn.Module):
             if self._parts:
                 self._report_parts(variant)
             # The model itself, so that whatever state it keeps is kept in one place.
-            self._converted = [parts.convert_the_rest(self.model)]
+            self._converted = [parts.convert_the_rest(self._model)]
         self._report = variant.report
         return variant
 
     def _optimize_parts(self, args: tuple[Any, ...], kwargs: Any) -> None:
-        calls = parts.first_calls(self.model, args, kwargs)
-        for path, module in parts.outside_parts(self.model):
+        calls = parts.first_calls(self._model, args, kwargs)
+        for path, module in parts.outside_parts(self._model):
             if path in calls and (path in self._parts or "forward" not in vars(module)):
                 part = self._parts.get(path) or _Part(module, self._tolerance)
                 if part.takes_over(*calls[path]):
@@ -291,10 +311,11 @@ class OptimizedModule(nn.Module):
         whole.report = replace(whole.report, why=why, layers=tuple(rows))
 
     def _by_operators(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._converted != [self.model]:
+        self._is_exposed = True
+        if self._converted != [self._model]:
             self._fresh_watch()  # which drops a copy of an older model
         if not (converted := self._converted):
-            converted.append(convert(snapshot.sharing_weights(self.model)))
+            converted.append(convert(snapshot.sharing_weights(self._model)))
         model, watch = converted[0], self._watch_of_converted
         variants = (known.latest for known in self._variants.values())
         if all(one and one.report.chosen == "operators" for one in variants):
@@ -319,11 +340,11 @@ class OptimizedModule(nn.Module):
     def _fresh_watch(self) -> snapshot.ModelWatch:
         """If the model has changed, forget the programs, which hold copies of the old one."""
         watch = self._watch
-        if watch and watch.model is self.model and not watch.sees_change():
+        if watch and watch.model is self._model and not (self._is_exposed and watch.sees_change()):
             return watch
         with state.tuning_lock:
             if self._watch is watch or self._watch is None:
-                fresh = snapshot.ModelWatch(self.model)
+                fresh = snapshot.ModelWatch(self._model)
                 tries_again = self._deserves_another_try() and not all(
                     map(_is_whole, self._variants.values())
                 )
@@ -332,7 +353,7 @@ class OptimizedModule(nn.Module):
                     key: known.emptied() if tries_again or _is_whole(known) else known
                     for key, known in self._variants.items()
                 }
-                self._converted = [model for model in self._converted if model is self.model]
+                self._converted = [model for model in self._converted if model is self._model]
                 self._aliases = None
                 self._watch = fresh  # last, since other threads take it for leave to go on
             return self._watch
@@ -340,28 +361,30 @@ class OptimizedModule(nn.Module):
     def _deserves_another_try(self) -> bool:
         """What made a capture fail, such as a hook, may be gone."""
         watch = self._watch
-        is_new = watch is not None and (watch.model is not self.model or watch.sees_new_structure())
+        is_new = watch is not None and (
+            watch.model is not self._model or watch.sees_new_structure()
+        )
         return is_new and self._tries_left > 0
 
     def _in_order(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], strict: bool = False
     ) -> Arguments:
         """One form for a call, whichever of its arguments were named."""
-        forward = self.model.forward
+        forward = self._model.forward
         try:
             bound = inspect.signature(forward).bind(*args, **kwargs)
         except ValueError as error:  # it has no signature to go by
             reraise_if_fatal(error)
             return args, kwargs
         except TypeError as error:
-            if strict and not torch_internals.forward_pre_hooks(self.model):
+            if strict and not torch_internals.forward_pre_hooks(self._model):
                 raise TypeError(f"the example does not fit the model's forward: {error}") from None
             return args, kwargs
         # A decorator or a hook could tell the difference.
         is_seen = (
             hasattr(forward, "__wrapped__")
-            or torch_internals.forward_pre_hooks(self.model)
-            or torch_internals.forward_hooks(self.model)
+            or torch_internals.forward_pre_hooks(self._model)
+            or torch_internals.forward_hooks(self._model)
         )
         return (args, kwargs) if is_seen else (bound.args, bound.kwargs)
 
@@ -374,42 +397,53 @@ class OptimizedModule(nn.Module):
         return self
 
     def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__"):
+            vars(self)["_is_exposed"] = True
         try:
             return super().__getattr__(name)
         except AttributeError:
             if name.startswith("__") or name == "model" or name in vars(nn.Module()):
                 raise
-        return getattr(self.model, name)
+        return getattr(self._model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "model":
+            self._is_exposed = True
         is_own = name == "model" or name in vars(self) or hasattr(type(self), name)
         if not is_own and hasattr(getattr(self, "model", None), name):
-            setattr(self.model, name, value)
+            setattr(self._model, name, value)
         else:
             super().__setattr__(name, value)
 
     def _load_from_state_dict(self, given: dict[str, Any], prefix: str, *args: Any) -> None:
         """The keys may be the plain model's. That may have a part named `model` itself."""
         names = {key.removeprefix(prefix) for key in given if key.startswith(prefix)}
-        plain = self.model.state_dict().keys()
+        plain = self._model.state_dict().keys()
         if len(names & plain) > len(names & {f"model.{name}" for name in plain}):
             given.update({f"{prefix}model.{name}": given.pop(prefix + name) for name in names})
         super()._load_from_state_dict(given, prefix, *args)
 
+    def __copy__(self) -> "OptimizedModule":
+        self._is_exposed, twin = True, type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         forgotten: dict[str, Any] = dict.fromkeys(("_watch", "_watch_of_converted", "_aliases"))
-        forgotten["_converted"] = [model for model in self._converted if model is self.model]
+        forgotten["_converted"] = [model for model in self._converted if model is self._model]
         report = GraphReport(self._report.title, "operators", "not called since it was copied")
         return super().__getstate__() | forgotten | {"_report": report}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__({"_parts": {}, "_forms": []} | saved)
         self._variants = {key: known or Variants() for key, known in self._variants.items()}
-        self.model = snapshot.without_inference_tensors(self.model)
-        self._converted = [self.model] * len(self._converted)
-        for path, module in self.model.named_modules():
+        self.model = snapshot.without_inference_tensors(self._model)
+        self._converted = [self._model] * len(self._converted)
+        for path, module in self._model.named_modules():
             if isinstance(vars(module).get("forward"), parts.Forward) and path in self._parts:
                 self._parts[path].attach(module)
+        # What nothing else held when it was saved, nothing else in the file holds.
+        self._is_exposed = saved.get("_is_exposed", True)
 
 
 class _Part(OptimizedModule):
@@ -422,7 +456,7 @@ class _Part(OptimizedModule):
 
     @property
     def _module(self) -> Any:
-        return self.model.part
+        return self._model.part
 
     @property
     def _name(self) -> str:
@@ -448,7 +482,7 @@ class _Part(OptimizedModule):
         assert key is not None
         variants = self._variants.get(key) or Variants()
         why_not = "a module inside it has a hook" if parts.has_inner_hooks(self._module) else ""
-        variant = make_variant(self._name, self.model, args, kwargs, options, variants, why_not)
+        variant = make_variant(self._name, self._model, args, kwargs, options, variants, why_not)
         if variant.model and variant.model.returns_views:
             # The rest of the model may write to one output and read another.
             variant.program, variant.report = None, replace(variant.report, chosen="operators")
@@ -466,7 +500,7 @@ class _Part(OptimizedModule):
     def _by_operators(self, /, *args: Any, **kwargs: Any) -> Any:
         """Not a converted copy, since it has to stay in its owner."""
         with routing():
-            return self.model(*args, **kwargs)
+            return self._model(*args, **kwargs)
 
 
 def _is_whole(variants: Variants) -> bool:

@@ -1,7 +1,9 @@
 """What `optimize` returns, used wherever the model was: in a library's code, and from a file."""
 
+import copy
 import dataclasses
 import io
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from support import Net, assert_near, command, conv_block, randomised, run_pytho
 from torch import nn
 
 import megapick as mp
-from megapick.graph import program
+from megapick.graph import program, snapshot
 
 
 @pytest.fixture
@@ -139,6 +141,44 @@ def test_a_change_is_seen_wherever_it_hides(change):
     optimized = mp.optimize(model, x)
     change(optimized)
     assert_near(optimized(x), 3 * model(x))
+
+
+class Singleton:
+    scale = 1.0
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda fast: fast.model.f.weight,
+        lambda fast: fast.f.weight,
+        lambda fast: next(fast.parameters()),
+        lambda fast: fast.state_dict()["model.f.weight"],
+        lambda fast: next(fast.children()).f.weight,
+        lambda fast: next(nn.Sequential(fast).parameters()),
+        lambda fast: copy.copy(fast).model.f.weight,
+    ],
+)
+def test_the_model_is_checked_from_when_anything_has_reached_it(reach, monkeypatch):
+    model, x = nn.Sequential(OrderedDict(f=nn.Linear(8, 4, bias=False))).eval(), torch.randn(3, 8)
+    first = mp.optimize(model, x)
+    for fast in reloaded(first), first:
+        fast(x)
+        with monkeypatch.context() as patch:
+            patch.delattr(snapshot.ModelWatch, "sees_change")
+            assert_near(fast.eval()(x), model(x))
+        reach(fast).mul_(3)
+        assert_near(fast(x), 3 * model(x))
+
+
+def test_what_a_copy_shares_with_the_model_is_checked():
+    model = Net(lambda m, x: m.f(x) * m.held.scale, f=nn.Linear(8, 4), held=Singleton()).eval()
+    optimized = mp.optimize(model, x := torch.randn(3, 8))
+    model.held.scale = 3.0
+    assert_near(optimized(x), model(x))
 
 
 def pick_last(m, x, last):

@@ -1,6 +1,7 @@
 """Copies of a model and of tensors, and telling when weights have changed."""
 
 import copy
+import enum
 import inspect
 import itertools
 import logging
@@ -50,6 +51,26 @@ def without_inference_tensors(model: ModuleT) -> ModuleT:
 
 def sharing_parameters(model: ModuleT) -> ModuleT:
     return _copy(model, {id(tensor): tensor for tensor in model.parameters()})
+
+
+def share_state(model: nn.Module, twin: nn.Module) -> bool:
+    """Whether copying has left them something in common that can change, such as a singleton."""
+    theirs, ours = (_held_by(list(one.modules())) for one in (model, twin))
+    common = (ours[name] for name in ours.keys() & theirs.keys())
+    return any(
+        isinstance(value, torch.Tensor | nn.Module) or _table_of(value) is not None
+        for value in common
+        if not isinstance(value, tuple | enum.Enum)
+    )
+
+
+def _held_by(modules: list[nn.Module]) -> dict[int, Any]:
+    """By id: the modules' weights, attributes and hooks, and what those hold."""
+    hooks = (torch_internals.forward_hooks, torch_internals.forward_pre_hooks)
+    tables = (read(module) for module in modules for read in (own_attributes, *hooks))
+    attributes = {id(value): value for table in tables for value in table.values()}
+    held = {id(part): part for value in attributes.values() for _, part in contents("", value)}
+    return {id(tensor): tensor for tensor in weights_of(modules[0])} | held
 
 
 def computed_by_hooks(module: nn.Module) -> set[str]:
@@ -172,10 +193,7 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, modules = model, list(model.modules())
-        attributes = {id(v): v for module in modules for v in own_attributes(module).values()}
-        for hooks in (torch_internals.forward_hooks, torch_internals.forward_pre_hooks):
-            attributes |= {id(hook): hook for m in modules for hook in hooks(m).values()}
-        values = {id(part): part for v in attributes.values() for _, part in contents("", v)}
+        values = _held_by(modules)
         inner = (table for v in values.values() if (table := _table_of(v)) is not None)
 
         def tables(*names: str) -> list[dict[Any, Any]]:
@@ -188,10 +206,9 @@ class ModelWatch:
         self._state = _Tables(
             [*map(vars, modules), *tables(torch_internals.MODULE_BUFFERS), *inner], computed
         )
-        held = {id(tensor): tensor for tensor in weights_of(model)} | values
         self._weights = [
             tensor
-            for tensor in held.values()
+            for tensor in values.values()
             if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
         ]
         self._watch = packing.HeldWatch(self._weights)
