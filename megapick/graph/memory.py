@@ -1,6 +1,5 @@
 """The memory of a program's C functions: a block for the weights, and arenas for the results."""
 
-import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,21 +10,9 @@ from megapick.core import state
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
 from megapick.runtime import packing
+from megapick.runtime.devices.host_memory import allocate
 
 _CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
-
-
-def allocate(size: int) -> torch.Tensor:
-    """Bytes on huge pages where the system has them: they spare most misses of the TLB."""
-    with torch.inference_mode(False):
-        if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return torch.empty(size, dtype=torch.uint8, device="cpu")
-        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        block = torch.frombuffer(pages, dtype=torch.uint8)
-        return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)
 
 
 class WeightBlock:

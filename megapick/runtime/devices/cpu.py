@@ -113,9 +113,8 @@ class CpuTimer:
         self.was_disturbed = False
         self._cores = load.cores()
         self._activation = activation
-        self._ballast = torch.ones(
-            _eviction_bytes(weight_bytes) // 4, dtype=torch.float32, device="cpu"
-        )
+        self._ballast = host_memory.allocate(_eviction_bytes(weight_bytes)).view(torch.float32)
+        self._ballast.fill_(1)  # pages that were never written are all one page
 
     def now(self) -> float:
         return time.perf_counter()

@@ -1,17 +1,34 @@
-"""The memory that this process may use: the machine's, and that of each cgroup around it."""
+"""The host's memory: large blocks of it, and what the machine and its cgroups leave free."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
+from megapick.errors import suppress
 from megapick.runtime.devices.cgroups import PROC, folders, read
 
+_HUGE_PAGE = 2 << 20
 # By file system: the files that hold a group's limits, and the statistic of what cannot be evicted.
 _FILES = {
     "cgroup": (("memory.limit_in_bytes",), "total_rss"),
     "cgroup2": (("memory.max", "memory.high"), "anon"),
 }
+
+
+def allocate(size: int) -> torch.Tensor:
+    """Bytes on huge pages where the system has them: they spare page faults and TLB misses."""
+    with torch.inference_mode(False):
+        if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        pages = mmap.mmap(-1, (size // _HUGE_PAGE + 2) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block = torch.frombuffer(pages, dtype=torch.uint8)
+        return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)
 
 
 def total_bytes(proc: Path = PROC) -> int | None:
