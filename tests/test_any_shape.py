@@ -293,3 +293,21 @@ def test_bfloat16(how):
             x = torch.randn(shape).to(dtype)
             assert optimized(x).dtype == model(x).dtype
             assert_near(optimized(x), exact(x.double()))
+
+
+def test_an_operator_that_copies_at_one_shape_alone_reads_what_c_has_written():
+    # At the example's batch of one this is a view, so there Python reads no result.
+    def forward(model, x):
+        return model.g(model.f(x).transpose(0, 1).contiguous().ravel().view(-1, 8))
+
+    check(Net(forward, f=nn.Linear(32, 8), g=nn.Linear(8, 8)), SENTENCES)
+
+
+def test_the_first_call_at_a_shape_draws_the_models_random_numbers():
+    model = Net(lambda m, x: m.f(x + torch.rand_like(x)), f=nn.Linear(32, 8)).eval()
+    optimized, x = mp.optimize(model, torch.randn(SENTENCES[1])), torch.randn(SENTENCES[2])
+    results = []
+    for function in optimized, model:
+        torch.manual_seed(1)
+        results.append((function(x), torch.rand(1)))
+    torch.testing.assert_close(*results)

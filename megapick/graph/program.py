@@ -20,7 +20,7 @@ from megapick.graph.plan import GraphPlan
 from megapick.graph.recording import Operation, Recording, constant
 from megapick.graph.schedule import Schedule
 from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Shared, Solver, spec_of
-from megapick.graph.symbols import OutsideGuards, Symbols
+from megapick.graph.symbols import OutsideGuards, Sizes, Symbols
 from megapick.runtime import torch_internals
 
 _MOST_SHAPES = 256
@@ -67,6 +67,10 @@ class Program:
         self._refusals: dict[Hashable, str] = {}
         self._reads_strides = any(one.reads_strides and one.value for one in self._operations)
         self._idle: list[Arena] = []
+        steps = (one for one in self._operations if not ir.info(one.node).follows_from_sizes)
+        is_opaque = any(one.reads_strides for one in steps)
+        # Such a step may not run twice for one call.
+        self._may_have_effects = is_opaque or ir.draws_random_numbers(graph)
 
     def _operation(self, node: Node, channels_last: bool | None) -> Operation:
         solver: Solver | None = None
@@ -106,12 +110,26 @@ class Program:
             raise OutsideGuards(refusal)
         try:
             self._check_layouts(inputs)
-            outputs, schedule = self._record(inputs, Shared())
+            outputs, schedule = self._deferring_c(inputs) or self._record(inputs, Shared())
         except OutsideGuards as error:
             state.remember(self._refusals, key, str(error), _MOST_SHAPES)
             raise
         self._keep(key, schedule)
         return outputs
+
+    def _deferring_c(self, inputs: Sequence[Any]) -> tuple[list[Any], Schedule] | None:
+        """None if Python reads a C function's result, and so has met memory that nothing wrote."""
+        if not (self.example and self.example.closing_chain) or self._may_have_effects:
+            return None
+        recording = Recording(self._sizes_of(inputs), Shared(), self._may_use_c, True, True)
+        with suppress(Exception):  # an error that is not due to that comes again
+            outputs, schedule = self._run_recording(recording, inputs)
+            if chain := schedule.closing_chain:
+                arena = self._arena_for(schedule)
+                chain(recording.values, arena)
+                self._idle.append(arena)
+                return outputs, schedule
+        return None
 
     def _check_layouts(self, inputs: Sequence[Any]) -> None:
         """The strides of the model's outputs follow from the order of its inputs' axes."""
@@ -132,9 +150,16 @@ class Program:
     def _record(
         self, inputs: Sequence[Any], shared: Shared, chains: bool = True
     ) -> tuple[list[Any], Schedule]:
-        sizes = self.symbols.at([x.shape for x in inputs if isinstance(x, torch.Tensor)])
+        recording = Recording(self._sizes_of(inputs), shared, self._may_use_c, chains)
+        return self._run_recording(recording, inputs)
+
+    def _sizes_of(self, inputs: Sequence[Any]) -> Sizes:
+        return self.symbols.at([x.shape for x in inputs if isinstance(x, torch.Tensor)])
+
+    def _run_recording(
+        self, recording: Recording, inputs: Sequence[Any]
+    ) -> tuple[list[Any], Schedule]:
         leaves = dict(zip(self._inputs, inputs, strict=True))
-        recording = Recording(sizes, shared, self._may_use_c, chains)
         return recording.run(leaves, self._constants, self._operations, self._output)
 
     def _keep(self, key: Hashable, schedule: Schedule) -> None:
@@ -145,12 +170,14 @@ class Program:
             if age and (age >= _MOST_SHAPES or held > _MOST_HELD_BYTES):
                 kept.pop(other, None)
 
-    def _run(self, schedule: Schedule, inputs: Sequence[Any]) -> list[Any]:
-        arena = None
+    def _arena_for(self, schedule: Schedule) -> Arena:
         with suppress(IndexError):
-            arena = self._idle.pop()
-        if arena is None or arena.nbytes < schedule.arena_bytes:
-            arena = Arena(schedule.arena_bytes)
+            if (arena := self._idle.pop()).nbytes >= schedule.arena_bytes:
+                return arena
+        return Arena(schedule.arena_bytes)
+
+    def _run(self, schedule: Schedule, inputs: Sequence[Any]) -> list[Any]:
+        arena = self._arena_for(schedule)
         outputs = schedule.run(inputs, arena)
         self._idle.append(arena)
         return outputs

@@ -2,6 +2,9 @@
 
 It runs for real, and so shows what no schema promises: each tensor's strides, and whose memory it
 shares. A view of a C function's result becomes an offset, and takes no step.
+
+Where Python reads no result of C, the C functions are put off and run as one chain. Taking turns,
+the two would push each other out of the caches, and every result would need fresh pages.
 """
 
 import operator
@@ -16,7 +19,7 @@ from megapick.algorithms.compiled import elementwise, library
 from megapick.core.problem import TensorSpec
 from megapick.graph import ir
 from megapick.graph.memory import Buffer
-from megapick.graph.schedule import Group, PythonStep, Row, Schedule, Several, Slot, View
+from megapick.graph.schedule import Group, PythonStep, Row, Schedule, Several, Slot, Values, View
 from megapick.graph.solvers import InPython, Shared, Solver, spec_of
 from megapick.graph.symbols import OutsideGuards, Sizes
 from megapick.runtime import layouts, torch_internals
@@ -58,8 +61,12 @@ def constant(value: Any) -> Known:
 
 
 class Recording:
-    def __init__(self, sizes: Sizes, shared: Shared, may_use_c: bool, chains: bool) -> None:
+    def __init__(
+        self, sizes: Sizes, shared: Shared, may_use_c: bool, chains: bool, defers_c: bool = False
+    ) -> None:
         self._sizes, self._may_use_c, self._chains = sizes, may_use_c, chains
+        self._defers_c = defers_c
+        self.values: Values = {}  # that the deferred functions read and write
         self._known: dict[Node, Known] = {}
         self._layouts: dict[Node, dict[TensorSpec, Known]] = {}
         self._shared = shared
@@ -166,7 +173,11 @@ class Recording:
                 one = self._in_python(None, _resolved, one)
             operands[input.place] = one
             inputs.append(one)
-        result = _in_new_buffer(way(*[one.real for one in operands]), way.output)
+        if self._defers_c:
+            real = torch_internals.empty_on_cpu((*way.output.shape,), way.output.strides, way.dtype)
+        else:
+            real = way(*[one.real for one in operands])
+        result = _in_new_buffer(real, way.output)
         assert isinstance(way.function, CCall)
         row = self._add_row(operation.node, (way.function, way.scratch_bytes), inputs, result)
         self._makers[result.source.buffer] = row, way
@@ -197,7 +208,7 @@ class Recording:
         for source, part, place, copy in zip(nodes, parts, places, copies, strict=True):
             assert copy is not None
             target = whole._replace(source=whole.source._replace(offset=offset, spec=place))
-            _run_copy(copy, part.real, real.data_ptr() + offset)
+            self._run_copy(copy, part.real, real.data_ptr() + offset)
             is_alone = len(source.users) == nodes.count(source) == 1 and ir.layer_of(source)
             if not (is_alone and self._redirect(part, target.source)):
                 self._add_row(node, copy, [part], target)
@@ -240,7 +251,7 @@ class Recording:
             return self._in_python(None, partial(_copy, spec=spec), one)
         empty = partial(torch.empty_strided, *spec[:2], dtype=real.dtype, device=real.device)
         result = self._in_python(None, empty)
-        _run_copy(copy, real, result.real.data_ptr())
+        self._run_copy(copy, real, result.real.data_ptr())
         self._add_row(None, copy, [one], result)
         return result
 
@@ -291,10 +302,16 @@ class Recording:
             return None
         if real is None:
             real = one.real.new_empty_strided(spec.shape, spec.strides)
-            _run_copy(copy, one.real, real.data_ptr())
+            self._run_copy(copy, one.real, real.data_ptr())
         result = _in_new_buffer(real, spec)
         self._add_row(None, copy, [one], result)
         return result
+
+    def _run_copy(self, copy: Bound, source: Tensor, address: int) -> None:
+        if not self._defers_c:
+            function, scratch_bytes = copy
+            scratch = source.new_empty(scratch_bytes, dtype=torch.uint8)
+            function(layouts.address_of(source), 0, 0, 0, address, scratch.data_ptr())
 
     def _in_python(self, node: Node | None, function: Callable[..., Any], *given: Known) -> Known:
         """For a function whose result is its own."""
@@ -312,6 +329,8 @@ class Recording:
     def _add_row(self, node: Node | None, call: Bound, inputs: list[Known], output: Known) -> Row:
         given = [*inputs, *[constant(None)] * (4 - len(inputs)), output]
         operands = [(k.source, spec_of(k.real) if type(k.source) is Slot else None) for k in given]
+        if self._defers_c:
+            self.values.update((k.source, k.real) for k in given if type(k.source) is Slot)
         self._chain.append(row := Row(node, _uses(given), call[0], operands, call[1]))
         self._written |= output.owners
         if not self._chains:
@@ -368,12 +387,6 @@ def _view_of(base: Known, real: Any) -> View | Several | None:
         return None
     offset = base.source.offset + real.data_ptr() - base.real.data_ptr()
     return View(base.source.buffer, offset, spec_of(real), real.dtype)
-
-
-def _run_copy(copy: Bound, source: Tensor, address: int) -> None:
-    function, scratch_bytes = copy
-    scratch = source.new_empty(scratch_bytes, dtype=torch.uint8)
-    function(layouts.address_of(source), 0, 0, 0, address, scratch.data_ptr())
 
 
 def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:

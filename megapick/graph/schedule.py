@@ -139,6 +139,9 @@ class Schedule:
                 finished[index].append(used)
         steps = [Chain(group) if isinstance(group, list) else group for group in groups]
         self.steps: list[tuple[Any, list[Slot]]] = list(zip(steps, finished, strict=True))
+        chains = [step for step in steps if type(step) is Chain]
+        # The only chain, if no step in Python comes after it.
+        self.closing_chain = chains[0] if chains and chains[0] is steps[-1] else None
         # With whether it is ours. A step with no arguments only allocates an output.
         self.work = [(one.node, isinstance(one, Row) or not one.args) for one in work]
 
