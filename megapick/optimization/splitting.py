@@ -1,4 +1,4 @@
-"""Optimizing the largest parts of a model that cannot be captured whole."""
+"""Finding the largest parts of a model that cannot be captured whole."""
 
 import contextlib
 from collections.abc import Callable, Iterator
