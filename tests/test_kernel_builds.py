@@ -17,7 +17,16 @@ from hypothesis import strategies as st
 from support import ACTIVATIONS, assert_near
 
 import megapick as mp
-from megapick.algorithms.compiled import attention, blocking, elementwise, kernel, library, targets
+from megapick.algorithms.compiled import (
+    attention,
+    blocking,
+    elementwise,
+    kernel,
+    library,
+    packing_gemm,
+    targets,
+    weight_gradient,
+)
 from megapick.core import operators, state
 from megapick.core.problem import AttentionParams, Geometry, MatmulParams, TensorSpec
 from megapick.graph import small_kernels
@@ -27,6 +36,11 @@ from megapick.runtime.devices.cpu import capabilities
 
 CPU = DEVICES[torch.device("cpu")]
 KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
+GRADIENTS = {
+    s.name: s
+    for s in state.process.sources.values()
+    if isinstance(s, weight_gradient.WeightGradient)
+}
 ROUNDING = "c_gemm_rounding"
 PAIRS = ("c_gemm_bfloat16", ROUNDING)
 HAS_PAIRS = library.target() == targets.AVX512 and capabilities().get("avx512_bf16")
@@ -51,6 +65,7 @@ class Program:
         if not (emulator or (is_native and self.target.lanes <= library.target().lanes)):
             pytest.skip(f"needs {self.target.name}")
         names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
+        names |= {"packing_gemm", *(name[2:] for name in GRADIENTS)}
         names |= {k.packer for k in KERNELS.values() if k.packer}
         listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
         driver = Path(__file__).with_name("kernel_driver.c").read_text()
@@ -79,6 +94,14 @@ class Program:
         assert done.returncode == 0, done.stderr.decode()
         return torch.frombuffer(bytearray(done.stdout), dtype=dtype).as_strided(*output[:2])
 
+    def call(self, algorithm, problem, operands, bias=None):
+        with self.targeted():
+            call = algorithm.prepare(problem)
+        tensors = [one and layouts.laid_out(operands[one.place], one.layout) for one in call.inputs]
+        tensors[2] = tensors[2] if bias is None else bias
+        sizes = call.output, call.dtype, 0, call.scratch_bytes
+        return self.run([algorithm.name[2:]], call.function, tensors, *sizes)
+
     def solve(self, source, algorithm, problem, operands, shortfall=0):
         with self.targeted():
             lowered = source.lowered(problem)
@@ -104,7 +127,11 @@ COUNTS = st.sampled_from([1, 3, 4, 8, 15, 16, 17, 33, 48, 64, 70, 131, 150])
 @st.composite
 def convolutions(draw, name):
     is_winograd, is_depthwise = "winograd" in name, "depthwise" in name
-    rank = draw(st.sampled_from([2, 2, 3]) if "winograd_f" in name else st.integers(1, 3))
+    rank = draw(
+        st.sampled_from([2, 2, 3])
+        if "winograd_f" in name or "winograd_g" in name
+        else st.integers(1, 3)
+    )
 
     def per_axis(*choices):
         return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
@@ -112,13 +139,17 @@ def convolutions(draw, name):
     groups = draw(COUNTS if is_depthwise else st.sampled_from([1, 1, 1, 2, 3]))
     least = 16 if is_winograd else 1
     channels, filters = (1 if is_depthwise else max(least, draw(COUNTS)) for _ in range(2))
+    if name == "c_stencil":
+        groups, (channels, filters) = draw(COUNTS), (draw(st.integers(1, 4)) for _ in "cf")
     window = per_axis(*[(1, 2, 3, 5, 7, 40, 140), (1, 1, 3, 3, 5, 7, 12), (1, 2, 3)][rank - 1])
     stride, dilation = per_axis(1, 1, 1, 2, 3), per_axis(1, 1, 1, 2, 3)
     if is_winograd:
         # Taps and strides at which the pieces of three taps save enough.
         axes = per_axis((3, 1), (3, 1), (3, 1), (5, 1), (5, 2), (6, 2), (8, 3), (11, 2), (9, 1))
         axes = (*((min(k, 2), s) for k, s in axes[:-2]), *axes[-2:])
-        groups, dilation, (window, stride) = 1, (1,) * rank, zip(*axes, strict=True)
+        if name in GRADIENTS:
+            axes = (*[(1, 2)] * (rank - 2), (3, 1), (3, 1))
+        dilation, (window, stride) = (1,) * rank, zip(*axes, strict=True)
     padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
     is_transposed &= name not in ("c_planar", *PAIRS) and not (is_winograd and max(stride) > 1)
     extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
@@ -130,7 +161,7 @@ def convolutions(draw, name):
     input, weight = (draw(st.integers(1, 3)), groups * channels, *sizes), (*weight, *window)
     assume(min(operators.convolution.output_shape(input, weight, geometry)) > 0)
     is_last = name in ("c_gemm", *PAIRS, "c_depthwise_last")
-    is_last = is_last or (name != "c_planar" and draw(st.booleans()))
+    is_last = is_last or (name not in ("c_planar", "c_stencil") and draw(st.booleans()))
     layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
     dtypes = [torch.float32, *[torch.bfloat16] * (name == "c_depthwise_last")]
     return geometry, (input, layout), weight, groups * filters, draw(st.sampled_from(dtypes))
@@ -205,6 +236,72 @@ def check_layers(name, program):
 
 
 DTYPES = st.sampled_from(elementwise.DTYPES)
+
+
+def on_threads(draw, op, params, operands):
+    specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
+    problem = operators.make_problem(op, params, specs, operands[0].dtype, CPU, "changing")
+    return replace(problem, switches=problem.flags._replace(threads=draw(st.integers(1, 7))))
+
+
+def check_weight_gradients(name, program):
+    @settings(max_examples=settings().max_examples // (3 if program else 1))
+    @given(convolutions(name), st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS), st.data())
+    def check(drawn, weight_layout, grad_layout, data):
+        geometry, (image, layout), weight, filters, _ = drawn
+        dtype = torch.float32 if "winograd" in name else data.draw(DTYPES)
+        features = operators.convolution.output_shape(image, weight, geometry)
+        assume(torch.Size(features).numel() * torch.Size(weight).numel() < 3e7 * filters)
+        torch.manual_seed(0)
+        given = (features, grad_layout), (image, layout), (weight, weight_layout)
+        operands = [make_tensor(*one, dtype) for one in given]
+        problem = on_threads(data.draw, "conv_weight_grad", geometry, operands)
+        assume(GRADIENTS[name].supports(problem))
+        call, bias = GRADIENTS[name].prepare(problem), torch.empty(filters, dtype=dtype)
+        actual = call(*operands)
+        if call.sums_bias:
+            assert torch.equal(call.with_inputs((*call.inputs[:2], bias, None))(*operands), actual)
+            assert_near(bias, operands[0].double().transpose(0, 1).flatten(1).sum(1))
+        if program:
+            actual = program.call(
+                GRADIENTS[name], problem, operands, bias if call.sums_bias else None
+            )
+        wide = (t.double().contiguous() for t in operands)
+        assert_near(actual, operators.torch_runner(problem)(*wide))
+
+    check()
+
+
+def check_changing_products(program):
+    batches = st.sampled_from([(), (), (), (3,), (1,), (2, 3), (2, 1), (2, 1, 3)])
+    lying = st.sampled_from([*LAYOUTS, "reversed"])
+    sides = COUNTS | st.sampled_from([2, 600, 1600])
+    depths = COUNTS | st.sampled_from([2, 1025, 2100, 40_001])
+
+    @settings(max_examples=settings().max_examples // (2 if program else 1))
+    @given(st.tuples(sides, depths, sides), batches, batches, lying, lying, DTYPES, st.data())
+    def check(sizes, left_batch, right_batch, left_layout, right_layout, dtype, data):
+        rows, depth, columns = sizes
+        batch = operators.matmul.broadcast(left_batch, right_batch)
+        assume(batch is not None and torch.Size((*batch, *sizes)).numel() < 5e7)
+        assume(torch.Size(batch).numel() * depth * max(rows, columns) < 3e6)
+        is_linear = not right_batch and data.draw(st.booleans())
+        right = (columns, depth) if is_linear else (*right_batch, depth, columns)
+        torch.manual_seed(0)
+        operands = [
+            make_tensor((*left_batch, rows, depth), left_layout, dtype),
+            make_tensor(right, right_layout, dtype),
+            make_tensor((columns,), "sliced", dtype) if is_linear else None,
+        ]
+        problem = on_threads(data.draw, "matmul", MatmulParams(is_linear), operands)
+        algorithm = packing_gemm.PackingGemm()
+        actual = algorithm.prepare(problem)(*operands)
+        alone = replace(problem, switches=problem.flags._replace(threads=1))
+        assert torch.equal(algorithm.prepare(alone)(*operands), actual)
+        actual = program.call(algorithm, problem, operands) if program else actual
+        assert_near(actual, in_float64(problem, operands))
+
+    check()
 
 
 def check_between(program):
@@ -301,12 +398,24 @@ def test_the_installed_library(name):
     check_layers(name, None)
 
 
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_the_installed_weight_gradients(name):
+    check_weight_gradients(name, None)
+
+
+def test_the_installed_packing_gemm():
+    check_changing_products(None)
+
+
 @pytest.mark.parametrize("build", BUILDS)
 def test_another_build(build, tmp_path, monkeypatch):
     program = Program(build, tmp_path, monkeypatch)
     for name in KERNELS:
         if name not in PAIRS or (HAS_PAIRS and program.target == targets.AVX512):
             check_layers(name, program)
+    for name in GRADIENTS:
+        check_weight_gradients(name, program)
+    check_changing_products(program)
     check_between(program)
     check_formulas(program)
     check_attention(program)

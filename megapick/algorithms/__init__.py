@@ -1,7 +1,17 @@
 """The built-in algorithms, in the order of trial: the likeliest cures for a cliff come first."""
 
-from megapick.algorithms.compiled import depthwise, few_rows, gemm, gemm_bfloat16, planar, winograd
+from megapick.algorithms.compiled import (
+    depthwise,
+    few_rows,
+    gemm,
+    gemm_bfloat16,
+    planar,
+    stencil,
+    weight_gradient,
+    winograd,
+)
 from megapick.algorithms.compiled.attention import FusedAttention
+from megapick.algorithms.compiled.packing_gemm import PackingGemm
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
@@ -41,12 +51,17 @@ for _source in (
     winograd.Winograd(1, 4),
     depthwise.DepthwiseLast(),
     depthwise.Depthwise(),
+    stencil.Stencil(),
     few_rows.FewRows(),
+    PackingGemm(),
     gemm.Gemm(),
     gemm_bfloat16.GemmBfloat16(),
     gemm_bfloat16.GemmRounding(),
     planar.Planar(),
     gemm.Direct(),
+    weight_gradient.OfWinograd(),
+    weight_gradient.OfDepthwise(),
+    weight_gradient.WeightGradient(),
     PointwiseGemm(),
     PatchesAsGemm(),
     OnednnPackedConv(),

@@ -45,7 +45,9 @@ def of_conv(
     results: list[Tensor | None] = [None, None, None]
     left = list(needed)
     for index, choice in enumerate(choices):
-        if choice and not choice.is_torch:
+        if choice and index and left[2] and (both := choice.run_with_bias(*operands)):
+            results[1:], left[1:] = both, (False, False)
+        elif choice and not choice.is_torch:
             results[index], left[index] = choice.run(*operands), False
     if left[0] or left[1]:
         # In one call, as torch's autograd makes it.

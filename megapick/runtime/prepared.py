@@ -69,6 +69,7 @@ class PreparedCall:
     resize: Resize | None = None  # gives the call for another size of its class, if that is simple
     # Gives the function that writes to a part of a larger tensor, if it can.
     into: Callable[[TensorSpec], CCall | None] | None = None
+    sums_bias: bool = False  # whether, as a weight's gradient, it writes the bias's to that input
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         held, addresses = [], []
@@ -202,6 +203,15 @@ class Choice:
             self._note_failure(error)
         # Outside the handler, whose traceback would hold on to the failed call's memory.
         return torch_runner(self.problem)(*operands)
+
+    def run_with_bias(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The gradients of a weight and of its bias, if the kernel gives both in one pass."""
+        runner = self.runner
+        if not (isinstance(runner, PreparedCall) and runner.sums_bias):
+            return None
+        counters.seconds_saved += self._saving
+        bias = operands[0].new_empty(self.problem.weight.shape[0])
+        return runner.with_inputs((*runner.inputs[:2], bias, None))(*operands), bias
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"

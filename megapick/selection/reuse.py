@@ -201,9 +201,13 @@ class ReusedChoice(Choice):
         may_tune = settings.on_miss == "tune" and not settings.record
         return may_tune and time.monotonic() >= state.process.next_bought_search
 
+    def _needs_review(self) -> bool:
+        is_outdated = self._ranking.plans is not self._plans
+        return not self._is_checked or is_outdated or self._is_search_due()
+
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         ranking = self._ranking
-        if not self._is_checked or ranking.plans is not self._plans or self._is_search_due():
+        if self._needs_review():
             if not self.problem.device.is_capturing():
                 self._review(operands)
             elif not self._is_checked:
@@ -213,6 +217,14 @@ class ReusedChoice(Choice):
         # The clock sees only the launch of a GPU's kernel.
         ranking.used_seconds += max(time.perf_counter() - start, ranking.seconds)
         return output
+
+    def run_with_bias(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if self._needs_review() and not self.problem.device.is_capturing():
+            self._review(operands)
+        start = time.perf_counter()
+        both = self._choice.run_with_bias(*operands)
+        self._ranking.used_seconds += time.perf_counter() - start
+        return both
 
     def _review(self, operands: Operands) -> None:
         profile, ranking = self._profile, self._ranking

@@ -3,11 +3,11 @@
 import functools
 import math
 import struct
-from pathlib import Path
 
 import torch
 
-from megapick.algorithms.compiled import blocking, library, targets
+from megapick.algorithms.compiled import blocking, library
+from megapick.algorithms.compiled.kernel import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import attention, sizes
 from megapick.core.problem import Problem, TensorSpec
@@ -30,7 +30,8 @@ def _scratch_bytes(problem: Problem) -> int:
     depth, width = problem.input.shape[3], problem.output.shape[3]
     panels = map(blocking.totals_bytes, (depth, _KEYS_AT_ONCE, width))
     widened = 4 * _KEYS_AT_ONCE * max(depth, width) * (problem.dtype != torch.float32)
-    return blocking.scratch_bytes(*panels, widened)
+    table = blocking.POINTER_BYTES * max(depth, width, _KEYS_AT_ONCE)
+    return blocking.scratch_bytes(*panels, table, widened)
 
 
 class FusedAttention(Algorithm):
@@ -39,7 +40,7 @@ class FusedAttention(Algorithm):
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
-        return targets.digest(targets.source(("attention.c",)), Path(__file__).read_bytes().hex())
+        return version_of(("gathered.h", "attention.c"), [__name__])
 
     def supports(self, problem: Problem) -> bool:
         mask = problem.mask

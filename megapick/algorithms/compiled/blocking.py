@@ -66,3 +66,12 @@ def block_size(total: int, most: float, threads: int = 1) -> int:
 def filter_splits(blocks: int, panels: int, threads: int) -> int:
     """Among how many tasks a block's filters are shared, where blocks alone leave threads idle."""
     return min(panels, threads // math.gcd(blocks, threads)) if blocks < 4 * threads else 1
+
+
+def in_spans(fields: dict[str, int], sums: int) -> list[dict[str, int]]:
+    """The phases of a kernel whose sums, so many of them, are cut as in spans.h."""
+    if fields["splits"] == 1:
+        return [fields]
+    fields = fields | {"shared_bytes": 4 * sums * fields["splits"]}
+    is_brief = sums * fields["splits"] < _PRODUCTS_PER_THREAD
+    return [fields, fields | {"threads": 1, "helped": 0} if is_brief else fields]

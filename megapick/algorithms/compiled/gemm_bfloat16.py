@@ -21,7 +21,7 @@ class GemmBfloat16(gemm.Gemm):
     modules = (*gemm.Gemm.modules, gemm.__name__)
 
     def lower(self, problem: Problem) -> Lowered | None:
-        return _in_pairs(problem) if problem.dtype == torch.bfloat16 and _has_pairs() else None
+        return _in_pairs(problem) if problem.dtype == torch.bfloat16 and has_pairs() else None
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         if problem.op == "matmul":
@@ -42,7 +42,7 @@ class GemmRounding(GemmBfloat16):
 
     def lower(self, problem: Problem) -> Lowered | None:
         is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"
-        return _in_pairs(problem) if is_allowed and _has_pairs() else None
+        return _in_pairs(problem) if is_allowed and has_pairs() else None
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return super().for_packer(problem, weight.bfloat16())
@@ -53,7 +53,7 @@ class GemmRounding(GemmBfloat16):
         return super().divide(conv, threads, scale) | own
 
 
-def _has_pairs() -> bool:
+def has_pairs() -> bool:
     return library.target() == targets.AVX512 and bool(capabilities().get("avx512_bf16"))
 
 

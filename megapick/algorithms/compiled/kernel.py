@@ -42,6 +42,12 @@ def _knobs_of(step: Step) -> Knobs:
     return knobs
 
 
+def version_of(files: tuple[str, ...], modules: Iterable[str]) -> str:
+    """Other C, or other Python around it, makes a kernel that must be verified anew."""
+    python = (Path(inspect.getfile(sys.modules[name])).read_bytes().hex() for name in modules)
+    return targets.digest(targets.source(files), *python)
+
+
 class Kernel(Source):
     """A function of the library. Its name there lacks the ``c_``."""
 
@@ -78,10 +84,7 @@ class Kernel(Source):
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
-        """Other C, or other Python around it, makes a kernel that must be verified anew."""
-        modules = (sys.modules[name] for name in (type(self).__module__, *self.modules))
-        python = (Path(inspect.getfile(module)).read_bytes().hex() for module in modules)
-        return targets.digest(targets.source(self.files), *python)
+        return version_of(self.files, (type(self).__module__, *self.modules))
 
     def supports(self, problem: Problem) -> bool:
         if problem.device.kind != "cpu" or problem.dtype not in library.DTYPES:

@@ -9,7 +9,7 @@ import torch
 
 from megapick.core.operators import matmul
 from megapick.core.operators.convolution import known_operands, solved_for
-from megapick.core.problem import Problem, TensorSpec
+from megapick.core.problem import Geometry, Problem, TensorSpec
 
 Triple = tuple[int, ...]
 
@@ -99,8 +99,29 @@ def lower(problem: Problem) -> Lowered | None:
     if is_transposed and math.prod(geometry.stride) > _MOST_PHASES:
         return None
     operands = (known["features" if is_transposed else "image"], known["filter"])
-    given, weight, output = problem.operand(operands[0]), problem.weight, problem.output
-    input = TensorSpec.dense(given.shape, given.strides[1] == 1 and not given.is_contiguous)
+    input = without_gaps(problem.operand(operands[0]))
+    convs = _convs(geometry, input, problem.output, problem.weight, is_transposed)
+    return Lowered(convs, operands, input) if any(conv.filter_size for conv in convs) else None
+
+
+def without_gaps(image: TensorSpec) -> TensorSpec:
+    """Dense, with the channels first or last as they are."""
+    return TensorSpec.dense(image.shape, image.strides[1] == 1 and not image.is_contiguous)
+
+
+def forward(
+    geometry: Geometry, image: TensorSpec, features: TensorSpec, weight: TensorSpec
+) -> Conv:
+    return _convs(geometry, image, features, weight, is_transposed=False)[0]
+
+
+def _convs(
+    geometry: Geometry,
+    input: TensorSpec,
+    output: TensorSpec,
+    weight: TensorSpec,
+    is_transposed: bool,
+) -> tuple[Conv, ...]:
     groups, (down, across) = geometry.groups, weight.strides[:2]
     channels = input.shape[1]
     common = (
@@ -116,8 +137,7 @@ def lower(problem: Problem) -> Lowered | None:
         pixels = math.prod(input.shape[2:])
         axes = [axes[-1]._replace(in_size=pixels, out_size=pixels)]
     phases = itertools.product(*map(_phases, axes)) if is_transposed else [tuple(axes)]
-    convs = tuple(_conv(common, phase) for phase in phases)
-    return Lowered(convs, operands, input) if any(conv.filter_size for conv in convs) else None
+    return tuple(_conv(common, phase) for phase in phases)
 
 
 def _phases(axis: _Axis) -> list[_Axis]:

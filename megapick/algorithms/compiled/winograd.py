@@ -41,13 +41,13 @@ class Winograd(Kernel):
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv, *others = lowered.phases
-        if others or conv.groups > 1 or max(conv.dilation) > 1:
+        if others or max(conv.dilation) > 1:
             return False
         if min(conv.channels, conv.filters) < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
             return False
         pieces = self._pieces(conv)
         most = _MOST_OF_DIRECT * conv.filter_size * math.prod(self._tile)
-        is_small = pieces == 1 or pieces * conv.channels <= _MOST_TERMS
+        is_small = pieces == 1 or pieces * conv.groups * conv.channels <= _MOST_TERMS
         return 0 < pieces * self._points <= most and is_small
 
     def is_promising(self, problem: Problem) -> bool:
@@ -74,14 +74,15 @@ class Winograd(Kernel):
         # With few filters in pieces, the spectra are the larger, and had better stay in the cache.
         are_cached = pieces > 1 and conv.filters <= _FILTERS_AT_ONCE
         room = _CACHED_SPECTRA_BYTES if are_cached else _MOST_SPECTRA_BYTES
-        spectrum_bytes = 4 * self._points * pieces * conv.channels
+        spectrum_bytes = 4 * self._points * pieces * conv.groups * conv.channels
         most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
         if blocking.count_panels(conv) < threads:
             most = min(most, max(4, math.ceil(tiles / threads)))
         blocks = blocking.count_blocks(tiles, most, threads)
         rows = math.ceil(tiles / blocks)
-        spectra = rows * (pieces * count_vectors(conv.channels) | 1) + 1
-        products = rows * count_vectors(min(conv.filters, _FILTERS_AT_ONCE)) + 1
+        spectra = rows * (pieces * count_vectors(conv.groups * conv.channels) | 1) + 1
+        vectors = conv.groups * count_vectors(conv.filters)
+        products = rows * min(vectors, count_vectors(_FILTERS_AT_ONCE)) + 1
         strip = _side(self._tile[1]) * conv.seen(2, 4 * _LONGEST_RUN + 2)
         scratch_bytes = blocking.scratch_bytes(
             vector_bytes(self._points * spectra),

@@ -13,13 +13,13 @@ typedef struct {
     long packed_start;
     long activation, dtype;
 
-    // How the work is divided. None of it changes the order of a sum.
+    // How the work is divided. None of it changes the order of a sum, except in a weight's gradient.
     long threads, scratch_bytes;  // for each thread
     long shared_bytes;            // of scratch for all threads, after their own
     long helped;                  // how many other threads' tasks each may take, once its own are done
     long blocks;                  // of pixels, tiles or filters, near-equal in size
-    long patch_height, patch_width;
-    long splits;  // among how many tasks the filters of a block or a patch are shared
+    long patch_height, patch_width, groups_at_once;
+    long splits;  // among how many tasks the filters of a block or a patch are shared, or a long sum
 
     long has_next;  // a strided transposed convolution is one of these for each phase
 } Arguments;

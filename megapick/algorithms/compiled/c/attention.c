@@ -14,44 +14,6 @@ typedef struct {
     double scale;
 } Attention;
 
-// totals[r * vectors + v] = sum over i < terms of from[r * row_step + i * term_step] * panel[i * vectors + v],
-// plus what was there times kept[v], if that is given.
-typedef void StridedTile(const float *from, long row_step, long term_step, long terms, const vec *panel, const vec *kept, vec *totals);
-
-INLINE void strided_tile(const int rows, const int vectors, const float *from, long row_step, long term_step, long terms,
-                         const vec *panel, const vec *kept, vec *totals) {
-    vec sums[8][MOST_VECTORS];
-    const float *row[8];
-    EACH_SUM sums[r][v] = (vec){0};
-    EACH_ROW row[r] = from + r * row_step;
-    long at = 0;
-    do {
-        vec columns[MOST_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) columns[v] = panel[v];
-        EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][at]), columns[v]);
-        panel += vectors, at += term_step;
-    } while (--terms);
-    if (kept) EACH_SUM sums[r][v] = madd(totals[r * vectors + v], kept[v], sums[r][v]);
-    EACH_SUM totals[r * vectors + v] = sums[r][v];
-}
-
-#define DEFINE_STRIDED(rows, vectors)                                                                      \
-    static void strided_##rows##x##vectors(const float *from, long row_step, long term_step, long terms,   \
-                                           const vec *panel, const vec *kept, vec *totals) {               \
-        strided_tile(rows, vectors, from, row_step, term_step, terms, panel, kept, totals);                \
-    }
-#define NAME_STRIDED(rows, vectors) [vectors][rows] = strided_##rows##x##vectors,
-EACH_TILE(DEFINE_STRIDED)
-static StridedTile *const STRIDED_TILES[MOST_VECTORS + 1][9] = {EACH_TILE(NAME_STRIDED)};
-
-static void multiply_strided(long rows, long vectors, const float *from, long row_step, long term_step, long terms,
-                             const vec *panel, const vec *kept, vec *totals) {
-    const uint32_t tiles = CEIL_DIV((uint32_t)rows, (uint32_t)MOST_ROWS((int)vectors));
-    const long shorter = (uint32_t)rows / tiles, taller = (uint32_t)rows % tiles;
-    for (long tile = 0, row = 0, height; height = shorter + (tile < taller), tile < tiles; tile++, row += height)
-        STRIDED_TILES[vectors][height](from + row * row_step, row_step, term_step, terms, panel, kept, totals + row * vectors);
-}
-
 // Rows of keys or values as floats: where they lie, or else widened into `room`.
 INLINE const float *as_floats(long dtype, const void *tensor, long at, long *step, long rows, long count, float *room) {
     if (dtype == FLOAT32) return (const float *)tensor + at;
@@ -108,6 +70,8 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
     EACH(i, 5) start[i] = sample * t->step[i][0] + (i == KEY || i == VALUE ? head / t->sharers * t->step[i][1] : head * t->step[i][1] + first * t->step[i][2]);
     vec *queries = TAKE(scratch, vec, t->depth * MOST_VECTORS), *scores = TAKE(scratch, vec, KEYS_AT_ONCE * MOST_VECTORS);
     vec *attended = TAKE(scratch, vec, t->width * MOST_VECTORS);
+    const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE), *adjacent = evenly(TAKE(scratch, long, longest), longest, 1);
+    long apart[KEYS_AT_ONCE];
     float *room = (float *)scratch;
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
 
@@ -124,7 +88,7 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
         const long keys = MIN(at_once, seen - key);
         long step = t->step[KEY][2];
         const float *rows = as_floats(dtype, o->weight, start[KEY] + key * step, &step, keys, t->depth, room);
-        multiply_strided(keys, vectors, rows, step, 1, t->depth, queries, NULL, scores);
+        multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, t->depth}, vectors, queries, NULL, scores);
         EACH(v, vectors) {
             const long query = first + v * LANES;
             if (o->residual)
@@ -135,7 +99,7 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
         }
         step = t->step[VALUE][2];
         rows = as_floats(dtype, o->bias, start[VALUE] + key * step, &step, keys, t->width, room);
-        multiply_strided(t->width, vectors, rows, 1, step, keys, scores, key ? kept : NULL, attended);
+        multiply_gathered(&(Gathered){rows, adjacent, evenly(apart, keys, step), t->width, keys}, vectors, scores, key ? kept : NULL, attended);
     }
     EACH(v, vectors) {
         const vec share = 1 / choose(total[v] == 0, splat(1), total[v]);  // a query that sees nothing gets zeros

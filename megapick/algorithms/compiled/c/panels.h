@@ -11,6 +11,7 @@ typedef struct {
 
 INLINE long panels_of(long filters) { return CEIL_DIV(filters, LANES * MOST_VECTORS); }
 INLINE long vectors_in_group(const Arguments *a) { return CEIL_DIV(a->filters, LANES); }
+INLINE long count_vectors(const Arguments *a) { return a->groups * vectors_in_group(a); }
 INLINE long count_panels(const Arguments *a) { return a->groups * panels_of(a->filters); }
 
 // In 32 bits, because some processors take ninety cycles to divide in 64.

@@ -76,10 +76,7 @@ static void write_pixels(const Arguments *a, const Operands *o, const vec *from,
         UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < some) ? from[(i + j) * step] + bias : bias;
         transpose(block);
         EACH(k, lanes) __builtin_prefetch(e.output + start + k * down + i * across + a->out_step[Y], 1, 2);
-        if (across == 1)
-            EACH(k, lanes) finish(&e, start + k * down + i, block[k], some);
-        else  // a phase of a transposed convolution
-            EACH(k, lanes) EACH(j, some) finish(&e, start + k * down + (i + j) * across, splat(block[k][j]), 1);
+        EACH(k, lanes) finish_spaced(&e, start + k * down + i * across, across, block[k], some);
     }
 }
 

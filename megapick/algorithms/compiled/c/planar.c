@@ -10,6 +10,18 @@ typedef struct { long from, to, step, lanes; } Piece;
 // Where a patch's input lies. Along the width it is split into phases, one for each step of the stride.
 typedef struct { long channel, plane, row, phase; } Steps;
 
+INLINE Steps steps_of_copy(const Arguments *a, const Patch *at) {
+    const long stride = a->stride[X], phase = at->width + MAX(0, seen_by(a, X, 1) - 1) / stride;
+    const long row = phase * MIN(stride, seen_by(a, X, 1)), plane = row * seen_by(a, Y, at->height);
+    return (Steps){plane * a->kernel[Z], plane, row, phase};
+}
+
+// How far the i-th element of the filter is from the first.
+INLINE long element_in_phases(const Arguments *a, const Steps *s, uint32_t i) {
+    const uint32_t width = a->kernel[X], height = a->kernel[Y], stride = a->stride[X], x = i % width * a->dilation[X];
+    return i / (height * width) * s->plane + i / width % height * a->dilation[Y] * s->row + x % stride * s->phase + x / stride;
+}
+
 static long cut_into_pieces(const Patch *at, long terms, long row_step, Piece *pieces) {
     const long count = at->height * at->width;
     Piece *to = pieces;
@@ -57,17 +69,12 @@ static void copy_seen(const Arguments *a, const float *input, const Patch *at, l
 static void pack_patch(const Arguments *a, const float *input, const Patch *at, float *packed, char *scratch) {
     const long size = filter_size(a), at_once = MAX(1, TERMS_AT_ONCE / size), stride = a->stride[X];
     const int is_copied = stride > 1 || a->padding[Z] || a->padding[Y] || a->padding[X];
-    Steps s = {a->in_channel, a->dilation[Z] * a->in_step[Z], a->in_step[Y], 0};
-    if (is_copied) {
-        s.phase = at->width + (seen_by(a, X, 1) - 1) / stride, s.row = s.phase * MIN(stride, seen_by(a, X, 1));
-        s.plane = s.row * seen_by(a, Y, at->height), s.channel = s.plane * a->kernel[Z];
-    }
+    const Steps s = is_copied ? steps_of_copy(a, at) : (Steps){a->in_channel, a->dilation[Z] * a->in_step[Z], a->in_step[Y], 0};
     Piece *pieces = TAKE(scratch, Piece, CEIL_DIV(at->height * at->width, LANES) + at->height);
     long *offsets = TAKE(scratch, long, at_once * size), *offset = offsets;
     float *seen = (float *)scratch;
     const long count = cut_into_pieces(at, a->channels * size, a->stride[Y] * s.row, pieces);
-    EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X])
-        *offset++ = kz * s.plane + ky * a->dilation[Y] * s.row + kx * a->dilation[X] % stride * s.phase + kx * a->dilation[X] / stride;
+    EACH(i, size) *offset++ = element_in_phases(a, &s, i);
     for (; offset < offsets + at_once * size; offset++) *offset = offset[-size] + s.channel;
     if (is_copied) memset(seen, 0, sizeof(float) * at_once * s.channel);
 

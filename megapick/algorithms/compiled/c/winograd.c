@@ -30,15 +30,17 @@ static const float BACK[2][6][6] = {
 #define SIDE(tile) ((tile) > 1 ? (tile) + 2 : 1)
 
 // to = matrix @ from. Once unrolled, the zero coefficients cost nothing.
-INLINE void apply(const float matrix[6][6], const int rows, const int columns, const vec *from, long from_step,
-                  vec *to, long to_step) {
+#define apply(...) apply_either(0, __VA_ARGS__)
+#define apply_transposed(...) apply_either(1, __VA_ARGS__)
+INLINE void apply_either(const int is_transposed, const float matrix[6][6], const int rows, const int columns,
+                         const vec *from, long from_step, vec *to, long to_step) {
     vec values[6];
     UNROLLED for (int j = 0; j < columns; j++) values[j] = from[j * from_step];
     UNROLLED for (int i = 0; i < rows; i++) {
         vec sum = {0};
         int is_first = 1;
         UNROLLED for (int j = 0; j < columns; j++) {
-            const float m = matrix[i][j];
+            const float m = is_transposed ? matrix[j][i] : matrix[i][j];
             if (m == 0) continue;
             sum = is_first ? m * values[j] : m == 1 || m == -1 ? sum + m * values[j] : madd(splat(m), values[j], sum);
             is_first = 0;
@@ -81,7 +83,7 @@ INLINE long strip_width(const int tile, const Arguments *a, long tiles) {
 INLINE void transform_input(const int tall, const int tile, const Arguments *a, const float *input, long first, long end,
                             vec *strip, vec *spectra, long tile_step, long point_step) {
     const int rows = SIDE(tall), side = SIDE(tile);
-    const long vectors = CEIL_DIV(a->channels, LANES), step = a->stride[X] * rows;
+    const long vectors = CEIL_DIV(a->groups * a->channels, LANES), step = a->stride[X] * rows;
     for (long index = first; index < end;) {
         const Run run = run_at(tall, tile, a, index, end);
         const long width = strip_width(tile, a, run.count);
@@ -132,7 +134,7 @@ INLINE void transform_output(const int tall, const int tile, const Arguments *a,
 
 INLINE void winograd_task(const int tall, const int tile, const Arguments *a, const Operands *o, char *scratch, long task) {
     const long points = SIDE(tall) * SIDE(tile), tiles = count_tiles(tall, tile, a);
-    const long pieces = count_pieces(tall, tile, a), terms = pieces * a->channels, piece_step = CEIL_DIV(a->channels, LANES);
+    const long pieces = count_pieces(tall, tile, a), terms = pieces * a->channels, piece_step = CEIL_DIV(a->groups * a->channels, LANES);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
     const long start = PART(count_panels(a), task % a->splits, a->splits), stop = PART(count_panels(a), task % a->splits + 1, a->splits);
     const long vectors = MIN(panel_at(a, stop).start - panel_at(a, start).start, PANELS_AT_ONCE * MOST_VECTORS);
@@ -151,9 +153,9 @@ INLINE void winograd_task(const int tall, const int tile, const Arguments *a, co
         const long to = MIN(from + PANELS_AT_ONCE, stop), before = panel_at(a, from).start;
         EACH(point, points) for (long p = from; p < to; p++) {
             const Panel panel = panel_at(a, p);
-            const vec *packed = (const vec *)o->weight + (point * vectors_in_group(a) + panel.start) * terms;
-            const long ahead = p + 1 < to ? panel.vectors : vectors_in_group(a) - panel.start + before;
-            multiply_block(a, o, &block, point * spectra_step * LANES, panel, packed, packed + ahead * terms,
+            const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * terms;
+            const long ahead = p + 1 < to ? panel.vectors : count_vectors(a) - panel.start + before;
+            multiply_block(a, o, &block, point * spectra_step * LANES + panel.group * a->channels, panel, packed, packed + ahead * terms,
                            products + point * products_step + (panel.start - before) * count);
         }
         for (long p = from; p < to; p++) {
@@ -166,7 +168,7 @@ INLINE void winograd_task(const int tall, const int tile, const Arguments *a, co
 INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, const Operands *o, long index) {
     const Panel panel = panel_at(a, index);
     const int side = SIDE(tile), taps = tall > 1 ? 3 : 1;
-    const long terms = count_pieces(tall, tile, a) * a->channels, point_step = vectors_in_group(a) * terms;
+    const long terms = count_pieces(tall, tile, a) * a->channels, point_step = count_vectors(a) * terms;
     vec *to = (vec *)o->output + panel.start * terms;
     EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) EACH(c, a->channels) EACH(v, panel.vectors) {
         const float *from = filters_of(a, o->weight, &panel, v) + c * a->weight_channel + a->weight_start + kz * a->weight_step[Z];

@@ -1,0 +1,12 @@
+// A long sum is cut into spans. Tasks sum them apart, into the shared scratch, and a second phase adds
+// them up in order. So a small output keeps all the threads busy, and no sum runs long enough to lose digits.
+// `splits` is the number of spans. With one there is no second phase.
+
+INLINE int is_adding_spans(const Arguments *a) { return a->splits > 1 && !a->has_next; }
+INLINE const void *details_of(const Arguments *a) { return DETAILS(a + a->has_next); }
+
+INLINE vec sum_of_spans(const Arguments *a, const float *first, long step, long lanes) {
+    vec grand = {0}, total = {0};
+    EACH(span, a->splits) total += load_some(first + span * step, lanes), carry(&grand, &total);
+    return grand + total;
+}

@@ -1,0 +1,56 @@
+// A convolution with channels first and too few filters in a group for a GEMM: depthwise, or nearly so.
+// The lanes run along a row of the output, and each weight is read where it lies. A task takes a patch and a
+// block of the groups. What the patch sees is copied as in planar.c.
+
+#define PIECES_AT_ONCE 8
+
+typedef struct { long seen, weight; } Term;
+
+// Of one filter. A piece's `to` is its place in the output.
+static void apply_stencil(const Epilogue *e, long out_step, const float *seen, const float *weight, const Term *terms, long count,
+                          const Piece *pieces, const Piece *end, long place, float bias) {
+    for (; pieces < end; pieces += PIECES_AT_ONCE) {
+        const float *from[PIECES_AT_ONCE];
+        vec totals[PIECES_AT_ONCE];
+        UNROLLED for (int r = 0; r < PIECES_AT_ONCE; r++) from[r] = seen + pieces[r].from, totals[r] = splat(bias);
+        for (long done = 0; done < count; done += LONGEST_STRETCH) {
+            vec sums[PIECES_AT_ONCE] = {0};
+            for (const Term *term = terms + done, *last = terms + MIN(count, done + LONGEST_STRETCH); term < last; term++) {
+                const vec factor = splat(weight[term->weight]);
+                UNROLLED for (int r = 0; r < PIECES_AT_ONCE; r++) sums[r] = madd(load(from[r] + term->seen), factor, sums[r]);
+            }
+            UNROLLED for (int r = 0; r < PIECES_AT_ONCE; r++) totals[r] += sums[r];
+        }
+        EACH(r, MIN(PIECES_AT_ONCE, end - pieces)) finish_spaced(e, place + pieces[r].to, out_step, totals[r], pieces[r].lanes);
+    }
+}
+
+static void stencil_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+    // A thread's tasks follow each other down a plane.
+    const long patches = count_patches(a) / a->images, block = task / patches % a->blocks;
+    const Patch at = patch_at(a, task / (patches * a->blocks) * patches + task % patches);
+    const long size = filter_size(a), count = at.height * CEIL_DIV(at.width, LANES), at_once = a->groups_at_once;
+    const Steps s = steps_of_copy(a, &at);
+    const Epilogue e = epilogue_of(o, a->activation);
+    Piece *pieces = TAKE(scratch, Piece, count + PIECES_AT_ONCE), *piece = pieces;
+    Term *terms = TAKE(scratch, Term, a->channels * size);
+    float *seen = memset(scratch, 0, sizeof(float) * (at_once * a->channels * s.channel + LANES));
+    EACH(y, at.height) EACH_VECTOR(x, at.width) *piece++ = (Piece){y * a->stride[Y] * s.row + x, y * a->out_step[Y] + x * a->out_step[X], 0, lanes};
+    EACH(r, PIECES_AT_ONCE) piece[r] = (Piece){0};
+    EACH(i, size) {
+        const Term term = {element_in_phases(a, &s, i), element_at(a, i)};
+        EACH(c, a->channels) terms[c * size + i] = (Term){term.seen + c * s.channel, term.weight + c * a->weight_channel};
+    }
+
+    const long place = place_of(a, at.image, at.z, at.top, at.left), end = PART(a->groups, block + 1, a->blocks);
+    for (long first = PART(a->groups, block, a->blocks); first < end; first += at_once) {
+        const long groups = MIN(at_once, end - first);
+        if (size) copy_seen(a, o->input + first * a->channels * a->in_channel, &at, groups * a->channels, &s, seen);
+        EACH(g, groups) EACH(f, a->filters) {
+            const long filter = (first + g) * a->filters + f;
+            apply_stencil(&e, a->out_step[X], seen + g * a->channels * s.channel, o->weight + (first + g) * a->weight_group + f * a->weight_filter,
+                          terms, a->channels * size, pieces, piece, place + filter * a->out_channel, o->bias ? o->bias[filter] : 0);
+        }
+    }
+}
+EXPORT(stencil, stencil_task, count_patches(a) * a->blocks)

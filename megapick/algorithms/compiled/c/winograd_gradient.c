@@ -1,0 +1,67 @@
+// The weight's gradient of a 3x3 filter by Winograd's F(4, 3), run backwards: the image is transformed as
+// ever, and the output's gradient by the transpose of BACK. For each point a GEMM sums their products over the
+// tiles, and the transpose of OF_FILTER takes the sums to weights. A section has one panel of filters.
+
+// The spectra lie as [point][tile][vector]. Adds the gradient's sums to `biases`.
+static void transform_gradient(const Arguments *a, const Operands *o, const Section *s, long first, long end,
+                               vec *spectra, long point_step, vec *biases) {
+    const long vectors = CEIL_DIV(s->filters, LANES);
+    for (long index = first; index < end;) {
+        const Run run = run_at(4, 4, a, index, end);
+        EACH_VECTOR(f, s->filters) {
+            vec strip[4][LONGEST_RUN * 4], sum = {0};
+            EACH(y, 4) {
+                const long width = run.y + y < a->out_size[Y] ? MIN(4 * run.count, a->out_size[X] - run.x) : 0;
+                get_patch(a, o, &(Patch){run.image, run.z, run.y + y, run.x, 1, width}, s->group * a->filters + s->filter + f, lanes, strip[y], 1);
+                for (long x = width; x < 4 * run.count; x++) strip[y][x] = (vec){0};
+                if (biases) sum += sum_of_vectors(strip[y], 1, width);
+            }
+            if (biases) biases[f / LANES] += sum;
+            EACH(i, run.count) {
+                vec half[6][4], *to = spectra + (index - first + i) * vectors + f / LANES;
+                UNROLLED for (int x = 0; x < 4; x++) apply_transposed(BACK[1], 6, 4, &strip[0][4 * i + x], LONGEST_RUN * 4, &half[0][x], 4);
+                EACH(y, 6) apply_transposed(BACK[1], 6, 4, half[y], 1, to + y * 6 * point_step, point_step);
+            }
+        }
+        index += run.count;
+    }
+}
+
+static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
+    const Section s = section_at(a, most, task);
+    const long vectors = CEIL_DIV(s.filters, LANES), tiles = count_tiles(4, 4, a), tile_step = CEIL_DIV(s.channels, LANES) | 1;
+    const long image_step = most->patches * tile_step | 1, gradient_step = most->patches * vectors | 1, totals_step = s.channels * vectors | 1;
+    vec *totals = TAKE(scratch, vec, 36 * totals_step), *weights = TAKE(scratch, vec, 9 * s.channels);
+    vec *of_image = TAKE(scratch, vec, 36 * image_step), *of_gradient = TAKE(scratch, vec, 36 * gradient_step);
+    const long *row_at = evenly(TAKE(scratch, long, s.channels), s.channels, 1);
+    const long *term_at = evenly(TAKE(scratch, long, most->patches), most->patches, tile_step * LANES);
+    const Gradients g = gradients_of_span(a, o, s.span);
+    const int has_bias = g.bias && s.channel == 0;
+    vec biases[MOST_VECTORS] = {0};
+    Arguments narrowed = *a;
+    narrowed.groups = 1, narrowed.channels = s.channels;
+    const float *image = o->input + (s.group * a->channels + s.channel) * a->in_channel;
+
+    const long first = PART(tiles, s.span, a->splits), end = PART(tiles, s.span + 1, a->splits);
+    for (long index = first, count = stretch_of(end - first, most->patches); index < end; index += count) {
+        const long stop = MIN(index + count, end);
+        transform_input(4, 4, &narrowed, image, index, stop, (vec *)scratch, of_image, tile_step, image_step);
+        transform_gradient(a, o, &s, index, stop, of_gradient, gradient_step, has_bias ? biases : NULL);
+        EACH(point, 36) {
+            const Gathered left = {(const float *)(of_image + point * image_step), row_at, term_at, s.channels, stop - index};
+            add_gathered(&left, vectors, of_gradient + point * gradient_step, index == first, totals + point * totals_step);
+        }
+    }
+    EACH_VECTOR(f, s.filters) {
+        EACH(c, s.channels) {
+            const vec *from = totals + c * vectors + f / LANES;
+            const long step = row_of_weight(a, &s, 0, 1);
+            vec half[3][6];
+            EACH(x, 6) apply_transposed(OF_FILTER[1], 3, 6, from + x * totals_step, 6 * totals_step, &half[0][x], 6);
+            EACH(y, 3) apply_transposed(OF_FILTER[1], 3, 6, half[y], 1, weights + row_of_weight(a, &s, c, 3 * y), step);
+        }
+        put_section(a, &g, &s, f, weights, 1);
+        if (has_bias) put(g.dtype, g.bias, s.group * a->filters + s.filter + f, biases[f / LANES], lanes);
+    }
+}
+EXPORT_WEIGHT_GRADIENT(winograd_gradient)

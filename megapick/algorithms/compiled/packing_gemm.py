@@ -1,0 +1,191 @@
+"""The work of packing_gemm.c."""
+
+import functools
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+
+from megapick.algorithms.common import single_stride
+from megapick.algorithms.compiled import blocking, library
+from megapick.algorithms.compiled.blocking import POINTER_BYTES, round_up, vector_bytes
+from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
+from megapick.algorithms.compiled.kernel import version_of
+from megapick.core.algorithm import Algorithm
+from megapick.core.operators import matmul, sizes
+from megapick.core.problem import Problem, TensorSpec
+from megapick.runtime.prepared import Operand, PreparedCall
+
+_BATCH_AXES = 3
+_LONGEST_CHUNK, _CHUNKS_IN_A_SPAN = 1024, 16  # the order of a sum follows from these and its length
+_MOST_ROWS, _MOST_COLUMNS = 1536, 512  # in a block
+_MOST_ROWS_TO_ROUND = 576  # whose sums wait in the scratch
+_ROWS_AT_ONCE = 96
+_PACKING_COST = 12  # of a number, in multiplications
+_STRIP_BYTES = 16
+
+
+class _Axis(NamedTuple):
+    """Of the batch."""
+
+    size: int = 1
+    left: int = 0
+    right: int = 0
+
+
+class _Product(NamedTuple):
+    batch: list[_Axis]
+    rows: int
+    depth: int
+    columns: int
+    left: tuple[int, int]  # the steps from line to line, and from term to term
+    right: tuple[int, int]
+
+
+def _readable(spec: TensorSpec) -> TensorSpec:
+    is_so = 1 in spec.strides[-2:] or 1 in spec.shape[-2:]
+    return spec if is_so else TensorSpec.dense(spec.shape)
+
+
+def _steps(line: int, terms: int, term: int) -> tuple[int, int]:
+    """An axis of one element may be said to have a step of 1."""
+    if term == 1 or (terms == 1 and line != 1):
+        return line, 1
+    return 1, term
+
+
+def _lower(problem: Problem) -> _Product | None:
+    if min(len(problem.input.shape), len(problem.weight.shape)) < 2:
+        return None
+    left, right = _readable(problem.input), _readable(problem.weight)
+    right = right.swapped() if problem.is_linear else right
+    *batch, rows, columns = problem.output.shape
+    depth, row_step = left.shape[-1], left.strides[-2]
+
+    def step(spec: TensorSpec, axis: int) -> int:
+        return spec.strides[axis] if len(spec.shape) >= -axis and spec.shape[axis] > 1 else 0
+
+    axes: list[_Axis] = []
+    for axis, size in enumerate(batch, start=-2 - len(batch)):
+        inner = _Axis(size, step(left, axis), step(right, axis))
+        if axes and axes[-1][1:] == (size * inner.left, size * inner.right):
+            inner = inner._replace(size=size * axes.pop().size)
+        axes += [inner] if inner.size > 1 else []
+    if axes and not axes[-1].right and left.strides[-1] == 1:
+        # One right matrix serves these, so they are more rows.
+        merged = single_stride((axes[-1].size, rows), (axes[-1].left, row_step))
+        if merged is not None:
+            rows, row_step = rows * axes.pop().size, merged
+    if len(axes) > _BATCH_AXES:
+        return None
+    return _Product(
+        [_Axis()] * (_BATCH_AXES - len(axes)) + axes,
+        *(rows, depth, columns),
+        _steps(row_step, depth, left.strides[-1]),
+        _steps(right.strides[-1], depth, right.strides[-2]),
+    )
+
+
+def _block(product: _Product, most_rows: int, others: int, threads: int) -> tuple[int, int]:
+    """The rows and columns of a task. There are `others` matrices and spans to share out too."""
+    target, rows, columns = library.known_target(), product.rows, product.columns
+    fewest_down, fewest_across = math.ceil(rows / most_rows), math.ceil(columns / _MOST_COLUMNS)
+
+    def longest_thread(block: tuple[int, int]) -> int:
+        tasks = others * math.ceil(rows / block[0]) * math.ceil(columns / block[1])
+        return math.ceil(tasks / threads) * (math.prod(block) + _PACKING_COST * sum(block))
+
+    blocks = [
+        (math.ceil(rows / down), round_up(math.ceil(columns / across), target.lanes))
+        for down in range(fewest_down, fewest_down + threads)
+        for across in range(fewest_across, fewest_across + threads)
+    ]
+    return min(blocks, key=longest_thread)
+
+
+@functools.lru_cache(16)
+def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes]:
+    """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
+    product, work = _lower(problem), sizes.work(problem)
+    assert product is not None
+    is_narrow = problem.dtype == torch.bfloat16
+    in_pairs, threads = is_narrow and has_pairs(), blocking.threads_for(problem, work)
+    chunk = round_up(blocking.block_size(product.depth, _LONGEST_CHUNK << in_pairs), 2)
+    chunks = math.ceil(product.depth / chunk)
+    spans, matrices = (
+        math.ceil(chunks / _CHUNKS_IN_A_SPAN),
+        math.prod(a.size for a in product.batch),
+    )
+    most_rows = _MOST_ROWS_TO_ROUND if is_narrow and chunks > 1 else _MOST_ROWS
+    rows, columns = _block(product, most_rows, matrices * spans, threads)
+    at_once, units = min(rows, _ROWS_AT_ONCE), chunk >> in_pairs
+    blocks = matrices * math.ceil(product.rows / rows) * math.ceil(product.columns / columns)
+    threads = min(threads, blocks * spans)
+    scratch_bytes = blocking.scratch_bytes(
+        blocking.totals_bytes(at_once),
+        vector_bytes(blocking.count_vectors(columns) * units),
+        *[POINTER_BYTES * at_once] * 2,
+        _STRIP_BYTES * blocking.count_vectors(max(at_once, columns)),
+        vector_bytes(at_once * (blocking.count_vectors(units) | 1)),
+        4 * is_narrow * columns * (rows if chunks > 1 else at_once),
+    )
+    fields = {
+        "dtype": library.DTYPES.index(problem.dtype),
+        "threads": threads,
+        "helped": blocking.threads_helped(threads, work),
+        "blocks": blocks,
+        "splits": spans,
+        "scratch_bytes": scratch_bytes,
+    }
+    counts, lefts, rights = zip(*product.batch, strict=True)
+    details = struct.pack(
+        "21q",
+        *(*counts, product.rows, product.depth, product.columns),
+        *(*product.left, *lefts, *product.right, *rights),
+        *(rows, columns, at_once, chunk, in_pairs),
+    )
+    return blocking.in_spans(fields, problem.output.numel), details
+
+
+class PackingGemm(Algorithm):
+    name = "c_packing_gemm"
+    is_for_any_size = True
+
+    @functools.cached_property
+    def version(self) -> str:  # type: ignore[override]
+        return version_of(("spans.h", "packing_gemm.c"), (__name__, blocking.__name__))
+
+    def supports(self, problem: Problem) -> bool:
+        return (
+            problem.op == "matmul"
+            and problem.device.kind == "cpu"
+            and problem.dtype in (torch.float32, torch.bfloat16)
+            # One constant matrix is packed once, by the other kernels.
+            and not (problem.has_constant_weight and matmul.as_gemm(problem))
+            and matmul.has_row_bias(problem)
+            and _lower(problem) is not None
+            and not library.why_missing()
+        )
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        copied = (spec for spec in (problem.input, problem.weight) if _readable(spec) != spec)
+        phases, _ = _arguments(problem, library.target())
+        return library.scratch_bytes(phases) + problem.nbytes(*copied)
+
+    def prepare(self, problem: Problem) -> PreparedCall:
+        phases, details = _arguments(problem, library.target())
+        return PreparedCall(
+            library.bind("packing_gemm", phases, details=details),
+            (
+                Operand(0, _readable(problem.input)),
+                Operand(1, _readable(problem.weight)),
+                problem.bias and Operand(2, TensorSpec.dense(problem.bias.shape)),
+                None,
+            ),
+            problem.output,
+            library.scratch_bytes(phases),
+            problem.dtype,
+            problem.device.location,
+            lambda other: self.prepare(other) if self.supports(other) else None,
+        )
