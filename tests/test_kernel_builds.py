@@ -110,11 +110,11 @@ class Program:
         if packed and not source.packer:
             weight = source.weight_operand(problem, phases).convert(weight)
         weight = source.for_packer(problem, weight)
-        if source.name == "c_planar":
+        if source.name == "c_planar" and not packed:
             weight = weight.contiguous()
         bias, residual = [*operands[2:], None][:2]
         tensors = layouts.laid_out(input, lowered.input), weight, bias, residual
-        names = [source.name[2:], *filter(None, [source.packer])]
+        names = [source.name[2:], *filter(None, [packed and source.packer])]
         scratch = library.scratch_bytes(phases)
         sizes = packed, scratch, shortfall
         function = library.bind(names[0], phases)
@@ -151,7 +151,7 @@ def convolutions(draw, name):
             axes = (*[(1, 2)] * (rank - 2), (3, 1), (3, 1))
         dilation, (window, stride) = (1,) * rank, zip(*axes, strict=True)
     padding, is_transposed = per_axis(0, 0, 1, 3), draw(st.integers(0, 3)) == 0
-    is_transposed &= name not in ("c_planar", *PAIRS) and not (is_winograd and max(stride) > 1)
+    is_transposed &= name not in PAIRS and not (is_winograd and max(stride) > 1)
     extra = tuple(draw(st.integers(0, step - 1)) * is_transposed for step in stride)
     geometry = Geometry(stride, padding, dilation, is_transposed, extra, groups)
     sizes = per_axis(*[(1, 9, 70, 600), (1, 2, 7, 18, 40, 75), (1, 3, 9)][rank - 1])

@@ -117,13 +117,20 @@ def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
         ours.discard("c_direct")  # the same sums, after a copy
     if "c_planar" in ours and "c_direct" in ours and _repays_transposing(problem):
         ours.discard("c_planar")
+    if "c_depthwise" in ours and problem.geometry.groups >= _LANES and _is_compact(problem):
+        ours.discard("c_stencil")
     return {*ours, *_CURES}
 
 
 def _repays_transposing(problem: Problem) -> bool:
-    """Whether each vector of channels is used often, and the packed filters are kept."""
+    """Whether each vector of channels is used often, and the filters are kept or as much used."""
     _, channels, *kernel = problem.weight.shape
-    return problem.has_constant_weight and channels >= _LANES and max(kernel) > 1
+    is_amortised = problem.has_constant_weight or problem.output.numel > 8 * problem.weight.numel
+    return is_amortised and channels >= _LANES and max(kernel) > 1
+
+
+def _is_compact(problem: Problem) -> bool:
+    return problem.geometry.dilation == (1, 1)
 
 
 def is_cliff(problem: Problem) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from megapick.algorithms.compiled import blocking
+from megapick.algorithms.compiled import blocking, shapes
 from megapick.algorithms.compiled.blocking import block_size, round_up, vector_bytes
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import known_target
@@ -28,6 +28,9 @@ def _patch_width(conv: Conv) -> int:
 
 class Depthwise(Kernel):
     name, files, packer = "c_depthwise", ("depthwise.c",), "pack_depthwise"
+
+    def lower(self, problem: Problem) -> Lowered | None:
+        return shapes.lower(problem, may_space_out=not problem.output.is_channels_last)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = lowered.phases[0]
@@ -59,7 +62,7 @@ class DepthwiseLast(Depthwise):
     def lower(self, problem: Problem) -> Lowered | None:
         """In bfloat16 too. Its steps count elements, and its filters are packed as floats."""
         is_narrow = problem.dtype == torch.bfloat16 and problem.is_conv
-        return super().lower(replace(problem, dtype=torch.float32) if is_narrow else problem)
+        return shapes.lower(replace(problem, dtype=torch.float32) if is_narrow else problem)
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         spec = problem.weight

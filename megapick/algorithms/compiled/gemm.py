@@ -84,12 +84,12 @@ class Direct(_OnPanels):
 
     def lower(self, problem: Problem) -> Lowered | None:
         lowered = super().lower(problem)
-        if lowered is None or lowered.phases[0].filter_size != 1:
+        if lowered is None or any(conv.filter_size != 1 for conv in lowered.phases):
             return lowered
         return lowered._replace(phases=tuple(map(_without_skipped, lowered.phases)))
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv = lowered.phases[0]
+        conv = max(lowered.phases, key=lambda phase: phase.filter_size)
         is_too_wide = conv.channels * conv.filter_size > _LARGEST_WINDOW
         return problem.op != "matmul" and conv.filters >= _FEWEST_FILTERS and not is_too_wide
 

@@ -213,13 +213,14 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
     phases: list[library.Fields] = []
     packed_start = 0
     for conv in kernel.lowered(problem).phases:
-        threads = blocking.threads_for(problem, conv.pixels * conv.weights)
+        products = conv.pixels * (conv.weights or conv.groups * conv.filters)
+        threads = blocking.threads_for(problem, products)
         own = {
             "packed_start": packed_start,
             "activation": library.ACTIVATIONS.index(problem.activation),
             "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,
-            "helped": blocking.threads_helped(threads, conv.pixels * conv.weights),
+            "helped": blocking.threads_helped(threads, products),
         }
         phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
         packed_start += kernel.packed_floats(conv)

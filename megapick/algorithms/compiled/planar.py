@@ -20,12 +20,12 @@ _TERMS_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
 
 
 class Planar(Kernel):
-    name, files = "c_planar", ("planar.c",)
+    name, files, packer = "c_planar", ("planar.c",), "pack_rows"
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv = lowered.phases[0]
+        conv = max(lowered.phases, key=lambda phase: phase.filter_size)
         return (
-            is_forward(problem)
+            problem.is_conv
             and lowered.input.is_contiguous
             and problem.output.is_contiguous
             and conv.filters >= _FEWEST_FILTERS
@@ -33,11 +33,19 @@ class Planar(Kernel):
         )
 
     def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
-        return Operand(1, TensorSpec.dense(problem.weight.shape))
+        if is_forward(problem):
+            return Operand(1, TensorSpec.dense(problem.weight.shape))
+        return super().weight_operand(problem, phases)
+
+    def packed_floats(self, conv: Conv) -> int:
+        return conv.weights
+
+    def packed_bytes(self, problem: Problem) -> int:
+        return 0 if is_forward(problem) else super().packed_bytes(problem)
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         (depth, height, width), terms = conv.out_size, conv.channels * conv.filter_size
-        pixels = scale * min(max(_PACKED_BYTES / (4 * terms), _FEWEST_PIXELS), _MOST_PIXELS)
+        pixels = scale * min(max(_PACKED_BYTES / max(1, 4 * terms), _FEWEST_PIXELS), _MOST_PIXELS)
         planes = conv.images * depth * conv.groups
         sharing = threads // math.gcd(planes, threads)
         across = block_size(width, pixels, sharing if height == 1 else 1)
@@ -49,7 +57,7 @@ class Planar(Kernel):
             conv.filters, blocking.round_up(math.ceil(conv.filters / _MOST_FILTERS), splits)
         )
         rows, vectors = math.ceil(conv.filters / blocks), blocking.count_vectors(down * across)
-        at_once = max(1, _TERMS_AT_ONCE // conv.filter_size)
+        at_once = max(1, _TERMS_AT_ONCE // max(1, conv.filter_size))
         seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across + 1)
         scratch_bytes = blocking.scratch_bytes(
             *[blocking.totals_bytes(rows), POINTER_BYTES * rows] * 2,

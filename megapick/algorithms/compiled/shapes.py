@@ -13,7 +13,7 @@ from megapick.core.problem import Geometry, Problem, TensorSpec
 
 Triple = tuple[int, ...]
 
-_MOST_PHASES = 64
+_MOST_PHASES, _MOST_SPACING = 64, 4
 
 
 class Conv(NamedTuple):
@@ -41,6 +41,7 @@ class Conv(NamedTuple):
     in_step: Triple
     out_step: Triple
     weight_step: Triple
+    spacing: Triple
 
     @property
     def pixels(self) -> int:
@@ -79,6 +80,7 @@ class _Axis(NamedTuple):
     in_step: int = 0
     out_step: int = 0
     weight_step: int = 0
+    spacing: int = 1
 
 
 class Lowered(NamedTuple):
@@ -88,7 +90,7 @@ class Lowered(NamedTuple):
 
 
 @functools.lru_cache(64)
-def lower(problem: Problem) -> Lowered | None:
+def lower(problem: Problem, may_space_out: bool = False) -> Lowered | None:
     """Forward passes, input gradients, transposed convolutions and products with one matrix."""
     if problem.op == "matmul":
         return _from_product(problem)
@@ -100,7 +102,7 @@ def lower(problem: Problem) -> Lowered | None:
         return None
     operands = (known["features" if is_transposed else "image"], known["filter"])
     input = without_gaps(problem.operand(operands[0]))
-    convs = _convs(geometry, input, problem.output, problem.weight, is_transposed)
+    convs = _convs(geometry, input, problem.output, problem.weight, is_transposed, may_space_out)
     return Lowered(convs, operands, input) if any(conv.filter_size for conv in convs) else None
 
 
@@ -121,6 +123,7 @@ def _convs(
     output: TensorSpec,
     weight: TensorSpec,
     is_transposed: bool,
+    may_space_out: bool = False,
 ) -> tuple[Conv, ...]:
     groups, (down, across) = geometry.groups, weight.strides[:2]
     channels = input.shape[1]
@@ -136,8 +139,17 @@ def _convs(
     if all((a.kernel, a.stride, a.padding, a.in_size) == (1, 1, 0, a.out_size) for a in axes):
         pixels = math.prod(input.shape[2:])
         axes = [axes[-1]._replace(in_size=pixels, out_size=pixels)]
-    phases = itertools.product(*map(_phases, axes)) if is_transposed else [tuple(axes)]
-    return tuple(_conv(common, phase) for phase in phases)
+    if not is_transposed:
+        return (_conv(common, tuple(axes)),)
+    if may_space_out and 1 < axes[-1].stride <= _MOST_SPACING:
+        # Phases would write every other number. This wastes products instead, on the zeros between.
+        axes[-2:] = [axis._replace(stride=1, spacing=axis.stride) for axis in axes[-2:]]
+    convs = [_conv(common, phase) for phase in itertools.product(*map(_phases, axes))]
+    met = [conv for conv in convs if conv.filter_size]
+    if len(met) == len(convs) or input.strides[1] == 1:
+        return tuple(convs)
+    # For the same reason, the bias goes to all outputs at once, and the other phases overwrite it.
+    return (_conv(common, tuple(axis._replace(kernel=0, stride=1) for axis in axes)), *met)
 
 
 def _phases(axis: _Axis) -> list[_Axis]:

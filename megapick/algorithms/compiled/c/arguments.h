@@ -6,6 +6,7 @@
 typedef struct {
     long images, groups, channels, filters;  // the last two for each group
     long in_size[3], out_size[3], kernel[3], stride[3], padding[3], dilation[3];
+    long spacing[3];  // of the input's pixels, with zeros between them. Only `depthwise` takes any but 1.
     long in_image, in_channel, in_step[3];
     long out_start, out_image, out_channel, out_step[3];  // the residual's too
     // The steps are negative where the filter is read flipped.

@@ -131,6 +131,14 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
 }
 EXPORT(depthwise_last, depthwise_last_task, count_patches(a))
 
+// A row of the input with its pixels spaced out. The zeros between them are there already.
+INLINE void read_spaced(const Arguments *a, vec *to, const float *row, long channel, long x, long count) {
+    if (a->spacing[X] == 1) return read_pixels(a, (float *)to, LANES, row, channel, x, count);
+    const long spacing = a->spacing[X], first = (spacing - x % spacing) % spacing;
+    if (first < count)
+        read_pixels(a, (float *)(to + first), spacing * LANES, row, channel, (x + first) / spacing, CEIL_DIV(count - first, spacing));
+}
+
 // In either layout. A task takes a patch and one vector of channels. The rows that it needs pass
 // through a ring, so each is read and transposed once.
 static void depthwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
@@ -149,16 +157,21 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
     Convolver *inner = convolver_for(a, 1, 0);
     // Narrow rows that follow each other in the output are written as one, to fill the vectors.
     const int is_one_run = at.width < 2 * LANES && a->out_step[Y] == at.width * a->out_step[X];
-    EACH(line, lines) elements[line] = line * a->kernel[X];
+    const long top = at.top * a->stride[Y] - a->padding[Y], down = a->spacing[Y];
+    if (a->spacing[X] > 1) memset(ring, 0, sizeof(vec) * a->kernel[Z] * reach * width);
     for (long y = 0, read = 0; y < at.height; y++) {
         for (read = MAX(read, y * a->stride[Y]); read < y * a->stride[Y] + reach; read++) EACH(kz, a->kernel[Z])
-            read_pixels(a, (float *)(ring + (kz * reach + read % reach) * width), LANES,
-                        row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
-                               at.top * a->stride[Y] - a->padding[Y] + read),
-                        channel, at.left * a->stride[X] - a->padding[X], width);
+            if (down == 1 || (top + read) % down == 0)
+                read_spaced(a, ring + (kz * reach + read % reach) * width,
+                            row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], down == 1 ? top + read : (top + read) / down),
+                            channel, at.left * a->stride[X] - a->padding[X], width);
+        t.lines = 0;
         EACH(kz, a->kernel[Z])
-            for (long ky = 0, slot = y * a->stride[Y] % reach; ky < a->kernel[Y]; ky++, slot += a->dilation[Y])
-                pixels[kz * a->kernel[Y] + ky] = ring + (kz * reach + (slot < reach ? slot : slot - reach)) * width;
+            for (long ky = 0, slot = y * a->stride[Y] % reach; ky < a->kernel[Y]; ky++, slot += a->dilation[Y]) {
+                if (down > 1 && (top + y + ky * a->dilation[Y]) % down) continue;  // a row of zeros
+                pixels[t.lines] = ring + (kz * reach + (slot < reach ? slot : slot - reach)) * width;
+                elements[t.lines++] = (kz * a->kernel[Y] + ky) * a->kernel[X];
+            }
         t.place = is_one_run ? y * at.width * LANES : 0;
         inner(a, &plain, &t);
         if (!is_one_run) write_pixels(a, o, sums, 1, place_of(a, at.image, at.z, at.top + y, at.left), channel, lanes, at.width);

@@ -90,7 +90,5 @@ INLINE void finish(const Epilogue *e, long at, vec sums, long lanes) {
 INLINE void finish_spaced(const Epilogue *e, long at, long step, vec sums, long lanes) {
     if (step == 1) return finish(e, at, sums, lanes);
     if (e->residual) EACH(j, lanes) sums[j] += e->residual[at + j * step];
-    const union { vec whole; float lane[LANES]; } results = {activate(e, sums)};
-    if (LIKELY(lanes == LANES)) UNROLLED for (int j = 0; j < LANES; j++) e->output[at + j * step] = results.lane[j];
-    else EACH(j, lanes) e->output[at + j * step] = results.lane[j];
+    store_spaced(e->output + at, step, activate(e, sums), lanes);
 }

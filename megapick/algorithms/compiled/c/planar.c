@@ -1,5 +1,5 @@
 // A convolution with channels first, as a GEMM whose lanes run along the pixels. So nothing is
-// transposed, and the filters are read as they lie: they are the rows, and the input is packed into
+// transposed, and the filters of a plain one are read as they lie: they are the rows, and the input is packed into
 // panels. A task takes a patch (whole rows, or a part of one), a group and a share of the filters.
 
 #define TERMS_AT_ONCE 16  // more rows of the input than this would defeat the prefetchers
@@ -103,6 +103,27 @@ static const float *next_input(const Arguments *a, const float *input, long task
     return row ? row + at.left : NULL;
 }
 
+// The rest is for the phases of a transposed convolution.
+static void write_spaced(const Arguments *a, const Operands *o, const Patch *at, const Panel *panel, const Block *b,
+                         const long *places, const float *totals) {
+    const Epilogue e = epilogue_of(o, a->activation);
+    const long step = a->out_step[X];
+    for (long done = 0, lanes, y = panel->filter / at->width, x = panel->filter % at->width; done < panel->filters; done += lanes) {
+        lanes = MIN(MIN(LANES, at->width - x), panel->filters - done);
+        EACH(r, b->rows) {
+            const vec sums = load_some(totals + r * panel->vectors * LANES + done, lanes);
+            finish_spaced(&e, places[r] + y * a->out_step[Y] + x * step, step, b->row_bias ? sums + b->row_bias[r] : sums, lanes);
+        }
+        if ((x += lanes) == at->width) x = 0, y++;
+    }
+}
+
+INLINE void fill_patch(const Arguments *a, const Operands *o, const Patch *at, long place, float bias) {
+    const Epilogue e = epilogue_of(o, a->activation);
+    EACH(y, at->height) EACH_VECTOR(x, at->width)
+        finish_spaced(&e, place + y * a->out_step[Y] + x * a->out_step[X], a->out_step[X], splat(bias), lanes);
+}
+
 static void planar_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const long share = task % a->splits, group = task / a->splits % a->groups;
     const Patch at = patch_at(a, task / (a->splits * a->groups));
@@ -111,23 +132,46 @@ static void planar_task(const Arguments *a, const Operands *o, char *scratch, lo
     long *places = TAKE(scratch, long, most);
     const float **pointers = TAKE(scratch, const float *, most);
     vec *packed = TAKE(scratch, vec, CEIL_DIV(count, LANES) * terms);
-    pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, scratch);
+    if (terms) pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, scratch);
 
     const Operands unbiased = {.residual = o->residual, .output = o->output};
     const long place = place_of(a, at.image, at.z, at.top, at.left), panels = panels_of(count);
+    const int is_spaced = a->out_step[X] != 1 || (at.height > 1 && a->out_step[Y] != at.width);
     const long end = PART(a->blocks, share + 1, a->splits);
     const float *ahead = next_input(a, o->input, task);
     for (long b = PART(a->blocks, share, a->splits); b < end; b++) {
         const long start = PART(a->filters, b, a->blocks), rows = PART(a->filters, b + 1, a->blocks) - start;
         const long first = group * a->filters + start;
-        EACH(r, rows) pointers[r] = o->weight + (first + r) * terms, places[r] = place + (first + r) * a->out_channel;
-        Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, places, o->bias ? o->bias + first : NULL, NULL, a->in_channel};
+        EACH(r, rows) pointers[r] = o->weight + a->packed_start + (first + r) * terms, places[r] = place + (first + r) * a->out_channel;
+        if (!terms) {
+            EACH(r, rows) fill_patch(a, o, &at, places[r], o->bias ? o->bias[first + r] : 0);
+            continue;
+        }
+        Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, is_spaced ? NULL : places, o->bias ? o->bias + first : NULL, NULL, a->in_channel};
         EACH(p, panels) {
             const Panel panel = panel_of(count, p);
             if (ahead && b + 1 == end) block.unpacked = ahead + panel.filter;
             const vec *own = packed + panel.start * terms;
             multiply_block(a, &unbiased, &block, 0, panel, own, p + 1 < panels ? own + panel.vectors * terms : packed, totals);
+            if (is_spaced) write_spaced(a, o, &at, &panel, &block, places, (const float *)totals);
         }
     }
 }
 EXPORT(planar, planar_task, count_patches(a) * a->groups * a->splits)
+
+// A transposed convolution's filters as dense rows, a vector of them in each task.
+static void pack_rows(const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long group = task / vectors_in_group(a), filter = task % vectors_in_group(a) * LANES, size = filter_size(a);
+    const long filters = MIN(LANES, a->filters - filter), terms = a->channels * size;
+    const float *from = o->weight + group * a->weight_group + filter * a->weight_filter;
+    float *to = o->output + a->packed_start + (group * a->filters + filter) * terms;
+    if (size == 1 && a->weight_filter == 1) EACH_VECTOR(c, terms) {
+        vec block[LANES];
+        get_transposed(FLOAT32, from, a->weight_start + c * a->weight_channel, a->weight_channel, lanes, filters, block);
+        EACH(f, filters) store_some(to + f * terms + c, block[f], lanes);
+    } else EACH(i, size) {
+        const float *element = from + element_at(a, i);
+        EACH(c, a->channels) EACH(f, filters) to[f * terms + c * size + i] = element[f * a->weight_filter + c * a->weight_channel];
+    }
+}
+EXPORT(pack_rows, pack_rows, count_vectors(a))

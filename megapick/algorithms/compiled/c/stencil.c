@@ -3,12 +3,15 @@
 // block of the groups. What the patch sees is copied as in planar.c.
 
 #define PIECES_AT_ONCE 8
+#define OUTPUTS_AHEAD 512
 
 typedef struct { long seen, weight; } Term;
+typedef struct { const char *next; long step; } Fetch;  // of the input that will be copied next
 
 // Of one filter. A piece's `to` is its place in the output.
-static void apply_stencil(const Epilogue *e, long out_step, const float *seen, const float *weight, const Term *terms, long count,
+static void apply_stencil(const Epilogue *given, Fetch *fetch, long out_step, const float *seen, const float *weight, const Term *terms, long count,
                           const Piece *pieces, const Piece *end, long place, float bias) {
+    const Epilogue e = *given;
     for (; pieces < end; pieces += PIECES_AT_ONCE) {
         const float *from[PIECES_AT_ONCE];
         vec totals[PIECES_AT_ONCE];
@@ -21,7 +24,12 @@ static void apply_stencil(const Epilogue *e, long out_step, const float *seen, c
             }
             UNROLLED for (int r = 0; r < PIECES_AT_ONCE; r++) totals[r] += sums[r];
         }
-        EACH(r, MIN(PIECES_AT_ONCE, end - pieces)) finish_spaced(e, place + pieces[r].to, out_step, totals[r], pieces[r].lanes);
+        for (long i = 0; i < fetch->step; i += 64) __builtin_prefetch(fetch->next + i, 0, 2);
+        fetch->next += fetch->step;
+        EACH(r, MIN(PIECES_AT_ONCE, end - pieces)) {
+            __builtin_prefetch(e.output + place + pieces[r].to + OUTPUTS_AHEAD, 1, 2);
+            finish_spaced(&e, place + pieces[r].to, out_step, totals[r], pieces[r].lanes);
+        }
     }
 }
 
@@ -46,9 +54,13 @@ static void stencil_task(const Arguments *a, const Operands *o, char *scratch, l
     for (long first = PART(a->groups, block, a->blocks); first < end; first += at_once) {
         const long groups = MIN(at_once, end - first);
         if (size) copy_seen(a, o->input + first * a->channels * a->in_channel, &at, groups * a->channels, &s, seen);
+        const long down = a->stride[Y] * a->in_step[Y], floats = groups * at.height * MAX(down, a->in_size[X]);
+        const float *next = o->input + at.image * a->in_image + first * a->channels * a->in_channel + at.z * a->stride[Z] * a->in_step[Z] + at.top * down + floats;
+        Fetch fetch = {(const char *)next, sizeof(float) * floats / (groups * a->filters * CEIL_DIV(count, PIECES_AT_ONCE))};
+        if (a->channels > 1 || at.width < a->out_size[X]) fetch.step = 0;
         EACH(g, groups) EACH(f, a->filters) {
             const long filter = (first + g) * a->filters + f;
-            apply_stencil(&e, a->out_step[X], seen + g * a->channels * s.channel, o->weight + (first + g) * a->weight_group + f * a->weight_filter,
+            apply_stencil(&e, &fetch, a->out_step[X], seen + g * a->channels * s.channel, o->weight + (first + g) * a->weight_group + f * a->weight_filter,
                           terms, a->channels * size, pieces, piece, place + filter * a->out_channel, o->bias ? o->bias[filter] : 0);
         }
     }
