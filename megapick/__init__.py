@@ -49,6 +49,8 @@ from megapick.nn import (
     convert,
 )
 from megapick.optimization import OptimizedModule, optimize
+from megapick.profiling import profile
+from megapick.profiling.summary import RunReport
 from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats
 from megapick.strategy import Strategy
 
@@ -73,6 +75,7 @@ __all__ = [
     "OptimizedModule",
     "Problem",
     "Report",
+    "RunReport",
     "SettingError",
     "Stats",
     "Strategy",
@@ -105,6 +108,7 @@ __all__ = [
     "mm",
     "optimize",
     "options",
+    "profile",
     "register",
     "routing",
     "scaled_dot_product_attention",

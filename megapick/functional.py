@@ -6,11 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from megapick.core import state
 from megapick.core.operators import signatures
 from megapick.dispatch import arrays, attention
 from megapick.dispatch import custom_ops as custom_ops  # defines the operators that `trace` records
 from megapick.dispatch.proxy import dispatch
 from megapick.dispatch.routing import routing
+from megapick.runtime.observation import left_to_torch
 
 Tensor = torch.Tensor
 Sizes = int | Sequence[int]
@@ -223,6 +225,9 @@ def scaled_dot_product_attention(
         result = attention.attend(False, *operands, dropout_p, is_causal, **options)
         if result is not None:
             return result
+        if state.process.observers:
+            args = (*operands, dropout_p, is_causal)
+            return left_to_torch("attention", F.scaled_dot_product_attention, *args, **options)
     return F.scaled_dot_product_attention(*operands, dropout_p, is_causal, **options)
 
 

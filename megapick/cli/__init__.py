@@ -1,6 +1,6 @@
 """The `megapick` command."""
 
-import argparse
+import importlib
 import io
 import os
 import sys
@@ -9,27 +9,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import megapick
-from megapick.cli import cache, doctor, explain, report, run, tune
-from megapick.cli.common import BAD_INPUT, FAILED, INTERRUPTED, Failure, tell
+from megapick.cli import grammar
+from megapick.cli.common import Failure, tell
+from megapick.cli.grammar import BAD_INPUT, FAILED, INTERRUPTED
 from megapick.errors import DeviceLostError, FileError, SettingError, summarise
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _fail(f"{message} (see `{self.prog} --help`)", BAD_INPUT)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = _Parser(
-        prog="megapick", description="Run convolutions and products by the fastest algorithm."
-    )
-    parser.add_argument("--version", action="version", version=f"megapick {megapick.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
-    for module in (run, tune, cache, report, explain, doctor):
-        module.add_to(commands)
-    parsed = parser.parse_args(arguments)
-    if parsed.name == "run":
-        parsed.command(parsed)  # the program's errors are its own
+    parsed = grammar.parse(arguments)
+    module, function = parsed.command.split(".")
+    command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    if module == "run":
+        command(parsed)  # the program's errors are its own
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -40,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             )
             if parsed.cache_dir is not None:
                 megapick.configure(cache_dir=parsed.cache_dir)
-            parsed.command(parsed)
+            command(parsed)
             sys.stdout.flush()
     except (FileError, SettingError) as error:
         _fail(str(error), BAD_INPUT)

@@ -3,30 +3,15 @@
 import argparse
 import shutil
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from megapick.cli.common import Failure, add_command, count, differences, show, store, tell
+from megapick.cli.common import Failure, count, differences, show, store, tell
 from megapick.errors import FileError, printable
 from megapick.report import format_table
 from megapick.store import plans
 
 
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser("cache", help="list, clear, export or import the stored results")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-    add_command(actions, "list", _list, "list the stored problems")
-    add_command(actions, "path", _path, "print the folder of the store")
-    add_command(actions, "clear", _clear, "delete the stored results and the compiled kernels")
-    add_command(actions, "export", _export, "write the stored results to a plan").add_argument(
-        "file", type=Path
-    )
-    add_command(actions, "import", _import, "merge a plan into the store").add_argument(
-        "file", type=Path
-    )
-
-
-def _list(parsed: argparse.Namespace) -> None:
+def list_(parsed: argparse.Namespace) -> None:
     rows: list[dict[str, Any]] = [
         {
             "problem": key.title,
@@ -51,11 +36,11 @@ def _list(parsed: argparse.Namespace) -> None:
     show(parsed, rows, table if rows else "the store is empty")
 
 
-def _path(parsed: argparse.Namespace) -> None:
+def path(parsed: argparse.Namespace) -> None:
     show(parsed, {"path": str(store().folder)}, str(store().folder))
 
 
-def _clear(parsed: argparse.Namespace) -> None:
+def clear(parsed: argparse.Namespace) -> None:
     removed = len(store().paths())
     # Only what megapick made: the folder may hold other things.
     made = [*store().profiles.glob("cpu-" + "?" * 16), *store().profiles.glob("cuda-" + "?" * 16)]
@@ -67,7 +52,7 @@ def _clear(parsed: argparse.Namespace) -> None:
     show(parsed, {"removed": removed}, f"removed {count(removed, 'problem')}")
 
 
-def _export(parsed: argparse.Namespace) -> None:
+def export(parsed: argparse.Namespace) -> None:
     entries = sorted(store().entries(), key=lambda found: found[0].title)
     try:
         plans.write(parsed.file, entries)
@@ -77,7 +62,7 @@ def _export(parsed: argparse.Namespace) -> None:
     show(parsed, {"exported": len(entries)}, text)
 
 
-def _import(parsed: argparse.Namespace) -> None:
+def import_(parsed: argparse.Namespace) -> None:
     entries, kept = plans.read(parsed.file), 0
     if not entries and not parsed.file.stat().st_size:
         raise FileError(f"{parsed.file} is empty, so it is not a plan")

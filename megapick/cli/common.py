@@ -3,42 +3,18 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from megapick import strategy
 from megapick.core import state
 from megapick.errors import printable
 from megapick.runtime.devices import DEVICES
 from megapick.store import files
 from megapick.store.files import Key, Store, open_store
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
 
 class Failure(Exception):
     """The input was sound, but the command could not do its work."""
-
-
-def add_command(
-    commands: Any, name: str, command: Callable[[argparse.Namespace], None], help: str
-) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
-    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    parser.add_argument(
-        "--cache-dir", metavar="FOLDER", help="default: $MEGAPICK_CACHE_DIR, or your cache folder"
-    )
-    parser.set_defaults(command=command)
-    return parser
-
-
-def parse_strategy(text: str) -> strategy.Strategy:
-    try:
-        return strategy.parse_strategy(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def store() -> Store:

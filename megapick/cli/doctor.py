@@ -11,7 +11,7 @@ import torch
 import megapick
 from megapick.algorithms.compiled import library
 from megapick.algorithms.cpu.libraries import has_mkl
-from megapick.cli.common import Failure, add_command, count, differences, show, store
+from megapick.cli.common import Failure, count, differences, show, store
 from megapick.core import state
 from megapick.core.settings import Settings
 from megapick.dispatch import proxy
@@ -22,13 +22,7 @@ from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
 
 
-def add_to(commands: Any) -> None:
-    add_command(
-        commands, "doctor", _doctor, "check the devices, the libraries, the compiler and the store"
-    )
-
-
-def _doctor(parsed: argparse.Namespace) -> None:
+def doctor(parsed: argparse.Namespace) -> None:
     settings, usual = vars(state.current.settings), vars(Settings())
     found = {
         "devices": _devices(),

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from megapick.cli.common import add_command, count, differences, show, store
+from megapick.cli.common import count, differences, show, store
 from megapick.core import state
 from megapick.core.algorithm import plan_name
 from megapick.core.trial import EAGER, Trial
@@ -16,13 +16,7 @@ from megapick.store.files import Key
 from megapick.tuning import ranking
 
 
-def add_to(commands: Any) -> None:
-    add_command(
-        commands, "report", _report, "show what was chosen for each problem, why, and the gain"
-    )
-
-
-def _report(parsed: argparse.Namespace) -> None:
+def report(parsed: argparse.Namespace) -> None:
     rows = sorted(
         (_row(*found) for found in store().entries()), key=lambda r: -(r["torch_seconds"] or 0)
     )

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megapick import api, distributed, offline, workload
-from megapick.cli.common import Failure, add_command, count, show, store, tell
+from megapick.cli.common import Failure, count, show, store, tell
 from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.errors import SettingError, reraise_if_fatal, summarise
@@ -23,26 +22,7 @@ from megapick.report import format_gain, format_seconds, format_table
 from megapick.workload.job import Job
 
 
-def add_to(commands: Any) -> None:
-    parser = add_command(
-        commands, "tune", _tune, "tune a workload's problems and store the results"
-    )
-    parser.add_argument("workload", type=Path, help="as written by `record`, or by hand")
-    parser.add_argument("--threads", type=int, help="default: as recorded, or else torch's")
-    parser.add_argument("--time-budget", metavar="SECONDS", help="for each problem")
-    parser.add_argument(
-        "--again", action="store_true", help="measure afresh, and replace the stored results"
-    )
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=300,
-        metavar="SECONDS",
-        help="under torchrun, the longest wait for another rank (default: 300)",
-    )
-
-
-def _tune(parsed: argparse.Namespace) -> None:
+def tune(parsed: argparse.Namespace) -> None:
     if parsed.time_budget is not None:
         api.configure(time_budget=parsed.time_budget)
     if parsed.threads is not None and not 1 <= parsed.threads <= workload.MOST_THREADS:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # the modules that fill the caches, and one that warns throug
     from megapick.core.operators.sizes import SizeClass
     from megapick.core.settings import Settings
     from megapick.dispatch.call_cache import Entry, Heard
+    from megapick.report import Report
+    from megapick.runtime.observation import Observer
     from megapick.runtime.packing import PackedCopy
     from megapick.runtime.prepared import Choice
     from megapick.selection.size_classes import Ranking
@@ -119,6 +121,7 @@ class Process:
     captured_plans: set[object] = field(default_factory=set)
 
     listeners: dict[object, list[Heard]] = field(default_factory=dict)  # see `explain`
+    observers: tuple[Observer, ...] = ()  # see `profile`
 
 
 @dataclass(slots=True)
@@ -145,6 +148,11 @@ class Thread(threading.local):
     packs_without_room = False
     was_routed: bool | None = None  # before its `routing` blocks, as a backward pass's worker is
     expected_problems: tuple[int, int, float] | None = None  # those before, their number, and when
+    # While there are observers: the time of the calls within the present one, the forward call
+    # whose gradients are being computed, and why the last call went to torch.
+    observed_seconds = 0.0
+    differentiated: Report | None = None
+    why_not_covered: str | None = None
     export_output: Any = None  # while `torch.export` runs: where its stderr goes
 
     def __init__(self) -> None:

@@ -120,10 +120,19 @@ class _Operator(torch.autograd.Function):
             saved.reverse()
         if grad.layout is not torch.strided:
             grad = grad.to_dense()
+        backward = _observed_backward if state.process.observers else _backward
         if torch_internals.is_any_autocast_enabled():
             with torch_internals.autocast_disabled():
-                return None, *_backward(forward, grad, saved, needed)
-        return None, *_backward(forward, grad, saved, needed)
+                return None, *backward(forward, grad, saved, needed)
+        return None, *backward(forward, grad, saved, needed)
+
+
+def _observed_backward(forward: _Forward, *arguments: Any) -> Any:
+    before, state.thread.differentiated = state.thread.differentiated, forward.choice.report
+    try:
+        return _backward(forward, *arguments)
+    finally:
+        state.thread.differentiated = before
 
 
 def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequence[bool]) -> Any:
@@ -147,7 +156,8 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
             forward.gradients = (new, *forward.gradients[: _MOST_LAYOUTS - 1])
     is_all_torch = all(choice.is_torch for choice in (forward.choice, *choices) if choice)
     # Not under REPRODUCIBLE: torch's autograd may order a sum differently.
-    if forward.cached and is_all_torch and any(choices) and not forward.choice.reproducible:
+    may_leave = any(choices) and not (forward.choice.reproducible or state.process.observers)
+    if forward.cached and is_all_torch and may_leave:
         forward.cached.run = None
     return results
 

@@ -108,6 +108,8 @@ def listening() -> Iterator[list[Heard]]:
 def tell_listeners(
     is_routed: bool, choice: Choice | None = None, why_not: str | None = None
 ) -> None:
+    if state.process.observers:
+        state.thread.why_not_covered = why_not
     for heard in _listeners():
         blocks = len(state.thread.routing_blocks)
         heard.append(Heard(threading.get_ident(), is_routed, blocks, choice, why_not))

@@ -18,6 +18,7 @@ from megapick.dispatch.call_cache import CachedCall, Entry
 from megapick.dispatch.operands import arranged, autocast_dtype, cast, why_not_covered
 from megapick.errors import NotTunedError, warn_once
 from megapick.runtime import layouts, torch_internals
+from megapick.runtime.observation import observed
 from megapick.runtime.torch_internals import base_of
 from megapick.selection import selector
 
@@ -134,6 +135,9 @@ def _choose(
     if must_align and not (needs_grad or cast_to) and layouts.is_aligned(operands[0], device):
         must_align = alignment.matters(choice, given)
 
+    if state.process.observers and choice.is_torch:
+        cached.run = cached.torchs = partial(observed, choice.report, cached.torchs)
+
     # From the algorithm outwards.
     run: Runner = choice.run
     is_recorded = needs_grad and autograd.wants_own_gradients(choice, epoch)
@@ -167,7 +171,7 @@ def _choose_gradients(
     backward = partial(gradients.of_conv, call.params, bias_shape, needed, choices)
     if must_align:
         cached.run = lambda *operands: backward(*(layouts.aligned(t, device) for t in operands))
-    elif not all(choice.is_torch for choice in choices if choice):
+    elif state.process.observers or not all(choice.is_torch for choice in choices if choice):
         cached.run = backward
     if cached.run and _is_autocast():
         cached.run = partial(_casting, cached.run, None, True)

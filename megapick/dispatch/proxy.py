@@ -19,6 +19,7 @@ from megapick.dispatch.prepare import prepare
 from megapick.errors import reraise_if_fatal, suppress
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.observation import left_to_torch
 from megapick.runtime.torch_internals import PLAIN_TYPES, base_of, has_function_mode
 
 Parameter = torch.nn.Parameter
@@ -102,7 +103,8 @@ def _miss(
     if not why_not and (device := DEVICES[first.device]):
         epoch = state.current
         entry, why_not = prepare(epoch, device, signature, operands, arguments)
-        if key is not None and call_cache.may_keep(device):
+        needs_reason = state.process.observers and not entry.cached
+        if key is not None and call_cache.may_keep(device) and not needs_reason:
             call_cache.add(epoch, key, entry)
         if entry.cached:
             return entry.cached
@@ -145,4 +147,6 @@ def _uncovered(
             # Each call wraps the weight in a new tensor, which no packed copy could outlive.
             output = dispatch(of_layer(signature), first, second, bias, arguments)
             return arrays.from_tensor(library, output)
+    if state.process.observers:
+        return left_to_torch(signature.family, signature.original, *operands, *arguments)
     return signature.original(*operands, *arguments)

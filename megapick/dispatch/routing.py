@@ -24,6 +24,7 @@ from megapick.dispatch import attention, call_cache, einsum
 from megapick.dispatch.proxy import find
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.observation import left_to_torch
 from megapick.runtime.torch_internals import has_function_mode, is_unrouted, unrouted
 
 Tensor = torch.Tensor
@@ -174,6 +175,8 @@ def _kernel(operator: _Operator, key: str, is_for_process: bool) -> Callable[...
         if torch_internals.is_checking_aliases():  # or the first call would have other bits
             with torch_internals.dispatch_modes_suspended():
                 return overload(*args, **kwargs)
+        if state.process.observers:
+            return left_to_torch(overload.overloadpacket.__name__, torchs, keys, *args, **kwargs)
         return torchs(keys, *args, **kwargs)  # still routed, so its primitives are met
 
     torch_internals.hide_from_dynamo(kernel)
@@ -209,6 +212,8 @@ def _front_kernel(overload: Any, key: str, is_for_process: bool) -> Callable[...
             with torch_internals.function_modes_suspended():
                 return kernel(keys, *args, **kwargs)
         result = front(*args, **kwargs)
+        if result is None and state.process.observers:
+            return left_to_torch(overload.overloadpacket.__name__, torchs, keys, *args, **kwargs)
         return torchs(keys, *args, **kwargs) if result is None else result
 
     torch_internals.hide_from_dynamo(kernel)

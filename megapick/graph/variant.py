@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from megapick.graph.symbols import OutsideGuards
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.observation import observed
 from megapick.runtime.torch_internals import PLAIN_TYPES, pytree
 from megapick.selection import selector
 from megapick.strategy import Strategy
@@ -93,6 +95,8 @@ class Variant:
                     id(x): layouts.aligned(x, device) for x in leaves if type(x) in PLAIN_TYPES
                 }
                 leaves = [moved.get(id(leaf), leaf) for leaf in leaves]
+            if state.process.observers or torch_internals.is_profiler_on():
+                function = partial(observed, self.report, function)
             return pytree.tree_unflatten(function(leaves), self.model.output_structure)
 
     def is_allowed(self) -> bool:

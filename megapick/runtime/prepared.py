@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megapick.core import state
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Runner, Step, plan_name
 from megapick.core.operators import epilogue, torch_runner
 from megapick.core.problem import Problem, TensorSpec
@@ -22,7 +23,13 @@ from megapick.errors import (
 )
 from megapick.report import Report
 from megapick.runtime import layouts, packing, registry
-from megapick.runtime.torch_internals import count_dispatch_modes, empty_on_cpu, has_function_mode
+from megapick.runtime.observation import observed
+from megapick.runtime.torch_internals import (
+    count_dispatch_modes,
+    empty_on_cpu,
+    has_function_mode,
+    is_profiler_on,
+)
 
 # torch's operator for a call that is too short to tune, and so with torch's own autograd.
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
@@ -192,6 +199,8 @@ class Choice:
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         counters.seconds_saved += self._saving
         try:
+            if state.process.observers or is_profiler_on():
+                return observed(self.report, self.runner, *operands)
             return self.runner(*operands)
         except packing.NoRoomToPack:
             return self._run_without_room(*operands)
@@ -211,7 +220,10 @@ class Choice:
             return None
         counters.seconds_saved += self._saving
         bias = operands[0].new_empty(self.problem.weight.shape[0])
-        return runner.with_inputs((*runner.inputs[:2], bias, None))(*operands), bias
+        runner = runner.with_inputs((*runner.inputs[:2], bias, None))
+        if state.process.observers or is_profiler_on():
+            return observed(self.report, runner, *operands), bias
+        return runner(*operands), bias
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"

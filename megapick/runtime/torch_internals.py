@@ -6,6 +6,7 @@ Those on the way of a cache hit are torch's own C functions: a wrapper would dou
 import contextlib
 import ctypes
 import operator
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -348,3 +349,16 @@ def in_python(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression)
+
+
+# Profiling
+
+is_profiler_on: Callable[[], bool] = _C._autograd._profiler_enabled
+# Unlike `record_function` it calls no operator, which a mode or a tracer would see.
+profiler_range: Callable[[str], Any] = _C._profiler._RecordFunctionFast
+
+
+def modules_being_called() -> list[torch.nn.Module]:
+    """In this thread, from the innermost outwards."""
+    call = torch.nn.Module._call_impl.__code__
+    return [f.f_locals["self"] for f, _ in traceback.walk_stack(None) if f.f_code is call]
