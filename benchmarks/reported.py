@@ -5,11 +5,14 @@
 The file is a JSON list. A row has: device, op (a function's name), pass (forward or backward),
 dtype, input, and weight or other (shapes), and kind (slow, wrong or crash). Optional: stride,
 padding, dilation, groups, memory_format, weight_memory_format, input_strides, and for einsum
-its equation.
+its equation. With vary, such as {"dim": 2, "low": 100, "high": 3000, "calls": 200}, a call is a
+pass over so many random lengths of that axis, and its first pass is timed as well.
 """
 
 import argparse
 import json
+import random
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -76,6 +79,40 @@ def calls_of(row: Row) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.T
     return partial(run, theirs), partial(run, getattr(mp, row["op"]))
 
 
+def measure_varied(row: Row) -> Row:
+    """Both meet each length for the first time, and then again."""
+    vary, (longest, weight) = row["vary"], operands_of(resized(row, row["vary"]["high"]))
+    lengths = random.Random(0).sample(range(vary["low"], vary["high"]), vary["calls"])
+    specs = (operands_of(resized(row, n) | {"device": "meta"})[0] for n in lengths)
+    inputs = [longest.as_strided(spec.shape, spec.stride()) for spec in specs]
+    options = {k: row[k] for k in ("stride", "padding", "dilation", "groups") if k in row}
+    theirs, ours = (partial(getattr(owner, row["op"]), **options) for owner in (F, mp))
+
+    def through(function: Callable[..., torch.Tensor]) -> None:
+        for input in inputs:
+            function(input, weight)
+
+    calls = {"torch": partial(through, theirs), "default": partial(through, ours)}
+    cold = seconds_of(calls["torch"]) / seconds_of(calls["default"])
+    contenders = {name: Contender(call) for name, call in calls.items()}
+    timings = interleaved(contenders | {"frozen": Contender(calls["default"], frozen)}, rounds=3)
+    for input in inputs[::10]:
+        require_close(ours(input, weight), theirs(input, weight), TOLERANCE[weight.dtype])
+    result = {"problem": f"{row['op']} at {len(inputs)} lengths", "from cold": round(cold, 2)}
+    return result | {name: round(timings[name].speedup, 2) for name in ("frozen", "default")}
+
+
+def resized(row: Row, length: int) -> Row:
+    """The axes lie in the same order."""
+    shape = list(row["input"])
+    shape[row["vary"]["dim"]] = length
+    if "input_strides" not in row:
+        return row | {"input": shape}
+    order = sorted(range(len(shape)), key=lambda axis: -row["input_strides"][axis])
+    strides = torch.empty_permuted(shape, order, device="meta").stride()
+    return row | {"input": shape, "input_strides": strides}
+
+
 def shrunk(row: Row) -> Row:
     """Halve a product's sizes, or a filtered image's, until torch needs only seconds for it."""
     is_product = row["op"] == "matmul"
@@ -125,20 +162,24 @@ def main() -> None:
     parser.add_argument("cases", type=Path)
     parser.add_argument("--strategy", default="PROFILE_REPRODUCIBLE")
     parser.add_argument("--op", help="only the rows of this function")
+    parser.add_argument("--all", action="store_true", help="not only the rows of the kind slow")
     args = parser.parse_args()
     print(describe_machine())
     results = []
     with fresh_store(args.strategy):
         for row in load(args.cases, "cpu"):
-            if row["kind"] == "slow" and args.op in (None, row["op"]):
-                results.append(measure(shrunk(row)))
+            is_timed = row["op"] != "optimize" and (args.all or row["kind"] == "slow")
+            if is_timed and args.op in (None, row["op"]):
+                results.append(measure_varied(row) if "vary" in row else measure(shrunk(row)))
                 print(
                     *(f"{key}: {value}" for key, value in results[-1].items()),
                     sep=" | ",
                     flush=True,
                 )
     for name in ("frozen", "default"):
-        print(f"{name}: geomean {geomean(r[name] for r in results if name in r):.2f}x")
+        gains = [result[name] for result in results if name in result]
+        middle, worst = statistics.median(gains), min(gains)
+        print(f"{name}: geomean {geomean(gains):.2f}x, median {middle:.2f}x, worst {worst:.2f}x")
 
 
 if __name__ == "__main__":

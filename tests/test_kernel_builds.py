@@ -65,7 +65,7 @@ class Program:
         if not (emulator or (is_native and self.target.lanes <= library.target().lanes)):
             pytest.skip(f"needs {self.target.name}")
         names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
-        names |= {"packing_gemm", *(name[2:] for name in GRADIENTS)}
+        names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
         names |= {k.packer for k in KERNELS.values() if k.packer}
         listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
         driver = Path(__file__).with_name("kernel_driver.c").read_text()
@@ -275,11 +275,12 @@ def check_weight_gradients(name, program):
 def check_changing_products(program):
     batches = st.sampled_from([(), (), (), (3,), (1,), (2, 3), (2, 1), (2, 1, 3)])
     lying = st.sampled_from([*LAYOUTS, "reversed"])
+    dtypes = DTYPES | st.sampled_from([torch.float32, torch.float64])
     sides = COUNTS | st.sampled_from([2, 600, 1600])
     depths = COUNTS | st.sampled_from([2, 1025, 2100, 40_001])
 
     @settings(max_examples=settings().max_examples // (2 if program else 1))
-    @given(st.tuples(sides, depths, sides), batches, batches, lying, lying, DTYPES, st.data())
+    @given(st.tuples(sides, depths, sides), batches, batches, lying, lying, dtypes, st.data())
     def check(sizes, left_batch, right_batch, left_layout, right_layout, dtype, data):
         rows, depth, columns = sizes
         batch = operators.matmul.broadcast(left_batch, right_batch)
@@ -294,7 +295,9 @@ def check_changing_products(program):
             make_tensor((columns,), "sliced", dtype) if is_linear else None,
         ]
         problem = on_threads(data.draw, "matmul", MatmulParams(is_linear), operands)
-        algorithm = packing_gemm.PackingGemm()
+        algorithm = (
+            packing_gemm.DoubleGemm if dtype == torch.float64 else packing_gemm.PackingGemm
+        )()
         actual = algorithm.prepare(problem)(*operands)
         alone = replace(problem, switches=problem.flags._replace(threads=1))
         assert torch.equal(algorithm.prepare(alone)(*operands), actual)

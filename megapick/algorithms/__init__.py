@@ -11,7 +11,8 @@ from megapick.algorithms.compiled import (
     winograd,
 )
 from megapick.algorithms.compiled.attention import FusedAttention
-from megapick.algorithms.compiled.packing_gemm import PackingGemm
+from megapick.algorithms.compiled.complex_gemm import ComplexGemm
+from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
@@ -54,6 +55,8 @@ for _source in (
     stencil.Stencil(),
     few_rows.FewRows(),
     PackingGemm(),
+    DoubleGemm(),
+    ComplexGemm(),
     gemm.Gemm(),
     gemm_bfloat16.GemmBfloat16(),
     gemm_bfloat16.GemmRounding(),

@@ -56,6 +56,7 @@ class Source(ABC):
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
     attends = False  # whether it is offered attention, which all the others are spared
+    takes_complex = False  # likewise, complex numbers
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
     is_for_any_size = False

@@ -207,6 +207,10 @@ class Problem:
         return isinstance(self.params, MatmulParams) and self.params.transposed
 
     @property
+    def is_integer(self) -> bool:
+        return not (self.dtype.is_floating_point or self.dtype.is_complex)
+
+    @property
     def is_conv(self) -> bool:
         return isinstance(self.params, Geometry)
 

@@ -114,6 +114,9 @@ class Process:
     kept_weights: weakref.WeakValueDictionary[bytes, Any] = field(  # of graphs, by their hash
         default_factory=weakref.WeakValueDictionary
     )
+    kept_casts: weakref.WeakValueDictionary[int, Any] = field(  # for backward, by the weight's id
+        default_factory=weakref.WeakValueDictionary
+    )
     writes: UncountedWrites = field(default_factory=UncountedWrites)
     memory_bytes: int | None = None  # that this process may use, once it has been read
     realigned_bytes: int = 0

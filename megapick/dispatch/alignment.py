@@ -26,7 +26,7 @@ _WORTH_A_WARNING = 64 << 20
 def matters(choice: Choice, operands: tuple[Any, ...]) -> bool:
     """Whether the weight's address shows in the bits. Mapped from a file, few are aligned."""
     problem = choice.problem
-    if not problem.dtype.is_floating_point:
+    if problem.is_integer:
         return False
     if problem.device.kind != "cpu" or problem.output.numel < _FEWEST_OUTPUTS:
         return True

@@ -14,7 +14,7 @@ from megapick.core.operators import OPERATORS
 from megapick.core.operators.signatures import OpSignature
 from megapick.core.problem import Geometry, MatmulParams, Problem
 from megapick.core.state import Epoch
-from megapick.core.trial import Mode
+from megapick.core.trial import EAGER, Mode
 from megapick.dispatch import call_cache, gradients
 from megapick.dispatch.call_cache import CachedCall
 from megapick.runtime import layouts, torch_internals
@@ -48,6 +48,7 @@ class _Forward:
     cached: CachedCall | None
     saves_weight_first: bool
     flag_readers: tuple[Reader, ...]
+    node_seconds: Callable[[], float]  # what this node costs the host, beyond torch's
     gradients: tuple[_Gradients, ...] = ()
 
 
@@ -69,12 +70,14 @@ def recorded(
     mode: Mode,
     cached: CachedCall | None,
     saves_weight_first: bool = False,
+    node_seconds: Callable[[], float] = float,
 ) -> Runner:
-    """If torch wins every gradient too, `cached` goes back to torch's own, quicker autograd."""
+    """If the choices do not repay the node, `cached` goes back to torch's own, quicker autograd."""
     problem = choice.problem
     readers = problem.device.flag_readers(OPERATORS[problem.op].family)
     return partial(
-        _Operator.apply, _Forward(choice, epoch, mode, cached, saves_weight_first, readers)
+        _Operator.apply,
+        _Forward(choice, epoch, mode, cached, saves_weight_first, readers, node_seconds),
     )
 
 
@@ -102,7 +105,12 @@ class _Operator(torch.autograd.Function):
             saved = (input if for_weight else None, weight if for_input else None)
             ctx.save_for_backward(*(saved[::-1] if forward.saves_weight_first else saved))
         # Under autocast the weight arrives, and is saved, as it is.
-        weight = weight if weight.dtype == problem.dtype else weight.to(problem.dtype)
+        ctx.cast = None
+        if weight.dtype != problem.dtype:
+            owner, weight = id(weight), weight.to(problem.dtype)
+            # Like torch's cache, it keeps one cast of a weight, however many calls use that.
+            if state.process.kept_casts.setdefault(owner, weight) is weight:
+                ctx.cast = weight
         output = forward.choice.run(input, weight, bias)
         return output if torch_internals.base_of(output) is None else output.detach()
 
@@ -112,8 +120,13 @@ class _Operator(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         problem, needed = forward.choice.problem, ctx.needs_input_grad[1:]
+        cast, ctx.cast = None if torch.is_grad_enabled() else ctx.cast, None
         saved = [
-            t if t is None or t.dtype == problem.dtype else t.to(problem.dtype)
+            t
+            if t is None or t.dtype == problem.dtype
+            else t.to(problem.dtype)
+            if cast is None
+            else cast
             for t in ctx.saved_tensors
         ]
         if forward.saves_weight_first:
@@ -154,12 +167,20 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
                 call_cache.guard_for(tensors), _flags_and_addresses(forward, tensors), choices
             )
             forward.gradients = (new, *forward.gradients[: _MOST_LAYOUTS - 1])
-    is_all_torch = all(choice.is_torch for choice in (forward.choice, *choices) if choice)
     # Not under REPRODUCIBLE: torch's autograd may order a sum differently.
     may_leave = any(choices) and not (forward.choice.reproducible or state.process.observers)
-    if forward.cached and is_all_torch and may_leave:
+    if forward.cached and may_leave and not _repays_node(forward, choices):
         forward.cached.run = None
     return results
+
+
+def _repays_node(forward: _Forward, choices: Choices) -> bool:
+    """On a GPU each race has counted the node already. A choice with no times is trusted."""
+    ours = [choice for choice in (forward.choice, *choices) if choice and not choice.is_torch]
+    savings = [choice.saving for choice in ours]
+    if not ours or not all(savings) or forward.mode != EAGER or forward.epoch.settings.force:
+        return bool(ours)
+    return sum(savings) > forward.node_seconds()
 
 
 def _flags_and_addresses(forward: _Forward, tensors: list[Tensor]) -> list[Any]:

@@ -10,6 +10,7 @@ from megapick.core.problem import HALF_DTYPES
 
 _CAST = (torch.float32, *HALF_DTYPES)
 _FLOATS = (torch.float64, *_CAST)
+_COMPLEX = (torch.complex64, torch.complex128)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -24,10 +25,12 @@ def cast(operands: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, ...
     return tuple(t.to(dtype) if t is not None and t.dtype in _CAST else t for t in operands)
 
 
-def why_not_covered(operands: tuple[Any, ...], kind: str) -> str | None:
+def why_not_covered(
+    operands: tuple[Any, ...], kind: str, may_be_complex: bool = False
+) -> str | None:
     dtype = operands[0].dtype
     # torch has no integer products on a GPU.
-    if dtype not in (_FLOATS + _INTEGERS if kind == "cpu" else _FLOATS):
+    if dtype not in (_FLOATS + _INTEGERS + _COMPLEX * may_be_complex if kind == "cpu" else _FLOATS):
         return f"megapick has no algorithms for {dtype} on {kind}"
     for tensor in operands:
         if tensor is not None and tensor.dtype != dtype:

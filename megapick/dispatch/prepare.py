@@ -53,9 +53,8 @@ def prepare(
         try:
             _choose(cached, epoch, device, operands, reproducible)
         except NotTunedError as error:
-            if not (signature.is_routed and _is_made_by_torch()):
+            if not (why := _why_unrecorded(signature, operands[0])):
                 raise
-            why = "torch made this call from its own code"
             warn_once("inner call", f"{error}; torch answers, since {why}: record and tune again")
             cached.why_not_covered = f"nothing is stored, and {why}"
 
@@ -100,14 +99,15 @@ def _choose(
     signature = cached.signature
     cast_to = _cast_for(device, signature)
     first, second, bias = cast(operands, cast_to)
-    cached.why_not_covered = why_not_covered((first, second, bias), device.kind)
+    needs_grad = _needs_grad(signature, operands)
+    may_be_complex = signature.family == "matmul" and not needs_grad
+    cached.why_not_covered = why_not_covered((first, second, bias), device.kind, may_be_complex)
     if cached.why_not_covered:
         return
     call = signature.normalise(first, second, bias, *cached.arguments)
     if call is None:
         cached.why_not_covered = "its shapes or arguments are invalid, or of a rare form"
         return
-    needs_grad = _needs_grad(signature, operands)
     is_hooked = needs_grad and _are_saved_tensors_hooked()
     # A checkpoint may be recomputed by torch, and must then find the same tensors saved.
     saves_weight_first = False
@@ -147,7 +147,9 @@ def _choose(
         run = cached.torchs
     else:
         if is_recorded:
-            run = autograd.recorded(choice, epoch, mode, cached, saves_weight_first)
+            run = autograd.recorded(
+                choice, epoch, mode, cached, saves_weight_first, training_cost.node_seconds
+            )
         if call.unbatched or call.extra_padding:
             run = partial(_arranging, run, call)
         if cast_to:
@@ -217,8 +219,15 @@ def _weights(epoch: Epoch, signature: OpSignature, weight: Tensor) -> Weights:
     return "frozen" if epoch.settings.frozen_weights and not weight.is_inference() else "hashed"
 
 
-def _is_made_by_torch() -> bool:
+def _why_unrecorded(signature: OpSignature, first: Tensor) -> str | None:
     """Release 0.1.0 did not see such calls, so its workloads lack them, and must go on serving."""
+    if first.is_complex():
+        return "its numbers are complex"
+    is_torchs = signature.is_routed and _is_made_by_torch()
+    return "torch made this call from its own code" if is_torchs else None
+
+
+def _is_made_by_torch() -> bool:
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
     caller = next((name for name in modules if not name.startswith("megapick.")), "torch.")
     is_layer = caller in ("torch.nn.modules.conv", "torch.nn.modules.linear")

@@ -181,7 +181,7 @@ class Choice:
         self.reproducible = reproducible
         self.runner = build(problem, plan)
         before, after = self.report.torch_seconds, self.report.seconds
-        self._saving = before - after if before and after else 0.0
+        self.saving = before - after if before and after else 0.0
 
     def resized(self, problem: Problem) -> "Choice | None":
         """For another size of its class, with no more work than the kernel's new arguments."""
@@ -197,7 +197,7 @@ class Choice:
         return copy
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
-        counters.seconds_saved += self._saving
+        counters.seconds_saved += self.saving
         try:
             if state.process.observers or is_profiler_on():
                 return observed(self.report, self.runner, *operands)
@@ -218,7 +218,7 @@ class Choice:
         runner = self.runner
         if not (isinstance(runner, PreparedCall) and runner.sums_bias):
             return None
-        counters.seconds_saved += self._saving
+        counters.seconds_saved += self.saving
         bias = operands[0].new_empty(self.problem.weight.shape[0])
         runner = runner.with_inputs((*runner.inputs[:2], bias, None))
         if state.process.observers or is_profiler_on():
@@ -237,8 +237,8 @@ class Choice:
     def _is_worth_packing_each_call(self) -> bool:
         if self.reproducible:
             return True
-        if self._saving:
-            return self._saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
+        if self.saving:
+            return self.saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
         return self.avoids_cliff
 
     def _note_failure(self, error: Exception) -> None:
@@ -246,12 +246,12 @@ class Choice:
         why = f"{name} raised {summarise(error)}"
         warn_once(("run", name), f"torch answers {self.problem}, because {why}")
         if not is_out_of_memory(error) and not is_passing(error):
-            self.runner, self.is_torch, self._saving = torch_runner(self.problem), True, 0.0
+            self.runner, self.is_torch, self.saving = torch_runner(self.problem), True, 0.0
             self.report = Report(self.problem, TORCH, why, self.report.trials)
 
 
 class _Resized(Choice):
-    is_torch, _saving = False, 0.0
+    is_torch, saving = False, 0.0
 
     def __init__(self, like: Choice, problem: Problem, runner: Runner) -> None:
         self.problem, self.plan, self.runner = problem, like.plan, runner

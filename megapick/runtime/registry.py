@@ -51,6 +51,8 @@ def sources_for(problem: Problem) -> dict[str, Source]:
 def _supports(source: Source, problem: Problem) -> bool:
     if problem.op == "attention" and not source.attends:
         return False
+    if problem.dtype.is_complex and not source.takes_complex:
+        return False
     allowed = ("ieee", problem.flags.precision)
     if source.multiplies and problem.flags.product_precision not in allowed:
         return False

@@ -181,7 +181,7 @@ class ReusedChoice(Choice):
         self._run_instead(choice)
 
     def _run_instead(self, choice: Choice) -> None:
-        self._choice, self.plan = choice, choice.plan
+        self._choice, self.plan, self.saving = choice, choice.plan, choice.saving
 
     @property
     def report(self) -> Report:  # type: ignore[override]

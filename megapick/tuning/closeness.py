@@ -45,9 +45,9 @@ def is_continuous(tensor: torch.Tensor) -> bool:
 
 def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
     """The error allowed: a share of each value, plus a share of the size of the values."""
-    if not problem.dtype.is_floating_point:
+    if problem.is_integer:
         return 0.0, 0.0
-    accumulator = torch.float64 if problem.dtype == torch.float64 else torch.float32
+    accumulator = torch.float64 if problem.dtype.to_real() == torch.float64 else torch.float32
     length = OPERATORS[problem.op].reduction_length(problem)
     # Rounding errors in a sum grow like a random walk.
     summation = torch.finfo(accumulator).eps * (32 + 6 * math.sqrt(length))
@@ -65,5 +65,7 @@ def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_complex() and second.is_complex():
+        return same_bits(torch.view_as_real(first), torch.view_as_real(second))
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
     return first.dtype == second.dtype and torch.equal(first.view(bits), second.view(bits))

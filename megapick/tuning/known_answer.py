@@ -51,6 +51,7 @@ class KnownAnswer:
         self._fill()
         self._checksums = [(buffer, buffer.checksum()) for buffer in self._buffers if buffer]
         kept_as = torch.float32 if problem.dtype in (torch.float32, *HALF_DTYPES) else torch.float64
+        kept_as = problem.dtype if problem.dtype.is_complex else kept_as
         self._sampled = self._operator.reference(problem, self._sampled_operands(), kept_as)
         self._size = max(self._typical, float(self._sampled.norm()) / self._sampled.numel() ** 0.5)
 
@@ -80,7 +81,7 @@ class KnownAnswer:
             values = target if target.is_contiguous() else target.new_empty(target.shape)
             if problem.op == "attention" and index != 2:
                 attention.draw(problem, index, values, generator)
-            elif problem.dtype.is_floating_point:
+            elif not problem.is_integer:
                 size = factor_size if index < 2 or problem.is_gradient else typical
                 values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
             else:
@@ -149,7 +150,7 @@ class KnownAnswer:
                 for addend in others:
                     expected += addend
                 expected = epilogue.finish(problem, expected, None)
-                if not problem.dtype.is_floating_point:
+                if problem.is_integer:
                     expected = expected.long().to(problem.dtype).double()  # wraps, as torch does
                 yield _Expectation(actual, expected, self._size * abs(factor))
 

@@ -39,7 +39,10 @@ OPS = (
         for rank in (1, 2, 3)
     ),
 )
-DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8")
+DTYPES = (
+    *("float32", "float16", "bfloat16", "float64", "complex64", "complex128"),
+    *("int64", "int32", "int16", "int8", "uint8"),
+)
 _FIELDS = ("op", "dtype", "device", "weights", "threads", "switches", "format")
 _OF_LAYERS = ("input", "weight", "bias")
 _OF_ATTENTION = (*ATTENTION_OPERANDS, *AttentionParams._fields)
@@ -71,7 +74,7 @@ def parse(data: dict[str, Any]) -> Job:
     )
     op: Any = "conv" + gradient if is_conv else label.replace("linear", "matmul")
     if not dtype.is_floating_point and (op != "matmul" or kind != "cpu" or "activation" in data):
-        raise FieldError("dtype", "integers are for plain products on a CPU")
+        raise FieldError("dtype", "integers and complex numbers are for plain products on a CPU")
     if label == "attention":
         params, operands = attention_of(data, dtype, kind)
         kinds: tuple[str, ...] = ("changing", "fixed")

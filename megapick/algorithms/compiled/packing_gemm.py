@@ -1,4 +1,4 @@
-"""The work of packing_gemm.c."""
+"""The work of packing_gemm.c and double_gemm.c."""
 
 import functools
 import math
@@ -19,6 +19,7 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _BATCH_AXES = 3
 _LONGEST_CHUNK, _CHUNKS_IN_A_SPAN = 1024, 16  # the order of a sum follows from these and its length
+_LONGEST_DOUBLE_CHUNK = 192
 _MOST_ROWS, _MOST_COLUMNS = 1536, 512  # in a block
 _MOST_ROWS_TO_ROUND = 576  # whose sums wait in the scratch
 _ROWS_AT_ONCE = 96
@@ -109,34 +110,35 @@ def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes
     """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
     product, work = _lower(problem), sizes.work(problem)
     assert product is not None
-    is_narrow = problem.dtype == torch.bfloat16
+    is_narrow, is_double = problem.dtype == torch.bfloat16, problem.dtype == torch.float64
     in_pairs, threads = is_narrow and has_pairs(), blocking.threads_for(problem, work)
-    chunk = round_up(blocking.block_size(product.depth, _LONGEST_CHUNK << in_pairs), 2)
-    chunks = math.ceil(product.depth / chunk)
-    spans, matrices = (
-        math.ceil(chunks / _CHUNKS_IN_A_SPAN),
-        math.prod(a.size for a in product.batch),
-    )
-    most_rows = _MOST_ROWS_TO_ROUND if is_narrow and chunks > 1 else _MOST_ROWS
+    longest = _LONGEST_DOUBLE_CHUNK if is_double else _LONGEST_CHUNK << in_pairs
+    chunk = round_up(blocking.block_size(product.depth, longest), 2)
+    chunks, matrices = math.ceil(product.depth / chunk), math.prod(a.size for a in product.batch)
+    spans = 1 if is_double else math.ceil(chunks / _CHUNKS_IN_A_SPAN)
+    sums_wait = is_narrow and chunks > 1
+    most_rows = _MOST_ROWS_TO_ROUND if sums_wait else _MOST_ROWS
     rows, columns = _block(product, most_rows, matrices * spans, threads)
     at_once, units = min(rows, _ROWS_AT_ONCE), chunk >> in_pairs
     blocks = matrices * math.ceil(product.rows / rows) * math.ceil(product.columns / columns)
     threads = min(threads, blocks * spans)
-    scratch_bytes = blocking.scratch_bytes(
+    parts = [
         blocking.totals_bytes(at_once),
         vector_bytes(blocking.count_vectors(columns) * units),
         *[POINTER_BYTES * at_once] * 2,
         _STRIP_BYTES * blocking.count_vectors(max(at_once, columns)),
         vector_bytes(at_once * (blocking.count_vectors(units) | 1)),
-        4 * is_narrow * columns * (rows if chunks > 1 else at_once),
-    )
+        4 * sums_wait * columns * rows,
+    ]
+    if is_double:
+        parts = [round_up(8 * columns, blocking.totals_bytes(1)) * chunk, 8 * at_once * (chunk | 1)]
     fields = {
-        "dtype": library.DTYPES.index(problem.dtype),
+        "dtype": 0 if is_double else library.DTYPES.index(problem.dtype),
         "threads": threads,
         "helped": blocking.threads_helped(threads, work),
         "blocks": blocks,
         "splits": spans,
-        "scratch_bytes": scratch_bytes,
+        "scratch_bytes": blocking.scratch_bytes(*parts),
     }
     counts, lefts, rights = zip(*product.batch, strict=True)
     details = struct.pack(
@@ -150,23 +152,27 @@ def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes
 
 class PackingGemm(Algorithm):
     name = "c_packing_gemm"
+    files: tuple[str, ...] = ("spans.h", "packing_gemm.c")
     is_for_any_size = True
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
-        return version_of(("spans.h", "packing_gemm.c"), (__name__, blocking.__name__))
+        return version_of(self.files, (__name__, blocking.__name__))
 
     def supports(self, problem: Problem) -> bool:
         return (
             problem.op == "matmul"
             and problem.device.kind == "cpu"
-            and problem.dtype in (torch.float32, torch.bfloat16)
-            # One constant matrix is packed once, by the other kernels.
-            and not (problem.has_constant_weight and matmul.as_gemm(problem))
+            and self._covers(problem)
             and matmul.has_row_bias(problem)
             and _lower(problem) is not None
             and not library.why_missing()
         )
+
+    def _covers(self, problem: Problem) -> bool:
+        # One constant matrix is packed once, by the other kernels.
+        is_packed_once = problem.has_constant_weight and matmul.as_gemm(problem)
+        return problem.dtype in (torch.float32, torch.bfloat16) and not is_packed_once
 
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (spec for spec in (problem.input, problem.weight) if _readable(spec) != spec)
@@ -176,7 +182,7 @@ class PackingGemm(Algorithm):
     def prepare(self, problem: Problem) -> PreparedCall:
         phases, details = _arguments(problem, library.target())
         return PreparedCall(
-            library.bind("packing_gemm", phases, details=details),
+            library.bind(self.name.removeprefix("c_"), phases, details=details),
             (
                 Operand(0, _readable(problem.input)),
                 Operand(1, _readable(problem.weight)),
@@ -189,3 +195,10 @@ class PackingGemm(Algorithm):
             problem.device.location,
             lambda other: self.prepare(other) if self.supports(other) else None,
         )
+
+
+class DoubleGemm(PackingGemm):
+    name, files = "c_double_gemm", (*PackingGemm.files, "double_gemm.c")
+
+    def _covers(self, problem: Problem) -> bool:
+        return problem.dtype == torch.float64

@@ -20,7 +20,7 @@ HEADERS = (
 )
 KERNELS = (
     *("gemm.c", "direct.c", "planar.c", "winograd.c", "depthwise.c", "few_rows.c"),
-    *("stencil.c", "spans.h", "packing_gemm.c", "gathered.h", "attention.c"),
+    *("stencil.c", "spans.h", "packing_gemm.c", "double_gemm.c", "gathered.h", "attention.c"),
     *("weight_gradient.h", "weight_gradient.c", "depthwise_gradient.c", "winograd_gradient.c"),
     *("elementwise.c", "pooling.c", "norms.c"),
 )

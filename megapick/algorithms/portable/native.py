@@ -8,7 +8,7 @@ from megapick.core.problem import Problem
 
 class TorchOperator(Algorithm):
     name = TORCH
-    attends = True
+    attends = takes_complex = True
 
     def fuses(self, problem: Problem) -> bool:
         return True

@@ -67,7 +67,8 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
     largest, names = max(zip(tensors, axes, strict=True), key=lambda pair: pair[0].numel())
     if largest.numel() <= PIECE:
         # einsum does not expand a broadcast operand, as matmul would.
-        total += torch.einsum("...mk,...kn->...mn", left.double(), right.double())
+        wide = torch.promote_types(total.dtype, torch.float64)
+        total += torch.einsum("...mk,...kn->...mn", left.to(wide), right.to(wide))
         return
     name = names[largest.shape.index(max(largest.shape))]
     halves = [

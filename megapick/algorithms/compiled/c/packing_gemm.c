@@ -62,23 +62,51 @@ static void pack_chunk(const Chunk *given, long lines, long units, const Strip *
     }
 }
 
+INLINE long offset_in(const Product *t, const Strides *s, long matrix, long line, long term) {
+    if (t->batch[0] * t->batch[1] == 1) return matrix * s->batch[2] + line * s->line + term * s->term;
+    return matrix / (t->batch[1] * t->batch[2]) * s->batch[0] + matrix / t->batch[2] % t->batch[1] * s->batch[1] +
+           matrix % t->batch[2] * s->batch[2] + line * s->line + term * s->term;
+}
+
+typedef struct { long matrix, top, left, rows, columns; } OutputBlock;
+
+INLINE OutputBlock output_block(const Product *t, long index) {
+    // Small matrices are over before the divisions would be.
+    if (t->rows <= t->block_rows && t->columns <= t->block_columns) return (OutputBlock){index, 0, 0, t->rows, t->columns};
+    const long across = CEIL_DIV(t->columns, t->block_columns), down = CEIL_DIV(t->rows, t->block_rows);
+    const long left = index % across * t->block_columns, top = index / across % down * t->block_rows;
+    return (OutputBlock){index / (across * down), top, left, MIN(t->block_rows, t->rows - top), MIN(t->block_columns, t->columns - left)};
+}
+
 INLINE Chunk chunk_of(const Arguments *a, const Product *t, const void *operand, const Strides *s, long matrix, long line, long term) {
-    const long at = matrix / (t->batch[1] * t->batch[2]) * s->batch[0] + matrix / t->batch[2] % t->batch[1] * s->batch[1] +
-                    matrix % t->batch[2] * s->batch[2] + line * s->line + term * s->term;
+    const long at = offset_in(t, s, matrix, line, term);
     return (Chunk){(const char *)operand + at * bytes_in(a->dtype), s->line, s->term, MIN(t->chunk, t->depth - term), a->dtype, t->in_pairs};
 }
 
 INLINE long count_outputs(const Product *t) { return t->batch[0] * t->batch[1] * t->batch[2] * t->rows * t->columns; }
 
-INLINE void put_with_bias(const Arguments *a, const Operands *o, long at, long column, vec sums, long lanes) {
-    put(a->dtype, o->output, at, o->bias ? sums + get(a->dtype, o->bias, column, lanes) : sums, lanes);
+// From the last chunk's totals, and the sums before them if there are any, to bfloat16.
+static void round_panel(const Operands *o, const Product *t, const Panel *panel, const vec *totals, long rows,
+                        const float *before, long pitch, long corner, long left) {
+    const long vectors = panel->vectors, last_lanes = panel->filters - (vectors - 1) * LANES, step = t->columns;
+    uint16_t *output = (uint16_t *)o->output + corner + panel->filter;
+    vec bias[MOST_VECTORS] = {0};
+    if (o->bias) EACH(v, vectors) bias[v] = get(BFLOAT16, o->bias, left + panel->filter + v * LANES, LANES_OF(v));
+    EACH(r, rows) EACH(v, vectors) {
+        vec sums = totals[r * vectors + v] + bias[v];
+        if (before) sums += load_some(before + r * pitch + panel->filter + v * LANES, LANES_OF(v));
+        __builtin_prefetch(output + r * step + (vectors + v) * LANES, 1, 2);
+#if LANES == 16
+        if (t->in_pairs) store_some_bfloat16(output + r * step + v * LANES, sums, LANES_OF(v));
+        else
+#endif
+            put(BFLOAT16, output, r * step + v * LANES, sums, LANES_OF(v));
+    }
 }
 
 static void multiply_span(const Arguments *a, const Operands *o, const Product *t, char *scratch, long task) {
-    const long across = CEIL_DIV(t->columns, t->block_columns), down = CEIL_DIV(t->rows, t->block_rows), span = task % a->splits;
-    const long block = task / a->splits, matrix = block / (across * down);
-    const long left = block % across * t->block_columns, top = block / across % down * t->block_rows;
-    const long columns = MIN(t->block_columns, t->columns - left), height = MIN(t->block_rows, t->rows - top);
+    const OutputBlock at = output_block(t, task / a->splits);
+    const long span = task % a->splits, matrix = at.matrix, left = at.left, top = at.top, columns = at.columns, height = at.rows;
     const long chunks = CEIL_DIV(t->depth, t->chunk), first = PART(chunks, span, a->splits), end = PART(chunks, span + 1, a->splits);
     const long most = t->rows_at_once, panels = panels_of(columns), pitch = CEIL_DIV(t->chunk >> t->in_pairs, LANES) | 1;
     const int is_in_place = t->left.term == 1 && (t->in_pairs ? (t->depth | t->left.line) % 2 == 0 : a->dtype == FLOAT32);
@@ -104,7 +132,7 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
         const Operands into = {.bias = is_final && chunk == first && o->bias ? o->bias + left : NULL,
                                .residual = chunk > first ? sums : NULL, .output = sums};
         for (long row = 0; row < height; row += most) {
-            const long rows = MIN(most, height - row), kept = is_rounded && chunks == 1 ? 0 : row;
+            const long rows = MIN(most, height - row), rounds_now = is_rounded && chunk + 1 == end;
             const Chunk lines = chunk_of(a, t, o->input, &t->left, matrix, top + row, chunk * t->chunk);
             if (!is_in_place) {
                 EACH(i, CEIL_DIV(rows, LANES)) strips[i] = (Strip){copied + i * LANES * pitch, pitch};
@@ -112,16 +140,15 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
             }
             EACH(r, rows) {
                 pointers[r] = is_in_place ? (const float *)(lines.start + r * lines.line * bytes_in(a->dtype)) : (const float *)(copied + r * pitch);
-                places[r] = (kept + r) * row_step;
+                places[r] = (row + r) * row_step;
             }
-            const Block b = {rows, 1, units, pointers, LONGEST_STRETCH, NULL, places};
+            const Block b = {rows, 1, units, pointers, LONGEST_STRETCH, NULL, rounds_now ? NULL : places};
             EACH(p, panels) {
                 const Panel panel = panel_of(columns, p);
                 const vec *own = packed + panel.start * units;
                 multiply_block(&plain, &into, &b, 0, panel, own, p + 1 < panels ? own + panel.vectors * units : packed, totals);
+                if (rounds_now) round_panel(o, t, &panel, totals, rows, into.residual ? sums + row * columns : NULL, columns, corner + row * t->columns, left);
             }
-            if (is_rounded && chunk + 1 == end) EACH(r, rows) EACH_VECTOR(c, columns)
-                put_with_bias(a, o, corner + (row + r) * t->columns + c, left + c, load_some(sums + places[r] + c, lanes), lanes);
         }
     }
 }
@@ -131,7 +158,8 @@ static void packing_gemm_task(const Arguments *a, const Operands *o, char *scrat
     if (!is_adding_spans(a)) return multiply_span(a, o, t, scratch, task);
     EACH_VECTOR(c, t->columns) {
         const long at = task * t->columns + c;
-        put_with_bias(a, o, at, c, sum_of_spans(a, (const float *)o->shared + at, count_outputs(t), lanes), lanes);
+        const vec sums = sum_of_spans(a, (const float *)o->shared + at, count_outputs(t), lanes);
+        put(a->dtype, o->output, at, o->bias ? sums + get(a->dtype, o->bias, c, lanes) : sums, lanes);
     }
 }
 

@@ -148,6 +148,16 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 #endif
 }
 
+// The same, where the vectors hold half as many doubles.
+INLINE vec add_doubles(vec sum, vec a, vec b) {
+#if LANES == 4
+    return (vec)vfmaq_f64((float64x2_t)sum, (float64x2_t)a, (float64x2_t)b);
+#else
+    __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
+}
+
 INLINE vec at_least(float low, vec v) { return larger(splat(low), v); }
 
 #if LANES == 16
