@@ -1,0 +1,141 @@
+"""Training on our own kernels, and products in float64 and complex numbers, as a user meets them."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_near, keep_only, output_of, start_python, trials
+from torch import nn
+
+import megapick as mp
+from megapick.algorithms.compiled import packing_gemm
+from megapick.core import state
+from megapick.dispatch import training_cost
+
+LAYERS = {
+    "c_winograd_gradient": lambda: nn.Conv2d(32, 48, 3, padding=1, groups=2),
+    "c_weight_gradient": lambda: nn.Conv2d(32, 20, 1, stride=2),
+    "c_depthwise_gradient": lambda: nn.Conv2d(32, 32, 5, 2, 2, groups=32),
+    "c_stencil": lambda: nn.ConvTranspose2d(32, 16, 4, 2, 1, groups=16),
+    "c_planar": lambda: nn.ConvTranspose2d(32, 24, 1, 2),
+    "c_depthwise": lambda: nn.ConvTranspose2d(32, 32, 3, 2, groups=32),
+    "c_packing_gemm": lambda: nn.Linear(13, 70),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layers_gradients_agree_with_float64(name):
+    mp.configure(force=name)
+    layer, x = LAYERS[name](), torch.randn(3, 32, 10, 13, requires_grad=True)
+    exact, wide = copy.deepcopy(layer).double(), x.detach().double().requires_grad_()
+    with mp.routing():
+        reports = mp.explain_model(lambda: layer(x).square().sum().backward()).reports
+    assert name in [report.chosen.partition(":")[0] for report in reports]
+    exact(wide).square().sum().backward()
+    for ours, expected in zip((x, *layer.parameters()), (wide, *exact.parameters()), strict=True):
+        assert_near(ours.grad, expected.grad)
+
+
+def test_the_biass_gradient_takes_no_pass_of_its_own(monkeypatch):
+    mp.configure(force="c_*")
+    layer, x = mp.Conv2d(8, 16, 3), torch.randn(2, 8, 9, 9)
+    layer(x).backward(torch.ones(2, 16, 7, 7))
+    monkeypatch.setattr(torch.Tensor, "sum", None)
+    layer(x).backward(torch.ones(2, 16, 7, 7))
+    assert layer.bias.grad.unique().tolist() == [2 * 98]
+
+
+def test_a_huge_sum_keeps_its_digits():
+    mp.configure(force="c_packing_gemm")
+    x = torch.rand(1_000_003, 5)
+    exact = x.double().T @ x.double()
+    assert ((mp.mm(x.T, x) - exact) / exact).abs().max() < 3e-7
+
+
+def test_two_processes_that_share_a_store_get_equal_gradients():
+    code = """
+        import xxhash
+        torch.manual_seed(0)
+        nn = torch.nn
+        model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Conv2d(32, 32, 3, 2, groups=32), nn.Linear(9, 9))
+        with mp.execution_strategy("PROFILE_REPRODUCIBLE"), mp.routing():
+            model(torch.randn(4, 16, 22, 22)).square().sum().backward()
+        print([xxhash.xxh64_hexdigest(p.grad.numpy()) for p in model.parameters()])
+    """
+    first, second = map(output_of, [start_python(code), start_python(code)])
+    assert first == second
+
+
+@pytest.mark.parametrize(("node_seconds", "keeps_node"), [(1e-4, True), (1e-2, False)])
+def test_a_gain_must_repay_the_autograd_node(node_seconds, keeps_node, clock, conv, monkeypatch):
+    monkeypatch.setattr(training_cost, "node_seconds", lambda: node_seconds)
+    clock.candidate("quick", 0.5e-3)
+    x, w = conv[0], conv[1].requires_grad_()
+    mp.conv2d(x, w).sum().backward()
+    assert ("Convolution" not in mp.conv2d(x, w).grad_fn.name()) == keeps_node
+
+
+def test_under_autocast_one_cast_of_a_weight_is_kept_until_backward(in_c):
+    layer, x = mp.Linear(40, 40), torch.randn(50, 40, requires_grad=True)
+    with torch.autocast("cpu"):
+        loss = layer(layer(layer(x))).float().sum()
+        expected = x
+        for _ in range(3):
+            expected = F.linear(expected, layer.weight, layer.bias)
+    (cast,) = map(weakref.ref, state.process.kept_casts.values())
+    for _ in range(2):
+        (grad,) = torch.autograd.grad(loss, x, retain_graph=True)
+        assert cast() is None
+    assert_near(grad.bfloat16(), torch.autograd.grad(expected.float().sum(), x)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("matmul", [(2, 1, 17, 33), (3, 33, 5)]),
+        ("linear", [(4, 7, 19), (21, 19), (21,)]),
+        ("mm", [(1, 1), (1, 1)]),
+    ],
+)
+def test_a_complex_product_is_verified_and_right(name, shapes, dtype):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    operands = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    found = trials(mp.explain(getattr(mp, name), *operands))
+    assert [name for name in found if found[name].is_verified] == ["torch", "c_complex_gemm"]
+    mp.configure(force="c_complex_gemm")
+    expected = (getattr(F, name, None) or torch.matmul)(*(t.cdouble() for t in operands))
+    assert_near(*map(torch.view_as_real, (getattr(mp, name)(*operands), expected)))
+
+
+def test_a_wrong_imaginary_part_is_found_out(monkeypatch):
+    keep_only("torch", "c_complex_gemm")
+    mp.set_execution_strategy("PROFILE")
+    prepare, signs = packing_gemm.PackingGemm.prepare, torch.tensor([1, -1]).repeat(8)
+    monkeypatch.setattr(
+        packing_gemm.PackingGemm,
+        "prepare",
+        lambda *args: lambda *operands: prepare(*args)(*operands) * signs,
+    )
+    a = torch.randn(8, 8, dtype=torch.complex64)
+    assert trials(mp.explain(mp.mm, a, a))["c_complex_gemm"].status == "wrong"
+
+
+def test_complex_gradients_and_conjugates_are_torchs():
+    mp.configure(force="c_complex_gemm")
+    a, b = (torch.randn(3, 3, dtype=torch.complex128, requires_grad=True) for _ in "ab")
+    with mp.routing():
+        assert torch.autograd.gradcheck(lambda a, b: a @ b.mH @ b, (a, b))
+    with torch.no_grad():
+        for right in b, b.conj():
+            torch.testing.assert_close(mp.mm(a, right), a @ right)
+
+
+def test_a_store_that_knows_no_complex_product_goes_on_serving():
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(on_miss="error")
+    a = torch.randn(3, 3, dtype=torch.complex64)
+    with pytest.warns(mp.MegapickWarning, match="complex"):
+        assert torch.equal(mp.mm(a, a), a @ a)
