@@ -1,4 +1,4 @@
-"""Training on our own kernels, and products in float64 and complex numbers, as a user meets them."""
+"""Training on our own kernels, and complex products, as a user meets them."""
 
 import copy
 import weakref
@@ -59,7 +59,8 @@ def test_two_processes_that_share_a_store_get_equal_gradients():
         import xxhash
         torch.manual_seed(0)
         nn = torch.nn
-        model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Conv2d(32, 32, 3, 2, groups=32), nn.Linear(9, 9))
+        depthwise = nn.Conv2d(32, 32, 3, 2, groups=32)
+        model = nn.Sequential(nn.Conv2d(16, 32, 3), depthwise, nn.Linear(9, 9))
         with mp.execution_strategy("PROFILE_REPRODUCIBLE"), mp.routing():
             model(torch.randn(4, 16, 22, 22)).square().sum().backward()
         print([xxhash.xxh64_hexdigest(p.grad.numpy()) for p in model.parameters()])
