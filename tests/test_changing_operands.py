@@ -1,18 +1,18 @@
 """Training on our own kernels, and complex products, as a user meets them."""
 
 import copy
-import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import BUILT_IN
 from support import assert_near, keep_only, output_of, start_python, trials
 from torch import nn
 
 import megapick as mp
 from megapick.algorithms.compiled import packing_gemm
-from megapick.core import state
 from megapick.dispatch import training_cost
+from megapick.runtime import registry
 
 LAYERS = {
     "c_winograd_gradient": lambda: nn.Conv2d(32, 48, 3, padding=1, groups=2),
@@ -78,18 +78,32 @@ def test_a_gain_must_repay_the_autograd_node(node_seconds, keeps_node, clock, co
     assert ("Convolution" not in mp.conv2d(x, w).grad_fn.name()) == keeps_node
 
 
-def test_under_autocast_one_cast_of_a_weight_is_kept_until_backward(in_c):
-    layer, x = mp.Linear(40, 40), torch.randn(50, 40, requires_grad=True)
-    with torch.autocast("cpu"):
-        loss = layer(layer(layer(x))).float().sum()
-        expected = x
-        for _ in range(3):
-            expected = F.linear(expected, layer.weight, layer.bias)
-    (cast,) = map(weakref.ref, state.process.kept_casts.values())
-    for _ in range(2):
-        (grad,) = torch.autograd.grad(loss, x, retain_graph=True)
-        assert cast() is None
-    assert_near(grad.bfloat16(), torch.autograd.grad(expected.float().sum(), x)[0])
+def test_a_gradients_kernel_can_be_forced_on_megapicks_own_function(conv):
+    mp.configure(force="c_weight_gradient")
+    x, w = conv[0], conv[1].requires_grad_()
+    reports = mp.explain_model(lambda: mp.conv2d(x, w).sum().backward()).reports
+    assert [report.chosen for report in reports] == ["torch", "c_weight_gradient"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("c_packing_gemm", torch.float32), ("c_complex_gemm", torch.complex64)]
+)
+def test_few_rows_do_not_reuse_a_kernel_that_packs_on_every_call(name, dtype, clock, monkeypatch):
+    kernel = BUILT_IN[None, name]
+    registry.add(kernel)
+    prepare = kernel.prepare
+    monkeypatch.setattr(
+        kernel, "prepare", lambda p: lambda *operands: clock.charge(1e-4) or prepare(p)(*operands)
+    )
+    left, right = torch.randn(512, 32, dtype=dtype), torch.randn(32, 32, dtype=dtype)
+    calls = (mp.explain_model(mp.mm, left[:rows], right) for rows in (512, 200, 1))
+    assert [call.reports[0].chosen for call in calls] == [name, name, "torch"]
+
+
+def test_a_complex_product_is_batch_invariant():
+    mp.configure(batch_invariant=True)
+    left, right = torch.randn(130, 70, dtype=torch.cfloat), torch.randn(70, 37, dtype=torch.cfloat)
+    assert torch.equal(mp.matmul(left, right)[5:6], mp.matmul(left[5:6], right))
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])

@@ -129,7 +129,8 @@ def test_eight_processes_on_one_cold_store_agree(before, store_dir):
     assert not any(caught for _, caught in results)
     if before is None:
         assert sum(row["tuned"] for rows, _ in results for row in rows) == 3
-    assert outcome(Child(store_dir, (2, 3, 5))) == ([False] * 3, 0)
+    later = Child(store_dir, (2, 3, 5), strategy="PROFILE_REPRODUCIBLE")
+    assert outcome(later) == ([False] * 3, 0)
 
 
 def test_truncated_garbage_empty_and_newer_files(store_dir):

@@ -77,7 +77,7 @@ def test_nothing_is_left_of_it_after_an_error(conv):
     mp.conv2d(*conv)
     ((entry,),) = state.current.calls.values()
     assert (entry.cached.run, state.process.observers) == (None, ())
-    assert run.seconds > 0
+    assert [row.calls for row in run.operators] == [1]
 
 
 def test_an_optimized_model_is_one_row():
@@ -85,9 +85,23 @@ def test_an_optimized_model_is_one_row():
     optimized = mp.optimize(model, x)
     with mp.profile() as run:
         assert_near(optimized(x), model(x))
-    assert [(row.problem, row.chosen, row.calls) for row in run.operators] == [
+    assert [(row.problem.split()[0], row.chosen, row.calls) for row in run.operators] == [
         ("Net", "optimized", 1)
     ]
+
+
+def test_optimizing_counts_as_tuning(ticks):
+    model = Net(lambda m, x: ticks(1) or m.f(x), f=conv_block()).eval()
+    with mp.profile() as run:
+        mp.optimize(model, torch.randn(1, 8, 9, 9))
+    assert run.tuning_seconds == run.seconds > 0
+
+
+def test_a_module_need_not_be_hashable():
+    model = type("Unhashable", (mp.Linear,), {"__hash__": None})(4, 4)
+    with mp.profile() as run:
+        model(torch.ones(2, 4))
+    assert run.operators[0].layers == ["Unhashable"]
 
 
 def test_a_program_that_never_reaches_megapick_is_told_so(conv):
@@ -120,7 +134,7 @@ def test_the_command_prints_json_after_the_programs_own_output(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "import sys, torch\ntorch.nn.Linear(8, 8)(torch.ones(2, 8))\n"
-        "print(*sys.argv[1:])\nsys.exit(3)"
+        "print(*sys.argv[1:], end='')\nsys.stdout = sys.stderr\nsys.exit(3)"
     )
     command = [sys.executable, "-m", "megapick", "profile", "--json", script, "--json", "b"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

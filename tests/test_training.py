@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
+from megapick.core import state
 
 
 def doubles(*shapes):
@@ -64,12 +65,31 @@ def test_no_more_is_saved_than_torch_saves(name, shapes, needs):
     assert 0 < sum(t.numel() for t in output.grad_fn.saved_tensors if t is not None) <= sum(theirs)
 
 
-def test_under_autocast_no_copy_of_a_parameter_is_saved():
+def test_under_autocast_calls_share_one_cast_of_a_parameter_until_backward():
     mp.configure(force="swapped")
-    layer = mp.Linear(8, 8)
+    layer, x = mp.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
     with torch.autocast("cpu"):
-        output = layer(torch.randn(4, 8, requires_grad=True))
-    assert output.grad_fn.saved_tensors[1] is layer.weight
+        outputs = [layer(x) for _ in range(3)]
+    assert len({output.grad_fn.saved_tensors[1].data_ptr() for output in outputs}) == 1
+    sum(outputs).sum().backward()
+    assert not state.process.kept_casts
+
+
+def test_under_autocast_backward_has_the_weight_of_its_forward():
+    mp.configure(force="swapped")
+
+    def gradients_by(linear):
+        torch.manual_seed(0)
+        w, x, losses = nn.Parameter(torch.randn(8, 8)), torch.randn(4, 8, requires_grad=True), []
+        for alias in w, w.data:
+            with torch.autocast("cpu"):
+                losses.append(linear(linear(x, w), w).float().square().sum())
+            with torch.no_grad():
+                alias.mul_(2)
+        (first,) = torch.autograd.grad(sum(losses), x, create_graph=True)
+        return [g.bfloat16() for g in (first, *torch.autograd.grad(first.square().sum(), w))]
+
+    assert_all_near(gradients_by(mp.linear), gradients_by(F.linear))
 
 
 def test_a_column_major_operand_gets_a_column_major_gradient():

@@ -30,7 +30,8 @@ def profile(parsed: argparse.Namespace) -> None:
     def finish() -> None:
         scope.close()
         if parsed.json:
-            print(json.dumps(report.as_data()))
+            # The program may have left a line open, or replaced the stream.
+            print(f"\n{json.dumps(report.as_data())}", file=sys.__stdout__)
         else:
             sys.stdout.flush()
             print(report, file=sys.stderr)

@@ -114,7 +114,7 @@ class Process:
     kept_weights: weakref.WeakValueDictionary[bytes, Any] = field(  # of graphs, by their hash
         default_factory=weakref.WeakValueDictionary
     )
-    kept_casts: weakref.WeakValueDictionary[int, Any] = field(  # for backward, by the weight's id
+    kept_casts: weakref.WeakValueDictionary[int, Any] = field(  # storages, by the weight's id
         default_factory=weakref.WeakValueDictionary
     )
     writes: UncountedWrites = field(default_factory=UncountedWrites)

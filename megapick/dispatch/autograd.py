@@ -25,6 +25,7 @@ from megapick.runtime.torch_internals import (
     has_function_mode,
 )
 from megapick.strategy import Strategy
+from megapick.tuning.closeness import same_bits
 
 Tensor = torch.Tensor
 Choices = tuple[Choice | None, ...]
@@ -54,7 +55,7 @@ class _Forward:
 
 def wants_own_gradients(choice: Choice, epoch: Epoch) -> bool:
     """Whether the call needs megapick's autograd node, or can do with torch's."""
-    if not choice.is_torch:
+    if not choice.is_torch or epoch.settings.force:
         return True
     if (Strategy.PROFILE in epoch.strategy or epoch.settings.record) and not choice.is_too_short:
         return True
@@ -98,19 +99,18 @@ class _Operator(torch.autograd.Function):
     def forward(ctx: Any, forward: _Forward, input: Tensor, weight: Tensor, bias: Any) -> Tensor:
         ctx.forward_call, problem = forward, forward.choice.problem
         ctx.set_materialize_grads(False)
+        # Under autocast the weight arrives as it is, so that many calls need not keep many casts.
+        ctx.uncast, kept = None, weight
+        if weight.dtype != problem.dtype:
+            uncast, weight = weight, weight.to(problem.dtype)
+            if weight.is_cpu:  # a GPU would stall on the comparison, so there backward casts again
+                ctx.uncast, kept = uncast, _shared_cast(uncast, weight)
         if problem.op == "conv":
-            ctx.save_for_backward(input, weight)
+            ctx.save_for_backward(input, kept)
         else:
             _, for_input, for_weight, _ = ctx.needs_input_grad
-            saved = (input if for_weight else None, weight if for_input else None)
+            saved = (input if for_weight else None, kept if for_input else None)
             ctx.save_for_backward(*(saved[::-1] if forward.saves_weight_first else saved))
-        # Under autocast the weight arrives, and is saved, as it is.
-        ctx.cast = None
-        if weight.dtype != problem.dtype:
-            owner, weight = id(weight), weight.to(problem.dtype)
-            # Like torch's cache, it keeps one cast of a weight, however many calls use that.
-            if state.process.kept_casts.setdefault(owner, weight) is weight:
-                ctx.cast = weight
         output = forward.choice.run(input, weight, bias)
         return output if torch_internals.base_of(output) is None else output.detach()
 
@@ -120,17 +120,16 @@ class _Operator(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         problem, needed = forward.choice.problem, ctx.needs_input_grad[1:]
-        cast, ctx.cast = None if torch.is_grad_enabled() else ctx.cast, None
         saved = [
-            t
-            if t is None or t.dtype == problem.dtype
-            else t.to(problem.dtype)
-            if cast is None
-            else cast
+            t if t is None or t.dtype == problem.dtype else t.to(problem.dtype)
             for t in ctx.saved_tensors
         ]
         if forward.saves_weight_first:
             saved.reverse()
+        if torch.is_grad_enabled() and ctx.uncast is not None and saved[1] is not None:
+            saved[1] = saved[1] + (ctx.uncast - ctx.uncast.detach()).to(
+                problem.dtype
+            )  # its history
         if grad.layout is not torch.strided:
             grad = grad.to_dense()
         backward = _observed_backward if state.process.observers else _backward
@@ -138,6 +137,17 @@ class _Operator(torch.autograd.Function):
             with torch_internals.autocast_disabled():
                 return None, *backward(forward, grad, saved, needed)
         return None, *backward(forward, grad, saved, needed)
+
+
+def _shared_cast(weight: Tensor, cast: Tensor) -> Tensor:
+    """In the memory of an equal one, if an earlier call still keeps that for its backward pass."""
+    casts, storage = state.process.kept_casts, cast.untyped_storage()
+    if (earlier := casts.get(id(weight))) is not None and earlier.nbytes() == storage.nbytes():
+        twin = cast.new_empty(0).set_(earlier, 0, cast.shape, cast.stride())
+        if same_bits(twin, cast):
+            return twin
+    casts[id(weight)] = storage
+    return cast
 
 
 def _observed_backward(forward: _Forward, *arguments: Any) -> Any:

@@ -32,7 +32,7 @@ from megapick.graph.symbols import OutsideGuards
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.runtime.observation import observed
+from megapick.runtime.observation import OPTIMIZING, observed, observing
 from megapick.runtime.torch_internals import PLAIN_TYPES, pytree
 from megapick.selection import selector
 from megapick.strategy import Strategy
@@ -182,6 +182,7 @@ def undisturbed(locations: list[torch.device]) -> Iterator[None]:
         yield
 
 
+@observing(OPTIMIZING)
 def make_variant(
     name: str,
     model: nn.Module,

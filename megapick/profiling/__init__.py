@@ -31,7 +31,7 @@ def profile() -> Iterator[RunReport]:
         report.seconds = time.perf_counter() - start
         report.tuning_seconds = counters.tuning_seconds - tuning
         _set_observing(observer, False)
-    accounting.fill(report, list(observer.tallies.values()))
+        accounting.fill(report, list(observer.tallies.values()))
 
 
 def _set_observing(observer: Observer, is_on: bool) -> None:

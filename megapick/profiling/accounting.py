@@ -14,7 +14,7 @@ from megapick.errors import suppress
 from megapick.profiling.summary import Advice, CallReport, RunReport
 from megapick.report import GraphReport, Report
 from megapick.runtime import packing, prepared, registry
-from megapick.runtime.observation import Tally, Untuned
+from megapick.runtime.observation import OPTIMIZING, Tally, Untuned
 from megapick.strategy import Strategy
 from megapick.tuning import memory
 from megapick.tuning.isolation import isolated
@@ -25,11 +25,14 @@ _LEAST_SHARE_FOR_ADVICE, _MOST_ADVICE = 0.03, 2
 
 
 def fill(report: RunReport, tallies: list[Tally]) -> None:
+    search_seconds = report.tuning_seconds
+    report.tuning_seconds += sum(one.seconds for one in tallies if one.subject is OPTIMIZING)
+    tallies = [one for one in tallies if one.subject is not OPTIMIZING]
     tallies.sort(key=lambda tally: -tally.seconds)
     allowed = max(_SHARE_FOR_COMPARING * report.seconds, _LEAST_SECONDS_FOR_COMPARING)
     deadline = time.monotonic() + allowed
     report.operators = [_row(tally, deadline) for tally in tallies]
-    advice = sorted(_advice(report, tallies), key=lambda one: -one.seconds)
+    advice = sorted(_advice(report, tallies, search_seconds), key=lambda one: -one.seconds)
     least = _LEAST_SHARE_FOR_ADVICE * report.seconds
     report.advice = [one for one in advice if one.seconds >= least][:_MOST_ADVICE]
 
@@ -88,7 +91,7 @@ def _operands(problem: Problem) -> list[torch.Tensor | None]:
     return operands
 
 
-def _advice(report: RunReport, tallies: list[Tally]) -> Iterator[Advice]:
+def _advice(report: RunReport, tallies: list[Tally], search_seconds: float) -> Iterator[Advice]:
     reports = [(t.subject, t.calls) for t in tallies if isinstance(t.subject, Report)]
     problems = [one.problem for one, _ in reports if one.problem]
     if not tallies:
@@ -97,7 +100,7 @@ def _advice(report: RunReport, tallies: list[Tally]) -> Iterator[Advice]:
         text = 'HEURISTIC times nothing: set the strategy "PROFILE"'
         yield Advice("PROFILE", text, report.untuned_seconds)
     text = "a second run finds these results stored; `megapick tune` stores them ahead of the first"
-    yield Advice("tune ahead", text, report.tuning_seconds)
+    yield Advice("tune ahead", text, search_seconds)
     text = "frozen_weights=True skips the check that packed weights are unchanged"
     yield Advice("frozen_weights", text, sum(calls * _hashing(one) for one, calls in reports))
     is_training = any(

@@ -113,8 +113,8 @@ class RunReport:
         ]
         widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
         room = width - sum(widths[2:]) - 2
-        for_layers = max(_NARROWEST_TEXT, min(widths[1] - 2, max(room // 3, room - widths[0])))
-        for_problems = max(2 * _NARROWEST_TEXT, room - for_layers)
+        for_layers = max(len(header[1]), min(widths[1] - 2, max(room // 3, room - widths[0])))
+        for_problems = max(_NARROWEST_TEXT, room - for_layers)
         for row in rows:  # a problem's start tells most, and a name's end
             row[0] = row[0] if len(row[0]) <= for_problems else row[0][: for_problems - 1] + "…"
             row[1] = row[1] if len(row[1]) <= for_layers else "…" + row[1][1 - for_layers :]

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from megapick.core import state
 from megapick.core.state import counters
+from megapick.errors import suppress
 from megapick.report import GraphReport, Report
 from megapick.runtime import torch_internals
 
@@ -22,6 +23,8 @@ class Untuned(NamedTuple):
     operator: str
     why: str
 
+
+OPTIMIZING = Untuned("optimize", "capturing and planning count as tuning")
 
 Subject = Report | GraphReport | Untuned
 
@@ -37,7 +40,8 @@ class Tally:
 class Observer:
     def __init__(self) -> None:
         self.tallies: dict[Hashable, Tally] = {}
-        self._paths = weakref.WeakKeyDictionary[nn.Module, dict[int, str]]()
+        # By the id of a model, which may be unhashable, and may die.
+        self._paths: dict[int, tuple[weakref.ref[nn.Module], dict[int, str]]] = {}
 
     def add(self, subject: Subject, seconds: float) -> None:
         tally = self.tallies.setdefault(_key_of(subject), Tally(subject))
@@ -53,9 +57,12 @@ class Observer:
         if not (modules := torch_internals.modules_being_called()):
             return []
         layer, model = modules[0], modules[-1]
-        if model not in self._paths:
-            self._paths[model] = {id(module): path for path, module in model.named_modules()}
-        return [self._paths[model].get(id(layer)) or type(layer).__name__]
+        known = self._paths.get(id(model))
+        if known is None or known[0]() is not model:
+            known = self._paths[id(model)] = weakref.ref(model), {}
+            with suppress(TypeError):
+                known[1].update((id(module), path) for path, module in model.named_modules())
+        return [known[1].get(id(layer)) or type(layer).__name__]
 
 
 def _key_of(subject: Subject) -> Hashable:
@@ -64,19 +71,25 @@ def _key_of(subject: Subject) -> Hashable:
     return subject if isinstance(subject, Untuned) else id(subject)
 
 
-def observed(subject: Subject, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@contextlib.contextmanager
+def observing(subject: Subject) -> Iterator[None]:
     """The time of any observed call or tuning inside it is not its own."""
-    thread, outer = state.thread, state.thread.observed_seconds
+    thread, outer, observers = state.thread, state.thread.observed_seconds, state.process.observers
     tuning, thread.observed_seconds = counters.tuning_seconds, 0.0
-    start = _now() if state.process.observers else 0.0
+    start = _now() if observers else 0.0
     try:
         with _named_for_profiler(subject):
-            return function(*args, **kwargs)
+            yield
     finally:
-        seconds = max(0.0, _now() - start - (counters.tuning_seconds - tuning)) if start else 0.0
-        for observer in state.process.observers if start else ():
+        seconds = _now() - start - (counters.tuning_seconds - tuning) if observers else 0.0
+        for observer in observers:
             observer.add(subject, max(0.0, seconds - thread.observed_seconds))
-        thread.observed_seconds = outer + seconds
+        thread.observed_seconds = outer + max(0.0, seconds)
+
+
+def observed(subject: Subject, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with observing(subject):
+        return function(*args, **kwargs)
 
 
 def left_to_torch(operator: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

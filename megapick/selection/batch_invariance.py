@@ -23,7 +23,7 @@ from megapick.tuning.known_answer import KnownAnswer
 
 def covers(problem: Problem) -> bool:
     is_by_one_matrix = problem.op == "matmul" and len(problem.weight.shape) <= 2
-    is_plain = problem.dtype.is_floating_point and not problem.is_fused
+    is_plain = not (problem.is_integer or problem.is_fused)
     return is_plain and (problem.op == "conv" or is_by_one_matrix)
 
 

@@ -7,11 +7,12 @@ import torch
 
 from megapick.algorithms.common import derive
 from megapick.algorithms.compiled.kernel import version_of
-from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm
+from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm, rows_for_each_packing
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators import matmul
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
 
+_FEWEST_ROWS = 128  # that repay writing out the right operand
 _KERNELS = {torch.complex64: PackingGemm(), torch.complex128: DoubleGemm()}
 
 
@@ -46,6 +47,9 @@ class ComplexGemm(Algorithm):
             and matmul.has_row_bias(problem)
             and _KERNELS[problem.dtype].supports(_real(problem))
         )
+
+    def is_promising(self, problem: Problem) -> bool:
+        return rows_for_each_packing(_real(problem)) >= _FEWEST_ROWS
 
     def workspace_bytes(self, problem: Problem) -> int:
         copies = problem.nbytes(problem.input, problem.weight, problem.weight)

@@ -23,6 +23,7 @@ _LONGEST_DOUBLE_CHUNK = 192
 _MOST_ROWS, _MOST_COLUMNS = 1536, 512  # in a block
 _MOST_ROWS_TO_ROUND = 576  # whose sums wait in the scratch
 _ROWS_AT_ONCE = 96
+_FEWEST_ROWS = 8  # that repay packing the right operand, unless a race at that size says otherwise
 _PACKING_COST = 12  # of a number, in multiplications
 _STRIP_BYTES = 16
 
@@ -86,6 +87,11 @@ def _lower(problem: Problem) -> _Product | None:
         _steps(row_step, depth, left.strides[-1]),
         _steps(right.strides[-1], depth, right.strides[-2]),
     )
+
+
+def rows_for_each_packing(problem: Problem) -> int:
+    product = _lower(problem)
+    return product.rows if product else 0
 
 
 def _block(product: _Product, most_rows: int, others: int, threads: int) -> tuple[int, int]:
@@ -174,6 +180,13 @@ class PackingGemm(Algorithm):
         is_packed_once = problem.has_constant_weight and matmul.as_gemm(problem)
         return problem.dtype in (torch.float32, torch.bfloat16) and not is_packed_once
 
+    def is_promising(self, problem: Problem) -> bool:
+        return rows_for_each_packing(problem) >= _FEWEST_ROWS
+
+    def _resized(self, problem: Problem) -> PreparedCall | None:
+        is_fit = self.supports(problem) and self.is_promising(problem)
+        return self.prepare(problem) if is_fit else None
+
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (spec for spec in (problem.input, problem.weight) if _readable(spec) != spec)
         phases, _ = _arguments(problem, library.target())
@@ -193,7 +206,7 @@ class PackingGemm(Algorithm):
             library.scratch_bytes(phases),
             problem.dtype,
             problem.device.location,
-            lambda other: self.prepare(other) if self.supports(other) else None,
+            self._resized,
         )
 
 
