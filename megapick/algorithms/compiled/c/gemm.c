@@ -62,10 +62,16 @@ static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, 
     locate(a, o->input, zeros, first, count, pointers, places);
 
     const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, output_dtype == FLOAT32 ? places : NULL};
+    const int is_fetched = output_dtype == BFLOAT16 && pixels * a->groups * a->filters > 1 << 21;  // less is in the cache
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     for (long p = start; p < end; p++) {
         const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
+        // The microkernel does this for float32, a tile at a time.
+        if (is_fetched) EACH(r, count) for (long at = places[r] + panel.filter, k = 0; k < panel.filters; k += 32) {
+            __builtin_prefetch((uint16_t *)o->output + at + k, 1, 2);
+            if (o->residual) __builtin_prefetch((const uint16_t *)o->residual + at + k, 0, 2);
+        }
         multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
                        packed_panel(a, o, &next), totals);
         if (output_dtype == BFLOAT16) finish_bfloat16(a, o, &panel, totals, places, count);
