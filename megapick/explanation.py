@@ -38,6 +38,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         state.thread.is_explaining = before
     heard = [call for call in heard if call.thread == threading.get_ident()]
     choices = {call.choice for call in heard if call.choice}
+    # Release 0.1.0 explained a block with one product, whatever else it had.
+    choices = {choice for choice in choices if choice.problem.is_product} or choices
     if len(choices) > 1:
         raise ValueError(f"this call met {len(choices)} problems: use explain_model")
     if not choices:

@@ -19,6 +19,7 @@ from support import ACTIVATIONS, assert_near
 import megapick as mp
 from megapick.algorithms.compiled import (
     attention,
+    batch_norm,
     blocking,
     elementwise,
     kernel,
@@ -28,7 +29,7 @@ from megapick.algorithms.compiled import (
     weight_gradient,
 )
 from megapick.core import operators, state
-from megapick.core.problem import AttentionParams, Geometry, MatmulParams, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, MatmulParams, NormParams, TensorSpec
 from megapick.graph import small_kernels
 from megapick.runtime import layouts, packing
 from megapick.runtime.devices import DEVICES
@@ -66,6 +67,7 @@ class Program:
             pytest.skip(f"needs {self.target.name}")
         names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
+        names |= {"batch_norm", "batch_norm_grad"}
         names |= {k.packer for k in KERNELS.values() if k.packer}
         listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
         driver = Path(__file__).with_name("kernel_driver.c").read_text()
@@ -94,13 +96,13 @@ class Program:
         assert done.returncode == 0, done.stderr.decode()
         return torch.frombuffer(bytearray(done.stdout), dtype=dtype).as_strided(*output[:2])
 
-    def call(self, algorithm, problem, operands, bias=None):
+    def call(self, algorithm, problem, operands, bias=None, name=None):
         with self.targeted():
             call = algorithm.prepare(problem)
         tensors = [one and layouts.laid_out(operands[one.place], one.layout) for one in call.inputs]
         tensors[2] = tensors[2] if bias is None else bias
         sizes = call.output, call.dtype, 0, call.scratch_bytes
-        return self.run([algorithm.name[2:]], call.function, tensors, *sizes)
+        return self.run([name or algorithm.name[2:]], call.function, tensors, *sizes)
 
     def solve(self, source, algorithm, problem, operands, shortfall=0):
         with self.targeted():
@@ -259,13 +261,11 @@ def check_weight_gradients(name, program):
         assume(GRADIENTS[name].supports(problem))
         call, bias = GRADIENTS[name].prepare(problem), torch.empty(filters, dtype=dtype)
         actual = call(*operands)
-        if call.sums_bias:
+        if call.sums:
             assert torch.equal(call.with_inputs((*call.inputs[:2], bias, None))(*operands), actual)
             assert_near(bias, operands[0].double().transpose(0, 1).flatten(1).sum(1))
         if program:
-            actual = program.call(
-                GRADIENTS[name], problem, operands, bias if call.sums_bias else None
-            )
+            actual = program.call(GRADIENTS[name], problem, operands, bias if call.sums else None)
         wide = (t.double().contiguous() for t in operands)
         assert_near(actual, operators.torch_runner(problem)(*wide))
 
@@ -388,6 +388,20 @@ def check_attention(program):
     check()
 
 
+def check_batch_norm(program):
+    @settings(max_examples=settings().max_examples // 3)
+    @given(st.sampled_from(["batch_norm", "batch_norm_grad"]), COUNTS, COUNTS, st.data())
+    def check(op, channels, pixels, data):
+        shape = (data.draw(st.integers(2, 4)), channels, pixels + 1)
+        operands = [torch.randn(one) + 1 for one in operators.batch_norm.operand_shapes(op, shape)]
+        problem = on_threads(data.draw, op, NormParams(), operands)
+        sums = torch.empty(batch_norm.BatchNorm().prepare(problem).sums)
+        actual = program.call(batch_norm.BatchNorm(), problem, operands, sums, op)
+        assert_near(actual, operators.torch_runner(problem)(*(t.double() for t in operands)))
+
+    check()
+
+
 @pytest.fixture(autouse=True)
 def many_threads(monkeypatch):
     monkeypatch.setattr(blocking, "_PRODUCTS_PER_THREAD", 1)
@@ -422,6 +436,7 @@ def test_another_build(build, tmp_path, monkeypatch):
     check_between(program)
     check_formulas(program)
     check_attention(program)
+    check_batch_norm(program)
     if "sanitized" in build:
         operands = [torch.ones(3, 5), torch.ones(7, 5), None]
         specs = [layouts.spec_of(t, CPU) for t in operands[:2]]

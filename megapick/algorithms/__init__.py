@@ -11,6 +11,7 @@ from megapick.algorithms.compiled import (
     winograd,
 )
 from megapick.algorithms.compiled.attention import FusedAttention
+from megapick.algorithms.compiled.batch_norm import BatchNorm
 from megapick.algorithms.compiled.complex_gemm import ComplexGemm
 from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
@@ -83,6 +84,7 @@ for _source in (
     OnednnReluGemm(),
     Pretransposed(),
     Swapped(),
+    BatchNorm(),
     FusedAttention(),
     attention.FlashAttention(),
     attention.CudnnAttention(),

@@ -31,6 +31,9 @@ _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     """Names of sources, best first. One that does not support the problem is passed over."""
     products = sizes.work(problem)
+    if problem.is_norm:
+        yield "torch"
+        return
     if problem.op == "attention":
         is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
         yield from ("c_attention", "torch") if problem.in_graph and is_exact else ("torch",)
@@ -58,7 +61,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
 
 
 def _cures(problem: Problem, products: int) -> Iterator[str]:
-    if products >= _FEWEST_PRODUCTS and problem.op != "attention":
+    if products >= _FEWEST_PRODUCTS and problem.is_product:
         if _repeats_a_matrix(problem):
             yield "fold_broadcast"
         if _emulates_half(problem, products):

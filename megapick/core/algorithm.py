@@ -55,7 +55,9 @@ class Source(ABC):
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
-    attends = False  # whether it is offered attention, which all the others are spared
+    takes_any_operator = (
+        False  # whether it is offered attention and BatchNorm, which most are spared
+    )
     takes_complex = False  # likewise, complex numbers
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.

@@ -12,7 +12,16 @@ from megapick.core.device import BackendFlags, Device
 
 # Operands: conv and matmul (input, weight, bias[, residual]);
 # the two gradients (grad_output, input, weight); attention (query, key, value, mask).
-Op = Literal["conv", "conv_input_grad", "conv_weight_grad", "matmul", "attention"]
+# Those of BatchNorm are in its module.
+Op = Literal[
+    "conv",
+    "conv_input_grad",
+    "conv_weight_grad",
+    "matmul",
+    "attention",
+    "batch_norm",
+    "batch_norm_grad",
+]
 
 # "changing": packing is paid on every call. "hashed": a packed copy is reused while the weight's
 # bytes hash the same. "frozen": it is reused while the weight's version counter stands still.
@@ -137,7 +146,11 @@ class AttentionParams(NamedTuple):
     order: tuple[int, ...] = (0, 1, 2)  # of the output's batch, heads and rows, outermost first
 
 
-Params = Geometry | MatmulParams | AttentionParams
+class NormParams(NamedTuple):
+    eps: float = 1e-5
+
+
+Params = Geometry | MatmulParams | AttentionParams | NormParams
 
 
 @dataclass(frozen=True)
@@ -187,7 +200,7 @@ class Problem:
 
     @property
     def bias(self) -> TensorSpec | None:
-        return None if self.is_gradient or self.op == "attention" else self.operands[2]
+        return self.operands[2] if self.op in ("conv", "matmul") else None
 
     @property
     def residual(self) -> TensorSpec | None:
@@ -215,6 +228,15 @@ class Problem:
         return isinstance(self.params, Geometry)
 
     @property
+    def is_product(self) -> bool:
+        """Whether it is a matrix product, a convolution or a gradient of one."""
+        return isinstance(self.params, Geometry | MatmulParams)
+
+    @property
+    def is_norm(self) -> bool:
+        return isinstance(self.params, NormParams)
+
+    @property
     def is_fused(self) -> bool:
         return self.activation is not None or self.residual is not None
 
@@ -240,13 +262,13 @@ class Problem:
         """The operator as torch names it, such as ``conv_transpose2d`` or ``linear``."""
         if isinstance(self.params, MatmulParams):
             return "linear" if self.params.transposed else "matmul"
-        if isinstance(self.params, AttentionParams):
-            return "attention"
+        if not isinstance(self.params, Geometry):
+            return self.op
         stem = "conv_transpose" if self.params.transposed else "conv"
         return f"{stem}{len(self.params.stride)}d{self.op.removeprefix('conv')}"
 
     def __str__(self) -> str:
-        words = [self.label, _show(self.input), _show(self.weight)]
+        words = [self.label, _show(self.input), *([] if self.is_norm else [_show(self.weight)])]
         if isinstance(self.params, Geometry):
             plain = Geometry.plain(len(self.params.stride))._asdict()
             for name, value in self.params._asdict().items():

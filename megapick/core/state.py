@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,8 +50,8 @@ class Epoch:
     choices: dict[tuple[Problem, bool, Mode], Choice] = field(default_factory=dict)
     # The call cache, by the devices, dtypes, sizes and strides of a call's operands.
     calls: dict[Hashable, tuple[Entry, ...]] = field(default_factory=dict)
-    # The same for attention, which has four operands. One that gives None leaves the call to torch.
-    attentions: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
+    # The same for attention and BatchNorm, whose operands differ.
+    others: dict[Hashable, Any] = field(default_factory=dict)
     # By layer: the sizes at which it has been tuned, for its other sizes to reuse.
     tuned_sizes: dict[Hashable, dict[Problem, TunedSize]] = field(default_factory=dict)
     # By class of sizes and limits: what the sizes that were not tuned run.
@@ -189,7 +189,7 @@ def set_strategy(strategy: Strategy) -> None:
         if Strategy.PROFILE in strategy ^ current.strategy:
             current = Epoch(strategy, current.settings)
         elif strategy != current.strategy:
-            current = replace(current, strategy=strategy, calls={}, attentions={})
+            current = replace(current, strategy=strategy, calls={}, others={})
 
 
 def advance_epoch(changes: Mapping[str, object] | None = None) -> None:

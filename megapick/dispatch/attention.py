@@ -47,11 +47,11 @@ def attend(
         operands = cast(operands, cast_to)
         kinds = (t if t is None else (t.dtype, layouts.spec_of(t, device)) for t in operands)
         known = (device, device.read_flags("matmul"), is_routed, options, *kinds)
-        run = epoch.attentions.get(known)
+        run = epoch.others.get(known)
         if run is None:
             run = _prepare(device, is_routed, operands, options)
             if call_cache.may_keep(device):
-                state.remember(epoch.attentions, known, run)
+                state.remember(epoch.others, known, run)
         return run(*operands)
 
 

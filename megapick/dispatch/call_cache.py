@@ -98,7 +98,7 @@ def listening() -> Iterator[list[Heard]]:
     token, listeners = object(), state.process.listeners
     heard = listeners[token] = []
     state.current.calls.clear()
-    state.current.attentions.clear()
+    state.current.others.clear()
     try:
         yield heard
     finally:

@@ -46,7 +46,7 @@ def of_conv(
     results: list[Tensor | None] = [None, None, None]
     left = list(needed)
     for index, choice in enumerate(choices):
-        if choice and index and left[2] and (both := choice.run_with_bias(*operands)):
+        if choice and index and left[2] and (both := choice.run_with_sums(*operands)):
             results[1:], left[1:] = both, (False, False)
         elif choice and (not choice.is_torch or state.process.observers):
             results[index], left[index] = choice.run(*operands), False

@@ -20,7 +20,7 @@ import torch
 from megapick.core import state
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import OpSignature
-from megapick.dispatch import attention, call_cache, einsum
+from megapick.dispatch import attention, batch_norm, call_cache, einsum
 from megapick.dispatch.proxy import find
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
@@ -198,6 +198,7 @@ def _einsum(equation: str, operands: list[Tensor], **_: Any) -> Tensor | None:
 # Each has a front of its own, which gives None where torch is to answer.
 _FRONTS: dict[Any, Callable[..., Tensor | None]] = {
     aten.einsum.default: _einsum,
+    aten.batch_norm.default: batch_norm.normalise,
     aten.scaled_dot_product_attention.default: partial(attention.attend, True),
 }
 
@@ -265,8 +266,9 @@ def routing() -> Iterator[None]:
     """Send torch's own convolutions, matrix products and attention through megapick, for a block.
 
     It covers this thread and the backward passes that it starts, whatever makes the call: Python,
-    `einsum`, an RNN, TorchScript or compiled code. Other operators pay nothing. It also decorates a
-    function. `enable` does the same for the whole process.
+    `einsum`, an RNN, TorchScript or compiled code. In training on a CPU it takes BatchNorm too.
+    Other operators pay nothing. It also decorates a function. `enable` does the same for the whole
+    process.
 
     >>> with mp.routing():
     ...     model(x).sum().backward()

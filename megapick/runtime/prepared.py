@@ -76,7 +76,9 @@ class PreparedCall:
     resize: Resize | None = None  # gives the call for another size of its class, if that is simple
     # Gives the function that writes to a part of a larger tensor, if it can.
     into: Callable[[TensorSpec], CCall | None] | None = None
-    sums_bias: bool = False  # whether, as a weight's gradient, it writes the bias's to that input
+    # The shape of the sums over each channel that it can write to the third address on its way:
+    # the bias's gradient beside the weight's, or a BatchNorm's statistics.
+    sums: tuple[int, ...] = ()
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         held, addresses = [], []
@@ -213,17 +215,17 @@ class Choice:
         # Outside the handler, whose traceback would hold on to the failed call's memory.
         return torch_runner(self.problem)(*operands)
 
-    def run_with_bias(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The gradients of a weight and of its bias, if the kernel gives both in one pass."""
+    def run_with_sums(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The output and `PreparedCall.sums`, if the kernel gives both."""
         runner = self.runner
-        if not (isinstance(runner, PreparedCall) and runner.sums_bias):
+        if not (isinstance(runner, PreparedCall) and runner.sums):
             return None
         counters.seconds_saved += self.saving
-        bias = operands[0].new_empty(self.problem.weight.shape[0])
-        runner = runner.with_inputs((*runner.inputs[:2], bias, None))
+        sums = operands[0].new_empty(runner.sums)
+        runner = runner.with_inputs((*runner.inputs[:2], sums, runner.inputs[3]))
         if state.process.observers or is_profiler_on():
-            return observed(self.report, runner, *operands), bias
-        return runner(*operands), bias
+            return observed(self.report, runner, *operands), sums
+        return runner(*operands), sums
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"

@@ -49,7 +49,7 @@ def sources_for(problem: Problem) -> dict[str, Source]:
 
 
 def _supports(source: Source, problem: Problem) -> bool:
-    if problem.op == "attention" and not source.attends:
+    if not (problem.is_product or source.takes_any_operator):
         return False
     if problem.dtype.is_complex and not source.takes_complex:
         return False

@@ -218,11 +218,11 @@ class ReusedChoice(Choice):
         ranking.used_seconds += max(time.perf_counter() - start, ranking.seconds)
         return output
 
-    def run_with_bias(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def run_with_sums(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
         if self._needs_review() and not self.problem.device.is_capturing():
             self._review(operands)
         start = time.perf_counter()
-        both = self._choice.run_with_bias(*operands)
+        both = self._choice.run_with_sums(*operands)
         self._ranking.used_seconds += time.perf_counter() - start
         return both
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick.core.operators import OPERATORS, attention, epilogue, torch_runner
+from megapick.core.operators import OPERATORS, attention, batch_norm, epilogue, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.tuning.closeness import distance, largest_error, tolerance
@@ -81,6 +81,8 @@ class KnownAnswer:
             values = target if target.is_contiguous() else target.new_empty(target.shape)
             if problem.op == "attention" and index != 2:
                 attention.draw(problem, index, values, generator)
+            elif problem.is_norm:
+                batch_norm.draw(index, values, generator)
             elif not problem.is_integer:
                 size = factor_size if index < 2 or problem.is_gradient else typical
                 values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)

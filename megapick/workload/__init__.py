@@ -18,6 +18,7 @@ from megapick.workload.job import Job
 from megapick.workload.operands import (
     ATTENTION_OPERANDS,
     attention_of,
+    batch_norm_of,
     check_size,
     geometry_of,
     product_shape,
@@ -28,10 +29,12 @@ KIND = "workload"
 FORMAT_VERSION = 1
 MOST_THREADS = 1024
 
+_NORMS = ("batch_norm", "batch_norm_grad")
 OPS = (
     "linear",
     "matmul",
     "attention",
+    *_NORMS,
     *(
         f"{stem}{rank}d{gradient}"
         for gradient in ("", "_input_grad", "_weight_grad")
@@ -45,7 +48,10 @@ DTYPES = (
 )
 _FIELDS = ("op", "dtype", "device", "weights", "threads", "switches", "format")
 _OF_LAYERS = ("input", "weight", "bias")
-_OF_ATTENTION = (*ATTENTION_OPERANDS, *AttentionParams._fields)
+_OF_OTHERS = {
+    "attention": (*ATTENTION_OPERANDS, *AttentionParams._fields),
+    **dict.fromkeys(_NORMS, ("input", "eps")),
+}
 _OF_FORWARD = ("residual", "activation")
 _OF_CONVOLUTIONS = ("stride", "padding", "dilation", "output_padding", "groups", "layout")
 _FLAGS: dict[str, Callable[[Any], Any]] = {
@@ -65,9 +71,10 @@ def read(path: str | os.PathLike[str]) -> list[Job]:
 
 def parse(data: dict[str, Any]) -> Job:
     label = part(data, "op", one_of(*OPS))
-    is_conv, gradient = label.startswith("conv"), "".join(re.findall(r"_[a-z]+_grad$", label))
+    is_conv = label.startswith("conv")
+    gradient = "".join(re.findall(r"_(?:input|weight)_grad$", label))
     own = _OF_LAYERS + _OF_CONVOLUTIONS * is_conv + (("grad_output",) if gradient else _OF_FORWARD)
-    only(data, _FIELDS + (_OF_ATTENTION if label == "attention" else own))
+    only(data, _FIELDS + _OF_OTHERS.get(label, own))
     dtype = getattr(torch, part(data, "dtype", _dtype, "float32"))
     kind = part(
         data, "device", lambda d: one_of("cpu", "cuda")(re.sub(r":\d+$", "", str(d))), "cpu"
@@ -75,13 +82,16 @@ def parse(data: dict[str, Any]) -> Job:
     op: Any = "conv" + gradient if is_conv else label.replace("linear", "matmul")
     if not dtype.is_floating_point and (op != "matmul" or kind != "cpu" or "activation" in data):
         raise FieldError("dtype", "integers and complex numbers are for plain products on a CPU")
+    params: Params
     if label == "attention":
         params, operands = attention_of(data, dtype, kind)
         kinds: tuple[str, ...] = ("changing", "fixed")
+    elif label in _NORMS:
+        (params, operands), kinds = batch_norm_of(data, op, dtype, kind), ("changing",)
     else:
         params, operands = _layer(data, label, bool(gradient), dtype, kind)
         kinds = ("changing", *(() if gradient else ("constant", "hashed", "frozen", "fixed")))
-    usual = "changing" if gradient or label in ("matmul", "attention") else "constant"
+    usual = "changing" if gradient or label in ("matmul", *_OF_OTHERS) else "constant"
     return Job(
         op,
         params,

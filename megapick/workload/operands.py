@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from megapick.core.operators import attention, convolution, matmul, signatures
+from megapick.core.operators import attention, batch_norm, convolution, matmul, signatures
 from megapick.core.operators.convolution import padded_shape
 from megapick.core.problem import (
     FULL_ALIGNMENT,
     LARGEST_TENSOR_BYTES,
     AttentionParams,
     Geometry,
+    NormParams,
+    Op,
     TensorSpec,
 )
 from megapick.store.fields import FieldError, only, part, typed, whole
@@ -94,6 +96,25 @@ def attention_of(
         raise FieldError("is_causal", "does not go with a mask")
     check_size("value", math.prod(query.shape[:3]) * value.shape[3], dtype, "the output")
     return params, (query, key, value, mask)
+
+
+def batch_norm_of(
+    data: dict[str, Any], op: Op, dtype: torch.dtype, kind: str
+) -> tuple[NormParams, tuple[TensorSpec | None, ...]]:
+    def eps(value: Any) -> float:
+        if type(value) is not float or not 0 < value < 1:
+            raise ValueError("must be a number between 0 and 1")
+        return value
+
+    if (dtype, kind) != (torch.float32, "cpu"):
+        raise FieldError("op", f"{op} is tuned only in float32 on a CPU")
+    input = part(data, "input", lambda value: tensor_spec(value, None, False, dtype, kind))
+    if math.prod(input.shape[2:]) == 1 or not input.is_contiguous:
+        raise FieldError("input", "must be contiguous, with a batch, channels and several pixels")
+    shapes = batch_norm.operand_shapes(op, input.shape)
+    return NormParams(part(data, "eps", eps, NormParams().eps)), tuple(
+        map(TensorSpec.dense, shapes)
+    )
 
 
 def geometry_of(

@@ -9,7 +9,7 @@ from typing import Any
 from megapick import workload
 from megapick.core import state
 from megapick.core.device import BackendFlags
-from megapick.core.problem import AttentionParams, Geometry, Problem, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, NormParams, Problem, TensorSpec
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.store import lines
 from megapick.workload.operands import ATTENTION_OPERANDS
@@ -71,14 +71,16 @@ def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
         names = ("grad_output", "input", "weight")
     elif problem.op == "attention":
         names = ATTENTION_OPERANDS
+    elif problem.is_norm:
+        names = ("input",)
     data |= {
         name: tensor(spec) for name, spec in zip(names, problem.operands, strict=False) if spec
     }
     if isinstance(problem.params, Geometry):
         plain = Geometry.plain(len(problem.params.stride))
         data |= _unlike(problem.params, plain._replace(transposed=problem.params.transposed))
-    elif isinstance(problem.params, AttentionParams):
-        data |= _unlike(problem.params, AttentionParams())
+    elif isinstance(problem.params, AttentionParams | NormParams):
+        data |= _unlike(problem.params, type(problem.params)())
     data |= {"layout": "channels_last"} if is_last else {}
     data |= {"activation": problem.activation} if problem.activation else {}
     data |= {"dtype": str(problem.dtype).removeprefix("torch."), "device": problem.device.kind}

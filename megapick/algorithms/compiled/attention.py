@@ -36,7 +36,7 @@ def _scratch_bytes(problem: Problem) -> int:
 
 class FusedAttention(Algorithm):
     name = "c_attention"
-    attends = is_for_any_size = True
+    takes_any_operator = is_for_any_size = True
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]

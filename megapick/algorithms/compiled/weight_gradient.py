@@ -170,7 +170,7 @@ class WeightGradient(Algorithm):
             problem.dtype,
             problem.device.location,
             lambda other: self.prepare(other) if self.supports(other) else None,
-            sums_bias=not problem.geometry.transposed,
+            sums=() if problem.geometry.transposed else problem.weight.shape[:1],
         )
 
 

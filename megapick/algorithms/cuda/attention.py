@@ -21,7 +21,7 @@ def _additive(mask: torch.Tensor, query: torch.Tensor, keys: int) -> torch.Tenso
 
 
 class _BackEnd(Algorithm):
-    attends = True
+    takes_any_operator = True
 
     def supports(self, problem: Problem) -> bool:
         return problem.op == "attention" and problem.device.kind == "cuda" and self.fits(problem)

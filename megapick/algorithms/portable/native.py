@@ -8,7 +8,7 @@ from megapick.core.problem import Problem
 
 class TorchOperator(Algorithm):
     name = TORCH
-    attends = takes_complex = True
+    takes_any_operator = takes_complex = True
 
     def fuses(self, problem: Problem) -> bool:
         return True

@@ -9,6 +9,7 @@ from megapick.core.device import Device
 from megapick.core.operators import epilogue
 from megapick.core.operators.attention import Attention
 from megapick.core.operators.base import Operator
+from megapick.core.operators.batch_norm import BatchNorm
 from megapick.core.operators.convolution import Convolution
 from megapick.core.operators.matmul import Matmul
 from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights
@@ -20,6 +21,8 @@ OPERATORS: dict[Op, Operator] = {
     "conv_weight_grad": Convolution(),
     "matmul": Matmul(),
     "attention": Attention(),
+    "batch_norm": BatchNorm(),
+    "batch_norm_grad": BatchNorm(),
 }
 
 

@@ -32,6 +32,8 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
     )
     if problem.op == "attention":
         return [((*common, *_heads_of(problem)), 1)]
+    if problem.is_norm:
+        return [((*common, problem.weight), 1)]
     if problem.is_conv:
         return [((*common, problem.weight, *_layouts_of_conv(problem)), 1)]
     layers: list[tuple[Hashable, int]] = [((*common, problem.weight, is_one_row(problem)), 1)]
@@ -101,7 +103,7 @@ class SizeClass(NamedTuple):
 def class_of(problem: Problem) -> SizeClass:
     weight, counts = problem.weight, [work(problem)]
     layouts = [spec and spec.alignment for spec in problem.operands]
-    is_growing = not problem.is_conv and not problem.has_constant_weight
+    is_growing = problem.op == "matmul" and not problem.has_constant_weight
     if problem.is_conv:
         layouts += _layouts_of_conv(problem)
     elif problem.op == "attention":
@@ -140,7 +142,7 @@ def distance(one: Problem, other: Problem) -> float:
 def at_batch(problem: Problem, batch: int) -> Problem | None:
     """None if the problem has that batch size already, or none at all, or if `batch` is 0."""
     shape, weight = problem.input.shape, problem.weight.shape
-    if not batch or len(shape) < 2 or shape[0] == batch or problem.op == "attention":
+    if not batch or len(shape) < 2 or shape[0] == batch or not problem.is_product:
         return None
     batched = {0, 1} if problem.is_gradient else {0, 3}
     if problem.op == "matmul":

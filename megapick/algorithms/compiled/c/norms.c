@@ -15,12 +15,13 @@ INLINE void add_moments(Moments *m, vec values, long lanes, float origin) {
 }
 
 // The mean is in two parts, since the values may differ from it by less than its rounding.
-typedef struct { float mean, rest, scale; } Spread;
+typedef struct { float mean, rest, scale, variance; } Spread;
 
 INLINE Spread spread_of(const Moments *m, long count, float origin, double epsilon) {
-    const double shift = total_of(m->sums) / count, variance = total_of(m->squares) / count - shift * shift;
+    const double shift = total_of(m->sums) / count, excess = total_of(m->squares) / count - shift * shift;
+    const double variance = excess < 0 ? 0 : excess;
     const float mean = origin + shift;
-    return (Spread){mean, (double)origin - mean + shift, 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + epsilon)};
+    return (Spread){mean, (double)origin - mean + shift, 1 / __builtin_sqrt(variance + epsilon), variance};
 }
 
 INLINE vec normalised(vec values, Spread s) { return (values - s.mean - s.rest) * s.scale; }
