@@ -1,5 +1,8 @@
 """Memory limits in containers, under Slurm and under systemd, on made-up /proc and /sys trees."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -105,3 +108,18 @@ def test_packed_weights_get_a_quarter_of_it(memory, is_kept, monkeypatch):
 )
 def test_a_quota_limits_the_cores(membership, mounts, files, tmp_path):
     assert load.cores(machine(tmp_path, membership, mounts, files)) == 0.5
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs them")
+def test_a_large_output_is_advised_to_lie_on_huge_pages():
+    with mp.options(force="c_packing_gemm"):
+        output = mp.matmul(torch.ones(4096, 8), torch.ones(8, 4096))
+    middle = output.data_ptr() + output.nbytes // 2
+    mappings = re.findall(
+        r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$",
+        Path("/proc/self/smaps").read_text(),
+        re.M | re.S,
+    )
+    flags = next(flags for low, high, flags in mappings if int(low, 16) <= middle < int(high, 16))
+    assert "hg" in flags.split()
+    assert output.eq(8).all()

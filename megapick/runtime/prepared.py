@@ -23,6 +23,7 @@ from megapick.errors import (
 )
 from megapick.report import Report
 from megapick.runtime import layouts, packing, registry
+from megapick.runtime.devices import host_memory
 from megapick.runtime.observation import observed
 from megapick.runtime.torch_internals import (
     count_dispatch_modes,
@@ -101,8 +102,12 @@ class PreparedCall:
         # A mode, such as the verifier's, must see the allocations.
         if self.location == _CPU and not (has_function_mode() or count_dispatch_modes()):
             output = empty_on_cpu((*shape,), (*strides,), self.dtype)
+            if output.nbytes >= host_memory.LARGE:
+                host_memory.prefer_huge_pages(output)
             if self.scratch_bytes:
                 scratch = empty_on_cpu((self.scratch_bytes,), (1,), torch.uint8)
+                if self.scratch_bytes >= host_memory.LARGE:
+                    host_memory.prefer_huge_pages(scratch)
         else:
             output = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.location)
             if self.scratch_bytes:

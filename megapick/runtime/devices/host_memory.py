@@ -1,10 +1,13 @@
 """The host's memory: large blocks of it, and what the machine and its cgroups leave free."""
 
+import ctypes
+import functools
 import mmap
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,6 +15,7 @@ from megapick.errors import suppress
 from megapick.runtime.devices.cgroups import PROC, folders, read
 
 _HUGE_PAGE = 2 << 20
+LARGE = 2 * _HUGE_PAGE  # so many bytes hold a whole huge page, wherever they start
 # By file system: the files that hold a group's limits, and the statistic of what cannot be evicted.
 _FILES = {
     "cgroup": (("memory.limit_in_bytes",), "total_rss"),
@@ -29,6 +33,24 @@ def allocate(size: int) -> torch.Tensor:
             pages.madvise(mmap.MADV_HUGEPAGE)
         block = torch.frombuffer(pages, dtype=torch.uint8)
         return block.narrow(0, -block.data_ptr() % _HUGE_PAGE, size)
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """For a new dense tensor that is about to be filled.
+
+    The C library gives large blocks back to the system, so most come as fresh pages. A fault for
+    each small page can take longer than the kernel that fills it.
+    """
+    start = tensor.data_ptr()
+    first, end = start + -start % _HUGE_PAGE, (start + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    if first < end and hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise()(first, end - first, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _madvise() -> Any:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))
 
 
 def total_bytes(proc: Path = PROC) -> int | None:
