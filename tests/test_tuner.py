@@ -47,6 +47,13 @@ def test_torch_stays_when_noise_can_explain_the_gain(conv, clock):
     assert report.chosen == "torch"
 
 
+def test_no_noise_explains_a_very_large_gain(conv, clock):
+    clock.candidate("erratic", lambda call: [0.05e-3, 0.6e-3, 1.4e-3][call % 3])
+    report = mp.explain(mp.conv2d, *conv)
+    assert trials(report)["erratic"].noise > 0.35
+    assert report.chosen == "erratic"
+
+
 def test_one_disturbed_round_does_not_decide(conv, clock):
     clock.candidate("unlucky", lambda call: 50e-3 if call == 5 else 5e-4)
     clock.candidate("lucky", lambda call: 1e-5 if call == 5 else 8e-4)

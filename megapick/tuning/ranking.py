@@ -9,6 +9,7 @@ from megapick.core.trial import PROXY_SECONDS, Limits, Mode, Trial
 from megapick.runtime import registry
 
 LEAST_MARGIN = 0.03
+_MOST_MARGIN = 0.5  # page faults make some times scatter so widely that no lead would count
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
 _TIE = 1.02
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
@@ -68,7 +69,7 @@ def _time_in_graph(trial: Trial) -> float:
 
 
 def _beats(trial: Trial, baseline: Trial) -> bool:
-    margin = max(LEAST_MARGIN, 2 * trial.noise)
+    margin = min(max(LEAST_MARGIN, 2 * trial.noise), _MOST_MARGIN)
     # A gain with a cold cache, or a quick kernel behind a slow call, must hold end to end too.
     proxy = PROXY_SECONDS if trial.host_seconds is None else 0  # on a GPU it is priced in
     holds_in_a_loop = (trial.loop_seconds or 0) + proxy <= (baseline.loop_seconds or 0)
