@@ -33,7 +33,7 @@ def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
     if problem.op == "attention":
         return [((*common, *_heads_of(problem)), 1)]
     if problem.is_norm:
-        return [((*common, problem.weight), 1)]
+        return [((*common, problem.weight, _is_tiny(problem.input.shape[2:])), 1)]
     if problem.is_conv:
         return [((*common, problem.weight, *_layouts_of_conv(problem)), 1)]
     layers: list[tuple[Hashable, int]] = [((*common, problem.weight, is_one_row(problem)), 1)]
@@ -60,8 +60,12 @@ def _heads_of(problem: Problem) -> tuple[int, ...]:
 def _layouts_of_conv(problem: Problem) -> tuple[bool, ...]:
     is_dense = problem.input.is_contiguous or problem.input.is_channels_last
     image = (problem.output if is_forward(problem) else problem.input).shape[2:]
-    is_narrow, is_tiny = image[-1] < _LEAST_WIDTH, math.prod(image) < _FEWEST_PIXELS
-    return is_dense, problem.output.has_channels_last_strides, is_narrow, is_tiny
+    is_narrow = image[-1] < _LEAST_WIDTH
+    return is_dense, problem.output.has_channels_last_strides, is_narrow, _is_tiny(image)
+
+
+def _is_tiny(image: tuple[int, ...]) -> bool:
+    return math.prod(image) < _FEWEST_PIXELS
 
 
 class SizeClass(NamedTuple):
@@ -106,6 +110,8 @@ def class_of(problem: Problem) -> SizeClass:
     is_growing = problem.op == "matmul" and not problem.has_constant_weight
     if problem.is_conv:
         layouts += _layouts_of_conv(problem)
+    elif problem.is_norm:
+        layouts.append(_is_tiny(problem.input.shape[2:]))
     elif problem.op == "attention":
         layouts += _heads_of(problem)
         is_growing, counts = True, [*problem.input.shape[::2], weight.shape[2]]
