@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_near, command
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import megapick as mp
@@ -120,6 +121,25 @@ def test_a_checkpoint_may_be_recomputed_outside_routing(forced):
     y.tanh().sum().backward()
     exact(x.double()).tanh().sum().backward()
     assert_near(layer.weight.grad, exact.weight.grad)
+
+
+@pytest.mark.parametrize("unpack", [torch.Tensor.bfloat16, torch.Tensor.double])
+def test_a_hook_that_gives_back_another_dtype_gets_torchs_error(forced, unpack):
+    layer, x = layers()[0], torch.randn(4, 5, 6, 6, requires_grad=True)
+    hooks = saved_tensors_hooks(lambda t: t, lambda t: unpack(t) if t.dim() > 1 else t)
+    with mp.routing():
+        layer(x).sum().backward()
+        with hooks, pytest.raises(RuntimeError, match=r"scalar type|mixed dtype"):
+            layer(x).sum().backward()
+
+
+def test_tiny_images_do_not_reuse_the_choice_of_large_ones():
+    mp.set_execution_strategy("PROFILE")
+    before = mp.stats().problems_profiled
+    with mp.routing(), torch.no_grad():
+        for shape in (2, 5, 16, 16), (256, 5, 1, 2):
+            layers()[0](torch.randn(shape))
+    assert mp.stats().problems_profiled == before + 2
 
 
 def test_the_rest_stays_with_torch(forced):

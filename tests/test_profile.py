@@ -48,8 +48,10 @@ def test_each_pass_of_a_layer_has_its_name_and_its_calls(way, in_c):
             model(x).sum().backward()
     found = sorted((row.problem.split()[0], *row.layers, row.calls) for row in run.operators)
     convolutions = [(f"conv2d{kind}", "0.0", 2) for kind in ("", "_input_grad", "_weight_grad")]
-    assert found == [*convolutions, ("linear", "2", 2), *[("matmul", "2", 2)] * 2]
-    assert all(row.torch_seconds and row.chosen.startswith("c_") for row in run.operators)
+    norms = [("batch_norm", "0.1", 2)] * (way == "routing")
+    assert found == [*norms, *convolutions, ("linear", "2", 2), *[("matmul", "2", 2)] * 2]
+    tuned = [row for row in run.operators if row.problem != "batch_norm"]
+    assert all(row.torch_seconds and row.chosen.startswith("c_") for row in tuned)
 
 
 @pytest.mark.parametrize("scope", ["routing", "enable"])

@@ -314,3 +314,13 @@ def test_distributed_data_parallel_averages_the_same_gradients(tmp_path):
     shared = {"MEETING": (tmp_path / "meeting").as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [start_python(code, RANK=str(rank), **shared) for rank in range(2)]
     assert [output_of(rank) for rank in ranks] == ["True", "True"]
+
+
+def test_a_hook_that_gives_back_another_shape_gets_torchs_error(in_c):
+    x, weight = (torch.randn(n, 16, 3, 3, requires_grad=True) for n in (2, 16))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t, lambda t: t.repeat(50, 1, 1, 1) if len(t) == 2 else t
+    ):
+        y = mp.conv2d(x.detach(), weight)
+    with pytest.raises(RuntimeError):
+        y.backward(torch.ones_like(y))

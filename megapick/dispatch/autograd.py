@@ -168,7 +168,10 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
             if guard(*tensors) and _flags_and_addresses(forward, tensors) == expected:
                 return _by_choices(forward, grad, saved, needed, choices)[0]
 
-    if torch_internals.why_not_plain(*tensors):
+    # A saved-tensor hook may give back another shape, and kernels trust the shapes to fit.
+    pairs = zip(saved, (problem.input, problem.weight), strict=True)
+    is_as_saved = all(tensor is None or tensor.shape == spec.shape for tensor, spec in pairs)
+    if torch_internals.why_not_plain(*tensors) or not is_as_saved:
         return _by_torch(problem, grad, saved, needed)
     with torch_internals.function_modes_suspended():
         results, choices = _by_choices(forward, grad, saved, needed, ())

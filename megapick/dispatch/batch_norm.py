@@ -61,7 +61,8 @@ def _why_not_covered(
     if not input.is_contiguous() or math.prod(input.shape[2:]) == 1:
         return "its channels are last"
     are_usual = all(t.shape == input.shape[1:2] and t.is_contiguous() for t in vectors)
-    if not (are_usual and 0 < eps < 1) or any(t.requires_grad or t.is_inference() for t in running):
+    are_usual &= not any(t.is_inference() for t in (input, *vectors))
+    if not (are_usual and 0 < eps < 1) or any(t.requires_grad for t in running):
         return "its arguments are invalid, or of a rare form"
     return None
 
@@ -110,8 +111,12 @@ class _BatchNorm(torch.autograd.Function):
         if grad is None:
             return None, None, None, *unused
         input, _, _, weight, mean, scale = ctx.saved_tensors
-        is_plain = not (torch.is_grad_enabled() or torch_internals.why_not_plain(grad, input))
-        if is_plain and needed[0]:
+        # A hook, or a cast of the layer, may have put other tensors in the place of those saved.
+        is_plain = not _why_not_covered(input, (weight, mean, scale), (), ctx.eps)
+        is_plain = (
+            is_plain and not torch_internals.why_not_plain(grad) and grad.shape == input.shape
+        )
+        if is_plain and needed[0] and not torch.is_grad_enabled():
             with torch_internals.unrouted(), torch_internals.function_modes_suspended():
                 factors = torch.stack((weight, mean, scale))
                 operands = input.contiguous(), factors, grad.contiguous()
