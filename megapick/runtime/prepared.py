@@ -192,6 +192,9 @@ class Choice:
 
     def resized(self, problem: Problem) -> "Choice | None":
         """For another size of its class, with no more work than the kernel's new arguments."""
+        if self.plan[0].name == TORCH and not self.is_too_short:
+            trials = (registry.trial_of(problem, self.plan),)
+            return Choice(problem, self.plan, self.reproducible, self.report.why, trials)
         resize = self.runner.resize if isinstance(self.runner, PreparedCall) else None
         runner = resize and resize(problem)
         return _Resized(self, problem, runner) if runner else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from megapick.algorithms.rules import preferred_sources
+from megapick.core import state
 from megapick.core.algorithm import TORCH, Algorithm, Rewrite, Source
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits, Trial, matches
@@ -65,7 +66,7 @@ def _with_inner(problem: Problem, algorithm: Algorithm, ancestors: Ancestors) ->
 
 
 def torch_trial(problem: Problem) -> Trial:
-    source = registry.sources_for(problem)[TORCH]
+    source = state.process.sources[None, TORCH]
     assert isinstance(source, Algorithm)
     return registry.new_trial(problem, source)
 

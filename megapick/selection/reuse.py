@@ -130,7 +130,8 @@ def _choice(profile: Profile, ranking: Ranking, epoch: Epoch, pins_itself: bool 
     choice = _first_fitting(profile, ranking)
     if choice.is_too_short and pins_itself:
         return winner.pinned(profile, choice, is_alike_everywhere=True)
-    if registry.is_for_any_size(choice.plan) and ranking.plans[:1] == [choice.plan]:
+    is_resizable = choice.is_torch or registry.is_for_any_size(choice.plan)
+    if is_resizable and ranking.plans[:1] == [choice.plan]:
         ranking.leader = choice
     return _provisional(choice, profile, ranking, epoch, pins_itself)
 
