@@ -142,16 +142,17 @@ def test_bad_arguments_get_torchs_error(forced, spoil):
     assert str(ours.value) == str(theirs.value)
 
 
-def test_a_recorded_call_can_be_tuned_offline(tmp_path, capsys):
+@pytest.mark.parametrize("scale", [0.2, 1.0])
+def test_a_recorded_call_can_be_tuned_offline(scale, tmp_path, capsys):
     operands, path = (heads(), heads(), heads(), torch.rand(70, 70) > 0.5), tmp_path / "work.jsonl"
     with mp.options(record=path):
-        mp.scaled_dot_product_attention(*operands, scale=0.2)
+        mp.scaled_dot_product_attention(*operands, scale=scale)
     assert json.loads(path.read_text().splitlines()[-1])["op"] == "attention"
     command(capsys, "tune", path)
     mp.clear_algorithm_cache()
     mp.set_execution_strategy("PROFILE")
     with mp.options(on_miss="error"):
-        report = mp.explain(mp.scaled_dot_product_attention, *operands, scale=0.2)
+        report = mp.explain(mp.scaled_dot_product_attention, *operands, scale=scale)
     assert report.seconds
 
 

@@ -228,10 +228,10 @@ def as_data(key: Key, entry: Entry) -> dict[str, Any]:
 
 
 def digest(data: object) -> str:
-    """The same for any letter case and order of keys."""
+    """The same for any letter case and order of keys, and for 1.0 as for 1, as files are read."""
     text = _in_order(data)
-    if text != text.lower():
-        text = _in_order(json.loads(text.lower()))
+    if text != text.lower() or ".0" in text:
+        text = _in_order(json.loads(text.lower(), parse_float=number))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
