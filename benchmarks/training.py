@@ -22,6 +22,9 @@ import megapick as mp
 
 WAYS = ("eager", "routing", "convert")
 SENTENCES = 8  # batches, which one turn goes through
+# Later a model learns its few batches by heart, and then two eager runs that start 1e-7 apart
+# come to differ by a tenth.
+STEPS_COMPARED = 32
 
 
 class Task(NamedTuple):
@@ -101,8 +104,8 @@ def race(name: str, strategy: str, rounds: int) -> None:
     eager, routed = timings["eager"].seconds, timings["routing"].speedup
     saved, lost = eager - eager / routed, first["routing"] - first["eager"]
     payback = f"after {steps * (1 + max(0, lost) / saved):.0f} steps" if saved > 0 else "never"
-    expected = trainers["eager"].losses
-    pairs = (zip(trainers[way].losses, expected, strict=True) for way in WAYS[1:])
+    expected = trainers["eager"].losses[:STEPS_COMPARED]
+    pairs = (zip(trainers[way].losses[:STEPS_COMPARED], expected, strict=True) for way in WAYS[1:])
     drift = max(abs(ours - theirs) for ours, theirs in itertools.chain(*pairs)) / max(expected)
     print(
         f"{name}: eager {eager / steps * 1e3:.0f} ms a step; routing {routed:.2f}x, convert "
