@@ -92,6 +92,25 @@ def test_a_batch_that_is_squeezed_away_when_it_is_one(squeeze, shapes):
     check(Net(forward, f=nn.Linear(32, 8)), shapes)
 
 
+@pytest.mark.parametrize("batches", [(1, 2, 15, 16, 40), (16, 1, 3)])
+def test_the_sizes_at_which_torch_changes_its_back_end_are_no_guards(batches):
+    check(
+        nn.Sequential(conv(), conv(kernel=1)), [(n, 16, 5, 6) for n in batches] + [(1, 16, 40, 40)]
+    )
+
+
+def test_a_pooling_or_a_slice_serves_odd_and_even_sizes():
+    model = Net(lambda m, x: m.f(F.max_pool2d(x, 2)[:, :, 1:-1, -3:]), f=conv())
+    optimized = check(model, [(2, 16, 12, 12), (3, 16, 9, 15), (1, 16, 21, 8)])
+    assert len(problems(optimized)) == 1
+
+
+def test_an_image_smaller_than_the_filter_gets_the_models_error():
+    optimized = mp.optimize(conv(kernel=5, stride=2, padding=0).eval(), torch.randn(2, 16, 9, 9))
+    with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+        optimized(torch.randn(2, 16, 4, 9))
+
+
 def test_a_shape_that_the_model_refuses_gets_its_error():
     optimized = mp.optimize(nn.Linear(32, 8).eval(), torch.randn(2, 32))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):

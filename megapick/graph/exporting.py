@@ -73,9 +73,9 @@ class _GuardedSqueezes(TorchFunctionMode):
 
 @contextlib.contextmanager
 def exporting(is_symbolic: bool) -> Iterator[None]:
-    ones = torch_internals.ones_are_symbolic() if is_symbolic else contextlib.nullcontext()
+    guards = torch_internals.few_guards() if is_symbolic else contextlib.nullcontext()
     squeezes = _GuardedSqueezes() if is_symbolic else contextlib.nullcontext()
-    with torch_internals.exporting_alone(), ones, squeezes, _quietly():
+    with torch_internals.exporting_alone(), guards, squeezes, _quietly():
         yield
 
 

@@ -326,11 +326,52 @@ def exporting_alone() -> Iterator[None]:
 # Symbolic sizes, which are SymPy's expressions
 
 
-def ones_are_symbolic() -> contextlib.AbstractContextManager[None]:
-    """Otherwise export takes an axis of one element, such as a batch of one, for a constant."""
+@contextlib.contextmanager
+def few_guards() -> Iterator[None]:
+    """For an export with symbolic sizes, whose graph should hold at as many shapes as it can."""
+    from unittest.mock import patch
+
+    from torch import _meta_registrations
+    from torch._subclasses.fake_impls import op_implementations_dict as fakes
+
+    with contextlib.ExitStack() as stack:
+        # Otherwise export takes an axis of one element, such as a batch of one, for a constant.
+        stack.enter_context(_ones_are_symbolic(True))
+        select = partial(_unguarded_conv_back_end, _C._select_conv_backend)
+        stack.enter_context(patch.object(_C, "_select_conv_backend", select))
+        if torch.__version__ < "2.14":
+            # There a pooling guards on a remainder, and a slice forgets its length.
+            stack.enter_context(patch.object(_meta_registrations, "div_rtn", operator.floordiv))
+            slicing = torch.ops.aten.slice.Tensor
+            guarding = partial(_with_ones_guarded, fakes[slicing])
+            stack.enter_context(patch.dict(fakes, {slicing: guarding}))
+        yield
+
+
+def _ones_are_symbolic(are_so: bool) -> contextlib.AbstractContextManager[None]:
     from torch.fx.experimental import _config
 
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return _config.patch(backed_size_oblivious=are_so)  # type: ignore[attr-defined]
+
+
+def _with_ones_guarded(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with _ones_are_symbolic(False):
+        return function(*args, **kwargs)
+
+
+def _unguarded_conv_back_end(select: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fake convolution asks which back end torch would take, only to tell its output's layout.
+
+    The sizes at which that changes, such as a batch of 16, would all become guards.
+    """
+    mode = getattr(input, "fake_mode", None)
+    if mode is None or mode.shape_env is None:
+        return select(input, *args, **kwargs)
+    # There the operands are on no device, which leaves the guards of its checks of shapes.
+    with torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode):
+        select(input, *args, **kwargs)
+    with mode.shape_env.suppress_guards():
+        return select(input, *args, **kwargs)
 
 
 def symbol_of(size: Any) -> Any:
