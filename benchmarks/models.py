@@ -1,8 +1,8 @@
 """Whole models: `optimize` against eager torch, OpenVINO, ONNX Runtime and Inductor with freezing.
 
 Each model has a process of its own, in which all take turns on the same threads. Each contender
-is given the first request, and then serves them all. Two more processes measure eager's peak
-memory and ours, in a second start on the warm store.
+is given the first request, and then serves them all. More processes measure eager's peak
+memory and ours, with and without `share_weights`, in a second start on the warm store.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from harness import Contender, describe_machine, geomean, interleaved, relative_
 import megapick as mp
 
 OURS, PEERS = "megapick", ("OpenVINO", "ONNX Runtime", "Inductor")
+SHARING = "share_weights"
 # From eager's float32 outputs, as a share of the largest.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
@@ -40,14 +41,16 @@ def after_a_pause() -> Iterator[None]:
     yield
 
 
-def ours(model: torch.nn.Module, example: zoo.Inputs, dtype: torch.dtype) -> peers.Function:
+def ours(
+    model: torch.nn.Module, example: zoo.Inputs, dtype: torch.dtype, **options: bool
+) -> peers.Function:
     def narrowed(inputs: zoo.Inputs) -> zoo.Inputs:
         return tuple(t.to(dtype) if t.is_floating_point() else t for t in inputs)
 
     with mp.execution_strategy("PROFILE_REPRODUCIBLE"):
         if dtype == torch.float32:
-            return mp.optimize(model, example)
-        optimized = mp.optimize(copy.deepcopy(model).to(dtype), narrowed(example))
+            return mp.optimize(model, example, **options)
+        optimized = mp.optimize(copy.deepcopy(model).to(dtype), narrowed(example), **options)
     return lambda *inputs: optimized(*narrowed(inputs))
 
 
@@ -94,7 +97,10 @@ def race(name: str, args: argparse.Namespace) -> dict[str, Any]:
 def alone(name: str, args: argparse.Namespace) -> dict[str, float]:
     model, requests = zoo.load(name)
     start = time.perf_counter()
-    function = ours(model, requests[0], getattr(torch, args.dtype)) if args.part == OURS else model
+    function = model
+    if args.part != "eager":
+        dtype = getattr(torch, args.dtype)
+        function = ours(model, requests[0], dtype, share_weights=args.part == SHARING)
     function(*requests[0])
     seconds = time.perf_counter() - start
     serve(function, requests * 2)
@@ -126,7 +132,8 @@ def describe(row: dict[str, Any]) -> str:
         words.append(f"a new shape {statistics.median(ratios):.2f}x (worst {max(ratios):.2f}x)")
     if OURS in row:
         words.append(f"second start {row[OURS]['seconds']:.1f} s")
-        words.append(f"peak memory {row[OURS]['peak'] / row['eager']['peak']:.2f}x")
+        peak, shared = (row[who]["peak"] / row["eager"]["peak"] for who in (OURS, SHARING))
+        words.append(f"peak memory {peak:.2f}x, or {shared:.2f}x with {SHARING}")
     return ", ".join(words)
 
 
@@ -181,7 +188,8 @@ def main() -> None:
     rows = {}
     for name in args.models:
         with tempfile.TemporaryDirectory() as cold:
-            row = measure(name, args.cache or cold, [] if args.race_only else ["eager", OURS])
+            parts = [] if args.race_only else ["eager", OURS, SHARING]
+            row = measure(name, args.cache or cold, parts)
         print(f"{name}: {lead(row, args.peers):.2f}x the best peer; {describe(row)}", flush=True)
         if not max(row["errors"].values()) < TOLERANCE[getattr(torch, args.dtype)]:
             raise SystemExit(f"the outputs differ: {row['errors']}")

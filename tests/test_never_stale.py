@@ -60,6 +60,38 @@ def test_an_optimized_model_follows(change):
         assert_near(optimized(x), optimized.model(x))
 
 
+@pytest.mark.parametrize("change", ["a fused optimiser", "a load", "new statistics"])
+def test_shared_weights_are_the_models_and_follow_its_writes(change):
+    model, x = randomised(conv_block()), torch.randn(IMAGE)
+    optimized = mp.optimize(model, x, share_weights=True)
+    before = optimized(x)
+    assert model[0].weight.requires_grad
+    assert not before.requires_grad
+    with torch.no_grad():
+        CHANGES[change](model)
+        assert (model(x) - before).abs().max() > 0.01
+        assert_near(optimized(x), model(x))
+    assert optimized.report.chosen == "optimized"
+    assert optimized.model[0].weight.data_ptr() == model[0].weight.data_ptr()
+
+
+@pytest.mark.parametrize("name", ["weight", "calls"])
+def test_optimize_itself_writes_to_no_shared_weight(name):
+    model = Net(lambda m, x: m.f(x) * getattr(m.f, name).add_(1).sum(), f=nn.Linear(8, 8)).eval()
+    model.f.register_buffer("calls", torch.zeros(2))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.warns(UserWarning, match="not as a whole"):
+        mp.optimize(model, torch.randn(2, 8), share_weights=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_weights_whose_writes_cannot_be_seen_are_not_shared():
+    with torch.inference_mode():
+        model = nn.Linear(8, 8).eval()
+    with pytest.raises(TypeError, match=r"share_weights.*inference tensor"):
+        mp.optimize(model, torch.randn(2, 8), share_weights=True)
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_compiled_model_follows_a_change(change, frozen):

@@ -30,13 +30,15 @@ def optimize(
     cuda_graph: bool = False,
     tolerance: float | None = None,
     dynamic_shapes: Any = None,
+    share_weights: bool = False,
 ) -> "OptimizedModule":
     """A new module for inference, tuned as a whole on this example, under the strategy.
 
     It holds a snapshot of the weights, and `model` is left as it is. `example_inputs` is a tuple
     of arguments, a single tensor, or a mapping of keyword arguments. `tolerance` is how far an
     output may be from the model's, as a share of its largest value. It serves inputs of other
-    sizes too; `dynamic_shapes`, as `torch.export` takes it, narrows which.
+    sizes too; `dynamic_shapes`, as `torch.export` takes it, narrows which. `share_weights` saves
+    the snapshot's memory: it reads the model's own weights, and follows writes to them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
@@ -48,14 +50,16 @@ def optimize(
                 f"optimize is for inference, but {part} is in training mode, where BatchNorm and "
                 "dropout cannot be folded: call model.eval() first, or train with convert(model)"
             )
+    aliases = snapshot.aliases_of(model) if share_weights else None
     try:
-        copy = snapshot.take(model)
+        copy = snapshot.take(model, aliases)
     except Exception as error:
         reraise_if_fatal(error)
         raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
     optimized = OptimizedModule(copy, cuda_graph, tolerance)
     optimized.prepare(example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes)
-    optimized._is_exposed = bool(optimized._converted) or snapshot.share_state(model, copy)
+    is_shared = share_weights or snapshot.share_state(model, copy)
+    optimized._is_exposed = is_shared or bool(optimized._converted)
     return optimized
 
 
