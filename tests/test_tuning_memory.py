@@ -1,6 +1,7 @@
 """What tuning allocates, and that it gives it back."""
 
 import gc
+import platform
 import sys
 import weakref
 
@@ -176,3 +177,20 @@ def test_a_guarded_buffer_for_gpu_0_is_not_put_on_the_cpu(monkeypatch):
         )
         empty(4, device=0)
     assert asked[0] == 0
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="others have no malloc_trim")
+def test_the_pages_that_a_phase_has_freed_go_back_to_the_system():
+    code = """
+import contextlib, torch
+from megapick.runtime.devices import host_memory
+
+for context in (host_memory.returning_memory, contextlib.nullcontext):
+    before = host_memory._resident_bytes()
+    with context():
+        # The last one keeps the heap from shrinking.
+        last = [torch.ones(1 << 14) for _ in range(1600)][-1]
+    print((host_memory._resident_bytes() - before) >> 20)
+"""
+    returned, kept = map(int, run_python(code).split())
+    assert returned < 20 < 80 < kept

@@ -13,6 +13,7 @@ from megapick.graph import generators, snapshot
 from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.ir import Value, storages
 from megapick.runtime import packing, torch_internals
+from megapick.runtime.devices.host_memory import returning_memory
 from megapick.runtime.torch_internals import pytree
 
 
@@ -114,6 +115,7 @@ class DryRun:
             raise CannotCapture("it seeds torch's random generator")
         return output
 
+    @returning_memory()
     def _call(self, leaves: list[Any]) -> Any:
         arguments, draws = pytree.tree_unflatten(leaves, self.input_structure), self._draws()
         with torch.no_grad(), self.autocast.entered():

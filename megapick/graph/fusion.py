@@ -1,5 +1,6 @@
 """Drawing into each layer what follows it: BatchNorm or other scaling, residual, activation."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from megapick.graph.ir import Layer, aten
 from megapick.graph.symbols import are_fixed
 
 Tensor = torch.Tensor
+
+_PIECE = 1 << 17  # elements of a weight that are widened to float64 at once
 
 # An operator, and its arguments after the first, that undo a view.
 Inverse = tuple[Callable[..., Tensor], tuple[Any, ...]]
@@ -194,7 +197,10 @@ def _fold(
 def _holds(scaled: Tensor, weight: Tensor, factors: Tensor) -> bool:
     """Whether each channel has kept its digits, with no overflow and no underflow."""
     axes = [axis for axis in range(weight.dim()) if axis not in (0, weight.dim() - 2)]
-    exact, eps = weight.double() * factors, torch.finfo(weight.dtype).eps
-    lost, size = (torch.linalg.vector_norm(t, dim=axes) for t in (scaled - exact, exact))
+    norms, count = [], math.ceil(weight.numel() / _PIECE)
+    for kept, own, by in zip(*(t.chunk(count) for t in (scaled, weight, factors)), strict=True):
+        exact = own.double() * by
+        norms.append([torch.linalg.vector_norm(t, dim=axes) for t in (kept - exact, exact)])
+    (lost, size), eps = map(torch.cat, zip(*norms, strict=True)), torch.finfo(weight.dtype).eps
     # Training leaves dead channels, which no output could tell from zero.
     return bool((lost <= 2 * eps * size.clamp(min=eps**2 * size.max())).all())

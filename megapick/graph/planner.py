@@ -41,6 +41,7 @@ from megapick.graph.solvers import problem_of
 from megapick.graph.symbols import OutsideGuards
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.devices.host_memory import returning_memory
 from megapick.selection import pins, selector, winner
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
@@ -72,6 +73,7 @@ class Options(NamedTuple):
 
 
 class Planner:
+    @returning_memory()
     def __init__(
         self, name: str, captured: Captured, example: Sequence[Any], options: Options
     ) -> None:
@@ -86,10 +88,16 @@ class Planner:
             ir.info(node).may_be_untuned = True  # release 0.1.0 made no graph under autocast
         self._example = example
         self.why_not_replayed = ""
+        self._probe_at_another_shape: probes.Probe | None = None
 
     @cached_property
     def _probes(self) -> list[probes.Probe]:
-        return probes.like(self._example, self.model)
+        """The model runs on all of them at once, before any packed weight takes memory."""
+        found = probes.like(self._example, self.model)
+        if not self.model.effects.draws:
+            symbols = self.captured.symbols
+            self._probe_at_another_shape = probes.at_another_shape(found[0], self.model, symbols)
+        return found
 
     @property
     def inputs(self) -> list[Any]:
@@ -114,6 +122,7 @@ class Planner:
         """The operators as they were captured."""
         return self.build(self.captured.graph, GraphPlan(), state.current, Limits(), {})
 
+    @returning_memory()
     def build(
         self, graph: Graph, plan: GraphPlan, epoch: Epoch, limits: Limits, winners: dict[str, Plan]
     ) -> Program:
@@ -124,9 +133,7 @@ class Planner:
 
     def at_other_shapes(self, program: Program) -> Function | str:
         """The program, or why it is not trusted there."""
-        symbols = self.captured.symbols
-        probe = probes.at_another_shape(self._probes[0], self.model, symbols)
-        if probe and not self.model.effects.draws:
+        if probe := self._probe_at_another_shape:
             with suppress(OutsideGuards):
                 return self.comparison.difference_on(probe, program.rehearse) or program
         return program
@@ -295,6 +302,7 @@ class _Attempt:
         is_in_c = self._device.kind == "cpu" and small_kernels.are_allowed(self._limits)
         return GraphPlan(images, compiles=is_in_c)
 
+    @returning_memory()
     def _search(self) -> tuple[GraphPlan, str | None]:
         """The best plan, and why it must not be stored."""
         start, spent = time.perf_counter(), counters.tuning_seconds

@@ -19,6 +19,7 @@ from megapick.graph.ir import Value
 from megapick.graph.signature import Arguments
 from megapick.graph.symbols import OutsideGuards, Symbols
 from megapick.runtime import layouts, torch_internals
+from megapick.runtime.devices.host_memory import returning_memory
 from megapick.runtime.torch_internals import pytree
 
 
@@ -45,6 +46,7 @@ _RECIPES = (
 _OFFSET = 64  # elements before a probe in its storage, in case the model reads `storage_offset`
 
 
+@returning_memory()
 def like(example: Sequence[Any], model: DryRun) -> list[Probe]:
     """The probes that the model accepts, with its outputs, and last the example itself."""
     tensors = [leaf for leaf in example if isinstance(leaf, torch.Tensor) and leaf.numel()]
@@ -75,6 +77,7 @@ def like(example: Sequence[Any], model: DryRun) -> list[Probe]:
     return [probe for probe in probes if _is_telling(probe)] or probes[:1]
 
 
+@returning_memory()
 def at_another_shape(probe: Probe, model: DryRun, symbols: Symbols) -> Probe | None:
     """One more sample and shorter sides, or as much of that as the guards allow."""
     example = symbols.example

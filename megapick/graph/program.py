@@ -22,6 +22,7 @@ from megapick.graph.schedule import Schedule
 from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Shared, Solver, spec_of
 from megapick.graph.symbols import OutsideGuards, Sizes, Symbols
 from megapick.runtime import torch_internals
+from megapick.runtime.devices.host_memory import returning_memory
 
 _MOST_SHAPES = 256
 _MOST_HELD_BYTES = 64 << 20  # of the constants that follow from shapes, such as masks
@@ -144,7 +145,9 @@ class Program:
         """As a later call at this shape would answer, with no schedule kept."""
         shared = Shared()
         shared.is_rehearsal = True
-        _, schedule = self._record(inputs, shared)
+        self._idle.clear()  # to make room; the next call allocates an arena again
+        with returning_memory():
+            _, schedule = self._record(inputs, shared)
         return schedule.run(inputs, Arena(schedule.arena_bytes))
 
     def _record(

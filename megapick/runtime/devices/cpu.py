@@ -105,6 +105,11 @@ class Cpu(TorchDevice):
         # Linux grants any allocation and kills later, so the tuner has to look first.
         return host_memory.free_bytes()
 
+    @contextlib.contextmanager
+    def returning_memory(self) -> Iterator[None]:
+        with host_memory.returning_memory():
+            yield
+
 
 class CpuTimer:
     """Times a call as a large model would meet it (input cached, weight not), then in a loop."""

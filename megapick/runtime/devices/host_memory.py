@@ -1,5 +1,6 @@
 """The host's memory: large blocks of it, and what the machine and its cgroups leave free."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -16,6 +17,7 @@ from megapick.runtime.devices.cgroups import PROC, folders, read
 
 _HUGE_PAGE = 2 << 20
 LARGE = 2 * _HUGE_PAGE  # so many bytes hold a whole huge page, wherever they start
+_WORTH_RETURNING = 16 << 20
 # By file system: the files that hold a group's limits, and the statistic of what cannot be evicted.
 _FILES = {
     "cgroup": (("memory.limit_in_bytes",), "total_rss"),
@@ -51,6 +53,28 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
 def _madvise() -> Any:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return prototype(("madvise", ctypes.CDLL(None)))
+
+
+@contextlib.contextmanager
+def returning_memory() -> Iterator[None]:
+    """Afterwards, give the C library's free pages back, if the process has grown meanwhile.
+
+    glibc keeps them, and seldom finds a later tensor to fit, so each phase would add its peak.
+    """
+    before = _resident_bytes()
+    yield
+    if _resident_bytes() > before + _WORTH_RETURNING and (trim := _malloc_trim()):
+        trim(0)
+
+
+def _resident_bytes() -> int:
+    _, pages, *_ = read(PROC / "self/statm").split() or (0, 0)
+    return int(pages) * mmap.PAGESIZE
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def total_bytes(proc: Path = PROC) -> int | None:
