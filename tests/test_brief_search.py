@@ -5,8 +5,9 @@ import torch
 from support import counting, trials
 
 import megapick as mp
-from megapick.algorithms.compiled.gemm import Direct
+from megapick.algorithms.compiled.gemm import Direct, Gemm
 from megapick.algorithms.portable.im2col import Im2col
+from megapick.algorithms.portable.swapped import Swapped
 from megapick.runtime import registry
 from megapick.tuning import brief
 
@@ -37,6 +38,15 @@ def test_with_a_clear_leader_no_other_is_tried():
 def test_with_no_clear_leader_the_others_are_tried(clock, kernels_take):
     kernels_take(clock.torch_seconds)
     assert first_call()["im2col"].is_verified
+
+
+@pytest.mark.parametrize(("rows", "is_tried"), [(128, False), (24, True)])
+def test_a_tie_on_a_large_product_ends_the_search(rows, is_tried, clock, kernels_take):
+    registry.add(Gemm())
+    registry.add(Swapped())
+    kernels_take(clock.torch_seconds)
+    (report,) = mp.explain_model(mp.linear, torch.ones(rows, 128), torch.ones(128, 128)).reports
+    assert trials(report)["swapped"].is_verified == is_tried
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])

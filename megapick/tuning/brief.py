@@ -1,5 +1,9 @@
 """A brief search: what a layer's first call on a CPU gets, unless the user has asked for more."""
 
+import torch
+
+from megapick.core.operators import matmul
+from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.runtime import registry
 
@@ -9,6 +13,7 @@ CLEAR_LEAD = 1.3  # over torch. With that, the unlikely candidates are not tried
 
 _CALLS = 25  # of torch's: the budget
 _LEAST_SECONDS = 0.02
+_LEAST_SIDE_AT_PEAK = 128
 
 
 def is_wanted(settings: Settings, device_kind: str) -> bool:
@@ -19,6 +24,13 @@ def is_wanted(settings: Settings, device_kind: str) -> bool:
         or registry.has_users_algorithms()
     )
     return device_kind == "cpu" and not is_asked_for_more
+
+
+def is_near_peak(problem: Problem) -> bool:
+    """Whether it is a product that any good kernel runs near the processor's peak."""
+    gemm = matmul.as_gemm(problem)
+    is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
+    return bool(gemm and is_exact and min(gemm) >= _LEAST_SIDE_AT_PEAK)
 
 
 def budget(torch_seconds: float, settings: Settings) -> float:

@@ -107,12 +107,17 @@ class Search:
         for trial in sorted(candidates, key=lambda trial: trial.plan[0].source not in likely):
             leading, now = self._race.leading_time(), self._race.now()
             is_open = now < end and leading * brief.CLEAR_LEAD > first
+            # Another library does not beat both torch and our kernel there.
+            is_open &= not (brief.is_near_peak(self.problem) and self._has_timed_our_kernel())
             is_open &= not registry.is_for_any_size(trial.plan)  # of those, the rules know enough
             if now < self._deadline and (trial.plan[0].source in likely or is_open):
                 self._enter(trial)
             else:
                 self._skipped[trial.plan] = brief.LEFT_OUT
         self._end_of_phase = -math.inf  # no variations
+
+    def _has_timed_our_kernel(self) -> bool:
+        return any(t.is_verified and registry.is_for_any_size(t.plan) for t in self.results())
 
     def try_variation(self, trial: Trial) -> None:
         if not self._crash_log.crashed([trial]):
