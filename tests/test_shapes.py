@@ -227,6 +227,27 @@ def test_what_hashes_its_weight_is_not_reused_for_few_rows(algorithm, clock, mon
     assert [one.reports[0].chosen == "torch" for one in reports] == [False, False, True]
 
 
+@pytest.mark.parametrize(("frozen", "fewest"), [(False, 16), (True, 2)])
+def test_a_packed_weight_that_ties_on_many_rows_takes_fewer(frozen, fewest, clock, kernels_take):
+    mp.configure(frozen_weights=frozen)
+    registry.add(Gemm())
+    kernels_take(clock.torch_seconds)
+    weight = torch.randn(64, 64)
+    reports = (mp.explain_model(mp.linear, torch.ones(n, 64), weight) for n in (448, 300, fewest))
+    assert [one.reports[0].chosen == "torch" for one in reports] == [True, True, False]
+
+
+def test_a_size_that_is_left_to_torch_needs_no_store(clock, kernels_take, monkeypatch):
+    registry.add(Direct())
+    kernels_take(2 * clock.torch_seconds)
+    for width in (40, 41):
+        at(width)
+    monkeypatch.delattr(files.Store, "load")
+    report = at(42)
+    assert (report.chosen, report.why[:23]) == ("torch", "reused from conv2d 1x4x")
+    assert "1x4x6x42" in str(report.problem)
+
+
 @pytest.mark.parametrize(("share", "chosen"), [(0.8, "torch"), (0.5, "c_gemm")])
 def test_one_row_is_tuned_on_its_own_and_needs_a_wide_lead(share, chosen, clock, kernels_take):
     mp.configure(frozen_weights=True)
