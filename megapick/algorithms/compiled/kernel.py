@@ -18,6 +18,7 @@ from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
+from megapick.runtime.devices import host_memory
 from megapick.runtime.prepared import CCall, Operand, PreparedCall, Resize
 
 Operands = tuple[Operand | None, ...]
@@ -116,6 +117,7 @@ class Kernel(Source):
         def pack(weight: torch.Tensor) -> torch.Tensor:
             weight = self.for_packer(problem, weight)
             packed = weight.new_empty(nbytes, dtype=torch.uint8)
+            host_memory.prefer_huge_pages(packed)
             pack_in_c(0, layouts.address_of(weight), 0, 0, packed.data_ptr(), 0)
             return packed
 

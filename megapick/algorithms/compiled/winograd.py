@@ -54,7 +54,8 @@ class Winograd(Kernel):
         """The larger the tile, the larger the packed filters, and the more pixels they need."""
         (conv,), height = self.lowered(problem).phases, self._tile[1]
         if conv.kernel == (1, 3, 3):
-            return height == 4 or (height == 2 and conv.pixels <= 256)
+            most = 256 if problem.has_constant_weight else max(256, 2 * conv.filters)
+            return height == 4 or (height == 2 and conv.pixels <= most)
         if height == 1:
             return conv.kernel[1] == 1 or 128 <= conv.pixels <= 1024
         return height == 4 and conv.pixels >= 256

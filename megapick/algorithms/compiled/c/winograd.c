@@ -27,6 +27,7 @@ static const float BACK[2][6][6] = {
 
 #define PANELS_AT_ONCE (128 / (LANES * MOST_VECTORS))  // whose products stay in the cache with the spectra
 #define LONGEST_RUN 16  // of tiles that are transformed together
+#define PACKED_RUN (128 / LANES)
 #define SIDE(tile) ((tile) > 1 ? (tile) + 2 : 1)
 
 // to = matrix @ from. Once unrolled, the zero coefficients cost nothing.
@@ -170,6 +171,9 @@ INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, co
     const int side = SIDE(tile), taps = tall > 1 ? 3 : 1;
     const long terms = count_pieces(tall, tile, a) * a->channels, point_step = count_vectors(a) * terms;
     vec *to = (vec *)o->output + panel.start * terms;
+    // The points' places often share a cache set, so each gets a run of vectors at a time.
+    vec runs[6 * 6][PACKED_RUN + 1];
+    long filled = 0, left = terms * panel.vectors;
     EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) EACH(c, a->channels) EACH(v, panel.vectors) {
         const float *from = filters_of(a, o->weight, &panel, v) + c * a->weight_channel + a->weight_start + kz * a->weight_step[Z];
         vec filter[3][3], half[6][3];
@@ -179,8 +183,10 @@ INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, co
                 : read_filters(from + y * a->weight_step[Y] + x * a->weight_step[X], a->weight_filter, MIN(LANES, panel.filters - v * LANES));
         }
         if (tall > 1) EACH(x, 3) apply(OF_FILTER[tile / 4], side, 3, &filter[0][x], 3, &half[0][x], 3);
-        EACH(y, SIDE(tall)) apply(OF_FILTER[tile / 4], side, 3, tall > 1 ? half[y] : filter[0], 1, to + y * side * point_step, point_step);
-        to++;
+        EACH(y, SIDE(tall)) apply(OF_FILTER[tile / 4], side, 3, tall > 1 ? half[y] : filter[0], 1, &runs[y * side][filled], PACKED_RUN + 1);
+        if (++filled < MIN(PACKED_RUN, left)) continue;
+        EACH(point, SIDE(tall) * side) memcpy(to + point * point_step, runs[point], sizeof(vec) * filled);
+        to += filled, left -= filled, filled = 0;
     }
 }
 
