@@ -29,7 +29,8 @@ _FEWEST_DEPTHWISE = 4  # channels: they fill the lanes
 # Of a section, whose sums stay in the cache with what they are made from.
 _MOST_ROWS, _MOST_FILTERS, _PIXELS_AT_ONCE, _COPY_BYTES = 288, 256, 256, 512 << 10
 _PIXELS_IN_DEPTHWISE_PATCH, _ELEMENTS_AT_ONCE = 1024, 9
-_WINOGRAD_CHANNELS, _FEWEST_FOR_WINOGRAD, _TILES_AT_ONCE = 64, 16, 32
+_WINOGRAD_CHANNELS, _WINOGRAD_FILTERS, _TILES_AT_ONCE = 64, 96, 32
+_FEWEST_FOR_WINOGRAD = 16
 _POINTS, _LONGEST_RUN = 36, 16  # as in winograd.c
 
 
@@ -212,12 +213,14 @@ class OfWinograd(WeightGradient):
     def _divide(self, conv: Conv) -> _Division:
         target, tiles = known_target(), _count_patches(conv, 4, 4)
         channels = _in_vectors(conv.channels, _WINOGRAD_CHANNELS)
-        filters = _in_vectors(conv.filters, target.lanes * target.most_vectors)
+        filters = _in_vectors(conv.filters, _WINOGRAD_FILTERS)
         at_once, vectors = min(tiles, _TILES_AT_ONCE), count_vectors(filters)
-        spectra = channels * vectors, at_once * (count_vectors(channels) | 1), at_once * vectors
+        of_image = at_once * (count_vectors(channels) | 1)
+        spectra = channels * vectors, of_image, at_once * target.most_vectors
         scratch_bytes = blocking.scratch_bytes(
             *(vector_bytes(_POINTS * (count | 1)) for count in spectra),
-            *(vector_bytes(9 * channels), POINTER_BYTES * channels, POINTER_BYTES * at_once),
+            *map(vector_bytes, (9 * channels, vectors)),
+            *(POINTER_BYTES * channels, POINTER_BYTES * at_once),
             vector_bytes(6 * conv.seen(2, 4 * _LONGEST_RUN + 2)),
         )
         return _Division(

@@ -1,8 +1,13 @@
 // The weight's gradient of a 3x3 filter by Winograd's F(4, 3), run backwards: the image is transformed as
 // ever, and the output's gradient by the transpose of BACK. For each point a GEMM sums their products over the
-// tiles, and the transpose of OF_FILTER takes the sums to weights. A section has one panel of filters.
+// tiles, and the transpose of OF_FILTER takes the sums to weights. A section's panels share the image's spectra.
 
-// The spectra lie as [point][tile][vector]. Adds the gradient's sums to `biases`.
+static Section panel_in(Section s, const Panel *panel) {
+    s.filter += panel->filter, s.filters = panel->filters;
+    return s;
+}
+
+// For one panel. The spectra lie as [point][tile][vector]. Adds the gradient's sums to `biases`.
 static void transform_gradient(const Arguments *a, const Operands *o, const Section *s, long first, long end,
                                vec *spectra, long point_step, vec *biases) {
     const long vectors = CEIL_DIV(s->filters, LANES);
@@ -30,14 +35,15 @@ static void transform_gradient(const Arguments *a, const Operands *o, const Sect
 static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
     const Section s = section_at(a, most, task);
     const long vectors = CEIL_DIV(s.filters, LANES), tiles = count_tiles(4, 4, a), tile_step = CEIL_DIV(s.channels, LANES) | 1;
-    const long image_step = most->patches * tile_step | 1, gradient_step = most->patches * vectors | 1, totals_step = s.channels * vectors | 1;
+    const long image_step = most->patches * tile_step | 1, gradient_step = most->patches * MOST_VECTORS | 1, totals_step = s.channels * vectors | 1;
     vec *totals = TAKE(scratch, vec, 36 * totals_step), *weights = TAKE(scratch, vec, 9 * s.channels);
     vec *of_image = TAKE(scratch, vec, 36 * image_step), *of_gradient = TAKE(scratch, vec, 36 * gradient_step);
+    vec *biases = TAKE(scratch, vec, vectors);
     const long *row_at = evenly(TAKE(scratch, long, s.channels), s.channels, 1);
     const long *term_at = evenly(TAKE(scratch, long, most->patches), most->patches, tile_step * LANES);
     const Gradients g = gradients_of_span(a, o, s.span);
     const int has_bias = g.bias && s.channel == 0;
-    vec biases[MOST_VECTORS] = {0};
+    EACH(v, vectors) biases[v] = (vec){0};
     Arguments narrowed = *a;
     narrowed.groups = 1, narrowed.channels = s.channels;
     const float *image = o->input + (s.group * a->channels + s.channel) * a->in_channel;
@@ -46,15 +52,22 @@ static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnc
     for (long index = first, count = stretch_of(end - first, most->patches); index < end; index += count) {
         const long stop = MIN(index + count, end);
         transform_input(4, 4, &narrowed, image, index, stop, (vec *)scratch, of_image, tile_step, image_step);
-        transform_gradient(a, o, &s, index, stop, of_gradient, gradient_step, has_bias ? biases : NULL);
-        EACH(point, 36) {
-            const Gathered left = {(const float *)(of_image + point * image_step), row_at, term_at, s.channels, stop - index};
-            add_gathered(&left, vectors, of_gradient + point * gradient_step, index == first, totals + point * totals_step);
+        EACH(p, panels_of(s.filters)) {
+            const Panel panel = panel_of(s.filters, p);
+            const Section own = panel_in(s, &panel);
+            transform_gradient(a, o, &own, index, stop, of_gradient, gradient_step, has_bias ? biases + panel.start : NULL);
+            EACH(point, 36) {
+                const Gathered left = {(const float *)(of_image + point * image_step), row_at, term_at, s.channels, stop - index};
+                vec *sums = totals + point * totals_step + panel.start * s.channels;
+                add_gathered(&left, panel.vectors, of_gradient + point * gradient_step, index == first, sums);
+            }
         }
     }
-    EACH_VECTOR(f, s.filters) {
+    EACH(p, panels_of(s.filters)) EACH(v, panel_of(s.filters, p).vectors) {
+        const Panel panel = panel_of(s.filters, p);
+        const long f = panel.filter + v * LANES, lanes = MIN(LANES, s.filters - f);
         EACH(c, s.channels) {
-            const vec *from = totals + c * vectors + f / LANES;
+            const vec *from = totals + panel.start * s.channels + c * panel.vectors + v;
             const long step = row_of_weight(a, &s, 0, 1);
             vec half[3][6];
             EACH(x, 6) apply_transposed(OF_FILTER[1], 3, 6, from + x * totals_step, 6 * totals_step, &half[0][x], 6);
