@@ -2,7 +2,7 @@
 
 Each model has a process of its own, in which all take turns on the same threads. Each contender
 is given the first request, and then serves them all. More processes measure eager's peak
-memory and ours, with and without `share_weights`, in a second start on the warm store.
+memory and ours, with and without a copy of the model, in a second start on the warm store.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from harness import Contender, describe_machine, geomean, interleaved, relative_
 import megapick as mp
 
 OURS, PEERS = "megapick", ("OpenVINO", "ONNX Runtime", "Inductor")
-SHARING = "share_weights"
+NO_COPY = "copy=False"
 # From eager's float32 outputs, as a share of the largest.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
@@ -100,7 +100,7 @@ def alone(name: str, args: argparse.Namespace) -> dict[str, float]:
     function = model
     if args.part != "eager":
         dtype = getattr(torch, args.dtype)
-        function = ours(model, requests[0], dtype, share_weights=args.part == SHARING)
+        function = ours(model, requests[0], dtype, copy=args.part != NO_COPY)
     function(*requests[0])
     seconds = time.perf_counter() - start
     serve(function, requests * 2)
@@ -132,8 +132,8 @@ def describe(row: dict[str, Any]) -> str:
         words.append(f"a new shape {statistics.median(ratios):.2f}x (worst {max(ratios):.2f}x)")
     if OURS in row:
         words.append(f"second start {row[OURS]['seconds']:.1f} s")
-        peak, shared = (row[who]["peak"] / row["eager"]["peak"] for who in (OURS, SHARING))
-        words.append(f"peak memory {peak:.2f}x, or {shared:.2f}x with {SHARING}")
+        peak, shared = (row[who]["peak"] / row["eager"]["peak"] for who in (OURS, NO_COPY))
+        words.append(f"peak memory {peak:.2f}x, or {shared:.2f}x with {NO_COPY}")
     return ", ".join(words)
 
 
@@ -188,7 +188,7 @@ def main() -> None:
     rows = {}
     for name in args.models:
         with tempfile.TemporaryDirectory() as cold:
-            parts = [] if args.race_only else ["eager", OURS, SHARING]
+            parts = [] if args.race_only else ["eager", OURS, NO_COPY]
             row = measure(name, args.cache or cold, parts)
         print(f"{name}: {lead(row, args.peers):.2f}x the best peer; {describe(row)}", flush=True)
         if not max(row["errors"].values()) < TOLERANCE[getattr(torch, args.dtype)]:

@@ -60,36 +60,36 @@ def test_an_optimized_model_follows(change):
         assert_near(optimized(x), optimized.model(x))
 
 
-@pytest.mark.parametrize("change", ["a fused optimiser", "a load", "new statistics"])
-def test_shared_weights_are_the_models_and_follow_its_writes(change):
+@pytest.mark.parametrize("change", CHANGES)
+def test_without_a_copy_it_follows_the_model_itself(change):
     model, x = randomised(conv_block()), torch.randn(IMAGE)
-    optimized = mp.optimize(model, x, share_weights=True)
-    before = optimized(x)
-    assert model[0].weight.requires_grad
-    assert not before.requires_grad
+    optimized = mp.optimize(model, x, copy=False)
     with torch.no_grad():
+        before = optimized(x)
+        model.to(memory_format=torch.channels_last)
         CHANGES[change](model)
         assert (model(x) - before).abs().max() > 0.01
         assert_near(optimized(x), model(x))
     assert optimized.report.chosen == "optimized"
-    assert optimized.model[0].weight.data_ptr() == model[0].weight.data_ptr()
+    assert optimized.model is model
 
 
 @pytest.mark.parametrize("name", ["weight", "calls"])
-def test_optimize_itself_writes_to_no_shared_weight(name):
+def test_without_a_copy_optimize_itself_writes_to_no_weight(name):
     model = Net(lambda m, x: m.f(x) * getattr(m.f, name).add_(1).sum(), f=nn.Linear(8, 8)).eval()
     model.f.register_buffer("calls", torch.zeros(2))
     before = copy.deepcopy(model.state_dict())
     with pytest.warns(UserWarning, match="not as a whole"):
-        mp.optimize(model, torch.randn(2, 8), share_weights=True)
+        mp.optimize(model, torch.randn(2, 8), copy=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_weights_whose_writes_cannot_be_seen_are_not_shared():
-    with torch.inference_mode():
-        model = nn.Linear(8, 8).eval()
-    with pytest.raises(TypeError, match=r"share_weights.*inference tensor"):
-        mp.optimize(model, torch.randn(2, 8), share_weights=True)
+def test_without_a_copy_a_call_in_grad_mode_says_that_it_is_slower():
+    model, x = nn.Linear(8, 8).eval(), torch.randn(2, 8)
+    optimized = mp.optimize(model, x, copy=False)
+    with pytest.warns(UserWarning, match="under torch.no_grad"):
+        optimized(x).sum().backward()
+    assert_near(model.weight.grad, x.sum(0).expand(8, 8))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

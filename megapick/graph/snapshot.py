@@ -31,26 +31,12 @@ def weights_of(model: nn.Module) -> Iterator[torch.Tensor]:
     yield from model.buffers()
 
 
-def take(model: ModuleT, aliases: dict[int, torch.Tensor] | None = None) -> ModuleT:
-    """A copy that shares nothing but `aliases`, and records no gradient for its weights."""
-    twin = _copy(model, aliases or {})
+def take(model: ModuleT) -> ModuleT:
+    """A copy that shares nothing with the model, and records no gradient for its weights."""
+    twin = _copy(model, {})
     for parameter in twin.parameters():
         parameter.detach_().requires_grad_(False)
     return twin
-
-
-def aliases_of(model: nn.Module) -> dict[int, torch.Tensor]:
-    """Of its weights, by id: the same memory and version counter, so a write shows in both."""
-    return {id(weight): _alias(weight) for weight in weights_of(model)}
-
-
-def _alias(weight: torch.Tensor) -> torch.Tensor:
-    if type(weight) not in torch_internals.PLAIN_TYPES or weight.is_inference():
-        kind = "an inference tensor" if weight.is_inference() else f"a {type(weight).__name__}"
-        raise TypeError(f"share_weights needs ordinary weights, and one is {kind}")
-    with torch.inference_mode(False):
-        alias = weight.detach()
-        return nn.Parameter(alias, False) if isinstance(weight, nn.Parameter) else alias
 
 
 def sharing_weights(model: ModuleT) -> ModuleT:

@@ -30,15 +30,15 @@ def optimize(
     cuda_graph: bool = False,
     tolerance: float | None = None,
     dynamic_shapes: Any = None,
-    share_weights: bool = False,
+    copy: bool = True,
 ) -> "OptimizedModule":
     """A new module for inference, tuned as a whole on this example, under the strategy.
 
     It holds a snapshot of the weights, and `model` is left as it is. `example_inputs` is a tuple
     of arguments, a single tensor, or a mapping of keyword arguments. `tolerance` is how far an
     output may be from the model's, as a share of its largest value. It serves inputs of other
-    sizes too; `dynamic_shapes`, as `torch.export` takes it, narrows which. `share_weights` saves
-    the snapshot's memory: it reads the model's own weights, and follows writes to them.
+    sizes too; `dynamic_shapes`, as `torch.export` takes it, narrows which. `copy=False` saves
+    the snapshot's memory: the result then holds `model` itself, and follows its changes.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
@@ -50,15 +50,15 @@ def optimize(
                 f"optimize is for inference, but {part} is in training mode, where BatchNorm and "
                 "dropout cannot be folded: call model.eval() first, or train with convert(model)"
             )
-    aliases = snapshot.aliases_of(model) if share_weights else None
     try:
-        copy = snapshot.take(model, aliases)
+        held = snapshot.take(model) if copy else model
     except Exception as error:
         reraise_if_fatal(error)
         raise TypeError(f"optimize needs a model that can be copied: {summarise(error)}") from error
-    optimized = OptimizedModule(copy, cuda_graph, tolerance)
+    optimized = OptimizedModule(held, cuda_graph, tolerance)
+    optimized._holds_users_model = not copy
     optimized.prepare(example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes)
-    is_shared = share_weights or snapshot.share_state(model, copy)
+    is_shared = not copy or snapshot.share_state(model, held)
     optimized._is_exposed = is_shared or bool(optimized._converted)
     return optimized
 

@@ -35,6 +35,7 @@ from megapick.runtime.torch_internals import pytree
 
 class Serving(DropIn):
     _tolerance: float | None = None  # for one that release 0.1.0 saved
+    _holds_users_model = False  # whose weights, unlike a snapshot's, mostly want gradients
     _aliases: Aliases | None = None
     _watch_of_converted: snapshot.ModelWatch | None = None
     _changes_left = 4  # each costs an export
@@ -135,6 +136,9 @@ class Serving(DropIn):
         if watch.is_in_training_mode or not is_plain_inference(leaves):
             return None
         if torch.is_grad_enabled() and watch.requires_grad():
+            if self._holds_users_model:
+                why = "its weights need gradients; call it under torch.no_grad()"
+                warn_once((self._name, "grad"), f"{self._name} runs operator by operator: {why}")
             return None
         if watch.is_blind:
             why = "its weights are inference tensors on a GPU, whose changes cannot be seen"
