@@ -105,6 +105,21 @@ def test_a_pooling_or_a_slice_serves_odd_and_even_sizes():
     assert len(problems(optimized)) == 1
 
 
+@pytest.mark.filterwarnings("ignore:megapick")
+@pytest.mark.parametrize("batches", [(1, 2), (2, 1)])
+def test_a_write_that_only_some_layouts_let_through(batches):
+    def forward(m, x):
+        y = m.f(x)
+        y.contiguous().relu_()
+        return y
+
+    model = Net(forward, f=nn.Conv3d(4, 8, 3)).eval().requires_grad_(False)
+    inputs = [torch.randn(n, 6, 6, 6, 4).movedim(-1, 1) for n in batches]
+    optimized = mp.optimize(model, inputs[0])
+    for x in inputs:
+        assert_near(optimized(x), model(x))
+
+
 def test_an_image_smaller_than_the_filter_gets_the_models_error():
     optimized = mp.optimize(conv(kernel=5, stride=2, padding=0).eval(), torch.randn(2, 16, 9, 9))
     with pytest.raises(RuntimeError, match="Kernel size can't be greater"):

@@ -15,7 +15,7 @@ from megapick.dispatch import training_cost
 from megapick.runtime import registry
 
 LAYERS = {
-    "c_winograd_gradient": lambda: nn.Conv2d(32, 48, 3, padding=1, groups=2),
+    "c_winograd_gradient": lambda: nn.Conv2d(32, 2 * 171, 3, padding=1, groups=2),
     "c_weight_gradient": lambda: nn.Conv2d(32, 20, 1, stride=2),
     "c_depthwise_gradient": lambda: nn.Conv2d(32, 32, 5, 2, 2, groups=32),
     "c_stencil": lambda: nn.ConvTranspose2d(32, 16, 4, 2, 1, groups=16),

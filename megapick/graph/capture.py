@@ -66,7 +66,10 @@ def capture(module: nn.Module, model: DryRun, leaves: Sequence[Any], shapes: Any
             )
             graph, symbols = _own_graph(exported, is_symbolic)
             _refuse_offsets(graph)
-            if model.autocast.dtypes or not _undo_in_place(graph):
+            has_writes = not _undo_in_place(graph)
+            if has_writes and is_symbolic:
+                _refuse_unsure_layouts(graph)
+            if model.autocast.dtypes or has_writes:
                 # This handles any writes and spells out the casts, but traces everything again.
                 graph, symbols = _own_graph(exported.run_decompositions({}), is_symbolic)
     except CannotCapture:
@@ -108,6 +111,16 @@ def _refuse_offsets(graph: Graph) -> None:
     for node in graph.nodes:
         if ir.operator_name(node) and ir.arguments(node).get("storage_offset") is not None:
             raise CannotCapture("it gives as_strided a storage offset, which a graph would fix")
+
+
+def _refuse_unsure_layouts(graph: Graph) -> None:
+    """Whether `contiguous` or `reshape` copies, and so who sees a write, follows from a layout."""
+    for node in graph.nodes:
+        if re.fullmatch("conv(_transpose)?3d|convolution", ir.operator_name(node)):
+            specs = (value.spec for value in map(ir.value_of, node.args[:2]) if value)
+            if any(len(spec.shape) == 5 and not spec.is_contiguous for spec in specs):
+                why = "a 3-d convolution's layout changes with the size"
+                raise CannotCapture(f"it writes in place, and {why}")
 
 
 def _own_graph(exported: Any, is_symbolic: bool) -> tuple[Graph, Symbols]:

@@ -71,7 +71,9 @@ class Comparison:
         if (self._tolerance is None or probe.is_extreme) and (exact := self._exact(probe)):
             limit = _TIMES_THE_MODELS_ERROR * distance(theirs, exact[index])
             most = math.inf if probe.is_extreme else min(_MOST_TOLERANCES * allowed, _MOST_ERROR)
-            if math.isfinite(limit) and distance(ours, exact[index]) <= min(limit, most):
+            is_near = math.isfinite(limit) and distance(ours, exact[index]) <= min(limit, most)
+            # Further from the model, it is no rounding: in float64 the model does something else.
+            if is_near and (error <= 2 * most or not is_continuous(theirs)):
                 return None
         if is_continuous(theirs):
             return f"differs by {error:.1e} of its largest value, where {allowed:.0e} is allowed"
