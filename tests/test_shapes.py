@@ -18,7 +18,7 @@ from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
 from megapick.core import state
-from megapick.runtime import packing, registry
+from megapick.runtime import packing, prepared, registry
 from megapick.store import files
 from megapick.tuning import ranking
 
@@ -303,9 +303,26 @@ def test_all_sizes_share_one_packed_weight(algorithm, strategy, clock, monkeypat
             assert_near(layer(x), (F.conv1d if is_conv else F.linear)(x, layer.weight, layer.bias))
             sizes.append(packing.packed_bytes())
         assert mp.explain_model(layer, x).reports[0].chosen == (
-            "torch" if algorithm is MklPackedGemm else algorithm.name
+            algorithm.name if algorithm is OnednnPackedGemm else "torch"
         )
     assert sizes[3] == sizes[-1] > 0
+
+
+def test_a_released_pin_does_not_run_onednn_on_another_sizes_layout(clock, monkeypatch):
+    registry.add(OnednnPackedConv())
+    mp.configure(force="onednn_packed_conv")
+    x, weight = torch.randn(1, 4, 6, 19), WEIGHT
+    problem = mp.explain_model(mp.conv2d, x, weight).reports[0].problem
+    shapes, reorder = [], torch.ops.mkldnn._reorder_convolution_weight
+    monkeypatch.setattr(
+        torch.ops.mkldnn,
+        "_reorder_convolution_weight",
+        lambda *given: shapes.append(given[-1]) or reorder(*given),
+    )
+    packing.forget()
+    run = prepared.build(problem, (OnednnPackedConv().step._replace(config="4x4x6x9"),))
+    assert_near(run(x, weight, None), F.conv2d(x.double(), weight.double()))
+    assert shapes == [x.shape]
 
 
 def test_training_and_attention_on_changing_lengths_stop_tuning(clock):

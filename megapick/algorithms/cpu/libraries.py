@@ -1,12 +1,10 @@
 """What this build of torch, on this processor, offers of oneDNN and MKL."""
 
 import functools
-import math
 from collections.abc import Mapping
 
 import torch
 
-from megapick.core.algorithm import Algorithm, Step
 from megapick.core.problem import Problem
 from megapick.runtime.torch_internals import library_operator
 
@@ -46,25 +44,3 @@ ONEDNN_ACTIVATIONS: Activations = {
 }
 # These turn a NaN into zero, so they make candidates of their own, for `keep_nans=False`.
 ONEDNN_RELUS: Activations = {"relu": ("relu", (), ""), "relu6": ("hardtanh", (0.0, 6.0), "")}
-
-
-class PackedByOnednn(Algorithm):
-    """oneDNN lays a weight out for one input shape, and can use that copy for any other."""
-
-    packs_weight = True
-    activations = ONEDNN_ACTIVATIONS
-
-    def __init__(self, tuned_shape: tuple[int, ...] = ()) -> None:
-        self._tuned_shape = tuned_shape
-
-    def shape_to_pack_for(self, problem: Problem) -> tuple[int, ...]:
-        return self._tuned_shape or problem.input.shape
-
-    def for_other_sizes(self, problem: Problem, step: Step) -> Step:
-        return step._replace(config="x".join(map(str, self.shape_to_pack_for(problem))))
-
-    def rebuild(self, problem: Problem, step: Step) -> Algorithm:
-        shape = tuple(int(size) for size in step.config.split("x") if size)
-        if min(shape, default=1) < 1 or math.prod(shape) >= 1 << 40:
-            raise ValueError(f"{step.name} has a shape out of range")
-        return type(self)(shape)

@@ -2,13 +2,8 @@
 
 import torch
 
-from megapick.algorithms.cpu.libraries import (
-    ONEDNN_ACTIVATIONS,
-    ONEDNN_RELUS,
-    PackedByOnednn,
-    has_onednn,
-)
-from megapick.core.algorithm import Runner
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, ONEDNN_RELUS, has_onednn
+from megapick.core.algorithm import Algorithm, Runner, Step
 from megapick.core.operators import epilogue
 from megapick.core.operators.convolution import hangs_onednn, is_forward
 from megapick.core.problem import Problem, TensorSpec
@@ -16,8 +11,10 @@ from megapick.runtime import layouts, packing
 from megapick.runtime.torch_internals import library_operator
 
 
-class OnednnPackedConv(PackedByOnednn):
+class OnednnPackedConv(Algorithm):
     name = "onednn_packed_conv"
+    packs_weight = True
+    activations = ONEDNN_ACTIVATIONS
 
     def fuses(self, problem: Problem) -> bool:
         return len(problem.output.shape) > 3 or problem.residual is None
@@ -30,6 +27,9 @@ class OnednnPackedConv(PackedByOnednn):
         converted = [s for s in (problem.input, problem.output) if not s.is_channels_last]
         return problem.nbytes(problem.weight, *converted)
 
+    def for_other_sizes(self, problem: Problem, step: Step) -> None:
+        """oneDNN's layout follows the image's size, and converting another can take 30 calls."""
+
     def prepare(self, problem: Problem) -> Runner:
         return self._runner(problem, keeps_residual=True)
 
@@ -39,10 +39,10 @@ class OnednnPackedConv(PackedByOnednn):
     def _runner(self, problem: Problem, keeps_residual: bool) -> Runner:
         stride, padding, dilation, _, _, groups = problem.geometry
         is_1d = len(stride) == 1
-        shape, usual = problem.input.shape, self.shape_to_pack_for(problem)
+        shape = problem.input.shape
         if is_1d:
             stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
-            shape, usual = ((*sizes[:2], 1, sizes[2]) for sizes in (shape, usual))
+            shape = (*shape[:2], 1, shape[2])
         arguments = (padding, stride, dilation, groups)
         # Exact strides: oneDNN can crash on odd ones in dimensions of size 1.
         image = TensorSpec.dense(shape, channels_last=True)
@@ -59,9 +59,9 @@ class OnednnPackedConv(PackedByOnednn):
         def reorder(weight: torch.Tensor) -> torch.Tensor:
             weight = weight.unsqueeze(2) if is_1d else weight
             weight = layouts.laid_out(weight, TensorSpec.dense(weight.shape))
-            return library_operator("mkldnn::reorder_convolution_weight")(weight, *arguments, usual)
+            return library_operator("mkldnn::reorder_convolution_weight")(weight, *arguments, shape)
 
-        recipe = (self.name, arguments, usual, problem.flags)
+        recipe = (self.name, arguments, shape, problem.flags)
         pack = packing.packer(problem, recipe, reorder, problem.nbytes(problem.weight))
 
         def run(

@@ -4,16 +4,35 @@ import math
 
 import torch
 
-from megapick.algorithms.cpu.libraries import ONEDNN_RELUS, PackedByOnednn, has_onednn
-from megapick.core.algorithm import Runner
+from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, ONEDNN_RELUS, has_onednn
+from megapick.core.algorithm import Algorithm, Runner, Step
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
 from megapick.runtime.torch_internals import library_operator
 
 
-class OnednnPackedGemm(PackedByOnednn):
+class OnednnPackedGemm(Algorithm):
+    """oneDNN lays a weight out for one number of rows, and can use that copy for any other."""
+
     name = "onednn_packed_gemm"
+    packs_weight = True
+    activations = ONEDNN_ACTIVATIONS
+
+    def __init__(self, tuned_shape: tuple[int, ...] = ()) -> None:
+        self._tuned_shape = tuned_shape
+
+    def _shape_to_pack_for(self, problem: Problem) -> tuple[int, ...]:
+        return self._tuned_shape or problem.input.shape
+
+    def for_other_sizes(self, problem: Problem, step: Step) -> Step:
+        return step._replace(config="x".join(map(str, self._shape_to_pack_for(problem))))
+
+    def rebuild(self, problem: Problem, step: Step) -> Algorithm:
+        shape = tuple(int(size) for size in step.config.split("x") if size)
+        if min(shape, default=1) < 1 or math.prod(shape) >= 1 << 40:
+            raise ValueError(f"{step.name} has a shape out of range")
+        return type(self)(shape)
 
     def fuses(self, problem: Problem) -> bool:
         return problem.activation in ((None,) if problem.residual else self.activations)
@@ -33,7 +52,7 @@ class OnednnPackedGemm(PackedByOnednn):
         gemm = matmul.as_gemm(problem)
         assert gemm is not None
         rows = TensorSpec.dense((gemm.rows, gemm.depth))
-        usual_rows = math.prod(self.shape_to_pack_for(problem)[:-1])
+        usual_rows = math.prod(self._shape_to_pack_for(problem)[:-1])
         multiply = library_operator("mkldnn::linear_pointwise").default
         multiply_and_add = library_operator("mkldnn::linear_pointwise").binary
         activation = self.activations[problem.activation]
