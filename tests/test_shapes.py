@@ -13,10 +13,13 @@ import megapick as mp
 from megapick import offline
 from megapick.algorithms import rules
 from megapick.algorithms.compiled.gemm import Direct, Gemm
+from megapick.algorithms.compiled.planar import Planar
+from megapick.algorithms.compiled.stencil import Stencil
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm
+from megapick.algorithms.portable.fft import Fft
 from megapick.core import state
 from megapick.runtime import packing, prepared, registry
 from megapick.store import files
@@ -57,7 +60,7 @@ def test_a_winner_that_does_not_support_the_size_gives_way_to_the_next(clock):
     assert at(12).chosen == "any"
 
 
-@pytest.mark.parametrize("image", [(1, 1), (3, 5), (200, 2)])
+@pytest.mark.parametrize("image", [(1, 1), (3, 5), (200, 2), (2, 200)])
 def test_times_on_large_images_do_not_choose_for_tiny_ones_of_the_same_work(image, clock):
     def choice_for(batch, height, width):
         x = torch.randn(batch, 4, height + 2, width + 2)
@@ -216,6 +219,37 @@ def test_explain_tunes_a_size_that_has_reused_another(clock):
     assert [at(width).chosen for width in (10, 40)] == ["torch", "torch"]
     assert mp.explain(mp.conv2d, torch.ones(1, 4, 6, 40), WEIGHT).chosen == "wide"
     assert at(40).chosen == "wide"
+
+
+def test_an_image_far_shorter_than_the_filter_is_tuned_on_its_own(clock):
+    weight = torch.randn(4, 4, 63)
+    reports = [
+        mp.explain_model(mp.conv1d, torch.ones(1, 4, length), weight, padding=31).reports[0]
+        for length in (400, 40, 20)
+    ]
+    assert ["reused" in report.why for report in reports] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "weight", "tuned", "near", "wasteful"),
+    [
+        (Fft, (4, 1, 256), (1, 1, 955), (1, 1, 900), (8, 1, 400)),
+        (Planar, (8, 8, 1, 1), (64, 8, 3, 3), (40, 8, 3, 3), (2048, 8, 1, 1)),
+        (Stencil, (2, 2, 3), (40, 2, 17), (20, 2, 17), (400, 2, 7)),
+    ],
+)
+def test_what_would_mostly_compute_waste_is_not_reused(
+    algorithm, weight, tuned, near, wasteful, clock, kernels_take, monkeypatch
+):
+    mp.configure(frozen_weights=True)
+    registry.add(algorithm())
+    if algorithm is Fft:
+        time_all_but_torch(monkeypatch, clock, 0.8)
+    else:
+        kernels_take(0.8 * clock.torch_seconds)
+    convolve, weight = (mp.conv1d if len(weight) == 3 else mp.conv2d), torch.randn(weight)
+    reports = (mp.explain_model(convolve, torch.ones(s), weight) for s in (tuned, near, wasteful))
+    assert [one.reports[0].chosen == "torch" for one in reports] == [False, False, True]
 
 
 @pytest.mark.parametrize("algorithm", [Gemm, OnednnPackedGemm])
@@ -513,7 +547,7 @@ def test_a_new_size_takes_its_classs_kernel_without_reading_the_store(name, stra
     for width in (40, 41):
         layer(torch.randn(1, 16, 12, width))
     monkeypatch.setattr(files.Store, "load", lambda *given: loads.append(given) or load(*given))
-    inputs = [torch.randn(shape) for shape in [(1, 16, 12, 42), (2, 16, 21, 13), (1, 16, 3, 400)]]
+    inputs = [torch.randn(shape) for shape in [(1, 16, 12, 42), (2, 16, 21, 13), (1, 16, 6, 100)]]
     outputs = [layer(x) for x in inputs]
     assert not loads
     for x, output in zip(inputs, outputs, strict=True):

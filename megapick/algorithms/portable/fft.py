@@ -16,6 +16,7 @@ from megapick.runtime import layouts, packing
 
 _SMALLEST_KERNEL = 48
 _WIDE = torch.float64
+_COST_OF_POINT = 4  # half a spectrum of complex products, in float64
 _BLOCK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
 _LARGEST_SPECTRUM_BYTES = 256 << 20
 
@@ -59,6 +60,16 @@ class Fft(Algorithm):
         kernel, sizes = problem.weight.shape[2:], problem.output.shape[2:]
         yields = [n - width + 1 for n, width in zip(_tile_lengths(problem), kernel, strict=True)]
         return yields, [math.ceil(size / step) for size, step in zip(sizes, yields, strict=True)]
+
+    def multiplications(self, problem: Problem, directly: int) -> float:
+        """A tile is no shorter than the filter, however few outputs it yields."""
+        points = math.prod(_tile_lengths(problem))
+        images, channels, filters = *problem.input.shape[:2], problem.output.shape[1]
+        at_a_point = filters * problem.weight.shape[1] + (channels + filters) * math.log2(points)
+        return _COST_OF_POINT * images * math.prod(self._tiling(problem)[1]) * points * at_a_point
+
+    def packed_bytes(self, problem: Problem) -> int:
+        return _spectrum_bytes(problem)
 
     def _row_bytes(self, problem: Problem) -> int:
         channels = problem.input.shape[1] + problem.output.shape[1]

@@ -15,7 +15,7 @@ from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights
 _LOOSE = 4
 # Smaller images leave a kernel's vectors and tiles mostly empty, however many there are. So times
 # measured above these sizes say nothing of those below.
-_LEAST_WIDTH, _FEWEST_PIXELS = 4, 16
+_LEAST_SIDE, _FEWEST_PIXELS = 4, 16
 
 
 def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
@@ -57,11 +57,25 @@ def _heads_of(problem: Problem) -> tuple[int, ...]:
     return *problem.input.shape[1::2], *problem.operand(2).shape[1::2]
 
 
+class ImageKind(NamedTuple):
+    """What sets a convolution's image apart from those of an ordinary size."""
+
+    is_narrow: bool
+    is_flat: bool  # along another axis than the last
+    is_tiny: bool
+    is_under_filter: bool  # not half as long. torch then skips the filter's rows over padding.
+
+
+def image_kind(problem: Problem) -> ImageKind:
+    image = (problem.output if is_forward(problem) else problem.input).shape[2:]
+    *others, is_narrow = (side < _LEAST_SIDE for side in image)
+    sides = zip(image, problem.weight.shape[2:], strict=True)
+    return ImageKind(is_narrow, any(others), _is_tiny(image), any(2 * n < k for n, k in sides))
+
+
 def _layouts_of_conv(problem: Problem) -> tuple[bool, ...]:
     is_dense = problem.input.is_contiguous or problem.input.is_channels_last
-    image = (problem.output if is_forward(problem) else problem.input).shape[2:]
-    is_narrow = image[-1] < _LEAST_WIDTH
-    return is_dense, problem.output.has_channels_last_strides, is_narrow, _is_tiny(image)
+    return is_dense, problem.output.has_channels_last_strides, *image_kind(problem)
 
 
 def _is_tiny(image: tuple[int, ...]) -> bool:
