@@ -11,9 +11,11 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import megapick as mp
+from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
 from megapick.graph import program
 from megapick.runtime.devices.cpu import capabilities
+from megapick.tuning import ranking
 
 IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
 SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 2, 32), (1, 70, 32)]
@@ -57,6 +59,28 @@ def test_no_other_shape_is_exported_or_tuned(monkeypatch):
         for x in map(torch.randn, IMAGES):
             assert_near(optimized(x), model(x))
     assert mp.stats().problems_profiled == before
+
+
+@pytest.mark.parametrize(("image", "is_kept"), [((9, 14), True), ((2, 60), False), ((3, 3), False)])
+def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_kept, monkeypatch):
+    prepared, prepare = [], Configured.prepare
+    monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "f43" not in trial.name)
+    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    model, x = randomised(nn.Sequential(conv())), torch.randn(2, 16, *image)
+    with mp.execution_strategy("PROFILE"):
+        optimized = mp.optimize(model, torch.randn(2, 16, 12, 12))
+        monkeypatch.setattr(
+            Configured, "prepare", lambda one, *rest: prepared.append(one) or prepare(one, *rest)
+        )
+        assert_near(optimized(x), model(x))
+    assert ["f43" in one.name for one in prepared] == [is_kept]
+
+
+def test_an_image_far_smaller_than_the_filter_warns_of_its_speed():
+    model, x = randomised(nn.Sequential(conv(kernel=7))), torch.randn(2, 16, 2, 40)
+    optimized = mp.optimize(model, torch.randn(2, 16, 12, 12))
+    with pytest.warns(mp.MegapickWarning, match="far smaller than the filter"):
+        assert_near(optimized(x), model(x))
 
 
 def test_a_shape_outside_the_guards_is_right_and_warns_once():

@@ -62,6 +62,7 @@ class Source(ABC):
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
     is_for_any_size = False
+    needs_large_images = False  # whether its vectors or tiles are filled from a single image
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """What runs a layer or an attention at each shape: its choice at the example, for any size."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from torch.fx import Node
 
 from megapick.core import operators, state
 from megapick.core.algorithm import Plan, Runner
-from megapick.core.operators import epilogue
+from megapick.core.operators import epilogue, sizes
 from megapick.core.problem import Problem, TensorSpec, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
@@ -115,16 +116,24 @@ class _OfProblem(Solver):
             return _in_c(self.choice.runner)
         if problem.device.kind != "cpu":
             return None
-        limits, (step, *inner) = self._context.limits, self.choice.plan
+        step, *inner = self.choice.plan
         source = state.process.sources.get((None, step.source))
+        if source and source.needs_large_images:
+            kinds = map(sizes.image_kind, (problem, self.choice.problem))
+            if any(map(operator.gt, *kinds)) and (call := self._by_rule(problem)):
+                return call
         if source and source.is_for_any_size and not inner and source.supports(problem):
+            limits = self._context.limits
             for algorithm in source.algorithms(problem):
                 # The example's size has met every other limit.
                 if limits.workspace_limit is None or not limits.objection(
                     registry.new_trial(problem, algorithm)
                 ):
                     return _in_c(algorithm.prepare(problem))
-        plan = candidates.by_rule(problem, limits).plan
+        return self._by_rule(problem)
+
+    def _by_rule(self, problem: Problem) -> PreparedCall | None:
+        plan = candidates.by_rule(problem, self._context.limits).plan
         is_fit = len(plan) == 1 and registry.is_for_any_size(plan)
         return _in_c(prepared.build(problem, plan)) if is_fit else None
 
@@ -146,6 +155,8 @@ class LayerSolver(_OfProblem):
         if key not in shared:
             problem = problem_of(self._layer, self.node, self._channels_last, tuple(key[-1]))
             shared[key] = problem, self._c_function(problem)
+            if shared[key][1] and problem.is_conv and not shared.is_rehearsal:
+                self._warn_if_under_filter(problem)
         problem, call = shared[key]
         if any(operand.shape != problem.output.shape for operand in operands[1:]):
             raise OutsideGuards("a residual is broadcast")
@@ -154,6 +165,12 @@ class LayerSolver(_OfProblem):
         input, weight, _, residual = call.inputs
         inputs = (input, self._packed(weight, problem), self._bias, residual and _second(residual))
         return call.with_inputs(inputs)
+
+    def _warn_if_under_filter(self, problem: Problem) -> None:
+        kind, usual = map(sizes.image_kind, (problem, self.choice.problem))
+        if kind.is_under_filter and not (usual.is_under_filter or kind.is_tiny):
+            why = f"the image of {problem} is far smaller than the filter, and torch may be faster"
+            warn_once("under filter", f"{why}; prepare() such an input to tune for it")
 
     def _packed(self, operand: Operand, problem: Problem) -> Tensor:
         packer: Any = operand.convert

@@ -22,6 +22,7 @@ def _side(tile: int) -> int:
 class Winograd(Kernel):
     files = ("winograd.c",)
     transform = True
+    needs_large_images = True
     writes_with_gaps = True
 
     def __init__(self, height: int, width: int) -> None:
