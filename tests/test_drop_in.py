@@ -135,7 +135,7 @@ def test_autocast_casts_as_torch_does(case):
     with torch.autocast("cpu", torch.bfloat16):
         ours, torchs = case.ours(*tensors, **case.options), case.torchs(*tensors, **case.options)
     assert (ours.dtype, layout(ours)) == (torchs.dtype, layout(torchs))
-    assert_near(ours, torchs)
+    assert_near(ours, case.in_float64([t if t is None else t.to(ours.dtype) for t in tensors]))
 
 
 @pytest.mark.parametrize("force", ["im2col", "pointwise_gemm", "patches_as_gemm"])

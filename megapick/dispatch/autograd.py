@@ -10,7 +10,7 @@ import torch
 from megapick.core import state
 from megapick.core.algorithm import Runner
 from megapick.core.device import Reader
-from megapick.core.operators import OPERATORS
+from megapick.core.operators import OPERATORS, onednn_faults
 from megapick.core.operators.signatures import OpSignature
 from megapick.core.problem import Geometry, MatmulParams, Problem
 from megapick.core.state import Epoch
@@ -55,7 +55,7 @@ class _Forward:
 
 def wants_own_gradients(choice: Choice, epoch: Epoch) -> bool:
     """Whether the call needs megapick's autograd node, or can do with torch's."""
-    if not choice.is_torch or epoch.settings.force:
+    if not choice.is_torch or epoch.settings.force or onednn_faults.in_training(choice.problem):
         return True
     if (Strategy.PROFILE in epoch.strategy or epoch.settings.record) and not choice.is_too_short:
         return True
@@ -189,6 +189,8 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
 
 def _repays_node(forward: _Forward, choices: Choices) -> bool:
     """On a GPU each race has counted the node already. A choice with no times is trusted."""
+    if onednn_faults.in_training(forward.choice.problem):
+        return True
     ours = [choice for choice in (forward.choice, *choices) if choice and not choice.is_torch]
     savings = [choice.saving for choice in ours]
     if not ours or not all(savings) or forward.mode != EAGER or forward.epoch.settings.force:

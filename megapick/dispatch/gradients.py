@@ -48,7 +48,7 @@ def of_conv(
     for index, choice in enumerate(choices):
         if choice and index and left[2] and (both := choice.run_with_sums(*operands)):
             results[1:], left[1:] = both, (False, False)
-        elif choice and (not choice.is_torch or state.process.observers):
+        elif choice and (not choice.is_native or state.process.observers):
             results[index], left[index] = choice.run(*operands), False
     if left[0] or left[1]:
         # In one call, as torch's autograd makes it.

@@ -135,13 +135,13 @@ def _choose(
     if must_align and not (needs_grad or cast_to) and layouts.is_aligned(operands[0], device):
         must_align = alignment.matters(choice, given)
 
-    if state.process.observers and choice.is_torch:
+    if state.process.observers and choice.is_native:
         cached.run = cached.torchs = partial(observed, choice.report, cached.torchs)
 
     # From the algorithm outwards.
     run: Runner = choice.run
     is_recorded = needs_grad and autograd.wants_own_gradients(choice, epoch)
-    if choice.is_torch and not is_recorded:
+    if choice.is_native and not is_recorded:
         if not (must_align or (reproducible and needs_grad)):
             return
         run = cached.torchs
@@ -173,7 +173,7 @@ def _choose_gradients(
     backward = partial(gradients.of_conv, call.params, bias_shape, needed, choices)
     if must_align:
         cached.run = lambda *operands: backward(*(layouts.aligned(t, device) for t in operands))
-    elif state.process.observers or not all(choice.is_torch for choice in choices if choice):
+    elif state.process.observers or not all(choice.is_native for choice in choices if choice):
         cached.run = backward
     if cached.run and _is_autocast():
         cached.run = partial(_casting, cached.run, None, True)

@@ -10,7 +10,7 @@ import torch
 
 from megapick.core import state
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Runner, Step, plan_name
-from megapick.core.operators import epilogue, torch_runner
+from megapick.core.operators import epilogue, onednn_faults, sizes, torch_runner
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.state import counters
 from megapick.core.trial import Trial
@@ -36,6 +36,7 @@ from megapick.runtime.torch_internals import (
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
 _CPU = torch.device("cpu")
+_NOTICEABLE_PRODUCTS = 1 << 24
 _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
@@ -167,6 +168,7 @@ class Choice:
     """A plan that has been chosen and prepared. If it ever fails, torch answers."""
 
     is_too_short = False
+    avoids_fault = False  # torch's own call would meet one of oneDNN's, so it must not be made
     is_provisional = False  # from a brief search or another size, so `explain` searches in full
     avoids_cliff = False  # then, though it has no times, it is known to be far ahead of torch
     is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
@@ -187,8 +189,17 @@ class Choice:
         self.is_too_short = plan == TOO_SHORT
         self.reproducible = reproducible
         self.runner = build(problem, plan)
+        self.avoids_fault = onednn_faults.is_faulty(problem)
+        if self.is_torch and self.avoids_fault and sizes.work(problem) > _NOTICEABLE_PRODUCTS:
+            why = f"oneDNN is known to fail on shapes like {problem}"
+            warn_once("widened", f"{why}, so torch runs it in a wider dtype, which is slower")
         before, after = self.report.torch_seconds, self.report.seconds
         self.saving = before - after if before and after else 0.0
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the program's own call of torch does the same."""
+        return self.is_torch and not self.avoids_fault
 
     def resized(self, problem: Problem) -> "Choice | None":
         """For another size of its class, with no more work than the kernel's new arguments."""
@@ -257,6 +268,7 @@ class Choice:
         warn_once(("run", name), f"torch answers {self.problem}, because {why}")
         if not is_out_of_memory(error) and not is_passing(error):
             self.runner, self.is_torch, self.saving = torch_runner(self.problem), True, 0.0
+            self.avoids_fault = onednn_faults.is_faulty(self.problem)
             self.report = Report(self.problem, TORCH, why, self.report.trials)
 
 

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from megapick.algorithms.rules import prefers_torch
 from megapick.core import state
 from megapick.core.device import Device
+from megapick.core.operators import onednn_faults
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, PROXY_SECONDS, Limits, Mode
@@ -34,6 +35,8 @@ def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
     """Whether torch would keep the call in any grad mode, under any flag but determinism."""
     settings = epoch.settings
     if choice.reproducible or settings.force or settings.deny or settings.record:
+        return False
+    if onednn_faults.in_training(choice.problem):
         return False
     if Strategy.PROFILE in epoch.strategy:
         seconds = choice.report.torch_seconds

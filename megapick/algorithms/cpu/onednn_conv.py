@@ -4,8 +4,8 @@ import torch
 
 from megapick.algorithms.cpu.libraries import ONEDNN_ACTIVATIONS, ONEDNN_RELUS, has_onednn
 from megapick.core.algorithm import Algorithm, Runner, Step
-from megapick.core.operators import epilogue
-from megapick.core.operators.convolution import hangs_onednn, is_forward
+from megapick.core.operators import epilogue, onednn_faults
+from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
 from megapick.runtime.torch_internals import library_operator
@@ -21,7 +21,7 @@ class OnednnPackedConv(Algorithm):
 
     def supports(self, problem: Problem) -> bool:
         is_covered = is_forward(problem) and problem.has_constant_weight
-        return is_covered and has_onednn(problem) and not hangs_onednn(problem)
+        return is_covered and has_onednn(problem) and not onednn_faults.is_faulty(problem)
 
     def workspace_bytes(self, problem: Problem) -> int:
         converted = [s for s in (problem.input, problem.output) if not s.is_channels_last]

@@ -6,7 +6,7 @@ import torch
 
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
-from megapick.core.operators import epilogue
+from megapick.core.operators import epilogue, onednn_faults
 from megapick.core.operators.attention import Attention
 from megapick.core.operators.base import Operator
 from megapick.core.operators.batch_norm import BatchNorm
@@ -49,4 +49,6 @@ def make_problem(
 def torch_runner(problem: Problem) -> Runner:
     """What torch would run for a problem."""
     run = OPERATORS[problem.op].torch_runner(problem)
+    if onednn_faults.is_faulty(problem):
+        run = onednn_faults.in_wider_dtype(problem, run)
     return epilogue.after(run, problem) if problem.is_fused else run

@@ -6,7 +6,6 @@ All six are one relation between an image (N, C, ...), a feature map (N, K, ...)
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -15,7 +14,7 @@ from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators import convolution_reference
 from megapick.core.operators.base import ChannelAxis, Operator
-from megapick.core.problem import HALF_DTYPES, Geometry, Op, Problem, TensorSpec
+from megapick.core.problem import Geometry, Op, Problem, TensorSpec
 
 Role = Literal["image", "features", "filter"]
 
@@ -41,14 +40,6 @@ def known_operands(problem: Problem) -> dict[Role, int]:
 def is_forward(problem: Problem) -> bool:
     """Whether this is the forward pass of a convolution that is not transposed."""
     return problem.op == "conv" and not problem.geometry.transposed
-
-
-def hangs_onednn(problem: Problem) -> bool:
-    """With channels last and AVX-512, oneDNN never finishes generating the code for these."""
-    if problem.device.kind != "cpu" or problem.dtype not in HALF_DTYPES or not is_forward(problem):
-        return False
-    filters, channels, *_, width = problem.weight.shape
-    return channels == 1 < filters == problem.geometry.groups <= 16 and width >= 14
 
 
 def output_shape(
@@ -83,13 +74,6 @@ def _gives_channels_last(
     return device.conv_memory_format(image, filter_, geometry) != torch.contiguous_format
 
 
-def _channels_first(problem: Problem, input: Any, weight: Any, bias: Any) -> torch.Tensor:
-    # `contiguous` would keep the strides of the weight's one channel, which torch goes by.
-    input, weight = (t.clone(memory_format=torch.contiguous_format) for t in (input, weight))
-    output = input.new_empty_strided(problem.output.shape, problem.output.strides)
-    return output.copy_(torch.convolution(input, weight, bias, *problem.geometry))
-
-
 class Convolution(Operator):
     family = "conv"
 
@@ -117,8 +101,6 @@ class Convolution(Operator):
             wanted = 0 if problem.op == "conv_input_grad" else 1
             mask = (wanted == 0, wanted == 1, False)
             return lambda *operands: backward(*operands, None, *geometry, mask)[wanted]
-        if hangs_onednn(problem) and problem.output.has_channels_last_strides:
-            return partial(_channels_first, problem)
         return lambda input, weight, bias: torch.convolution(input, weight, bias, *geometry)
 
     def reference(
