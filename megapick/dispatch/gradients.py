@@ -51,10 +51,11 @@ def of_conv(
         elif choice and (not choice.is_native or state.process.observers):
             results[index], left[index] = choice.run(*operands), False
     if left[0] or left[1]:
-        # In one call, as torch's autograd makes it.
-        torchs = torch.ops.aten.convolution_backward.default(*operands, bias_shape, *geometry, left)
-        results = [torchs[index] if left[index] else results[index] for index in range(3)]
-    elif left[2]:
+        # In one call, as torch's autograd makes it. For the bias oneDNN computes the weight's too.
+        mask = (left[0], left[1], left[1] and left[2])
+        torchs = torch.ops.aten.convolution_backward.default(*operands, bias_shape, *geometry, mask)
+        results = [torchs[index] if mask[index] else results[index] for index in range(3)]
+    if left[2] and not left[1]:
         results[2] = operands[0].sum([0, *range(2, operands[0].dim())])
     return results[0], results[1], results[2]
 
