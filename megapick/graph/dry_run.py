@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from megapick.graph import generators, snapshot
+from megapick.graph import generators, snapshot, sound_reference
 from megapick.graph.effects import CannotCapture, Effects
 from megapick.graph.ir import Value, storages
 from megapick.runtime import packing, torch_internals
@@ -61,6 +61,8 @@ class DryRun:
         weights = dict([*self.model.named_parameters(), *self.model.named_buffers()])
         weights |= {name: v for name, v in _attributes(self.model) if isinstance(v, torch.Tensor)}
         effects = Effects(leaves, weights)
+        held = [t.dtype for t in (*leaves, *weights.values()) if isinstance(t, torch.Tensor)]
+        self._soundly = sound_reference.for_dtypes([*held, *dict(autocast.dtypes).values()])
         start = self._torch_states()
         try:
             with generators.preserved(self._reachable):
@@ -82,7 +84,7 @@ class DryRun:
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(leaves, self.input_structure)
-        with torch.no_grad(), self.autocast.entered():
+        with torch.no_grad(), self.autocast.entered(), self._soundly():
             return pytree.tree_leaves(self.model(*args, **kwargs))
 
     def output_paths(self) -> list[pytree.KeyPath]:
@@ -118,7 +120,7 @@ class DryRun:
     @returning_memory()
     def _call(self, leaves: list[Any]) -> Any:
         arguments, draws = pytree.tree_unflatten(leaves, self.input_structure), self._draws()
-        with torch.no_grad(), self.autocast.entered():
+        with torch.no_grad(), self.autocast.entered(), self._soundly():
             output = self.model(*arguments[0], **arguments[1])
         left, form = pytree.tree_flatten(arguments)
         if form != self.input_structure or list(map(id, left)) != list(map(id, leaves)):

@@ -62,7 +62,7 @@ def padded_shape(shape: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
     return (*shape[:2], *sizes)
 
 
-def _gives_channels_last(
+def gives_channels_last(
     input: TensorSpec, weight: TensorSpec, geometry: Geometry, dtype: torch.dtype, device: Device
 ) -> bool:
     if all(spec.strides == TensorSpec.dense(spec.shape).strides for spec in (input, weight)):
@@ -92,7 +92,7 @@ class Convolution(Operator):
             shape = output_shape(input.shape, weight.shape, params)
         else:
             shape = input.shape if op == "conv_input_grad" else weight.shape
-        return TensorSpec.dense(shape, _gives_channels_last(input, weight, params, dtype, device))
+        return TensorSpec.dense(shape, gives_channels_last(input, weight, params, dtype, device))
 
     def torch_runner(self, problem: Problem) -> Runner:
         geometry = problem.geometry

@@ -44,6 +44,10 @@ def in_training(problem: Problem) -> bool:
     return any(_is_faulty(problem, problem.dtype, role) for role in roles)
 
 
+def may_fail_forward(dtype: torch.dtype) -> bool:
+    return dtype in HALF_DTYPES and bool(_HAS_AVX512)
+
+
 def in_wider_dtype(problem: Problem, run: Runner) -> Runner:
     """torch's operator where it is sound, rounded once. float64 never reaches oneDNN."""
     is_sound = not _is_faulty(problem, torch.float32, convolution.solved_for(problem))
@@ -57,7 +61,7 @@ def in_wider_dtype(problem: Problem, run: Runner) -> Runner:
 
 
 def _is_faulty(problem: Problem, dtype: torch.dtype, solved_for: Role) -> bool:
-    is_half = dtype in HALF_DTYPES and bool(_HAS_AVX512)
+    is_half = may_fail_forward(dtype)
     if not (is_half or (dtype == torch.float32 and solved_for == "filter")):
         return False
     if problem.device.kind != "cpu" or not problem.flags.vendor_enabled:
@@ -86,7 +90,9 @@ def _is_depthwise(problem: Problem) -> bool:
 
 
 def _has_channels_last(problem: Problem) -> bool:
-    return any(spec and spec.has_channels_last_strides for spec in problem.operands)
+    """In torch's eyes, for which one odd stride is not enough."""
+    details = (problem.geometry, problem.dtype, problem.device)
+    return convolution.gives_channels_last(problem.input, problem.weight, *details)
 
 
 def _is_degenerate(axes: Sequence[_Axis]) -> bool:
