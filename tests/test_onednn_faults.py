@@ -25,6 +25,7 @@ WITHOUT_AMX = [
     ((2, 24, 20, 64), (64, 24, 3, 3), "last", HALF, 1, 6, 6, 1),
     ((1, 8, 3, 60), (8, 1, 3, 15), "contiguous", torch.float16, 1, 0, 1, 8),
     ((2, 8, 50, 226), (32, 8, 1, 1), "last", FLOAT, 2, 0, 1, 1),
+    ((8, 3, 64, 64), (16, 3, 1, 1), "last", FLOAT, 2, 0, 1, 1),
     ((2, 32, 99), (64, 32, 9), "contiguous", FLOAT, 2, 24, 6, 1),
     ((2, 17, 5, 6, 15), (32, 17, 7, 3, 4), "last", FLOAT, 2, (3, 1, 1), 1, 1),
 ]
@@ -43,7 +44,7 @@ def processor(monkeypatch):
     return with_amx
 
 
-def step(owner, case, dtype=None):
+def step(owner, case, dtype=None, **options):
     """The output and the gradients, with `owner`'s convolution."""
     image, filter_, layout, own_dtype, *geometry = case
     torch.manual_seed(0)
@@ -51,7 +52,7 @@ def step(owner, case, dtype=None):
     leaves = [make_tensor(s, layout, own_dtype).to(dtype).requires_grad_() for s in shapes]
     output = getattr(owner, f"conv{len(image) - 2}d")(*leaves, *geometry)
     grad = make_tensor(output.shape, layout, own_dtype).to(dtype)
-    return output, *torch.autograd.grad(output, leaves, grad)
+    return output, *torch.autograd.grad(output, leaves, grad, **options)
 
 
 def assert_right(results, case):
@@ -76,6 +77,43 @@ def test_tuning_survives_and_is_right(case):
     assert_right(step(mp, case), case)
 
 
+@pytest.mark.parametrize("case", WITHOUT_AMX)
+def test_gradients_that_keep_their_graph_are_right(case):
+    results = step(mp, case, create_graph=True)
+    assert_right(results, case)
+    assert results[2].requires_grad
+
+
+@pytest.mark.parametrize("owner", [mp, torch])
+def test_a_bias_trains_beside_a_frozen_weight(owner):
+    x = make_tensor((8, 3, 64, 64), "last", FLOAT).requires_grad_()
+    bias = torch.zeros(16, requires_grad=True)
+    with mp.routing():
+        output = owner.conv2d(x, torch.randn(16, 3, 1, 1), bias, 2)
+        output.backward(grad := torch.randn(output.shape))
+    assert_near(bias.grad, grad.double().sum((0, 2, 3)))
+
+
+@pytest.mark.filterwarnings("error::megapick.MegapickWarning")
+def test_heuristic_takes_a_kernel_for_a_faulty_weight_gradient(processor):
+    processor(False)
+    case = ((8, 3, 64, 64), (16, 3, 1, 1), "last", FLOAT, 2, 0, 1, 1)
+    assert_right(step(mp, case), case)
+
+
+@pytest.mark.filterwarnings("ignore:.*wider dtype")
+def test_optimize_never_runs_a_faulty_layer_in_its_own_dtype(processor):
+    processor(True)
+    model, x = torch.nn.Conv1d(12, 17, 8).to(HALF).eval(), torch.randn(2, 12, 240).to(HALF)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast = mp.optimize(model, (x,))
+        output = fast(x)
+    calls = [event for event in profile.events() if event.name == "aten::_convolution"]
+    assert {call.input_dtypes[0] for call in calls} <= {"float", "double"}
+    assert calls
+    assert_near(output, model.double()(x.double()))
+
+
 @pytest.mark.filterwarnings("error::megapick.MegapickWarning")
 @pytest.mark.parametrize("has_amx", [False, True])
 @pytest.mark.parametrize(
@@ -85,6 +123,7 @@ def test_tuning_survives_and_is_right(case):
         ((1, 3, 32, 32), (16, 3, 7, 7), "last", HALF, 2, 3, 1, 1),
         ((1, 32, 100), (32, 32, 7), "contiguous", HALF, 1, 15, 5, 1),
         ((1, 8, 8, 8, 8), (8, 8, 3, 3, 3), "contiguous", HALF, 2, 1, 1, 1),
+        ((2, 8, 14, 14), (16, 8, 1, 1), "sliced", FLOAT, 2, 0, 1, 1),
         ((1, 64, 14, 14), (32, 64, 1, 1), "last", FLOAT, 2, 0, 1, 1),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from megapick.algorithms.portable import fold_broadcast
-from megapick.core.operators import matmul, sizes
+from megapick.core.operators import matmul, onednn_faults, sizes
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import HALF_DTYPES, Geometry, Problem
 from megapick.core.trial import Limits, Trial
@@ -40,6 +40,8 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         return
     if problem.in_graph and problem.dtype == torch.bfloat16:
         yield from ("c_depthwise_last", "c_gemm_bfloat16", "c_few_rows")
+    if problem.op == "conv_weight_grad" and onednn_faults.is_faulty(problem):
+        yield from ("c_depthwise_gradient", "c_weight_gradient")  # torch may need float64
     yield from _cures(problem, products)
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
         yield from _our_kernels(problem, limits)

@@ -210,7 +210,11 @@ def _by_torch(problem: Problem, grad: Tensor, saved: list[Any], needed: Sequence
             problem.params, problem.operands, torch.matmul, grad, saved, needed
         )
     bias_shape = problem.bias and problem.bias.shape
-    return gradients.of_conv(problem.geometry, bias_shape, needed, (), grad, *saved)
+    backward = partial(gradients.of_conv, problem.geometry, bias_shape, needed, ())
+    if not onednn_faults.in_training(problem):
+        return backward(grad, *saved)
+    results = backward(*(tensor.double() for tensor in (grad, *saved)))  # which spares oneDNN
+    return [None if result is None else result.to(problem.dtype) for result in results]
 
 
 def _by_choices(
