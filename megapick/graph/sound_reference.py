@@ -15,7 +15,7 @@ from megapick.runtime.torch_internals import TorchDispatchMode
 
 def for_dtypes(dtypes: Iterable[torch.dtype]) -> Callable[[], Any]:
     """Makes the context to call the model in. A mode slows every operator, so most get none."""
-    is_at_risk = any(map(onednn_faults.may_fail_forward, dtypes))
+    is_at_risk = any(map(onednn_faults.has_fragile_kernels, dtypes))
     return _SoundConvolutions if is_at_risk else contextlib.nullcontext
 
 

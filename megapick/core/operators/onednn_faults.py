@@ -44,7 +44,7 @@ def in_training(problem: Problem) -> bool:
     return any(_is_faulty(problem, problem.dtype, role) for role in roles)
 
 
-def may_fail_forward(dtype: torch.dtype) -> bool:
+def has_fragile_kernels(dtype: torch.dtype) -> bool:
     return dtype in HALF_DTYPES and bool(_HAS_AVX512)
 
 
@@ -61,10 +61,12 @@ def in_wider_dtype(problem: Problem, run: Runner) -> Runner:
 
 
 def _is_faulty(problem: Problem, dtype: torch.dtype, solved_for: Role) -> bool:
-    is_half = may_fail_forward(dtype)
-    if not (is_half or (dtype == torch.float32 and solved_for == "filter")):
-        return False
     if problem.device.kind != "cpu" or not problem.flags.vendor_enabled:
+        return False
+    if solved_for == "features" and dtype in (torch.float32, *HALF_DTYPES) and _steps_over(problem):
+        return True
+    is_half = has_fragile_kernels(dtype)
+    if not (is_half or (dtype == torch.float32 and solved_for == "filter")):
         return False
     specs = problem.operands if problem.is_gradient else (problem.output, *problem.operands)
     sizes = {
@@ -100,6 +102,15 @@ def _is_degenerate(axes: Sequence[_Axis]) -> bool:
     *outer, width = axes
     is_one_column = width.stride > 1 and (width.outputs == 1 or width.size < width.stride)
     return is_one_column or any(a.size < (a.reach if outer[1:] else a.dilation) for a in outer)
+
+
+def _steps_over(problem: Problem) -> bool:
+    """A dilated filter whose stride is wider than the image may read nothing but padding."""
+    stride, _, dilation, is_transposed, *_ = problem.geometry
+    if dilation[-1] == 1:
+        return False
+    result = problem.operand(0) if problem.is_gradient else problem.output
+    return (result if is_transposed else problem.input).shape[-1] < stride[-1]
 
 
 def _hangs(problem: Problem, width: _Axis) -> bool:
