@@ -147,7 +147,8 @@ def convolutions(draw, name):
     stride, dilation = per_axis(1, 1, 1, 2, 3), per_axis(1, 1, 1, 2, 3)
     if is_winograd:
         # Taps and strides at which the pieces of three taps save enough.
-        axes = per_axis((3, 1), (3, 1), (3, 1), (5, 1), (5, 2), (6, 2), (8, 3), (11, 2), (9, 1))
+        whole = [(3, 1), (3, 1), (3, 1), (6, 2), (9, 1)]
+        axes = per_axis(*whole, (2, 1), (4, 1), (5, 1), (4, 2), (5, 2), (8, 3), (11, 2))
         axes = (*((min(k, 2), s) for k, s in axes[:-2]), *axes[-2:])
         if name in GRADIENTS:
             axes = (*[(1, 2)] * (rank - 2), (3, 1), (3, 1))

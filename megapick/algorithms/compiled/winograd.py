@@ -11,7 +11,7 @@ from megapick.core.problem import Problem
 _FEWEST_CHANNELS = 16
 _LONGEST_RUN, _FILTERS_AT_ONCE = 16, 128  # as in winograd.c
 _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 16  # of a block
-_MOST_OF_DIRECT = 0.7  # of the multiplications. With more, the transforms take what is saved.
+_MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
 
@@ -36,6 +36,17 @@ class Winograd(Kernel):
             for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
         )
 
+    def _products(self, conv: Conv) -> int:
+        """For a tile, a channel and a filter. A piece with no third tap is zero at one point."""
+        return math.prod(
+            sum(
+                1 if tile == 1 else _side(tile) - (tap + 2 * stride >= taps)
+                for tap in range(taps)
+                if tile == 1 or tap // stride % 3 == 0
+            )
+            for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
+        )
+
     def _tiles(self, conv: Conv) -> int:
         counts = (math.ceil(n / tile) for n, tile in zip(conv.out_size, self._tile, strict=True))
         return conv.images * math.prod(counts)
@@ -49,7 +60,7 @@ class Winograd(Kernel):
         pieces = self._pieces(conv)
         most = _MOST_OF_DIRECT * conv.filter_size * math.prod(self._tile)
         is_small = pieces == 1 or pieces * conv.groups * conv.channels <= _MOST_TERMS
-        return 0 < pieces * self._points <= most and is_small
+        return 0 < self._products(conv) <= most and is_small
 
     def is_promising(self, problem: Problem) -> bool:
         """The larger the tile, the larger the packed filters, and the more pixels they need."""
@@ -59,11 +70,11 @@ class Winograd(Kernel):
             return height == 4 or (height == 2 and conv.pixels <= most)
         if height == 1:
             return conv.kernel[1] == 1 or 128 <= conv.pixels <= 1024
-        return height == 4 and conv.pixels >= 256
+        return conv.kernel[1] > 1 and (conv.pixels >= 128 if height == 4 else conv.pixels <= 256)
 
     def multiplications(self, problem: Problem, directly: int) -> float:
         (conv,) = self.lowered(problem).phases
-        own = self._tiles(conv) * self._pieces(conv) * self._points
+        own = self._tiles(conv) * self._products(conv)
         return directly * own / (conv.pixels * conv.filter_size)
 
     def packed_floats(self, conv: Conv) -> int:

@@ -4,7 +4,8 @@
 //
 // Along a transformed axis, a filter is cut into pieces of three taps that lie a stride apart, filled up
 // with zeros. Along any other axis each tap is a piece. Every piece is then a plain 3x3 or 1x3 filter on
-// its own view of the input, and a segment of the sum. The filters are packed as [point][panel][piece].
+// its own view of the input, and a segment of the sum. The filters are packed as [point][panel][piece],
+// less the pieces that are zero at that point.
 
 // The matrices of algorithms/portable/winograd.py, by tile / 4.
 static const float INTO[2][6][6] = {
@@ -57,6 +58,26 @@ INLINE long count_pieces(const int tall, const int tile, const Arguments *a) {
     long count = 0;
     EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) count++;
     return a->kernel[Z] * count;
+}
+
+// The last point along an axis is the third tap alone, so a piece that lacks one is zero there.
+INLINE int is_zero_at(const int tall, const int tile, const Arguments *a, long point, long ky, long kx) {
+    return (point % SIDE(tile) == tile + 1 && kx + 2 * a->stride[X] >= a->kernel[X]) ||
+           (point / SIDE(tile) == tall + 1 && ky + 2 * a->stride[Y] >= a->kernel[Y]);
+}
+
+// Fills in where each tile's spectrum begins, for the pieces that count at a point. Returns how many do.
+static long point_at_pieces(const int tall, const int tile, const Arguments *a, long point, const vec *spectra,
+                            long count, long tile_step, const float **pointers) {
+    long pieces = 0;
+    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) {
+        if (!is_zero_at(tall, tile, a, point, ky, kx)) {
+            EACH(i, count) *pointers++ = (const float *)(spectra + i * tile_step);
+            pieces++;
+        }
+        spectra += CEIL_DIV(a->groups * a->channels, LANES);
+    }
+    return pieces;
 }
 
 INLINE long count_tiles(const int tall, const int tile, const Arguments *a) {
@@ -145,14 +166,15 @@ INLINE void winograd_task(const int tall, const int tile, const Arguments *a, co
     vec *grand = TAKE(scratch, vec, count * MOST_VECTORS);
     const float **pointers = TAKE(scratch, const float *, pieces * count);
     void *strip = scratch;
+    const int has_zeros = a->kernel[X] % (3 * a->stride[X]) || (tall > 1 && a->kernel[Y] % (3 * a->stride[Y]));
 
     transform_input(tall, tile, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
-    EACH(piece, pieces) EACH(i, count) pointers[piece * count + i] = (const float *)(spectra + i * tile_step + piece * piece_step);
     // A larger tile magnifies the sums' errors more, so its stretches are shorter.
-    const Block block = {count, pieces, a->channels, pointers, LONGEST_STRETCH / (tall == 4 ? 2 : 1), grand, NULL};
+    Block block = {count, pieces, a->channels, pointers, LONGEST_STRETCH / (tall == 4 ? 2 : 1), grand, NULL};
     for (long from = start; from < stop; from += PANELS_AT_ONCE) {
         const long to = MIN(from + PANELS_AT_ONCE, stop), before = panel_at(a, from).start;
         EACH(point, points) for (long p = from; p < to; p++) {
+            if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(tall, tile, a, point, spectra, count, tile_step, pointers);
             const Panel panel = panel_at(a, p);
             const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * terms;
             const long ahead = p + 1 < to ? panel.vectors : count_vectors(a) - panel.start + before;
@@ -170,10 +192,11 @@ INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, co
     const Panel panel = panel_at(a, index);
     const int side = SIDE(tile), taps = tall > 1 ? 3 : 1;
     const long terms = count_pieces(tall, tile, a) * a->channels, point_step = count_vectors(a) * terms;
-    vec *to = (vec *)o->output + panel.start * terms;
+    vec *to[6 * 6];
+    EACH(point, SIDE(tall) * side) to[point] = (vec *)o->output + panel.start * terms + point * point_step;
     // The points' places often share a cache set, so each gets a run of vectors at a time.
     vec runs[6 * 6][PACKED_RUN + 1];
-    long filled = 0, left = terms * panel.vectors;
+    long filled = 0;
     EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) EACH(c, a->channels) EACH(v, panel.vectors) {
         const float *from = filters_of(a, o->weight, &panel, v) + c * a->weight_channel + a->weight_start + kz * a->weight_step[Z];
         vec filter[3][3], half[6][3];
@@ -184,9 +207,10 @@ INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, co
         }
         if (tall > 1) EACH(x, 3) apply(OF_FILTER[tile / 4], side, 3, &filter[0][x], 3, &half[0][x], 3);
         EACH(y, SIDE(tall)) apply(OF_FILTER[tile / 4], side, 3, tall > 1 ? half[y] : filter[0], 1, &runs[y * side][filled], PACKED_RUN + 1);
-        if (++filled < MIN(PACKED_RUN, left)) continue;
-        EACH(point, SIDE(tall) * side) memcpy(to + point * point_step, runs[point], sizeof(vec) * filled);
-        to += filled, left -= filled, filled = 0;
+        if (++filled < PACKED_RUN && (c + 1 < a->channels || v + 1 < panel.vectors)) continue;
+        EACH(point, SIDE(tall) * side)
+            if (!is_zero_at(tall, tile, a, point, ky, kx)) memcpy(to[point], runs[point], sizeof(vec) * filled), to[point] += filled;
+        filled = 0;
     }
 }
 
