@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import make_tensor
-from support import assert_near, keep_only
+from support import Net, assert_near, keep_only
 
 import megapick as mp
 from megapick.core.operators import onednn_faults
@@ -103,9 +103,16 @@ def test_heuristic_takes_a_kernel_for_a_faulty_weight_gradient(processor):
 
 
 @pytest.mark.filterwarnings("ignore:.*wider dtype")
-def test_optimize_never_runs_a_faulty_layer_in_its_own_dtype(processor):
+@pytest.mark.parametrize("casts_itself", [False, True])
+def test_optimize_never_runs_a_faulty_layer_in_its_own_dtype(processor, casts_itself):
+    def forward(model, x):
+        with torch.autocast("cpu", enabled=casts_itself):
+            return model.layer(x)
+
     processor(True)
-    model, x = torch.nn.Conv1d(12, 17, 8).to(HALF).eval(), torch.randn(2, 12, 240).to(HALF)
+    dtype = FLOAT if casts_itself else HALF
+    model = Net(forward, layer=torch.nn.Conv1d(12, 17, 8)).to(dtype).eval()
+    x = torch.randn(2, 12, 240).to(dtype)
     with torch.profiler.profile(record_shapes=True) as profile:
         fast = mp.optimize(model, (x,))
         output = fast(x)
@@ -113,6 +120,22 @@ def test_optimize_never_runs_a_faulty_layer_in_its_own_dtype(processor):
     assert {call.input_dtypes[0] for call in calls} <= {"float", "double"}
     assert calls
     assert_near(output, model.double()(x.double()))
+
+
+@pytest.mark.filterwarnings("ignore::megapick.MegapickWarning")
+@pytest.mark.parametrize("has_faulty_layer", [False, True])
+def test_a_fused_encoder_keeps_its_dtype_under_autocast(processor, has_faulty_layer):
+    def forward(model, x, sound):
+        return model.encoder(x), model.layer(sound) if has_faulty_layer else sound + 1
+
+    processor(True)
+    encoder = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model = Net(forward, encoder=encoder, layer=torch.nn.Conv1d(12, 17, 8)).eval()
+    inputs = torch.randn(2, 7, 32), torch.randn(2, 12, 240)
+    with torch.no_grad(), torch.autocast("cpu"):
+        actual, expected = mp.optimize(model, inputs)(*inputs)[0], encoder(inputs[0])
+    assert actual.dtype == expected.dtype
+    assert_near(actual, expected)
 
 
 @pytest.mark.filterwarnings("error::megapick.MegapickWarning")

@@ -61,8 +61,7 @@ class DryRun:
         weights = dict([*self.model.named_parameters(), *self.model.named_buffers()])
         weights |= {name: v for name, v in _attributes(self.model) if isinstance(v, torch.Tensor)}
         effects = Effects(leaves, weights)
-        held = [t.dtype for t in (*leaves, *weights.values()) if isinstance(t, torch.Tensor)]
-        self._soundly = sound_reference.for_dtypes([*held, *dict(autocast.dtypes).values()])
+        self._sound = sound_reference.SoundConvolutions(autocast.entered)
         start = self._torch_states()
         try:
             with generators.preserved(self._reachable):
@@ -84,7 +83,7 @@ class DryRun:
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(leaves, self.input_structure)
-        with torch.no_grad(), self.autocast.entered(), self._soundly():
+        with torch.no_grad(), self.autocast.entered(), self._sound.if_needed():
             return pytree.tree_leaves(self.model(*args, **kwargs))
 
     def output_paths(self) -> list[pytree.KeyPath]:
@@ -98,7 +97,7 @@ class DryRun:
     def _call_twice(self, leaves: list[Any], effects: Effects) -> Any:
         seeds, before = self._seeds(), dict(_state(self.model))
         try:
-            with effects:
+            with effects, self._sound:
                 self._call(leaves)
         finally:
             if effects.complaint:
@@ -110,7 +109,8 @@ class DryRun:
         for name, value in _attributes(self.model):
             if isinstance(value, torch.Tensor) and storages(value) & effects.from_inputs:
                 raise CannotCapture(f"a call changes its attribute {name!r}")
-        output = self._call(leaves)
+        with self._sound.if_needed():
+            output = self._call(leaves)
         _require_equal(between, dict(_state(self.model)), of_tensors_only=False)
         is_stuck = all(torch.equal(generator.get_state(), state) for generator, _, state in drawn)
         if self._seeds() != seeds or (effects.draws and is_stuck):
@@ -120,7 +120,7 @@ class DryRun:
     @returning_memory()
     def _call(self, leaves: list[Any]) -> Any:
         arguments, draws = pytree.tree_unflatten(leaves, self.input_structure), self._draws()
-        with torch.no_grad(), self.autocast.entered(), self._soundly():
+        with torch.no_grad(), self.autocast.entered():
             output = self.model(*arguments[0], **arguments[1])
         left, form = pytree.tree_flatten(arguments)
         if form != self.input_structure or list(map(id, left)) != list(map(id, leaves)):

@@ -1,7 +1,7 @@
 """Keeps oneDNN's faults out of the model's own answers, with which a plan is compared."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,18 +13,20 @@ from megapick.runtime.devices import DEVICES
 from megapick.runtime.torch_internals import TorchDispatchMode
 
 
-def for_dtypes(dtypes: Iterable[torch.dtype]) -> Callable[[], Any]:
-    """Makes the context to call the model in. A mode slows every operator, so most get none."""
-    is_at_risk = any(map(onednn_faults.has_fragile_kernels, dtypes))
-    return _SoundConvolutions if is_at_risk else contextlib.nullcontext
-
-
-class _SoundConvolutions(TorchDispatchMode):
+class SoundConvolutions(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # as for `Effects`
+
+    def __init__(self, autocast: Callable[[], Any]) -> None:
+        super().__init__()
+        self._autocast, self._has_met_fault = autocast, False
+
+    def if_needed(self) -> Any:
+        """After a first call. A mode slows every operator, and torch may take other paths in it."""
+        return self if self._has_met_fault else contextlib.nullcontext()
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -35,5 +37,9 @@ class _SoundConvolutions(TorchDispatchMode):
                 specs = [None if t is None else layouts.spec_of(t, device) for t in args[:3]]
                 problem = operators.make_problem("conv", call.params, specs, args[0].dtype, device)
                 if onednn_faults.is_faulty(problem):
+                    self._has_met_fault = True
                     return operators.torch_runner(problem)(*args[:3])
-        return func(*args, **(kwargs or {}))
+        # Autocast is off in here, but these fused operators count on it for their inner ones.
+        is_fused = "transformer_encoder" in func.__name__ or "multi_head" in func.__name__
+        with self._autocast() if is_fused else contextlib.nullcontext():
+            return func(*args, **(kwargs or {}))

@@ -44,10 +44,6 @@ def in_training(problem: Problem) -> bool:
     return any(_is_faulty(problem, problem.dtype, role) for role in roles)
 
 
-def has_fragile_kernels(dtype: torch.dtype) -> bool:
-    return dtype in HALF_DTYPES and bool(_HAS_AVX512)
-
-
 def in_wider_dtype(problem: Problem, run: Runner) -> Runner:
     """torch's operator where it is sound, rounded once. float64 never reaches oneDNN."""
     is_sound = not _is_faulty(problem, torch.float32, convolution.solved_for(problem))
@@ -65,7 +61,7 @@ def _is_faulty(problem: Problem, dtype: torch.dtype, solved_for: Role) -> bool:
         return False
     if solved_for == "features" and dtype in (torch.float32, *HALF_DTYPES) and _steps_over(problem):
         return True
-    is_half = has_fragile_kernels(dtype)
+    is_half = dtype in HALF_DTYPES and bool(_HAS_AVX512)
     if not (is_half or (dtype == torch.float32 and solved_for == "filter")):
         return False
     specs = problem.operands if problem.is_gradient else (problem.output, *problem.operands)
