@@ -111,6 +111,7 @@ CASES = [
     ("c_planar", conv((3, 38, 5, 7), (200, 19, 1, 1), ("expanded", "sliced"), groups=2)),
     ("c_planar", conv((1, 4, 5, 5), (9, 4, 1, 1), stride=3, padding=3)),
     ("c_planar", conv((2, 5, 2601), (17, 5, 3), name="conv1d", dilation=2)),
+    ("c_winograd_1d", conv((2, 257, 91), (260, 257, 3), name="conv1d", stride=2)),
 ]
 IDS = [f"{name}-{index}" for index, (name, _) in enumerate(CASES)]
 

@@ -12,6 +12,7 @@ _FEWEST_CHANNELS = 16
 _LONGEST_RUN, _FILTERS_AT_ONCE = 16, 128  # as in winograd.c
 _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 16  # of a block
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
+_MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
 _LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
 
@@ -58,7 +59,10 @@ class Winograd(Kernel):
         if min(conv.channels, conv.filters) < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
             return False
         pieces = self._pieces(conv)
-        most = _MOST_OF_DIRECT * conv.filter_size * math.prod(self._tile)
+        is_row = self._tile[1] == conv.kernel[1] == 1
+        is_cheap = is_row and min(conv.channels, conv.filters) >= _MANY_CHANNELS
+        share = _MOST_WITH_MANY if is_cheap else _MOST_OF_DIRECT
+        most = share * conv.filter_size * math.prod(self._tile)
         is_small = pieces == 1 or pieces * conv.groups * conv.channels <= _MOST_TERMS
         return 0 < self._products(conv) <= most and is_small
 
