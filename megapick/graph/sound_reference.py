@@ -10,7 +10,7 @@ from megapick.core import operators
 from megapick.core.operators import onednn_faults, signatures
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
-from megapick.runtime.torch_internals import TorchDispatchMode
+from megapick.runtime.torch_internals import FUSED_TRANSFORMERS, TorchDispatchMode
 
 
 class SoundConvolutions(TorchDispatchMode):
@@ -39,7 +39,6 @@ class SoundConvolutions(TorchDispatchMode):
                 if onednn_faults.is_faulty(problem):
                     self._has_met_fault = True
                     return operators.torch_runner(problem)(*args[:3])
-        # Autocast is off in here, but these fused operators count on it for their inner ones.
-        is_fused = "transformer_encoder" in func.__name__ or "multi_head" in func.__name__
-        with self._autocast() if is_fused else contextlib.nullcontext():
+        # Autocast is off inside a mode.
+        with self._autocast() if func in FUSED_TRANSFORMERS else contextlib.nullcontext():
             return func(*args, **(kwargs or {}))

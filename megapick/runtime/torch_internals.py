@@ -223,6 +223,11 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+# The fast paths of the transformer layers, which count on autocast for their inner operators.
+FUSED_TRANSFORMERS = (
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+    torch.ops.aten._native_multi_head_attention.default,
+)
 # The convolution behind all others, and the product with an activation of the transformer layers.
 CONVOLUTION = torch.ops.aten._convolution.default
 ADDMM_ACTIVATION = torch.ops.aten._addmm_activation.default
