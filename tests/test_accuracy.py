@@ -59,6 +59,9 @@ LAYERS = [
     ("c_winograd_f23", "conv2d", (1, 2048, 6, 6), (16, 2048, 3, 3), True),
     ("c_winograd_f43", "conv2d", (1, 2048, 6, 6), (16, 2048, 3, 3), False),
     ("c_winograd_f43", "conv2d", (1, 256, 20, 20), (16, 256, 5, 5), False),
+    ("c_winograd_f25", "conv2d", (1, 256, 10, 10), (16, 256, 5, 5), False),
+    ("c_winograd_f34", "conv2d", (1, 256, 10, 10), (16, 256, 4, 4), False),
+    ("c_winograd_f43", "conv2d", (1, 3, 24, 24), (16, 3, 9, 9), True),
     ("c_winograd_1d", "conv1d", (1, 2048, 20), (16, 2048, 7), False),
     ("c_winograd_f43", "conv2d", (1, 32, 14, 14), (16, 32, 3, 3), True),
 ]

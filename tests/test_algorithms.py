@@ -51,6 +51,7 @@ def test_every_algorithm_agrees_with_float64():
     @settings(max_examples=5 * settings().max_examples)
     @given(st.one_of(convolutions(), convolutions(), products(FLOATS * 3 + INTEGERS)))
     @example(Case("conv1d", [((2, 17, 21), "sliced"), ((18, 17, 5), "contiguous")], torch.float32))
+    @example(Case("conv2d", [((1, 17, 9, 8), "sliced"), ((18, 17, 4, 4), "last")], torch.float32))
     def check(case):
         check_every_algorithm(case, seen)
 

@@ -141,13 +141,16 @@ def convolutions(draw, name):
     groups = draw(COUNTS if is_depthwise else st.sampled_from([1, 1, 1, 2, 3]))
     least = 16 if is_winograd else 1
     channels, filters = (1 if is_depthwise else max(least, draw(COUNTS)) for _ in range(2))
+    if is_winograd and name in KERNELS and groups == 1 and draw(st.booleans()):
+        channels = draw(st.sampled_from([1, 3, 4, 7, 13, 15]))
     if name == "c_stencil":
         groups, (channels, filters) = draw(COUNTS), (draw(st.integers(1, 4)) for _ in "cf")
     window = per_axis(*[(1, 2, 3, 5, 7, 40, 140), (1, 1, 3, 3, 5, 7, 12), (1, 2, 3)][rank - 1])
     stride, dilation = per_axis(1, 1, 1, 2, 3), per_axis(1, 1, 1, 2, 3)
     if is_winograd:
-        # Taps and strides at which the pieces of three taps save enough.
-        whole = [(3, 1), (3, 1), (3, 1), (6, 2), (9, 1)]
+        # Taps and strides at which the pieces save enough.
+        taps = {"c_winograd_f25": 5, "c_winograd_f34": 4}.get(name, 3)
+        whole = [*[(taps, 1)] * 3, (2 * taps, 2), (3 * taps, 1)]
         axes = per_axis(*whole, (2, 1), (4, 1), (5, 1), (4, 2), (5, 2), (8, 3), (11, 2))
         axes = (*((min(k, 2), s) for k, s in axes[:-2]), *axes[-2:])
         if name in GRADIENTS:

@@ -112,6 +112,19 @@ CASES = [
     ("c_planar", conv((1, 4, 5, 5), (9, 4, 1, 1), stride=3, padding=3)),
     ("c_planar", conv((2, 5, 2601), (17, 5, 3), name="conv1d", dilation=2)),
     ("c_winograd_1d", conv((2, 257, 91), (260, 257, 3), name="conv1d", stride=2)),
+    ("c_winograd_f25", conv((2, 33, 7, 41), (20, 33, 5, 5), padding=2)),
+    ("c_winograd_f25", conv((1, 16, 9, 8), (16, 17, 5, 5), LAST, "conv_transpose2d", padding=1)),
+    ("c_winograd_f34", conv((1, 17, 11, 59), (70, 17, 7, 4), LAST, padding=(3, 1))),
+    # With few channels, the pieces share vectors.
+    *(
+        (name, conv((2, 3, 37, 151), (20, 3, 7, 7), layouts, stride=2, padding=(3, 8)))
+        for name in ("c_winograd_f34", "c_winograd_f43")
+        for layouts in (LAST, ("contiguous",) * 2)
+    ),
+    ("c_winograd_f43", conv((1, 1, 21, 190), (32, 1, 5, 20), stride=2)),
+    ("c_winograd_f43", conv((1, 3, 67, 70), (16, 3, 11, 11), stride=4, padding=2)),
+    ("c_winograd_f43", conv((1, 5, 4, 9, 9), (16, 5, 3, 3, 3), name="conv3d", padding=1)),
+    ("c_winograd_1d", conv((2, 1, 400), (17, 1, 251), name="conv1d", padding=125)),
 ]
 IDS = [f"{name}-{index}" for index, (name, _) in enumerate(CASES)]
 

@@ -50,6 +50,8 @@ for _source in (
     PaddedSizes(),
     winograd.Winograd(4, 4),
     winograd.Winograd(2, 2),
+    winograd.Winograd(2, 2, taps=5),
+    winograd.Winograd(3, 3, taps=4),
     winograd.Winograd(1, 4),
     depthwise.DepthwiseLast(),
     depthwise.Depthwise(),

@@ -8,16 +8,18 @@ from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
-_FEWEST_CHANNELS = 16
+_FEWEST_CHANNELS = 16  # for each piece to have vectors of its own; as in winograd.c
+_FEWEST_TERMS = 12  # of all pieces
 _LONGEST_RUN, _FILTERS_AT_ONCE = 16, 128  # as in winograd.c
 _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 16  # of a block
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
+_MOST_OF_F43 = 1.2
 _LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
 
-def _side(tile: int) -> int:
-    return tile + 2 if tile > 1 else 1
+def _has_few_channels(conv: Conv) -> bool:
+    return conv.channels < _FEWEST_CHANNELS
 
 
 class Winograd(Kernel):
@@ -26,24 +28,30 @@ class Winograd(Kernel):
     needs_large_images = True
     writes_with_gaps = True
 
-    def __init__(self, height: int, width: int) -> None:
-        kind = f"f{width}3" if height > 1 else "1d"
+    def __init__(self, height: int, width: int, taps: int = 3) -> None:
+        kind = f"f{width}{taps}" if height > 1 else "1d"
         self.name, self.packer = f"c_winograd_{kind}", f"pack_winograd_{kind}"
-        self._tile, self._points = (1, height, width), _side(height) * _side(width)
+        self._tile, self._taps = (1, height, width), taps
+        self._points = self._side(height) * self._side(width)
+
+    def _side(self, tile: int) -> int:
+        return tile + self._taps - 1 if tile > 1 else 1
 
     def _pieces(self, conv: Conv) -> int:
         return math.prod(
-            sum(tile == 1 or tap // stride % 3 == 0 for tap in range(taps))
+            sum(tile == 1 or tap // stride % self._taps == 0 for tap in range(taps))
             for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
         )
 
     def _products(self, conv: Conv) -> int:
-        """For a tile, a channel and a filter. A piece with no third tap is zero at one point."""
+        """For a tile, a channel and a filter. A piece with no last tap is zero at one point."""
+        if _has_few_channels(conv):
+            return self._points * self._pieces(conv)
         return math.prod(
             sum(
-                1 if tile == 1 else _side(tile) - (tap + 2 * stride >= taps)
+                1 if tile == 1 else self._side(tile) - (tap + (self._taps - 1) * stride >= taps)
                 for tap in range(taps)
-                if tile == 1 or tap // stride % 3 == 0
+                if tile == 1 or tap // stride % self._taps == 0
             )
             for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
         )
@@ -56,9 +64,11 @@ class Winograd(Kernel):
         conv, *others = lowered.phases
         if others or max(conv.dilation) > 1:
             return False
-        if min(conv.channels, conv.filters) < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
+        if conv.filters < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
             return False
         pieces = self._pieces(conv)
+        if _has_few_channels(conv) and (conv.groups > 1 or pieces * conv.channels < _FEWEST_TERMS):
+            return False
         is_row = self._tile[1] == conv.kernel[1] == 1
         is_cheap = is_row and min(conv.channels, conv.filters) >= _MANY_CHANNELS
         share = _MOST_WITH_MANY if is_cheap else _MOST_OF_DIRECT
@@ -69,6 +79,11 @@ class Winograd(Kernel):
     def is_promising(self, problem: Problem) -> bool:
         """The larger the tile, the larger the packed filters, and the more pixels they need."""
         (conv,), height = self.lowered(problem).phases, self._tile[1]
+        if self._taps > 3:
+            # Fewer pieces spare input transforms and packed filters, which is worth some products.
+            usual = Winograd(4, 4)
+            own, usuals = (one._products(conv) / math.prod(one._tile) for one in (self, usual))
+            return self._pieces(conv) < usual._pieces(conv) and own <= _MOST_OF_F43 * usuals
         if conv.kernel == (1, 3, 3):
             most = 256 if problem.has_constant_weight else max(256, 2 * conv.filters)
             return height == 4 or (height == 2 and conv.pixels <= most)
@@ -97,10 +112,12 @@ class Winograd(Kernel):
             most = min(most, max(4, math.ceil(tiles / threads)))
         blocks = blocking.count_blocks(tiles, most, threads)
         rows = math.ceil(tiles / blocks)
-        spectra = rows * (pieces * count_vectors(conv.groups * conv.channels) | 1) + 1
+        per_tile = pieces * count_vectors(conv.groups * conv.channels)
+        per_tile = count_vectors(pieces * conv.channels) if _has_few_channels(conv) else per_tile
+        spectra = rows * (per_tile | 1) + 1
         vectors = conv.groups * count_vectors(conv.filters)
         products = rows * min(vectors, count_vectors(_FILTERS_AT_ONCE)) + 1
-        strip = _side(self._tile[1]) * conv.seen(2, 4 * _LONGEST_RUN + 2)
+        strip = self._side(self._tile[1]) * conv.seen(2, 4 * _LONGEST_RUN + self._taps - 1)
         scratch_bytes = blocking.scratch_bytes(
             vector_bytes(self._points * spectra),
             vector_bytes(self._points * products),

@@ -35,6 +35,14 @@ INLINE vec load_even(const float *from, long lanes) {
     return INTERLEAVE(load_some(from, MIN(LANES, read)), load_some(from + LANES, MAX(0, read - LANES)), EVEN_LANES);
 }
 
+INLINE void copy_every(const long stride, float *to, const float *from, long count) {
+    if (stride > 2) EACH(i, count) to[i] = from[i * stride];
+    else for (long i = 0; i < count; i += LANES) {
+        const long lanes = MIN(LANES, count - i);
+        store_some(to + i, stride == 2 ? load_even(from + 2 * i, lanes) : load_some(from + i, lanes), lanes);
+    }
+}
+
 // With channels first, the pixels lie side by side or two apart. Writes a whole vector for each of
 // `count` pixels, from left to right and `step` floats apart. Pixels outside the image, and lanes past
 // the last channel, are zero.

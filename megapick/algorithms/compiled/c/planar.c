@@ -37,14 +37,6 @@ static long cut_into_pieces(const Patch *at, long terms, long row_step, Piece *p
     return to - pieces;
 }
 
-INLINE void copy_every(const long stride, float *to, const float *from, long count) {
-    if (stride > 2) EACH(i, count) to[i] = from[i * stride];
-    else for (long i = 0; i < count; i += LANES) {
-        const long lanes = MIN(LANES, count - i);
-        store_some(to + i, stride == 2 ? load_even(from + 2 * i, lanes) : load_some(from + i, lanes), lanes);
-    }
-}
-
 // Writes only what lies inside the image, so the padding's zeros stay.
 static void copy_seen(const Arguments *a, const float *input, const Patch *at, long channels, const Steps *s, float *seen) {
     const long stride = a->stride[X], down = a->stride[Y], reach = seen_by(a, Y, 1), height = seen_by(a, Y, at->height);

@@ -1,13 +1,13 @@
-// Winograd F(tile, 3), for a tile of 2 or 4. A tile is as `tall` as it is wide, or one row tall, and
-// then nothing is transformed along the height. A task takes a block of tiles and a share of the panels
+// Winograd F(tile, taps): F(2, 3), F(4, 3), F(3, 4) and F(2, 5). A tile is as `tall` as it is wide, or one row
+// tall, and then nothing is transformed along the height. A task takes a block of tiles and a share of the panels
 // from the input transform, through one GEMM for each point, to the output transform, all within its cache.
 //
-// Along a transformed axis, a filter is cut into pieces of three taps that lie a stride apart, filled up
-// with zeros. Along any other axis each tap is a piece. Every piece is then a plain 3x3 or 1x3 filter on
+// Along a transformed axis, a filter is cut into pieces of so many taps that lie a stride apart, filled up
+// with zeros. Along any other axis each tap is a piece. Every piece is then a plain filter on
 // its own view of the input, and a segment of the sum. The filters are packed as [point][panel][piece],
-// less the pieces that are zero at that point.
+// less the pieces that are zero at that point. With few channels, all pieces are one segment and share vectors.
 
-// The matrices of algorithms/portable/winograd.py, by tile / 4.
+// The matrices of algorithms/portable/winograd.py, for 4 points and for 6.
 static const float INTO[2][6][6] = {
     {{1, 0, -1, 0}, {0, 0.5, 0.5, 0}, {0, -0.5, 0.5, 0}, {0, -1, 0, 1}},
     {{1, 0, -676. / 225, 0, 256. / 225, 0},
@@ -16,22 +16,25 @@ static const float INTO[2][6][6] = {
      {0, -25. / 357, -50. / 1071, 64. / 357, 128. / 1071, 0},
      {0, 25. / 357, -50. / 1071, -64. / 357, 128. / 1071, 0},
      {0, 225. / 256, 0, -169. / 64, 0, 1}}};
-static const float OF_FILTER[2][6][6] = {
-    {{1, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 1}},
-    {{1, 0, 0}, {1, 0.625, 25. / 64}, {1, -0.625, 25. / 64}, {1, 1.5, 2.25}, {1, -1.5, 2.25}, {0, 0, 1}}};
-static const float BACK[2][6][6] = {
-    {{1, 1, 1, 0}, {0, 1, -1, 1}},
-    {{1, 1, 1, 1, 1, 0},
-     {0, 0.625, -0.625, 1.5, -1.5, 0},
-     {0, 25. / 64, 25. / 64, 2.25, 2.25, 0},
-     {0, 125. / 512, -125. / 512, 3.375, -3.375, 1}}};
+#define POWERS(x) {1, x, x * x, x * x * x, x * x * x * x}
+#define AT_4_POINTS(terms) {POWERS(0), POWERS(1), POWERS(-1), {[terms - 1] = 1}}
+#define AT_6_POINTS(terms) {POWERS(0), POWERS(0.625), POWERS(-0.625), POWERS(1.5), POWERS(-1.5), {[terms - 1] = 1}}
+// A polynomial's values, the last at infinity. It transforms a filter, and its transpose the products.
+static const float VALUES[2][6][6][6] = {
+    {[2] = AT_4_POINTS(2), [3] = AT_4_POINTS(3)},
+    {[2] = AT_6_POINTS(2), [3] = AT_6_POINTS(3), [4] = AT_6_POINTS(4), [5] = AT_6_POINTS(5)}};
+
+typedef struct { int tall, tile, taps; } Form;  // constants, in all but the exported functions
 
 #define PANELS_AT_ONCE (128 / (LANES * MOST_VECTORS))  // whose products stay in the cache with the spectra
 #define LONGEST_RUN 16  // of tiles that are transformed together
 #define PACKED_RUN (128 / LANES)
-#define SIDE(tile) ((tile) > 1 ? (tile) + 2 : 1)
+#define SIDE(tile) ((tile) > 1 ? (tile) + f.taps - 1 : 1)
+#define TO_SPECTRUM INTO[SIDE(f.tile) == 6]
+#define OF_FILTER VALUES[SIDE(f.tile) == 6][f.taps]
+#define OF_TILE VALUES[SIDE(f.tile) == 6][f.tile]
 
-// to = matrix @ from. Once unrolled, the zero coefficients cost nothing.
+// to = matrix @ from, or the transpose of one of VALUES. Once unrolled, the zero coefficients cost nothing.
 #define apply(...) apply_either(0, __VA_ARGS__)
 #define apply_transposed(...) apply_either(1, __VA_ARGS__)
 INLINE void apply_either(const int is_transposed, const float matrix[6][6], const int rows, const int columns,
@@ -43,8 +46,11 @@ INLINE void apply_either(const int is_transposed, const float matrix[6][6], cons
         int is_first = 1;
         UNROLLED for (int j = 0; j < columns; j++) {
             const float m = is_transposed ? matrix[j][i] : matrix[i][j];
-            if (m == 0) continue;
-            sum = is_first ? m * values[j] : m == 1 || m == -1 ? sum + m * values[j] : madd(splat(m), values[j], sum);
+            // Opposite points have equal or opposite powers, so all rows share their sum and their difference.
+            const int is_paired = is_transposed && j > 0 && j < columns - 1;
+            if (m == 0 || (is_paired && j % 2 == 0)) continue;
+            const vec value = !is_paired ? values[j] : i % 2 ? values[j] - values[j + 1] : values[j] + values[j + 1];
+            sum = is_first ? m * value : m == 1 || m == -1 ? sum + m * value : madd(splat(m), value, sum);
             is_first = 0;
         }
         to[i * to_step] = sum;
@@ -52,76 +58,80 @@ INLINE void apply_either(const int is_transposed, const float matrix[6][6], cons
 }
 
 // Each tap along the axis at which a piece begins.
-#define EACH_PIECE(tap, axis, tile) EACH(tap, a->kernel[axis]) if (tile == 1 || tap / a->stride[axis] % 3 == 0)
+#define EACH_PIECE(tap, axis, tile) EACH(tap, a->kernel[axis]) if (tile == 1 || tap / a->stride[axis] % f.taps == 0)
 
-INLINE long count_pieces(const int tall, const int tile, const Arguments *a) {
+INLINE long count_pieces(const Form f, const Arguments *a) {
     long count = 0;
-    EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) count++;
+    EACH_PIECE(ky, Y, f.tall) EACH_PIECE(kx, X, f.tile) count++;
     return a->kernel[Z] * count;
 }
 
-// The last point along an axis is the third tap alone, so a piece that lacks one is zero there.
-INLINE int is_zero_at(const int tall, const int tile, const Arguments *a, long point, long ky, long kx) {
-    return (point % SIDE(tile) == tile + 1 && kx + 2 * a->stride[X] >= a->kernel[X]) ||
-           (point / SIDE(tile) == tall + 1 && ky + 2 * a->stride[Y] >= a->kernel[Y]);
+INLINE int has_few_channels(const Arguments *a) { return a->channels < 16; }
+
+// The last point along an axis is the last tap alone, so a piece that lacks one is zero there.
+INLINE int is_zero_at(const Form f, const Arguments *a, long point, long ky, long kx) {
+    const int last = SIDE(f.tile) - 1;
+    return !has_few_channels(a) && ((point % SIDE(f.tile) == last && kx + (f.taps - 1) * a->stride[X] >= a->kernel[X]) ||
+                                    (point / SIDE(f.tile) == last && ky + (f.taps - 1) * a->stride[Y] >= a->kernel[Y]));
 }
 
 // Fills in where each tile's spectrum begins, for the pieces that count at a point. Returns how many do.
-static long point_at_pieces(const int tall, const int tile, const Arguments *a, long point, const vec *spectra,
+static long point_at_pieces(const Form f, const Arguments *a, long point, const vec *spectra,
                             long count, long tile_step, const float **pointers) {
     long pieces = 0;
-    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) {
-        if (!is_zero_at(tall, tile, a, point, ky, kx)) {
+    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) EACH_PIECE(kx, X, f.tile) {
+        if (!is_zero_at(f, a, point, ky, kx)) {
             EACH(i, count) *pointers++ = (const float *)(spectra + i * tile_step);
             pieces++;
         }
+        if (has_few_channels(a)) return 1;
         spectra += CEIL_DIV(a->groups * a->channels, LANES);
     }
     return pieces;
 }
 
-INLINE long count_tiles(const int tall, const int tile, const Arguments *a) {
-    return a->images * a->out_size[Z] * CEIL_DIV(a->out_size[Y], tall) * CEIL_DIV(a->out_size[X], tile);
+INLINE long count_tiles(const Form f, const Arguments *a) {
+    return a->images * a->out_size[Z] * CEIL_DIV(a->out_size[Y], f.tall) * CEIL_DIV(a->out_size[X], f.tile);
 }
 
 // Tiles of a block that lie side by side in the image.
 typedef struct { long image, z, y, x, count; } Run;
 
-INLINE Run run_at(const int tall, const int tile, const Arguments *a, long index, long end) {
-    const long down = CEIL_DIV(a->out_size[Y], tall), across = CEIL_DIV(a->out_size[X], tile), x = index % across;
+INLINE Run run_at(const Form f, const Arguments *a, long index, long end) {
+    const long down = CEIL_DIV(a->out_size[Y], f.tall), across = CEIL_DIV(a->out_size[X], f.tile), x = index % across;
     const long plane = index / (down * across);
-    return (Run){plane / a->out_size[Z], plane % a->out_size[Z], index / across % down * tall, x * tile,
+    return (Run){plane / a->out_size[Z], plane % a->out_size[Z], index / across % down * f.tall, x * f.tile,
                  MIN(MIN(across - x, end - index), LONGEST_RUN)};
 }
 
 // The pixels of a row that all the pieces of so many tiles see.
-INLINE long strip_width(const int tile, const Arguments *a, long tiles) {
+INLINE long strip_width(const Form f, const Arguments *a, long tiles) {
     long last = 0;
-    EACH_PIECE(kx, X, tile) last = kx;
-    return last + (tiles * tile + 1) * a->stride[X] + 1;
+    EACH_PIECE(kx, X, f.tile) last = kx;
+    return last + (tiles * f.tile + f.taps - 2) * a->stride[X] + 1;
 }
 
 // The spectra lie as [point][tile][piece][channel], and the strip as [x][y].
-INLINE void transform_input(const int tall, const int tile, const Arguments *a, const float *input, long first, long end,
+INLINE void transform_input(const Form f, const Arguments *a, const float *input, long first, long end,
                             vec *strip, vec *spectra, long tile_step, long point_step) {
-    const int rows = SIDE(tall), side = SIDE(tile);
+    const int rows = SIDE(f.tall), side = SIDE(f.tile);
     const long vectors = CEIL_DIV(a->groups * a->channels, LANES), step = a->stride[X] * rows;
     for (long index = first; index < end;) {
-        const Run run = run_at(tall, tile, a, index, end);
-        const long width = strip_width(tile, a, run.count);
+        const Run run = run_at(f, a, index, end);
+        const long width = strip_width(f, a, run.count);
         EACH(c, vectors) {
             vec *to = spectra + (index - first) * tile_step + c;
-            EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) {
+            EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) {
                 EACH(y, rows)
                     read_pixels(a, (float *)(strip + y), rows * LANES,
                                 row_of(a, input, run.image, run.z * a->stride[Z] - a->padding[Z] + kz,
                                        (run.y + y) * a->stride[Y] - a->padding[Y] + ky),
                                 c * LANES, run.x * a->stride[X] - a->padding[X], width);
                 // Down the columns first: neighbouring tiles and pieces share them.
-                if (tall > 1) EACH(x, width) apply(INTO[tile / 4], side, side, strip + x * rows, 1, strip + x * rows, 1);
-                EACH_PIECE(kx, X, tile) {
+                if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
+                EACH_PIECE(kx, X, f.tile) {
                     EACH(i, run.count) EACH(y, rows)
-                        apply(INTO[tile / 4], side, side, strip + kx * rows + i * tile * step + y, step,
+                        apply(TO_SPECTRUM, side, side, strip + kx * rows + i * f.tile * step + y, step,
                               to + i * tile_step + y * side * point_step, point_step);
                     to += vectors;
                 }
@@ -131,50 +141,100 @@ INLINE void transform_input(const int tall, const int tile, const Arguments *a, 
     }
 }
 
+// A piece and a channel: where in the input it begins, for the first output.
+typedef struct { const float *channel; long z, y, x; } Lane;
+
+// One row of a strip. Each lane's pixels are lined up, and then all are transposed.
+static void read_lanes(const Arguments *a, const Lane *from, long count, const Run *run, long y, long width, vec *to, long to_step) {
+    const long stride = a->stride[X], step = stride * a->in_step[X];
+    vec lines[LANES][CEIL_DIV(LONGEST_RUN * 4 + 2, LANES)];
+    EACH(k, count) {
+        const float *row = row_of(a, from[k].channel, run->image, run->z * a->stride[Z] + from[k].z, (run->y + y) * a->stride[Y] + from[k].y);
+        const long x = run->x * stride + from[k].x;
+        long first = 0, end = row ? width : 0;
+        while (first < end && x + first * stride < 0) first++;
+        while (first < end && x + (end - 1) * stride >= a->in_size[X]) end--;
+        if (end - first < width) EACH(i, CEIL_DIV(width, LANES)) lines[k][i] = (vec){0};
+        if (first < end) copy_every(MAX(step, 1), (float *)lines[k] + first, row + (x + first * stride) * a->in_step[X], end - first);
+    }
+    EACH_VECTOR(x, width) {
+        vec block[LANES];
+        UNROLLED for (int k = 0; k < LANES; k++) block[k] = k < count ? lines[k][x / LANES] : (vec){0};
+        transpose(block);
+        UNROLLED for (int j = 0; j < LANES; j++)
+            if (LIKELY(j < lanes)) to[(x + j) * to_step] = block[j];
+    }
+}
+
+// The input transform for few channels: a vector's lanes run along [piece][channel].
+INLINE void transform_few_channels(const Form f, const Arguments *a, const float *input, long first, long end,
+                                   vec *strip, vec *spectra, long tile_step, long point_step) {
+    const int rows = SIDE(f.tall), side = SIDE(f.tile);
+    Lane lanes[LANES];
+    long count = 0, left = count_pieces(f, a) * a->channels;
+    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) EACH_PIECE(kx, X, f.tile) EACH(c, a->channels) {
+        lanes[count++] = (Lane){input + c * a->in_channel, kz - a->padding[Z], ky - a->padding[Y], kx - a->padding[X]};
+        if (--left && count < LANES) continue;
+        for (long index = first; index < end;) {
+            const Run run = run_at(f, a, index, end);
+            const long width = run.count * f.tile + f.taps - 1;
+            EACH(y, rows) read_lanes(a, lanes, count, &run, y, width, strip + y, rows);
+            if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
+            EACH(i, run.count) EACH(y, rows)
+                apply(TO_SPECTRUM, side, side, strip + i * f.tile * rows + y, rows,
+                      spectra + (index - first + i) * tile_step + y * side * point_step, point_step);
+            index += run.count;
+        }
+        spectra++, count = 0;
+    }
+}
+
 // A panel's products lie as [point][tile][vector].
-INLINE void transform_output(const int tall, const int tile, const Arguments *a, const Operands *o, long first, long end,
+INLINE void transform_output(const Form f, const Arguments *a, const Operands *o, long first, long end,
                              vec strip[][LONGEST_RUN * 4], const Panel *panel, const vec *products, long point_step) {
-    const int side = SIDE(tile);
+    const int side = SIDE(f.tile);
     for (long index = first; index < end;) {
-        const Run run = run_at(tall, tile, a, index, end);
+        const Run run = run_at(f, a, index, end);
         EACH(v, panel->vectors) {
             EACH(i, run.count) {
                 const vec *from = products + (index - first + i) * panel->vectors + v;
                 vec half[4][6];
                 UNROLLED for (int x = 0; x < side; x++)
-                    if (tall == 1) half[0][x] = from[x * point_step];
-                    else apply(BACK[tile / 4], tile, side, from + x * point_step, side * point_step, &half[0][x], 6);
-                UNROLLED for (int y = 0; y < tall; y++) apply(BACK[tile / 4], tile, side, half[y], 1, &strip[y][i * tile], 1);
+                    if (f.tall == 1) half[0][x] = from[x * point_step];
+                    else apply_transposed(OF_TILE, f.tile, side, from + x * point_step, side * point_step, &half[0][x], 6);
+                UNROLLED for (int y = 0; y < f.tall; y++) apply_transposed(OF_TILE, f.tile, side, half[y], 1, &strip[y][i * f.tile], 1);
             }
-            EACH(y, MIN(tall, a->out_size[Y] - run.y))
+            EACH(y, MIN(f.tall, a->out_size[Y] - run.y))
                 write_pixels(a, o, strip[y], 1, place_of(a, run.image, run.z, run.y + y, run.x), panel->filter + v * LANES,
-                             MIN(LANES, panel->filters - v * LANES), MIN(run.count * tile, a->out_size[X] - run.x));
+                             MIN(LANES, panel->filters - v * LANES), MIN(run.count * f.tile, a->out_size[X] - run.x));
         }
         index += run.count;
     }
 }
 
-INLINE void winograd_task(const int tall, const int tile, const Arguments *a, const Operands *o, char *scratch, long task) {
-    const long points = SIDE(tall) * SIDE(tile), tiles = count_tiles(tall, tile, a);
-    const long pieces = count_pieces(tall, tile, a), terms = pieces * a->channels, piece_step = CEIL_DIV(a->groups * a->channels, LANES);
+INLINE void winograd_task(const Form f, const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a);
+    const long pieces = count_pieces(f, a), terms = pieces * a->channels, is_few = has_few_channels(a);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
     const long start = PART(count_panels(a), task % a->splits, a->splits), stop = PART(count_panels(a), task % a->splits + 1, a->splits);
     const long vectors = MIN(panel_at(a, stop).start - panel_at(a, start).start, PANELS_AT_ONCE * MOST_VECTORS);
     // Odd steps keep neighbours from falling into the same cache set.
-    const long tile_step = pieces * piece_step | 1, spectra_step = count * tile_step | 1, products_step = count * vectors | 1;
+    const long tile_step = (is_few ? CEIL_DIV(terms, LANES) : pieces * CEIL_DIV(a->groups * a->channels, LANES)) | 1;
+    const long spectra_step = count * tile_step | 1, products_step = count * vectors | 1;
     vec *spectra = TAKE(scratch, vec, points * spectra_step), *products = TAKE(scratch, vec, points * products_step);
     vec *grand = TAKE(scratch, vec, count * MOST_VECTORS);
     const float **pointers = TAKE(scratch, const float *, pieces * count);
     void *strip = scratch;
-    const int has_zeros = a->kernel[X] % (3 * a->stride[X]) || (tall > 1 && a->kernel[Y] % (3 * a->stride[Y]));
+    const int has_zeros = !is_few && (a->kernel[X] % (f.taps * a->stride[X]) || (f.tall > 1 && a->kernel[Y] % (f.taps * a->stride[Y])));
 
-    transform_input(tall, tile, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
+    if (is_few) transform_few_channels(f, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
+    else transform_input(f, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
     // A larger tile magnifies the sums' errors more, so its stretches are shorter.
-    Block block = {count, pieces, a->channels, pointers, LONGEST_STRETCH / (tall == 4 ? 2 : 1), grand, NULL};
+    Block block = {count, pieces, is_few ? terms : a->channels, pointers, LONGEST_STRETCH / (SIDE(f.tall) == 6 ? 2 : 1), grand, NULL};
     for (long from = start; from < stop; from += PANELS_AT_ONCE) {
         const long to = MIN(from + PANELS_AT_ONCE, stop), before = panel_at(a, from).start;
         EACH(point, points) for (long p = from; p < to; p++) {
-            if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(tall, tile, a, point, spectra, count, tile_step, pointers);
+            if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(f, a, point, spectra, count, tile_step, pointers);
             const Panel panel = panel_at(a, p);
             const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * terms;
             const long ahead = p + 1 < to ? panel.vectors : count_vectors(a) - panel.start + before;
@@ -183,46 +243,48 @@ INLINE void winograd_task(const int tall, const int tile, const Arguments *a, co
         }
         for (long p = from; p < to; p++) {
             const Panel panel = panel_at(a, p);
-            transform_output(tall, tile, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
+            transform_output(f, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
         }
     }
 }
 
-INLINE void pack_winograd(const int tall, const int tile, const Arguments *a, const Operands *o, long index) {
+INLINE void pack_winograd(const Form f, const Arguments *a, const Operands *o, long index) {
     const Panel panel = panel_at(a, index);
-    const int side = SIDE(tile), taps = tall > 1 ? 3 : 1;
-    const long terms = count_pieces(tall, tile, a) * a->channels, point_step = count_vectors(a) * terms;
+    const int side = SIDE(f.tile), rows = f.tall > 1 ? f.taps : 1;
+    const long terms = count_pieces(f, a) * a->channels, point_step = count_vectors(a) * terms;
     vec *to[6 * 6];
-    EACH(point, SIDE(tall) * side) to[point] = (vec *)o->output + panel.start * terms + point * point_step;
+    EACH(point, SIDE(f.tall) * side) to[point] = (vec *)o->output + panel.start * terms + point * point_step;
     // The points' places often share a cache set, so each gets a run of vectors at a time.
     vec runs[6 * 6][PACKED_RUN + 1];
     long filled = 0;
-    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, tall) EACH_PIECE(kx, X, tile) EACH(c, a->channels) EACH(v, panel.vectors) {
+    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) EACH_PIECE(kx, X, f.tile) EACH(c, a->channels) EACH(v, panel.vectors) {
         const float *from = filters_of(a, o->weight, &panel, v) + c * a->weight_channel + a->weight_start + kz * a->weight_step[Z];
-        vec filter[3][3], half[6][3];
-        EACH(i, taps) EACH(j, 3) {
+        vec filter[5][5], half[6][5];
+        EACH(i, rows) EACH(j, f.taps) {
             const long y = ky + i * a->stride[Y], x = kx + j * a->stride[X];
             filter[i][j] = y >= a->kernel[Y] || x >= a->kernel[X] ? (vec){0}
                 : read_filters(from + y * a->weight_step[Y] + x * a->weight_step[X], a->weight_filter, MIN(LANES, panel.filters - v * LANES));
         }
-        if (tall > 1) EACH(x, 3) apply(OF_FILTER[tile / 4], side, 3, &filter[0][x], 3, &half[0][x], 3);
-        EACH(y, SIDE(tall)) apply(OF_FILTER[tile / 4], side, 3, tall > 1 ? half[y] : filter[0], 1, &runs[y * side][filled], PACKED_RUN + 1);
+        if (f.tall > 1) EACH(x, f.taps) apply(OF_FILTER, side, f.taps, &filter[0][x], 5, &half[0][x], 5);
+        EACH(y, SIDE(f.tall)) apply(OF_FILTER, side, f.taps, f.tall > 1 ? half[y] : filter[0], 1, &runs[y * side][filled], PACKED_RUN + 1);
         if (++filled < PACKED_RUN && (c + 1 < a->channels || v + 1 < panel.vectors)) continue;
-        EACH(point, SIDE(tall) * side)
-            if (!is_zero_at(tall, tile, a, point, ky, kx)) memcpy(to[point], runs[point], sizeof(vec) * filled), to[point] += filled;
+        EACH(point, SIDE(f.tall) * side)
+            if (!is_zero_at(f, a, point, ky, kx)) memcpy(to[point], runs[point], sizeof(vec) * filled), to[point] += filled;
         filled = 0;
     }
 }
 
-#define EXPORT_WINOGRAD(name, tall, tile)                                                       \
+#define EXPORT_WINOGRAD(name, ...)                                                              \
     static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {  \
-        winograd_task(tall, tile, a, o, scratch, task);                                         \
+        winograd_task((Form){__VA_ARGS__}, a, o, scratch, task);                      \
     }                                                                                           \
     static void pack_##name(const Arguments *a, const Operands *o, char *scratch, long task) {  \
-        pack_winograd(tall, tile, a, o, task);                                                  \
+        pack_winograd((Form){__VA_ARGS__}, a, o, task);                               \
     }                                                                                           \
     EXPORT(winograd_##name, task_##name, a->blocks * a->splits)                                 \
     EXPORT(pack_winograd_##name, pack_##name, count_panels(a))
-EXPORT_WINOGRAD(f23, 2, 2)
-EXPORT_WINOGRAD(f43, 4, 4)
-EXPORT_WINOGRAD(1d, 1, 4)
+EXPORT_WINOGRAD(f23, 2, 2, 3)
+EXPORT_WINOGRAD(f43, 4, 4, 3)
+EXPORT_WINOGRAD(f25, 2, 2, 5)
+EXPORT_WINOGRAD(f34, 3, 3, 4)
+EXPORT_WINOGRAD(1d, 1, 4, 3)

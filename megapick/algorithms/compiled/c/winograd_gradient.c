@@ -1,6 +1,8 @@
 // The weight's gradient of a 3x3 filter by Winograd's F(4, 3), run backwards: the image is transformed as
-// ever, and the output's gradient by the transpose of BACK. For each point a GEMM sums their products over the
-// tiles, and the transpose of OF_FILTER takes the sums to weights. A section's panels share the image's spectra.
+// ever, and the output's gradient by VALUES. For each point a GEMM sums their products over the
+// tiles, and the transpose of the filter's transform takes the sums to weights. A section's panels share the image's spectra.
+
+#define F43 ((Form){4, 4, 3})
 
 static Section panel_in(Section s, const Panel *panel) {
     s.filter += panel->filter, s.filters = panel->filters;
@@ -12,7 +14,7 @@ static void transform_gradient(const Arguments *a, const Operands *o, const Sect
                                vec *spectra, long point_step, vec *biases) {
     const long vectors = CEIL_DIV(s->filters, LANES);
     for (long index = first; index < end;) {
-        const Run run = run_at(4, 4, a, index, end);
+        const Run run = run_at(F43, a, index, end);
         EACH_VECTOR(f, s->filters) {
             vec strip[4][LONGEST_RUN * 4], sum = {0};
             EACH(y, 4) {
@@ -24,8 +26,8 @@ static void transform_gradient(const Arguments *a, const Operands *o, const Sect
             if (biases) biases[f / LANES] += sum;
             EACH(i, run.count) {
                 vec half[6][4], *to = spectra + (index - first + i) * vectors + f / LANES;
-                UNROLLED for (int x = 0; x < 4; x++) apply_transposed(BACK[1], 6, 4, &strip[0][4 * i + x], LONGEST_RUN * 4, &half[0][x], 4);
-                EACH(y, 6) apply_transposed(BACK[1], 6, 4, half[y], 1, to + y * 6 * point_step, point_step);
+                UNROLLED for (int x = 0; x < 4; x++) apply(VALUES[1][4], 6, 4, &strip[0][4 * i + x], LONGEST_RUN * 4, &half[0][x], 4);
+                EACH(y, 6) apply(VALUES[1][4], 6, 4, half[y], 1, to + y * 6 * point_step, point_step);
             }
         }
         index += run.count;
@@ -34,7 +36,7 @@ static void transform_gradient(const Arguments *a, const Operands *o, const Sect
 
 static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
     const Section s = section_at(a, most, task);
-    const long vectors = CEIL_DIV(s.filters, LANES), tiles = count_tiles(4, 4, a), tile_step = CEIL_DIV(s.channels, LANES) | 1;
+    const long vectors = CEIL_DIV(s.filters, LANES), tiles = count_tiles(F43, a), tile_step = CEIL_DIV(s.channels, LANES) | 1;
     const long image_step = most->patches * tile_step | 1, gradient_step = most->patches * MOST_VECTORS | 1, totals_step = s.channels * vectors | 1;
     vec *totals = TAKE(scratch, vec, 36 * totals_step), *weights = TAKE(scratch, vec, 9 * s.channels);
     vec *of_image = TAKE(scratch, vec, 36 * image_step), *of_gradient = TAKE(scratch, vec, 36 * gradient_step);
@@ -51,7 +53,7 @@ static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnc
     const long first = PART(tiles, s.span, a->splits), end = PART(tiles, s.span + 1, a->splits);
     for (long index = first, count = stretch_of(end - first, most->patches); index < end; index += count) {
         const long stop = MIN(index + count, end);
-        transform_input(4, 4, &narrowed, image, index, stop, (vec *)scratch, of_image, tile_step, image_step);
+        transform_input(F43, &narrowed, image, index, stop, (vec *)scratch, of_image, tile_step, image_step);
         EACH(p, panels_of(s.filters)) {
             const Panel panel = panel_of(s.filters, p);
             const Section own = panel_in(s, &panel);
@@ -70,8 +72,8 @@ static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnc
             const vec *from = totals + panel.start * s.channels + c * panel.vectors + v;
             const long step = row_of_weight(a, &s, 0, 1);
             vec half[3][6];
-            EACH(x, 6) apply_transposed(OF_FILTER[1], 3, 6, from + x * totals_step, 6 * totals_step, &half[0][x], 6);
-            EACH(y, 3) apply_transposed(OF_FILTER[1], 3, 6, half[y], 1, weights + row_of_weight(a, &s, c, 3 * y), step);
+            EACH(x, 6) apply_transposed(VALUES[1][3], 3, 6, from + x * totals_step, 6 * totals_step, &half[0][x], 6);
+            EACH(y, 3) apply_transposed(VALUES[1][3], 3, 6, half[y], 1, weights + row_of_weight(a, &s, c, 3 * y), step);
         }
         put_section(a, &g, &s, f, weights, 1);
         if (has_bias) put(g.dtype, g.bias, s.group * a->filters + s.filter + f, biases[f / LANES], lanes);
