@@ -125,6 +125,8 @@ CASES = [
     ("c_winograd_f43", conv((1, 3, 67, 70), (16, 3, 11, 11), stride=4, padding=2)),
     ("c_winograd_f43", conv((1, 5, 4, 9, 9), (16, 5, 3, 3, 3), name="conv3d", padding=1)),
     ("c_winograd_1d", conv((2, 1, 400), (17, 1, 251), name="conv1d", padding=125)),
+    ("c_direct", conv((2, 19, 7, 6), (20, 19, 1, 1), stride=2, padding=(3, 4))),
+    ("c_direct", conv((2, 19, 1, 6), (20, 19, 1, 1), stride=2, padding=(1, 4))),
 ]
 IDS = [f"{name}-{index}" for index, (name, _) in enumerate(CASES)]
 

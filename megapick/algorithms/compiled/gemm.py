@@ -1,6 +1,7 @@
 """The two kernels on packed panels: gemm.c reads its input in place, and direct.c copies it."""
 
 import math
+import operator
 
 import torch
 
@@ -33,13 +34,31 @@ def _block_bytes(conv: Conv, rows: int) -> list[int]:
 
 def _without_skipped(conv: Conv) -> Conv:
     """A strided 1x1 filter as a plain one on the pixels that it meets, so no other is copied."""
-    if any(conv.padding) or (conv.in_channel != 1 and conv.stride[2] > 2):
+    if any(conv.padding) or not conv.filter_size or (conv.in_channel != 1 and conv.stride[2] > 2):
         return conv
     sizes = tuple(
         math.ceil(n / stride) for n, stride in zip(conv.in_size, conv.stride, strict=True)
     )
     steps = tuple(step * stride for step, stride in zip(conv.in_step, conv.stride, strict=True))
     return conv._replace(in_size=sizes, in_step=steps, stride=(1, 1, 1))
+
+
+def _without_padding(conv: Conv) -> tuple[Conv, ...]:
+    """Where a 1x1 filter meets mostly padding: the bias everywhere, and then the rest again."""
+    firsts, sizes = [], []
+    for size, outputs, stride, padding in zip(
+        conv.in_size, conv.out_size, conv.stride, conv.padding, strict=True
+    ):
+        firsts.append(max(0, math.ceil(padding / stride)))
+        sizes.append(min(outputs, math.ceil((size + padding) / stride)) - firsts[-1])
+    if min(sizes) < 1 or 3 * math.prod(sizes) > 2 * math.prod(conv.out_size):
+        return (conv,)
+    inside = conv._replace(
+        out_start=conv.out_start + sum(map(operator.mul, firsts, conv.out_step)),
+        out_size=tuple(sizes),
+        padding=tuple(map(operator.sub, conv.padding, map(operator.mul, firsts, conv.stride))),
+    )
+    return conv._replace(kernel=(0, 1, 1)), inside
 
 
 class _OnPanels(Kernel):
@@ -86,7 +105,8 @@ class Direct(_OnPanels):
         lowered = super().lower(problem)
         if lowered is None or any(conv.filter_size != 1 for conv in lowered.phases):
             return lowered
-        return lowered._replace(phases=tuple(map(_without_skipped, lowered.phases)))
+        phases = (part for conv in lowered.phases for part in _without_padding(conv))
+        return lowered._replace(phases=tuple(map(_without_skipped, phases)))
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = max(lowered.phases, key=lambda phase: phase.filter_size)
