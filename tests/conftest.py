@@ -70,13 +70,14 @@ def clock():
 
 @pytest.fixture
 def kernels_take(clock, monkeypatch):
-    """Sets the scripted time of the library's kernels."""
+    """Sets the scripted time of the library's kernels, or a function that gives each call's."""
     prepare = kernel.Configured.prepare
 
     def set_time(seconds):
         def charging(self, problem):
             run = prepare(self, problem)
-            return lambda *operands: clock.charge(seconds) or run(*operands)
+            cost = seconds if callable(seconds) else lambda: seconds
+            return lambda *operands: clock.charge(cost()) or run(*operands)
 
         monkeypatch.setattr(kernel.Configured, "prepare", charging)
 

@@ -1,5 +1,7 @@
 """A first call gets a brief search, and only the user's word a full one."""
 
+import itertools
+
 import pytest
 import torch
 from support import counting, trials
@@ -33,6 +35,26 @@ def test_with_a_clear_leader_no_other_is_tried():
     )
     assert (found["im2col"].status, found["im2col"].reason) == ("untried", brief.LEFT_OUT)
     assert len(found) == 3
+
+
+@pytest.mark.parametrize("stalled", [{2}, {3}, {2, 3}, {3, 4}, {2, 3, 4}, {3, 4, 5}], ids=str)
+def test_stalls_do_not_cost_a_kernel_its_win(stalled, clock, kernels_take):
+    calls = itertools.count(1)
+    kernels_take(lambda: 0.5e-3 + (call := next(calls)) ** 2 * 5e-4 * (call in stalled))
+    (report,) = mp.explain_model(mp.conv2d, X, W).reports
+    assert (report.chosen, report.seconds) == ("c_direct:any_size", pytest.approx(0.5e-3))
+
+
+def test_stalls_do_not_cost_torch_its_win(clock, kernels_take):
+    kernels_take(1.2e-3)
+    clock.torch_seconds = lambda call: {3: 4e-3, 4: 7e-3, 6: 3e-3, 7: 9e-3}.get(call, 1e-3)
+    assert mp.explain_model(mp.conv2d, X, W).reports[0].chosen == "torch"
+
+
+def test_a_machine_that_slows_down_after_torchs_first_turn_is_no_stall(clock, kernels_take):
+    clock.torch_seconds = lambda call: 1e-3 if call <= 3 else 2e-3
+    kernels_take(1.4e-3)
+    assert mp.explain_model(mp.conv2d, X, W).reports[0].chosen == "c_direct:any_size"
 
 
 def test_with_no_clear_leader_the_others_are_tried(clock, kernels_take):

@@ -15,7 +15,7 @@ from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
 from megapick.store.crash_log import CrashLog
-from megapick.tuning.disturbance import Steady
+from megapick.tuning.disturbance import LONGEST_STALL, Steady, without_stalls
 from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
@@ -36,12 +36,21 @@ class _Candidate:
     trial: Trial
     call: Call | None  # None once it is out of the race
     mode: Mode
+    may_stall: bool
     samples: dict[int, Trial] = field(default_factory=dict)  # each round's times
+    measured: dict[int, Sample] = field(default_factory=dict)  # the same, with the stalls
     disturbed: int = 0  # of those samples
+    has_stalled: bool = False
 
     def add(self, round_: int, sample: Sample) -> None:
-        cold, loop, host = sample
-        self.samples[round_] = replace(
+        self.measured[round_], steady = sample, self.measured
+        if self.may_stall:
+            steady = without_stalls(self.measured, self.trial.seconds or math.inf)
+        self.has_stalled = steady != self.measured
+        self.samples = {r: self._timed(*sample) for r, sample in steady.items()}
+
+    def _timed(self, cold: float, loop: float, host: float | None) -> Trial:
+        return replace(
             self.trial,
             seconds=(max(cold, host or 0) + loop) / 2,
             loop_seconds=loop,
@@ -69,21 +78,25 @@ class Race:
         limits: Limits,
         settings: Settings,
         crash_log: CrashLog,
+        rounds: int,
     ) -> None:
+        """It has `rounds`, and where it sees stalls up to twice as many, within `timed_runs`."""
         self._limits = limits
         self._problem = problem
         self._crash_log = crash_log
         self._timer = timer
         self._steady = Steady(timer, limits.reproducible)
         self._warmup_runs = settings.warmup_runs
-        self._timed_runs = settings.timed_runs
+        self._timed_runs = min(rounds, settings.timed_runs)
+        self._rounds_with_stalls = min(2 * rounds, settings.timed_runs)
         self._candidates: list[_Candidate] = []
         self._round = 0
         self._shuffler = random.Random(0)
 
     def enter(self, trial: Trial, call: Call | None, deadline: float) -> None:
         """Add a verified candidate and time it once, so that a hopeless one leaves at once."""
-        candidate = _Candidate(trial, call, self._limits.mode)
+        may_stall = self._problem.device.kind == "cpu" and not registry.runs_users_code(trial.plan)
+        candidate = _Candidate(trial, call, self._limits.mode, may_stall)
         self._candidates.append(candidate)
         if call is None:
             return
@@ -92,7 +105,9 @@ class Race:
         if self._timer.was_disturbed and not registry.runs_users_code(trial.plan):
             self._measure(candidate, deadline)  # the rough time says nothing
             self._drop_hopeless()
-        elif trial.seconds > max(2 * _HOPELESS[1] * self.leading_time(), 2e-3):
+        elif trial.seconds > max(
+            2 * _HOPELESS[1] * self.leading_time(), _doubt_in(candidate), 2e-3
+        ):
             self._drop(candidate, trial.seconds)
         elif candidate.is_slow:
             candidate.add(self._round, Sample(trial.seconds, trial.seconds))
@@ -104,8 +119,10 @@ class Race:
 
     def run(self, deadline: float) -> None:
         """Time those still racing, until each has had its rounds or the deadline passes."""
-        for _ in range(self._timed_runs - 1):
+        for rounds in range(1, self._rounds_with_stalls):
             racing = self._racing()
+            if rounds >= self._timed_runs and not any(e.has_stalled for e in self._candidates):
+                return
             if len(racing) < 2 and all(len(e.samples) >= _FEWEST_FOR_NOISE for e in racing):
                 return
             self._round += 1
@@ -194,7 +211,7 @@ class Race:
                 if candidate.trial.is_torch:
                     # One disturbed round must not cost torch its place.
                     factor = _TORCH_HOPELESS * (1 if len(candidate.samples) > 1 else 3)
-                if min(candidate.times) > factor * leading:
+                if min(candidate.times) > max(factor * leading, _doubt_in(candidate)):
                     self._drop(candidate, min(candidate.times))
 
     def _drop(self, candidate: _Candidate, seconds: float) -> None:
@@ -210,6 +227,13 @@ class Race:
         if self._problem.device.kind == "cpu" and sizes.is_one_row(self._problem):
             return [replace(t, noise=max(t.noise, _NOISE_OF_STREAMING)) for t in trials]
         return trials
+
+
+def _doubt_in(candidate: _Candidate) -> float:
+    """A time that stalls alone may have made. Only the likely winners get the benefit of it."""
+    is_likely = candidate.trial.is_torch or registry.is_for_any_size(candidate.trial.plan)
+    is_early = len(candidate.samples) < _FEWEST_FOR_NOISE * (1 + candidate.has_stalled)
+    return LONGEST_STALL if candidate.may_stall and is_likely and is_early else 0.0
 
 
 def _summarise(candidate: _Candidate, baseline: _Candidate | None) -> Trial:

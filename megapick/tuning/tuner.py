@@ -42,8 +42,7 @@ class Search:
 
         With `likely`, the search is brief: those sources are tried, and others only at need.
         """
-        if likely is not None:
-            settings = replace(settings, timed_runs=min(settings.timed_runs, brief.ROUNDS))
+        rounds = settings.timed_runs if likely is None else brief.ROUNDS
         self._likely = likely
         self.problem, self.limits, self.settings = problem, limits, settings
         self._untuned, self._progress, self._crash_log = untuned, progress, crash_log
@@ -57,7 +56,7 @@ class Search:
         packing.exempt(weight)
         self._weight = weight
         self._timer = problem.device.timer(activation, problem.nbytes(problem.weight))
-        self._race = Race(problem, self._timer, limits, settings, crash_log)
+        self._race = Race(problem, self._timer, limits, settings, crash_log, rounds)
         self._listed: list[Trial] = []
         self._stored_baseline: Trial | None = None
         self._skipped: dict[Plan, str] = {}
