@@ -20,7 +20,7 @@ from torch import nn
 
 import megapick as mp
 
-WAYS = ("eager", "routing", "convert")
+WAYS = ("eager", "routing", "convert", "convert with BatchNorm")
 SENTENCES = 8  # batches, which one turn goes through
 # Later a model learns its few batches by heart, and then two eager runs that start 1e-7 apart
 # come to differ by a tenth.
@@ -79,8 +79,8 @@ class Trainer:
         model = self.task.model.train().requires_grad_()
         self._optimiser = self.task.optimiser(model.parameters())
         self._scope = mp.routing if way == "routing" else contextlib.nullcontext
-        if way == "convert":
-            mp.convert(model)
+        if way.startswith("convert"):
+            mp.convert(model, batch_norm=way != "convert")
 
     def __call__(self) -> None:
         for batch in self.task.batches:
@@ -94,22 +94,26 @@ class Trainer:
 
 
 def race(name: str, strategy: str, rounds: int) -> None:
-    trainers = {way: Trainer(name, way) for way in WAYS}
+    trainers = {"eager": Trainer(name, "eager")}
+    has_norms = any(isinstance(m, nn.BatchNorm2d) for m in trainers["eager"].task.model.modules())
+    ways = WAYS[1:] if has_norms else WAYS[1:-1]
+    trainers |= {way: Trainer(name, way) for way in ways}
     steps = len(trainers["eager"].task.batches)
     with fresh_store(strategy):
         before = mp.stats().tuning_seconds
-        first = {way: seconds_of(trainers[way]) for way in WAYS}
+        first = {way: seconds_of(one) for way, one in trainers.items()}
         timings = interleaved({way: Contender(one) for way, one in trainers.items()}, rounds)
         tuning = mp.stats().tuning_seconds - before
     eager, routed = timings["eager"].seconds, timings["routing"].speedup
     saved, lost = eager - eager / routed, first["routing"] - first["eager"]
     payback = f"after {steps * (1 + max(0, lost) / saved):.0f} steps" if saved > 0 else "never"
     expected = trainers["eager"].losses[:STEPS_COMPARED]
-    pairs = (zip(trainers[way].losses[:STEPS_COMPARED], expected, strict=True) for way in WAYS[1:])
+    pairs = (zip(trainers[way].losses[:STEPS_COMPARED], expected, strict=True) for way in ways)
     drift = max(abs(ours - theirs) for ours, theirs in itertools.chain(*pairs)) / max(expected)
+    gains = ", ".join(f"{way} {timings[way].speedup:.2f}x" for way in ways)
     print(
-        f"{name}: eager {eager / steps * 1e3:.0f} ms a step; routing {routed:.2f}x, convert "
-        f"{timings['convert'].speedup:.2f}x; {tuning:.1f} s of tuning pay back {payback}; "
+        f"{name}: eager {eager / steps * 1e3:.0f} ms a step; {gains}; "
+        f"{tuning:.1f} s of tuning pay back {payback}; "
         f"over {len(expected)} steps the losses are within {drift:.0e} of eager's",
         flush=True,
     )

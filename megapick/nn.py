@@ -152,6 +152,25 @@ class TransformerEncoderLayer(_Routed, nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, under `routing`. `convert` makes one of torch's layer."""
 
 
+class _RoutedInTraining(_Routed):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.training:
+            return super().__call__(*args, **kwargs)
+        return nn.Module.__call__(self, *args, **kwargs)
+
+
+class BatchNorm1d(_RoutedInTraining, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, under `routing` while it trains."""
+
+
+class BatchNorm2d(_RoutedInTraining, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, under `routing` while it trains."""
+
+
+class BatchNorm3d(_RoutedInTraining, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, under `routing` while it trains."""
+
+
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Conv1d: Conv1d,
     nn.Conv2d: Conv2d,
@@ -163,9 +182,14 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.MultiheadAttention: MultiheadAttention,
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
 }
+_WITH_BATCH_NORM = _REPLACEMENTS | {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+}
 
 
-def convert(model: ModuleT) -> ModuleT:
+def convert(model: ModuleT, *, batch_norm: bool = False) -> ModuleT:
     """Make a model's convolution, linear and attention layers megapick's, in place. Returns it.
 
     Only their class changes, so parameters, ties, hooks and `state_dict` stay as they are. It
@@ -173,25 +197,28 @@ def convert(model: ModuleT) -> ModuleT:
     layers and `nn.MultiheadAttention` keep their fast path, and run under `routing`. RNNs are left
     alone, and so are subclasses, which may compute something else. `routing` reaches both.
 
+    With `batch_norm=True` BatchNorm is converted too, which speeds up training on a CPU. Leave it
+    off if the program finds those layers by their exact class, as in `type(m) is nn.BatchNorm2d`.
+
     >>> model = mp.convert(model)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        convert_layer(module)
+        convert_layer(module, batch_norm)
     return model
 
 
-def convert_layer(module: nn.Module) -> None:
-    kind = type(module)
-    if kind in _REPLACEMENTS:
-        module.__class__ = _REPLACEMENTS[kind]
+def convert_layer(module: nn.Module, batch_norm: bool = False) -> None:
+    kind, ours = type(module), _WITH_BATCH_NORM if batch_norm else _REPLACEMENTS
+    if kind in ours:
+        module.__class__ = ours[kind]
         if isinstance(module, _Routed):
             # By this, `torch.fx` knows not to trace into it.
             module.__module__ = kind.__module__
-    elif parametrize.is_parametrized(module) and kind.__bases__[0] in _REPLACEMENTS:
+    elif parametrize.is_parametrized(module) and kind.__bases__[0] in ours:
         # torch made this class to hold the parametrised properties; rebuild it on ours.
-        base = _REPLACEMENTS[kind.__bases__[0]]
+        base = ours[kind.__bases__[0]]
         module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
-    elif isinstance(module, LazyModuleMixin) and module.cls_to_become in _REPLACEMENTS:
-        module.cls_to_become = _REPLACEMENTS[module.cls_to_become]
+    elif isinstance(module, LazyModuleMixin) and module.cls_to_become in ours:
+        module.cls_to_become = ours[module.cls_to_become]

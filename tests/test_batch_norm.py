@@ -169,3 +169,24 @@ def test_a_recorded_step_can_be_tuned_offline(tmp_path, capsys):
     mp.set_execution_strategy("PROFILE")
     with mp.options(on_miss="error"):
         assert_trains_alike(*layers(eps=1e-3), x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rank"), [(nn.BatchNorm1d, 1), (nn.BatchNorm2d, 2), (nn.BatchNorm3d, 3)]
+)
+def test_convert_takes_it_on_request(kind, rank, forced):
+    (layer, exact), x = layers(kind), torch.randn(3, 5, *[4] * rank)
+    assert type(mp.convert(layer)) is kind
+    layer = copy.deepcopy(mp.convert(layer, batch_norm=True))
+    node, actual = step(layer, x.clone())
+    assert node == OURS
+    for pair in zip(actual, step(exact, x.clone())[1], strict=True):
+        assert_near(*pair)
+    assert_near(layer.eval()(x), exact.eval()(x.double()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("trace", [torch.jit.script, torch.fx.symbolic_trace])
+def test_a_converted_one_can_be_traced(trace):
+    (layer, exact), x = layers(), torch.randn(3, 5, 4, 4)
+    assert_near(trace(mp.convert(nn.Sequential(layer), batch_norm=True))(x), exact(x.double()))
