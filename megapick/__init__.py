@@ -37,6 +37,9 @@ from megapick.functional import (
 )
 from megapick.kernel_tuning import compile_kernel, tune_kernel
 from megapick.nn import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
     Conv1d,
     Conv2d,
     Conv3d,
@@ -57,6 +60,9 @@ from megapick.strategy import Strategy
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "Conv1d",
     "Conv2d",
     "Conv3d",

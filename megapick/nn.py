@@ -198,7 +198,8 @@ def convert(model: ModuleT, *, batch_norm: bool = False) -> ModuleT:
     alone, and so are subclasses, which may compute something else. `routing` reaches both.
 
     With `batch_norm=True` BatchNorm is converted too, which speeds up training on a CPU. Leave it
-    off if the program finds those layers by their exact class, as in `type(m) is nn.BatchNorm2d`.
+    off if the program finds those layers by their exact class, as in `type(m) is nn.BatchNorm2d`,
+    or as `torch.ao.quantization.fuse_modules` does.
 
     >>> model = mp.convert(model)
     """
@@ -222,3 +223,5 @@ def convert_layer(module: nn.Module, batch_norm: bool = False) -> None:
         module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
     elif isinstance(module, LazyModuleMixin) and module.cls_to_become in ours:
         module.cls_to_become = ours[module.cls_to_become]
+        if issubclass(module.cls_to_become, _Routed):
+            module.__module__ = kind.__module__

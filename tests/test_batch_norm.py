@@ -190,3 +190,10 @@ def test_convert_takes_it_on_request(kind, rank, forced):
 def test_a_converted_one_can_be_traced(trace):
     (layer, exact), x = layers(), torch.randn(3, 5, 4, 4)
     assert_near(trace(mp.convert(nn.Sequential(layer), batch_norm=True))(x), exact(x.double()))
+
+
+def test_so_can_one_that_was_lazy():
+    model, x = mp.convert(nn.Sequential(nn.LazyBatchNorm1d()), batch_norm=True), torch.randn(3, 5)
+    expected = model(x)
+    assert type(model[0]) is mp.BatchNorm1d
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
