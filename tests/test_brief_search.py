@@ -57,6 +57,13 @@ def test_a_machine_that_slows_down_after_torchs_first_turn_is_no_stall(clock, ke
     assert mp.explain_model(mp.conv2d, X, W).reports[0].chosen == "c_direct:any_size"
 
 
+@pytest.mark.parametrize("later", [[3e-3, 3e-3, 3.8e-3], [3e-3, 3.8e-3]])
+def test_one_quick_call_does_not_make_stalls_of_all_the_others(later, clock, kernels_take):
+    clock.torch_seconds, times = 2e-3, itertools.chain([1.5e-3] * 2, itertools.cycle(later))
+    kernels_take(times.__next__)
+    assert mp.explain_model(mp.conv2d, X, W).reports[0].chosen == "torch"
+
+
 def test_with_no_clear_leader_the_others_are_tried(clock, kernels_take):
     kernels_take(clock.torch_seconds)
     assert first_call()["im2col"].is_verified

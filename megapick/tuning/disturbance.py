@@ -1,5 +1,7 @@
 """Measuring again while the machine is busy with other work, and seeing through short stalls."""
 
+import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,26 +19,37 @@ _SHARE_FOR_WAITING = 0.1  # of the process's time, on a machine that is never qu
 _PAUSES = (0, 0, 0.01, 0.05, 0.1)  # the last is repeated
 # A hypervisor takes a core away for milliseconds. The other threads spin, so no clock shows it.
 LONGEST_STALL = 0.02
-_STALLED, _ALIKE = 1.5, 1.2  # times the best
+_STALLED, _ALIKE = 1.5, 1.3  # as factors
 _SHORTEST_STALL = 2e-4
 
 
+def shows_stalls(samples: dict[int, Sample], warm_seconds: float) -> bool:
+    colds, loops, _ = zip(*samples.values(), strict=True)
+    return _is_stall(max(colds), min(colds)) or _is_stall(max(loops), min(warm_seconds, *loops))
+
+
 def without_stalls(samples: dict[int, Sample], warm_seconds: float) -> dict[int, Sample]:
-    """A stall only ever adds, so a call's best time stands in for one that is far above it."""
-    loop = _best([warm_seconds, *(sample.loop for sample in samples.values())])
-    cold = _best([loop if s.cold == s.loop else s.cold for s in samples.values()])
-
-    def steadied(seconds: float, best: float) -> float:
-        is_stalled = _SHORTEST_STALL < seconds - best < LONGEST_STALL and seconds > _STALLED * best
-        return best if is_stalled else seconds
-
-    return {r: Sample(steadied(s.cold, cold), steadied(s.loop, loop)) for r, s in samples.items()}
+    _, *loops = _steadied([warm_seconds, *(sample.loop for sample in samples.values())])
+    pairs = zip(samples.values(), loops, strict=True)
+    colds = _steadied([loop if one.cold == one.loop else one.cold for one, loop in pairs])
+    return dict(zip(samples, map(Sample, colds, loops), strict=True))
 
 
-def _best(times: list[float]) -> float:
-    """Stalls are erratic. Three alike in a row are a machine that has slowed down, for all."""
-    last = times[-3:]
-    return min(last if max(last) <= _ALIKE * min(last) else times)
+def _steadied(times: list[float]) -> list[float]:
+    """Stalls only add, and are erratic. So the call's own time is one that recurs."""
+
+    def count_alike(seconds: float) -> int:
+        return sum(seconds / _ALIKE <= other <= seconds * _ALIKE for other in times)
+
+    own = statistics.median(times)
+    # Where most agree, the few below them met a faster machine, and the rivals may not have.
+    if count_alike(own) < max(3, len(times) / 2):
+        own = min((seconds for seconds in times if count_alike(seconds) > 1), default=math.inf)
+    return [own if _is_stall(seconds, own) else seconds for seconds in times]
+
+
+def _is_stall(seconds: float, own: float) -> bool:
+    return _SHORTEST_STALL < seconds - own < LONGEST_STALL and seconds > _STALLED * own
 
 
 def _count_waiting(seconds: float) -> float:

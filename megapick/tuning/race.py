@@ -15,7 +15,7 @@ from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
 from megapick.store.crash_log import CrashLog
-from megapick.tuning.disturbance import LONGEST_STALL, Steady, without_stalls
+from megapick.tuning.disturbance import LONGEST_STALL, Steady, shows_stalls, without_stalls
 from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
@@ -45,8 +45,8 @@ class _Candidate:
     def add(self, round_: int, sample: Sample) -> None:
         self.measured[round_], steady = sample, self.measured
         if self.may_stall:
-            steady = without_stalls(self.measured, self.trial.seconds or math.inf)
-        self.has_stalled = steady != self.measured
+            warm = self.trial.seconds or sample.loop
+            steady, self.has_stalled = without_stalls(steady, warm), shows_stalls(steady, warm)
         self.samples = {r: self._timed(*sample) for r, sample in steady.items()}
 
     def _timed(self, cold: float, loop: float, host: float | None) -> Trial:
