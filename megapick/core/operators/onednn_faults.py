@@ -79,7 +79,9 @@ def _is_faulty(problem: Problem, dtype: torch.dtype, solved_for: Role) -> bool:
         return _gradient(axes) or (is_half and _half_gradient(problem, axes))
     if solved_for == "image":
         return bool(_HAS_AMX) and _amx_scatter(axes)
-    return _hangs(problem, axes[-1]) or (bool(_HAS_AMX) and _amx_gather(problem, axes))
+    if _hangs(problem, axes[-1]) or _one_channel(problem, axes):
+        return True
+    return bool(_HAS_AMX) and _amx_gather(problem, axes)
 
 
 def _is_depthwise(problem: Problem) -> bool:
@@ -112,6 +114,13 @@ def _steps_over(problem: Problem) -> bool:
 def _hangs(problem: Problem, width: _Axis) -> bool:
     """It never finishes generating the code."""
     return _is_depthwise(problem) and problem.geometry.groups <= 16 and width.kernel >= 14
+
+
+def _one_channel(problem: Problem, axes: Sequence[_Axis]) -> bool:
+    """Filters with one channel each, that barely fit the image, or pad a side of one pixel."""
+    is_thin = any(axis.size == 1 and axis.padding for axis in axes)
+    has_one_channel = problem.weight.shape[1] == 1 and not _is_depthwise(problem)
+    return has_one_channel and (is_thin or _is_degenerate(axes))
 
 
 def _pointwise_gradient(problem: Problem) -> bool:
