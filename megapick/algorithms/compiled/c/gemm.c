@@ -28,29 +28,6 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
     }
 }
 
-// Rounds a panel's totals once, after the bias, the residual and the activation.
-static void finish_bfloat16(const Arguments *a, const Operands *o, const Panel *panel, vec *totals,
-                            const long *places, long count) {
-#if LANES == 16
-    const Epilogue e = epilogue_of(o, a->activation);
-    const uint16_t *residual = (const uint16_t *)e.residual;
-    const long vectors = panel->vectors, last_lanes = panel->filters - (vectors - 1) * LANES;
-    vec bias[MOST_VECTORS] = {0};
-    if (e.bias) EACH(v, vectors) bias[v] = load_some_bfloat16((const uint16_t *)e.bias + panel->filter + v * LANES, LANES_OF(v));
-    EACH(r, count) EACH(v, vectors) {
-        const long at = places[r] + panel->filter + v * LANES;
-        vec sums = totals[r * vectors + v] + bias[v];
-        if (residual) sums += load_some_bfloat16(residual + at, LANES_OF(v));
-        if (e.curve) totals[r * vectors + v] = sums;
-        else store_some_bfloat16((uint16_t *)e.output + at, activate(&e, sums), LANES_OF(v));
-    }
-    if (!e.curve) return;
-    curve_rows((float *)totals, (long[]){0}, 1, count * vectors * LANES, e.curve);
-    EACH(r, count) EACH(v, vectors)
-        store_some_bfloat16((uint16_t *)e.output + places[r] + panel->filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
-#endif
-}
-
 static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, long task, long output_dtype) {
     const long pixels = a->images * a->out_size[Z] * a->out_size[Y] * a->out_size[X], index = task / a->splits;
     const long first = PART(pixels, index, a->blocks), count = PART(pixels, index + 1, a->blocks) - first;
@@ -61,20 +38,13 @@ static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, 
     memset(zeros, 0, sizeof(float) * a->groups * a->channels);
     locate(a, o->input, zeros, first, count, pointers, places);
 
-    const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, output_dtype == FLOAT32 ? places : NULL};
-    const int is_fetched = output_dtype == BFLOAT16 && pixels * a->groups * a->filters > 1 << 21;  // less is in the cache
+    const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, places, .output_dtype = output_dtype};
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     for (long p = start; p < end; p++) {
         const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
-        // The microkernel does this for float32, a tile at a time.
-        if (is_fetched) EACH(r, count) for (long at = places[r] + panel.filter, k = 0; k < panel.filters; k += 32) {
-            __builtin_prefetch((uint16_t *)o->output + at + k, 1, 2);
-            if (o->residual) __builtin_prefetch((const uint16_t *)o->residual + at + k, 0, 2);
-        }
         multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
                        packed_panel(a, o, &next), totals);
-        if (output_dtype == BFLOAT16) finish_bfloat16(a, o, &panel, totals, places, count);
     }
 }
 

@@ -6,7 +6,7 @@
 //         pointers[s * pointer_step + r][offset + i] * panel[(s * length + i) * vectors + v]
 // The terms are added in that order, from zero, whatever the tile. `segments` may be 0.
 // With `places`, the result goes through the epilogue, less its curve, to the output instead.
-// In bfloat16 a term is a pair of numbers in the place of one float, and there are no `places`.
+// In bfloat16 a term is a pair of numbers in the place of one float, and the epilogue's tensors are bfloat16.
 
 #define MOST_VECTORS (REGISTERS > 16 ? 4 : 3)
 #define MOST_ROWS(vectors) MIN(8, (REGISTERS - 1) / (vectors) - 1)  // each takes a pointer's register
@@ -31,30 +31,31 @@ typedef void Microkernel(Stretch *, long row, long tiles);
 #define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
-INLINE void finish_tile(const int rows, const int vectors, vec sums[][MOST_VECTORS], const Stretch *s,
+INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS], const Stretch *s,
                         long first, const long last_lanes) {
     const long *places = s->places + first;
     const Epilogue e = s->epilogue;
     const long filter = s->filter;
     if (e.bias) UNROLLED for (int v = 0; v < vectors; v++) {
-        const vec bias = load_some(e.bias + filter + v * LANES, LANES_OF(v));
+        const vec bias = load_as(dtype, e.bias, filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] += bias;
     }
     if (s->row_bias) EACH_SUM sums[r][v] += splat(s->row_bias[first + r]);
-    if (e.residual) EACH_SUM sums[r][v] += load_some(e.residual + filter + places[r] + v * LANES, LANES_OF(v));
+    if (e.residual) EACH_SUM sums[r][v] += load_as(dtype, e.residual, filter + places[r] + v * LANES, LANES_OF(v));
     if (e.low == 0) EACH_SUM sums[r][v] = at_least(0, sums[r][v]);
     if (e.high == 6) EACH_SUM sums[r][v] = at_most(6, sums[r][v]);
     EACH_ROW {
-        float *output = e.output + filter + places[r];
-        UNROLLED for (int v = 0; v < vectors; v++) store_some(output + v * LANES, sums[r][v], LANES_OF(v));
+        char *output = (char *)e.output + (filter + places[r]) * bytes_in(dtype);
+        UNROLLED for (int v = 0; v < vectors; v++) store_as(dtype, output, v * LANES, sums[r][v], LANES_OF(v));
     }
 }
 
 INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch *s, long first, long tiles) {
     for (; tiles; tiles--, first += rows) {
-        if (dtype == FLOAT32 && s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
-            __builtin_prefetch(s->epilogue.output + s->filter + s->places[first + r] + k, 1);
-            if (s->epilogue.residual) __builtin_prefetch(s->epilogue.residual + s->filter + s->places[first + r] + k, 0, 2);
+        if (s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 64 / bytes_in(dtype)) {
+            const long at = (s->filter + s->places[first + r] + k) * bytes_in(dtype);
+            __builtin_prefetch((char *)s->epilogue.output + at, 1);
+            if (s->epilogue.residual) __builtin_prefetch((const char *)s->epilogue.residual + at, 0, 2);
         }
         vec sums[8][MOST_VECTORS];
         EACH_SUM sums[r][v] = (vec){0};
@@ -79,9 +80,9 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch
         s->fetch = fetch + s->fetch_jump;
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
-        if (dtype != FLOAT32 || !s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
-        else if (LANES < 16 && s->last_lanes == LANES) finish_tile(rows, vectors, sums, s, first, LANES);
-        else finish_tile(rows, vectors, sums, s, first, s->last_lanes);
+        if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
+        else if (LANES < 16 && s->last_lanes == LANES) finish_tile(dtype, rows, vectors, sums, s, first, LANES);
+        else finish_tile(dtype, rows, vectors, sums, s, first, s->last_lanes);
     }
 }
 

@@ -31,6 +31,21 @@ INLINE void put(long dtype, void *tensor, long at, vec v, long count) {
     else memcpy((uint16_t *)tensor + at, &rounded, 2 * count);
 }
 
+// As `get` and `put`, for kernels that multiply pairs, whose processors have instructions for this.
+INLINE vec load_as(const int dtype, const void *tensor, long at, long count) {
+#if LANES == 16
+    if (dtype == BFLOAT16) return load_some_bfloat16((const uint16_t *)tensor + at, count);
+#endif
+    return load_some((const float *)tensor + at, count);
+}
+
+INLINE void store_as(const int dtype, void *tensor, long at, vec v, long count) {
+#if LANES == 16
+    if (dtype == BFLOAT16) return store_some_bfloat16((uint16_t *)tensor + at, v, count);
+#endif
+    store_some((float *)tensor + at, v, count);
+}
+
 // Sets `block[j]` to the j-th number of each of `rows` rows. What is missing is zero.
 OUT_OF_LINE void get_transposed(long dtype, const void *tensor, long at, long step, long rows, long count, vec *block) {
     vec lines[LANES];

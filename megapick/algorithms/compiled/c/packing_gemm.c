@@ -96,11 +96,8 @@ static void round_panel(const Operands *o, const Product *t, const Panel *panel,
         vec sums = totals[r * vectors + v] + bias[v];
         if (before) sums += load_some(before + r * pitch + panel->filter + v * LANES, LANES_OF(v));
         __builtin_prefetch(output + r * step + (vectors + v) * LANES, 1, 2);
-#if LANES == 16
-        if (t->in_pairs) store_some_bfloat16(output + r * step + v * LANES, sums, LANES_OF(v));
-        else
-#endif
-            put(BFLOAT16, output, r * step + v * LANES, sums, LANES_OF(v));
+        if (t->in_pairs) store_as(BFLOAT16, output, r * step + v * LANES, sums, LANES_OF(v));
+        else put(BFLOAT16, output, r * step + v * LANES, sums, LANES_OF(v));
     }
 }
 
@@ -110,7 +107,8 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
     const long chunks = CEIL_DIV(t->depth, t->chunk), first = PART(chunks, span, a->splits), end = PART(chunks, span + 1, a->splits);
     const long most = t->rows_at_once, panels = panels_of(columns), pitch = CEIL_DIV(t->chunk >> t->in_pairs, LANES) | 1;
     const int is_in_place = t->left.term == 1 && (t->in_pairs ? (t->depth | t->left.line) % 2 == 0 : a->dtype == FLOAT32);
-    const int is_final = a->splits == 1 && a->dtype == FLOAT32, is_rounded = a->splits == 1 && !is_final;
+    const int is_final = a->splits == 1 && (a->dtype == FLOAT32 || (t->in_pairs && chunks == 1)), is_rounded = a->splits == 1 && !is_final;
+    const long size = bytes_in(a->dtype);
 
     vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *packed = TAKE(scratch, vec, CEIL_DIV(columns, LANES) * (t->chunk >> t->in_pairs));
     long *places = TAKE(scratch, long, most);
@@ -118,7 +116,7 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
     Strip *strips = TAKE(scratch, Strip, CEIL_DIV(MAX(most, columns), LANES));
     vec *copied = TAKE(scratch, vec, is_in_place ? 0 : most * pitch);
     const long corner = (matrix * t->rows + top) * t->columns + left, row_step = is_rounded ? columns : t->columns;
-    float *sums = is_rounded ? (float *)scratch : is_final ? o->output + corner : (float *)o->shared + span * count_outputs(t) + corner;
+    float *sums = is_rounded ? (float *)scratch : is_final ? (float *)((char *)o->output + corner * size) : (float *)o->shared + span * count_outputs(t) + corner;
     const Arguments plain = {.dtype = t->in_pairs ? BFLOAT16 : FLOAT32};
 
     for (long chunk = first; chunk < end; chunk++) {
@@ -129,7 +127,7 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
             EACH(v, panel.vectors) strips[panel.start + v] = (Strip){packed + panel.start * units + v, panel.vectors};
         }
         pack_chunk(&right, columns, units, strips, 1);
-        const Operands into = {.bias = is_final && chunk == first && o->bias ? o->bias + left : NULL,
+        const Operands into = {.bias = is_final && chunk == first && o->bias ? (const float *)((const char *)o->bias + left * size) : NULL,
                                .residual = chunk > first ? sums : NULL, .output = sums};
         for (long row = 0; row < height; row += most) {
             const long rows = MIN(most, height - row), rounds_now = is_rounded && chunk + 1 == end;
@@ -139,10 +137,10 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
                 pack_chunk(&lines, rows, units, strips, 0);
             }
             EACH(r, rows) {
-                pointers[r] = is_in_place ? (const float *)(lines.start + r * lines.line * bytes_in(a->dtype)) : (const float *)(copied + r * pitch);
+                pointers[r] = is_in_place ? (const float *)(lines.start + r * lines.line * size) : (const float *)(copied + r * pitch);
                 places[r] = (row + r) * row_step;
             }
-            const Block b = {rows, 1, units, pointers, LONGEST_STRETCH, NULL, rounds_now ? NULL : places};
+            const Block b = {rows, 1, units, pointers, LONGEST_STRETCH, NULL, rounds_now ? NULL : places, .output_dtype = is_final ? a->dtype : FLOAT32};
             EACH(p, panels) {
                 const Panel panel = panel_of(columns, p);
                 const vec *own = packed + panel.start * units;

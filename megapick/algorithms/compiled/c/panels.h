@@ -43,7 +43,23 @@ typedef struct {
     // Where the panels are in the cache already: what a later one will be packed from, to fetch instead.
     const float *unpacked;
     long unpacked_step;  // from term to term
+    long output_dtype;   // also of the bias and the residual; bfloat16 only where the terms are pairs
 } Block;
+
+// Rounds a panel's totals once, after the bias, the residual and the activation.
+static void round_totals(const Epilogue e, const Block *b, const Panel panel, vec *totals) {
+    const long vectors = panel.vectors, last_lanes = panel.filters - (vectors - 1) * LANES;
+    vec bias[MOST_VECTORS] = {0};
+    if (e.bias) EACH(v, vectors) bias[v] = load_as(BFLOAT16, e.bias, panel.filter + v * LANES, LANES_OF(v));
+    EACH(r, b->rows) EACH(v, vectors) {
+        vec sums = totals[r * vectors + v] + bias[v];
+        if (e.residual) sums += load_as(BFLOAT16, e.residual, b->places[r] + panel.filter + v * LANES, LANES_OF(v));
+        totals[r * vectors + v] = e.curve ? sums : activate(&e, sums);
+    }
+    if (e.curve) curve_rows((float *)totals, (long[]){0}, 1, b->rows * vectors * LANES, e.curve);
+    EACH(r, b->rows) EACH(v, vectors)
+        store_as(BFLOAT16, e.output, b->places[r] + panel.filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
+}
 
 // `offset` is added to every pointer, and `next` is the packed panel that will be used next.
 static void multiply_block(const Arguments *a, const Operands *o, const Block *b, long offset, const Panel panel,
@@ -57,6 +73,8 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals,
                  .fetch_step = share, .epilogue = epilogue_of(o, a->activation),
                  .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
+    // A curve is applied in the output, where bfloat16 would have been rounded already.
+    const int tiles_finish = a->dtype == b->output_dtype && (a->dtype == FLOAT32 || !s.epilogue.curve);
     long has_carried = 0;
     for (long segment = 0, done = 0, stretches = 1;; stretches++, s.adds = 1) {
         s.segments = MIN(segments, b->segments - segment), s.length = MIN(length, b->length - done);
@@ -69,7 +87,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
             s.fetch = (const char *)(b->unpacked + (s.offset - offset) * b->unpacked_step);
             s.fetch_step = sizeof(float) * b->unpacked_step, s.fetch_jump = share - s.length * s.fetch_step;
         }
-        s.places = is_last && !has_carried && a->dtype == FLOAT32 ? b->places : NULL;
+        s.places = is_last && !has_carried && tiles_finish ? b->places : NULL;
         if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
         MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);
         if (is_last) break;
@@ -82,6 +100,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     if (has_carried) EACH(i, count) totals[i] += b->grand[i];
     if (s.places && s.epilogue.curve) curve_rows(o->output + panel.filter, b->places, b->rows, panel.filters, s.epilogue.curve);
     if (b->places && !s.places) {
+        if (LANES == 16 && b->output_dtype == BFLOAT16) return round_totals(s.epilogue, b, panel, totals);
         const Epilogue e = s.epilogue;
         const long last_lanes = s.last_lanes;
         EACH(r, b->rows) EACH(v, vectors) {
