@@ -75,6 +75,7 @@ def test_torch_answers_in_a_wider_dtype_and_says_so(processor, has_amx, case, ow
     assert_right(results, case)
 
 
+@pytest.mark.filterwarnings("ignore:.*wider dtype")  # where torch wins the race
 @pytest.mark.parametrize("case", WITH_AMX + WITHOUT_AMX)
 def test_tuning_survives_and_is_right(case):
     mp.set_execution_strategy("PROFILE")
