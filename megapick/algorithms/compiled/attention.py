@@ -7,6 +7,7 @@ import struct
 import torch
 
 from megapick.algorithms.compiled import blocking, library
+from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
 from megapick.algorithms.compiled.kernel import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import attention, sizes
@@ -24,6 +25,13 @@ def _readable(spec: TensorSpec) -> TensorSpec:
 def _steps(spec: TensorSpec | None) -> list[int]:
     """By batch, head and row. An axis of one element is broadcast."""
     return [spec.strides[axis] if spec and spec.shape[axis] > 1 else 0 for axis in range(3)]
+
+
+def _in_pairs(problem: Problem) -> bool:
+    """Queries and keys are then read two numbers at a time."""
+    steps = (*_steps(_readable(problem.input)), *_steps(_readable(problem.weight)))
+    is_even = not any(size % 2 for size in (problem.input.shape[3], *steps))
+    return problem.dtype == torch.bfloat16 and has_pairs() and is_even
 
 
 def _scratch_bytes(problem: Problem) -> int:
@@ -69,11 +77,16 @@ class FusedAttention(Algorithm):
             "scratch_bytes": _scratch_bytes(problem),
         }
         details = struct.pack(
-            "24qd",
+            "25qd",
             *(batch, heads, attention.sharers(problem)),
             *(queries, problem.weight.shape[2], depth, problem.output.shape[3]),
             *(step for spec in (*specs, problem.output) for step in _steps(spec)),
-            *(params.is_causal, params.has_bool_mask, attention.scale_of(problem)),
+            *(
+                params.is_causal,
+                params.has_bool_mask,
+                _in_pairs(problem),
+                attention.scale_of(problem),
+            ),
         )
         return PreparedCall(
             library.bind("attention", [fields], details=details),

@@ -1,6 +1,7 @@
 // Attention that reads the heads where they lie, and never holds all the scores. A task takes one
 // head and a panel of its queries, which run along the lanes. So the keys and values need no packing,
 // and the softmax no sum across a vector. The keys pass in blocks, under a running maximum.
+// Where bfloat16 is multiplied in pairs, the softmax's weights are rounded to it, as torch's are.
 
 #define KEYS_AT_ONCE 96
 
@@ -10,7 +11,7 @@ typedef struct {
     long batch, heads, sharers;  // so many heads have the same keys and values
     long queries, keys, depth, width;
     long step[5][3];  // of each tensor: by batch, head and row. A row has no gaps.
-    long is_causal, is_bool_mask;
+    long is_causal, is_bool_mask, in_pairs;
     double scale;
 } Attention;
 
@@ -20,6 +21,23 @@ INLINE const float *as_floats(long dtype, const void *tensor, long at, long *ste
     EACH(r, rows) EACH_VECTOR(c, count) store_some(room + r * count + c, get(dtype, tensor, at + r * *step + c, lanes), lanes);
     *step = count;
     return room;
+}
+
+// The values of two keys side by side, each pair in the place of one float.
+INLINE const float *paired_values(const void *values, long at, long step, long keys, long width, float *room) {
+    for (long k = 0; k < keys; k += 2) EACH_VECTOR(c, width) {
+        const vec second = k + 1 < keys ? load_as(BFLOAT16, values, at + (k + 1) * step + c, lanes) : (vec){0};
+        store_some(room + k / 2 * width + c, paired(load_as(BFLOAT16, values, at + k * step + c, lanes), second), lanes);
+    }
+    return room;
+}
+
+// The same for their weights, in place.
+INLINE void pair_weights(vec *weights, long keys, long vectors) {
+    for (long k = 0; k < keys; k += 2) EACH(v, vectors) {
+        const vec second = k + 1 < keys ? weights[(k + 1) * vectors + v] : (vec){0};
+        weights[k / 2 * vectors + v] = paired(rounded_to_bfloat16(weights[k * vectors + v]), rounded_to_bfloat16(second));
+    }
 }
 
 // Adds the mask to the scores of `queries` queries, at most a vector of them.
@@ -73,22 +91,25 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
     const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE), *adjacent = evenly(TAKE(scratch, long, longest), longest, 1);
     long apart[KEYS_AT_ONCE];
     float *room = (float *)scratch;
+    const long in_pairs = LANES == 16 && t->in_pairs, terms = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
+    const long read_as = in_pairs ? FLOAT32 : dtype;  // a pair along the depth is moved as one float
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
 
     EACH(v, vectors) {
         largest[v] = splat(-__builtin_inff()), total[v] = (vec){0};
-        EACH_VECTOR(d, t->depth) {
-            const long step = t->step[QUERY][2];
-            get_transposed(dtype, o->input, start[QUERY] + v * LANES * step + d, step, count - v * LANES, lanes, block);
-            EACH(j, lanes) queries[(d + j) * vectors + v] = block[j] * (float)t->scale;
+        EACH_VECTOR(d, terms) {
+            const long step = t->step[QUERY][2] >> in_pairs;
+            get_transposed(read_as, o->input, (start[QUERY] >> in_pairs) + v * LANES * step + d, step, count - v * LANES, lanes, block);
+            EACH(j, lanes) queries[(d + j) * vectors + v] = in_pairs ? block[j] : block[j] * (float)t->scale;
         }
     }
     const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = stretch_of(seen, KEYS_AT_ONCE);
     for (long key = 0; key < seen; key += at_once) {
         const long keys = MIN(at_once, seen - key);
-        long step = t->step[KEY][2];
-        const float *rows = as_floats(dtype, o->weight, start[KEY] + key * step, &step, keys, t->depth, room);
-        multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, t->depth}, vectors, queries, NULL, scores);
+        long step = t->step[KEY][2] >> in_pairs;
+        const float *rows = as_floats(read_as, o->weight, (start[KEY] >> in_pairs) + key * step, &step, keys, terms, room);
+        multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, terms, products}, vectors, queries, NULL, scores);
+        if (in_pairs) EACH(i, keys * vectors) scores[i] *= (float)t->scale;
         EACH(v, vectors) {
             const long query = first + v * LANES;
             if (o->residual)
@@ -98,8 +119,14 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
             kept[v] = weigh(scores + v, keys, vectors, &largest[v], &total[v]);
         }
         step = t->step[VALUE][2];
-        rows = as_floats(dtype, o->bias, start[VALUE] + key * step, &step, keys, t->width, room);
-        multiply_gathered(&(Gathered){rows, adjacent, evenly(apart, keys, step), t->width, keys}, vectors, scores, key ? kept : NULL, attended);
+        if (in_pairs) {
+            pair_weights(scores, keys, vectors);
+            rows = paired_values(o->bias, start[VALUE] + key * step, step, keys, t->width, room), step = t->width;
+        } else {
+            rows = as_floats(dtype, o->bias, start[VALUE] + key * step, &step, keys, t->width, room);
+        }
+        const Gathered values = {rows, adjacent, evenly(apart, keys, step), t->width, (keys + in_pairs) >> in_pairs, products};
+        multiply_gathered(&values, vectors, scores, key ? kept : NULL, attended);
     }
     EACH(v, vectors) {
         const vec share = 1 / choose(total[v] == 0, splat(1), total[v]);  // a query that sees nothing gets zeros

@@ -2,17 +2,18 @@
 // another how far along each term is.
 //
 //     totals[r * vectors + v] = sum over i < terms of from[row_at[r] + term_at[i]] * panel[i * vectors + v],
-// plus what was there times kept[v], if that is given.
+// plus what was there times kept[v], if that is given. In bfloat16 a term is a pair in the place of one float.
 
 typedef struct {
     const float *from;
     const long *row_at, *term_at;
-    long rows, terms;
+    long rows, terms, dtype;
 } Gathered;
 
 typedef void GatheredTile(const Gathered *, long first, const vec *panel, const vec *kept, vec *totals);
 
-INLINE void gathered_tile(const int rows, const int vectors, const Gathered *g, long first, const vec *panel, const vec *kept, vec *totals) {
+INLINE void gathered_tile(const int dtype, const int rows, const int vectors, const Gathered *g, long first, const vec *panel,
+                          const vec *kept, vec *totals) {
     vec sums[8][MOST_VECTORS];
     const float *row[8];
     EACH_SUM sums[r][v] = (vec){0};
@@ -22,7 +23,8 @@ INLINE void gathered_tile(const int rows, const int vectors, const Gathered *g, 
         const long at = *term;
         vec columns[MOST_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) columns[v] = panel[v];
-        EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][at]), columns[v]);
+        if (dtype == FLOAT32) EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][at]), columns[v]);
+        else EACH_SUM sums[r][v] = add_pairs(sums[r][v], splat(row[r][at]), columns[v]);
         panel += vectors;
     } while (++term < end);
     if (kept) EACH_SUM sums[r][v] = madd(totals[r * vectors + v], kept[v], sums[r][v]);
@@ -31,7 +33,8 @@ INLINE void gathered_tile(const int rows, const int vectors, const Gathered *g, 
 
 #define DEFINE_GATHERED(rows, vectors)                                                                                      \
     static void gathered_##rows##x##vectors(const Gathered *g, long first, const vec *panel, const vec *kept, vec *totals) { \
-        gathered_tile(rows, vectors, g, first, panel, kept, totals);                                                        \
+        if (LANES == 16 && g->dtype == BFLOAT16) gathered_tile(BFLOAT16, rows, vectors, g, first, panel, kept, totals);     \
+        else gathered_tile(FLOAT32, rows, vectors, g, first, panel, kept, totals);                                          \
     }
 #define NAME_GATHERED(rows, vectors) [vectors][rows] = gathered_##rows##x##vectors,
 EACH_TILE(DEFINE_GATHERED)

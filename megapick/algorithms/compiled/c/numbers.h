@@ -21,12 +21,19 @@ INLINE float get_one(long dtype, const void *tensor, long at) {
     return (union { uint32_t bits; float value; }){(uint32_t)((const uint16_t *)tensor)[at] << 16}.value;
 }
 
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+// Ties go to even. A NaN must have a clear low half.
+INLINE vec rounded_to_bfloat16(vec v) { return (vec)(((words)v + 0x7fff + ((words)v >> 16 & 1)) & 0xffff0000); }
+
+// Two bfloat16 numbers in each lane, from floats that hold them exactly.
+INLINE vec paired(vec first, vec second) { return (vec)((words)first >> 16 | (words)second); }
+
 INLINE void put(long dtype, void *tensor, long at, vec v, long count) {
-    typedef uint32_t words __attribute__((vector_size(4 * LANES)));
     typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
     if (LIKELY(dtype == FLOAT32)) return store_some((float *)tensor + at, v, count);
-    const words bits = (words)choose(v != v, splat(__builtin_nanf("")), v);
-    const halves rounded = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);  // ties to even
+    const words bits = (words)rounded_to_bfloat16(choose(v != v, splat(__builtin_nanf("")), v));
+    const halves rounded = __builtin_convertvector(bits >> 16, halves);
     if (LIKELY(count == LANES)) memcpy((uint16_t *)tensor + at, &rounded, sizeof rounded);
     else memcpy((uint16_t *)tensor + at, &rounded, 2 * count);
 }

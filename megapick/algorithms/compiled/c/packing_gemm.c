@@ -28,11 +28,10 @@ INLINE vec units_of_line(const Chunk *c, long line, long unit) {
 }
 
 INLINE vec unit_of_lines(const Chunk *c, long line, long unit, long lanes) {
-    typedef uint32_t words __attribute__((vector_size(4 * LANES)));
     if (!c->in_pairs) return get(c->dtype, c->start, line + unit * c->term, lanes);
     const long at = line + 2 * unit * c->term;
     const vec second = 2 * unit + 1 < c->terms ? get(BFLOAT16, c->start, at + c->term, lanes) : (vec){0};
-    return (vec)((words)get(BFLOAT16, c->start, at, lanes) >> 16 | (words)second);
+    return paired(get(BFLOAT16, c->start, at, lanes), second);
 }
 
 // Into panels, whose lanes run along the lines, or else into rows. It reads the way that the memory runs,
