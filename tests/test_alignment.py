@@ -8,7 +8,7 @@ from torch import nn
 
 import megapick as mp
 from megapick.dispatch import alignment
-from megapick.runtime import packing
+from megapick.runtime import layouts, packing
 
 
 def shifted(tensor, elements):
@@ -103,3 +103,12 @@ def test_on_a_gpu_one_winner_serves_every_address(gpu, gemm):
     reports = [mp.explain(mp.linear, shifted(gemm[0], n), *gemm[1:]) for n in (0, 1)]
     assert is_vendors(reports[0])
     assert reports[0] is reports[1]
+
+
+def test_a_weight_that_autocast_copies_is_not_copied_before_that(monkeypatch):
+    mp.set_execution_strategy("REPRODUCIBLE")
+    x, w = torch.randn(5, 777), torch.randn(301, 777)
+    moved = shifted(w, 1).requires_grad_()
+    monkeypatch.delattr(layouts, "exact_copy")
+    with torch.autocast("cpu"):
+        assert torch.equal(mp.linear(x, moved), mp.linear(x, w.requires_grad_()))

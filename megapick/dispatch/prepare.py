@@ -119,7 +119,8 @@ def _choose(
             signature, first.dim(), bias is not None
         )
 
-    must_align = reproducible and not all(layouts.is_aligned(t, device) for t in operands)
+    as_cast = (first, second, bias)  # a cast is a new tensor, and so aligned
+    must_align = reproducible and not all(layouts.is_aligned(t, device) for t in as_cast)
     if must_align and device.kind != "cpu":  # where addresses are part of the problem
         first, second, bias = (layouts.aligned(t, device) for t in (first, second, bias))
     given = (arranged(first, call), second, bias)
