@@ -92,6 +92,28 @@ def test_under_autocast_backward_has_the_weight_of_its_forward():
     assert_all_near(gradients_by(mp.linear), gradients_by(F.linear))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_strided_batch_is_folded_into_rows_as_in_torchs_autograd(autocast):
+    mp.set_execution_strategy("REPRODUCIBLE")  # which keeps megapick's node
+    mp.configure(force="torch")
+    x, w = torch.randn(4, 16, 6).mT.requires_grad_(), nn.Parameter(torch.randn(8, 16))
+    grad = torch.randn(4, 8, 6).mT
+
+    def step(linear):
+        with torch.autocast("cpu", enabled=autocast):
+            output = linear(x, w)
+        return output, *torch.autograd.grad(output, (x, w), grad.to(output.dtype))
+
+    step(mp.linear)
+    with torch.profiler.profile() as profiled:
+        results = step(mp.linear)
+    names = {event.name for event in profiled.events()}
+    assert "_OperatorBackward" in names
+    assert "aten::bmm" not in names
+    assert not any(gradient.requires_grad for gradient in results[1:])
+    assert_all_near(results, step(F.linear))
+
+
 def test_a_column_major_operand_gets_a_column_major_gradient():
     mp.configure(force="swapped")
     a, b = (tensor.T.detach().requires_grad_() for tensor in doubles((8, 9), (7, 8)))

@@ -111,6 +111,8 @@ class _Operator(torch.autograd.Function):
             _, for_input, for_weight, _ = ctx.needs_input_grad
             saved = (input if for_weight else None, kept if for_input else None)
             ctx.save_for_backward(*(saved[::-1] if forward.saves_weight_first else saved))
+            if for_weight:
+                weight = _folding(forward.choice, input, weight)
         output = forward.choice.run(input, weight, bias)
         return output if torch_internals.base_of(output) is None else output.detach()
 
@@ -137,6 +139,16 @@ class _Operator(torch.autograd.Function):
             with torch_internals.autocast_disabled():
                 return None, *backward(forward, grad, saved, needed)
         return None, *backward(forward, grad, saved, needed)
+
+
+def _folding(choice: Choice, input: Tensor, matrix: Tensor) -> Tensor:
+    """torch folds a strided batch into rows only for a matrix that requires a gradient.
+
+    A cast or a saved weight has lost that mark, and would be copied for each of the batch.
+    """
+    if choice.is_torch and input.dim() > 2 == matrix.dim() and not input.is_contiguous():
+        return matrix.detach().requires_grad_()
+    return matrix
 
 
 def _shared_cast(weight: Tensor, cast: Tensor) -> Tensor:
@@ -252,8 +264,9 @@ def _by_choices(
                     is_routed=is_routed,
                 )
             )
+            assert choice is not None
             made.append(choice)
-            return made[-1].run(*operands)
+            return choice.run(left, _folding(choice, left, right), None)
 
         results = gradients.of_matmul(params, problem.operands, multiply, grad, saved, needed)
         return results, tuple(made)

@@ -49,7 +49,7 @@ class FoldBroadcast(Rewrite):
     name = "fold_broadcast"
 
     def supports(self, problem: Problem) -> bool:
-        # torch folds by itself when the right operand is a single matrix.
+        # For a single matrix, torch folds by itself wherever that takes no copy.
         if problem.op != "matmul" or len(problem.input.shape) < 2 or len(problem.weight.shape) < 3:
             return False
         return repeated_elements(problem) > distinct_elements(problem)
