@@ -142,7 +142,7 @@ def convolutions(draw, name):
     least = 16 if is_winograd else 1
     channels, filters = (1 if is_depthwise else max(least, draw(COUNTS)) for _ in range(2))
     if is_winograd and name in KERNELS and groups == 1 and draw(st.booleans()):
-        channels = draw(st.sampled_from([1, 3, 4, 7, 13, 15]))
+        channels = draw(st.sampled_from([1, 3, 4, 7, 13, 15, 129, 200]))  # few, or in chunks
     if name == "c_stencil":
         groups, (channels, filters) = draw(COUNTS), (draw(st.integers(1, 4)) for _ in "cf")
     window = per_axis(*[(1, 2, 3, 5, 7, 40, 140), (1, 1, 3, 3, 5, 7, 12), (1, 2, 3)][rank - 1])

@@ -112,6 +112,11 @@ CASES = [
     ("c_planar", conv((1, 4, 5, 5), (9, 4, 1, 1), stride=3, padding=3)),
     ("c_planar", conv((2, 5, 2601), (17, 5, 3), name="conv1d", dilation=2)),
     ("c_winograd_1d", conv((2, 257, 91), (260, 257, 3), name="conv1d", stride=2)),
+    # The channels pass in chunks.
+    ("c_winograd_f25", conv((2, 129, 7, 41), (128, 129, 5, 5), padding=2)),
+    ("c_winograd_f23", conv((1, 200, 9, 8), (127, 200, 3, 3), LAST, padding=1)),
+    ("c_winograd_f34", conv((1, 2048, 5, 6), (17, 2048, 4, 4))),
+    ("c_winograd_1d", conv((3, 300, 50), (100, 300, 3), name="conv1d")),
     ("c_winograd_f25", conv((2, 33, 7, 41), (20, 33, 5, 5), padding=2)),
     ("c_winograd_f25", conv((1, 16, 9, 8), (16, 17, 5, 5), LAST, "conv_transpose2d", padding=1)),
     ("c_winograd_f34", conv((1, 17, 11, 59), (70, 17, 7, 4), LAST, padding=(3, 1))),

@@ -10,7 +10,12 @@ from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16  # for each piece to have vectors of its own; as in winograd.c
 _FEWEST_TERMS = 12  # of all pieces
-_LONGEST_RUN, _FILTERS_AT_ONCE = 16, 128  # as in winograd.c
+_LONGEST_RUN, _FILTERS_AT_ONCE, _CHANNELS_AT_ONCE, _MOST_CHUNKS = (
+    16,
+    128,
+    64,
+    32,
+)  # as in winograd.c
 _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 16  # of a block
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
@@ -55,6 +60,13 @@ class Winograd(Kernel):
             )
             for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
         )
+
+    def _channels_at_once(self, conv: Conv) -> int:
+        """Of all groups, as in winograd.c."""
+        is_plain = conv.groups == self._pieces(conv) == 1 and conv.filters <= _FILTERS_AT_ONCE
+        if is_plain and 2 < conv.channels / _CHANNELS_AT_ONCE <= _MOST_CHUNKS:
+            return _CHANNELS_AT_ONCE
+        return conv.groups * conv.channels
 
     def _tiles(self, conv: Conv) -> int:
         counts = (math.ceil(n / tile) for n, tile in zip(conv.out_size, self._tile, strict=True))
@@ -101,18 +113,19 @@ class Winograd(Kernel):
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         tiles, pieces = self._tiles(conv), self._pieces(conv)
+        channels = self._channels_at_once(conv)
         # Each block reads all the filters, so larger filters call for larger blocks.
         most = scale * (30 if pieces * conv.channels * conv.filters <= 128 * 128 else 60)
         # With few filters in pieces, the spectra are the larger, and had better stay in the cache.
         are_cached = pieces > 1 and conv.filters <= _FILTERS_AT_ONCE
         room = _CACHED_SPECTRA_BYTES if are_cached else _MOST_SPECTRA_BYTES
-        spectrum_bytes = 4 * self._points * pieces * conv.groups * conv.channels
+        spectrum_bytes = 4 * self._points * pieces * channels
         most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
         if blocking.count_panels(conv) < threads:
             most = min(most, max(4, math.ceil(tiles / threads)))
         blocks = blocking.count_blocks(tiles, most, threads)
         rows = math.ceil(tiles / blocks)
-        per_tile = pieces * count_vectors(conv.groups * conv.channels)
+        per_tile = pieces * count_vectors(channels)
         per_tile = count_vectors(pieces * conv.channels) if _has_few_channels(conv) else per_tile
         spectra = rows * (per_tile | 1) + 1
         vectors = conv.groups * count_vectors(conv.filters)

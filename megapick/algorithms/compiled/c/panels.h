@@ -43,6 +43,7 @@ typedef struct {
     // Where the panels are in the cache already: what a later one will be packed from, to fetch instead.
     const float *unpacked;
     long unpacked_step;  // from term to term
+    long adds;           // to the totals, which hold the earlier terms of a sum of few stretches
     long output_dtype;   // also of the bias and the residual; bfloat16 only where the terms are pairs
 } Block;
 
@@ -70,7 +71,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long length = stretch_of(b->length, b->longest_stretch);
     const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
     const long share = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles);  // of a term's bytes, for a tile to fetch
-    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals,
+    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals, .adds = b->adds,
                  .fetch_step = share, .epilogue = epilogue_of(o, a->activation),
                  .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
     // A curve is applied in the output, where bfloat16 would have been rounded already.

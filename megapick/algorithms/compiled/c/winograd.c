@@ -26,7 +26,9 @@ static const float VALUES[2][6][6][6] = {
 
 typedef struct { int tall, tile, taps; } Form;  // constants, in all but the exported functions
 
-#define PANELS_AT_ONCE (128 / (LANES * MOST_VECTORS))  // whose products stay in the cache with the spectra
+#define FILTERS_AT_ONCE 128  // whose products stay in the cache with the spectra
+#define PANELS_AT_ONCE (FILTERS_AT_ONCE / (LANES * MOST_VECTORS))
+#define CHANNELS_AT_ONCE 64
 #define LONGEST_RUN 16  // of tiles that are transformed together
 #define PACKED_RUN (128 / LANES)
 #define SIDE(tile) ((tile) > 1 ? (tile) + f.taps - 1 : 1)
@@ -67,6 +69,13 @@ INLINE long count_pieces(const Form f, const Arguments *a) {
 }
 
 INLINE int has_few_channels(const Arguments *a) { return a->channels < 16; }
+
+// With few filters the products are smaller than the spectra, so they stay in the cache while the channels pass in chunks.
+INLINE long channels_at_once(const Form f, const Arguments *a) {
+    const int is_chunked = a->groups == 1 && count_pieces(f, a) == 1 && a->filters <= FILTERS_AT_ONCE &&
+                           a->channels > 2 * CHANNELS_AT_ONCE && a->channels <= CHANNELS_AT_ONCE * STRETCHES_IN_A_TOTAL;
+    return is_chunked ? CHANNELS_AT_ONCE : a->channels;
+}
 
 // The last point along an axis is the last tap alone, so a piece that lacks one is zero there.
 INLINE int is_zero_at(const Form f, const Arguments *a, long point, long ky, long kx) {
@@ -112,10 +121,10 @@ INLINE long strip_width(const Form f, const Arguments *a, long tiles) {
 }
 
 // The spectra lie as [point][tile][piece][channel], and the strip as [x][y].
-INLINE void transform_input(const Form f, const Arguments *a, const float *input, long first, long end,
+INLINE void transform_input(const Form f, const Arguments *a, const float *input, long first, long end, long channel, long vectors,
                             vec *strip, vec *spectra, long tile_step, long point_step) {
     const int rows = SIDE(f.tall), side = SIDE(f.tile);
-    const long vectors = CEIL_DIV(a->groups * a->channels, LANES), step = a->stride[X] * rows;
+    const long step = a->stride[X] * rows;
     for (long index = first; index < end;) {
         const Run run = run_at(f, a, index, end);
         const long width = strip_width(f, a, run.count);
@@ -126,7 +135,7 @@ INLINE void transform_input(const Form f, const Arguments *a, const float *input
                     read_pixels(a, (float *)(strip + y), rows * LANES,
                                 row_of(a, input, run.image, run.z * a->stride[Z] - a->padding[Z] + kz,
                                        (run.y + y) * a->stride[Y] - a->padding[Y] + ky),
-                                c * LANES, run.x * a->stride[X] - a->padding[X], width);
+                                channel + c * LANES, run.x * a->stride[X] - a->padding[X], width);
                 // Down the columns first: neighbouring tiles and pieces share them.
                 if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
                 EACH_PIECE(kx, X, f.tile) {
@@ -214,12 +223,13 @@ INLINE void transform_output(const Form f, const Arguments *a, const Operands *o
 
 INLINE void winograd_task(const Form f, const Arguments *a, const Operands *o, char *scratch, long task) {
     const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a);
-    const long pieces = count_pieces(f, a), terms = pieces * a->channels, is_few = has_few_channels(a);
+    const long pieces = count_pieces(f, a), terms = pieces * a->channels, is_few = has_few_channels(a), chunk = channels_at_once(f, a);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
     const long start = PART(count_panels(a), task % a->splits, a->splits), stop = PART(count_panels(a), task % a->splits + 1, a->splits);
-    const long vectors = MIN(panel_at(a, stop).start - panel_at(a, start).start, PANELS_AT_ONCE * MOST_VECTORS);
+    const long at_once = chunk < a->channels ? stop - start : PANELS_AT_ONCE;
+    const long vectors = MIN(panel_at(a, stop).start - panel_at(a, start).start, at_once * MOST_VECTORS);
     // Odd steps keep neighbours from falling into the same cache set.
-    const long tile_step = (is_few ? CEIL_DIV(terms, LANES) : pieces * CEIL_DIV(a->groups * a->channels, LANES)) | 1;
+    const long tile_step = (is_few ? CEIL_DIV(terms, LANES) : pieces * CEIL_DIV(a->groups * chunk, LANES)) | 1;
     const long spectra_step = count * tile_step | 1, products_step = count * vectors | 1;
     vec *spectra = TAKE(scratch, vec, points * spectra_step), *products = TAKE(scratch, vec, points * products_step);
     vec *grand = TAKE(scratch, vec, count * MOST_VECTORS);
@@ -227,23 +237,26 @@ INLINE void winograd_task(const Form f, const Arguments *a, const Operands *o, c
     void *strip = scratch;
     const int has_zeros = !is_few && (a->kernel[X] % (f.taps * a->stride[X]) || (f.tall > 1 && a->kernel[Y] % (f.taps * a->stride[Y])));
 
-    if (is_few) transform_few_channels(f, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
-    else transform_input(f, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
-    // A larger tile magnifies the sums' errors more, so its stretches are shorter.
-    Block block = {count, pieces, is_few ? terms : a->channels, pointers, LONGEST_STRETCH / (SIDE(f.tall) == 6 ? 2 : 1), grand, NULL};
-    for (long from = start; from < stop; from += PANELS_AT_ONCE) {
-        const long to = MIN(from + PANELS_AT_ONCE, stop), before = panel_at(a, from).start;
-        EACH(point, points) for (long p = from; p < to; p++) {
-            if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(f, a, point, spectra, count, tile_step, pointers);
-            const Panel panel = panel_at(a, p);
-            const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * terms;
-            const long ahead = p + 1 < to ? panel.vectors : count_vectors(a) - panel.start + before;
-            multiply_block(a, o, &block, point * spectra_step * LANES + panel.group * a->channels, panel, packed, packed + ahead * terms,
-                           products + point * products_step + (panel.start - before) * count);
-        }
-        for (long p = from; p < to; p++) {
-            const Panel panel = panel_at(a, p);
-            transform_output(f, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
+    for (long channel = 0; channel < a->channels; channel += chunk) {
+        const long channels = MIN(chunk, a->channels - channel);
+        if (is_few) transform_few_channels(f, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
+        else transform_input(f, a, o->input, first, end, channel, CEIL_DIV(a->groups * channels, LANES), strip, spectra, tile_step, spectra_step);
+        // A larger tile magnifies the sums' errors more, so its stretches are shorter.
+        Block block = {count, pieces, is_few ? terms : channels, pointers, LONGEST_STRETCH / (SIDE(f.tall) == 6 ? 2 : 1), grand, .adds = channel > 0};
+        for (long from = start; from < stop; from += at_once) {
+            const long to = MIN(from + at_once, stop), before = panel_at(a, from).start;
+            EACH(point, points) for (long p = from; p < to; p++) {
+                if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(f, a, point, spectra, count, tile_step, pointers);
+                const Panel panel = panel_at(a, p);
+                const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * terms + channel * panel.vectors;
+                const long ahead = p + 1 < to ? panel.vectors : count_vectors(a) - panel.start + before;
+                multiply_block(a, o, &block, point * spectra_step * LANES + panel.group * a->channels, panel, packed, packed + ahead * terms,
+                               products + point * products_step + (panel.start - before) * count);
+            }
+            for (long p = from; p < to && channel + channels == a->channels; p++) {
+                const Panel panel = panel_at(a, p);
+                transform_output(f, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
+            }
         }
     }
 }

@@ -53,7 +53,7 @@ static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnc
     const long first = PART(tiles, s.span, a->splits), end = PART(tiles, s.span + 1, a->splits);
     for (long index = first, count = stretch_of(end - first, most->patches); index < end; index += count) {
         const long stop = MIN(index + count, end);
-        transform_input(F43, &narrowed, image, index, stop, (vec *)scratch, of_image, tile_step, image_step);
+        transform_input(F43, &narrowed, image, index, stop, 0, CEIL_DIV(s.channels, LANES), (vec *)scratch, of_image, tile_step, image_step);
         EACH(p, panels_of(s.filters)) {
             const Panel panel = panel_of(s.filters, p);
             const Section own = panel_in(s, &panel);
