@@ -30,6 +30,7 @@ typedef struct { int tall, tile, taps; } Form;  // constants, in all but the exp
 #define PANELS_AT_ONCE (FILTERS_AT_ONCE / (LANES * MOST_VECTORS))
 #define CHANNELS_AT_ONCE 64
 #define LONGEST_RUN 16  // of tiles that are transformed together
+#define SMALL_IMAGE 256  // pixels
 #define PACKED_RUN (128 / LANES)
 #define SIDE(tile) ((tile) > 1 ? (tile) + f.taps - 1 : 1)
 #define TO_SPECTRUM INTO[SIDE(f.tile) == 6]
@@ -120,33 +121,49 @@ INLINE long strip_width(const Form f, const Arguments *a, long tiles) {
     return last + (tiles * f.tile + f.taps - 2) * a->stride[X] + 1;
 }
 
-// The spectra lie as [point][tile][piece][channel], and the strip as [x][y].
+// One vector of channels. The spectra lie as [point][tile][piece][channel], and the strip as [x][y].
+INLINE void transform_run(const Form f, const Arguments *a, const float *input, const Run run, long channel,
+                          vec *strip, vec *to, long piece_step, long tile_step, long point_step) {
+    const int rows = SIDE(f.tall), side = SIDE(f.tile);
+    const long step = a->stride[X] * rows, width = strip_width(f, a, run.count);
+    EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) {
+        EACH(y, rows)
+            read_pixels(a, (float *)(strip + y), rows * LANES,
+                        row_of(a, input, run.image, run.z * a->stride[Z] - a->padding[Z] + kz,
+                               (run.y + y) * a->stride[Y] - a->padding[Y] + ky),
+                        channel, run.x * a->stride[X] - a->padding[X], width);
+        // Down the columns first: neighbouring tiles and pieces share them.
+        if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
+        EACH_PIECE(kx, X, f.tile) {
+            EACH(i, run.count) EACH(y, rows)
+                apply(TO_SPECTRUM, side, side, strip + kx * rows + i * f.tile * step + y, step,
+                      to + i * tile_step + y * side * point_step, point_step);
+            to += piece_step;
+        }
+    }
+}
+
+// A small image with channels first is transposed whole, since its rows would not fill the vectors, and runs share rows.
 INLINE void transform_input(const Form f, const Arguments *a, const float *input, long first, long end, long channel, long vectors,
                             vec *strip, vec *spectra, long tile_step, long point_step) {
-    const int rows = SIDE(f.tall), side = SIDE(f.tile);
-    const long step = a->stride[X] * rows;
-    for (long index = first; index < end;) {
-        const Run run = run_at(f, a, index, end);
-        const long width = strip_width(f, a, run.count);
+    const long pixels = a->in_size[Y] * a->in_size[X], tiles = count_tiles(f, a) / a->images;
+    const int is_small = f.tall > 1 && a->in_channel != 1 && a->in_size[Z] == 1 && pixels <= SMALL_IMAGE;
+    vec image[SMALL_IMAGE];
+    Arguments as_row = *a, transposed = *a;
+    as_row.in_size[X] = pixels, as_row.in_step[Y] = LANES * a->in_channel;  // so that the next channels are prefetched
+    transposed.in_image = 0, transposed.in_channel = 1, transposed.in_step[Y] = LANES * a->in_size[X], transposed.in_step[X] = LANES;
+    for (long start = first, stop; start < end; start = stop) {
+        const Run leading = run_at(f, a, start, end);
+        stop = is_small ? MIN(end, (leading.image + 1) * tiles) : start + leading.count;
         EACH(c, vectors) {
-            vec *to = spectra + (index - first) * tile_step + c;
-            EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) {
-                EACH(y, rows)
-                    read_pixels(a, (float *)(strip + y), rows * LANES,
-                                row_of(a, input, run.image, run.z * a->stride[Z] - a->padding[Z] + kz,
-                                       (run.y + y) * a->stride[Y] - a->padding[Y] + ky),
-                                channel + c * LANES, run.x * a->stride[X] - a->padding[X], width);
-                // Down the columns first: neighbouring tiles and pieces share them.
-                if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
-                EACH_PIECE(kx, X, f.tile) {
-                    EACH(i, run.count) EACH(y, rows)
-                        apply(TO_SPECTRUM, side, side, strip + kx * rows + i * f.tile * step + y, step,
-                              to + i * tile_step + y * side * point_step, point_step);
-                    to += vectors;
-                }
+            if (is_small) read_pixels(&as_row, (float *)image, LANES, input + leading.image * a->in_image, channel + c * LANES, 0, pixels);
+            Run run = leading;
+            for (long index = start;; run = run_at(f, a, index, stop)) {
+                transform_run(f, is_small ? &transposed : a, is_small ? (float *)image : input, run, is_small ? 0 : channel + c * LANES,
+                              strip, spectra + (index - first) * tile_step + c, vectors, tile_step, point_step);
+                if ((index += run.count) == stop) break;
             }
         }
-        index += run.count;
     }
 }
 
