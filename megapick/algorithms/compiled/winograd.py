@@ -1,11 +1,12 @@
 """The work of winograd.c."""
 
+import functools
 import math
 
 from megapick.algorithms.compiled import blocking
 from megapick.algorithms.compiled.blocking import count_vectors, vector_bytes
 from megapick.algorithms.compiled.kernel import Kernel
-from megapick.algorithms.compiled.shapes import Conv, Lowered
+from megapick.algorithms.compiled.shapes import Conv, Lowered, Triple
 from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16  # for each piece to have vectors of its own; as in winograd.c
@@ -27,6 +28,20 @@ def _has_few_channels(conv: Conv) -> bool:
     return conv.channels < _FEWEST_CHANNELS
 
 
+@functools.lru_cache(256)
+def _cut(tile: Triple, taps: int, kernel: Triple, stride: Triple) -> tuple[int, int]:
+    """A filter's pieces, and their points in all. A piece with no last tap is zero at one point."""
+    axes = [
+        [
+            1 if side == 1 else side + taps - 1 - (tap + (taps - 1) * step >= size)
+            for tap in range(size)
+            if side == 1 or tap // step % taps == 0
+        ]
+        for side, size, step in zip(tile, kernel, stride, strict=True)
+    ]
+    return math.prod(map(len, axes)), math.prod(map(sum, axes))
+
+
 class Winograd(Kernel):
     files = ("winograd.c",)
     transform = True
@@ -43,23 +58,12 @@ class Winograd(Kernel):
         return tile + self._taps - 1 if tile > 1 else 1
 
     def _pieces(self, conv: Conv) -> int:
-        return math.prod(
-            sum(tile == 1 or tap // stride % self._taps == 0 for tap in range(taps))
-            for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
-        )
+        return _cut(self._tile, self._taps, conv.kernel, conv.stride)[0]
 
     def _products(self, conv: Conv) -> int:
-        """For a tile, a channel and a filter. A piece with no last tap is zero at one point."""
-        if _has_few_channels(conv):
-            return self._points * self._pieces(conv)
-        return math.prod(
-            sum(
-                1 if tile == 1 else self._side(tile) - (tap + (self._taps - 1) * stride >= taps)
-                for tap in range(taps)
-                if tile == 1 or tap // stride % self._taps == 0
-            )
-            for tile, taps, stride in zip(self._tile, conv.kernel, conv.stride, strict=True)
-        )
+        """For a tile, a channel and a filter."""
+        pieces, products = _cut(self._tile, self._taps, conv.kernel, conv.stride)
+        return self._points * pieces if _has_few_channels(conv) else products
 
     def _channels_at_once(self, conv: Conv) -> int:
         """Of all groups, as in winograd.c."""
