@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ from support import assert_near, counting, trials
 import megapick as mp
 from megapick.core import state
 from megapick.core.algorithm import Rewrite
+from megapick.core.trial import Limits
 from megapick.runtime import registry
-from megapick.tuning import progress
+from megapick.tuning import progress, ranking
 
 
 def chosen(conv):
@@ -86,6 +88,19 @@ def test_a_tie_goes_to_less_memory(conv, clock):
     clock.candidate("greedy", 5.00e-4, memory=1000)
     clock.candidate("frugal", 5.05e-4, memory=10)
     assert chosen(conv) == "frugal"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "megabytes", "expected"),
+    [(4.5e-4, 100, "frugal"), (4e-4, 100, "greedy"), (4.5e-4, 40, "greedy")],
+)
+def test_a_graph_takes_much_memory_only_for_a_clear_gain(conv, clock, seconds, megabytes, expected):
+    clock.candidate("greedy", seconds, memory=megabytes << 20)
+    clock.candidate("frugal", 5e-4)
+    report = mp.explain(mp.conv2d, *conv)
+    assert report.chosen == "greedy"
+    in_graph = replace(report.problem, in_graph=True)
+    assert ranking.pick(in_graph, Limits(), list(report.trials)).name == expected
 
 
 def test_a_hopeless_candidate_is_dropped_early(conv, clock):

@@ -15,6 +15,7 @@ _TIE = 1.02
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
 _LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
 _LARGE_BATCH = 64
+_MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
 
@@ -29,7 +30,18 @@ def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
         # Any other would pay for a call and two copies with each piece of a batch.
         close = contenders(admitted)
         admitted = [trial for trial in close if _takes_any_batch(problem, trial)] or admitted
+    if problem.in_graph and problem.device.kind == "cpu":
+        admitted = [trial for trial in admitted if not _wastes_memory(trial, admitted)]
     return winner(admitted, problem.in_graph)
+
+
+def _wastes_memory(trial: Trial, rivals: list[Trial]) -> bool:
+    """Memory sets the pace on a huge weight, so a packed copy of it leads by chance or not much."""
+    return any(
+        rival.workspace_bytes + _MUCH_MEMORY < trial.workspace_bytes
+        and _time_in_graph(rival) < _time_in_graph(trial) * _WORTH_MUCH_MEMORY
+        for rival in rivals
+    )
 
 
 def _takes_any_batch(problem: Problem, trial: Trial) -> bool:
