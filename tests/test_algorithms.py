@@ -58,7 +58,13 @@ def test_every_algorithm_agrees_with_float64():
     check()
     needs_a_library = ("mkl", "onednn") if not torch.backends.mkl.is_available() else ()
     elsewhere = ("c_dep", "cudnn", "cublaslt", "triton", "gradient", "padded_sizes", "onednn_relu")
-    elsewhere += (*needs_a_library, "c_gemm_bfloat16", "c_gemm_rounding", "c_complex_gemm")
+    elsewhere += (
+        *needs_a_library,
+        "c_gemm_bfloat16",
+        "c_direct_bfloat16",
+        "c_gemm_rounding",
+        "c_complex_gemm",
+    )
     elsewhere += ("c_weight_gradient", "c_winograd_gradient", "c_batch_norm")
     names = {s.name for s in registry.all_sources() if not s.name.endswith("attention")}
     assert seen >= {name for name in names if not name.startswith(elsewhere)}

@@ -43,7 +43,7 @@ GRADIENTS = {
     if isinstance(s, weight_gradient.WeightGradient)
 }
 ROUNDING = "c_gemm_rounding"
-PAIRS = ("c_gemm_bfloat16", ROUNDING)
+PAIRS = ("c_gemm_bfloat16", "c_direct_bfloat16", ROUNDING)
 HAS_PAIRS = library.target() == targets.AVX512 and capabilities().get("avx512_bf16")
 BETWEEN = ("max_pool", "mean", "resample", "layer_norm", "rms_norm", "group_norm", "softmax")
 SANITIZED = ("-O0", "-fsanitize=address", "-DSANITIZED")
@@ -166,7 +166,7 @@ def convolutions(draw, name):
     weight = (groups * channels, filters) if is_transposed else (groups * filters, channels)
     input, weight = (draw(st.integers(1, 3)), groups * channels, *sizes), (*weight, *window)
     assume(min(operators.convolution.output_shape(input, weight, geometry)) > 0)
-    is_last = name in ("c_gemm", *PAIRS, "c_depthwise_last")
+    is_last = name in ("c_gemm", "c_gemm_bfloat16", ROUNDING, "c_depthwise_last")
     is_last = is_last or (name not in ("c_planar", "c_stencil") and draw(st.booleans()))
     layout = "last" if is_last else draw(st.sampled_from(LAYOUTS))
     dtypes = [torch.float32, *[torch.bfloat16] * (name == "c_depthwise_last")]
@@ -191,7 +191,9 @@ def doubled(shape, axis):
 def problems(draw, name):
     is_product = name == "c_few_rows" or ("c_gemm" in name and draw(st.booleans()))
     params, input, weight, filters, dtype = draw((products if is_product else convolutions)(name))
-    if name in PAIRS:
+    if name == "c_direct_bfloat16":
+        dtype = torch.bfloat16
+    elif name in PAIRS:
         dtype, (shape, layout) = dtype if name == ROUNDING else torch.bfloat16, input
         axis, inner = (-1, int(params.transposed)) if is_product else (1, 1)
         input, weight = (doubled(shape, axis), layout), doubled(weight, inner)
@@ -206,7 +208,7 @@ def problems(draw, name):
     activation = draw(st.none() | st.sampled_from(list(ACTIVATIONS)))
     op = "matmul" if is_product else "conv"
     problem = operators.make_problem(op, params, specs, dtype, CPU, "hashed", activation)
-    if input[1] == "last":  # whatever torch would give
+    if input[1] == "last" or name == "c_direct_bfloat16":  # whatever torch would give
         problem = replace(problem, output=TensorSpec.dense(problem.output.shape, True))
     if draw(st.booleans()):
         operands.append(layouts.allocate(problem, problem.output).normal_())

@@ -65,6 +65,7 @@ for _source in (
     gemm_bfloat16.GemmRounding(),
     planar.Planar(),
     gemm.Direct(),
+    gemm_bfloat16.DirectBfloat16(),
     weight_gradient.OfWinograd(),
     weight_gradient.OfDepthwise(),
     weight_gradient.WeightGradient(),

@@ -39,7 +39,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield from ("c_attention", "torch") if problem.in_graph and is_exact else ("torch",)
         return
     if problem.in_graph and problem.dtype == torch.bfloat16:
-        yield from ("c_depthwise_last", "c_gemm_bfloat16", "c_few_rows")
+        yield from ("c_depthwise_last", "c_gemm_bfloat16", "c_few_rows", "c_direct_bfloat16")
     if problem.op == "conv_weight_grad" and onednn_faults.is_faulty(problem):
         yield from ("c_depthwise_gradient", "c_weight_gradient")  # torch may need float64
     yield from _cures(problem, products)

@@ -11,7 +11,7 @@ from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 
-_FEWEST_CHANNELS = 8  # for a filter over 1x1, each of whose elements restarts the inner loop
+FEWEST_CHANNELS = 8  # for a filter over 1x1, each of whose elements restarts the inner loop
 _FEWEST_FILTERS = 4  # in a group: they fill the lanes
 _LARGEST_WINDOW = 1 << 16  # beyond it the copy of a patch leaves the cache, and BLAS does better
 _INPUT_BYTES = 384 << 10  # of a block, which is read again for each panel
@@ -79,7 +79,7 @@ class Gemm(_OnPanels):
         return (
             lowered.input.is_channels_last
             and problem.output.is_channels_last
-            and (conv.filter_size <= 1 or conv.channels >= _FEWEST_CHANNELS)
+            and (conv.filter_size <= 1 or conv.channels >= FEWEST_CHANNELS)
             and (conv.groups == 1 or conv.filters >= _FEWEST_FILTERS)
         )
 

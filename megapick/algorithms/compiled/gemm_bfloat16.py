@@ -1,10 +1,11 @@
-"""gemm.c in bfloat16. Two neighbouring channels are read, and packed, as if they were one float."""
+"""gemm.c and direct.c in bfloat16. Two neighbouring channels count as if they were one float."""
 
 import functools
 import math
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
 from megapick.algorithms.compiled import gemm, library, shapes, targets
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -53,6 +54,37 @@ class GemmRounding(GemmBfloat16):
         return super().divide(conv, threads, scale) | own
 
 
+class DirectBfloat16(gemm.Direct):
+    """For first layers: a zero fills up their few channels, or their odd number, to pairs."""
+
+    name = "c_direct_bfloat16"
+    writes_with_gaps = False
+    modules = GemmBfloat16.modules
+
+    def lower(self, problem: Problem) -> Lowered | None:
+        is_plain = problem.op == "conv" and is_forward(problem) and problem.geometry.groups == 1
+        if not (is_plain and problem.dtype == torch.bfloat16 and has_pairs()):
+            return None
+        pairs = _halved(problem.weight, 1)
+        operands = (problem.input, pairs, *problem.operands[2:])
+        lowered = shapes.lower(replace(problem, dtype=torch.float32, operands=operands))
+        if lowered is None:
+            return None
+        (conv,) = lowered.phases
+        return lowered._replace(phases=(conv._replace(channels=pairs.shape[1]),))
+
+    def covers(self, problem: Problem, lowered: Lowered) -> bool:
+        is_last = lowered.phases[0].out_channel == 1
+        return is_last and super().covers(problem, lowered)
+
+    def is_promising(self, problem: Problem) -> bool:
+        channels = problem.weight.shape[1]
+        return channels % 2 == 1 or channels < 2 * gemm.FEWEST_CHANNELS
+
+    def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
+        return F.pad(weight.movedim(1, -1), (0, weight.shape[1] % 2)).contiguous()
+
+
 def has_pairs() -> bool:
     return library.target() == targets.AVX512 and bool(capabilities().get("avx512_bf16"))
 
@@ -82,5 +114,5 @@ def _in_pairs(problem: Problem) -> Lowered | None:
 def _halved(spec: TensorSpec, axis: int) -> TensorSpec:
     """Dense, with that axis innermost."""
     shape = list(spec.shape)
-    shape[axis] //= 2
+    shape[axis] = math.ceil(shape[axis] / 2)
     return TensorSpec.dense(shape, channels_last=axis == 1)

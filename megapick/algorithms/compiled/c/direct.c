@@ -15,6 +15,16 @@ static void copy_row(const Arguments *a, float *to, const float *row, long x, lo
     }
 }
 
+// From a dense bfloat16 image into pairs, which `a->channels` counts. A zero completes an odd number of channels.
+static void copy_pairs(const Arguments *a, float *to, const uint16_t *row, long x, long count) {
+    const long first = row ? MIN(MAX(-x, 0), count) : count, end = MIN(a->in_size[X] - x, count);
+    const long channels = a->in_image / (a->in_size[Z] * a->in_size[Y] * a->in_size[X]);
+    const long pairs = a->channels, across = a->in_step[X], down = a->in_channel;
+    memset(to, 0, sizeof(float) * count * pairs);
+    EACH(c, channels) for (long i = first; i < end; i++)
+        memcpy((char *)(to + i * pairs) + 2 * c, row + c * down + (x + i) * across, 2);
+}
+
 static void direct_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const Patch at = patch_at(a, task / a->splits);
     const long channels = a->groups * a->channels, count = at.height * at.width;
@@ -26,11 +36,13 @@ static void direct_task(const Arguments *a, const Operands *o, char *scratch, lo
     const float **pointers = TAKE(scratch, const float *, count * segments), **to = pointers;
     float *seen = TAKE(scratch, float, a->kernel[Z] * plane_step + LANES);
 
-    EACH(kz, a->kernel[Z]) EACH(y, seen_height)
-        copy_row(a, seen + kz * plane_step + y * row_step,
-                 row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
-                        at.top * a->stride[Y] - a->padding[Y] + y),
-                 at.left * a->stride[X] - a->padding[X], seen_width);
+    EACH(kz, a->kernel[Z]) EACH(y, seen_height) {
+        const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], at.top * a->stride[Y] - a->padding[Y] + y);
+        const long x = at.left * a->stride[X] - a->padding[X];
+        float *copy = seen + kz * plane_step + y * row_step;
+        if (a->dtype == FLOAT32) copy_row(a, copy, row < 0 ? NULL : o->input + row, x, seen_width);
+        else copy_pairs(a, copy, row < 0 ? NULL : (const uint16_t *)o->input + row, x, seen_width);
+    }
     EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X] / joined) EACH(y, at.height) {
         const float *row = seen + kz * plane_step + (y * a->stride[Y] + ky * a->dilation[Y]) * row_step + kx * a->dilation[X] * channels;
         EACH(x, at.width) *to++ = row + x * pixel_step;
@@ -38,7 +50,8 @@ static void direct_task(const Arguments *a, const Operands *o, char *scratch, lo
     const long place = place_of(a, at.image, at.z, at.top, at.left), down = a->out_step[Y], across = a->out_step[X];
     EACH(y, at.height) EACH(x, at.width) places[y * at.width + x] = place + y * down + x * across;
 
-    const Block block = {count, segments, joined * a->channels, pointers, LONGEST_STRETCH, grand, a->out_channel == 1 ? places : NULL};
+    const Block block = {count, segments, joined * a->channels, pointers, LONGEST_STRETCH, grand, a->out_channel == 1 ? places : NULL,
+                         .output_dtype = a->dtype};
     const long run = down == at.width * across ? count : at.width;  // whole rows are written as one
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
@@ -53,3 +66,4 @@ static void direct_task(const Arguments *a, const Operands *o, char *scratch, lo
     }
 }
 EXPORT(direct, direct_task, count_patches(a) * a->splits)
+EXPORT(direct_bfloat16, direct_task, count_patches(a) * a->splits)

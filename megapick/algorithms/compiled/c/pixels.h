@@ -1,9 +1,14 @@
 // Moving pixels between a tensor in either layout and vectors that run along the channels.
 
-// A row of the input, or null if it lies in the padding.
+// Where a row of the input begins, or -1 if it lies in the padding.
+INLINE long row_start(const Arguments *a, long image, long z, long y) {
+    if (z < 0 || z >= a->in_size[Z] || y < 0 || y >= a->in_size[Y]) return -1;
+    return image * a->in_image + z * a->in_step[Z] + y * a->in_step[Y];
+}
+
 INLINE const float *row_of(const Arguments *a, const float *input, long image, long z, long y) {
-    if (z < 0 || z >= a->in_size[Z] || y < 0 || y >= a->in_size[Y]) return NULL;
-    return input + image * a->in_image + z * a->in_step[Z] + y * a->in_step[Y];
+    const long start = row_start(a, image, z, y);
+    return start < 0 ? NULL : input + start;
 }
 
 INLINE long place_of(const Arguments *a, long image, long z, long y, long x) {
