@@ -5,7 +5,6 @@ Under HEURISTIC torch keeps every call, which shows what routing costs where not
 
 import argparse
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -79,7 +78,9 @@ def main() -> None:
     speedups: dict[str, list[float]] = {"frozen": [], "default": [], "enable": [], "convert": []}
     for title in options.models:
         model, use = PROGRAMS[title]()
-        models = dict.fromkeys(speedups, model) | {"convert": mp.convert(copy.deepcopy(model))}
+        # Loaded again: a copy's weights are read quicker than those mapped from a file.
+        converted = mp.convert(PROGRAMS[title]()[0])
+        models = dict.fromkeys(speedups, model) | {"convert": converted}
         call = partial(use, model)
         contenders = {
             "eager": Contender(call),
