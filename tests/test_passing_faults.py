@@ -148,6 +148,14 @@ def test_the_real_timer_sees_a_thread_that_did_not_run(monkeypatch):
     assert timer.was_disturbed
 
 
+@pytest.mark.parametrize(("weight_bytes", "calls"), [(1 << 10, 1), (8 << 20, 2)])
+def test_a_long_call_is_timed_once_unless_its_weight_is_large(weight_bytes, calls, monkeypatch):
+    made = []
+    monkeypatch.setattr(cpu, "_timed", lambda call: (call(), 0.005))
+    cpu.CpuTimer(torch.ones(1), weight_bytes).sample(lambda: made.append(1))
+    assert len(made) == calls
+
+
 @pytest.fixture
 def compiler(tmp_path, monkeypatch, clock, bare):
     """Runs the shell code that is written to this file first, and counts its starts beside it."""

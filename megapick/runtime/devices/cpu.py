@@ -32,7 +32,8 @@ _DISPATCH_VARIABLES = (
 
 _MIB = 1 << 20
 _SHORTEST_LOOP_SECONDS = 3e-4
-_CACHES_IRRELEVANT_SECONDS = 0.02
+# A call is long enough to need no loop once fetching its packed weight is some 5% of it.
+_LONG_CALL_SECONDS, _LONG_CALL_FOR_A_BYTE = (0.002, 0.02), 8e-9
 
 
 @functools.cache
@@ -118,6 +119,8 @@ class CpuTimer:
         self.was_disturbed = False
         self._cores = load.cores()
         self._activation = activation
+        least, most = _LONG_CALL_SECONDS
+        self._long_call = min(max(least, weight_bytes * _LONG_CALL_FOR_A_BYTE), most)
         self._ballast = host_memory.allocate(_eviction_bytes(weight_bytes)).view(torch.float32)
         self._ballast.fill_(1)  # pages that were never written are all one page
 
@@ -134,7 +137,7 @@ class CpuTimer:
                 self._ballast.sum()
                 self._activation.sum()
             cold = _timed(call)[1]
-            if cold > _CACHES_IRRELEVANT_SECONDS:
+            if cold > self._long_call:
                 return Sample(cold, cold)
             repeats = math.ceil(_SHORTEST_LOOP_SECONDS / cold)
             start = time.perf_counter()
