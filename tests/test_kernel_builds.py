@@ -455,6 +455,25 @@ def test_another_build(build, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not HAS_PAIRS, reason="needs AVX-512 BF16")
+@pytest.mark.parametrize(
+    ("channels", "window", "options", "is_taken"),
+    [
+        (3, 7, {"stride": 2}, True),
+        (255, 3, {}, False),
+        (3, 1, {"stride": 4}, False),
+        (3, 3, {"dilation": 8}, False),
+    ],
+)
+@torch.no_grad()
+def test_the_rule_gives_only_first_layers_to_the_direct_pairs(channels, window, options, is_taken):
+    model = torch.nn.Conv2d(channels, 32, window, **options).eval().bfloat16()
+    x = torch.randn(1, channels, 24, 24).bfloat16()
+    fast = mp.optimize(model, x)
+    assert ("c_direct_bfloat16" in str(fast.report)) == is_taken
+    assert_near(fast(x), model.double()(x.double()))
+
+
+@pytest.mark.skipif(not HAS_PAIRS, reason="needs AVX-512 BF16")
 @torch.no_grad()
 def test_a_square_weight_and_its_transpose_are_packed_apart():
     x, weight = torch.randn(5, 32).bfloat16(), torch.nn.Parameter(torch.randn(32, 32).bfloat16())

@@ -55,7 +55,7 @@ class GemmRounding(GemmBfloat16):
 
 
 class DirectBfloat16(gemm.Direct):
-    """For first layers: a zero fills up their few channels, or their odd number, to pairs."""
+    """For first layers: a zero fills up an odd number of channels to pairs."""
 
     name = "c_direct_bfloat16"
     writes_with_gaps = False
@@ -78,8 +78,11 @@ class DirectBfloat16(gemm.Direct):
         return is_last and super().covers(problem, lowered)
 
     def is_promising(self, problem: Problem) -> bool:
-        channels = problem.weight.shape[1]
-        return channels % 2 == 1 or channels < 2 * gemm.FEWEST_CHANNELS
+        """The copy goes number by number, so each pixel must be small, and be met many times."""
+        (conv,) = self.lowered(problem).phases
+        is_dense = max(conv.dilation) == 1 and conv.filter_size >= max(2, math.prod(conv.stride))
+        fills_lanes = conv.filters >= targets.AVX512.lanes
+        return is_dense and fills_lanes and conv.channels < gemm.FEWEST_CHANNELS
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return F.pad(weight.movedim(1, -1), (0, weight.shape[1] % 2)).contiguous()

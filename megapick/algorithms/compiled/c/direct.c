@@ -15,14 +15,25 @@ static void copy_row(const Arguments *a, float *to, const float *row, long x, lo
     }
 }
 
-// From a dense bfloat16 image into pairs, which `a->channels` counts. A zero completes an odd number of channels.
+// A zero completes an odd number of channels.
+INLINE void pair_up(const long channels, float *to, const uint16_t *from, long across, long down, long count) {
+    EACH(i, count) for (long c = 0; c < channels; c += 2) {
+        const uint16_t *first = from + i * across + c * down;
+        const uint32_t pair = *first | (c + 1 < channels ? (uint32_t)first[down] << 16 : 0);
+        memcpy(to++, &pair, sizeof pair);
+    }
+}
+
+// From a dense bfloat16 image into pairs, which `a->channels` counts.
 static void copy_pairs(const Arguments *a, float *to, const uint16_t *row, long x, long count) {
-    const long first = row ? MIN(MAX(-x, 0), count) : count, end = MIN(a->in_size[X] - x, count);
-    const long channels = a->in_image / (a->in_size[Z] * a->in_size[Y] * a->in_size[X]);
-    const long pairs = a->channels, across = a->in_step[X], down = a->in_channel;
-    memset(to, 0, sizeof(float) * count * pairs);
-    EACH(c, channels) for (long i = first; i < end; i++)
-        memcpy((char *)(to + i * pairs) + 2 * c, row + c * down + (x + i) * across, 2);
+    const long first = row ? MIN(MAX(-x, 0), count) : count, end = MAX(MIN(a->in_size[X] - x, count), first);
+    const long channels = a->in_image / (a->in_size[Z] * a->in_size[Y] * a->in_size[X]), across = a->in_step[X];
+    memset(to, 0, sizeof(float) * first * a->channels);
+    memset(to + end * a->channels, 0, sizeof(float) * (count - end) * a->channels);
+    if (first == end) return;
+    to += first * a->channels, row += (x + first) * across;
+    if (channels == 3) pair_up(3, to, row, across, a->in_channel, end - first);  // colours, with the loop unrolled
+    else pair_up(channels, to, row, across, a->in_channel, end - first);
 }
 
 static void direct_task(const Arguments *a, const Operands *o, char *scratch, long task) {
