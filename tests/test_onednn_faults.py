@@ -120,8 +120,9 @@ def test_optimize_never_runs_a_faulty_layer_in_its_own_dtype(processor, casts_it
     with torch.profiler.profile(record_shapes=True) as profile:
         fast = mp.optimize(model, (x,))
         output = fast(x)
-    calls = [event for event in profile.events() if event.name == "aten::_convolution"]
-    assert {call.input_dtypes[0] for call in calls} <= {"float", "double"}
+    events = profile.profiler.kineto_results.events()  # on torch 2.11 only these have the dtypes
+    calls = [event for event in events if event.name() == "aten::_convolution"]
+    assert {call.dtypes()[0] for call in calls} <= {"float", "double"}
     assert calls
     assert_near(output, model.double()(x.double()))
 
