@@ -11,6 +11,7 @@ from megapick.algorithms.compiled.gemm import Direct, Gemm
 from megapick.algorithms.portable.im2col import Im2col
 from megapick.algorithms.portable.swapped import Swapped
 from megapick.runtime import registry
+from megapick.runtime.prepared import PreparedCall
 from megapick.tuning import brief
 
 X, W = torch.ones(1, 16, 12, 12), torch.ones(16, 16, 3, 3)
@@ -67,6 +68,43 @@ def test_one_quick_call_does_not_make_stalls_of_all_the_others(later, clock, ker
 def test_with_no_clear_leader_the_others_are_tried(clock, kernels_take):
     kernels_take(clock.torch_seconds)
     assert first_call()["im2col"].is_verified
+
+
+def test_one_far_behind_is_verified_only_by_a_full_search(clock, kernels_take):
+    clock.torch_seconds = 0.03
+    kernels_take(0.09)
+    kernel = first_call()["c_direct:any_size"]
+    assert (kernel.status, kernel.reason, kernel.error) == ("untried", brief.FAR_BEHIND, None)
+    assert trials(mp.explain(mp.conv2d, X, W))["c_direct:any_size"].is_verified
+
+
+@pytest.mark.parametrize("settings", [{"force": "c_direct"}, {"deny": ["torch", "im2col"]}])
+def test_one_far_behind_runs_if_the_settings_call_for_it(settings, clock, kernels_take):
+    clock.torch_seconds = 0.03
+    kernels_take(0.09)
+    first_call()
+    mp.configure(**settings)
+    assert mp.explain_model(mp.conv2d, X, W).reports[0].chosen == "c_direct:any_size"
+
+
+@pytest.mark.parametrize("spoiled", [{1}, {2}, {1, 2}], ids=str)
+def test_a_slow_first_call_spares_no_kernel_its_verification(spoiled, kernels_take, monkeypatch):
+    calls, run = [], PreparedCall.__call__
+
+    def spoiling(call, *operands):
+        calls.append(call)
+        return run(call, *operands).add_(len(calls) in spoiled)
+
+    monkeypatch.setattr(PreparedCall, "__call__", spoiling)
+    kernels_take(lambda: 0.5e-3 + (len(calls) < 2))
+    assert not first_call()["c_direct:any_size"].is_verified
+
+
+def test_a_slow_first_call_does_not_cost_a_kernel_its_win(kernels_take):
+    kernels_take(itertools.chain([1.0], itertools.repeat(0.5e-3)).__next__)
+    (report,) = mp.explain_model(mp.conv2d, X, W).reports
+    assert report.chosen == "c_direct:any_size"
+    assert trials(report)[report.chosen].error is not None
 
 
 @pytest.mark.parametrize(("rows", "is_tried"), [(128, False), (24, True)])

@@ -6,13 +6,16 @@ from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.runtime import registry
+from megapick.tuning.disturbance import LONGEST_STALL
 
 LEFT_OUT = "left to a full search"
+FAR_BEHIND = "far behind the leader, so verified only by a full search"
 ROUNDS = 3
 CLEAR_LEAD = 1.3  # over torch. With that, the unlikely candidates are not tried.
 
 _CALLS = 25  # of torch's: the budget
 _LEAST_SECONDS = 0.02
+_FAR = 1.8
 _LEAST_SIDE_AT_PEAK = 128
 
 
@@ -31,6 +34,11 @@ def is_near_peak(problem: Problem) -> bool:
     gemm = matmul.as_gemm(problem)
     is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
     return bool(gemm and is_exact and min(gemm) >= _LEAST_SIDE_AT_PEAK)
+
+
+def far_behind(leading_seconds: float) -> float:
+    """Beyond any stall. A quick loser is cheap to verify, and may lead at other sizes."""
+    return _FAR * leading_seconds + LONGEST_STALL
 
 
 def budget(torch_seconds: float, settings: Settings) -> float:

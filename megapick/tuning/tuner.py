@@ -14,7 +14,7 @@ from megapick.tuning import brief, device_lock, memory
 from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS, Race
-from megapick.tuning.ranking import OUT_OF_TIME
+from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, verify
 
 WORTH_COMPILING_SECONDS = 100e-6
@@ -154,17 +154,24 @@ class Search:
             packing.forget(self._weight)
             self._held_bytes = 0
         self._held_bytes += memory.held_by(problem, trial)
-        trial, call = self._verify(trial)
+        trial, call = self._verify(trial, self._most_seconds_to_verify(trial))
         if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
             # One of its two runs is free, or it would crowd out the cure for a cliff.
             self._end_of_phase += trial.seconds
             self._deadline += trial.seconds
         self._race.enter(trial, call, self._deadline)
 
-    def _verify(self, trial: Trial) -> tuple[Trial, Call | None]:
+    def _most_seconds_to_verify(self, trial: Trial) -> float:
+        """A brief search verifies only those that could lead."""
+        if self._likely is None or self.limits.force or trial.is_verified:
+            return math.inf
+        leader = pick(self.problem, self.limits, self.results())
+        return brief.far_behind(time_of(leader)) if leader else math.inf
+
+    def _verify(self, trial: Trial, most_seconds: float = math.inf) -> tuple[Trial, Call | None]:
         self._show(trial.name)
         with self._crash_log.running(trial):
-            return verify(self.problem, trial, self._answer, self._timer)
+            return verify(self.problem, trial, self._answer, self._timer, most_seconds)
 
     def _show(self, step: str) -> None:
         device_lock.send_heartbeat(self.problem.device)

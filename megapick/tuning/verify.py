@@ -1,5 +1,6 @@
 """A candidate's first two runs: is it right, and does it repeat its bits?"""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +24,7 @@ from megapick.errors import (
 )
 from megapick.runtime import prepared, registry
 from megapick.runtime.c_compiler import CompilerFault
-from megapick.tuning import row_invariance
+from megapick.tuning import brief, row_invariance
 from megapick.tuning.closeness import same_bits
 from megapick.tuning.guards import GuardedAllocations, checksum
 from megapick.tuning.known_answer import KnownAnswer
@@ -71,11 +72,15 @@ def _blaming(problem: Problem, trial: Trial, cause: str) -> DeviceLostError:
 
 
 def verify(
-    problem: Problem, trial: Trial, answer: KnownAnswer, timer: Timer
+    problem: Problem,
+    trial: Trial,
+    answer: KnownAnswer,
+    timer: Timer,
+    most_seconds: float = math.inf,
 ) -> tuple[Trial, Call | None]:
     """Verify a candidate, and return it with a rough time and a call to time it by.
 
-    There is no call if it is unfit.
+    There is no call if it is unfit, or if it takes over `most_seconds`: it then stays untried.
     """
     # Logged first: a kernel that crashes leaves no other trace of its name.
     logger.debug("trying %s on %s", trial.name, problem)
@@ -83,7 +88,10 @@ def verify(
     try:
         _check_memory(problem, trial)
         run = prepared.build(problem, trial.plan)
-        trial, call = _run_twice(problem, trial, answer, timer, lambda: run(*answer.operands))
+        call: Call | None
+        trial, call = _run_twice(
+            problem, trial, answer, timer, lambda: run(*answer.operands), most_seconds
+        )
         if call and row_invariance.is_tile(problem):
             trial = replace(trial, ignores_place=row_invariance.holds(run, answer.operands))
         if call and problem.in_graph and problem.residual:
@@ -128,7 +136,7 @@ def _may_transform(problem: Problem, trial: Trial) -> bool:
 
 
 def _run_twice(
-    problem: Problem, trial: Trial, answer: KnownAnswer, timer: Timer, call: Call
+    problem: Problem, trial: Trial, answer: KnownAnswer, timer: Timer, call: Call, most: float
 ) -> tuple[Trial, Call | None]:
     allocations = GuardedAllocations()
 
@@ -136,30 +144,38 @@ def _run_twice(
         with allocations:
             return call()
 
-    # Its time says nothing: it may load a kernel, compile, or run `cudnn.benchmark`'s own search.
-    first, _ = timer.once(guarded_call)
+    compare = partial(answer.compare, transform=_may_transform(problem, trial))
+    # Only a bound: it may load a kernel, compile, or run `cudnn.benchmark`'s own search.
+    first, longest = timer.once(guarded_call)
     if trial.is_torch and not problem.output.has_strides(first.stride()):
         raise UnexpectedLayout(f"torch gave strides {first.stride()}")
     if not allocations.guards_are_intact():
         return _wrong(trial, "wrote outside its output or workspace"), None
-    complaint, error = answer.compare(first, _may_transform(problem, trial))
-    trial = replace(trial, error=error)
-    if complaint:
-        return _wrong(trial, complaint), None
+    verdict = compare(first) if longest <= most else None
+    if verdict and verdict.complaint:
+        return _wrong(replace(trial, error=verdict.error), verdict.complaint), None
     # A large result is let go, unless it may be a user's own buffer, which must then be found out.
     held = first if registry.runs_users_code(trial.plan) or first.numel() <= PIECE else None
     bits = checksum(first) if held is None else held
     del first
-    if problem.activation and not trial.is_torch:
-        trial = replace(trial, keeps_nans=answer.keeps_nans(call))
 
     second, seconds = timer.once(call)
     if held is not None and second.data_ptr() == held.data_ptr():
         return _wrong(trial, "returns the same buffer on every call"), None
     repeats_bits = torch.equal(checksum(second), bits) if held is None else same_bits(held, second)
-    if not repeats_bits and (
-        complaint := answer.compare(second, _may_transform(problem, trial))[0]
-    ):
+    if verdict is None:
+        if seconds > most and not timer.was_disturbed:
+            return replace(trial, reason=brief.FAR_BEHIND), None
+        if not repeats_bits:  # so the second result cannot stand for the first
+            return replace(trial, reason=brief.LEFT_OUT), None
+        verdict = compare(second)
+    trial = replace(trial, error=verdict.error)
+    if verdict.complaint:
+        return _wrong(trial, verdict.complaint), None
+    if not repeats_bits and (complaint := compare(second).complaint):
         return _wrong(trial, f"on its second run, {complaint}"), None
+    del second
+    if problem.activation and not trial.is_torch:
+        trial = replace(trial, keeps_nans=answer.keeps_nans(call))
     rough = replace(trial, seconds=seconds, loop_seconds=seconds, noise=ROUGH_NOISE, samples=0)
     return replace(rough, status="ok", repeats_bits=repeats_bits), call
