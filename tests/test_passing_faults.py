@@ -156,6 +156,17 @@ def test_a_long_call_is_timed_once_unless_its_weight_is_large(weight_bytes, call
     assert len(made) == calls
 
 
+@pytest.mark.parametrize(("seconds", "evictions"), [(0.001, 1), (0.03, 1), (0.1, 0)])
+def test_the_caches_are_not_emptied_for_a_call_that_hides_it(seconds, evictions, monkeypatch):
+    made = []
+    monkeypatch.setattr(cpu, "_timed", lambda call: (call(), seconds))
+    monkeypatch.setattr(cpu.host_memory, "allocate", lambda size: made.append(1) or torch.ones(1))
+    timer = cpu.CpuTimer(torch.ones(1), 8 << 20)
+    timer.once(float)
+    timer.sample(float)
+    assert len(made) == evictions
+
+
 @pytest.fixture
 def compiler(tmp_path, monkeypatch, clock, bare):
     """Runs the shell code that is written to this file first, and counts its starts beside it."""

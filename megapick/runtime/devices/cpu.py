@@ -121,20 +121,30 @@ class CpuTimer:
         self._activation = activation
         least, most = _LONG_CALL_SECONDS
         self._long_call = min(max(least, weight_bytes * _LONG_CALL_FOR_A_BYTE), most)
-        self._ballast = host_memory.allocate(_eviction_bytes(weight_bytes)).view(torch.float32)
-        self._ballast.fill_(1)  # pages that were never written are all one page
+        self._eviction_bytes = _eviction_bytes(weight_bytes)
+        self._hides_fetching = max(least, weight_bytes * _LONG_CALL_FOR_A_BYTE)
+        self._shortest = math.inf  # of the calls so far
+
+    @functools.cached_property
+    def _ballast(self) -> torch.Tensor:
+        # Filled, because pages that were never written are all one page.
+        return host_memory.allocate(self._eviction_bytes).view(torch.float32).fill_(1)
 
     def now(self) -> float:
         return time.perf_counter()
 
     def once(self, call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
         with self._watching():
-            return _timed(call)
+            result, seconds = _timed(call)
+        self._shortest = min(self._shortest, seconds)
+        return result, seconds
 
     def sample(self, call: Callable[[], torch.Tensor]) -> Sample:
+        is_long = self._hides_fetching < self._shortest < math.inf
+        ballast = self._ballast if self._eviction_bytes and not is_long else None
         with self._watching():
-            if len(self._ballast):
-                self._ballast.sum()
+            if ballast is not None:
+                ballast.sum()
                 self._activation.sum()
             cold = _timed(call)[1]
             if cold > self._long_call:
@@ -145,7 +155,7 @@ class CpuTimer:
                 call()
             loop = (time.perf_counter() - start) / repeats
         # With nothing evicted, a lone call differs from the loop by noise alone.
-        return Sample(cold if len(self._ballast) or repeats == 1 else loop, loop)
+        return Sample(cold if ballast is not None or repeats == 1 else loop, loop)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
