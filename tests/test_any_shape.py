@@ -369,3 +369,17 @@ def test_the_first_call_at_a_shape_draws_the_models_random_numbers():
         torch.manual_seed(1)
         results.append((function(x), torch.rand(1)))
     torch.testing.assert_close(*results)
+
+
+def test_blocks_that_take_like_views_each_read_their_own_tensor():
+    def forward(self, x):
+        for layer in self.layers:
+            halves = layer(x).chunk(2, -1)
+            # Alike in all but their offsets, their sizes or their arguments.
+            first, second = (half.unflatten(-1, (4, 8)).transpose(1, 2) for half in halves)
+            early, late = first[..., :4], second[..., 4:]
+            x = (first * second + torch.cat([early, late], -1)).transpose(1, 2).flatten(2)
+        return x
+
+    layers = nn.ModuleList(nn.Linear(32, 64) for _ in range(3))
+    check(Net(forward, layers=layers), SENTENCES)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from megapick.core import state
 from megapick.core.algorithm import Plan
@@ -56,6 +56,7 @@ class Program:
         self._inputs = graph.find_nodes(op="placeholder")
         used = (node for node in graph.find_nodes(op="get_attr") if node.users)
         self._constants = {node: constant(ir.constant_of(node)) for node in used}
+        self._kinds: dict[Hashable, Node] = {}
         self._operations = [
             self._operation(node, layouts.get(node))
             for node in graph.nodes
@@ -84,16 +85,28 @@ class Program:
         name = ir.operator_name(node)
         return Operation(
             node,
+            ir.info(node),
             ir.value_of(node),
             name,
             torch_internals.bare_operator(node.target) if name else node.target,  # type: ignore[arg-type]
+            node.all_input_nodes,
             simplify.sources_of_values(node),
+            None if solver or channels_last is not None else self._kind_of(node),
             [source for source in node.all_input_nodes if max(source.users) is node],
             solver,
             channels_last,
             list(placement.image_inputs(node)) if name and channels_last is not None else [],
             solver is None and simplify.reads_strides(node),
         )
+
+    def _kind_of(self, node: Node) -> Node | None:
+        """None unless it is one of torch's operators on a tensor, sizes and plain arguments."""
+        others = [n for n in node.all_input_nodes if ir.info(n).size is None]
+        is_on_one = others == list(node.args[:1]) == simplify.sources_of_values(node)[:1]
+        if not (ir.operator_name(node) and others and is_on_one):
+            return None
+        arguments = map_arg((node.args[1:], node.kwargs), lambda n: [ir.info(n).size])
+        return self._kinds.setdefault((node.target, repr(arguments)), node)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """Raises `OutsideGuards` for a shape that it cannot serve."""
@@ -177,6 +190,8 @@ class Program:
         with suppress(IndexError):
             if (arena := self._idle.pop()).nbytes >= schedule.arena_bytes:
                 return arena
+            # Pages that are never written take no memory, and each new arena faults all of its own.
+            return Arena(2 * schedule.arena_bytes)
         return Arena(schedule.arena_bytes)
 
     def _run(self, schedule: Schedule, inputs: Sequence[Any]) -> list[Any]:

@@ -4,7 +4,8 @@ It runs for real, and so shows what no schema promises: each tensor's strides, a
 shares. A view of a C function's result becomes an offset, and takes no step.
 
 Where Python reads no result of C, the C functions are put off and run as one chain. Taking turns,
-the two would push each other out of the caches, and every result would need fresh pages.
+the two would push each other out of the caches, and every result would need fresh pages. One blank
+tensor then stands for all results that lie alike, so repeated blocks work out their views once.
 """
 
 import operator
@@ -35,10 +36,13 @@ class Operation(NamedTuple):
     """What does not depend on the shape of a node."""
 
     node: Node
+    info: ir.Info
     value: ir.Value | None
     name: str
     function: Callable[..., Any]
+    inputs: list[Node]
     sources: list[Node]  # whose values it reads
+    kind: Node | None  # the first node that does the same to its one tensor
     finished: list[Node]  # the nodes that nothing after it needs
     solver: Solver | None
     channels_last: bool | None  # None where the plan leaves the layout open
@@ -60,6 +64,9 @@ def constant(value: Any) -> Known:
     return Known(value, value)
 
 
+_NOTHING = constant(None)
+
+
 class Recording:
     def __init__(
         self, sizes: Sizes, shared: Shared, may_use_c: bool, chains: bool, defers_c: bool = False
@@ -75,6 +82,9 @@ class Recording:
         self._written: set[Any] = set()  # by that chain
         self._makers: dict[Buffer, tuple[Row, PreparedCall]] = {}
         self._held_bytes = 0
+        self._blanks: dict[tuple[TensorSpec, torch.dtype], Tensor] = {}
+        # By kind and the base's id. The base is held, so that its id is no other tensor's.
+        self._views: dict[tuple[Node | None, int], tuple[Known, Known]] = {}
 
     def run(
         self,
@@ -101,14 +111,19 @@ class Recording:
 
     def _record(self, operation: Operation) -> Known:
         node, value, solver = operation.node, operation.value, operation.solver
-        info, known = ir.info(node), self._known
+        info, known = operation.info, self._known
         if info.size is not None:
             return constant(self._sizes[info.size])
         if info.follows_from_sizes:
-            real = _call(operation.function, node, {n: known[n] for n in node.all_input_nodes})
+            real = _call(operation.function, node, known)
             self._held_bytes += real.nbytes if value and real.is_contiguous() else 0
             return constant(real)
-        given = {source: known[source] for source in node.all_input_nodes}
+        if operation.kind:
+            base = known[operation.sources[0]]
+            earlier = self._views.get((operation.kind, id(base.real)))
+            if earlier and type(base.source) is View:
+                return _same_view(base, *earlier)
+        given = {source: known[source] for source in operation.inputs}
         is_filled = value is not None and 0 not in self._sizes[value.sizes]
         if is_filled and operation.name == "cat" and (whole := self._concatenated(operation)):
             return whole
@@ -131,7 +146,10 @@ class Recording:
         real = _call(operation.function, node, given)
         if operation.name and first and all(other.is_constant for other in sources[1:]):
             if type(first.source) is View and (view := _view_of(first, real)):
-                return Known(real, view, first.owners)
+                result = Known(real, view, first.owners)
+                if self._defers_c and first is self._known[operation.sources[0]]:
+                    self._views[operation.kind, id(first.real)] = first, result
+                return result
             is_reshape = operation.name in ("reshape", "flatten") and ir.value_of(node.args[0])
             is_copy = is_reshape and operation.value and not _shares(real, first.real)
             if is_copy and (copy := self._in_c(first, TensorSpec.dense(first.real.shape), real)):
@@ -148,7 +166,7 @@ class Recording:
 
     def _solved(self, operation: Operation, solver: Solver, given: dict[Node, Known]) -> Any:
         nodes, value = solver.sources, operation.value
-        operands = [constant(None) if node is None else given[node] for node in nodes]
+        operands = [_NOTHING if node is None else given[node] for node in nodes]
         assert value is not None
         way = solver.solve([one.real for one in operands], self._sizes[value.sizes], self._shared)
         if isinstance(way, InPython):
@@ -173,15 +191,19 @@ class Recording:
                 one = self._in_python(None, _resolved, one)
             operands[input.place] = one
             inputs.append(one)
-        if self._defers_c:
-            real = torch_internals.empty_on_cpu((*way.output.shape,), way.output.strides, way.dtype)
-        else:
-            real = way(*[one.real for one in operands])
+        real = self._blank(way) if self._defers_c else way(*[one.real for one in operands])
         result = _in_new_buffer(real, way.output)
         assert isinstance(way.function, CCall)
         row = self._add_row(operation.node, (way.function, way.scratch_bytes), inputs, result)
         self._makers[result.source.buffer] = row, way
         return result
+
+    def _blank(self, call: PreparedCall) -> Tensor:
+        spec, dtype = key = call.output, call.dtype
+        if (blank := self._blanks.get(key)) is None:
+            blank = torch_internals.empty_on_cpu((*spec.shape,), spec.strides, dtype)
+            self._blanks[key] = blank
+        return blank
 
     def _may_overwrite(self, residual: Node, operation: Operation, known: Known) -> bool:
         """Whether it is an earlier layer's own result, which only layers have read."""
@@ -327,10 +349,12 @@ class Recording:
         self._groups.append(step)
 
     def _add_row(self, node: Node | None, call: Bound, inputs: list[Known], output: Known) -> Row:
-        given = [*inputs, *[constant(None)] * (4 - len(inputs)), output]
-        operands = [(k.source, spec_of(k.real) if type(k.source) is Slot else None) for k in given]
-        if self._defers_c:
-            self.values.update((k.source, k.real) for k in given if type(k.source) is Slot)
+        given = [*inputs, *[_NOTHING] * (4 - len(inputs)), output]
+        operands: list[tuple[Any, TensorSpec | None]] = []
+        for real, source, _ in given:
+            operands.append((source, spec_of(real) if type(source) is Slot else None))
+            if self._defers_c and type(source) is Slot:
+                self.values[source] = real
         self._chain.append(row := Row(node, _uses(given), call[0], operands, call[1]))
         self._written |= output.owners
         if not self._chains:
@@ -366,7 +390,9 @@ def _uses(values: Any) -> set[Any]:
     for _, source, owners in values:
         if type(source) is Slot:
             uses.add(source)
-        uses.update(owner for owner in owners if type(owner) is Buffer)
+        for owner in owners:
+            if type(owner) is Buffer:
+                uses.add(owner)
     return uses
 
 
@@ -387,6 +413,16 @@ def _view_of(base: Known, real: Any) -> View | Several | None:
         return None
     offset = base.source.offset + real.data_ptr() - base.real.data_ptr()
     return View(base.source.buffer, offset, spec_of(real), real.dtype)
+
+
+def _same_view(base: Known, earlier_base: Known, earlier: Known) -> Known:
+    def moved(view: Any) -> View | Several:
+        if type(view) is Several:
+            return Several(map(moved, view))
+        offset = base.source.offset + view.offset - earlier_base.source.offset
+        return View(base.source.buffer, offset, view.spec, view.dtype)
+
+    return Known(earlier.real, moved(earlier.source), base.owners)
 
 
 def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:

@@ -132,7 +132,8 @@ class Schedule:
         last_use: dict[Any, int] = {}
         for index, group in enumerate(groups):
             for one in _work_of(group):
-                last_use.update(dict.fromkeys(one.uses, index))
+                for used in one.uses:
+                    last_use[used] = index
         finished: list[list[Slot]] = [[] for _ in groups]
         for used, index in last_use.items():
             if type(used) is Slot and used not in uses:

@@ -143,6 +143,9 @@ class _OfOperator(_Verified):
         self._given = {name: map_arg(a, ir.constant_of) for name, a in ir.arguments(node).items()}
         self._given["operator"] = node.target
         self._is_sized = not all(map(ir.is_constant, self.sources[1:]))
+        if not self._is_sized:  # once, and not for each shape
+            affine = (name for name in ("weight", "bias") if self._given.get(name) is not None)
+            self._given |= {name: self._given[name].float().contiguous() for name in affine}
 
     def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | None:
         input, given = operands[0], self._given
@@ -152,7 +155,10 @@ class _OfOperator(_Verified):
         if (recipe := self._make(spec_of(input), shape, given)) is None:
             return None
         threads = elementwise.threads_for(input.numel(), torch.get_num_threads())
-        function, scratch = recipe.bind(threads, input.dtype)
+        key = (recipe.function, repr(recipe.fields), recipe.details, threads, input.dtype)
+        if key not in shared:
+            shared[key] = recipe.bind(threads, input.dtype)
+        function, scratch = shared[key]
         inputs = (Operand(0, recipe.layout), recipe.weight, recipe.bias, None)
         call = PreparedCall(function, inputs, recipe.output, scratch, input.dtype, input.device)
         return self._if_right(call, operands, (recipe.function, *recipe.fields.values()), shared)

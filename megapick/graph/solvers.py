@@ -228,6 +228,8 @@ class AttentionSolver(_OfProblem):
         device = DEVICES[query.device]
         assert device is not None
         specs = [None if t is None else layouts.spec_of(t, device) for t in operands]
+        if self._is_chosen and (way := shared.get((self.choice, *specs))):
+            return way
         shapes: Any = [spec and spec.shape for spec in specs]
         if why := operators.attention.why_unfit(*shapes):
             raise OutsideGuards(f"in an attention, {why}")
