@@ -144,7 +144,7 @@ class _Operator(torch.autograd.Function):
 def _folding(choice: Choice, input: Tensor, matrix: Tensor) -> Tensor:
     """torch folds a strided batch into rows only for a matrix that requires a gradient.
 
-    A cast or a saved weight has lost that mark, and would be copied for each of the batch.
+    A cast weight has lost that mark, and would be copied for each of the batch.
     """
     if choice.is_torch and input.dim() > 2 == matrix.dim() and not input.is_contiguous():
         return matrix.detach().requires_grad_()
@@ -266,7 +266,7 @@ def _by_choices(
             )
             assert choice is not None
             made.append(choice)
-            return choice.run(left, _folding(choice, left, right), None)
+            return choice.run(left, right, None)
 
         results = gradients.of_matmul(params, problem.operands, multiply, grad, saved, needed)
         return results, tuple(made)

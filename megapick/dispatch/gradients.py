@@ -77,6 +77,8 @@ def of_matmul(
             return multiply(right.mT, left.mT).mT
         return multiply(left, right)
 
+    if grad.dim() > 2 == len(other_shape):
+        grad = grad.contiguous()  # once for both products, which fold the batch into rows
     grad_input = grad_other = None
     grad_bias = grad.sum_to_size(specs[2].shape) if needed[2] else None
     # Vectors become matrices, as matmul itself treats them.
