@@ -104,10 +104,10 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
     Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_step[X],
                .width = a->in_size[X], .lanes = LANES, .out_step = a->out_step[X]};
     EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
-        const float *row = row_of(a, o->input, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
-                                  at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
-        if (!row) continue;
-        pixels[t.lines] = (const char *)o->input + (row - o->input) * bytes;
+        const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
+                                   at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
+        if (row < 0) continue;
+        pixels[t.lines] = (const char *)o->input + row * bytes;
         elements[t.lines++] = (kz * a->kernel[Y] + ky) * a->kernel[X];
     }
     for (long x = at.left, end = at.left + at.width; x < end; x += TILE) {
