@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 import megapick as mp
 from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
-from megapick.graph import program
+from megapick.graph import program, solvers
 from megapick.runtime.devices.cpu import capabilities
-from megapick.tuning import ranking
+from megapick.tuning import brief, ranking
 
 IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
 SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 2, 32), (1, 70, 32)]
@@ -59,6 +59,32 @@ def test_no_other_shape_is_exported_or_tuned(monkeypatch):
         for x in map(torch.randn, IMAGES):
             assert_near(optimized(x), model(x))
     assert mp.stats().problems_profiled == before
+
+
+@pytest.mark.parametrize("is_far_behind", [False, True])
+def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
+    is_far_behind, monkeypatch
+):
+    prepare = Configured.prepare
+
+    def without_bias(self, problem):
+        call = prepare(self, problem)
+        return call.with_inputs((*call.inputs[:2], None, call.inputs[3]))
+
+    monkeypatch.setattr(Configured, "prepare", without_bias)
+    monkeypatch.setattr(brief, "far_behind", lambda seconds: 0 if is_far_behind else math.inf)
+    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    model, x = randomised(nn.Sequential(conv(32, 32))), torch.randn(2, 32, 30, 30)
+    with mp.execution_strategy("PROFILE"):
+        optimized = mp.optimize(model, torch.randn(2, 32, 28, 28))
+        assert optimized.report.chosen == "optimized"
+        served = []
+        solve = solvers.LayerSolver.solve
+        monkeypatch.setattr(
+            solvers.LayerSolver, "solve", lambda *args: served.append(solve(*args)) or served[-1]
+        )
+        assert_near(optimized(x), model(x))
+    assert [type(way) for way in served] == [solvers.InPython]
 
 
 @pytest.mark.parametrize(("image", "is_kept"), [((9, 14), True), ((2, 60), False), ((3, 3), False)])

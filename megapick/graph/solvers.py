@@ -24,6 +24,7 @@ from megapick.runtime import layouts, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice, Operand, PreparedCall
 from megapick.selection import by_rule, candidates, selector
+from megapick.tuning.brief import FAR_BEHIND
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
@@ -134,7 +135,9 @@ class _OfProblem(Solver):
 
     def _by_rule(self, problem: Problem) -> PreparedCall | None:
         plan = candidates.by_rule(problem, self._context.limits).plan
-        is_fit = len(plan) == 1 and registry.is_for_any_size(plan)
+        trials = self.choice.report.trials
+        refused = {t.plan[0].source for t in trials if t.is_disqualified or t.reason == FAR_BEHIND}
+        is_fit = len(plan) == 1 and registry.is_for_any_size(plan) and plan[0].source not in refused
         return _in_c(prepared.build(problem, plan)) if is_fit else None
 
 
