@@ -114,6 +114,19 @@ def test_a_strided_batch_is_folded_into_rows_as_in_torchs_autograd(autocast):
     assert_all_near(results, step(F.linear))
 
 
+def test_the_gradient_is_not_copied_for_the_bias_alone():
+    mp.set_execution_strategy("REPRODUCIBLE")
+    mp.configure(force="torch")
+    bias = torch.randn(8, requires_grad=True)
+    output, grad = mp.linear(torch.randn(4, 6, 16), torch.randn(8, 16), bias), torch.randn(4, 8, 6)
+    with torch.profiler.profile() as profiled:
+        (result,) = torch.autograd.grad(output, bias, grad.mT)
+    names = {event.name for event in profiled.events()}
+    assert "_OperatorBackward" in names
+    assert "aten::contiguous" not in names
+    torch.testing.assert_close(result, grad.sum((0, 2)))
+
+
 def test_a_column_major_operand_gets_a_column_major_gradient():
     mp.configure(force="swapped")
     a, b = (tensor.T.detach().requires_grad_() for tensor in doubles((8, 9), (7, 8)))

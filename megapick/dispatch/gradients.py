@@ -77,7 +77,7 @@ def of_matmul(
             return multiply(right.mT, left.mT).mT
         return multiply(left, right)
 
-    if grad.dim() > 2 == len(other_shape):
+    if grad.dim() > 2 == len(other_shape) and (needed[0] or needed[1]):
         grad = grad.contiguous()  # once for both products, which fold the batch into rows
     grad_input = grad_other = None
     grad_bias = grad.sum_to_size(specs[2].shape) if needed[2] else None
