@@ -5,6 +5,7 @@ import itertools
 import shutil
 import time
 import types
+import weakref
 
 import pytest
 import torch
@@ -165,6 +166,17 @@ def test_the_caches_are_not_emptied_for_a_call_that_hides_it(seconds, evictions,
     timer.once(float)
     timer.sample(float)
     assert len(made) == evictions
+
+
+def test_searches_in_a_row_share_a_ballast_and_then_free_it():
+    def ballast():
+        return cpu.CpuTimer(torch.ones(1), 8 << 20)._ballast
+
+    with cpu.sharing_ballast():
+        shared = weakref.ref(ballast())
+        assert ballast() is shared()
+    assert shared() is None
+    assert ballast() is not ballast()
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ from megapick.graph.solvers import problem_of
 from megapick.graph.symbols import OutsideGuards
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.devices.cpu import sharing_ballast
 from megapick.runtime.devices.host_memory import returning_memory
 from megapick.selection import pins, selector, winner
 from megapick.store.files import open_store
@@ -157,6 +158,7 @@ class Planner:
         with self.model.same_random_numbers():
             return Replay(function, self.inputs)
 
+    @sharing_ballast()
     def solve(self, epoch: Epoch, shipped: Shipment | None) -> Outcome:
         outcome = self._solve(epoch, shipped)
         program = outcome.program

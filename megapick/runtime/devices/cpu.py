@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -127,8 +128,7 @@ class CpuTimer:
 
     @functools.cached_property
     def _ballast(self) -> torch.Tensor:
-        # Filled, because pages that were never written are all one page.
-        return host_memory.allocate(self._eviction_bytes).view(torch.float32).fill_(1)
+        return (_shared_ballast.get() or _new_ballast)(self._eviction_bytes)
 
     def now(self) -> float:
         return time.perf_counter()
@@ -164,6 +164,26 @@ class CpuTimer:
         self.was_disturbed = load.is_disturbed(
             before, load.reading(), torch.get_num_threads(), self._cores
         )
+
+
+def _new_ballast(size: int) -> torch.Tensor:
+    # Filled, because pages that were never written are all one page.
+    return host_memory.allocate(size).view(torch.float32).fill_(1)
+
+
+_shared_ballast: ContextVar[Callable[[int], torch.Tensor] | None] = ContextVar(
+    "shared_ballast", default=None
+)
+
+
+@contextlib.contextmanager
+def sharing_ballast() -> Iterator[None]:
+    """For many searches in a row: faulting in a ballast can be a tenth of a brief one."""
+    token = _shared_ballast.set(functools.cache(_new_ballast))
+    try:
+        yield
+    finally:
+        _shared_ballast.reset(token)
 
 
 def _timed(call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
