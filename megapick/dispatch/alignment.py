@@ -72,12 +72,13 @@ def _has_address(gradient: object) -> bool:
     return type(gradient) is Tensor and torch_internals.has_storage(gradient)
 
 
-def around(run: Runner, choice: Choice) -> Runner:
+def around(run: Runner, choice: Choice, is_parameter: bool) -> Runner:
     problem, device = choice.problem, choice.problem.device
     copy = partial(layouts.aligned, device=device)
+    could_be_cloned_once = is_parameter or problem.has_constant_weight
 
     def copy_weight(weight: Tensor) -> Tensor:
-        state.process.realigned_bytes += weight.nbytes * problem.has_constant_weight
+        state.process.realigned_bytes += weight.nbytes * could_be_cloned_once
         if state.process.realigned_bytes > _WORTH_A_WARNING:
             why = f"weights are not aligned to {device.alignment} bytes, so equal bits need copies"
             warn_once("alignment", f"{why}, which slow every call: clone the weights once")

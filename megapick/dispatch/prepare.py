@@ -161,7 +161,7 @@ def _choose(
             run = partial(_casting, run, None, True)
     if reproducible and needs_grad:
         run = alignment.with_aligned_gradient(run, device)
-    cached.run = alignment.around(run, choice) if must_align else run
+    cached.run = alignment.around(run, choice, _is_parameter(operands[1])) if must_align else run
 
 
 def _choose_gradients(
