@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -62,21 +63,25 @@ def test_no_other_shape_is_exported_or_tuned(monkeypatch):
 
 
 @pytest.mark.parametrize("is_far_behind", [False, True])
+@pytest.mark.parametrize("is_copied", [False, True])
 def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
-    is_far_behind, monkeypatch
+    is_far_behind, is_copied, monkeypatch
 ):
     prepare = Configured.prepare
 
-    def without_bias(self, problem):
-        call = prepare(self, problem)
-        return call.with_inputs((*call.inputs[:2], None, call.inputs[3]))
+    def with_stray_relu(self, problem):
+        is_even = problem.input.shape[-1] % 2 == 0  # which the probe at another shape is not
+        return prepare(self, replace(problem, activation="relu") if is_even else problem)
 
-    monkeypatch.setattr(Configured, "prepare", without_bias)
+    monkeypatch.setattr(Configured, "prepare", with_stray_relu)
     monkeypatch.setattr(brief, "far_behind", lambda seconds: 0 if is_far_behind else math.inf)
     monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv(32, 32))), torch.randn(2, 32, 30, 30)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 32, 28, 28))
+        if is_copied:
+            optimized = copy.deepcopy(optimized)
+            optimized(torch.randn(2, 32, 28, 28))
         assert optimized.report.chosen == "optimized"
         served = []
         solve = solvers.LayerSolver.solve

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from megapick.core import state
-from megapick.core.algorithm import Plan
 from megapick.core.state import Epoch, counters
 from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.errors import NotTunedError, SettingError, suppress
@@ -35,7 +34,7 @@ from megapick.graph.costs import Costs, likely_channels_last
 from megapick.graph.plan import GraphPlan
 from megapick.graph.program import Program
 from megapick.graph.replay import CannotReplay, Function, Replay
-from megapick.graph.shipment import Shipment
+from megapick.graph.shipment import Shipment, Winner
 from megapick.graph.simplify import simplify
 from megapick.graph.solvers import problem_of
 from megapick.graph.symbols import OutsideGuards
@@ -125,7 +124,12 @@ class Planner:
 
     @returning_memory()
     def build(
-        self, graph: Graph, plan: GraphPlan, epoch: Epoch, limits: Limits, winners: dict[str, Plan]
+        self,
+        graph: Graph,
+        plan: GraphPlan,
+        epoch: Epoch,
+        limits: Limits,
+        winners: dict[str, Winner],
     ) -> Program:
         program = Program(graph, self.captured.symbols, plan, epoch, limits, winners)
         with self.model.same_random_numbers():
@@ -248,15 +252,14 @@ class _Attempt:
         on_extremes = self._planner.original if _has_thresholds(self._graph) else None
         self.mismatch = self._planner.comparison.difference(program, on_extremes)
         if self.mismatch is None:
-            choices = {ir.key_of(node): solver.choice for node, solver in program.solvers.items()}
-            winners = {key: choice.plan for key, choice in choices.items() if choice}
+            winners = {ir.key_of(n): s.winner for n, s in program.solvers.items() if s.winner}
             others = self._planner.at_other_shapes(program)
             return Outcome(program, report, None, others, self._shipment(chosen, winners))
         why = f"optimized, {self.mismatch}"
         warning = f"the plain {self._planner.name} is kept: {why}"
         return Outcome(None, GraphReport(title, "plain", why), warning)
 
-    def _shipment(self, chosen: GraphPlan, winners: dict[str, Plan]) -> Shipment | None:
+    def _shipment(self, chosen: GraphPlan, winners: dict[str, Winner]) -> Shipment | None:
         """None of what the rule chose, since it chooses the same again."""
         if self._shipped or Strategy.PROFILE not in self._epoch.strategy or not chosen.seconds:
             return self._shipped

@@ -8,7 +8,6 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from megapick.core import state
-from megapick.core.algorithm import Plan
 from megapick.core.device import Timer
 from megapick.core.problem import TensorSpec
 from megapick.core.state import Epoch
@@ -19,6 +18,7 @@ from megapick.graph.memory import Arena, WeightBlock
 from megapick.graph.plan import GraphPlan
 from megapick.graph.recording import Operation, Recording, constant
 from megapick.graph.schedule import Schedule
+from megapick.graph.shipment import Winner
 from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Shared, Solver, spec_of
 from megapick.graph.symbols import OutsideGuards, Sizes, Symbols
 from megapick.runtime import torch_internals
@@ -38,7 +38,7 @@ class Program:
         plan: GraphPlan,
         epoch: Epoch,
         limits: Limits,
-        winners: Mapping[str, Plan],
+        winners: Mapping[str, Winner],
     ) -> None:
         graph = ir.copy_of(graph)
         for group in merging.siblings(graph):

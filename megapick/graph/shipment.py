@@ -10,6 +10,7 @@ from megapick.graph.plan import GraphPlan, Subject
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.store.files import differences
+from megapick.tuning.brief import FAR_BEHIND
 
 WHY = "saved with the model"
 
@@ -18,10 +19,20 @@ class DoesNotApply(Exception):
     """What was saved is for another machine, model or settings."""
 
 
+class Winner(NamedTuple):
+    plan: Plan
+    refused: frozenset[str]  # the sources that failed or fell far behind, and serve no other shape
+
+    @classmethod
+    def of(cls, choice: Choice) -> "Winner":
+        lost = (t for t in choice.report.trials if t.is_disqualified or t.reason == FAR_BEHIND)
+        return cls(choice.plan, frozenset(trial.plan[0].source for trial in lost))
+
+
 class Shipment(NamedTuple):
     made_for: dict[str, Any]
     plan: GraphPlan
-    winners: dict[str, Plan]  # by the key of their node
+    winners: dict[str, Winner]  # by the key of their node
 
     def check(self, subject: Subject) -> None:
         if unlike := differences(self.made_for, conditions_of(subject)):

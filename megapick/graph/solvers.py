@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from megapick.core import operators, state
-from megapick.core.algorithm import Plan, Runner
+from megapick.core.algorithm import Runner
 from megapick.core.operators import epilogue, sizes
 from megapick.core.problem import Problem, TensorSpec, Weights
 from megapick.core.state import Epoch
@@ -19,12 +19,12 @@ from megapick.core.trial import Limits
 from megapick.errors import NotTunedError, warn_once
 from megapick.graph import ir, placement, shipment
 from megapick.graph.memory import WeightBlock
+from megapick.graph.shipment import Winner
 from megapick.graph.symbols import OutsideGuards
 from megapick.runtime import layouts, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice, Operand, PreparedCall
 from megapick.selection import by_rule, candidates, selector
-from megapick.tuning.brief import FAR_BEHIND
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
@@ -44,6 +44,7 @@ class InPython(NamedTuple):
 
 class Solver(ABC):
     choice: Choice | None = None  # at the example, if it has a problem
+    winner: Winner | None = None  # what a saved model keeps of that
 
     def __init__(self, node: Node, sources: Sequence[Any]) -> None:
         self.node, self.sources = node, sources
@@ -59,7 +60,7 @@ class Context(NamedTuple):
     epoch: Epoch
     limits: Limits
     weights: WeightBlock
-    winners: Mapping[str, Plan]  # that came with a saved model
+    winners: Mapping[str, Winner]  # that came with a saved model
 
 
 def spec_of(tensor: Tensor) -> TensorSpec:
@@ -90,6 +91,7 @@ def _in_c(runner: Runner) -> PreparedCall | None:
 
 class _OfProblem(Solver):
     choice: Choice
+    winner: Winner
 
     def __init__(self, node: Node, context: Context) -> None:
         super().__init__(node, node.args)
@@ -100,7 +102,7 @@ class _OfProblem(Solver):
         try:
             if winner := winners.get(ir.key_of(self.node)):
                 if (problem, winner) not in shared:
-                    shared[problem, winner] = shipment.choice_of(problem, winner, limits)
+                    shared[problem, winner] = shipment.choice_of(problem, winner.plan, limits)
                 self.choice = shared[problem, winner]
             else:
                 self.choice = selector.select(problem, epoch, limits.mode)
@@ -109,7 +111,7 @@ class _OfProblem(Solver):
                 raise
             warn_once("untuned", f"{error}; the rule chooses: record and tune again")
             self.choice = by_rule.choose(problem, limits, "nothing is stored")
-        self._is_chosen = True
+        self.winner, self._is_chosen = winner or Winner.of(self.choice), True
 
     def _c_function(self, problem: Problem) -> PreparedCall | None:
         """At another size nothing is timed or verified, so only kernels for any size may serve."""
@@ -135,8 +137,7 @@ class _OfProblem(Solver):
 
     def _by_rule(self, problem: Problem) -> PreparedCall | None:
         plan = candidates.by_rule(problem, self._context.limits).plan
-        trials = self.choice.report.trials
-        refused = {t.plan[0].source for t in trials if t.is_disqualified or t.reason == FAR_BEHIND}
+        refused = self.winner.refused
         is_fit = len(plan) == 1 and registry.is_for_any_size(plan) and plan[0].source not in refused
         return _in_c(prepared.build(problem, plan)) if is_fit else None
 
