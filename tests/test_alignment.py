@@ -57,16 +57,17 @@ def test_a_known_weight_notices_a_moved_input_and_a_changed_copy_is_not_stale(mo
 
 
 @pytest.mark.parametrize("is_routed", [False, True])
-def test_copying_a_trained_weight_at_every_step_is_not_silent(is_routed, monkeypatch):
+@pytest.mark.parametrize("side", [1, -1])
+def test_copying_a_trained_weight_at_every_step_is_not_silent(is_routed, side, monkeypatch):
     monkeypatch.setattr(alignment, "_WORTH_A_WARNING", 0)
     mp.set_execution_strategy("REPRODUCIBLE")
     x, w = torch.randn(3, 50), shifted(torch.randn(9, 50, requires_grad=True), 1)
     linear = mp.routing()(F.linear) if is_routed else mp.linear
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        linear(x, w)  # an activation, which cloning once would not mend
+        linear(*(x, w)[::side])  # an activation, which cloning once would not mend
     with pytest.warns(mp.MegapickWarning, match="clone the weights"):
-        linear(x, nn.Parameter(w))
+        linear(*(x, nn.Parameter(w))[::side])
 
 
 def test_a_weight_is_not_copied_for_an_algorithm_that_ignores_its_address():

@@ -72,25 +72,29 @@ def _has_address(gradient: object) -> bool:
     return type(gradient) is Tensor and torch_internals.has_storage(gradient)
 
 
-def around(run: Runner, choice: Choice, is_parameter: bool) -> Runner:
+def around(run: Runner, choice: Choice, are_parameters: tuple[bool, bool]) -> Runner:
     problem, device = choice.problem, choice.problem.device
     copy = partial(layouts.aligned, device=device)
-    could_be_cloned_once = is_parameter or problem.has_constant_weight
 
     def copy_weight(weight: Tensor) -> Tensor:
-        state.process.realigned_bytes += weight.nbytes * could_be_cloned_once
+        state.process.realigned_bytes += weight.nbytes
         if state.process.realigned_bytes > _WORTH_A_WARNING:
             why = f"weights are not aligned to {device.alignment} bytes, so equal bits need copies"
-            warn_once("alignment", f"{why}, which slow every call: clone the weights once")
+            advice = "if they are mapped from a file, clone the weights once"
+            warn_once("alignment", f"{why}, which slow every call: {advice}")
         return copy(weight)
 
+    copy_first = copy_weight if are_parameters[0] else copy
+    copy_second = copy_weight if are_parameters[1] or problem.has_constant_weight else copy
     # Kept like a packed weight, or whatever is packed from it would be packed on every call.
-    kept_copy = packing.packer(problem, "aligned", copy_weight, problem.nbytes(problem.weight))
+    kept_copy = packing.packer(problem, "aligned", copy_second, problem.nbytes(problem.weight))
 
     def align_and_run(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not layouts.is_aligned(weight, device):
             with packing.even_without_room():
                 weight = kept_copy(weight)
-        return run(copy(input), weight, copy(bias))
+        if not layouts.is_aligned(input, device):
+            input = copy_first(input)
+        return run(input, weight, copy(bias))
 
     return align_and_run

@@ -161,7 +161,11 @@ def _choose(
             run = partial(_casting, run, None, True)
     if reproducible and needs_grad:
         run = alignment.with_aligned_gradient(run, device)
-    cached.run = alignment.around(run, choice, _is_parameter(operands[1])) if must_align else run
+    if must_align:
+        run = alignment.around(
+            run, choice, (_is_parameter(operands[0]), _is_parameter(operands[1]))
+        )
+    cached.run = run
 
 
 def _choose_gradients(
