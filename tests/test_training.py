@@ -331,7 +331,7 @@ def test_compile_covers_the_whole_family_and_autocast():
 
 def test_distributed_data_parallel_averages_the_same_gradients(tmp_path):
     code = """
-        import copy, os, torch.distributed as dist
+        import copy, gc, os, torch.distributed as dist
         rank = int(os.environ["RANK"])
         torch.set_num_threads(1)
         dist.init_process_group("gloo", os.environ["MEETING"], rank=rank, world_size=2)
@@ -344,6 +344,9 @@ def test_distributed_data_parallel_averages_the_same_gradients(tmp_path):
         plain(x.flatten(0, 1)).square().mean().backward()
         pairs = zip(ours.parameters(), plain.parameters())
         print(all(torch.allclose(a.grad, b.grad, atol=1e-5) for a, b in pairs))
+        # The wrapper keeps gloo's threads alive, and one that outlives Python aborts the process.
+        del ours, pairs
+        gc.collect()
         dist.destroy_process_group()
     """
     shared = {"MEETING": (tmp_path / "meeting").as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
