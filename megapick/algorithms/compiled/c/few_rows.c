@@ -2,17 +2,21 @@
 // as it lies, in float32, float16 or bfloat16. A task takes COLUMNS of its rows.
 
 #define COLUMNS 4
+#define FETCH_DISTANCE 1024
 #define FEW_ROWS (REGISTERS > 16 ? 6 : 2)
 
-typedef void Dots(const char *input, long input_step, const char *const *columns, long ahead, long first, long end, vec *totals);
+typedef void Dots(const char *input, long input_step, const char *const *columns, long column_step, long first, long end, vec *totals);
 
 // The microkernel: totals[r][c] += the products of input row r and column c, lane by lane, for whole
 // vectors from the byte `first` to `end`.
 INLINE void dot(const int dtype, const int rows, const char *input, long input_step, const char *const *columns,
-                long ahead, long first, long end, vec *totals) {
+                long column_step, long first, long end, vec *totals) {
     vec sums[FEW_ROWS][COLUMNS];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = (vec){0};
+    // The prefetch runs along the column, and on into the next task's. From further away, it is slower.
+    const long near = MIN(FETCH_DISTANCE, input_step), turn = input_step - near, far = COLUMNS * column_step - turn;
     for (long k = first; k < end; k += LANES * bytes_in(dtype)) {
+        const long ahead = k < turn ? near : far;
         vec weights[COLUMNS];
         UNROLLED for (int c = 0; c < COLUMNS; c++) {
             __builtin_prefetch(columns[c] + k + ahead, 0, 2);
@@ -34,9 +38,9 @@ INLINE void dot(const int dtype, const int rows, const char *input, long input_s
 #endif
 #define EACH_DOT(DO) EACH_HEIGHT(DO, FLOAT32) EACH_HEIGHT(DO, BFLOAT16) EACH_HEIGHT(DO, FLOAT16)
 #define DEFINE_DOT(dtype, rows)                                                                          \
-    static void dot_##dtype##_##rows(const char *input, long step, const char *const *columns, long ahead, \
-                                     long first, long end, vec *totals) {                                \
-        dot(dtype, rows, input, step, columns, ahead, first, end, totals);                               \
+    static void dot_##dtype##_##rows(const char *input, long step, const char *const *columns,             \
+                                     long column_step, long first, long end, vec *totals) {              \
+        dot(dtype, rows, input, step, columns, column_step, first, end, totals);                         \
     }
 #define NAME_DOT(dtype, rows) [dtype][rows] = dot_##dtype##_##rows,
 EACH_DOT(DEFINE_DOT)
@@ -58,7 +62,7 @@ static void few_rows_task(const Arguments *a, const Operands *o, char *scratch, 
         for (long k = 0; k < whole; k += stretch) {
             if (k == stretch) EACH(i, rows * COLUMNS) grand[i] = (vec){0};
             if (k) EACH(i, rows * COLUMNS) carry(&grand[i], &totals[i]);
-            DOTS[dtype][rows](input, input_step, columns, COLUMNS * weight_step, k, MIN(k + stretch, whole), totals);
+            DOTS[dtype][rows](input, input_step, columns, weight_step, k, MIN(k + stretch, whole), totals);
         }
         if (whole > stretch) EACH(i, rows * COLUMNS) totals[i] += grand[i];
         EACH(r, rows) {
