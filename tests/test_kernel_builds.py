@@ -22,6 +22,7 @@ from megapick.algorithms.compiled import (
     batch_norm,
     blocking,
     elementwise,
+    hashing,
     kernel,
     library,
     packing_gemm,
@@ -67,7 +68,7 @@ class Program:
             pytest.skip(f"needs {self.target.name}")
         names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
-        names |= {"batch_norm", "batch_norm_grad"}
+        names |= {"batch_norm", "batch_norm_grad", "hash"}
         names |= {k.packer for k in KERNELS.values() if k.packer}
         listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
         driver = Path(__file__).with_name("kernel_driver.c").read_text()
@@ -408,6 +409,21 @@ def check_batch_norm(program):
     check()
 
 
+def check_hash(program):
+    """Against NH in Python's integers."""
+    blocks, size = 5, hashing.BLOCK_BYTES
+    data, keys = (torch.randint(256, (n, size), dtype=torch.uint8) for n in (blocks, 2))
+
+    def nh(block, key):
+        pairs = zip(*(t.view(torch.uint32).tolist() for t in (block, key)), strict=True)
+        words = [(word + secret) % 2**32 for word, secret in pairs]
+        return sum(a * b for a, b in zip(words[::2], words[1::2], strict=True)) % 2**64
+
+    output, function = TensorSpec.dense((blocks, 2)), hashing.bound(blocks, threads=3)
+    actual = program.run(["hash"], function, [data, keys, None, None], output, torch.uint64)
+    assert actual.tolist() == [[nh(block, key) for key in keys] for block in data]
+
+
 @pytest.fixture(autouse=True)
 def many_threads(monkeypatch):
     monkeypatch.setattr(blocking, "_PRODUCTS_PER_THREAD", 1)
@@ -443,6 +459,7 @@ def test_another_build(build, tmp_path, monkeypatch):
     check_formulas(program)
     check_attention(program)
     check_batch_norm(program)
+    check_hash(program)
     if "sanitized" in build:
         operands = [torch.ones(3, 5), torch.ones(7, 5), None]
         specs = [layouts.spec_of(t, CPU) for t in operands[:2]]

@@ -13,6 +13,7 @@ from support import assert_near
 
 import megapick as mp
 from megapick.algorithms import rules
+from megapick.algorithms.compiled import hashing
 from megapick.core.algorithm import Algorithm
 from megapick.runtime import packing, registry
 
@@ -170,6 +171,30 @@ def test_an_unchanged_weight_is_not_packed_again(frozen, hashes, monkeypatch):
     for _ in range(3):
         pack(w)
     assert (len(packs), len(hashed)) == (1, hashes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_weights_hash_sees_any_bit_and_any_order(dtype):
+    weight = torch.randn(400_003).to(dtype)[1:]  # not aligned, and not in whole blocks
+    block, seen = hashing.BLOCK_BYTES // dtype.itemsize, {hashing.hash_of(weight)}
+    places = [0, 1, block - 1, block, len(weight) // 2, len(weight) // block * block - 1, -1]
+    for place in places:
+        bits(weight)[place] ^= 1
+        seen.add(hashing.hash_of(weight))
+    for shift in (1, 2, block):
+        whole = weight[: 2 * block]
+        seen.add(hashing.hash_of(torch.cat([whole.roll(shift), weight[2 * block :]])))
+    assert len(seen) == 1 + len(places) + 3
+    assert hashing.hash_of(weight.clone()) == hashing.hash_of(weight)
+
+
+def test_a_write_to_a_large_weight_is_seen():
+    layer, x = mp.Linear(700, 333), torch.randn(40, 700)
+    mp.configure(force="c_gemm")
+    for row in (0, 170, 332):
+        assert_fresh(layer, x)
+        layer.weight.detach().numpy()[row, -1] += 1
+    assert_fresh(layer, x)
 
 
 def test_copies_die_with_their_weight(packed):

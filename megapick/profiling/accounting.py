@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from megapick.algorithms.compiled import hashing
+from megapick.algorithms.compiled.kernel import Kernel
 from megapick.core import state
 from megapick.core.algorithm import TORCH
 from megapick.core.operators import torch_runner
@@ -119,14 +121,16 @@ def _hashing(report: Report) -> float:
     if problem is None or problem.weights != "hashed" or report.chosen == TORCH:
         return 0.0
     name = report.chosen.partition(">")[0].partition(":")[0]
-    if not any(one.name == name and one.packed_bytes(problem) for one in sources):
+    source = next((one for one in sources if one.name == name and one.packed_bytes(problem)), None)
+    if source is None:
         return 0.0
-    return problem.nbytes(problem.weight) * _seconds_to_hash_a_byte()
+    return problem.nbytes(problem.weight) * _seconds_to_hash_a_byte(isinstance(source, Kernel))
 
 
 @functools.cache
-def _seconds_to_hash_a_byte() -> float:
+def _seconds_to_hash_a_byte(on_all_threads: bool) -> float:
     data = torch.ones(32 << 20, dtype=torch.uint8, device="cpu")
+    hash_weight = hashing.hash_of if on_all_threads else packing.hash_on_one_thread
     start = time.perf_counter()
-    packing.hash_of([data])
+    hash_weight(data)
     return (time.perf_counter() - start) / len(data)

@@ -51,7 +51,17 @@ class PackedCopy:
     watch: "Watch | None" = None  # under `frozen_weights`, it spares the hash
 
 
-def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
+def hash_on_one_thread(weight: torch.Tensor) -> bytes:
+    return hash_of([weight])
+
+
+def packer(
+    problem: Problem,
+    recipe: Hashable,
+    pack: Pack,
+    nbytes: int,
+    hash_weight: Callable[[torch.Tensor], bytes] = hash_on_one_thread,
+) -> Pack:
     """Wrap `pack` so that it runs again only when the weight has changed.
 
     `recipe` names what `pack` does; problems with equal recipes share one copy.
@@ -84,7 +94,7 @@ def packer(problem: Problem, recipe: Hashable, pack: Pack, nbytes: int) -> Pack:
         if copy is None and not finds_room(storage):
             return _pack_unkept(pack, weight)
         watch = Watch([weight], trusts_torch=True) if frozen else None
-        digest = hash_of([weight])
+        digest = hash_weight(weight)
         if copy is None or copy.digest != digest:
             with torch.inference_mode(False), torch.no_grad():
                 packed = pack(weight)

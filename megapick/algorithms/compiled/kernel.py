@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from megapick.algorithms.compiled import blocking, library, shapes, targets
+from megapick.algorithms.compiled import blocking, hashing, library, shapes, targets
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.operators.convolution import is_forward
@@ -124,7 +124,8 @@ class Kernel(Source):
         # After `for_packer`, only this tells a square weight from its transpose.
         way = problem.op == "matmul" and problem.params
         recipe = (self.packer, way, *(conv.packed_by for conv in lowered.phases))
-        return Operand(lowered.operands[1], convert=packing.packer(problem, recipe, pack, nbytes))
+        kept = packing.packer(problem, recipe, pack, nbytes, hashing.hash_of)
+        return Operand(lowered.operands[1], convert=kept)
 
     def packed_bytes(self, problem: Problem) -> int:
         return 4 * sum(map(self.packed_floats, self.lowered(problem).phases))

@@ -53,6 +53,8 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint64_t wide_vec __attribute__((vector_size(4 * LANES)));
 
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec load(const float *from) { return *(const vec *)from; }
@@ -114,6 +116,7 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec larger(vec low, vec v) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(float high, vec v) { return _mm512_min_ps(splat(high), v); }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
+INLINE wide_vec multiply_neighbours(uvec v) { return (wide_vec)_mm512_mul_epu32((__m512i)v, (__m512i)((wide_vec)v >> 32)); }
 INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
 #elif LANES == 8
@@ -121,6 +124,7 @@ INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec low, vec v) { return _mm256_max_ps(low, v); }
 INLINE vec at_most(float high, vec v) { return _mm256_min_ps(splat(high), v); }
 INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
+INLINE wide_vec multiply_neighbours(uvec v) { return (wide_vec)_mm256_mul_epu32((__m256i)v, (__m256i)((wide_vec)v >> 32)); }
 INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
 #else
@@ -128,6 +132,7 @@ INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec larger(vec low, vec v) { return vmaxq_f32(low, v); }
 INLINE vec at_most(float high, vec v) { return vminq_f32(splat(high), v); }
 INLINE vec square_root(vec v) { return vsqrtq_f32(v); }
+INLINE wide_vec multiply_neighbours(uvec v) { return (wide_vec)vmull_u32(vmovn_u64((uint64x2_t)v), vshrn_n_u64((uint64x2_t)v, 32)); }
 INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
 #endif

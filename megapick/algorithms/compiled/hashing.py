@@ -1,0 +1,35 @@
+"""The work of hash.c: a large weight is hashed on all threads, since memory sets the pace."""
+
+import ctypes
+import functools
+import os
+
+import torch
+import xxhash
+
+from megapick.algorithms.compiled import library
+from megapick.runtime import packing
+from megapick.runtime.prepared import CCall
+
+BLOCK_BYTES, SUM_BYTES = 4096, 16  # as in hash.c
+_BLOCKS_PER_THREAD = 64  # fewer do not repay waking it
+_KEYS = os.urandom(2 * BLOCK_BYTES)
+
+
+def hash_of(weight: torch.Tensor) -> bytes:
+    """It does not depend on the number of threads, and means nothing to another process."""
+    data = packing.bytes_of(weight)
+    blocks = len(data) // BLOCK_BYTES
+    if blocks < 2 * _BLOCKS_PER_THREAD:
+        return packing.hash_on_one_thread(weight)
+    sums = ctypes.create_string_buffer(blocks * SUM_BYTES)
+    threads = min(torch.get_num_threads(), blocks // _BLOCKS_PER_THREAD)
+    bound(blocks, threads)(data, _KEYS, 0, 0, sums, 0)
+    hasher = xxhash.xxh3_128(sums)
+    hasher.update(memoryview(data)[blocks * BLOCK_BYTES :])
+    return hasher.digest()
+
+
+@functools.lru_cache(256)
+def bound(blocks: int, threads: int) -> CCall:
+    return library.bind("hash", [{"blocks": blocks, "threads": threads}])
