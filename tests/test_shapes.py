@@ -271,6 +271,14 @@ def test_a_packed_weight_that_ties_on_many_rows_takes_fewer(frozen, fewest, cloc
     assert [one.reports[0].chosen == "torch" for one in reports] == [True, True, False]
 
 
+def test_a_narrow_lead_does_not_repay_a_large_weights_hash_on_fewer_rows(clock, kernels_take):
+    registry.add(Gemm())
+    kernels_take(0.9 * clock.torch_seconds)
+    weight = torch.randn(1024, 1024)
+    reports = (mp.explain_model(mp.linear, torch.ones(n, 1024), weight) for n in (448, 300, 16))
+    assert [one.reports[0].chosen == "torch" for one in reports] == [False, False, True]
+
+
 def test_a_size_that_is_left_to_torch_needs_no_store(clock, kernels_take, monkeypatch):
     registry.add(Direct())
     kernels_take(2 * clock.torch_seconds)

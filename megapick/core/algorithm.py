@@ -10,6 +10,8 @@ from megapick.core.problem import Problem
 
 TORCH = "torch"
 
+_BEYOND_CACHES = 4 << 20  # those of the cores themselves
+
 # Takes a problem's operands, with exactly its shapes and strides, and returns a new tensor.
 Runner = Callable[..., torch.Tensor]
 
@@ -95,7 +97,9 @@ class Source(ABC):
     def bytes_of_weight(self, problem: Problem) -> int:
         """All that a call reads and writes for the weight's sake."""
         given, packed = problem.nbytes(problem.weight), self.packed_bytes(problem)
-        preparing = {"hashed": given, "changing": given + packed}.get(problem.weights, 0)
+        # No multiplication hides the wait for a hash's bytes.
+        hashed = given if given < _BEYOND_CACHES else 2 * given
+        preparing = {"hashed": hashed, "changing": given + packed}.get(problem.weights, 0)
         return packed + preparing if packed else given
 
     def family(self, step: Step) -> str:
