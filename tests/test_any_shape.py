@@ -107,6 +107,19 @@ def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_ke
     assert ["f43" in one.name for one in prepared] == [is_kept]
 
 
+def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch):
+    monkeypatch.setattr("megapick.algorithms.rules.MUCH_MEMORY", 1 << 20)
+    monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: not trial.is_torch)
+    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    before = set(state.process.kept_weights)
+    with mp.execution_strategy("PROFILE"):
+        optimized = check(nn.Sequential(nn.Linear(1024, 300)), [(1, 1024), (3, 1024)])
+        assert list(rows(optimized).values()) == ["torch"]
+        assert set(state.process.kept_weights) <= before
+        optimized(torch.randn(50, 1024))
+        assert set(state.process.kept_weights) - before
+
+
 def test_an_image_far_smaller_than_the_filter_warns_of_its_speed():
     model, x = randomised(nn.Sequential(conv(kernel=7))), torch.randn(2, 16, 2, 40)
     optimized = mp.optimize(model, torch.randn(2, 16, 12, 12))

@@ -2,6 +2,7 @@
 
 import math
 
+from megapick.algorithms.rules import MUCH_MEMORY
 from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
@@ -15,7 +16,7 @@ _TIE = 1.02
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
 _LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
 _LARGE_BATCH = 64
-_MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2
+_WORTH_MUCH_MEMORY = 1.2
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
 
@@ -38,7 +39,7 @@ def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
 def _wastes_memory(trial: Trial, rivals: list[Trial]) -> bool:
     """Memory sets the pace on a huge weight, so a packed copy of it leads by chance or not much."""
     return any(
-        rival.workspace_bytes + _MUCH_MEMORY < trial.workspace_bytes
+        rival.workspace_bytes + MUCH_MEMORY < trial.workspace_bytes
         and _time_in_graph(rival) < _time_in_graph(trial) * _WORTH_MUCH_MEMORY
         for rival in rivals
     )
