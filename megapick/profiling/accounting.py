@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -124,13 +124,15 @@ def _hashing(report: Report) -> float:
     source = next((one for one in sources if one.name == name and one.packed_bytes(problem)), None)
     if source is None:
         return 0.0
-    return problem.nbytes(problem.weight) * _seconds_to_hash_a_byte(isinstance(source, Kernel))
+    hasher = (
+        hashing.hasher_for(problem) if isinstance(source, Kernel) else packing.hash_on_one_thread
+    )
+    return problem.nbytes(problem.weight) * _seconds_to_hash_a_byte(hasher)
 
 
 @functools.cache
-def _seconds_to_hash_a_byte(on_all_threads: bool) -> float:
+def _seconds_to_hash_a_byte(hash_weight: Callable[[torch.Tensor], bytes]) -> float:
     data = torch.ones(32 << 20, dtype=torch.uint8, device="cpu")
-    hash_weight = hashing.hash_of if on_all_threads else packing.hash_on_one_thread
     start = time.perf_counter()
     hash_weight(data)
     return (time.perf_counter() - start) / len(data)

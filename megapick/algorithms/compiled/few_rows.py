@@ -2,6 +2,7 @@
 
 import torch
 
+from megapick.algorithms.compiled import hashing
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import Fields
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -42,4 +43,5 @@ class FewRows(Kernel):
         if _lies_by_rows(problem):
             return Operand(1)
         recipe, nbytes = (self.name, problem.params), self.packed_bytes(problem)
-        return Operand(1, convert=packing.packer(problem, recipe, transposed, nbytes))
+        kept = packing.packer(problem, recipe, transposed, nbytes, hashing.hasher_for(problem))
+        return Operand(1, convert=kept)

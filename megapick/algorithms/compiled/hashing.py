@@ -3,11 +3,13 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 import xxhash
 
 from megapick.algorithms.compiled import library
+from megapick.core.problem import Problem
 from megapick.runtime import packing
 from megapick.runtime.prepared import CCall
 
@@ -16,14 +18,17 @@ _BLOCKS_PER_THREAD = 64  # fewer do not repay waking it
 _KEYS = os.urandom(2 * BLOCK_BYTES)
 
 
+def hasher_for(problem: Problem) -> Callable[[torch.Tensor], bytes]:
+    is_large = problem.nbytes(problem.weight) >= 2 * _BLOCKS_PER_THREAD * BLOCK_BYTES
+    return hash_of if is_large else packing.hash_on_one_thread
+
+
 def hash_of(weight: torch.Tensor) -> bytes:
     """It does not depend on the number of threads, and means nothing to another process."""
     data = packing.bytes_of(weight)
     blocks = len(data) // BLOCK_BYTES
-    if blocks < 2 * _BLOCKS_PER_THREAD:
-        return packing.hash_on_one_thread(weight)
     sums = ctypes.create_string_buffer(blocks * SUM_BYTES)
-    threads = min(torch.get_num_threads(), blocks // _BLOCKS_PER_THREAD)
+    threads = min(torch.get_num_threads(), 1 + blocks // _BLOCKS_PER_THREAD)
     bound(blocks, threads)(data, _KEYS, 0, 0, sums, 0)
     hasher = xxhash.xxh3_128(sums)
     hasher.update(memoryview(data)[blocks * BLOCK_BYTES :])

@@ -124,7 +124,7 @@ class Kernel(Source):
         # After `for_packer`, only this tells a square weight from its transpose.
         way = problem.op == "matmul" and problem.params
         recipe = (self.packer, way, *(conv.packed_by for conv in lowered.phases))
-        kept = packing.packer(problem, recipe, pack, nbytes, hashing.hash_of)
+        kept = packing.packer(problem, recipe, pack, nbytes, hashing.hasher_for(problem))
         return Operand(lowered.operands[1], convert=kept)
 
     def packed_bytes(self, problem: Problem) -> int:
