@@ -108,7 +108,7 @@ def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_ke
 
 
 def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch):
-    monkeypatch.setattr("megapick.algorithms.rules.MUCH_MEMORY", 1 << 20)
+    monkeypatch.setattr(ranking, "MUCH_MEMORY", 1 << 20)
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: not trial.is_torch)
     monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
     before = set(state.process.kept_weights)
@@ -118,6 +118,25 @@ def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch
         assert set(state.process.kept_weights) <= before
         optimized(torch.randn(50, 1024))
         assert set(state.process.kept_weights) - before
+
+
+@pytest.mark.parametrize(
+    ("count", "force", "kernel"),
+    [(8, None, "c_few_rows"), (20, None, "c_gemm"), (20, "c_few_rows", "c_few_rows")],
+)
+def test_the_kernel_for_few_rows_gives_way_on_more(count, force, kernel, monkeypatch):
+    mp.configure(force=force)
+    prepared, prepare = [], Configured.prepare
+    monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
+    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    model, x = randomised(nn.Sequential(nn.Linear(1024, 300))), torch.randn(count, 1024)
+    with mp.execution_strategy("PROFILE"):
+        optimized = mp.optimize(model, torch.randn(2, 1024))
+        monkeypatch.setattr(
+            Configured, "prepare", lambda one, *rest: prepared.append(one) or prepare(one, *rest)
+        )
+        assert_near(optimized(x), model(x))
+    assert [one.step.source for one in prepared] == [kernel]
 
 
 def test_an_image_far_smaller_than_the_filter_warns_of_its_speed():

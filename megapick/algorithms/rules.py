@@ -11,8 +11,6 @@ from megapick.core.problem import HALF_DTYPES, Geometry, Problem
 from megapick.core.trial import Limits, Trial
 from megapick.runtime.devices.cpu import capabilities
 
-MUCH_MEMORY = 64 << 20  # for the copy of one weight
-
 _NATIVE_ARITHMETIC = {
     torch.float16: ("avx512_fp16", "amx_fp16"),
     torch.bfloat16: ("avx512_bf16", "amx_bf16"),
@@ -25,7 +23,6 @@ _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
 _LEAST_REPETITION = 8
 _LEAST_WIDTH = 6  # the depthwise kernels compute eight pixels of a row at a time
 _LEAST_SIDE_FOR_DEPTHWISE = 10  # on smaller images, transposing short rows costs as much
-_FEW_ROWS = 8
 _LANES = 16  # of the widest vectors
 # Where these apply at all, they may win many times over.
 _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
@@ -100,10 +97,6 @@ def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
     if problem.flags.precision != "ieee":
         return
     if problem.op == "matmul":
-        # Memory sets the pace here, so a packed copy would gain nothing for its room.
-        is_huge = problem.nbytes(problem.weight) > MUCH_MEMORY
-        if is_huge and _has_few_rows(problem) and not limits.batch_invariant:
-            yield "c_few_rows"
         yield "c_gemm"
         return
     groups, filters = problem.geometry.groups, problem.output.shape[1]
@@ -117,10 +110,6 @@ def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
             yield from ("c_depthwise_last", "c_depthwise")
     elif filters // groups >= _LANES:
         yield from ("c_gemm", "c_direct") if is_dense else ("c_gemm",)
-
-
-def _has_few_rows(problem: Problem) -> bool:
-    return problem.input.numel <= _FEW_ROWS * problem.input.shape[-1]
 
 
 def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from megapick.algorithms.compiled.few_rows import FewRows
 from megapick.core import operators, state
-from megapick.core.algorithm import Runner
+from megapick.core.algorithm import TORCH, Plan, Runner
 from megapick.core.operators import epilogue, sizes
 from megapick.core.problem import Problem, TensorSpec, Weights
 from megapick.core.state import Epoch
@@ -25,9 +26,12 @@ from megapick.runtime import layouts, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice, Operand, PreparedCall
 from megapick.selection import by_rule, candidates, selector
+from megapick.tuning import ranking
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
+
+_FEW_ROWS = 8
 
 
 class Shared(dict[Hashable, Any]):
@@ -89,6 +93,11 @@ def _in_c(runner: Runner) -> PreparedCall | None:
     return runner if isinstance(runner, PreparedCall) and runner.is_c_function else None
 
 
+def _has_few_rows(problem: Problem) -> bool:
+    is_product = problem.op == "matmul" and problem.dtype == torch.float32
+    return is_product and problem.input.numel <= _FEW_ROWS * problem.input.shape[-1]
+
+
 class _OfProblem(Solver):
     choice: Choice
     winner: Winner
@@ -125,6 +134,8 @@ class _OfProblem(Solver):
             kinds = map(sizes.image_kind, (problem, self.choice.problem))
             if any(map(operator.gt, *kinds)) and (call := self._by_rule(problem)):
                 return call
+        if _has_few_rows(self.choice.problem) and (call := self._after_few_rows(problem)):
+            return call
         if source and source.is_for_any_size and not inner and source.supports(problem):
             limits = self._context.limits
             for algorithm in source.algorithms(problem):
@@ -135,8 +146,23 @@ class _OfProblem(Solver):
                     return _in_c(algorithm.prepare(problem))
         return self._by_rule(problem)
 
+    def _after_few_rows(self, problem: Problem) -> PreparedCall | None:
+        """A packed copy gains nothing on few rows, where memory sets the pace, but on more."""
+        limits, winner = self._context.limits, self.choice.plan[0].source
+        if limits.batch_invariant or limits.force:
+            return None
+        if not _has_few_rows(problem):
+            return self._by_rule(problem) if winner == FewRows.name else None
+        if winner != TORCH or problem.nbytes(problem.weight) <= ranking.MUCH_MEMORY:
+            return None
+        trials = limits.admitted(candidates.by_name(problem, FewRows.name))
+        return self._if_for_any_size(problem, trials[0].plan) if trials else None
+
     def _by_rule(self, problem: Problem) -> PreparedCall | None:
         plan = candidates.by_rule(problem, self._context.limits).plan
+        return self._if_for_any_size(problem, plan)
+
+    def _if_for_any_size(self, problem: Problem, plan: Plan) -> PreparedCall | None:
         refused = self.winner.refused
         is_fit = len(plan) == 1 and registry.is_for_any_size(plan) and plan[0].source not in refused
         return _in_c(prepared.build(problem, plan)) if is_fit else None

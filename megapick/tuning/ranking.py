@@ -2,7 +2,6 @@
 
 import math
 
-from megapick.algorithms.rules import MUCH_MEMORY
 from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
@@ -16,7 +15,7 @@ _TIE = 1.02
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
 _LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
 _LARGE_BATCH = 64
-_WORTH_MUCH_MEMORY = 1.2
+MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
 
