@@ -103,6 +103,7 @@ CASES = [
     ("c_gemm", conv((2, 9, 5, 6), (9, 17, 1, 4), LAST, "conv_transpose2d", stride=2)),
     ("c_few_rows", linear((2,), 4099, 3)),
     ("c_few_rows", linear((), 1, 1)),
+    ("c_few_rows", linear((1,), 300, 1031, torch.bfloat16)),
     ("c_few_rows", linear((13,), 70, 1031, weight="reversed")),
     ("c_few_rows", linear((2, 2), 49, 9, torch.bfloat16)),
     ("c_few_rows", linear((7,), 100, 6, torch.float16, "expanded")),
