@@ -176,7 +176,7 @@ def convolutions(draw, name):
 
 @st.composite
 def products(draw, name):
-    rows, columns = draw(st.integers(1, 20) | COUNTS), draw(COUNTS)
+    rows, columns = draw(st.just(1) | st.integers(1, 20) | COUNTS), draw(COUNTS)
     depth, is_linear = draw(COUNTS | st.sampled_from([300, 2100, 4500])), draw(st.booleans())
     dtypes = [torch.float32, *[torch.float16, torch.bfloat16] * (name == "c_few_rows")]
     weight = (columns, depth) if is_linear else (depth, columns)
@@ -411,7 +411,7 @@ def check_batch_norm(program):
 
 def check_hash(program):
     """Against NH in Python's integers."""
-    blocks, size = 5, hashing.BLOCK_BYTES
+    blocks, size = 19, hashing.BLOCK_BYTES
     data, keys = (torch.randint(256, (n, size), dtype=torch.uint8) for n in (blocks, 2))
 
     def nh(block, key):
