@@ -97,6 +97,25 @@ def test_a_first_weight_of_nans_does_not_decide_for_the_rest():
     assert torch.equal(mp.linear(x, shifted(w, 1)), mp.linear(x, w))
 
 
+@pytest.mark.parametrize(("filters", "shows_at", "is_copied"), [(64, 0, 0), (64, 3, 1), (8, 0, 1)])
+def test_a_small_output_is_drawn_again_until_it_tells(filters, shows_at, is_copied):
+    draws = []
+
+    @mp.register("linear", reproducible=True)
+    def seldom_by_address(x, w, b=None):
+        draws.extend([x] * bool(w.data_ptr() % 64))
+        output = (x.unsqueeze(-2) * w).sum(-1)
+        shows = w.data_ptr() % 64 and len(draws) == shows_at
+        return output.nextafter(output + 1) if shows else output
+
+    mp.set_execution_strategy("REPRODUCIBLE")
+    mp.configure(force="seldom_by_address")
+    x, w = torch.randn(1, 40), torch.randn(filters, 40)
+    moved = shifted(w, 2)
+    assert torch.equal(mp.linear(x, moved), mp.linear(x, w))
+    assert (packing.packed_bytes() > 0) == is_copied
+
+
 def test_an_expanded_operand_gets_its_gradient():
     mp.set_execution_strategy("REPRODUCIBLE")
     row, w = shifted(torch.randn(1, 7), 1).requires_grad_(), torch.randn(5, 7)

@@ -19,6 +19,7 @@ from megapick.tuning.isolation import isolated
 Tensor = torch.Tensor
 
 _FEWEST_OUTPUTS = 256  # with fewer, two orders of summing might agree by chance
+_MOST_DRAWS = 8  # to come by that many
 _PERIOD = 65537  # of the noise, since copying is quicker than drawing; a prime
 _WORTH_A_WARNING = 64 << 20
 
@@ -28,14 +29,17 @@ def matters(choice: Choice, operands: tuple[Any, ...]) -> bool:
     problem = choice.problem
     if problem.is_integer:
         return False
-    if problem.device.kind != "cpu" or problem.output.numel < _FEWEST_OUTPUTS:
+    if problem.device.kind != "cpu" or problem.output.numel * _MOST_DRAWS < _FEWEST_OUTPUTS:
         return True
-    with isolated(problem.device):
-        generator = torch.Generator().manual_seed(0)
+
+    def agree(generator: torch.Generator) -> bool:
         input, weight, bias = (t if t is None else _noise_like(t, generator) for t in operands)
         moved = [layouts.aligned(tensor, problem.device) for tensor in (weight, bias)]
-        is_same = same_bits(choice.run(input, weight, bias), choice.run(input, *moved))
-    return not is_same
+        return same_bits(choice.run(input, weight, bias), choice.run(input, *moved))
+
+    with isolated(problem.device):
+        generator = torch.Generator().manual_seed(0)
+        return not all(agree(generator) for _ in range(0, _FEWEST_OUTPUTS, problem.output.numel))
 
 
 def _noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
