@@ -302,6 +302,15 @@ def test_one_row_is_tuned_on_its_own_and_needs_a_wide_lead(share, chosen, clock,
     assert (prompt.chosen[:6], token.chosen[:6], "reused" in token.why) == ("c_gemm", chosen, False)
 
 
+def test_one_row_by_a_huge_weight_needs_no_wide_lead(clock, kernels_take, monkeypatch):
+    mp.configure(frozen_weights=True)
+    registry.add(Gemm())
+    kernels_take(clock.torch_seconds * 0.8)
+    weight = torch.randn(64, 64)
+    monkeypatch.setattr("megapick.tuning.race.MUCH_MEMORY", weight.nbytes)
+    assert mp.explain(mp.linear, torch.ones(1, 64), weight).chosen.startswith("c_gemm")
+
+
 def time_all_but_torch(monkeypatch, clock, share):
     packer = packing.packer
 
