@@ -176,7 +176,7 @@ def convolutions(draw, name):
 
 @st.composite
 def products(draw, name):
-    rows, columns = draw(st.just(1) | st.integers(1, 20) | COUNTS), draw(COUNTS)
+    rows, columns = draw(st.just(1) | st.integers(1, 20) | COUNTS), draw(COUNTS | st.just(467))
     depth, is_linear = draw(COUNTS | st.sampled_from([300, 2100, 4500])), draw(st.booleans())
     dtypes = [torch.float32, *[torch.float16, torch.bfloat16] * (name == "c_few_rows")]
     weight = (columns, depth) if is_linear else (depth, columns)

@@ -58,7 +58,9 @@ INLINE void scatter(long dtype, void *tensor, long at, long step, long count, ve
     else EACH(i, count) ((uint16_t *)tensor)[at + i * step] = dtype == FLOAT16 ? to_float16(v[i]) : to_bfloat16(v[i]);
 }
 
-INLINE long band_length(const Arguments *a) { return CEIL_DIV(a->filters, a->threads * (a->out_size[X] == 1 ? LANES : COLUMNS)); }
+// In shorter bands too much of the wide tile would only repeat the last filter.
+INLINE int is_wide(const Arguments *a) { return a->out_size[X] == 1 && a->filters >= 4 * LANES * a->threads; }
+INLINE long band_length(const Arguments *a) { return CEIL_DIV(a->filters, a->threads * (is_wide(a) ? LANES : COLUMNS)); }
 
 INLINE void multiply_filters(const int columns, const Arguments *a, const Operands *o, long task) {
     const long band = band_length(a), first = task / band * band * columns + task % band;
@@ -97,7 +99,7 @@ INLINE void multiply_filters(const int columns, const Arguments *a, const Operan
 }
 
 static void few_rows_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    if (a->out_size[X] == 1) multiply_filters(LANES, a, o, task);
+    if (is_wide(a)) multiply_filters(LANES, a, o, task);
     else multiply_filters(COLUMNS, a, o, task);
 }
 EXPORT(few_rows, few_rows_task, a->threads * band_length(a))
