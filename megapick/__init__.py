@@ -57,7 +57,7 @@ from megapick.profiling.summary import RunReport
 from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats
 from megapick.strategy import Strategy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNorm1d",
