@@ -28,6 +28,15 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
     }
 }
 
+#define MOST_FLOATS_FETCHED (128 << 10)  // more would leave the cache before their turn
+
+// The next task's input, if it follows this one's. A processor fetches short rows ahead poorly by itself.
+static const float *rows_after(const Arguments *a, const float *const *pointers, long count) {
+    const int is_plain = filter_size(a) == 1 && a->splits == 1 && !(a->padding[Z] | a->padding[Y] | a->padding[X]);
+    if (!is_plain || count * a->channels > MOST_FLOATS_FETCHED) return NULL;
+    return pointers[count - 1] == pointers[0] + (count - 1) * a->channels ? pointers[count - 1] + a->channels : NULL;
+}
+
 static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, long task, long output_dtype) {
     const long pixels = a->images * a->out_size[Z] * a->out_size[Y] * a->out_size[X], index = task / a->splits;
     const long first = PART(pixels, index, a->blocks), count = PART(pixels, index + 1, a->blocks) - first;
@@ -38,11 +47,12 @@ static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, 
     memset(zeros, 0, sizeof(float) * a->groups * a->channels);
     locate(a, o->input, zeros, first, count, pointers, places);
 
-    const Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, places, .output_dtype = output_dtype};
+    Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, places, .output_dtype = output_dtype};
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     for (long p = start; p < end; p++) {
         const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
+        if (p + 1 == end && index + 1 < a->blocks) block.next_rows = rows_after(a, pointers, count);
         multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
                        packed_panel(a, o, &next), totals);
     }

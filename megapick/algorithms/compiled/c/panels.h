@@ -45,6 +45,7 @@ typedef struct {
     long unpacked_step;  // from term to term
     long adds;           // to the totals, which hold the earlier terms of a sum of few stretches
     long output_dtype;   // also of the bias and the residual; bfloat16 only where the terms are pairs
+    const float *next_rows;  // as many again, if they lie in one piece and are to be fetched instead of a panel
 } Block;
 
 // Rounds a panel's totals once, after the bias, the residual and the activation.
@@ -87,6 +88,10 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
         if (b->unpacked) {
             s.fetch = (const char *)(b->unpacked + (s.offset - offset) * b->unpacked_step);
             s.fetch_step = sizeof(float) * b->unpacked_step, s.fetch_jump = share - s.length * s.fetch_step;
+        }
+        if (b->next_rows) {
+            s.fetch = (const char *)(b->next_rows + (s.offset - offset) * b->rows);
+            s.fetch_step = CEIL_DIV((uint32_t)sizeof(float) * all_rows, tiles);
         }
         s.places = is_last && !has_carried && tiles_finish ? b->places : NULL;
         if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
