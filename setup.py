@@ -14,15 +14,17 @@ from setuptools.errors import CompileError
 
 PACKAGE = "megapick.algorithms.compiled"
 targets = runpy.run_path(str(Path(*PACKAGE.split("."), "targets.py")))
+extensions = runpy.run_path(str(Path("megapick", "runtime", "extensions.py")))
 # Each with its source and its own flags.
 LIBRARIES = {
     f"{PACKAGE}.c.{Path(target.file_name).stem}": (targets["source"](), target.flags)
     for target in targets["of_this_architecture"]()
 }
-LIBRARIES[f"megapick.dispatch.{targets['built_find']().stem}"] = (
-    targets["FIND"].read_text("utf-8"),
-    ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else (),
-)
+for path in (extensions["FIND"], extensions["LAUNCH"]):
+    LIBRARIES[f"megapick.{path.parent.name}.{extensions['built'](path).stem}"] = (
+        extensions["source"](path),
+        ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else (),
+    )
 
 
 class BuildLibraries(build_ext):

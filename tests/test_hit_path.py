@@ -1,4 +1,4 @@
-"""What a cache hit must notice, by the lookup in C and by the one in Python."""
+"""What a cache hit must notice, by the steps in C and by those in Python."""
 
 import contextlib
 import gc
@@ -15,18 +15,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
-from megapick.algorithms.compiled import targets
-from megapick.dispatch import proxy, routing
-from megapick.runtime import torch_internals
+from megapick.dispatch import call_cache, proxy, routing
+from megapick.runtime import extensions, prepared, torch_internals
 
 
 @pytest.fixture(autouse=True, params=["C", "Python"])
 def lookup(request, monkeypatch):
     if request.param == "C":
         assert proxy.find is not proxy.find_in_python, "install again, to build find.c"
+        assert prepared.launch_in_c, "install again, to build launch.c"
     else:
         monkeypatch.setattr(proxy, "find", proxy.find_in_python)
         monkeypatch.setattr(routing, "find", proxy.find_in_python)
+        monkeypatch.setattr(prepared, "launch_in_c", None)
 
 
 @pytest.fixture
@@ -149,8 +150,24 @@ def test_symbolic_sizes_go_to_torch(capfd):
     assert not capfd.readouterr().err
 
 
-def test_no_reference_is_kept_or_lost(conv):
-    mp.configure(force="im2col")
+def test_a_kernel_gets_its_operands_laid_out_and_never_a_freed_one(capfd):
+    mp.configure(force="c_gemm")
+    layer, x = mp.Linear(40, 24).requires_grad_(False), torch.randn(40, 40)
+    with call_cache.listening() as heard:
+        layer(x)
+    run, expected = heard[0].choice.runner, F.linear(x.double(), layer.weight.double())
+    spaced = layer.bias.repeat_interleave(2)[::2]
+    for input, bias in [(x, layer.bias), (x.T.contiguous().T, layer.bias), (x, spaced)]:
+        assert_near(run(input, layer.weight, bias), expected + layer.bias)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        run(x, layer.weight, layer.bias)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("force", ["im2col", "c_direct"])
+def test_no_reference_is_kept_or_lost(force, conv):
+    mp.configure(force=force)
     view, stride = torch.randn(6, 4, 3, 3)[:], [1, 1]
     layer = mp.Conv2d(4, 6, 3)
     held = (*conv, view, view._base, stride, torch.Tensor, mp.core.state.current)
@@ -172,7 +189,8 @@ def test_no_reference_is_kept_or_lost(conv):
 
 
 def test_an_edited_source_does_not_run_the_installed_lookup(tmp_path, monkeypatch):
-    (tmp_path / "find.c").write_text(targets.FIND.read_text() + "// edited")
-    (tmp_path / targets.built_find().name).write_bytes(targets.built_find().read_bytes())
-    monkeypatch.setattr(targets, "FIND", tmp_path / "find.c")
+    built = extensions.built(extensions.FIND)
+    (tmp_path / "find.c").write_text(extensions.FIND.read_text() + "// edited")
+    (tmp_path / built.name).write_bytes(built.read_bytes())
+    monkeypatch.setattr(extensions, "FIND", tmp_path / "find.c")
     assert proxy._find_in_c() is None

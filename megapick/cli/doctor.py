@@ -17,7 +17,7 @@ from megapick.core.settings import Settings
 from megapick.dispatch import proxy
 from megapick.errors import summarise
 from megapick.report import format_table
-from megapick.runtime import c_compiler
+from megapick.runtime import c_compiler, prepared
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
 
@@ -76,9 +76,9 @@ def _kernels() -> dict[str, Any]:
 
 
 def _cache_hits() -> str:
-    if proxy.find is proxy.find_in_python:
-        return "looked up in Python, a microsecond slower; install again with a C compiler at hand"
-    return "looked up in C"
+    if proxy.find is proxy.find_in_python or not prepared.launch_in_c:
+        return "in Python, some microseconds slower; install again with a C compiler at hand"
+    return "in C"
 
 
 def _compiler() -> dict[str, Any]:

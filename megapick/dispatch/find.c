@@ -1,41 +1,6 @@
 // `find_in_python` of proxy.py, step for step. It decides nothing: it
 // looks for an `Entry` that fits the call, and hands anything else to `miss`.
-//
-// It declares the little that it needs of Python's and torch's stable ABIs, and looks into no
-// object. So it builds with no header of theirs, and one binary serves all their versions.
 
-#include <stddef.h>
-#include <stdint.h>
-
-typedef struct PyObject PyObject;
-typedef struct {
-    const char *name;
-    PyObject *(*function)(PyObject *, PyObject *const *, ptrdiff_t);
-    int flags;
-    const char *doc;
-} PyMethodDef;
-enum { METH_FASTCALL = 0x80, Py_EQ = 2, IS_LIST_OR_TUPLE = 1 << 25 | 1 << 26 };
-
-extern PyObject _Py_NoneStruct, _Py_TrueStruct, *PyExc_KeyError, *PyExc_RuntimeError;
-#define None (&_Py_NoneStruct)
-#define True (&_Py_TrueStruct)
-void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void);
-void *PyLong_AsVoidPtr(PyObject *);
-PyObject *PyErr_Occurred(void), *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...);
-int PyErr_ExceptionMatches(PyObject *), PyErr_BadArgument(void);
-int PyObject_RichCompareBool(PyObject *, PyObject *, int);
-long PyLong_AsLong(PyObject *);
-unsigned long PyType_GetFlags(PyObject *);
-ptrdiff_t PyTuple_Size(PyObject *), PySequence_Size(PyObject *);
-PyObject *PyTuple_GetItem(PyObject *, ptrdiff_t);  // the only one whose result is borrowed
-PyObject *PySequence_GetItem(PyObject *, ptrdiff_t), *PyBytes_FromStringAndSize(const char *, ptrdiff_t);
-PyObject *PyObject_Type(PyObject *), *PyObject_GetAttr(PyObject *, PyObject *);
-PyObject *PyObject_GetItem(PyObject *, PyObject *), *PyObject_CallNoArgs(PyObject *);
-PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...);
-PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
-
-// A handle points to a Tensor, which is nothing but a pointer to its TensorImpl.
-typedef void *const *AtenTensorHandle;
 static struct {
     int32_t (*layout)(AtenTensorHandle, int32_t *), (*dtype)(AtenTensorHandle, int32_t *);
     int32_t (*device_type)(AtenTensorHandle, int32_t *), (*device_index)(AtenTensorHandle, int32_t *);
@@ -52,21 +17,6 @@ enum { TENSOR, PARAMETER, STATE, MISS, CURRENT, CALLS, IS_NESTED, NBYTES, DATA_P
 enum { MOST_AXES = 64 };
 
 static PyObject *bound[BOUND_COUNT];
-
-static PyObject *none(void) { return Py_IncRef(None), None; }
-
-static PyObject *type_of(PyObject *object) {
-    PyObject *type = PyObject_Type(object);
-    Py_DecRef(type);
-    return type;
-}
-
-// It lets go of `number`.
-static void *as_pointer(PyObject *number) {
-    void *pointer = number ? PyLong_AsVoidPtr(number) : NULL;
-    Py_DecRef(number);
-    return pointer;
-}
 
 // Each test gives 1 for yes, 0 for no, and -1 if Python has raised.
 
@@ -175,10 +125,4 @@ static PyObject *find(PyObject *self, PyObject *const *call, ptrdiff_t count) {
     return cached;
 }
 
-// Returns `find` as a Python function.
-PyObject *megapick_bind(PyObject *objects, const void *functions) {
-    static PyMethodDef method = {"find", find, METH_FASTCALL, NULL};
-    for (int i = 0; i < BOUND_COUNT; i++) Py_IncRef(bound[i] = PyTuple_GetItem(objects, i));
-    __builtin_memcpy(&torch, functions, sizeof torch);
-    return PyCFunction_NewEx(&method, NULL, NULL);
-}
+BIND(find)

@@ -4,23 +4,28 @@ A real model evicts this code from the processor's caches between calls, so ever
 torch costs a microsecond or more. Add nothing to a hit without running `benchmarks/overhead.py`.
 """
 
-import ctypes
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from megapick.algorithms.compiled import targets
 from megapick.core import state
 from megapick.core.operators.signatures import OpSignature, are_well_typed, of_layer
 from megapick.dispatch import arrays, call_cache, tracing
 from megapick.dispatch.call_cache import CachedCall
 from megapick.dispatch.prepare import prepare
 from megapick.errors import reraise_if_fatal, suppress
-from megapick.runtime import torch_internals
+from megapick.runtime import extensions, torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.observation import left_to_torch
-from megapick.runtime.torch_internals import PLAIN_TYPES, base_of, has_function_mode
+from megapick.runtime.torch_internals import (
+    BASE,
+    IMPL,
+    PLAIN_TYPES,
+    address_of,
+    base_of,
+    has_function_mode,
+)
 
 Parameter = torch.nn.Parameter
 
@@ -117,12 +122,10 @@ def _find_in_c() -> Callable[..., CachedCall | None] | None:
     """None unless it was built at install, from the source as it is now."""
     read = ("layout", "dtype", "device_type", "device_index", "dim", "sizes", "strides")
     functions = [*(f"aoti_torch_get_{name}" for name in read), "aoti_torch_layout_strided"]
-    names = ("current", "calls", "is_nested", "nbytes", "data_ptr", *torch_internals.BASE_AND_IMPL)
+    names = ("current", "calls", "is_nested", "nbytes", "data_ptr", BASE, IMPL)
     with suppress(OSError):
-        bind = ctypes.PyDLL(str(targets.built_find())).megapick_bind
-        bind.argtypes, bind.restype = (ctypes.py_object, ctypes.c_void_p), ctypes.py_object
-        table = (ctypes.c_void_p * len(functions))(*map(torch_internals.address_of, functions))
-        return bind((torch.Tensor, Parameter, state, _miss, *names), table)
+        objects = (torch.Tensor, Parameter, state, _miss, *names)
+        return extensions.load(extensions.FIND, objects, list(map(address_of, functions)))
     return None
 
 

@@ -19,13 +19,16 @@ from megapick.errors import (
     is_passing,
     reraise_if_fatal,
     summarise,
+    suppress,
     warn_once,
 )
 from megapick.report import Report
-from megapick.runtime import layouts, packing, registry
+from megapick.runtime import extensions, layouts, packing, registry
 from megapick.runtime.devices import host_memory
 from megapick.runtime.observation import observed
 from megapick.runtime.torch_internals import (
+    IMPL,
+    address_of,
     count_dispatch_modes,
     empty_on_cpu,
     has_function_mode,
@@ -61,7 +64,27 @@ class Operand(NamedTuple):
     convert: Callable[[torch.Tensor], torch.Tensor] | None = None  # such as to its packed form
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class Launch(NamedTuple):
+    """A prepared call as launch.c reads it."""
+
+    function: int
+    sizes: int
+    inputs: tuple[Operand | torch.Tensor | None, ...]
+    allocate: Callable[[], torch.Tensor]
+    scratch_bytes: int
+
+
+def _launch_in_c() -> Callable[[Launch, tuple[Any, ...]], torch.Tensor | None] | None:
+    functions = (f"aoti_torch_get_{name}" for name in ("dim", "strides", "data_ptr"))
+    with suppress(OSError):
+        return extensions.load(extensions.LAUNCH, (Operand, IMPL), list(map(address_of, functions)))
+    return None
+
+
+launch_in_c = _launch_in_c()
+
+
+@dataclass(frozen=True, eq=False)
 class PreparedCall:
     """A kernel with all that it needs: one of ours in C, a cuDNN plan or a cuBLASLt algorithm.
 
@@ -83,6 +106,25 @@ class PreparedCall:
     sums: tuple[int, ...] = ()
 
     def __call__(self, *operands: Any) -> torch.Tensor:
+        # A mode, such as the verifier's, must see the allocations.
+        is_watched = has_function_mode() or count_dispatch_modes()
+        if launch_in_c and not is_watched and (launch := self._launch):
+            output = launch_in_c(launch, operands)
+            if output is not None:
+                return output
+        return self.launch_in_python(operands, not is_watched)
+
+    @cached_property
+    def _launch(self) -> Launch | None:
+        """None where huge pages matter more than the host's microseconds."""
+        largest = max(self.output.numel * self.dtype.itemsize, self.scratch_bytes)
+        if not isinstance(self.function, CCall) or largest >= host_memory.LARGE:
+            return None
+        (_, function, _, sizes), (shape, strides, _) = self.function.addresses, self.output
+        allocate = partial(empty_on_cpu, (*shape,), (*strides,), self.dtype)
+        return Launch(function, sizes, self.inputs, allocate, self.scratch_bytes)
+
+    def launch_in_python(self, operands: tuple[Any, ...], is_unwatched: bool) -> torch.Tensor:
         held, addresses = [], []
         tensor: Any
         for tensor in self.inputs:
@@ -100,8 +142,7 @@ class PreparedCall:
             )
         shape, strides, _ = self.output
         scratch = None
-        # A mode, such as the verifier's, must see the allocations.
-        if self.location == _CPU and not (has_function_mode() or count_dispatch_modes()):
+        if is_unwatched and self.location == _CPU:
             output = empty_on_cpu((*shape,), (*strides,), self.dtype)
             if output.nbytes >= host_memory.LARGE:
                 host_memory.prefer_huge_pages(output)

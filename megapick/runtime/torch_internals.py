@@ -27,7 +27,7 @@ pytree = _pytree
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
-BASE_AND_IMPL = ("_base", "_cdata")
+BASE, IMPL = "_base", "_cdata"
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage

@@ -1,4 +1,4 @@
-"""What is built at install: the kernel library for each processor, and the call cache's lookup.
+"""The kernel library for each processor, as it is built at install.
 
 `setup.py` reads this before torch is installed, so it imports nothing of megapick's.
 """
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).with_name("c")
-FIND = FOLDER.parents[2] / "dispatch" / "find.c"
 FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-falign-loops=64")
 
 # Joined in this order, they make one translation unit.
@@ -47,10 +46,6 @@ NEON = Target("neon", 4, 4, ())
 def of_this_architecture() -> tuple[Target, ...]:
     on_arm = dict.fromkeys(("aarch64", "arm64"), (NEON,))
     return {"x86_64": (AVX512, AVX2), **on_arm}.get(platform.machine(), ())
-
-
-def built_find() -> Path:
-    return FIND.with_name(f"find-{digest(FIND.read_text('utf-8'))}.so")
 
 
 @functools.cache
