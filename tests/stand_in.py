@@ -148,7 +148,7 @@ class StandInGpu(Cuda):
     def _prepare_thread(self):
         return not self.capturing
 
-    def timer(self, activation, weight_bytes):
+    def timer(self, activation, weight_bytes, is_one_row=False):
         assert not self.capturing
         return self
 

@@ -168,6 +168,19 @@ def test_the_caches_are_not_emptied_for_a_call_that_hides_it(seconds, evictions,
     assert len(made) == evictions
 
 
+@pytest.mark.parametrize(("rows", "is_from_memory"), [(1, True), (2, False)])
+def test_one_row_meets_even_a_small_weight_in_memory(rows, is_from_memory, monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        cpu, "capabilities", lambda real=cpu.capabilities: {**real(), "l2_cache_size": 1}
+    )
+    monkeypatch.setattr(cpu, "_last_level_bytes", lambda: 64 << 20)
+    monkeypatch.setattr(cpu, "_new_ballast", lambda size: made.append(size) or torch.ones(1))
+    mp.set_execution_strategy("PROFILE")
+    mp.Linear(256, 256).requires_grad_(False)(torch.ones(rows, 256))
+    assert (max(made) == 64 << 20) is is_from_memory
+
+
 def test_searches_in_a_row_share_a_ballast_and_then_free_it():
     def ballast():
         return cpu.CpuTimer(torch.ones(1), 8 << 20)._ballast

@@ -290,25 +290,14 @@ def test_a_size_that_is_left_to_torch_needs_no_store(clock, kernels_take, monkey
     assert "1x4x6x42" in str(report.problem)
 
 
-@pytest.mark.parametrize(("share", "chosen"), [(0.8, "torch"), (0.5, "c_gemm")])
-def test_one_row_is_tuned_on_its_own_and_needs_a_wide_lead(share, chosen, clock, kernels_take):
+def test_one_row_is_tuned_on_its_own(clock, kernels_take):
     mp.configure(frozen_weights=True)
     registry.add(Gemm())
-    kernels_take(clock.torch_seconds * share)
-    weight = torch.randn(64, 64)
-    prompt, token = (
-        mp.explain_model(mp.linear, torch.ones(n, 64), weight).reports[0] for n in (2, 1)
-    )
-    assert (prompt.chosen[:6], token.chosen[:6], "reused" in token.why) == ("c_gemm", chosen, False)
-
-
-def test_one_row_by_a_huge_weight_needs_no_wide_lead(clock, kernels_take, monkeypatch):
-    mp.configure(frozen_weights=True)
-    registry.add(Gemm())
-    kernels_take(clock.torch_seconds * 0.8)
-    weight = torch.randn(64, 64)
-    monkeypatch.setattr("megapick.tuning.race.MUCH_MEMORY", weight.nbytes)
-    assert mp.explain(mp.linear, torch.ones(1, 64), weight).chosen.startswith("c_gemm")
+    weight, chosen = torch.randn(64, 64), []
+    for rows, share in [(2, 0.8), (1, 1.2)]:
+        kernels_take(clock.torch_seconds * share)
+        chosen.append(mp.explain_model(mp.linear, torch.ones(rows, 64), weight).reports[0].chosen)
+    assert chosen == ["c_gemm:any_size", "torch"]
 
 
 def time_all_but_torch(monkeypatch, clock, share):

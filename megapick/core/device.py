@@ -101,8 +101,11 @@ class Device(ABC):
         """The hardware and library versions that a stored result is valid for."""
 
     @abstractmethod
-    def timer(self, activation: torch.Tensor, weight_bytes: int) -> Timer:
-        """A timer for calls that read this freshly produced tensor and so large a weight."""
+    def timer(self, activation: torch.Tensor, weight_bytes: int, is_one_row: bool = False) -> Timer:
+        """A timer for calls that read this freshly produced tensor and so large a weight.
+
+        With `is_one_row`, as in a decoder, fetching the weight is all of a call's work.
+        """
 
     @abstractmethod
     def free_bytes(self) -> int | None:

@@ -8,7 +8,6 @@ from statistics import median
 from typing import Any
 
 from megapick.core.device import Sample, Timer
-from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Mode, Trial
@@ -16,7 +15,7 @@ from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
 from megapick.store.crash_log import CrashLog
 from megapick.tuning.disturbance import LONGEST_STALL, Steady, shows_stalls, without_stalls
-from megapick.tuning.ranking import MUCH_MEMORY, OUT_OF_TIME, pick, time_of
+from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
 SLOW_CALL_SECONDS = 1.0
@@ -25,9 +24,6 @@ SLOW_CALL_SECONDS = 1.0
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
 _TORCH_HOPELESS = 3.0  # later, because every margin is measured against it
 _FEWEST_FOR_NOISE = 3
-# The race keeps a weight in the caches for half of its score, unless it is huge, and a decoder's
-# comes from memory. There decent kernels differ little on one row, so a small lead is lost.
-_NOISE_OF_STREAMING = 0.175
 _ERROR_OF_MEDIAN = 1.25 * 1.48  # standard error of a median, from the median absolute deviation
 
 
@@ -223,12 +219,7 @@ class Race:
 
     def results(self) -> list[Trial]:
         baseline = next((e for e in self._candidates if e.trial.is_torch), None)
-        trials = [_summarise(candidate, baseline) for candidate in self._candidates]
-        problem = self._problem
-        fits_caches = problem.nbytes(problem.weight) < MUCH_MEMORY
-        if problem.device.kind == "cpu" and sizes.is_one_row(problem) and fits_caches:
-            return [replace(t, noise=max(t.noise, _NOISE_OF_STREAMING)) for t in trials]
-        return trials
+        return [_summarise(candidate, baseline) for candidate in self._candidates]
 
 
 def _doubt_in(candidate: _Candidate) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from megapick.core.algorithm import Plan
+from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
@@ -55,7 +56,9 @@ class Search:
         assert weight is not None
         packing.exempt(weight)
         self._weight = weight
-        self._timer = problem.device.timer(activation, problem.nbytes(problem.weight))
+        self._timer = problem.device.timer(
+            activation, problem.nbytes(problem.weight), sizes.is_one_row(problem)
+        )
         self._race = Race(problem, self._timer, limits, settings, crash_log, rounds)
         self._listed: list[Trial] = []
         self._stored_baseline: Trial | None = None

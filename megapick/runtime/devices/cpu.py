@@ -96,8 +96,8 @@ class Cpu(TorchDevice):
             **{name: os.environ[name] for name in _DISPATCH_VARIABLES if name in os.environ},
         }
 
-    def timer(self, activation: torch.Tensor, weight_bytes: int) -> Timer:
-        return state.process.cpu_timer or CpuTimer(activation, weight_bytes)
+    def timer(self, activation: torch.Tensor, weight_bytes: int, is_one_row: bool = False) -> Timer:
+        return state.process.cpu_timer or CpuTimer(activation, weight_bytes, is_one_row)
 
     def now(self) -> float:
         timer = state.process.cpu_timer
@@ -116,13 +116,15 @@ class Cpu(TorchDevice):
 class CpuTimer:
     """Times a call as a large model would meet it (input cached, weight not), then in a loop."""
 
-    def __init__(self, activation: torch.Tensor, weight_bytes: int) -> None:
+    def __init__(
+        self, activation: torch.Tensor, weight_bytes: int, is_one_row: bool = False
+    ) -> None:
         self.was_disturbed = False
         self._cores = load.cores()
         self._activation = activation
         least, most = _LONG_CALL_SECONDS
         self._long_call = min(max(least, weight_bytes * _LONG_CALL_FOR_A_BYTE), most)
-        self._eviction_bytes = _eviction_bytes(weight_bytes)
+        self._eviction_bytes = _eviction_bytes(weight_bytes, is_one_row)
         self._hides_fetching = max(least, weight_bytes * _LONG_CALL_FOR_A_BYTE)
         self._shortest = math.inf  # of the calls so far
 
@@ -191,12 +193,12 @@ def _timed(call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
     return call(), time.perf_counter() - start
 
 
-def _eviction_bytes(weight_bytes: int) -> int:
+def _eviction_bytes(weight_bytes: int, is_one_row: bool) -> int:
     """How much to read between calls: as much as is worth it for a weight of this size."""
     if not _MIB // 16 <= weight_bytes < 4 * _last_level_bytes():  # a huge one evicts itself
         return 0
     private = 2 * int(capabilities().get("l2_cache_size") or _MIB) * torch.get_num_threads()
-    if weight_bytes < _MIB:
+    if weight_bytes < _MIB and not is_one_row:
         return min(private, 64 * _MIB)
     return min(max(private, _last_level_bytes()), 64 * _MIB)
 

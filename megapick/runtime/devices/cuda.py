@@ -115,7 +115,7 @@ class Cuda(TorchDevice):
             **cudnn_errata.fingerprint(),
         }
 
-    def timer(self, activation: torch.Tensor, weight_bytes: int) -> Timer:
+    def timer(self, activation: torch.Tensor, weight_bytes: int, is_one_row: bool = False) -> Timer:
         return CudaTimer(activation, weight_bytes)
 
     def free_bytes(self) -> int | None:
