@@ -30,11 +30,14 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
 
 #define MOST_FLOATS_FETCHED (128 << 10)  // more would leave the cache before their turn
 
-// The next task's input, if it follows this one's. A processor fetches short rows ahead poorly by itself.
-static const float *rows_after(const Arguments *a, const float *const *pointers, long count) {
+// The next task's input, if it follows this one's in one piece.
+static Ahead rows_after(const Arguments *a, const float *const *pointers, long count) {
     const int is_plain = filter_size(a) == 1 && a->splits == 1 && !(a->padding[Z] | a->padding[Y] | a->padding[X]);
-    if (!is_plain || count * a->channels > MOST_FLOATS_FETCHED) return NULL;
-    return pointers[count - 1] == pointers[0] + (count - 1) * a->channels ? pointers[count - 1] + a->channels : NULL;
+    const long floats = count * a->channels, run = MOST_ROWS(MOST_VECTORS) * stretch_of(a->channels, LONGEST_STRETCH);  // as a tile reads
+    // A panel that outweighs the rows needs the fetching more.
+    const int is_worth_it = a->blocks > a->threads && count > MOST_VECTORS * LANES && floats && floats <= MOST_FLOATS_FETCHED;
+    if (!is_plain || !is_worth_it || pointers[count - 1] + a->channels != pointers[0] + floats) return (Ahead){0};
+    return (Ahead){(const char *)(pointers[0] + floats), CEIL_DIV(floats, run), sizeof(float) * run, sizeof(float) * run};
 }
 
 static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, long task, long output_dtype) {
@@ -50,9 +53,10 @@ static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, 
     Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, places, .output_dtype = output_dtype};
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
+    Ahead ahead = index + 1 < a->blocks ? rows_after(a, pointers, count) : (Ahead){0};
     for (long p = start; p < end; p++) {
         const Panel panel = panel_at(a, p), next = panel_at(a, p + 1 < end ? p + 1 : start);
-        if (p + 1 == end && index + 1 < a->blocks) block.next_rows = rows_after(a, pointers, count);
+        if (p + 1 == end) block.ahead = &ahead;
         multiply_block(a, o, &block, panel.group * a->channels, panel, packed_panel(a, o, &panel),
                        packed_panel(a, o, &next), totals);
     }

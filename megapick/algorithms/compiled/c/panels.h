@@ -33,6 +33,17 @@ INLINE const float *filters_of(const Arguments *a, const float *weight, const Pa
     return weight + panel->group * a->weight_group + filter * a->weight_filter;
 }
 
+// Runs of memory that the next block will read. A processor fetches short ones ahead poorly by itself.
+typedef struct { const char *start; long runs, bytes, step; } Ahead;
+
+// Each tile fetches a run, along the memory, and at most a cache line with each term.
+INLINE void fetch_ahead(Ahead *ahead, Stretch *s, long tiles) {
+    const uint32_t terms = MAX(1, s->segments * s->length);
+    s->fetch = ahead->start, s->fetch_step = MIN(64, CEIL_DIV((uint32_t)ahead->bytes, terms));
+    s->fetch_jump = ahead->step - terms * s->fetch_step;
+    ahead->start += tiles * ahead->step, ahead->runs -= tiles;
+}
+
 typedef struct {
     long rows, segments, length;
     const float **pointers;  // [segment][row]
@@ -40,12 +51,9 @@ typedef struct {
     vec *grand;          // room for as many as the totals
     const long *places;  // of each row in an output with channels last; null to leave the totals
     const float *row_bias;  // null, unless the rows are the filters
-    // Where the panels are in the cache already: what a later one will be packed from, to fetch instead.
-    const float *unpacked;
-    long unpacked_step;  // from term to term
     long adds;           // to the totals, which hold the earlier terms of a sum of few stretches
     long output_dtype;   // also of the bias and the residual; bfloat16 only where the terms are pairs
-    const float *next_rows;  // as many again, if they lie in one piece and are to be fetched instead of a panel
+    Ahead *ahead;        // if any, it is fetched first, in the place of the panels
 } Block;
 
 // Rounds a panel's totals once, after the bias, the residual and the activation.
@@ -72,8 +80,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long length = stretch_of(b->length, b->longest_stretch);
     const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
     const long share = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles);  // of a term's bytes, for a tile to fetch
-    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals, .adds = b->adds,
-                 .fetch_step = share, .epilogue = epilogue_of(o, a->activation),
+    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals, .adds = b->adds, .epilogue = epilogue_of(o, a->activation),
                  .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
     // A curve is applied in the output, where bfloat16 would have been rounded already.
     const int tiles_finish = a->dtype == b->output_dtype && (a->dtype == FLOAT32 || !s.epilogue.curve);
@@ -84,15 +91,8 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
         if ((done += s.length) == b->length) done = 0, segment += s.segments;
         const int is_last = segment == b->segments;
         const vec *following = is_last ? next : s.panel + s.segments * s.length * vectors;
-        s.fetch = (const char *)following;
-        if (b->unpacked) {
-            s.fetch = (const char *)(b->unpacked + (s.offset - offset) * b->unpacked_step);
-            s.fetch_step = sizeof(float) * b->unpacked_step, s.fetch_jump = share - s.length * s.fetch_step;
-        }
-        if (b->next_rows) {
-            s.fetch = (const char *)(b->next_rows + (s.offset - offset) * b->rows);
-            s.fetch_step = CEIL_DIV((uint32_t)sizeof(float) * all_rows, tiles);
-        }
+        s.fetch = (const char *)following, s.fetch_step = share, s.fetch_jump = 0;
+        if (b->ahead && b->ahead->runs > 0) fetch_ahead(b->ahead, &s, tiles);
         s.places = is_last && !has_carried && tiles_finish ? b->places : NULL;
         if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
         MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);

@@ -87,12 +87,13 @@ static void pack_patch(const Arguments *a, const float *input, const Patch *at, 
 }
 
 // Of the next task, if that packs its pixels just as they lie. Packing would otherwise wait for memory.
-static const float *next_input(const Arguments *a, const float *input, long task) {
+static Ahead next_input(const Arguments *a, const float *input, long task) {
     const int is_plain = filter_size(a) == 1 && a->stride[X] == 1 && a->stride[Y] == 1 && a->groups * a->splits == 1;
-    if (!is_plain || task + 1 == count_patches(a)) return NULL;
+    if (!is_plain || count_patches(a) <= a->threads || task + 1 == count_patches(a)) return (Ahead){0};
     const Patch at = patch_at(a, task + 1);
     const float *row = row_of(a, input, at.image, at.z * a->stride[Z], at.top);
-    return row ? row + at.left : NULL;
+    if (!row) return (Ahead){0};
+    return (Ahead){(const char *)(row + at.left), a->channels, sizeof(float) * at.height * at.width, sizeof(float) * a->in_channel};
 }
 
 // The rest is for the phases of a transposed convolution.
@@ -130,7 +131,7 @@ static void planar_task(const Arguments *a, const Operands *o, char *scratch, lo
     const long place = place_of(a, at.image, at.z, at.top, at.left), panels = panels_of(count);
     const int is_spaced = a->out_step[X] != 1 || (at.height > 1 && a->out_step[Y] != at.width);
     const long end = PART(a->blocks, share + 1, a->splits);
-    const float *ahead = next_input(a, o->input, task);
+    Ahead ahead = next_input(a, o->input, task);
     for (long b = PART(a->blocks, share, a->splits); b < end; b++) {
         const long start = PART(a->filters, b, a->blocks), rows = PART(a->filters, b + 1, a->blocks) - start;
         const long first = group * a->filters + start;
@@ -139,10 +140,9 @@ static void planar_task(const Arguments *a, const Operands *o, char *scratch, lo
             EACH(r, rows) fill_patch(a, o, &at, places[r], o->bias ? o->bias[first + r] : 0);
             continue;
         }
-        Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, is_spaced ? NULL : places, o->bias ? o->bias + first : NULL, NULL, a->in_channel};
+        const Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, is_spaced ? NULL : places, o->bias ? o->bias + first : NULL, .ahead = &ahead};
         EACH(p, panels) {
             const Panel panel = panel_of(count, p);
-            if (ahead && b + 1 == end) block.unpacked = ahead + panel.filter;
             const vec *own = packed + panel.start * terms;
             multiply_block(a, &unbiased, &block, 0, panel, own, p + 1 < panels ? own + panel.vectors * terms : packed, totals);
             if (is_spaced) write_spaced(a, o, &at, &panel, &block, places, (const float *)totals);
