@@ -18,6 +18,7 @@ from megapick.runtime.devices.cpu import Cpu
 from megapick.store import plans
 
 VERSION_1 = ROOT / "tests" / "formats" / "1"
+RELEASE_0_2 = VERSION_1.with_name("0.2.0")  # the same versions, with what that release added
 
 
 @pytest.fixture
@@ -110,6 +111,38 @@ def test_a_tune_kernel_cache_opens(simulation_mode, their_machine, tmp_path):
     assert filecmp.cmp(cache, VERSION_1 / "tune_kernel.jsonl", shallow=False)
 
 
+def test_a_stored_class_of_sizes_answers_a_new_size(their_machine, store_dir):
+    mp.unregister("conv2d", "quick")
+    shutil.copytree(RELEASE_0_2 / "store", store_dir)
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    layer, input = mp.Conv2d(16, 16, 1).requires_grad_(False), torch.randn(1, 16, 26, 26)
+    mp.configure(on_miss="error")
+    (report,) = mp.explain_model(layer, input).reports
+    assert report.chosen.startswith("c_planar")
+
+
+@pytest.mark.parametrize("name", ["optimized", "converted"])
+def test_a_model_with_a_plan_or_our_batch_norm_opens(name, their_machine):
+    saved = torch.load(RELEASE_0_2 / f"{name}.pt", weights_only=False)
+    with torch.no_grad():
+        torch.testing.assert_close(saved["model"](saved["input"]), saved["output"])
+    if name == "optimized":
+        assert "saved with the model" in str(saved["model"].report)
+    else:
+        assert type(saved["model"][1]).__module__.startswith("megapick")
+
+
+def test_a_workload_with_attention_and_complex_numbers_opens():
+    titles = []
+    for job in workload.read(RELEASE_0_2 / "workload.jsonl"):
+        with job.instantiated(frozen_weights=False) as problem:
+            titles.append(str(problem))
+    assert titles == [
+        "attention 2x4x70x32 2x4x70x32 +causal float32 cpu",
+        "matmul 8x8 8x8 complex64 cpu",
+    ]
+
+
 PUBLIC = {
     "addmm": "input mat1 mat2",
     "bmm": "input mat2",
@@ -142,6 +175,15 @@ PUBLIC = {
     "unregister": "operator name",
     "distributed.tune": "workload_path timeout",
     "tune_kernel": "kernel_name kernel_source problem_size arguments tune_params",
+}
+PUBLIC |= {  # since 0.2.0
+    "convert": "model batch_norm",
+    "disable": "",
+    "einsum": "",
+    "enable": "",
+    "optimize": "model example_inputs example_kwargs cuda_graph tolerance dynamic_shapes copy",
+    "profile": "",
+    "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal scale",
 }
 
 
