@@ -80,6 +80,35 @@ def test_the_vendors_gradients_agree_with_float64(cases, data):
         assert_near(actual.cpu(), expected)
 
 
+@given(
+    sizes=st.tuples(*[st.integers(1, n) for n in (3, 3, 2)], *[st.integers(64, 200)] * 2),
+    depth=st.sampled_from([256, 264, 260, 64, 128]),
+    masking=st.sampled_from(["none", "causal", "bool", "float"]),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+)
+def test_every_attention_back_end_agrees_with_float64(sizes, depth, masking, dtype):
+    batch, heads, sharers, queries, keys = sizes
+    query, key, value = (
+        torch.randn(4 * batch, rows, count, depth, device=GPU).to(dtype).transpose(1, 2)
+        for rows, count in [(queries, heads * sharers), (keys, heads), (keys, heads)]
+    )
+    mask = torch.rand(queries, keys, device=GPU) > 0.4 if masking in ("bool", "float") else None
+    if masking == "float":
+        mask = torch.randn_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+    operands = (query, key, value, mask)
+    options = {"is_causal": masking == "causal", "enable_gqa": sharers > 1}
+    wide = (t.double() if t is not None and t.is_floating_point() else t for t in operands)
+    expected = F.scaled_dot_product_attention(*wide, **options)
+    torchs = F.scaled_dot_product_attention(*operands, **options)
+    problem = mp.explain(mp.scaled_dot_product_attention, *operands, **options).problem
+    for trial in candidates.by_name(problem, "*"):
+        with mp.options(force=trial.name), call_cache.listening() as heard:
+            actual = mp.scaled_dot_product_attention(*operands, **options)
+        assert heard[0].choice.report.chosen == trial.name
+        assert_near(actual, expected)
+        assert layout(actual) == layout(torchs), trial.name
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
