@@ -150,7 +150,22 @@ def test_symbolic_sizes_go_to_torch(capfd):
     assert not capfd.readouterr().err
 
 
-def test_a_kernel_gets_its_operands_laid_out_and_never_a_freed_one(capfd):
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("place", range(3))
+def test_a_freed_operand_raises(place, offset, capfd):
+    mp.configure(force="c_few_rows")
+    flat = [torch.randn(offset + count) for count in (40, 1600, 40)]
+    x, weight, bias = (tensor[offset:] for tensor in flat)
+    operands = (x[None], weight.view(40, 40), bias)
+    assert mp.explain(mp.linear, *operands).chosen.startswith("c_few_rows")
+    mp.linear(*operands)
+    flat[place].untyped_storage().resize_(0)
+    with pytest.warns(mp.MegapickWarning, match="freed"), pytest.raises(RuntimeError):
+        mp.linear(*operands)
+    assert not capfd.readouterr().err
+
+
+def test_a_kernel_gets_its_operands_laid_out():
     mp.configure(force="c_gemm")
     layer, x = mp.Linear(40, 24).requires_grad_(False), torch.randn(40, 40)
     with call_cache.listening() as heard:
@@ -159,10 +174,6 @@ def test_a_kernel_gets_its_operands_laid_out_and_never_a_freed_one(capfd):
     spaced = layer.bias.repeat_interleave(2)[::2]
     for input, bias in [(x, layer.bias), (x.T.contiguous().T, layer.bias), (x, spaced)]:
         assert_near(run(input, layer.weight, bias), expected + layer.bias)
-    x.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="freed"):
-        run(x, layer.weight, layer.bias)
-    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("force", ["im2col", "c_direct"])

@@ -3,7 +3,7 @@
 
 static struct {
     int32_t (*dim)(AtenTensorHandle, int64_t *), (*strides)(AtenTensorHandle, int64_t **);
-    int32_t (*data_ptr)(AtenTensorHandle, void **);
+    int32_t (*data_ptr)(AtenTensorHandle, void **), (*storage_size)(AtenTensorHandle, int64_t *);
 } torch;
 
 // Places in `Launch`, in `Operand`, in `TensorSpec`, and in what `megapick_bind` is given.
@@ -31,9 +31,11 @@ static int has_strides(PyObject *tensor, PyObject *expected) {
     return 1;
 }
 
+// Null if its storage has been freed.
 static void *address_of(PyObject *tensor) {
     void *impl = as_pointer(PyObject_GetAttr(tensor, bound[IMPL])), *address;
-    return !impl || torch.data_ptr(&impl, &address) ? NULL : address;
+    int64_t bytes;
+    return !impl || torch.storage_size(&impl, &bytes) || !bytes || torch.data_ptr(&impl, &address) ? NULL : address;
 }
 
 // `held` gets the tensors that the kernel reads, for the caller to let go of. Returns whether all is well.

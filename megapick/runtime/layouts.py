@@ -9,6 +9,8 @@ from megapick.core.device import Device
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 from megapick.runtime import torch_internals
 
+_BEYOND_ANY_OFFSET = 1 << 42
+
 
 def alignment_of(tensor: torch.Tensor) -> int:
     address = tensor.data_ptr() | FULL_ALIGNMENT
@@ -57,7 +59,8 @@ def _firsts(tensor: torch.Tensor) -> tuple[slice, ...]:
 
 def address_of(tensor: torch.Tensor) -> int:
     """For code that follows the pointer. torch lets a tensor outlive its storage, as FSDP does."""
-    if not (address := tensor.data_ptr()):
+    address = tensor.data_ptr()  # with no storage, just the offset
+    if address < _BEYOND_ANY_OFFSET and address <= tensor.storage_offset() * tensor.itemsize:
         raise RuntimeError("the tensor's storage has been freed")
     return address
 

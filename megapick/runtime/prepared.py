@@ -75,7 +75,9 @@ class Launch(NamedTuple):
 
 
 def _launch_in_c() -> Callable[[Launch, tuple[Any, ...]], torch.Tensor | None] | None:
-    functions = (f"aoti_torch_get_{name}" for name in ("dim", "strides", "data_ptr"))
+    functions = (
+        f"aoti_torch_get_{name}" for name in ("dim", "strides", "data_ptr", "storage_size")
+    )
     with suppress(OSError):
         return extensions.load(extensions.LAUNCH, (Operand, IMPL), list(map(address_of, functions)))
     return None
@@ -136,10 +138,7 @@ class PreparedCall:
                 if convert is not None:
                     tensor = convert(tensor)
                 held.append(tensor)
-            # torch lets a tensor outlive its storage, as FSDP does, and then this raises.
-            addresses.append(
-                0 if tensor is None else tensor.data_ptr() or layouts.address_of(tensor)
-            )
+            addresses.append(0 if tensor is None else layouts.address_of(tensor))
         shape, strides, _ = self.output
         scratch = None
         if is_unwatched and self.location == _CPU:
