@@ -9,7 +9,7 @@ from megapick.core.device import Device
 from megapick.core.problem import FULL_ALIGNMENT, Problem, TensorSpec
 from megapick.runtime import torch_internals
 
-_BEYOND_ANY_OFFSET = 1 << 42
+_BEYOND_ANY_OFFSET = 1 << 42  # most addresses are, which spares a hit two calls of torch
 
 
 def alignment_of(tensor: torch.Tensor) -> int:
