@@ -145,10 +145,15 @@ def is_checking_aliases() -> bool:
 dispatch_modes_suspended: Callable[[], Any] = _python_dispatch._disable_current_modes
 
 
+def is_in_backward_pass() -> bool:
+    """On a GPU that is one of the engine's threads, not the one that called `backward`."""
+    return _C._current_graph_task_id() != -1
+
+
 def is_inside_autograd() -> bool:
     """In a backward pass or a `Function.forward`, where grad mode is off though a model trains."""
     in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or _C._current_graph_task_id() != -1
+    return in_function or is_in_backward_pass()
 
 
 def is_tracing_for_compiler() -> bool:
