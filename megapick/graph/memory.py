@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -9,14 +10,15 @@ from megapick.algorithms.compiled.blocking import round_up
 from megapick.core import state
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
-from megapick.runtime import packing
+from megapick.runtime import packing, torch_internals
 from megapick.runtime.devices.host_memory import allocate
 
 _CACHE_LINE = 64
+_LARGEST_OWNED = 256 << 10  # bytes of a constant that is copied though no kernel packs it
 
 
 class WeightBlock:
-    """Packed weights, one after the other in their order of use."""
+    """Packed weights and small constants, one after the other."""
 
     def __init__(self, expected_bytes: int) -> None:
         self._expected_bytes = expected_bytes  # pages that are never written take no memory
@@ -29,6 +31,19 @@ class WeightBlock:
             kept = known[digest] = self._append(packed)
         return kept
 
+    def own(self, constant: Any) -> Any:
+        """A copy of a small tensor, such as a bias, which nothing can then move during a call.
+
+        A `multiprocessing.Queue` moves a model's weights on a thread of its own, at any time.
+        """
+        if type(constant) is not torch.Tensor or not torch_internals.is_dense(constant):
+            return constant
+        is_plain = constant.is_cpu and constant.is_floating_point() and constant.is_contiguous()
+        if not is_plain or not 0 < constant.untyped_storage().nbytes() <= _LARGEST_OWNED:
+            return constant
+        copy = self._append(constant).view(constant.dtype)
+        return copy.as_strided(constant.shape, constant.stride())
+
     def _append(self, packed: torch.Tensor) -> torch.Tensor:
         size = round_up(packed.nbytes, _CACHE_LINE)
         rest = None
@@ -37,7 +52,7 @@ class WeightBlock:
         if rest is None or len(rest) < size:
             rest = allocate(max(size, self._expected_bytes))
         self._rests.append(rest[size:])
-        return rest[: packed.nbytes].copy_(packed.view(-1).view(torch.uint8))
+        return rest[: packed.nbytes].copy_(packed.as_strided((packed.numel(),), (1,)).view(torch.uint8))
 
 
 class Arena:

@@ -47,10 +47,13 @@ class Program:
         last = set(plan.channels_last)
         layouts = {n: ir.key_of(n) in last for n in placement.images(graph)}
         self._may_use_c = plan.compiles and small_kernels.are_allowed(limits)
-        if self._may_use_c:
-            formulas.fuse_formulas(graph)
         weights = (layer.weight for _, layer in ir.layers(graph))
         block = WeightBlock(sum(w.spec.numel * w.dtype.itemsize for w in weights))
+        if self._may_use_c:
+            for node in graph.find_nodes(op="get_attr"):
+                if not any(map(simplify.reads_strides, node.users)):
+                    ir.info(node).constant = block.own(ir.constant_of(node))
+            formulas.fuse_formulas(graph)
         self._context = Context(epoch, limits, block, winners)
         self.symbols, self._output = symbols, graph.output_node()
         self._inputs = graph.find_nodes(op="placeholder")

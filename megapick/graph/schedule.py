@@ -83,13 +83,19 @@ class Chain:
     """Consecutive C functions as one call, with no Python between them."""
 
     def __init__(self, rows: list[Row]) -> None:
-        """An address is a base and an offset. The bases are zero, the arena, and the slots."""
-        bases: dict[Any, int] = {}
+        """An address is a base and an offset.
+
+        The bases are zero, the arena, the constants' storages and the slots. A storage is asked for
+        its address on every call, since `share_memory` and `resize_` move it.
+        """
+        sources = (source for row in rows for source, _ in row.operands)
+        storages = (t.untyped_storage() for t in sources if isinstance(t, torch.Tensor))
+        self._storages = list(dict.fromkeys(storages))
+        self._functions = [row.function for row in rows]  # the table points into their arguments
+        bases: dict[Any, int] = {storage: 2 + i for i, storage in enumerate(self._storages)}
         table: list[int] = []
-        self._held: list[Any] = []  # what the table points into
         for row in rows:
             table += row.function.addresses
-            self._held.append(row.function)
             for operand in row.operands:
                 source = operand[0]
                 if type(source) is View:
@@ -99,16 +105,20 @@ class Chain:
                 elif source is None:
                     table += (0, 0)
                 else:
-                    table += (0, source.data_ptr())
-                    self._held.append(source)
+                    offset = source.storage_offset() * source.itemsize
+                    table += (bases[source.untyped_storage()], offset)
             table += (1, 0)
-        self._slots, self._table, self._rows = list(bases), array("q", table).tobytes(), len(rows)
+        self._slots = list(bases)[len(self._storages) :]
+        self._table, self._rows = array("q", table).tobytes(), len(rows)
         self._run = library.load().megapick_chain
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_char_p]
 
     def __call__(self, values: Values, arena: Arena) -> None:
         tensors = [_as_recorded(values[slot], spec) for slot, spec in self._slots]
-        bases = array("q", [0, arena.address, *map(layouts.address_of, tensors)])
+        constants = list(map(torch.UntypedStorage.data_ptr, self._storages))
+        if 0 in constants:
+            raise RuntimeError("a weight's storage has been freed")
+        bases = array("q", [0, arena.address, *constants, *map(layouts.address_of, tensors)])
         self._run(self._table, self._rows, bases.tobytes())
 
 

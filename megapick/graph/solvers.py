@@ -173,7 +173,8 @@ class LayerSolver(_OfProblem):
         super().__init__(node, context)
         self._layer, self._channels_last = ir.known_layer(node), channels_last
         self._forms: dict[Hashable, Tensor] = {}  # of its weight, by the recipe that packs it
-        self._bias = None if self._layer.bias is None else self._layer.bias.contiguous()
+        bias = self._layer.bias
+        self._bias = None if bias is None else context.weights.own(bias.contiguous())
         self._at_example: InPython | None = None
         # Release 0.1.0 tuned those with one spatial axis only with their channels first.
         ir.info(node).may_be_untuned |= channels_last and len(self._layer.weight.sizes) == 3
@@ -206,8 +207,8 @@ class LayerSolver(_OfProblem):
         packer: Any = operand.convert
         if (packed := self._forms.get(recipe := packer and packer.recipe)) is None:
             packed = self._laid_out(problem)
-            if packer:
-                packed = self._context.weights.keep(packer.pack(packed))
+            block = self._context.weights
+            packed = block.keep(packer.pack(packed)) if packer else block.own(packed)
             packed = self._forms.setdefault(recipe, packed)
         return packed
 

@@ -225,7 +225,9 @@ class Watch:
 
     def _marks_of(self, tensors: Sequence[torch.Tensor], counted: list[torch.Tensor]) -> object:
         hashed = [] if self.is_blind else [tensors[index] for index in self._hashed]
-        return [list(map(mark, counted)) for mark in _MARKS], hashed and hash_of(hashed)
+        # Equal bytes in another storage are a change too: a program may go on reading the old one.
+        places = [(torch_internals.storage_id(t), t.storage_offset()) for t in hashed]
+        return [list(map(mark, counted)) for mark in _MARKS], places, hashed and hash_of(hashed)
 
     def sees_change(self, tensors: Sequence[torch.Tensor]) -> bool:
         counted = [tensors[index] for index in self._counted]
