@@ -18,6 +18,7 @@ from megapick.algorithms.compiled.blocking import (
 from megapick.algorithms.compiled.kernel import version_of
 from megapick.algorithms.compiled.library import known_target
 from megapick.algorithms.compiled.shapes import Conv
+from megapick.algorithms.compiled.winograd import Winograd
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators.convolution import known_operands
 from megapick.core.problem import Problem
@@ -196,7 +197,7 @@ class OfDepthwise(WeightGradient):
 
 
 class OfWinograd(WeightGradient):
-    name, files = "c_winograd_gradient", ("winograd.c", "winograd_gradient.c")
+    name, files = "c_winograd_gradient", (*Winograd.files, "winograd_gradient.c")
     transform = True
 
     def _covers(self, problem: Problem, conv: Conv) -> bool:

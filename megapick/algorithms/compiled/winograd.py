@@ -3,7 +3,7 @@
 import functools
 import math
 
-from megapick.algorithms.compiled import blocking
+from megapick.algorithms.compiled import blocking, gemm
 from megapick.algorithms.compiled.blocking import count_vectors, vector_bytes
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered, Triple
@@ -43,7 +43,8 @@ def _cut(tile: Triple, taps: int, kernel: Triple, stride: Triple) -> tuple[int, 
 
 
 class Winograd(Kernel):
-    files = ("winograd.c",)
+    files = ("direct.c", "redo.h", "winograd.c")
+    modules = (*Kernel.modules, gemm.__name__)
     transform = True
     needs_large_images = True
     writes_with_gaps = True
@@ -112,8 +113,14 @@ class Winograd(Kernel):
         own = self._tiles(conv) * self._products(conv)
         return directly * own / (conv.pixels * conv.filter_size)
 
+    def bytes_of_weight(self, problem: Problem) -> int:
+        unread = 4 * blocking.panel_floats(self.lowered(problem).phases[0])
+        return super().bytes_of_weight(problem) - unread
+
     def packed_floats(self, conv: Conv) -> int:
-        return blocking.panel_floats(conv) // conv.filter_size * self._pieces(conv) * self._points
+        plain = blocking.panel_floats(conv)
+        transformed = plain // conv.filter_size * self._pieces(conv) * self._points
+        return transformed + plain + blocking.count_panels(conv)
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         tiles, pieces = self._tiles(conv), self._pieces(conv)
@@ -143,4 +150,6 @@ class Winograd(Kernel):
             vector_bytes(strip),
         )
         splits = blocking.filter_splits(blocks, blocking.count_panels(conv), threads)
-        return {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}
+        direct = gemm.Direct().divide(conv, threads, scale)  # for a filter that counts
+        scratch_bytes = max(scratch_bytes, direct["scratch_bytes"])
+        return direct | {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}

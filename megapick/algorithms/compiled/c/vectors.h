@@ -164,6 +164,24 @@ INLINE vec add_doubles(vec sum, vec a, vec b) {
 }
 
 INLINE vec at_least(float low, vec v) { return larger(splat(low), v); }
+INLINE vec magnitude_of(vec v) { return (vec)((ivec)v & INT32_MAX); }
+
+// The magnitudes of a NaN and a number may come out as either. `lanes_less` gives a bit for each lane.
+#define ALL_LANES ((1u << LANES) - 1)
+#if LANES == 16
+INLINE vec larger_magnitude(vec a, vec b) { return _mm512_range_ps(a, b, 11); }
+INLINE vec smaller_magnitude(vec a, vec b) { return _mm512_range_ps(a, b, 10); }
+INLINE unsigned lanes_less(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+#else
+INLINE vec larger_magnitude(vec a, vec b) { return larger(magnitude_of(a), magnitude_of(b)); }
+#if LANES == 8
+INLINE vec smaller_magnitude(vec a, vec b) { return _mm256_min_ps(magnitude_of(a), magnitude_of(b)); }
+INLINE unsigned lanes_less(vec a, vec b) { return _mm256_movemask_ps((__m256)(a < b)); }
+#else
+INLINE vec smaller_magnitude(vec a, vec b) { return vminq_f32(magnitude_of(a), magnitude_of(b)); }
+INLINE unsigned lanes_less(vec a, vec b) { return vaddvq_u32((uint32x4_t)((a < b) & (ivec){1, 2, 4, 8})); }
+#endif
+#endif
 
 #if LANES == 16
 // For processors with AVX-512 BF16 alone. In assembly, so that the one build serves the others too.

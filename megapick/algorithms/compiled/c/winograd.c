@@ -6,6 +6,9 @@
 // with zeros. Along any other axis each tap is a piece. Every piece is then a plain filter on
 // its own view of the input, and a segment of the sum. The filters are packed as [point][panel][piece],
 // less the pieces that are zero at that point. With few channels, all pieces are one segment and share vectors.
+//
+// For redo.h, the plain panels follow those, and then a flag for each panel: whether a filter in it counts.
+// If one does, direct.c takes the call, with the same arguments.
 
 // The matrices of algorithms/portable/winograd.py, for 4 points and for 6.
 static const float INTO[2][6][6] = {
@@ -215,21 +218,74 @@ INLINE void transform_few_channels(const Form f, const Arguments *a, const float
     }
 }
 
+INLINE const vec *plain_panels(const Form f, const Arguments *a, const void *packed) {
+    return (const vec *)packed + SIDE(f.tall) * SIDE(f.tile) * count_vectors(a) * count_pieces(f, a) * a->channels;
+}
+
+INLINE const float *counting_flags(const Form f, const Arguments *a, const void *packed) {
+    return (const float *)(plain_panels(f, a, packed) + count_vectors(a) * filter_size(a) * a->channels);
+}
+
+typedef vec Outputs[][LONGEST_RUN * 4];  // a run's outputs, as [y][x]
+
+// A bit for each output of a run: whether its window was looked at, and held only zeros.
+typedef struct { uint64_t is_known[4], is_so[4]; } Zeros;
+
+// Mends the doubtful outputs of the i-th tile of a run, for the panel's v-th vector.
+OUT_OF_LINE void redo_tile(const Form f, const Arguments *a, const Operands *o, const Run *run, long i, const Panel *panel, long v,
+                           vec of_products, Zeros *zeros, Outputs strip) {
+    const float *input = o->input + panel->group * a->channels * a->in_channel;
+    const long end = MIN((i + 1) * f.tile, a->out_size[X] - run->x);
+    EACH(y, MIN(f.tall, a->out_size[Y] - run->y)) for (long x = i * f.tile; x < end; x++) {
+        if (!is_doubtful(magnitude_of(strip[y][x]), of_products)) continue;
+        const Pixel at = {run->image, run->z, run->y + y, run->x + x};
+        if (!(zeros->is_known[y] >> x & 1)) zeros->is_so[y] |= (uint64_t)sees_only_zeros(a, input, &at) << x;
+        zeros->is_known[y] |= 1ul << x;
+        if (zeros->is_so[y] >> x & 1 && is_finite(of_products)) strip[y][x] = (vec){0};  // an infinite weight would make it NaN
+        else strip[y][x] = sum_directly(a, input, &at, plain_panels(f, a, o->weight) + panel->start * filter_size(a) * a->channels + v, panel->vectors);
+    }
+}
+
+// From one vector's products to the outputs of `count` tiles. Returns a bit for each tile that is doubtful.
+INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *of_products) {
+    const int rows = SIDE(f.tall), side = SIDE(f.tile), last = f.tile - 1;
+    unsigned doubtful = 0;
+    for (long i = 0; i < count; i++, from += tile_step) {
+        vec half[4][6], largest = {0}, least, corners = {0};
+        UNROLLED for (int x = 0; x < side; x++) {
+            vec column[6];
+            UNROLLED for (int y = 0; y < rows; y++) column[y] = from[(y * side + x) * point_step];
+            UNROLLED for (int y = 0; y < rows; y++) largest = larger_magnitude(largest, column[y]);
+            if (f.tall == 1) half[0][x] = column[0];
+            else apply_transposed(OF_TILE, f.tile, side, column, 1, &half[0][x], 6);
+        }
+        UNROLLED for (int y = 0; y < f.tall; y++) {
+            vec row[4];
+            apply_transposed(OF_TILE, f.tile, side, half[y], 1, row, 1);
+            UNROLLED for (int x = 0; x < f.tile; x++) strip[y][i * f.tile + x] = row[x];
+            UNROLLED for (int x = 0; x < f.tile; x++) least = x || y ? smaller_magnitude(least, row[x]) : row[x];
+            if (y == 0 || y == f.tall - 1) corners += row[0] + row[last];
+        }
+        of_products[i] = or_nan(largest, corners);
+        doubtful |= is_doubtful(least, of_products[i]) << i;
+    }
+    return doubtful;
+}
+
+// That function for one form, out of line: inside a task, gcc would keep the products on the stack.
+typedef unsigned TransformTiles(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *of_products);
+
 // A panel's products lie as [point][tile][vector].
-INLINE void transform_output(const Form f, const Arguments *a, const Operands *o, long first, long end,
-                             vec strip[][LONGEST_RUN * 4], const Panel *panel, const vec *products, long point_step) {
-    const int side = SIDE(f.tile);
+INLINE void transform_output(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, long first, long end,
+                             Outputs strip, const Panel *panel, const vec *products, long point_step) {
     for (long index = first; index < end;) {
         const Run run = run_at(f, a, index, end);
+        Zeros zeros = {0};
         EACH(v, panel->vectors) {
-            EACH(i, run.count) {
-                const vec *from = products + (index - first + i) * panel->vectors + v;
-                vec half[4][6];
-                UNROLLED for (int x = 0; x < side; x++)
-                    if (f.tall == 1) half[0][x] = from[x * point_step];
-                    else apply_transposed(OF_TILE, f.tile, side, from + x * point_step, side * point_step, &half[0][x], 6);
-                UNROLLED for (int y = 0; y < f.tall; y++) apply_transposed(OF_TILE, f.tile, side, half[y], 1, &strip[y][i * f.tile], 1);
-            }
+            vec of_products[LONGEST_RUN];
+            unsigned doubtful = transform(products + (index - first) * panel->vectors + v, panel->vectors, point_step, run.count, strip, of_products);
+            for (long i = 0; doubtful; i++, doubtful >>= 1)
+                if (doubtful & 1) redo_tile(f, a, o, &run, i, panel, v, of_products[i], &zeros, strip);
             EACH(y, MIN(f.tall, a->out_size[Y] - run.y))
                 write_pixels(a, o, strip[y], 1, place_of(a, run.image, run.z, run.y + y, run.x), panel->filter + v * LANES,
                              MIN(LANES, panel->filters - v * LANES), MIN(run.count * f.tile, a->out_size[X] - run.x));
@@ -238,7 +294,7 @@ INLINE void transform_output(const Form f, const Arguments *a, const Operands *o
     }
 }
 
-INLINE void winograd_task(const Form f, const Arguments *a, const Operands *o, char *scratch, long task) {
+INLINE void winograd_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, char *scratch, long task) {
     const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a);
     const long pieces = count_pieces(f, a), terms = pieces * a->channels, is_few = has_few_channels(a), chunk = channels_at_once(f, a);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
@@ -272,7 +328,7 @@ INLINE void winograd_task(const Form f, const Arguments *a, const Operands *o, c
             }
             for (long p = from; p < to && channel + channels == a->channels; p++) {
                 const Panel panel = panel_at(a, p);
-                transform_output(f, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
+                transform_output(f, transform, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
             }
         }
     }
@@ -282,7 +338,7 @@ INLINE void pack_winograd(const Form f, const Arguments *a, const Operands *o, l
     const Panel panel = panel_at(a, index);
     const int side = SIDE(f.tile), rows = f.tall > 1 ? f.taps : 1;
     const long terms = count_pieces(f, a) * a->channels, point_step = count_vectors(a) * terms;
-    vec *to[6 * 6];
+    vec *to[6 * 6], *plain = (vec *)plain_panels(f, a, o->output) + panel.start * filter_size(a) * a->channels;
     EACH(point, SIDE(f.tall) * side) to[point] = (vec *)o->output + panel.start * terms + point * point_step;
     // The points' places often share a cache set, so each gets a run of vectors at a time.
     vec runs[6 * 6][PACKED_RUN + 1];
@@ -292,8 +348,10 @@ INLINE void pack_winograd(const Form f, const Arguments *a, const Operands *o, l
         vec filter[5][5], half[6][5];
         EACH(i, rows) EACH(j, f.taps) {
             const long y = ky + i * a->stride[Y], x = kx + j * a->stride[X];
-            filter[i][j] = y >= a->kernel[Y] || x >= a->kernel[X] ? (vec){0}
-                : read_filters(from + y * a->weight_step[Y] + x * a->weight_step[X], a->weight_filter, MIN(LANES, panel.filters - v * LANES));
+            filter[i][j] = (vec){0};
+            if (y >= a->kernel[Y] || x >= a->kernel[X]) continue;
+            filter[i][j] = read_filters(from + y * a->weight_step[Y] + x * a->weight_step[X], a->weight_filter, MIN(LANES, panel.filters - v * LANES));
+            plain[(((kz * a->kernel[Y] + y) * a->kernel[X] + x) * a->channels + c) * panel.vectors + v] = filter[i][j];
         }
         if (f.tall > 1) EACH(x, f.taps) apply(OF_FILTER, side, f.taps, &filter[0][x], 5, &half[0][x], 5);
         EACH(y, SIDE(f.tall)) apply(OF_FILTER, side, f.taps, f.tall > 1 ? half[y] : filter[0], 1, &runs[y * side][filled], PACKED_RUN + 1);
@@ -302,16 +360,33 @@ INLINE void pack_winograd(const Form f, const Arguments *a, const Operands *o, l
             if (!is_zero_at(f, a, point, ky, kx)) memcpy(to[point], runs[point], sizeof(vec) * filled), to[point] += filled;
         filled = 0;
     }
+    int counts = 0;
+    EACH(v, panel.vectors) counts |= any_filter_counts(plain + v, panel.vectors, filter_size(a) * a->channels);
+    ((float *)counting_flags(f, a, o->output))[index] = counts;
 }
 
-#define EXPORT_WINOGRAD(name, ...)                                                              \
-    static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {  \
-        winograd_task((Form){__VA_ARGS__}, a, o, scratch, task);                      \
-    }                                                                                           \
-    static void pack_##name(const Arguments *a, const Operands *o, char *scratch, long task) {  \
-        pack_winograd((Form){__VA_ARGS__}, a, o, task);                               \
-    }                                                                                           \
-    EXPORT(winograd_##name, task_##name, a->blocks * a->splits)                                 \
+static int any_panel_counts(const Form f, const Arguments *a, const void *packed) {
+    EACH(panel, count_panels(a)) if (counting_flags(f, a, packed)[panel]) return 1;
+    return 0;
+}
+
+#define EXPORT_WINOGRAD(name, ...)                                                                                                     \
+    OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *of_products) { \
+        return transform_tiles((Form){__VA_ARGS__}, from, tile_step, point_step, count, strip, of_products);                           \
+    }                                                                                                                                  \
+    static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
+        winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                         \
+    }                                                                                                                                  \
+    static void pack_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
+        pack_winograd((Form){__VA_ARGS__}, a, o, task);                                                                                \
+    }                                                                                                                                  \
+    EXPORT(transformed_##name, task_##name, a->blocks * a->splits)                                                                     \
+    void megapick_winograd_##name(const Arguments *a, const void *input, const void *weight, const void *bias,                         \
+                                  const void *residual, void *output, char *scratch) {                                                 \
+        const Form f = {__VA_ARGS__};                                                                                                  \
+        if (any_panel_counts(f, a, weight)) megapick_direct(a, input, plain_panels(f, a, weight), bias, residual, output, scratch);    \
+        else megapick_transformed_##name(a, input, weight, bias, residual, output, scratch);                                           \
+    }                                                                                                                                  \
     EXPORT(pack_winograd_##name, pack_##name, count_panels(a))
 EXPORT_WINOGRAD(f23, 2, 2, 3)
 EXPORT_WINOGRAD(f43, 4, 4, 3)

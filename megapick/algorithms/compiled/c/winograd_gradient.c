@@ -34,6 +34,31 @@ static void transform_gradient(const Arguments *a, const Operands *o, const Sect
     }
 }
 
+// The sums of one channel and a vector of filters over these tiles, for redo.h. They go `step` apart.
+OUT_OF_LINE void correlate_directly(const Arguments *a, const Operands *o, const float *channel, long filter, long lanes,
+                                    long first, long end, vec *weights, long step) {
+    vec grand[9] = {0}, totals[9] = {0}, gradient[LONGEST_RUN * 4];
+    for (long index = first; index < end;) {
+        const Run run = run_at(F43, a, index, end);
+        const long width = MIN(4 * run.count, a->out_size[X] - run.x);
+        EACH(y, MIN(4, a->out_size[Y] - run.y)) {
+            get_patch(a, o, &(Patch){run.image, run.z, run.y + y, run.x, 1, width}, filter, lanes, gradient, 1);
+            EACH(ky, 3) {
+                const float *row = row_of(a, channel, run.image, run.z * a->stride[Z] - a->padding[Z], run.y + y - a->padding[Y] + ky);
+                vec sums[3] = {0};
+                if (row) EACH(i, width) UNROLLED for (int kx = 0; kx < 3; kx++) {
+                    const long x = run.x + i - a->padding[X] + kx;
+                    if (LIKELY(0 <= x && x < a->in_size[X])) sums[kx] = madd(splat(row[x * a->in_step[X]]), gradient[i], sums[kx]);
+                }
+                EACH(kx, 3) totals[3 * ky + kx] += sums[kx];
+            }
+        }
+        EACH(i, 9) carry(&grand[i], &totals[i]);
+        index += run.count;
+    }
+    EACH(i, 9) weights[i * step] = grand[i] + totals[i];
+}
+
 static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
     const Section s = section_at(a, most, task);
     const long vectors = CEIL_DIV(s.filters, LANES), tiles = count_tiles(F43, a), tile_step = CEIL_DIV(s.channels, LANES) | 1;
@@ -71,9 +96,14 @@ static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnc
         EACH(c, s.channels) {
             const vec *from = totals + panel.start * s.channels + c * panel.vectors + v;
             const long step = row_of_weight(a, &s, 0, 1);
-            vec half[3][6];
+            vec half[3][6], *own = weights + row_of_weight(a, &s, c, 0), largest = {0};
             EACH(x, 6) apply_transposed(VALUES[1][3], 3, 6, from + x * totals_step, 6 * totals_step, &half[0][x], 6);
-            EACH(y, 3) apply_transposed(VALUES[1][3], 3, 6, half[y], 1, weights + row_of_weight(a, &s, c, 3 * y), step);
+            EACH(y, 3) apply_transposed(VALUES[1][3], 3, 6, half[y], 1, own + 3 * y * step, step);
+            UNROLLED for (int point = 0; point < 36; point++) largest = larger_magnitude(largest, from[point * totals_step]);
+            vec least = own[0];
+            UNROLLED for (int i = 1; i < 9; i++) least = smaller_magnitude(least, own[i * step]);
+            if (is_doubtful(least, or_nan(largest, own[0] + own[2 * step] + own[6 * step] + own[8 * step])))
+                correlate_directly(a, o, image + c * a->in_channel, s.group * a->filters + s.filter + f, lanes, first, end, own, step);
         }
         put_section(a, &g, &s, f, weights, 1);
         if (has_bias) put(g.dtype, g.bias, s.group * a->filters + s.filter + f, biases[f / LANES], lanes);
