@@ -7,8 +7,8 @@ import math
 
 import torch
 
-from megapick.algorithms.common import crop, derive, padded
-from megapick.core.algorithm import Attributes, Rewrite, Runner
+from megapick.algorithms.common import crop, derive
+from megapick.core.algorithm import Rewrite, Runner
 from megapick.core.operators.convolution import known_operands, per_channel, solved_for
 from megapick.core.problem import Geometry, Problem, TensorSpec
 from megapick.runtime import layouts, packing
@@ -16,7 +16,7 @@ from megapick.runtime import layouts, packing
 
 def _phase_kernel(problem: Problem) -> list[int]:
     pairs = zip(problem.weight.shape[2:], problem.geometry.stride, strict=True)
-    return [math.ceil(kernel_size / stride) for kernel_size, stride in pairs]
+    return [kernel_size // stride for kernel_size, stride in pairs]
 
 
 def _borders(problem: Problem) -> tuple[list[int], list[int]]:
@@ -38,12 +38,10 @@ class Subpixel(Rewrite):
     def supports(self, problem: Problem) -> bool:
         if problem.op == "matmul" or solved_for(problem) != "image":
             return False
-        return set(problem.geometry.dilation) == {1}
-
-    def attributes(self, problem: Problem) -> Attributes:
-        # Taps of zero fill up the phases, and turn an infinity into NaNs where torch has none.
+        # Taps of zero that filled up a phase would carry a NaN beyond its window.
         pairs = zip(problem.weight.shape[2:], problem.geometry.stride, strict=True)
-        return Attributes(transform=any(kernel_size % stride for kernel_size, stride in pairs))
+        is_divisible = all(kernel_size % stride == 0 for kernel_size, stride in pairs)
+        return is_divisible and set(problem.geometry.dilation) == {1}
 
     def subproblem(self, problem: Problem) -> Problem:
         features, geometry = problem.operand(known_operands(problem)["features"]), problem.geometry
@@ -68,16 +66,10 @@ class Subpixel(Rewrite):
         rank, kernel_size, known = len(strides), _phase_kernel(problem), known_operands(problem)
         images, channels, *sizes = problem.output.shape
         starts = _borders(problem)[1]
-        canvas = (
-            *problem.weight.shape[:2],
-            *(n * s for n, s in zip(kernel_size, strides, strict=True)),
-        )
 
         def split_into_phases(weight: torch.Tensor) -> torch.Tensor:
-            if canvas != weight.shape:
-                weight = padded(weight, (0,) * rank, TensorSpec.dense(canvas))
             pairs = [size for pair in zip(kernel_size, strides, strict=True) for size in pair]
-            split = weight.reshape(groups, -1, canvas[1], *pairs)
+            split = weight.reshape(groups, -1, weight.shape[1], *pairs)
             tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
             split = split.flip(*tap_axes).permute(0, 2, *phase_axes, 1, *tap_axes)
             return layouts.laid_out(split.reshape(phased.weight.shape), phased.weight)
