@@ -113,7 +113,7 @@ def test_integer_products_stay_exact_whatever_the_values(dtype):
 )
 @pytest.mark.parametrize("block_bytes", [1, 1 << 30])
 def test_fft_tiles_fit_together(image, weight, groups, block_bytes, monkeypatch):
-    monkeypatch.setitem(fft._BLOCK_BYTES, "cpu", block_bytes)
+    monkeypatch.setattr(fft, "_BLOCK_BYTES", block_bytes)
     mp.configure(force="fft")
     x, w, name = torch.randn(image).double(), torch.randn(weight).double(), f"conv{len(image) - 2}d"
     options = {"padding": 2, "groups": groups}

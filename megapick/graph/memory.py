@@ -52,7 +52,9 @@ class WeightBlock:
         if rest is None or len(rest) < size:
             rest = allocate(max(size, self._expected_bytes))
         self._rests.append(rest[size:])
-        return rest[: packed.nbytes].copy_(packed.as_strided((packed.numel(),), (1,)).view(torch.uint8))
+        return rest[: packed.nbytes].copy_(
+            packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
+        )
 
 
 class Arena:

@@ -1,14 +1,17 @@
 """Convolution with a large kernel by FFT, in overlapping tiles so that memory is bounded.
 
 It works in float64, since every output of a tile gets the rounding error of the tile's largest.
+It is for the CPU, since a GPU would have to be waited for to learn whether any output needs mending.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 
 from megapick.algorithms.common import FULL_PRECISION, block_size, crop, padded, spans, windows
+from megapick.algorithms.portable import redo
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators.convolution import is_forward, per_channel
 from megapick.core.problem import Geometry, Problem, TensorSpec
@@ -17,8 +20,11 @@ from megapick.runtime import layouts, packing
 _SMALLEST_KERNEL = 48
 _WIDE = torch.float64
 _COST_OF_POINT = 4  # half a spectrum of complex products, in float64
-_BLOCK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
+_BLOCK_BYTES = 4 << 20
 _LARGEST_SPECTRUM_BYTES = 256 << 20
+# As shares of the largest value that an output of the tile could have.
+_NOISE = 2.0**-48  # the rounding errors stay under this
+_QUIET = 2.0**-30  # under this, they would show in float32
 
 
 def _quick_length(least: int) -> int:
@@ -39,16 +45,53 @@ def _spectrum_bytes(problem: Problem) -> int:
     return math.prod([*problem.weight.shape[:2], *_tile_lengths(problem)]) * _WIDE.itemsize
 
 
+def _sees_only_zeros(tiles: torch.Tensor, kernel: Sequence[int]) -> torch.Tensor:
+    """For each output of tiles (N, G, C, T, *pixels), from running counts along each axis."""
+    counts = (tiles != 0).any(2)
+    for axis, width in enumerate(kernel, start=3):
+        totals = counts.cumsum(axis)
+        before = (totals - counts.long()).narrow(axis, 0, totals.shape[axis] - width + 1)
+        counts = totals.narrow(axis, width - 1, before.shape[axis]) - before
+    return counts == 0
+
+
+def _mend(result: torch.Tensor, tiles: torch.Tensor, weight: torch.Tensor, groups: int) -> None:
+    """`result` is (N, K, T, *outputs of a tile), and `tiles` is (N, C, T, *pixels)."""
+    kernel, pixels = weight.shape[2:], tuple(range(4, result.dim() + 1))
+    result, tiles = result.unflatten(1, (groups, -1)), tiles.unflatten(1, (groups, -1))
+    gains = weight.abs().flatten(1).sum(1, dtype=_WIDE).view(groups, -1, 1, *[1] * len(kernel))
+    largest = tiles.abs().amax(pixels, keepdim=True).amax(2, keepdim=True) * gains
+    if weight.dtype == _WIDE and redo.is_whole(weight).any():  # float32's rounding does as much
+        whole = (result * redo.PARTS).round_() / redo.PARTS
+        result.copy_(whole.where((result - whole).abs() <= _NOISE * largest, result))
+    magnitudes, least = result.abs(), _QUIET * largest
+    if (magnitudes.amin(pixels, keepdim=True) - least).amin() >= 0:
+        return
+    is_doubtful = ~(magnitudes - least >= 0).all(2)
+    if gains.isfinite().all():
+        is_zero = _sees_only_zeros(tiles, kernel)
+        result.masked_fill_(is_zero.unsqueeze(2), 0)
+        is_doubtful &= ~is_zero
+    seen = tiles
+    for axis, width in zip(pixels, kernel, strict=True):
+        seen = seen.unfold(axis, width, 1)
+    result, seen = result.movedim(2, -1), seen.movedim(2, -1 - len(kernel))
+    filters = weight.unflatten(0, (groups, -1))
+    for group in is_doubtful.transpose(0, 1).flatten(1).any(1).nonzero().flatten().tolist():
+        redo.sum_directly(result[:, group], is_doubtful[:, group], seen[:, group], filters[group])
+
+
 class Fft(Algorithm):
     name = "fft"
     packs_weight = True
-    version = "2"
+    version = "3"
     multiplies = True
     transform = True
 
     def supports(self, problem: Problem) -> bool:
         return (
             is_forward(problem)
+            and problem.device.kind == "cpu"
             and problem.dtype in FULL_PRECISION
             and set(problem.geometry.stride + problem.geometry.dilation) == {1}
             and math.prod(problem.weight.shape[2:]) >= _SMALLEST_KERNEL
@@ -77,7 +120,7 @@ class Fft(Algorithm):
         return 2 * channels * tiles * math.prod(_tile_lengths(problem)) * _WIDE.itemsize
 
     def _block(self, problem: Problem) -> tuple[int, int]:
-        fit = _BLOCK_BYTES[problem.device.kind] // self._row_bytes(problem)
+        fit = _BLOCK_BYTES // self._row_bytes(problem)
         return block_size(problem.input.shape[0], self._tiling(problem)[1][0], fit)
 
     def workspace_bytes(self, problem: Problem) -> int:
@@ -107,15 +150,19 @@ class Fft(Algorithm):
             problem, (self.name, groups, *lengths), transform_filter, _spectrum_bytes(problem)
         )
 
-        def convolve(tiles: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
-            spectra = torch.fft.rfftn(tiles.flatten(2, 1 + rank).to(_WIDE), lengths, axes)
+        def convolve(
+            tiles: torch.Tensor, filters: torch.Tensor, weight: torch.Tensor
+        ) -> torch.Tensor:
+            in_a_row = tiles.flatten(2, 1 + rank)
+            spectra = torch.fft.rfftn(in_a_row.to(_WIDE), lengths, axes)
             spectra = spectra.unflatten(1, (groups, 1, -1))
             if filters.shape[2] == 1:
                 mixed = spectra[:, :, :, 0] * filters
             else:
                 mixed = torch.einsum("ngct...,gkc...->ngkt...", spectra[:, :, 0], filters)
-            result = torch.fft.irfftn(mixed.flatten(1, 2), lengths, axes)
-            result = crop(result, yields).unflatten(2, tiles.shape[2 : 2 + rank])
+            result = crop(torch.fft.irfftn(mixed.flatten(1, 2), lengths, axes), yields)
+            _mend(result, in_a_row, weight, groups)
+            result = result.unflatten(2, tiles.shape[2 : 2 + rank])
             merged = [n * step for n, step in zip(tiles.shape[2 : 2 + rank], yields, strict=True)]
             return result.permute(interleaving).reshape(*result.shape[:2], *merged)
 
@@ -131,7 +178,8 @@ class Fft(Algorithm):
                 tiles = tiles.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
                 for rows in spans(counts[0], rows_at_once):
                     target = output[batch, :, rows.start * yields[0] : rows.stop * yields[0]]
-                    target.copy_(crop(convolve(tiles[:, :, rows], filters), target.shape[2:]))
+                    result = convolve(tiles[:, :, rows], filters, weight)
+                    target.copy_(crop(result, target.shape[2:]))
             return output if bias is None else output.add_(per_channel(bias, rank))
 
         return run
