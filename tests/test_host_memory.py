@@ -37,6 +37,24 @@ MACHINES = {
         {"v2/memory.max": 512 * MIB, "v2/memory.stat": f"active_anon 7\nanon {100 * MIB}\n"},
         (512, 412),
     ),
+    "shared memory in version 2": (
+        "0::/\n",
+        V2,
+        {
+            "v2/memory.max": 512 * MIB,
+            "v2/memory.stat": f"anon {12 * MIB}\nfile {450 * MIB}\nshmem {400 * MIB}\n",
+        },
+        (512, 100),
+    ),
+    "shared memory in version 1": (
+        "4:memory:/\n",
+        [("/", "v1", "cgroup", "rw,memory")],
+        {
+            "v1/memory.limit_in_bytes": 512 * MIB,
+            "v1/memory.stat": f"shmem 0\ntotal_rss {12 * MIB}\ntotal_shmem {400 * MIB}\n",
+        },
+        (512, 100),
+    ),
     "a job step whose parent is limited, and fuller": (
         "0::/job/step\n",
         V2,

@@ -18,10 +18,11 @@ from megapick.runtime.devices.cgroups import PROC, folders, read
 _HUGE_PAGE = 2 << 20
 LARGE = 2 * _HUGE_PAGE  # so many bytes hold a whole huge page, wherever they start
 _WORTH_RETURNING = 16 << 20
-# By file system: the files that hold a group's limits, and the statistic of what cannot be evicted.
+# By file system: the files that hold a group's limits, and the statistics of what cannot be
+# evicted. Shared memory, such as a DataLoader's batches, is not counted as anonymous.
 _FILES = {
-    "cgroup": (("memory.limit_in_bytes",), "total_rss"),
-    "cgroup2": (("memory.max", "memory.high"), "anon"),
+    "cgroup": (("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
+    "cgroup2": (("memory.max", "memory.high"), ("anon", "shmem")),
 }
 
 
@@ -94,10 +95,11 @@ def free_bytes(proc: Path = PROC) -> int | None:
 def _cgroups(proc: Path) -> Iterator[tuple[int, int]]:
     """The limit and the use of the process's own group, and of each group above it."""
     for kind, folder in folders("memory", proc):
-        limits, statistic = _FILES[kind]
+        limits, statistics = _FILES[kind]
         for name in limits:
             if (limit := read(folder / name).strip()).isdecimal():  # or "max"
-                yield int(limit), _field(folder / "memory.stat", statistic) or 0
+                used = (_field(folder / "memory.stat", one) or 0 for one in statistics)
+                yield int(limit), sum(used)
 
 
 def _field(path: Path, name: str) -> int | None:
