@@ -11,7 +11,8 @@ from megapick.runtime.devices import cgroups
 _MOST_QUEUED = 0.2  # of the time, for any thread
 _LEAST_RUNNING = 0.5  # for this one, which may sleep while a slower core finishes its share
 _LEAST_SHARE = 0.48  # of the cores, for all threads together; two may share one by chance
-_GRAIN = 0.03 if os.name == "nt" else 1e-4  # a shorter loss cannot be told from nothing
+_GRAIN = 1e-4  # a shorter loss cannot be told from nothing
+_LONGEST_TICK = 0.03  # CPU clocks advance by 10 ms under gVisor, and by 15.6 ms on Windows
 
 
 class Reading(NamedTuple):
@@ -34,13 +35,16 @@ def reading() -> Reading:
 
 def is_disturbed(before: Reading, after: Reading, threads: int, cores: float) -> bool:
     elapsed, running = after.clock - before.clock, after.running - before.running
+    # An exact clock never stands still. One that ticks shows, from its first tick on, at least
+    # half of the true time, which is all that is asked of it here.
+    unseen = _GRAIN if running else _LONGEST_TICK
     waits = (seconds - before.queued.get(t, seconds) for t, seconds in after.queued.items())
     is_queued = max(waits, default=0) > _MOST_QUEUED * elapsed + _GRAIN
     if threads <= cores:
-        return is_queued or running + _GRAIN < _LEAST_RUNNING * elapsed
+        return is_queued or running + unseen < _LEAST_RUNNING * elapsed
     # torch's own threads hold each other up, and will do so after tuning as well.
-    is_starved = after.all_running - before.all_running + _GRAIN < _LEAST_SHARE * cores * elapsed
-    is_held_up = running + _GRAIN < _LEAST_RUNNING * elapsed * (cores / threads) ** 2
+    is_starved = after.all_running - before.all_running + unseen < _LEAST_SHARE * cores * elapsed
+    is_held_up = running + unseen < _LEAST_RUNNING * elapsed * (cores / threads) ** 2
     return (is_queued and is_starved) or is_held_up
 
 
