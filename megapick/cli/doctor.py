@@ -17,7 +17,7 @@ from megapick.core.settings import Settings
 from megapick.dispatch import proxy
 from megapick.errors import summarise
 from megapick.report import format_table
-from megapick.runtime import c_compiler, prepared
+from megapick.runtime import c_compiler, extensions, prepared
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
 
@@ -77,7 +77,10 @@ def _kernels() -> dict[str, Any]:
 
 def _cache_hits() -> str:
     if proxy.find is proxy.find_in_python or not prepared.launch_in_c:
-        return "in Python, some microseconds slower; install again with a C compiler at hand"
+        is_built = all(extensions.built(c).exists() for c in (extensions.FIND, extensions.LAUNCH))
+        can_be_mended = c_compiler.is_supported() and not is_built
+        advice = "; install again with a C compiler at hand" if can_be_mended else ""
+        return f"in Python, some microseconds slower{advice}"
     return "in C"
 
 
@@ -86,6 +89,8 @@ def _compiler() -> dict[str, Any]:
         c_compiler.load_afresh("#include <stdint.h>\nint64_t zero;", [], None, "c")
         return "builds and loads kernels"
 
+    if not c_compiler.is_supported():
+        return {"command": "none: megapick does not compile C on Windows"}
     compiler = c_compiler.find()
     if compiler is None:
         return {"command": "none found, so nothing is compiled; install gcc, or set CC"}

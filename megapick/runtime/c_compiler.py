@@ -39,6 +39,11 @@ class Compiler(NamedTuple):
     identity: str  # from its bytes: asking for its version would start it
 
 
+def is_supported() -> bool:
+    """The flags, the shared objects and the check of the cache's owner are POSIX's."""
+    return os.name == "posix"
+
+
 def find(name: str | None = None) -> Compiler | None:
     """The named compiler, or the one in $CC, or the system's."""
     return _find(name or os.environ.get("CC", "").strip(), os.environ.get("PATH"))
@@ -46,9 +51,11 @@ def find(name: str | None = None) -> Compiler | None:
 
 @functools.cache
 def _find(name: str, search_path: str | None) -> Compiler | None:
+    if not is_supported():
+        return None
     for words in [shlex.split(name)] if name else [["cc"], ["gcc"], ["clang"]]:
         path = shutil.which(words[0], path=search_path)
-        if path is not None and os.name == "posix":
+        if path is not None:
             with suppress(OSError):
                 identity = _digest(Path(path).read_bytes() + repr(words[1:]).encode())
                 return Compiler((path, *words[1:]), identity)
@@ -69,6 +76,8 @@ def recent_fault() -> str | None:
 
 
 def require(name: str | None = None) -> Compiler:
+    if not is_supported():
+        raise CompileError("megapick does not compile C on Windows")
     compiler = find(name)
     if compiler is None:
         wanted = name or os.environ.get("CC") or "cc, gcc or clang"

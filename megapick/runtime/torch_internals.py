@@ -283,9 +283,13 @@ def library_operator(name: str) -> Any:
 
 
 def address_of(name: str) -> int | None:
-    """A function of torch's stable C interface."""
-    # Looking a name up in a library also searches those that it depends on.
-    return ctypes.cast(ctypes.CDLL(_C.__file__)[name], ctypes.c_void_p).value
+    """A function of torch's stable C interface. Raises `OSError` if megapick cannot call it."""
+    try:
+        # Except on Windows, looking a name up in a library also searches those that it depends on.
+        function = ctypes.CDLL(_C.__file__)[name]
+    except AttributeError:
+        raise OSError(f"torch's function {name} cannot be found on this system") from None
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 # A build without CUDA has none of these.

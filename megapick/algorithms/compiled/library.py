@@ -12,7 +12,7 @@ import torch
 from megapick.algorithms.compiled import targets
 from megapick.algorithms.compiled.targets import Target
 from megapick.core import state
-from megapick.errors import suppress, warn_once
+from megapick.errors import reraise_if_fatal, suppress, warn_once
 from megapick.runtime import c_compiler, torch_internals
 from megapick.runtime.prepared import CCall
 
@@ -22,6 +22,7 @@ Fields = Mapping[str, Any]
 ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+_PARALLEL_FOR = "torch_parallel_for"
 _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)
 
 
@@ -48,13 +49,25 @@ def installed(built_for: Target) -> ctypes.CDLL | None:
 def why_missing() -> str | None:
     """None if the library is installed, is in the cache, or can be built. It builds nothing."""
     if (built_for := target()) is None:
-        return "there is none for this processor or system: it needs AVX2, AVX-512 or NEON"
+        return "there is none for this machine: it needs Linux or macOS, and AVX2, AVX-512 or NEON"
+    if why := _why_no_threads():
+        return why
     if found := installed(built_for) or _from_cache(may_build=False):
         return found if isinstance(found, str) else None
     if state.current.settings.op_compile is False:
         return "it was not built at install, and op_compile=False forbids building it now"
     if c_compiler.find() is None:
         return "there was no C compiler at install, and none is found now; install gcc or clang"
+    return None
+
+
+@functools.cache
+def _why_no_threads() -> str | None:
+    try:
+        torch_internals.address_of(_PARALLEL_FOR)
+    except OSError as error:
+        reraise_if_fatal(error)
+        return str(error)
     return None
 
 
@@ -104,7 +117,7 @@ def _in_c(value: int | tuple[int, ...]) -> str:
 
 
 def _on_torchs_threads(library: ctypes.CDLL) -> ctypes.CDLL:
-    parallel_for = torch_internals.address_of("torch_parallel_for")
+    parallel_for = torch_internals.address_of(_PARALLEL_FOR)
     ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for
     return library
 

@@ -75,7 +75,9 @@ def _resident_bytes() -> int:
 
 @functools.cache
 def _malloc_trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+    with suppress(OSError, TypeError):  # Windows has no handle for the whole process
+        return getattr(ctypes.CDLL(None), "malloc_trim", None)
+    return None
 
 
 def total_bytes(proc: Path = PROC) -> int | None:
