@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
@@ -14,7 +15,7 @@ from megapick.core.operators.signatures import of_layer
 from megapick.dispatch.proxy import dispatch
 from megapick.dispatch.routing import routing
 from megapick.runtime import torch_internals
-from megapick.runtime.torch_internals import is_scripting
+from megapick.runtime.torch_internals import WHY_UNSUPPORTED
 
 Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -44,8 +45,11 @@ def _convolve_transposed(layer: Any, input: Tensor, output_size: list[int] | Non
     return dispatch(_TRANSPOSE[rank], input, layer.weight, layer.bias, arguments)
 
 
-def _renamed(method: Any) -> Any:
+def _renamed(layer: type[nn.Module], name: str) -> Any:
     """TorchScript cannot run the proxy, so it gets torch's method, under a name of its own."""
+    if WHY_UNSUPPORTED:
+        return None
+    method = getattr(layer, name)
     copy = types.FunctionType(method.__code__, method.__globals__, "_torchs", method.__defaults__)
     copy.__annotations__ = method.__annotations__
     return copy
@@ -65,13 +69,17 @@ class _ConvTranspose(nn.Module):
         return self._torchs(input, output_size)  # type: ignore[operator]
 
 
+if WHY_UNSUPPORTED:  # what is missing may be one of the protected members that these use
+    del _Conv._conv_forward, _ConvTranspose.forward
+
+
 class Conv1d(_Conv, nn.Conv1d):
     """`torch.nn.Conv1d`, by the algorithm that the strategy chooses.
 
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
     """
 
-    _torchs = _renamed(nn.Conv1d._conv_forward)
+    _torchs = _renamed(nn.Conv1d, "_conv_forward")
 
 
 class Conv2d(_Conv, nn.Conv2d):
@@ -80,7 +88,7 @@ class Conv2d(_Conv, nn.Conv2d):
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
     """
 
-    _torchs = _renamed(nn.Conv2d._conv_forward)
+    _torchs = _renamed(nn.Conv2d, "_conv_forward")
 
 
 class Conv3d(_Conv, nn.Conv3d):
@@ -89,7 +97,7 @@ class Conv3d(_Conv, nn.Conv3d):
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
     """
 
-    _torchs = _renamed(nn.Conv3d._conv_forward)
+    _torchs = _renamed(nn.Conv3d, "_conv_forward")
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
@@ -98,7 +106,7 @@ class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
     """
 
-    _torchs = _renamed(nn.ConvTranspose1d.forward)
+    _torchs = _renamed(nn.ConvTranspose1d, "forward")
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
@@ -107,7 +115,7 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
     """
 
-    _torchs = _renamed(nn.ConvTranspose2d.forward)
+    _torchs = _renamed(nn.ConvTranspose2d, "forward")
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
@@ -116,7 +124,7 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.
     """
 
-    _torchs = _renamed(nn.ConvTranspose3d.forward)
+    _torchs = _renamed(nn.ConvTranspose3d, "forward")
 
 
 class Linear(nn.Linear):

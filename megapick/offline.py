@@ -28,6 +28,8 @@ class Result(NamedTuple):
 @contextlib.contextmanager
 def instantiated(job: Job) -> Iterator[Problem]:
     """The problem that a run of this job would look up."""
+    if why := torch_internals.WHY_UNSUPPORTED:
+        raise RuntimeError(f"nothing can be tuned, since {why}")
     settings = state.current.settings
     with (
         state.tuning_lock,

@@ -43,7 +43,7 @@ def test_one_module_has_torchs_private_names():
 
     assert places(is_torchs, but_in=())
     # The layers subclass torch's, and so use its protected members.
-    assert not places(is_torchs, but_in=("torch_internals.py", "nn.py"))
+    assert not places(is_torchs, but_in=("torch_internals.py", "torch_names.py", "nn.py"))
 
 
 def test_one_module_has_the_mutable_globals():

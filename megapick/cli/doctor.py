@@ -20,6 +20,7 @@ from megapick.report import format_table
 from megapick.runtime import c_compiler, extensions, prepared
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
+from megapick.runtime.torch_internals import WHY_UNSUPPORTED
 
 
 def doctor(parsed: argparse.Namespace) -> None:
@@ -36,6 +37,8 @@ def doctor(parsed: argparse.Namespace) -> None:
         (topic, name, str(value)) for topic, facts in found.items() for name, value in facts.items()
     ]
     show(parsed, found, format_table(("", "", ""), rows, "<<<").lstrip("\n"))
+    if WHY_UNSUPPORTED:
+        raise Failure(f"{WHY_UNSUPPORTED}; upgrade megapick, or install an earlier torch")
     if found["store"]["access"] == "unusable":
         raise Failure(
             f"the store {store().folder} can be neither read nor made; set MEGAPICK_CACHE_DIR"
@@ -54,7 +57,7 @@ def _libraries() -> dict[str, Any]:
     found = {
         "megapick": megapick.__version__,
         "python": platform.python_version(),
-        "torch": str(torch.__version__),
+        "torch": WHY_UNSUPPORTED or str(torch.__version__),
         "oneDNN": "present" if torch.backends.mkldnn.is_available() else "absent",
         "MKL": "present" if has_mkl() else "absent",
     }

@@ -128,14 +128,19 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *results, None, None
 
 
-for _name, _real, _fake, _backward in (
-    ("conv", _conv, _fake_conv, _conv_backward),
-    ("conv_grad", _conv_grad, _fake_conv_grad, None),
-    ("matmul", _matmul, _fake_matmul, _matmul_backward),
-):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"megapick::{_name}", _fake, lib=_library)
-    if _backward is not None:
-        torch.library.register_autograd(
-            f"megapick::{_name}", _backward, setup_context=_remember, lib=_library
-        )
+def _register() -> None:
+    for name, real, fake, backward in (
+        ("conv", _conv, _fake_conv, _conv_backward),
+        ("conv_grad", _conv_grad, _fake_conv_grad, None),
+        ("matmul", _matmul, _fake_matmul, _matmul_backward),
+    ):
+        _library.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"megapick::{name}", fake, lib=_library)
+        if backward is not None:
+            torch.library.register_autograd(
+                f"megapick::{name}", backward, setup_context=_remember, lib=_library
+            )
+
+
+if not torch_internals.WHY_UNSUPPORTED:
+    _register()

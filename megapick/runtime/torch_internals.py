@@ -1,5 +1,6 @@
 """Every private name of torch's that megapick uses. A new torch can break only this file.
 
+Each is also listed in `torch_names`, which looks for them all before any is bound here.
 Those on the way of a cache hit are torch's own C functions: a wrapper would double their cost.
 """
 
@@ -9,19 +10,33 @@ import operator
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._jit_internal import is_scripting as is_scripting
-from torch.autograd import forward_ad as _forward_ad
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils import _python_dispatch, _pytree
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils import dlpack
 
-_C: Any = torch._C
+from megapick.errors import warn_once
+from megapick.runtime import torch_names
+from megapick.runtime.torch_names import MARKING_KEY
+from megapick.runtime.torch_names import ROUTING_KEY as ROUTING_KEY
+
+_missing = torch_names.missing()
+# If this is set, each way into megapick hands its call to torch.
+WHY_UNSUPPORTED = f"torch {torch.__version__} lacks {', '.join(_missing)}" if _missing else None
+
+if TYPE_CHECKING or not WHY_UNSUPPORTED:
+    import torch as _torch
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    _torch = TorchDispatchMode = torch_names.Inert()
+    _advice = "upgrade megapick, or install an earlier torch"
+    warn_once("torch", f"{WHY_UNSUPPORTED}, so torch answers every call, untuned; {_advice}")
+
+_C: Any = _torch._C
 Tensor = torch.Tensor
-pytree = _pytree
+pytree = _torch.utils._pytree
+_python_dispatch = _torch.utils._python_dispatch
+_forward_ad = _torch.autograd.forward_ad
 
 # Tensors
 
@@ -30,8 +45,8 @@ PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 BASE, IMPL = "_base", "_cdata"
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+to_dlpack: Callable[[Tensor], object] = dlpack.to_dlpack  # type: ignore[attr-defined]
 has_storage: Callable[[Tensor], bool] = _C._has_storage
-to_dlpack: Callable[[Tensor], object] = _C._to_dlpack
 # Inductor's, of two tuples and a dtype. It skips the dispatcher, and half of the time.
 empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 # Dynamo's. It moves on with every write, and is read without touching what the dict holds.
@@ -47,7 +62,7 @@ def users_of_storage(tensor: Tensor) -> int:
 
 
 def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
-    return torch._prims_common.suggest_memory_format(tensor)
+    return _torch._prims_common.suggest_memory_format(tensor)
 
 
 def conv_memory_format(input: Tensor, weight: Tensor, *geometry: Any) -> torch.memory_format:
@@ -87,9 +102,11 @@ def why_not_plain(*tensors: Any) -> str | None:
 
     Dynamo can trace it.
     """
+    if WHY_UNSUPPORTED:
+        return WHY_UNSUPPORTED
     is_eager = not torch.compiler.is_dynamo_compiling()
     # By the flag, because in torch 2.11 `is_exporting()` is true under any compilation.
-    if not is_eager and torch.compiler._is_exporting_flag:
+    if not is_eager and _torch.compiler._is_exporting_flag:
         return "an exported program must run without megapick"
     if _C._are_functorch_transforms_active():
         return "a torch.func transform is active"
@@ -121,8 +138,8 @@ def is_dense(tensor: Tensor) -> bool:
 
 def has_watching_function_mode() -> bool:
     # The default device only affects new tensors, and algorithms always name theirs.
-    modes = _get_current_function_mode_stack() if has_function_mode() else ()
-    return not all(isinstance(mode, DeviceContext) for mode in modes)
+    modes = _torch.overrides._get_current_function_mode_stack() if has_function_mode() else ()
+    return not all(isinstance(mode, _torch.utils._device.DeviceContext) for mode in modes)
 
 
 @contextlib.contextmanager
@@ -158,17 +175,16 @@ def is_inside_autograd() -> bool:
 
 def is_tracing_for_compiler() -> bool:
     """Not `is_compiling`, which is true in every thread while one of them exports."""
-    return torch.compiler.is_dynamo_compiling() or bool(torch._guards.TracingContext.try_get())
+    return torch.compiler.is_dynamo_compiling() or bool(_torch._guards.TracingContext.try_get())
 
 
 # The dispatcher
 
 # A key that torch leaves free, above autocast and autograd. A thread that includes it is routed,
 # and one that excludes it is inside megapick. Autograd hands both on to a backward pass's workers.
-ROUTING_KEY = "TESTING_ONLY_GenericMode"
 _key = _C._parse_dispatch_key(ROUTING_KEY)
 # A dispatch mode excludes that key too, so megapick marks its own work by one that nothing uses.
-_mark = _C._parse_dispatch_key("FPGA")
+_mark = _C._parse_dispatch_key(MARKING_KEY)
 
 route_thread: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key_included, _key)
 unrouted: Callable[[], Any] = partial(
@@ -184,8 +200,8 @@ is_below_autograd: Callable[[], bool] = partial(
 def let_other_operators_pass(library: torch.library.Library) -> None:
     """At no cost. Operators such as `torch.cond` have a table of their own."""
     library.fallback(torch.library.fallthrough_kernel, ROUTING_KEY)
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_key)
-    for higher_order in torch._ops._higher_order_ops.values():
+    _torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_key)
+    for higher_order in _torch._ops._higher_order_ops.values():
         higher_order.fallthrough(_key)
 
 
@@ -230,24 +246,24 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
 # The fast paths of the transformer layers, which count on autocast for their inner operators.
 FUSED_TRANSFORMERS = (
-    torch.ops.aten._transformer_encoder_layer_fwd.default,
-    torch.ops.aten._native_multi_head_attention.default,
+    _torch.ops.aten._transformer_encoder_layer_fwd.default,
+    _torch.ops.aten._native_multi_head_attention.default,
 )
 # The convolution behind all others, and the product with an activation of the transformer layers.
-CONVOLUTION = torch.ops.aten._convolution.default
-ADDMM_ACTIVATION = torch.ops.aten._addmm_activation.default
+CONVOLUTION = _torch.ops.aten._convolution.default
+ADDMM_ACTIVATION = _torch.ops.aten._addmm_activation.default
 
 ATTENTION_BACK_ENDS = {
-    "flash_attention": torch.ops.aten._scaled_dot_product_flash_attention.default,
-    "efficient_attention": torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    "cudnn_attention": torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-    "math_attention": torch.ops.aten._scaled_dot_product_attention_math.default,
+    "flash_attention": _torch.ops.aten._scaled_dot_product_flash_attention.default,
+    "efficient_attention": _torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    "cudnn_attention": _torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    "math_attention": _torch.ops.aten._scaled_dot_product_attention_math.default,
 }
 
 
 def attention_back_end(*args: Any, **kwargs: Any) -> str:
     """The one that torch would pick for a call."""
-    return _C._SDPBackend(torch._fused_sdp_choice(*args, **kwargs)).name
+    return _C._SDPBackend(_torch._fused_sdp_choice(*args, **kwargs)).name
 
 
 def may_pick_attention() -> bool:
@@ -284,6 +300,8 @@ def library_operator(name: str) -> Any:
 
 def address_of(name: str) -> int | None:
     """A function of torch's stable C interface. Raises `OSError` if megapick cannot call it."""
+    if WHY_UNSUPPORTED:
+        raise OSError(WHY_UNSUPPORTED)
     try:
         # Except on Windows, looking a name up in a library also searches those that it depends on.
         function = ctypes.CDLL(_C.__file__)[name]
@@ -296,14 +314,14 @@ def address_of(name: str) -> int | None:
 cuda_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 cuda_exchange_device: Any = getattr(_C, "_cuda_exchangeDevice", None)
 cuda_restore_device: Any = getattr(_C, "_cuda_maybeExchangeDevice", None)
-cuda_spin: Callable[[int], None] = torch.cuda._sleep
+cuda_spin: Callable[[int], None] = _torch.cuda._sleep
 
 # Operators, modules and export
 
-OpOverload = torch._ops.OpOverload
-HigherOrderOperator = torch._ops.HigherOrderOperator
-ITEM = torch.ops.aten._local_scalar_dense.default
-UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+OpOverload = _torch._ops.OpOverload
+HigherOrderOperator = _torch._ops.HigherOrderOperator
+ITEM = _torch.ops.aten._local_scalar_dense.default
+UNSAFE_VIEW = _torch.ops.aten._unsafe_view.default
 
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 overload_name: Callable[[Any], str] = operator.attrgetter("_overloadname")
@@ -415,5 +433,5 @@ profiler_range: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 
 def modules_being_called() -> list[torch.nn.Module]:
     """In this thread, from the innermost outwards."""
-    call = torch.nn.Module._call_impl.__code__
+    call = getattr(_torch.nn.Module._call_impl, "__code__", None)
     return [f.f_locals["self"] for f, _ in traceback.walk_stack(None) if f.f_code is call]
