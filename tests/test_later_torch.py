@@ -8,7 +8,8 @@ import torch
 from support import ROOT, assert_near, conv_block, randomised, run_python
 
 import megapick as mp
-from megapick.runtime import torch_names
+from megapick.dispatch import proxy
+from megapick.runtime import prepared, torch_names
 
 PACKAGE = ROOT / "megapick"
 
@@ -36,7 +37,8 @@ def test_every_private_name_in_use_is_looked_for():
 
     def is_covered(name):
         is_a_member = name.endswith((".append", ".values", ".__file__"))
-        return is_a_member or any(path.startswith(f"{name}.") for path in required)
+        is_optional = name.startswith("_C._aoti")
+        return is_a_member or is_optional or any(path.startswith(f"{name}.") for path in required)
 
     assert len(used) > 80
     assert sorted(name for name in used if not is_covered(name)) == []
@@ -164,3 +166,20 @@ def test_a_name_that_only_an_export_needs_costs_only_the_graph(monkeypatch):
     with pytest.warns(mp.MegapickWarning, match="operator by operator.*compile_lock"):
         optimized = mp.optimize(model, x)
     assert_near(optimized(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (torch.Tensor, "_cdata", property(lambda tensor: 64)),
+        (torch.Tensor, "_cdata", property(lambda tensor: tensor.untyped_storage()._cdata)),
+        (torch._C, "_aoti", None),
+    ],
+    ids=["a number", "another object", "no way to tell"],
+)
+def test_the_c_is_not_used_unless_cdata_makes_a_handle(owner, name, value, monkeypatch):
+    assert proxy.find is not proxy.find_in_python
+    monkeypatch.setattr(owner, name, value)
+    with pytest.warns(mp.MegapickWarning, match="cache hits run in Python") as caught:
+        loaded = proxy._find_in_c(), prepared._launch_in_c()
+    assert (loaded, len(caught)) == ((None, None), 1)

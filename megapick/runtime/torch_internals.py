@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils import dlpack
 
-from megapick.errors import warn_once
+from megapick.errors import suppress, warn_once
 from megapick.runtime import torch_names
 from megapick.runtime.torch_names import MARKING_KEY
 from megapick.runtime.torch_names import ROUTING_KEY as ROUTING_KEY
@@ -307,7 +307,25 @@ def address_of(name: str) -> int | None:
         function = ctypes.CDLL(_C.__file__)[name]
     except AttributeError:
         raise OSError(f"torch's function {name} cannot be found on this system") from None
+    if name.startswith("aoti_torch_get_") and not _handles_point_to_cdata():  # these take one
+        why = f"torch {torch.__version__} has changed its tensor handles"
+        warn_once("handles", f"cache hits run in Python, some microseconds slower, since {why}")
+        raise OSError(why)
     return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _handles_point_to_cdata() -> bool:
+    """stable_abi.h counts on it, though the stable ABI does not promise it."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer_in = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    tensor = torch.empty(0, device="cpu")
+    with suppress(Exception):
+        # A handle of torch's own making is safe to read, as a made-up one is not to pass.
+        capsule = _C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor)
+        first_word = ctypes.c_void_p.from_address(pointer_in(capsule, None)).value
+        _C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule)  # which frees the handle
+        return first_word == getattr(tensor, IMPL)
+    return False
 
 
 # A build without CUDA has none of these.
