@@ -5,6 +5,7 @@ import itertools
 import pytest
 from support import run_python
 
+from megapick.algorithms.compiled import library, targets
 from megapick.runtime.devices import load
 
 # After torch and filelock are imported, which have ways of their own for Windows.
@@ -91,3 +92,26 @@ def test_a_cpu_clock_that_ticks_tells_an_idle_machine_from_a_busy_one(tick, thre
     lengths = [1e-4 * 1.2**step for step in range(45)]
     assert not any(is_disturbed(*case, 1) for case in itertools.product(starts, lengths))
     assert all(is_disturbed(start, 2, 0.01) for start in starts)
+
+
+@pytest.mark.skipif(library.target() != targets.AVX512, reason="needs AVX-512")
+def test_the_avx2_build_serves_where_the_wider_one_is_missing():
+    code = """
+        import warnings
+        from megapick import cli
+        from megapick.algorithms.compiled import library, targets
+        from support import assert_near
+
+        installed = library.installed
+        library.installed = lambda target: None if target == targets.AVX512 else installed(target)
+        mp.configure(force="c_direct", op_compile=False)
+        x, weight = torch.randn(1, 3, 20, 20), torch.randn(40, 3, 3, 3)
+        with warnings.catch_warnings(record=True) as caught:
+            assert mp.explain(mp.conv2d, x, weight).chosen.startswith("c_direct")
+            assert_near(mp.conv2d(x, weight), F.conv2d(x, weight))
+        print(*(warning.message for warning in caught))
+        cli.main(["doctor"])
+    """
+    warning, doctor = run_python(code).split("\n", 1)
+    assert "the slower AVX2 kernels run, since the AVX-512 build is missing" in warning
+    assert "avx2, built at install, since the AVX-512 build is missing" in doctor

@@ -75,6 +75,8 @@ def _kernels() -> dict[str, Any]:
         return {"library": f"missing, since {why}"}
     target = library.known_target()
     where = "built at install" if library.installed(target) else "built into the cache"
+    if why := library.why_narrow():
+        where += f", since {why}"
     return {"library": _attempt(lambda: library.load() and f"{target.name}, {where}")}
 
 

@@ -28,7 +28,16 @@ _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)
 
 @functools.cache
 def target() -> Target | None:
-    """The widest that torch itself uses, so `ATEN_CPU_CAPABILITY` governs both."""
+    """The widest, unless the install could build only a narrower one, as with an old assembler."""
+    widest = _widest()
+    if widest == targets.AVX512 and not installed(widest) and installed(targets.AVX2):
+        return targets.AVX2
+    return widest
+
+
+@functools.cache
+def _widest() -> Target | None:
+    """That torch itself uses, so `ATEN_CPU_CAPABILITY` governs both."""
     names = (torch.backends.cpu.get_cpu_capability().lower(), targets.NEON.name)
     return next((one for one in targets.of_this_architecture() if one.name in names), None)
 
@@ -71,7 +80,16 @@ def _why_no_threads() -> str | None:
     return None
 
 
+def why_narrow() -> str | None:
+    """None unless the processor could run a faster build than the one in use."""
+    if target() == _widest():
+        return None
+    return "the AVX-512 build is missing; install megapick again with a newer C compiler"
+
+
 def load() -> ctypes.CDLL:
+    if why := why_narrow():
+        warn_once("narrow library", f"the slower AVX2 kernels run, since {why}")
     found = installed(known_target()) or _from_cache(may_build=why_missing() is None)
     if not isinstance(found, ctypes.CDLL):
         raise c_compiler.CompilerFault(f"the kernel library is missing, since {why_missing()}")
