@@ -1,7 +1,9 @@
 """Attention, against float64 and against torch's own function."""
 
+import contextlib
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import command
+from support import Net, assert_near, command, keep_only, setting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import megapick as mp
+from megapick import workload
 from megapick.algorithms.cuda import attention as on_cuda
-from megapick.core import operators
+from megapick.core import operators, state
 from megapick.core.problem import AttentionParams, TensorSpec
 from megapick.dispatch import attention
 from megapick.runtime.devices import DEVICES
@@ -167,3 +170,111 @@ def test_the_cuda_back_ends_are_called_as_their_schemas_ask(name):
     back_end = getattr(on_cuda, f"{name}Attention")()
     assert back_end.fits(problem)
     assert back_end.prepare(problem)(*operands).shape == problem.output.shape
+
+
+@contextlib.contextmanager
+def cudnn_attention_off():
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+@contextlib.contextmanager
+def deterministic():
+    """Without the filling of memory, which would make another problem by itself."""
+    with setting(torch.utils.deterministic, "fill_uninitialized_memory", False):
+        torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+
+SWITCHES = {
+    "the flag": cudnn_attention_off,
+    "determinism": deterministic,
+    "all but cuDNN": lambda: sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    ),
+    "only math": lambda: sdpa_kernel(SDPBackend.MATH),
+}
+
+
+def attention_block():
+    """A model is optimized only if it has a layer. This one changes nothing."""
+    layer = torch.nn.Linear(32, 32, bias=False)
+    torch.nn.init.eye_(layer.weight)
+    attend = F.scaled_dot_product_attention
+    return Net(lambda self, *operands: self.layer(attend(*operands)), layer=layer).eval()
+
+
+@pytest.fixture
+def cudnn_calls(gpu, monkeypatch):
+    """cuDNN's attention is forced, and torch's on the host computes for it."""
+    calls = []
+
+    def operator(*operands, compute_log_sumexp, **options):
+        calls.append(1)
+        return [F.scaled_dot_product_attention(*operands, **options)]
+
+    monkeypatch.setitem(on_cuda.ATTENTION_BACK_ENDS, "cudnn_attention", operator)
+    keep_only("torch")
+    state.process.sources[None, "cudnn_attention"] = on_cuda.CudnnAttention()
+    mp.configure(force="cudnn_attention")
+    return calls
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE_REPRODUCIBLE"])
+@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_cudnn_attention_stops_when_it_is_turned_off(switch, is_optimized, strategy, cudnn_calls):
+    mp.set_execution_strategy(strategy)
+    operands, attend = tuple(heads().half() for _ in range(3)), mp.scaled_dot_product_attention
+    if is_optimized:
+        attend = mp.optimize(attention_block().half(), operands)
+
+    def runs_cudnn():
+        cudnn_calls.clear()
+        assert_near(attend(*operands), exact(*operands))
+        return bool(cudnn_calls)
+
+    assert (runs_cudnn(), runs_cudnn()) == (True, True)
+    with SWITCHES[switch]():
+        assert not runs_cudnn()
+    assert runs_cudnn()
+
+
+@pytest.mark.cudnn
+def test_only_attention_with_a_back_end_off_has_another_key(gpu, gemm, tmp_path):
+    operands, path = [heads().half() for _ in range(3)], tmp_path / "work.jsonl"
+    mp.configure(record=path)
+
+    def problems():
+        attention = mp.explain(mp.scaled_dot_product_attention, *operands).problem
+        return attention, mp.explain(mp.linear, *gemm).problem
+
+    usual = problems()
+    with cudnn_attention_off():
+        without = problems()
+    assert "disabled_attention" not in usual[0].as_data()["switches"]
+    assert without[0].as_data()["switches"]["disabled_attention"] == ("cudnn",)
+    assert without[1] == usual[1]
+    assert on_cuda.FlashAttention().supports(without[0])
+    with replace(workload.read(path)[-1], kind="cpu").instantiated(False) as problem:
+        assert problem == without[0]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_on_a_cpu_sdpa_kernel_is_obeyed_and_cudnns_flag_is_of_no_account(forced):
+    operands = heads(), heads(), heads()
+    optimized = mp.optimize(attention_block(), operands)
+    assert "c_attention" in [layer.chosen for layer in optimized.report.layers]
+    with cudnn_attention_off():
+        assert chosen(*operands) == "c_attention"
+    with sdpa_kernel(SDPBackend.MATH):
+        assert chosen(*operands) == "torch"
+        assert_near(optimized(*operands), exact(*operands))
+    assert "c_attention" not in [layer.chosen for layer in optimized.report.layers]

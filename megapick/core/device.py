@@ -7,11 +7,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
+from torch.backends import cuda
 
 Family = Literal["conv", "matmul"]
 Reader = Callable[[], Any]  # of one of torch's flags
 DETERMINISM_READERS = 2
 Undo = contextlib.ExitStack  # closing it restores what was changed
+
+# torch's back ends for attention: the reader and the writer of each one's flag.
+ATTENTION_FLAGS: dict[str, tuple[Reader, Callable[[bool], None]]] = {
+    "flash": (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    "efficient": (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    "math": (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    "cudnn": (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+}
 
 
 class BackendFlags(NamedTuple):
@@ -26,10 +35,12 @@ class BackendFlags(NamedTuple):
     benchmark: bool = False
     split_sums: str = "any"  # partial sums may be merged in "any" type, a "wide" one, or "none"
     fills_memory: bool = False  # as `torch.empty` does, by a kernel, for deterministic algorithms
+    disabled_attention: tuple[str, ...] = ()  # for attention only; see `Device`
 
     def as_data(self) -> dict[str, Any]:
-        """`fills_memory` is left out unless it is set, since stored keys were made without it."""
-        return {k: v for k, v in self._asdict().items() if v or k != "fills_memory"}
+        """The last two are left out unless they are set, since stored keys were made without."""
+        optional = ("fills_memory", "disabled_attention")
+        return {k: v for k, v in self._asdict().items() if v or k not in optional}
 
 
 class Sample(NamedTuple):
@@ -81,6 +92,15 @@ class Device(ABC):
 
     def wants_determinism(self) -> bool:
         return any(read() for read in self.flag_readers("conv")[:DETERMINISM_READERS])
+
+    def disabled_attention(self) -> tuple[str, ...]:
+        """The back ends that the user has turned off, by `sdpa_kernel` or by a flag."""
+        off = [name for name, (is_on, _) in ATTENTION_FLAGS.items() if not is_on()]
+        if self.kind == "cpu":
+            return tuple(name for name in off if name != "cudnn")
+        if "cudnn" not in off and torch.are_deterministic_algorithms_enabled():
+            off.append("cudnn")  # which torch, too, then leaves out
+        return tuple(off)
 
     @abstractmethod
     def conv_memory_format(

@@ -42,11 +42,16 @@ def attend(
         return None
     device, epoch = DEVICES[query.device], state.current
     assert device is not None
+    disabled = device.disabled_attention()
+    # cuDNN's is often turned off as a cure, and that leaves the others to choose from.
+    if disabled not in ((), ("cudnn",)):
+        call_cache.tell_listeners(is_routed, why_not="sdpa_kernel has chosen a back end")
+        return None
     cast_to = autocast_dtype(device.location.type)
     with torch_internals.unrouted(), torch_internals.autocast_disabled():
         operands = cast(operands, cast_to)
         kinds = (t if t is None else (t.dtype, layouts.spec_of(t, device)) for t in operands)
-        known = (device, device.read_flags("matmul"), is_routed, options, *kinds)
+        known = (device, device.read_flags("matmul"), disabled, is_routed, options, *kinds)
         run = epoch.others.get(known)
         if run is None:
             run = _prepare(device, is_routed, operands, options)
@@ -79,7 +84,7 @@ def _why_not_covered(
         return "an argument has the wrong type"
     if not DEVICES[query.device]:
         return f"megapick has no algorithms for the device {query.device}"
-    return None if torch_internals.may_pick_attention() else "sdpa_kernel has chosen a back end"
+    return None
 
 
 def _prepare(

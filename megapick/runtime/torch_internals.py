@@ -266,12 +266,6 @@ def attention_back_end(*args: Any, **kwargs: Any) -> str:
     return _C._SDPBackend(_torch._fused_sdp_choice(*args, **kwargs)).name
 
 
-def may_pick_attention() -> bool:
-    """False where the user has turned one of the usual back ends off."""
-    is_fused = _C._get_flash_sdp_enabled() and _C._get_mem_efficient_sdp_enabled()
-    return is_fused and _C._get_math_sdp_enabled()
-
-
 # Backend flags, and the libraries
 
 

@@ -35,7 +35,6 @@ _BY_OWNER = {
         _dispatch_tls_is_dispatch_key_excluded _ExcludeDispatchKeyGuard DispatchKeySet
         DispatchKey.AutogradFunctionality DispatchKey.PythonDispatcher _SDPBackend
         _get_fp32_precision_getter _set_fp32_precision_setter
-        _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled
     """,
     "_C._dynamo.guards": "_empty_strided_cpu dict_version TensorGuards.check",
     "_C._dynamo.eval_frame": "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy",

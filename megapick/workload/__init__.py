@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from megapick.core.device import BackendFlags
+from megapick.core.device import ATTENTION_FLAGS, BackendFlags
 from megapick.core.operators import convolution, epilogue, matmul
 from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Params, TensorSpec
 from megapick.store import lines
@@ -58,6 +58,7 @@ _FLAGS: dict[str, Callable[[Any], Any]] = {
     "precision": one_of("ieee", "tf32", "bf16", "float16"),
     "product_precision": one_of("ieee", "tf32", "bf16", "float16"),
     "split_sums": one_of("any", "wide", "none"),
+    "disabled_attention": lambda names: tuple(map(one_of(*ATTENTION_FLAGS), typed(names, list))),
     **dict.fromkeys(
         ("vendor_enabled", "deterministic", "benchmark", "fills_memory"), lambda v: typed(v, bool)
     ),

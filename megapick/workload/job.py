@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from megapick.core import operators
-from megapick.core.device import BackendFlags, Device
+from megapick.core.device import ATTENTION_FLAGS, BackendFlags, Device, Undo
 from megapick.core.problem import Op, Params, Problem, TensorSpec
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.devices.base import set_flags
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Job:
         flags = flags._replace(threads=self.threads or torch.get_num_threads())
         constant = "frozen" if frozen_weights else "hashed"
         weights: Any = constant if self.weights == "constant" else self.weights
-        with device.set_flags_to(family, self.dtype, flags):
+        with device.set_flags_to(family, self.dtype, flags), self._set_attention_flags():
             yield operators.make_problem(
                 self.op,
                 self.params,
@@ -46,6 +47,12 @@ class Job:
                 self.activation,
                 weights == "fixed",
             )
+
+    def _set_attention_flags(self) -> Undo:
+        if self.op != "attention" or self.flags is None:
+            return Undo()
+        off = self.flags.disabled_attention
+        return set_flags((*flag, name not in off) for name, flag in ATTENTION_FLAGS.items())
 
 
 def _device(kind: str) -> Device:

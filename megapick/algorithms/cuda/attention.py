@@ -24,7 +24,12 @@ class _BackEnd(Algorithm):
     takes_any_operator = True
 
     def supports(self, problem: Problem) -> bool:
-        return problem.op == "attention" and problem.device.kind == "cuda" and self.fits(problem)
+        return (
+            problem.op == "attention"
+            and problem.device.kind == "cuda"
+            and self.name.removesuffix("_attention") not in problem.flags.disabled_attention
+            and self.fits(problem)
+        )
 
     def fits(self, problem: Problem) -> bool:
         """What all the fused back ends need. They read sixteen bytes at a time."""
