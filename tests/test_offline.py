@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -13,7 +14,16 @@ import torch.nn.functional as F
 from cases import convolutions, products
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_near, command, conv_block, counting, randomised, setting, start_python
+from support import (
+    assert_near,
+    command,
+    conv_block,
+    counting,
+    randomised,
+    run_python,
+    setting,
+    start_python,
+)
 
 import megapick as mp
 from megapick import workload
@@ -21,7 +31,7 @@ from megapick.core import state
 from megapick.dispatch import call_cache
 from megapick.graph.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
-from megapick.store import lines
+from megapick.store import lines, plans
 from megapick.workload import recording
 
 CONV = '{"op": "conv2d", "input": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}'
@@ -420,3 +430,97 @@ def test_a_bad_variable_gets_one_line():
     done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "MEGAPICK_ON_MISS must be one of" in done.stderr
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("kind", ["workload", "plan"])
+def test_one_json_array_is_told_so_with_the_fix(kind, indent, path, plan, run):
+    rows = plan.read_text().splitlines() if kind == "plan" else [CONV, LINEAR]
+    path.write_text(json.dumps(list(map(json.loads, rows)), indent=indent), "utf-8-sig")
+    code, _, err = run(*(["tune"] if kind == "workload" else ["cache", "import"]), path)
+    assert code == 2
+    assert f"line 1: this is one JSON array, but a {kind} is JSON Lines" in err
+    assert "jq -c '.[]'" in err
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (f"[{','.join([CONV] * 80_000)}]", "line 1: this is one JSON array"),
+        (f'{{"megapick": "workload"}}\n[{CONV},\n{LINEAR}]', "line 2: this is one JSON array"),
+        (json.dumps(json.loads(CONV), indent=1), "line 1: this object is spread over several"),
+        (f'{{"megapick": "workload", "problems": [{CONV}]}}', "'problems': is in the header"),
+    ],
+    ids=["longer than a line may be", "after a header", "indented", "inside the header"],
+)
+def test_other_json_is_not_taken_for_a_workload(text, complaint, path):
+    path.write_text(text)
+    with pytest.raises(mp.FileError, match=complaint):
+        workload.read(path)
+
+
+def test_bytes_that_are_not_text_are_found_by_their_line(path):
+    path.write_bytes(f"{CONV}\n".encode() * 500 + b'{"op": "\xe9"}')
+    with pytest.raises(mp.FileError, match="line 501: this is not UTF-8"):
+        workload.read(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_very_many_short_lines_are_refused_in_little_memory(path):
+    code = f"""
+        import resource, warnings
+        from pathlib import Path
+        from megapick import cli, workload
+
+        def leave_room(size):
+            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + size, resource.RLIM_INFINITY))
+
+        path, sys.stderr = Path({str(path)!r}), sys.stdout
+        path.write_bytes('{{"\U0001f600": 0}}\\n'.encode() + b"{{}}\\n" * (40 << 20))
+        warnings.showwarning = lambda message, *_: print(message)
+        leave_room(300 << 20)
+        for arguments in (["tune"], ["cache", "import"]):
+            with contextlib.suppress(SystemExit):
+                cli.main([*arguments, str(path)])
+        with mp.options(record=path):
+            mp.mm(torch.ones(2, 2), torch.ones(2, 2))
+        leave_room(50 << 20)
+        try:
+            workload.read(path)
+        except mp.FileError as error:
+            print(error)
+    """
+    prelude = "import contextlib, sys, torch, megapick as mp\n"
+    *refusals, last = run_python(code, prelude=prelude).splitlines()
+    assert ["more lines than the limit of 1,048,576" in line for line in refusals] == [True] * 3
+    assert "not enough memory to read" in last
+
+
+def test_a_plan_is_held_as_text_and_not_as_objects(plan):
+    header, line = plan.read_text().splitlines()
+    rows = (line.replace("conv2d ", f"conv2d {number} ") for number in range(300))
+    plan.write_text("\n".join([header, *rows, line, line]))
+    tracemalloc.start()
+    try:
+        entries = plans.read(plan)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len({key.title for key, _ in entries}) == len(entries) == 301
+    assert held < 2 * plan.stat().st_size
+
+
+@pytest.mark.parametrize("field", ["problem", "fingerprint"])
+def test_a_description_that_would_swell_in_the_store_is_refused(field, plan, run):
+    data = json.loads(plan.read_text().splitlines()[1])
+    data[field] |= dict.fromkeys(map(str, range(10_000)), "")
+    plan.write_text(json.dumps(data))
+    assert f"field '{field}': longer than the limit of 64 KiB" in run("cache", "import", plan)[2]
+
+
+def test_a_plan_for_many_machines_does_not_flood(plan, run):
+    line = plan.read_text().splitlines()[1]
+    plan.write_text("\n".join(line.replace(str(torch.__version__), str(n)) for n in range(30)))
+    _, out, err = run("cache", "import", plan, "--json")
+    assert (json.loads(out)["for_other_machines"], err.count("\n")) == (30, 11)

@@ -10,6 +10,8 @@ from megapick.errors import FileError, printable
 from megapick.report import format_table
 from megapick.store import plans
 
+_MOST_MACHINES_NAMED = 10
+
 
 def list_(parsed: argparse.Namespace) -> None:
     rows: list[dict[str, Any]] = [
@@ -21,8 +23,9 @@ def list_(parsed: argparse.Namespace) -> None:
             "pinned": len(entry.pins),
             "file": str(store().path_of(key)),
         }
-        for key, entry in sorted(store().entries(), key=lambda found: found[0].title)
+        for key, entry in store().entries()
     ]
+    rows.sort(key=lambda row: row["problem"])
     cells = [
         (
             r["problem"],
@@ -53,25 +56,27 @@ def clear(parsed: argparse.Namespace) -> None:
 
 
 def export(parsed: argparse.Namespace) -> None:
-    entries = sorted(store().entries(), key=lambda found: found[0].title)
     try:
-        plans.write(parsed.file, entries)
+        number = plans.write(parsed.file, store().entries())
     except OSError as error:
         raise Failure(f"cannot write {parsed.file}: {error.strerror or error}") from None
-    text = f"exported {count(len(entries), 'problem')} to {printable(str(parsed.file))}"
-    show(parsed, {"exported": len(entries)}, text)
+    text = f"exported {count(number, 'problem')} to {printable(str(parsed.file))}"
+    show(parsed, {"exported": number}, text)
 
 
 def import_(parsed: argparse.Namespace) -> None:
     entries, kept = plans.read(parsed.file), 0
     if not entries and not parsed.file.stat().st_size:
         raise FileError(f"{parsed.file} is empty, so it is not a plan")
+    foreign: Counter[str] = Counter()
     for key, entry in entries:
         own = plans.merge(store(), key, entry)
         if own is None:
             raise Failure(store().last_fault)
         kept += own
-    foreign = Counter(unlike for key, _ in entries if (unlike := "; ".join(differences(key))))
+        if unlike := "; ".join(differences(key)):
+            is_named = unlike in foreign or len(foreign) < _MOST_MACHINES_NAMED
+            foreign[unlike if is_named else "of yet other kinds"] += 1
     for unlike, number in foreign.items():
         what = count(number, "problem")
         tell(f"warning: {what} for other hardware or versions will not be used here: {unlike}")

@@ -112,12 +112,12 @@ def _store() -> dict[str, Any]:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     is_readable = os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)
     is_writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
-    keys = [key for key, _ in store().entries()] if is_readable else []
+    are_foreign = [bool(differences(key)) for key, _ in store().entries()] if is_readable else []
     return {
         "path": str(folder),
         "access": "writable" if is_writable else "read-only" if is_readable else "unusable",
-        "problems": len(keys),
-        "for other machines": sum(bool(differences(key)) for key in keys),
+        "problems": len(are_foreign),
+        "for other machines": sum(are_foreign),
         "last fault": store().last_fault or "none",
     }
 

@@ -5,8 +5,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -28,41 +27,39 @@ def tune(parsed: argparse.Namespace) -> None:
     if parsed.threads is not None and not 1 <= parsed.threads <= workload.MOST_THREADS:
         raise SettingError(f"--threads must be from 1 to {workload.MOST_THREADS}")
 
-    def read() -> list[Job]:
-        jobs = workload.read(parsed.workload)
+    def read() -> Sequence[Job]:
+        jobs = workload.read(parsed.workload, parsed.threads)
         if not jobs:
             tell(f"warning: {parsed.workload} holds no problem; was anything recorded?")
-        return list(
-            dict.fromkeys(replace(job, threads=parsed.threads or job.threads) for job in jobs)
-        )
+        return jobs
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
-        _together(parsed, read)
+        _together(parsed, lambda: list(read()))
     else:
         _alone(parsed, read())
 
 
-def _alone(parsed: argparse.Namespace, jobs: list[Job]) -> None:
+def _alone(parsed: argparse.Namespace, jobs: Sequence[Job]) -> None:
     start, failures, rows = time.monotonic(), [], []
     offline.all_limits()  # refuses a misspelt `force` before any work
-    queue = []
-    for job in jobs:
+    queue = []  # of places in `jobs`, since there may be too many problems to hold
+    for index, job in enumerate(jobs):
         try:
             with offline.instantiated(job) as problem:
-                queue.append((job, problem))
+                queue.append((-sizes.work(problem), index))
         except RuntimeError as error:
             failures.append(f"{job.op} on {job.kind}: {error}")
-    queue.sort(key=lambda pair: -sizes.work(pair[1]))
+    queue.sort()
     with _bar() as advance:
-        for done, (job, problem) in enumerate(queue):
-            advance(done, len(queue), str(problem))
-            try:
-                with offline.instantiated(job):
+        for done, (_, index) in enumerate(queue):
+            with offline.instantiated(jobs[index]) as problem:
+                advance(done, len(queue), str(problem))
+                try:
                     report, was_stored = offline.tune(problem, again=parsed.again)
-            except (MemoryError, RuntimeError) as error:
-                reraise_if_fatal(error)
-                failures.append(f"{problem}: {summarise(error)}")
-                continue
+                except (MemoryError, RuntimeError) as error:
+                    reraise_if_fatal(error)
+                    failures.append(f"{problem}: {summarise(error)}")
+                    continue
             if store().is_unsaved(problem):
                 raise Failure(store().last_fault)
             if report.trials and not any(trial.is_verified for trial in report.trials):

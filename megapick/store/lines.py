@@ -1,9 +1,10 @@
 """JSON Lines as people save them: any line ending, a byte-order mark, blank lines, any case."""
 
+import io
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,62 +15,146 @@ from megapick.store.fields import MALFORMED, FieldError, part, typed, whole
 T = TypeVar("T")
 
 LARGEST_FILE = 128 << 20
+# Each costs memory and time, however short. The largest file that megapick writes has fewer.
+MOST_LINES = 1 << 20
 LONGEST_LINE = 4 << 20
 DEEPEST_NESTING = 12
 
 _TEXT = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)')
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*(\{|\]?$)")
 
 
-def read(path: Path, kind: str, version: int, parse: Callable[[dict[str, Any]], T]) -> list[T]:
-    """Parse every line but the headers, which say ``{"megapick": kind, "format": version}``."""
-    results = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", _contents(path)), start=1):
-        # Files that were joined have marks and headers in the middle.
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
-        try:
-            data = decode(line)
-            if part(data, "format", whole(1), version) > version:
-                raise FieldError("format", f"{data['format']} is from a later release of megapick")
-            if "megapick" not in data:
-                results.append(parse(data))
-            elif str(data["megapick"]).lower() != kind:
-                raise FieldError("megapick", f"this is a {data['megapick']!s:.20}, not a {kind}")
-        except json.JSONDecodeError as error:
-            complaint = f"not JSON at column {error.colno}: {error.msg}"
-            raise FileError(f"{path}, line {number}: {complaint}") from None
-        except MALFORMED as error:
-            reraise_if_fatal(error)
-            raise FileError(f"{path}, line {number}: {error}") from None
-    return results
+class Records(Sequence[T]):
+    """Lines that have been checked. Each is parsed on demand, since objects take far more room."""
+
+    def __init__(self, lines: list[bytes], parse: Callable[[dict[str, Any]], T]) -> None:
+        self._lines, self._parse = lines, parse
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Records(self._lines[index], self._parse)
+        return self._parse(decode(self._lines[index].decode()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
+def read(
+    path: Path,
+    kind: str,
+    version: int,
+    parse: Callable[[dict[str, Any]], T],
+    identity: Callable[[T], Hashable] | None = None,
+) -> Records[T]:
+    """Check every line, and keep all but the headers: ``{"megapick": kind, "format": version}``.
+
+    Of equal lines, or of those with an equal `identity`, the first is kept.
+    """
+    try:
+        return Records(_checked(path, kind, version, parse, identity), parse)
+    except OSError as error:
+        reraise_if_fatal(error)
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    except MemoryError:
+        pass  # the traceback holds all that was read
+    raise FileError(f"there is not enough memory to read {path}; split it into smaller files")
 
 
 def header(kind: str, version: int) -> str:
     return json.dumps({"megapick": kind, "format": version})
 
 
-def _contents(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            # A pipe or a device has no size to ask for.
-            is_too_large = path.stat().st_size > LARGEST_FILE
-            data = b"" if is_too_large else file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        reraise_if_fatal(error)
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
+def _checked(
+    path: Path,
+    kind: str,
+    version: int,
+    parse: Callable[[dict[str, Any]], T],
+    identity: Callable[[T], Hashable] | None,
+) -> list[bytes]:
+    kept: dict[Hashable, bytes] = {}
+    for line, number in _distinct_lines(path, kind).items():
+        try:
+            data = decode(line.decode())
+            if part(data, "format", whole(1), version) > version:
+                raise FieldError("format", f"{data['format']} is from a later release of megapick")
+            if "megapick" not in data:
+                record = parse(data)
+                kept.setdefault(identity(record) if identity else line, line)
+            else:
+                _check_header(data, kind)
+        except json.JSONDecodeError as error:
+            complaint = f"not JSON at column {error.colno}: {error.msg}"
+            raise FileError(f"{path}, line {number}: {complaint}") from None
+        except MALFORMED as error:
+            reraise_if_fatal(error)
+            raise FileError(f"{path}, line {number}: {error}") from None
+    return list(kept.values())
+
+
+def _check_header(data: dict[str, Any], kind: str) -> None:
+    if str(data["megapick"]).strip().lower() != kind:
+        raise FieldError("megapick", f"this is a {data['megapick']!s:.20}, not a {kind}")
+    for name, value in data.items():
+        if isinstance(value, list | dict):  # which would be dropped in silence
+            raise FieldError(name, f"is in the header, but a {kind} has a line for each problem")
+
+
+def _distinct_lines(path: Path, kind: str) -> dict[bytes, int]:
+    """In UTF-8, which is never wider than need be, and each with its first number."""
+    numbers: dict[bytes, int] = {}
+    for number, line in enumerate(_lines_of(path), start=1):
+        if number > MOST_LINES:
+            advice = "split it into smaller files"
+            raise FileError(f"{path} has more lines than the limit of {MOST_LINES:,}; {advice}")
+        # Files that were joined have marks and headers in the middle.
+        text = line.lstrip("\ufeff").strip()
+        if complaint := _why_not_json_lines(text, kind) or _why_too_long(line):
+            raise FileError(f"{path}, line {number}: {complaint}")
+        try:
+            numbers.setdefault(text.encode(), number)
+        except UnicodeEncodeError:
+            raise FileError(f"{path}, line {number}: this is not UTF-8 text") from None
+    numbers.pop(b"", None)
+    return numbers
+
+
+def _why_not_json_lines(text: str, kind: str) -> str | None:
+    if _ARRAY_OF_OBJECTS.match(text):
+        form, program = "is one JSON array", ".[]"
+    elif text == "{":
+        form, program = "object is spread over several lines", "."
+    else:
+        return None
+    rule = f"a {kind} is JSON Lines, with one object to a line"
+    return f"this {form}, but {rule}; convert it with: jq -c '{program}' FILE"
+
+
+def _why_too_long(line: str) -> str | None:
+    is_too_long = len(line.removesuffix("\n")) > LONGEST_LINE
+    return f"longer than the limit of {LONGEST_LINE >> 20} MiB" if is_too_long else None
+
+
+def _lines_of(path: Path) -> Iterator[str]:
+    """One that is too long is cut short. Bytes that are not UTF-8 come as lone surrogates."""
+    with path.open("rb") as file:
+        # A pipe or a device has no size to ask for.
+        is_too_large = path.stat().st_size > LARGEST_FILE
+        data = b"" if is_too_large else file.read(LARGEST_FILE + 1)
     if is_too_large or len(data) > LARGEST_FILE:
         raise FileError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
     try:
-        return data.decode(json.detect_encoding(data))
+        while line := text.readline(LONGEST_LINE + 1):
+            yield line
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileError(f"{path}, line {line}: this is not UTF-8 text") from None
+        raise FileError(f"{path} is not UTF-8 text, nor {error.encoding}") from None
 
 
 def decode(line: str) -> dict[str, Any]:
     """One object, with its keys in lower case."""
-    if len(line) > LONGEST_LINE:
-        raise ValueError(f"longer than the limit of {LONGEST_LINE >> 20} MiB")
     pieces = _TEXT.split(line)
     pieces[::2] = [piece.lower().replace("nan", "NaN") for piece in pieces[::2]]  # as in `True`
     brackets = re.findall(r"[][{}]", "".join(pieces[::2]))

@@ -3,11 +3,13 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from megapick.core.device import ATTENTION_FLAGS, BackendFlags
 from megapick.core.operators import convolution, epilogue, matmul
@@ -65,9 +67,16 @@ _FLAGS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def read(path: str | os.PathLike[str]) -> list[Job]:
-    """The distinct problems. Raises `FileError` at the first bad line."""
-    return list(dict.fromkeys(lines.read(Path(path), KIND, FORMAT_VERSION, parse)))
+def read(path: str | os.PathLike[str], threads: int | None = None) -> Sequence[Job]:
+    """The distinct problems, for so many `threads` if given. Raises `FileError` at a bad line."""
+
+    def job_of(data: dict[str, Any]) -> Job:
+        return replace(parse(data), threads=threads) if threads else parse(data)
+
+    def digest(job: Job) -> int:
+        return xxhash.xxh3_128_intdigest(repr(job).encode())
+
+    return lines.read(Path(path), KIND, FORMAT_VERSION, job_of, digest)
 
 
 def parse(data: dict[str, Any]) -> Job:

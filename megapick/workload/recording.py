@@ -43,9 +43,11 @@ def _append(line: bytes, path: Path) -> None:
         if (
             start.strip() and not start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
         ) or b"\0" in start:
-            raise ValueError("it is not a workload in UTF-8")
+            raise ValueError("it is not a workload: one JSON object to a line, in UTF-8")
         file.seek(seen.offset)
         news = file.read(min(size - seen.offset, lines.LARGEST_FILE))
+        if len(seen.lines) + max(news.count(b"\n"), news.count(b"\r")) > lines.MOST_LINES:
+            raise ValueError(f"it has more lines than the limit of {lines.MOST_LINES:,}")
         seen.lines.update(map(hash, news.splitlines()))
         seen.offset += news.rfind(b"\n") + 1
         if hash(line) not in seen.lines:
