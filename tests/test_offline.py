@@ -485,7 +485,9 @@ def test_very_many_short_lines_are_refused_in_little_memory(path):
                 cli.main([*arguments, str(path)])
         with mp.options(record=path):
             mp.mm(torch.ones(2, 2), torch.ones(2, 2))
-        leave_room(50 << 20)
+        with path.open("w") as file:
+            file.writelines(f"{{number:1000}}x\\n".replace(" ", "0") for number in range(50_000))
+        leave_room(10 << 20)
         try:
             workload.read(path)
         except mp.FileError as error:

@@ -139,18 +139,19 @@ def _why_too_long(line: str) -> str | None:
 
 def _lines_of(path: Path) -> Iterator[str]:
     """One that is too long is cut short. Bytes that are not UTF-8 come as lone surrogates."""
-    with path.open("rb") as file:
-        # A pipe or a device has no size to ask for.
-        is_too_large = path.stat().st_size > LARGEST_FILE
-        data = b"" if is_too_large else file.read(LARGEST_FILE + 1)
-    if is_too_large or len(data) > LARGEST_FILE:
-        raise FileError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB")
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
-    try:
-        while line := text.readline(LONGEST_LINE + 1):
-            yield line
-    except UnicodeDecodeError as error:
-        raise FileError(f"{path} is not UTF-8 text, nor {error.encoding}") from None
+    size, length = path.stat().st_size, 0  # a pipe or a device has no size to ask for
+    with (
+        path.open("rb") as file,
+        io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape") as text,
+    ):
+        try:
+            while line := text.readline(LONGEST_LINE + 1):
+                length += len(line)
+                if max(size, length) > LARGEST_FILE:
+                    raise FileError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB")
+                yield line
+        except UnicodeDecodeError as error:
+            raise FileError(f"{path} is not UTF-8 text, nor {error.encoding}") from None
 
 
 def decode(line: str) -> dict[str, Any]:
