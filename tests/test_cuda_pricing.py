@@ -68,6 +68,15 @@ def test_a_short_call_goes_to_torch_with_no_search(call, strategy, gpu, layer, g
         assert is_vendors(mp.explain(function, *operands))
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("torchs", [300, 200_000])
+def test_a_call_made_of_many_launches_is_not_short(torchs, strategy, gpu, gemm):
+    mp.set_execution_strategy(strategy)
+    takes(gpu, torchs, 50)
+    gpu.host_seconds["torch"] = torchs * US
+    assert is_vendors(mp.explain_model(mp.linear, *gemm).reports[0])
+
+
 def node_of(gemm):
     x, w, b = (tensor.clone().requires_grad_() for tensor in gemm)
     output = mp.linear(x, w, b)
@@ -179,16 +188,16 @@ def test_listing_counts_against_the_budget(gpu, layer):
     assert tried[1] < 0.7 * tried[0]
 
 
-def test_the_timer_keeps_the_hosts_time_apart(monkeypatch):
-    """On a scripted stream: a call takes the host 10 us, and its kernel takes 50."""
+def sampled(monkeypatch, host_seconds, kernel_seconds):
+    """A sample of a call on a scripted stream, and how long it took to make."""
     clock = {"host": 0.0, "gpu": 0.0}
 
     def queue(seconds):
         clock["gpu"] = max(clock["gpu"], clock["host"]) + seconds
 
     def call():
-        clock["host"] += 10 * US
-        queue(50 * US)
+        clock["host"] += host_seconds
+        queue(kernel_seconds)
 
     class Event:
         def __init__(self, **_):
@@ -212,5 +221,14 @@ def test_the_timer_keeps_the_hosts_time_apart(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch_internals, "cuda_spin", lambda cycles: queue(cycles / 2e9))
     monkeypatch.setattr(cuda, "time", SimpleNamespace(perf_counter=lambda: clock["host"]))
-    sample = cuda.CudaTimer(torch.ones(4), 1 << 20).sample(call)
+    return cuda.CudaTimer(torch.ones(4), 1 << 20).sample(call), clock["host"]
+
+
+def test_the_timer_keeps_the_hosts_time_apart(monkeypatch):
+    sample, _ = sampled(monkeypatch, 10 * US, 50 * US)
     assert sample == pytest.approx((50 * US, 50 * US, 10 * US), rel=0.02)
+
+
+def test_the_timer_makes_a_long_call_of_many_launches_once(monkeypatch):
+    sample, spent = sampled(monkeypatch, 0.9, 10 * US)
+    assert (sample.loop, spent) == pytest.approx((0.9, 0.9), rel=0.01)

@@ -11,6 +11,7 @@ from megapick.runtime import registry
 LEAST_MARGIN = 0.03
 _MOST_MARGIN = 0.5  # page faults make some times scatter so widely that no lead would count
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
+_LONGEST_LAUNCH_SECONDS = 50e-6  # torch spends more only on many launches, which one could replace
 _TIE = 1.02
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
 _LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
@@ -92,7 +93,8 @@ def is_too_short(baseline: Trial, mode: Mode) -> bool:
     """Whether torch's call on a GPU is over before Python could have launched another kernel."""
     if mode.name == "replay" or baseline.host_seconds is None:
         return False
-    return time_of(baseline) <= _LAUNCH_FROM_PYTHON * baseline.host_seconds + mode.node_seconds
+    launch = min(baseline.host_seconds, _LONGEST_LAUNCH_SECONDS)
+    return time_of(baseline) <= _LAUNCH_FROM_PYTHON * launch + mode.node_seconds
 
 
 def contenders(trials: list[Trial], within: float = 1.5) -> list[Trial]:

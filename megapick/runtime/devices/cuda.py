@@ -206,7 +206,8 @@ class CudaTimer:
 
     def sample(self, call: Callable[[], torch.Tensor]) -> Sample:
         host, whole = self._in_a_loop(call, 1)
-        if whole > _CACHES_IRRELEVANT_SECONDS and whole > 2 * host:
+        # Even if it is all launches: repeating a cliff would spend the budget for its cure.
+        if whole > _CACHES_IRRELEVANT_SECONDS:
             return Sample(whole, whole, host)
         host, loop = self._in_a_loop(call, math.ceil(_SHORTEST_LOOP_SECONDS / whole) + 2)
         return Sample(self._kernel_seconds(call, host), loop, host)
