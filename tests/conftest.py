@@ -118,7 +118,9 @@ def gemm():
 def gpu(monkeypatch):
     """Host tensors take the CUDA path, and only torch and the vendors' algorithms are listed."""
     keep_only("torch", "cudnn", "cublaslt")
-    return StandInGpu().install(monkeypatch)
+    gpu = StandInGpu().install(monkeypatch)
+    yield gpu
+    gpu.backward_thread.stop()
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 cuDNN and cuBLASLt are the real libraries. Only the launches, and cuBLASLt's questions to the
 device, are replaced, by code that reads the real descriptors and follows the real pointers.
+Backward passes run on another thread.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void
 
 import torch
 import torch.nn.functional as F
+from backward_thread import BackwardThread
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -103,6 +105,7 @@ class StandInGpu(Cuda):
         exchange = types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=self.exchange_mode)
         patch.setattr(driver, "library", lambda: exchange)
         patch.setattr(training_cost, "node_seconds", lambda: 60e-6)
+        self.backward_thread = BackwardThread().install(patch)
         CudnnLaunches(self).install(patch)
         CublasltDevice(self).install(patch)
         return self

@@ -1,0 +1,46 @@
+"""On a GPU a backward pass runs on another thread, while its caller waits."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, assert_near, is_vendors
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import megapick as mp
+
+pytestmark = pytest.mark.cudnn
+
+
+@pytest.fixture(autouse=True)
+def profiling():
+    mp.set_execution_strategy("PROFILE")
+    mp.configure(timed_runs=3)
+
+
+def test_the_stand_in_launches_gradients_from_one_other_thread(gpu, gemm):
+    x, w, _ = gemm
+    outputs = [mp.linear(x, w.requires_grad_()) for _ in range(2)]
+    gpu.launches.clear()
+    for output in outputs:
+        output.sum().backward()
+    (thread,) = {launch[3] for launch in gpu.launches}
+    assert thread != threading.get_ident()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_routing_and_autocast_reach_a_checkpoints_backward(is_reentrant, gpu):
+    x, w = torch.randn(24, 32, requires_grad=True), torch.randn(40, 32, requires_grad=True)
+
+    def step():
+        with torch.autocast("cpu", torch.float16):
+            output = checkpoint(F.linear, x, w, use_reentrant=is_reentrant)
+        output.sum().backward()
+
+    reports = mp.explain_model(step).reports
+    assert len(reports) >= 3
+    assert all(map(is_vendors, reports))
+    assert_near(w.grad.half(), x.sum(0).expand_as(w))
