@@ -1,6 +1,5 @@
 """Seeing what runs, and why."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,12 +30,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
     >>> print(mp.explain(torch.nn.functional.conv2d, x, w, padding=1))
     """
-    before, state.thread.is_explaining = state.thread.is_explaining, True
-    try:
+    with call_cache.explaining():
         heard, is_routed_now = _listen_to(function, args, kwargs)
-    finally:
-        state.thread.is_explaining = before
-    heard = [call for call in heard if call.thread == threading.get_ident()]
+    heard = [call for call in heard if call.is_own]
     choices = {call.choice for call in heard if call.choice}
     # Release 0.1.0 explained a block with one product, whatever else it had.
     choices = {choice for choice in choices if choice.problem.is_product} or choices

@@ -44,3 +44,25 @@ def test_routing_and_autocast_reach_a_checkpoints_backward(is_reentrant, gpu):
     assert len(reports) >= 3
     assert all(map(is_vendors, reports))
     assert_near(w.grad.half(), x.sum(0).expand_as(w))
+
+
+def test_explain_sees_a_gradient_and_searches_it_in_full(gpu, gemm):
+    x, w, _ = gemm
+    output = mp.linear(x, w.requires_grad_())
+    gpu.cost = lambda knobs: 1e-4 if knobs["SPLITK_NUM"] == 8 else 5e-4  # an unlisted neighbour
+    assert "split8" in mp.explain(output.sum().backward).chosen
+
+
+def test_explain_leaves_out_other_threads_forward_calls(gpu, gemm):
+    with ThreadPoolExecutor(1) as pool:
+        assert mp.explain(lambda: pool.submit(mp.linear, *gemm).result()).problem is None
+
+
+def test_explain_model_keeps_the_gradients_of_a_block_that_routes_itself(gpu, gemm):
+    x, w, _ = gemm
+
+    @mp.routing()
+    def step():
+        F.linear(x, w.requires_grad_()).sum().backward()
+
+    assert len(mp.explain_model(step).reports) == 2

@@ -21,7 +21,7 @@ from megapick.strategy import Strategy
 if TYPE_CHECKING:  # the modules that fill the caches, and one that warns through this one
     from megapick.core.operators.sizes import SizeClass
     from megapick.core.settings import Settings
-    from megapick.dispatch.call_cache import Entry, Heard
+    from megapick.dispatch.call_cache import Entry, Listener
     from megapick.report import Report
     from megapick.runtime.observation import Observer
     from megapick.runtime.packing import PackedCopy
@@ -123,7 +123,7 @@ class Process:
     # cuDNN does not say that a CUDA graph may outlive the plans in it, so these are never freed.
     captured_plans: set[object] = field(default_factory=set)
 
-    listeners: dict[object, list[Heard]] = field(default_factory=dict)  # see `explain`
+    listeners: dict[object, Listener] = field(default_factory=dict)  # see `explain`
     observers: tuple[Observer, ...] = ()  # see `profile`
 
 

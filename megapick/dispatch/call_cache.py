@@ -79,28 +79,50 @@ def choose(
     specs = [None if tensor is None else layouts.spec_of(tensor, device) for tensor in operands]
     dtype = operands[0].dtype
     problem = operators.make_problem(op, params, specs, dtype, device, weights, activation)
-    choice = selector.select(problem, epoch, mode)
+    works_for_explain = any(one.is_explaining for one in _listeners()) and _is_autograds(device)
+    with explaining() if works_for_explain else contextlib.nullcontext():
+        choice = selector.select(problem, epoch, mode)
     tell_listeners(is_routed, choice)
     return choice
 
 
 class Heard(NamedTuple):
-    thread: int
+    is_own: bool  # whether the listener's thread made it, or a backward pass on a GPU
     is_routed: bool
     routing_blocks: int
     choice: Choice | None
     why_not_covered: str | None
 
 
+class Listener(NamedTuple):
+    """With what autograd's threads cannot read in their own `state.thread`."""
+
+    thread: int
+    is_explaining: bool
+    routing_blocks: set[object]
+    heard: list[Heard]
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    """The problems that this thread meets get a full search."""
+    before, state.thread.is_explaining = state.thread.is_explaining, True
+    try:
+        yield
+    finally:
+        state.thread.is_explaining = before
+
+
 @contextlib.contextmanager
 def listening() -> Iterator[list[Heard]]:
     """Collect what becomes of every call, in any thread."""
-    token, listeners = object(), state.process.listeners
-    heard = listeners[token] = []
+    token, listeners, thread = object(), state.process.listeners, state.thread
+    listener = Listener(threading.get_ident(), thread.is_explaining, thread.routing_blocks, [])
+    listeners[token] = listener
     state.current.calls.clear()
     state.current.others.clear()
     try:
-        yield heard
+        yield listener.heard
     finally:
         del listeners[token]
 
@@ -110,10 +132,18 @@ def tell_listeners(
 ) -> None:
     if state.process.observers:
         state.thread.why_not_covered = why_not
-    for heard in _listeners():
+    for listener in _listeners():
+        is_own = listener.thread == threading.get_ident()
         blocks = len(state.thread.routing_blocks)
-        heard.append(Heard(threading.get_ident(), is_routed, blocks, choice, why_not))
+        if not is_own and _is_autograds(choice.problem.device if choice else None):
+            is_own, blocks = True, blocks + len(listener.routing_blocks)
+        listener.heard.append(Heard(is_own, is_routed, blocks, choice, why_not))
 
 
-def _listeners() -> list[list[Heard]]:
+def _listeners() -> list[Listener]:
     return [] if state.thread.is_internal else list(state.process.listeners.copy().values())
+
+
+def _is_autograds(device: Device | None) -> bool:
+    """Whether this thread runs a backward pass for another. A CPU's stays on its caller's."""
+    return (device is None or device.kind != "cpu") and torch_internals.is_in_backward_pass()
