@@ -382,3 +382,19 @@ def test_a_captured_plan_outlives_the_cache(gpu, layer):
     gpu.capturing = True
     mp.conv2d(*layer)
     assert len(state.process.captured_plans) == 1
+
+
+def test_a_routed_product_with_an_activation_keeps_torchs_epilogue(gpu):
+    mp.configure(force="cublaslt")
+    x, w, b = torch.randn(24, 32), torch.randn(32, 40), torch.randn(40)
+    report = mp.explain(torch._addmm_activation, b, x, w, use_gelu=True)
+    assert ("torch fuses its activation" in report.why, gpu.launches) == (True, [])
+
+
+def test_a_batch_invariant_product_gets_the_gelu_that_torch_has_on_a_gpu(gpu):
+    mp.configure(batch_invariant=True)
+    x, w, b = torch.randn(24, 32), torch.randn(32, 40), torch.randn(40)
+    with mp.routing():
+        output = torch._addmm_activation(b, x, w, use_gelu=True)
+    expected = F.gelu(x @ w + b, approximate="tanh")
+    torch.testing.assert_close(output, expected, rtol=0, atol=5e-5)  # erf's is 5e-4 away

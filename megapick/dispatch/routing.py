@@ -102,12 +102,26 @@ def _addmm(
     return _product(input, other, bias, out=out)
 
 
+def _addmm_activation(bias: Any, input: Any, other: Any, **options: Any) -> Bound | str:
+    if _is_on_gpu(input) and not state.current.settings.batch_invariant:
+        return "on a GPU torch fuses its activation, which would take a pass of its own"
+    return _addmm(bias, input, other, **options)
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    device = DEVICES[tensor.device]
+    return device is not None and device.kind == "cuda"
+
+
 def _into(result: Tensor, out: Tensor, **_: Any) -> Tensor:
     return out.copy_(result)
 
 
 def _activated(result: Tensor, use_gelu: bool = False, **_: Any) -> Tensor:
-    return aten.gelu_(result) if use_gelu else result.relu_()
+    if not use_gelu:
+        return result.relu_()
+    # As torch does, since cuBLASLt has only the one form.
+    return aten.gelu_(result, approximate="tanh" if _is_on_gpu(result) else "none")
 
 
 _COMPOSITE = [
@@ -132,7 +146,7 @@ _PRIMITIVE = [
     _Operator(aten.mm.out, signatures.MM, _product, _into),
     _Operator(aten.bmm.out, signatures.BMM, _product, _into),
     _Operator(aten.addmm.out, signatures.ADDMM, _addmm, _into),
-    _Operator(torch_internals.ADDMM_ACTIVATION, signatures.ADDMM, _addmm, _activated),
+    _Operator(torch_internals.ADDMM_ACTIVATION, signatures.ADDMM, _addmm_activation, _activated),
 ]
 
 
