@@ -66,3 +66,46 @@ def test_explain_model_keeps_the_gradients_of_a_block_that_routes_itself(gpu, ge
         F.linear(x, w.requires_grad_()).sum().backward()
 
     assert len(mp.explain_model(step).reports) == 2
+
+
+def forces(model, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(model.energy(x).square().sum(), x)[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*Net is tuned operator by operator")
+@pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
+def test_optimize_takes_a_model_that_differentiates_in_its_forward(strategy, gpu):
+    mp.set_execution_strategy(strategy)
+    model, x = Net(forces, energy=nn.Linear(32, 40)).eval(), torch.randn(24, 32)
+    expected = model(x)
+    optimized = mp.optimize(mp.convert(model), x)
+    assert "records a gradient" in optimized.report.why
+    assert_near(optimized(x), expected)
+    mp.clear_algorithm_cache()
+    optimized.prepare(x[:5])
+    assert_near(optimized(x[:5]), expected[:5])
+    mp.clear_algorithm_cache()
+    optimized.model.energy = mp.Linear(32, 48).eval()  # the next call optimizes it again
+    assert_near(optimized(x), forces(optimized.model, x))
+
+
+@pytest.mark.filterwarnings("ignore::megapick.MegapickWarning")
+def test_optimize_takes_a_model_that_waits_for_a_thread_of_its_own(gpu):
+    layer, x = mp.Linear(32, 40).requires_grad_(False), torch.randn(24, 32)
+    with ThreadPoolExecutor(1) as pool:
+        model = Net(lambda m, x: pool.submit(layer, x).result(60)).eval()
+        optimized = mp.optimize(model, x)
+        assert "TimeoutError" not in optimized.report.why
+        assert_near(optimized(-x), F.linear(-x, layer.weight, layer.bias))
+
+
+def test_tune_kernel_takes_a_function_that_differentiates(gpu):
+    model, x = Net(forces, energy=mp.Linear(32, 40)), torch.randn(24, 32)
+
+    def kernel(x, rows):
+        model(x[:rows])
+
+    results, env = mp.tune_kernel("forces", kernel, 1, [x], {"rows": [8, 24]}, quiet=True)
+    assert (len(results), env["failures"]) == (2, [])

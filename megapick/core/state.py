@@ -168,6 +168,9 @@ routing = Routing()
 counters = Counters()
 thread = Thread()
 
+# One `optimize` or `tune_kernel` at a time. They run the user's code, which may wait for a thread
+# that needs the tuning lock, as a backward pass on a GPU does. So this one is taken first.
+optimizing_lock = threading.RLock()
 # One tuning at a time: two would spoil each other's timings. Re-entrant, because a candidate
 # may itself call megapick.
 tuning_lock = threading.RLock()
@@ -175,8 +178,9 @@ change_lock = threading.Lock()
 
 
 def _reset_locks() -> None:
-    global tuning_lock, change_lock
-    tuning_lock, change_lock = threading.RLock(), threading.Lock()
+    global optimizing_lock, tuning_lock, change_lock
+    optimizing_lock, tuning_lock = threading.RLock(), threading.RLock()
+    change_lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -285,7 +285,8 @@ class _Attempt:
             return self._by_rule(), "no plan is stored, and none may be tuned"
         if not winner.has_time_left(settings):
             return self._by_rule(), "total_time_budget is spent"
-        with request.searching() as may_search:
+        # The model is timed under the lock, but one that was captured starts no backward pass.
+        with state.tuning_lock, request.searching() as may_search:
             if may_search and not (stored := plan.load(store, subject, limits)):
                 problems = {problem_of(one, n, False) for n, one in ir.layers(self._graph)}
                 with self._planner.model.same_random_numbers(), progress.expecting(len(problems)):

@@ -170,7 +170,7 @@ def _flags(locations: list[torch.device]) -> Hashable:
 def undisturbed(locations: list[torch.device]) -> Iterator[None]:
     with (
         contextlib.ExitStack() as stack,
-        state.tuning_lock,
+        state.optimizing_lock,
         torch_internals.unrouted(),
         torch_internals.function_modes_suspended(),
         torch.inference_mode(False),

@@ -81,7 +81,7 @@ def tune_kernel(
         # The record of a crash has no check, and holds under any.
         is_outdated = record and record.get("check", evaluator.check) != evaluator.check
         if record is None or (is_outdated and not simulation_mode):
-            with state.tuning_lock, records.attempting(params):
+            with state.optimizing_lock, records.attempting(params):
                 record = records.put(params, evaluator.evaluate(params))
         result = params | {name: value for name, value in record.items() if name != "check"}
         if "reason" not in result:

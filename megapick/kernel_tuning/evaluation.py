@@ -1,5 +1,6 @@
 """One configuration: compile it, check it on guarded copies of the arguments, and time it."""
 
+import contextlib
 import functools
 import hashlib
 import statistics
@@ -12,6 +13,7 @@ import torch
 
 from megapick.algorithms.common import without_gaps
 from megapick.algorithms.user import code_identity
+from megapick.core import state
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
 from megapick.dispatch import arrays
@@ -143,13 +145,16 @@ class Evaluator:
 
         may_sleep, sample = self._kernel.language == "Python", functools.partial(timer.sample, call)
         measure = sample if may_sleep else functools.partial(Steady(timer, False), sample)
+        # Python may wait for a thread that needs the lock.
+        alone = contextlib.nullcontext() if may_sleep else state.tuning_lock
         self._notify("register_configuration", dict(params))
         times, disturbed = [], 0
         for _ in range(self._iterations):
             self._notify("before_start")
             self._notify("after_start")
             try:
-                times.append(1e3 * measure().cold)
+                with alone:
+                    times.append(1e3 * measure().cold)
                 disturbed += timer.was_disturbed and not may_sleep
             except Exception as error:
                 reraise_if_fatal(error)

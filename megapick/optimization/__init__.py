@@ -88,7 +88,7 @@ class OptimizedModule(Serving):
     ) -> GraphReport:
         """Optimize for one more kind of input, or tune for another size."""
         args, kwargs = self._in_order(*_as_arguments(example_inputs, example_kwargs), strict=True)
-        with state.tuning_lock:
+        with state.optimizing_lock:
             self._fresh_watch()
             variant = self._optimize(args, kwargs, dynamic_shapes, in_parts=True)
             if dynamic_shapes is None:

@@ -148,7 +148,7 @@ class Serving(DropIn):
 
     def _renew(self, example: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         """After a load or a change. The example itself is not kept, so the call stands in."""
-        with state.tuning_lock:
+        with state.optimizing_lock:
             self._fresh_watch()
             if variant := self._variants.get(example, Variants()).current():
                 return variant
@@ -207,7 +207,7 @@ class Serving(DropIn):
 
     def _adopt(self, changed: nn.Module) -> None:
         """A call has left a state in it, which the programs must see too."""
-        with state.tuning_lock:
+        with state.optimizing_lock:
             self.model, self._converted = changed, [changed]
             self._changes_left -= 1
             if self._changes_left <= 0:
@@ -220,7 +220,7 @@ class Serving(DropIn):
         watch = self._watch
         if watch and watch.model is self._model and not (self._is_exposed and watch.sees_change()):
             return watch
-        with state.tuning_lock:
+        with state.optimizing_lock:
             if self._watch is watch or self._watch is None:
                 fresh = snapshot.ModelWatch(self._model)
                 tries_again = self._deserves_another_try() and not all(
