@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import threading
 import types
+import warnings
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from support import Net, assert_near, conv_block, is_vendors, randomised
 from torch import nn
 
 import megapick as mp
-from megapick.runtime.devices.cuda_graph import CudaGraph
+from megapick.runtime.devices.cuda_graph import CaptureFailed, CudaGraph
 
 pytestmark = pytest.mark.cudnn
 
@@ -63,8 +65,13 @@ def test_a_model_that_export_refuses_gets_a_cuda_graph(gpu):
 
 @pytest.mark.parametrize(
     "forward",
-    [lambda m, x: (y := m.f(x))[y > 0].sum(), lambda m, x: m.f(x if x.sum() > 0 else -x)],
-    ids=["a size", "a branch"],
+    [
+        lambda m, x: (y := m.f(x))[y > 0].sum(),
+        lambda m, x: m.f(x if x.sum() > 0 else -x),
+        lambda m, x: m.f(x).index_put_([x[:, 0] > 0.5], m.f.bias),
+        lambda m, x: m.f(x).index_put([x[:, 0] > 0.5], x[0, 0], accumulate=True),
+    ],
+    ids=["a size", "a branch", "a write through a mask", "a sum through a mask"],
 )
 def test_a_model_that_waits_for_values_is_never_replayed_and_says_so(forward, gpu):
     model, x = Net(forward, f=nn.Linear(32, 40)).eval(), torch.rand(24, 32)
@@ -72,6 +79,32 @@ def test_a_model_that_waits_for_values_is_never_replayed_and_says_so(forward, gp
         optimized = mp.optimize(model, x, cuda_graph=True)
     assert_near(optimized(-x), model(-x))
     assert not gpu.graphs
+
+
+def test_a_number_written_through_a_mask_is_replayed(gpu):
+    def forward(model, x):
+        y = model.f(x)
+        y[y > 0] = 0.5
+        return y
+
+    model = Net(forward, f=nn.Linear(32, 40)).eval()
+    optimized = mp.optimize(model, torch.randn(24, 32), cuda_graph=True)
+    assert_replays(gpu, optimized, model, (24, 32))
+
+
+def test_a_capture_that_fails_is_not_made_again(gpu):
+    attempts = []
+
+    def record_graph(call):
+        attempts.append(call)
+        raise CaptureFailed("operation failed due to a previous error during capture")
+
+    gpu.record_graph = record_graph
+    model, x = nn.Linear(32, 40).eval(), torch.randn(24, 32)
+    with pytest.warns(mp.MegapickWarning, match="without a CUDA graph.*previous error"):
+        optimized = mp.optimize(model, x, cuda_graph=True)
+    assert len(attempts) == 1
+    assert_near(optimized(x), model(x))
 
 
 def test_inside_the_callers_capture_the_kernels_are_launched(gpu):
@@ -106,7 +139,9 @@ def test_one_weight_at_many_sizes_is_verified_at_each(strategy, gpu):
     assert [is_vendors(report) and report.seconds is not None for report in reports] == [True] * 4
 
 
-def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(monkeypatch):
+@pytest.fixture
+def log(monkeypatch):
+    """Of the calls that reach a scripted `torch.cuda`."""
     log = []
 
     def running(name):
@@ -127,17 +162,49 @@ def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(mo
         "current_stream": lambda: None,
         "Event": lambda: event,
         "CUDAGraph": lambda: types.SimpleNamespace(replay=running("replay")),
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": lambda mode: log.append(f"mode {mode}"),
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    graph = CudaGraph(torch.device("cpu"), running("call"))
+    return log
+
+
+def test_a_graph_is_captured_on_a_side_stream_and_replays_wait_for_each_other(log):
+    graph = CudaGraph(torch.device("cpu"), lambda: log.append("call"))
     with graph.exclusive_use():
         graph.replay()
     del graph
     assert ", ".join(log) == (
-        "join, side stream, call, capture, call, end of capture, end of side stream, record, "
-        "wait, replay, record, synchronize"
+        "join, side stream, call, mode warn, call, mode 0, capture, call, end of capture, "
+        "end of side stream, record, wait, replay, record, synchronize"
     )
+
+
+def synchronizing(log):
+    if log[-1] == "mode warn":
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+
+def test_a_call_that_synchronizes_is_refused_before_its_capture(log):
+    with pytest.raises(RuntimeError, match="synchronizes"):
+        CudaGraph(torch.device("cpu"), lambda: synchronizing(log))
+    assert log[2:] == ["mode warn", "mode 0"]
+
+
+def test_another_thread_may_synchronize_meanwhile(log, recwarn):
+    def call():
+        other = threading.Thread(target=synchronizing, args=(log,))
+        other.start()
+        other.join()
+
+    CudaGraph(torch.device("cpu"), call)
+    assert ("end of capture" in log, len(recwarn)) == (True, 0)
+
+
+def test_an_error_within_the_capture_is_told_apart(log):
+    with pytest.raises(CaptureFailed, match="ZeroDivisionError"):
+        CudaGraph(torch.device("cpu"), lambda: 1 / (log[-1] != "capture"))
 
 
 def test_on_a_cpu_it_warns_and_works():

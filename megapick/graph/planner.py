@@ -149,8 +149,12 @@ class Planner:
         if not self._options.cuda_graph:
             return None
         try:
-            with suppress(CannotReplay):
-                return self.replay(self.model)
+            return self.replay(self.model)
+        except CannotReplay as error:
+            if error.has_spoiled_a_capture:
+                self.why_not_replayed = str(error)
+                return None
+        try:
             replay = self.replay(self.original)
             self.why_not_replayed = self.comparison.difference(replay) or ""
             return None if self.why_not_replayed else replay

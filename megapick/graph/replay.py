@@ -10,13 +10,20 @@ from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import snapshot
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
+from megapick.runtime.devices.cuda_graph import CaptureFailed
 from megapick.runtime.torch_internals import TorchDispatchMode, pytree
 
 Function = Callable[[Sequence[Any]], list[Any]]
 
+_MASKS = (torch.bool, torch.uint8)
+
 
 class CannotReplay(Exception):
     """A replay would leave out something that the function does."""
+
+    @property
+    def has_spoiled_a_capture(self) -> bool:
+        return isinstance(self.__cause__, CaptureFailed)
 
 
 class Replay:
@@ -77,14 +84,29 @@ class _OnOneGpu(TorchDispatchMode):
             raise CannotReplay(f"{func} draws random numbers on another device")
         elif made and reads_gpu:
             raise CannotReplay(f"{func} sends a tensor to another device")
-        if reads_gpu and _waits_for_values(func, given):
+        if reads_gpu and _waits_for_values(func, args):
             raise CannotReplay(f"{func} waits for a tensor's values")
         return result
 
 
-def _waits_for_values(func: Any, given: list[torch.Tensor]) -> bool:
+def _waits_for_values(func: Any, args: Any) -> bool:
     if not isinstance(func, torch_internals.OpOverload):
         return func.name() in ("cond", "while_loop")
     if func is torch.ops.aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in given[1:])
+        return _has_mask(args[1])
+    if "index_put" in func.name():
+        return _has_mask(args[1]) and not _is_masked_fill(*args[1:4])
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
+
+
+def _has_mask(indices: Sequence[torch.Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in _MASKS for index in indices)
+
+
+def _is_masked_fill(
+    indices: Sequence[torch.Tensor | None], values: torch.Tensor, accumulate: bool = False
+) -> bool:
+    """torch runs ``x[mask] = 0`` so, with no need to count the mask."""
+    masks = [index for index in indices if index is not None]
+    is_number = values.is_cpu and values.numel() == 1
+    return len(masks) == 1 and is_number and not accumulate
