@@ -139,6 +139,22 @@ def test_one_weight_at_many_sizes_is_verified_at_each(strategy, gpu):
     assert [is_vendors(report) and report.seconds is not None for report in reports] == [True] * 4
 
 
+@pytest.mark.parametrize("has_indices", [False, True])
+def test_another_shape_is_compared_unless_an_index_could_end_the_process(
+    has_indices, gpu, monkeypatch
+):
+    shapes = set()
+
+    def forward(model, x):
+        if type(x) is torch.Tensor:  # not while it is traced
+            shapes.add(x.shape)
+        return model.f(x[torch.tensor([0, 23])] if has_indices else x)
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    mp.optimize(Net(forward, f=nn.Linear(32, 40)).eval(), torch.randn(24, 32))
+    assert shapes == {(24, 32), (24 if has_indices else 25, 32)}
+
+
 @pytest.fixture
 def log(monkeypatch):
     """Of the calls that reach a scripted `torch.cuda`."""

@@ -94,7 +94,8 @@ class Planner:
     def _probes(self) -> list[probes.Probe]:
         """The model runs on all of them at once, before any packed weight takes memory."""
         found = probes.like(self._example, self.model)
-        if not self.model.effects.draws:
+        may_resize = probes.may_resize(self._example, self.model, self.captured.graph)
+        if may_resize and not self.model.effects.draws:
             symbols = self.captured.symbols
             self._probe_at_another_shape = probes.at_another_shape(found[0], self.model, symbols)
         return found

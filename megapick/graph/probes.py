@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.fx import Graph
 
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
 from megapick.graph import snapshot
 from megapick.graph.dry_run import DryRun, rehearse
-from megapick.graph.ir import Value
+from megapick.graph.ir import Value, value_of
 from megapick.graph.signature import Arguments
 from megapick.graph.symbols import OutsideGuards, Symbols
 from megapick.runtime import layouts, torch_internals
@@ -77,13 +78,19 @@ def like(example: Sequence[Any], model: DryRun) -> list[Probe]:
     return [probe for probe in probes if _is_telling(probe)] or probes[:1]
 
 
+def may_resize(inputs: Sequence[Any], model: DryRun, graph: Graph) -> bool:
+    """An index may be too large at another shape, and on a GPU that would end the process."""
+    if all(leaf.is_cpu for leaf in inputs if isinstance(leaf, torch.Tensor)):
+        return True
+    values = (value_of(node) for node in graph.nodes if node.users)
+    dtypes = {value.dtype for value in values if value}
+    return not (model.effects.makes_indices or dtypes & {torch.int64, torch.int32})
+
+
 @returning_memory()
 def at_another_shape(probe: Probe, model: DryRun, symbols: Symbols) -> Probe | None:
     """One more sample and shorter sides, or as much of that as the guards allow."""
     example = symbols.example
-    # On a GPU a bad index would end the process, and a new size would be tuned.
-    if not all(leaf.is_cpu for leaf in probe.inputs if isinstance(leaf, torch.Tensor)):
-        return None
     for more, share in ((1, 2 / 3), (1, 1 / 2), (0, 1 / 2), (1, 1)):
         shapes = [
             [
