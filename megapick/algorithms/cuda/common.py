@@ -3,13 +3,29 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from megapick.core.algorithm import Runner
+from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import Problem
 from megapick.runtime.devices.cuda import Cuda
 
 T = TypeVar("T")
 Launch = Callable[[Any, tuple[int, ...]], None]
+
+# Starts the name of a kernel that adds the bias and the residual, and leaves the activation to
+# torch. The libraries have few activations, and their ReLU may lose a NaN.
+PARTLY_FUSED = "partly_fused_"
+
+
+def without_activation(problem: Problem) -> Problem:
+    return replace(problem, activation=None)
+
+
+def then_activated(run: Runner, activation: str) -> Runner:
+    activate = ACTIVATIONS[activation]
+    return lambda *operands: activate(run(*operands))
 
 
 def gpu_of(problem: Problem) -> Cuda:

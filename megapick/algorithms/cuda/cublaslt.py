@@ -7,9 +7,16 @@ from functools import partial
 import torch
 
 from megapick.algorithms.cuda import cublaslt_problem
-from megapick.algorithms.cuda.common import gpu_of, launcher, taking_turns
-from megapick.core.algorithm import Algorithm, Attributes, Source, Step
-from megapick.core.operators import matmul
+from megapick.algorithms.cuda.common import (
+    PARTLY_FUSED,
+    gpu_of,
+    launcher,
+    taking_turns,
+    then_activated,
+    without_activation,
+)
+from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
+from megapick.core.operators import epilogue, matmul
 from megapick.core.problem import Problem, TensorSpec
 from megapick.errors import logger
 from megapick.runtime import layouts
@@ -29,10 +36,17 @@ _SAFE_REDUCTIONS = (Reduction.NONE, Reduction.COMPUTE_TYPE)
 _MASKS = {"any": Reduction.MASK, "wide": Reduction.COMPUTE_TYPE, "none": Reduction.NONE}
 
 
-def matmul_of(problem: Problem) -> Matmul:
+def _part_of(problem: Problem, partly: bool) -> Problem:
+    """What the kernel computes. torch does the rest."""
+    if partly:
+        return without_activation(problem)
+    return problem if problem.activation in cublaslt_problem.EPILOGUES else problem.unfused
+
+
+def matmul_of(problem: Problem, partly: bool = False) -> Matmul:
     """Call it, and use the result, while the problem's GPU is current."""
     handle = gpu_of(problem).handle(cublaslt.handles)
-    return Matmul(cublaslt_problem.describe(problem).gemm, handle)
+    return Matmul(cublaslt_problem.describe(_part_of(problem, partly)).gemm, handle)
 
 
 class Cublaslt(Source):
@@ -40,7 +54,7 @@ class Cublaslt(Source):
     has_untested_neighbours = True
 
     def fuses(self, problem: Problem) -> bool:
-        return problem.activation in cublaslt_problem.EPILOGUES
+        return True
 
     def supports(self, problem: Problem) -> bool:
         return (
@@ -51,10 +65,11 @@ class Cublaslt(Source):
         )
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
-        return gpu_of(problem).while_current(_suggested, problem)
+        kinds = [False] if _part_of(problem, False) == _part_of(problem, True) else [True, False]
+        return taking_turns(*(gpu_of(problem).while_current(_suggested, problem, k) for k in kinds))
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
-        kernel = gpu_of(problem).setting_up(_accepted, problem, _algo(step))
+        kernel = gpu_of(problem).setting_up(_accepted, problem, *_identity(step))
         if kernel is None:
             raise ValueError(f"cuBLASLt does not accept {step.name}")
         return kernel
@@ -63,35 +78,36 @@ class Cublaslt(Source):
         return step.name.partition("_tile")[0]
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
-        gpu, algo = gpu_of(problem), _algo(step)
-        descriptor = gpu.while_current(matmul_of, problem)
+        gpu, (partly, algo) = gpu_of(problem), _identity(step)
+        descriptor = gpu.while_current(matmul_of, problem, partly)
         for change in gpu.while_current(_changes, algo):
             if any(knob(algo, which) != value for which, value in change.items()):
                 varied = cublaslt.with_knobs(algo, change)
-                if checked := gpu.while_current(_checked, problem, descriptor, varied):
+                if checked := gpu.while_current(_checked, problem, descriptor, partly, varied):
                     yield checked
 
 
-def _algo(step: Step) -> Algo:
-    return Algo.from_buffer_copy(bytes.fromhex(step.config))
+def _identity(step: Step) -> tuple[bool, Algo]:
+    return PARTLY_FUSED in step.name, Algo.from_buffer_copy(bytes.fromhex(step.config))
 
 
-def _accepted(problem: Problem, algo: Algo) -> "Kernel | None":
+def _accepted(problem: Problem, partly: bool, algo: Algo) -> "Kernel | None":
     """What the heuristic suggests can run, whatever the check and the capabilities say of it."""
-    if checked := _checked(problem, matmul_of(problem), algo):
+    if checked := _checked(problem, matmul_of(problem, partly), partly, algo):
         return checked
-    return next((k for k in _suggested(problem) if k.step.config == bytes(algo).hex()), None)
+    suggested = _suggested(problem, partly)
+    return next((k for k in suggested if k.step.config == bytes(algo).hex()), None)
 
 
-def _suggested(problem: Problem) -> list["Kernel"]:
-    descriptor, mask = matmul_of(problem), _MASKS[problem.flags.split_sums]
+def _suggested(problem: Problem, partly: bool) -> list["Kernel"]:
+    descriptor, mask = matmul_of(problem, partly), _MASKS[problem.flags.split_sums]
     safe = mask & Reduction.COMPUTE_TYPE
     # The narrower queries leave a choice under REPRODUCIBLE and under any workspace_limit.
     queries = dict.fromkeys(
         [(_LARGEST_WORKSPACE, int(mask)), (_LARGEST_WORKSPACE, safe), (0, safe)]
     )
     found = {
-        bytes(algo): Kernel(algo, nbytes)
+        bytes(algo): Kernel(partly, algo, nbytes)
         for query in queries
         for algo, nbytes in descriptor.suggestions(_SUGGESTIONS, *query)
     }
@@ -118,7 +134,7 @@ def _changes(algo: Algo) -> Iterator[dict[Knob, int]]:
     )
 
 
-def _checked(problem: Problem, descriptor: Matmul, algo: Algo) -> "Kernel | None":
+def _checked(problem: Problem, descriptor: Matmul, partly: bool, algo: Algo) -> "Kernel | None":
     try:
         nbytes = descriptor.workspace_for(algo)
     except VendorError as error:
@@ -126,12 +142,12 @@ def _checked(problem: Problem, descriptor: Matmul, algo: Algo) -> "Kernel | None
         return None
     if nbytes is None or nbytes > _LARGEST_WORKSPACE:
         return None
-    kernel = Kernel(algo, nbytes)
+    kernel = Kernel(partly, algo, nbytes)
     return kernel if kernel.supports(problem) else None
 
 
 class Kernel(Algorithm):
-    def __init__(self, algo: Algo, workspace_bytes: int) -> None:
+    def __init__(self, partly: bool, algo: Algo, workspace_bytes: int) -> None:
         shown = {
             "id": Knob.ID,
             "tile": Knob.TILE_ID,
@@ -140,7 +156,9 @@ class Kernel(Algorithm):
         }
         words = [f"{word}{knob(algo, which)}" for word, which in shown.items()]
         # The checksum tells apart algorithms that differ in knobs the header does not name.
-        self.name = f"{Cublaslt.name}:{'_'.join(words)}_{zlib.crc32(bytes(algo)):08x}"
+        tag = f"{'_'.join(words)}_{zlib.crc32(bytes(algo)):08x}"
+        self.name = f"{Cublaslt.name}:{PARTLY_FUSED if partly else ''}{tag}"
+        self._partly = partly
         self._algo = algo
         self._reduction = knob(algo, Knob.REDUCTION_SCHEME)
         self._workspace_bytes = workspace_bytes
@@ -156,10 +174,17 @@ class Kernel(Algorithm):
         return Attributes(reproducible=self._reduction in _SAFE_REDUCTIONS)
 
     def workspace_bytes(self, problem: Problem) -> int:
-        copies = filter(None, cublaslt_problem.describe(problem).copies)
+        copies = filter(None, cublaslt_problem.describe(_part_of(problem, self._partly)).copies)
         return self._workspace_bytes + problem.nbytes(*copies)
 
-    def prepare(self, problem: Problem) -> PreparedCall:
+    def prepare(self, problem: Problem) -> Runner:
+        part = _part_of(problem, self._partly)
+        call = self._launching(part)
+        if self._partly and problem.activation:
+            return then_activated(call, problem.activation)
+        return call if part == problem else epilogue.after(call, problem)
+
+    def _launching(self, problem: Problem) -> PreparedCall:
         gpu, algo, nbytes = gpu_of(problem), self._algo, self._workspace_bytes
         inputs: list[Operand | None] = [None] * 4
         for place, copy in enumerate(cublaslt_problem.describe(problem).copies):

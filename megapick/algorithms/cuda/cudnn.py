@@ -2,13 +2,21 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from operator import itemgetter
 from typing import Any
 
 import torch
 
 from megapick.algorithms.cuda import cudnn_problem
-from megapick.algorithms.cuda.common import gpu_of, launcher, taking_turns
+from megapick.algorithms.cuda.common import (
+    PARTLY_FUSED,
+    gpu_of,
+    launcher,
+    taking_turns,
+    then_activated,
+    without_activation,
+)
 from megapick.core import state
 from megapick.core.algorithm import Algorithm, Attributes, Runner, Source, Step
 from megapick.core.operators import epilogue
@@ -24,6 +32,25 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _TRANSFORMS = {note for note in Note if note == Note.FFT or note.name.startswith("WINOGRAD")}
 _MOST_VALUES_OF_A_KNOB = 16
+
+
+class Fusion(Enum):
+    """How much of the bias, residual and activation an engine takes, as its name starts."""
+
+    NONE = ""
+    PARTLY = PARTLY_FUSED
+    ALL = "fused_"
+
+    def part_of(self, problem: Problem) -> Problem:
+        return without_activation(problem) if self is Fusion.PARTLY else problem
+
+    def graph(self, problem: Problem) -> Graph:
+        return graph_of(self.part_of(problem), fused=self is not Fusion.NONE)
+
+    def fits(self, problem: Problem) -> bool:
+        if self is Fusion.PARTLY and problem.activation is None:
+            return False
+        return self is Fusion.NONE or cudnn_problem.can_fuse(self.part_of(problem))
 
 
 def target_for(gpu: Cuda) -> Target:
@@ -58,14 +85,14 @@ class Cudnn(Source):
         return problem.flags.vendor_enabled and bool(cudnn.library())
 
     def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
-        kinds = (True, False) if cudnn_problem.can_fuse(problem) else (False,)
-        lists = [gpu_of(problem).setting_up(_suggested, problem, fused) for fused in kinds]
+        fusions = [fusion for fusion in reversed(Fusion) if fusion.fits(problem)]
+        lists = [gpu_of(problem).setting_up(_suggested, problem, fusion) for fusion in fusions]
         return taking_turns(*lists)
 
     def rebuild(self, problem: Problem, step: Step) -> Algorithm:
-        fused, config = _identity(step)
+        fusion, config = _identity(step)
         engine = gpu_of(problem).setting_up(
-            lambda: _usable(problem, graph_of(problem, fused), fused, config)
+            lambda: _usable(problem, fusion.graph(problem), fusion, config)
         )
         if engine is None:
             raise ValueError(f"cuDNN does not accept {step.name}")
@@ -76,15 +103,15 @@ class Cudnn(Source):
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         """Change one knob at a time, nearest values first. Few of them are valid."""
-        gpu, (fused, config) = gpu_of(problem), _identity(step)
-        graph, chosen = gpu.while_current(graph_of, problem, fused), dict(config.knobs)
+        gpu, (fusion, config) = gpu_of(problem), _identity(step)
+        graph, chosen = gpu.while_current(fusion.graph, problem), dict(config.knobs)
         changes = [
             [{knob: value} for value in _nearest(values, chosen.get(knob, values.start))]
             for knob, values in gpu.while_current(graph.knob_ranges, config.engine).items()
         ]
         for change in taking_turns(*changes):
             varied = Config(config.engine, tuple(sorted((chosen | change).items())))
-            engine = gpu.while_current(_usable, problem, graph, fused, varied)
+            engine = gpu.while_current(_usable, problem, graph, fusion, varied)
             if engine and gpu.while_current(_builds, graph, varied):
                 yield engine
 
@@ -103,22 +130,23 @@ def _nearest(values: range, current: int) -> list[int]:
     return others[:_MOST_VALUES_OF_A_KNOB]
 
 
-def _identity(step: Step) -> tuple[bool, Config]:
+def _identity(step: Step) -> tuple[Fusion, Config]:
     data = json.loads(step.config)
     knobs = tuple((int(knob), int(value)) for knob, value in data["knobs"])
-    return bool(data["fused"]), Config(int(data["engine"]), knobs)
+    fusion = {False: Fusion.NONE, "partly": Fusion.PARTLY, True: Fusion.ALL}[data["fused"]]
+    return fusion, Config(int(data["engine"]), knobs)
 
 
-def _suggested(problem: Problem, fused: bool) -> list["Engine"]:
+def _suggested(problem: Problem, fusion: Fusion) -> list["Engine"]:
     try:
-        graph = graph_of(problem, fused)
+        graph = fusion.graph(problem)
     except VendorError as error:
         if not cudnn.is_refusal(error):
             raise
         logger.info("cuDNN declines %s: %s", problem, error)
         return []
     configs = dict.fromkeys(config for mode in Heuristic for config in _by_mode(graph, mode))
-    return [engine for config in configs if (engine := _usable(problem, graph, fused, config))]
+    return [engine for config in configs if (engine := _usable(problem, graph, fusion, config))]
 
 
 def _by_mode(graph: Graph, mode: Heuristic) -> list[Config]:
@@ -131,7 +159,7 @@ def _by_mode(graph: Graph, mode: Heuristic) -> list[Config]:
         return []
 
 
-def _usable(problem: Problem, graph: Graph, fused: bool, config: Config) -> "Engine | None":
+def _usable(problem: Problem, graph: Graph, fusion: Fusion, config: Config) -> "Engine | None":
     version = cudnn.library().cudnnGetVersion()
     if cudnn_errata.bars(graph.convolution, config, version, gpu_of(problem).capability):
         return None
@@ -139,7 +167,7 @@ def _usable(problem: Problem, graph: Graph, fused: bool, config: Config) -> "Eng
         traits = graph.traits(config.engine)
         if not is_allowed(problem, traits):
             return None
-        return Engine(fused, config, traits, graph.workspace_bytes(config))
+        return Engine(fusion, config, traits, graph.workspace_bytes(config))
     except VendorError as error:
         # Any status: one engine that cannot be built must not take the others with it.
         logger.debug("cuDNN cannot build %s for %s: %s", config, problem, error)
@@ -147,16 +175,20 @@ def _usable(problem: Problem, graph: Graph, fused: bool, config: Config) -> "Eng
 
 
 class Engine(Algorithm):
-    def __init__(self, fused: bool, config: Config, traits: Traits, workspace_bytes: int) -> None:
-        self.name = f"{Cudnn.name}:{'fused_' * fused}{config.tag}"
-        self._fused = fused
+    def __init__(
+        self, fusion: Fusion, config: Config, traits: Traits, workspace_bytes: int
+    ) -> None:
+        self.name = f"{Cudnn.name}:{fusion.value}{config.tag}"
+        self._fusion = fusion
+        self._fused = fusion is not Fusion.NONE
         self._config = config
         self._traits = traits
         self._workspace_bytes = workspace_bytes
 
     @property
     def step(self) -> Step:
-        config = json.dumps({"fused": self._fused, **self._config._asdict()})
+        fused = "partly" if self._fusion is Fusion.PARTLY else self._fused
+        config = json.dumps({"fused": fused, **self._config._asdict()})
         return Step(Cudnn.name, Cudnn.version, self.name, config)
 
     def supports(self, problem: Problem) -> bool:
@@ -182,7 +214,7 @@ class Engine(Algorithm):
         in_order = itemgetter(*(4 if place is None else places.index(place) for place in order))
 
         def make_plan() -> Plan:
-            return graph_of(problem, fused).plan(self._config)
+            return self._fusion.graph(problem).plan(self._config)
 
         def launch(plan: Plan, addresses: tuple[int, ...]) -> None:
             if gpu.is_current_stream_capturing():
@@ -192,6 +224,8 @@ class Engine(Algorithm):
         first = gpu.setting_up(make_plan)
         function, nbytes = launcher(gpu, first, make_plan, launch), first.workspace_bytes
         call = PreparedCall(function, inputs, problem.output, nbytes, problem.dtype, gpu.location)
+        if self._fusion is Fusion.PARTLY and problem.activation:
+            return then_activated(call, problem.activation)
         return (
             call if fused or not (problem.bias or problem.is_fused) else _finishing(call, problem)
         )
