@@ -398,3 +398,27 @@ def test_a_batch_invariant_product_gets_the_gelu_that_torch_has_on_a_gpu(gpu):
         output = torch._addmm_activation(b, x, w, use_gelu=True)
     expected = F.gelu(x @ w + b, approximate="tanh")
     torch.testing.assert_close(output, expected, rtol=0, atol=5e-5)  # erf's is 5e-4 away
+
+
+def test_a_handles_stream_is_set_only_when_it_changes(gpu, layer, monkeypatch):
+    mp.configure(force="cudnn")
+    library, streams = cudnn.library(), []
+    set_stream = library.cudnnSetStream
+    monkeypatch.setattr(
+        library, "cudnnSetStream", lambda h, s: streams.append(s) or set_stream(h, s)
+    )
+    for gpu.current_stream, gpu.capturing in [(7, False), (8, False), (8, True), (7, False)]:
+        for padding in (0, 1, 0):  # two plans, which share the handle
+            mp.conv2d(*layer, padding=padding)
+            assert gpu.launches[-1][2] == gpu.current_stream
+    assert streams == [7, 8, 8, 7]
+
+
+def test_a_hit_on_the_default_stream_does_not_ask_about_a_capture(gpu, layer):
+    mp.configure(force="cudnn")
+    gpu.current_stream = 0
+    mp.conv2d(*layer)
+    gpu.launches.clear()
+    gpu.is_current_stream_capturing = None
+    mp.conv2d(*layer)
+    assert len(gpu.launches) == 1

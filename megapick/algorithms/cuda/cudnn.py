@@ -32,6 +32,7 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _TRANSFORMS = {note for note in Note if note == Note.FFT or note.name.startswith("WINOGRAD")}
 _MOST_VALUES_OF_A_KNOB = 16
+_DEFAULT_STREAM = 0  # which CUDA cannot capture
 
 
 class Fusion(Enum):
@@ -217,9 +218,11 @@ class Engine(Algorithm):
             return self._fusion.graph(problem).plan(self._config)
 
         def launch(plan: Plan, addresses: tuple[int, ...]) -> None:
-            if gpu.is_current_stream_capturing():
+            stream = gpu.stream()
+            is_capturing = stream != _DEFAULT_STREAM and gpu.is_current_stream_capturing()
+            if is_capturing:
                 state.process.captured_plans.add(plan)
-            plan.launch(in_order(addresses), addresses[5], gpu.stream())
+            plan.launch(in_order(addresses), addresses[5], stream, is_capturing)
 
         first = gpu.setting_up(make_plan)
         function, nbytes = launcher(gpu, first, make_plan, launch), first.workspace_bytes

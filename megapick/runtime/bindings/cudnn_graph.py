@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from megapick.core import state
 from megapick.core.problem import TensorSpec
+from megapick.runtime.bindings import cudnn
 from megapick.runtime.bindings.cudnn import Descriptor, check, is_refusal, library
 from megapick.runtime.bindings.cudnn_constants import (
     Attr,
@@ -179,16 +180,20 @@ class Plan:
         self.workspace_bytes = plan.number(Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
         self._handle = handle
         self._ids = range(1, tensors + 1)
-        self._library = library()
+        self._library, self._streams = library(), cudnn.handles.streams
         # Variant packs by their addresses, which torch's allocator hands out again and again.
         self._packs: dict[tuple[tuple[int, ...], int], Descriptor] = {}
 
-    def launch(self, pointers: tuple[int, ...], workspace: int, stream: int) -> None:
+    def launch(
+        self, pointers: tuple[int, ...], workspace: int, stream: int, is_capturing: bool
+    ) -> None:
         pack = self._packs.get((pointers, workspace)) or self._new_pack(pointers, workspace)
-        cudnn, handle = self._library, self._handle
-        status = cudnn.cudnnSetStream(handle, stream) or cudnn.cudnnBackendExecute(
-            handle, self.descriptor.pointer, pack.pointer
-        )
+        handle = self._handle
+        # Also when a capture starts or ends, which cuDNN may note as the stream is set.
+        if self._streams.get(handle) != (stream, is_capturing):
+            check(self._library.cudnnSetStream(handle, stream))
+            self._streams[handle] = stream, is_capturing
+        status = self._library.cudnnBackendExecute(handle, self.descriptor.pointer, pack.pointer)
         if status:
             check(status)
 

@@ -48,6 +48,8 @@ class Handles:
         self._create = create
         self._of_thread = threading.local()
         self._spare: dict[int, list[int]] = {}
+        # By handle, for a library whose handles have a stream: that, and whether it was capturing.
+        self.streams: dict[int | None, tuple[int, bool]] = {}
 
     def get(self, gpu: int, prepare_thread: Callable[[], bool]) -> int:
         """`gpu` must be current. `prepare_thread` returns False if no handle may be made now."""
