@@ -36,6 +36,7 @@ from megapick.algorithms.portable.patches import PatchesAsGemm
 from megapick.algorithms.portable.pointwise import PointwiseGemm
 from megapick.algorithms.portable.pretransposed import Pretransposed
 from megapick.algorithms.portable.space_to_batch import SpaceToBatch
+from megapick.algorithms.portable.split_batch import SplitBatch
 from megapick.algorithms.portable.subpixel import Subpixel
 from megapick.algorithms.portable.swapped import Swapped
 from megapick.algorithms.portable.winograd import Winograd
@@ -46,6 +47,7 @@ for _source in (
     HalfAsFloat32(),
     FoldBroadcast(),
     IntegersAsFloats(),
+    SplitBatch(),
     Fft(),
     PaddedSizes(),
     winograd.Winograd(4, 4),
