@@ -242,9 +242,10 @@ def pretrained(name):
 
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["ResNet-50", "BERT"])
-def test_a_pretrained_model_matches_eager_on_the_vendors_kernels(name, gpu):
+@pytest.mark.parametrize("settings", [{}, {"time_budget": 1, "keep_nans": False}], ids=str)
+def test_a_pretrained_model_matches_eager_on_the_vendors_kernels(settings, name, gpu):
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
-    mp.configure(time_budget=1, timed_runs=1, warmup_runs=0, keep_nans=False)
+    mp.configure(timed_runs=1, warmup_runs=0, **settings)
     gpu.now = lambda: 0.15 * gpu.timed  # so that a search has time for a few engines
     gpu.cost = lambda identity: 5 * US  # the stand-in takes the whole plain model for one kernel
     model, make = pretrained(name)

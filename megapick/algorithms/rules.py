@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from megapick.algorithms.portable import fold_broadcast
+from megapick.core.algorithm import Plan
 from megapick.core.operators import matmul, onednn_faults, sizes
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import HALF_DTYPES, Geometry, Problem
 from megapick.core.trial import Limits, Trial
 from megapick.runtime.devices.cpu import capabilities
+from megapick.tuning import brief
 
 _NATIVE_ARITHMETIC = {
     torch.float16: ("avx512_fp16", "amx_fp16"),
@@ -26,6 +28,9 @@ _LEAST_SIDE_FOR_DEPTHWISE = 10  # on smaller images, transposing short rows cost
 _LANES = 16  # of the widest vectors
 # Where these apply at all, they may win many times over.
 _CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
+_VENDORS = ("cudnn", "cublaslt")
+# Of their long lists: the head, and the first configuration of each of the first engines.
+_LIKELY_SUGGESTIONS, _LIKELY_FAMILIES = 4, 6
 
 
 def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
@@ -112,8 +117,28 @@ def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
         yield from ("c_gemm", "c_direct") if is_dense else ("c_gemm",)
 
 
-def likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
-    """Those that a brief search must try: our kernels, and the cures for cliffs."""
+def likely_plans(problem: Problem, candidates: list[Trial]) -> list[Plan]:
+    """Those that a brief search must try, in order."""
+    if problem.device.kind != "cpu":
+        return [trial.plan for trial in _likely_on_gpu(candidates) or candidates]
+    sources = _likely_sources(problem, candidates)
+    return [trial.plan for trial in candidates if trial.plan[0].source in sources]
+
+
+def _likely_on_gpu(candidates: list[Trial]) -> list[Trial]:
+    """The vendor's favourites, and the few rewrites, any of which may cure a cliff."""
+    vendors = [trial for trial in candidates if trial.plan[0].source in _VENDORS]
+    firsts = [t for t, turn in zip(vendors, brief.turns(vendors), strict=True) if not turn]
+    favourites = vendors[:_LIKELY_SUGGESTIONS] + firsts[:_LIKELY_FAMILIES]
+    others = [
+        t for t in candidates if t.plan[0].source not in _VENDORS and not t.attributes.compiled
+    ]
+    # One goes ahead, since a rewrite onto torch may meet the same cliff and spend the budget.
+    return list(dict.fromkeys([*favourites[:1], *others, *favourites[1:]]))
+
+
+def _likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
+    """On a CPU: our kernels, and the cures for cliffs."""
     names = {trial.plan[0].source for trial in candidates}
     if not any(trial.is_torch for trial in candidates) or len(names) <= 2:
         return names  # few are admitted, or they are new

@@ -328,7 +328,7 @@ class _Attempt:
         )
         planner, plans = self._planner, [uniform]
         # A brief search times the other layout only if the rule's loses.
-        is_brief = brief.is_wanted(self._epoch.settings, self._device.kind)
+        is_brief = brief.is_wanted(self._epoch.settings)
         before, *times = self._race(plans, costs) if is_brief else [0.0]
         if not times or times[0] * (1 + LEAST_MARGIN) > before:
             last = placement.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)

@@ -24,7 +24,7 @@ from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS
 from megapick.tuning.tuner import Search
-from megapick.tuning.variations import LEADERS_VARIED, Variations
+from megapick.tuning.variations import LEADERS_VARIED, REWRITES_WITHIN_ON_GPU, Variations
 from megapick.tuning.verify import UnexpectedLayout
 
 
@@ -173,7 +173,22 @@ class Profile:
             news.record(trial for trial in chains if trial.plan not in self.entry.trials)
         self._changed |= bool(news.trials) or news.listed != self.entry.listed
         self.entry.absorb(news)
+        for trial in self._reproducible_rewrites() if self.limits.reproducible else ():
+            self.record(trial)
         self._listing_seconds += self.problem.device.now() - start
+
+    def _reproducible_rewrites(self) -> Iterator[Trial]:
+        """Those that are barred for torch's gradient inside them, around cuDNN's instead."""
+        rewritten = [trial for trial in self.trials if trial.plan[1:]]
+        served = {t.plan[0].source for t in rewritten if t.attributes.reproducible}
+        for name in dict.fromkeys(trial.plan[0].source for trial in rewritten):
+            rewrite = self._sources[name]
+            if name not in served and isinstance(rewrite, Rewrite):
+                part, ancestors = rewrite.supported_part(self.problem), (*self._ancestors, name)
+                inner = candidates.by_rule(rewrite.subproblem(part), Limits(True), ancestors)
+                trial = registry.new_trial(part, rewrite, inner)
+                if trial.attributes.reproducible:
+                    yield trial
 
     def missing(self) -> list[Trial]:
         admitted = self.limits.admitted(self.trials)
@@ -190,7 +205,10 @@ class Profile:
         if not has_searched[-1] and len(has_searched) > 1:
             # The leaders race again, for the neighbours that an earlier search left alone.
             leaders = [t for t in ranking.contenders(admitted) if self._has_untested_neighbours(t)]
-            wanted += [trial for trial in leaders[:LEADERS_VARIED] if trial not in wanted]
+            # So do the rewrites, which a brief search does not tune inside.
+            near = ranking.contenders(admitted, REWRITES_WITHIN_ON_GPU)
+            rewrites = [trial for trial in near if trial.plan[1:]]
+            wanted += [t for t in leaders[:LEADERS_VARIED] + rewrites if t not in wanted]
         if c_compiler.recent_fault():
             wanted = [t for t in wanted if not (t.is_postponed and self._may_need_compiler(t))]
         if tuner.insists_on_compiling(self.settings):
@@ -215,7 +233,7 @@ class Profile:
 
     @property
     def is_brief(self) -> bool:
-        return brief.is_wanted(self.settings, self.problem.device.kind)
+        return brief.is_wanted(self.settings)
 
     @property
     def _budget(self) -> float:
@@ -298,7 +316,7 @@ class Profile:
         budget = self.settings.time_budget
         settings = self.settings.with_budget(max(budget - self._listing_seconds, budget / 2))
         untuned = candidates.by_rule(self.problem, replace(self.limits, reproducible=False))
-        likely = rules.likely_sources(self.problem, wanted) if self.is_brief else None
+        likely = rules.likely_plans(self.problem, wanted) if self.is_brief else None
         try:
             search = Search(
                 self.problem, self.limits, settings, untuned.plan, progress, crash_log, likely

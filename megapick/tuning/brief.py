@@ -1,10 +1,13 @@
-"""A brief search: what a layer's first call on a CPU gets, unless the user has asked for more."""
+"""A brief search: what a layer's first call gets, unless the user has asked for more."""
+
+from collections import Counter
 
 import torch
 
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
+from megapick.core.trial import Trial
 from megapick.runtime import registry
 from megapick.tuning.disturbance import LONGEST_STALL
 
@@ -13,20 +16,29 @@ FAR_BEHIND = "far behind the leader, so verified only by a full search"
 ROUNDS = 3
 CLEAR_LEAD = 1.3  # over torch. With that, the unlikely candidates are not tried.
 
-_CALLS = 25  # of torch's: the budget
+_CALLS = 25  # of torch's, or on a GPU of the leader's: the budget
 _LEAST_SECONDS = 0.02
 _FAR = 1.8
 _LEAST_SIDE_AT_PEAK = 128
 
 
-def is_wanted(settings: Settings, device_kind: str) -> bool:
+def is_wanted(settings: Settings) -> bool:
     is_asked_for_more = (
         settings.searches_in_full
         or settings.op_compile
         or settings.timed_runs > Settings.timed_runs
         or registry.has_users_algorithms()
     )
-    return device_kind == "cpu" and not is_asked_for_more
+    return not is_asked_for_more
+
+
+def turns(candidates: list[Trial]) -> list[int]:
+    """For each, how many of its family come before it. A cliff is seldom cured within a family."""
+    seen, found = Counter[tuple[str, ...]](), []
+    for family in (registry.family_of(trial.plan) for trial in candidates):
+        found.append(seen[family])
+        seen[family] += 1
+    return found
 
 
 def is_near_peak(problem: Problem) -> bool:
@@ -41,5 +53,5 @@ def far_behind(leading_seconds: float) -> float:
     return _FAR * leading_seconds + LONGEST_STALL
 
 
-def budget(torch_seconds: float, settings: Settings) -> float:
-    return min(max(_CALLS * torch_seconds, _LEAST_SECONDS), settings.time_budget)
+def budget(call_seconds: float, settings: Settings) -> float:
+    return min(max(_CALLS * call_seconds, _LEAST_SECONDS), settings.time_budget)

@@ -1,7 +1,7 @@
 """The search for one problem: verify and time candidates, then variations on the best."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 
 from megapick.core.algorithm import Plan
@@ -37,11 +37,11 @@ class Search:
         untuned: Plan,
         progress: Progress,
         crash_log: CrashLog,
-        likely: Collection[str] | None = None,
+        likely: Sequence[Plan] | None = None,
     ) -> None:
         """`untuned` is what the rule would run, and so is tried whatever memory it takes.
 
-        With `likely`, the search is brief: those sources are tried, and others only at need.
+        With `likely`, the search is brief: those plans are tried, and others only at need.
         """
         rounds = settings.timed_runs if likely is None else brief.ROUNDS
         self._likely = likely
@@ -103,20 +103,35 @@ class Search:
                 self._enter(trial)
         self._start_phase(_SHARE_FOR_VARIATIONS)
 
-    def _try_briefly(self, candidates: list[Trial], likely: Collection[str]) -> None:
-        first = self._race.leading_time()
-        end = self._race.now() + brief.budget(first, self.settings)
-        for trial in sorted(candidates, key=lambda trial: trial.plan[0].source not in likely):
-            leading, now = self._race.leading_time(), self._race.now()
-            is_open = now < end and leading * brief.CLEAR_LEAD > first
-            # Another library does not beat both torch and our kernel there.
-            is_open &= not (brief.is_near_peak(self.problem) and self._has_timed_our_kernel())
-            is_open &= not registry.is_for_any_size(trial.plan)  # of those, the rules know enough
-            if now < self._deadline and (trial.plan[0].source in likely or is_open):
-                self._enter(trial)
+    def _try_briefly(self, candidates: list[Trial], likely: Sequence[Plan]) -> None:
+        first, start = self._race.leading_time(), self._race.now()
+        self._skipped = dict.fromkeys((trial.plan for trial in candidates), brief.LEFT_OUT)
+        by_plan = {trial.plan: trial for trial in candidates}
+        for plan in likely:
+            if plan in by_plan and self._race.now() < self._deadline:
+                self._enter(by_plan[plan])
+        after_likely = self._race.now()
+        turns = dict(zip(by_plan, brief.turns(candidates), strict=True))
+        for plan in sorted((plan for plan in by_plan if plan not in likely), key=turns.__getitem__):
+            if self.problem.device.kind == "cpu":
+                is_open = self._may_win_on_cpu(by_plan[plan], first, start)
             else:
-                self._skipped[trial.plan] = brief.LEFT_OUT
+                is_open = self._may_win_on_gpu(by_plan[plan], after_likely)
+            if is_open and self._race.now() < self._deadline:
+                self._enter(by_plan[plan])
         self._end_of_phase = -math.inf  # no variations
+
+    def _may_win_on_cpu(self, trial: Trial, first: float, start: float) -> bool:
+        is_open = self._race.now() < start + brief.budget(first, self.settings)
+        is_open &= self._race.leading_time() * brief.CLEAR_LEAD > first
+        # Another library does not beat both torch and our kernel there.
+        is_open &= not (brief.is_near_peak(self.problem) and self._has_timed_our_kernel())
+        return is_open and not registry.is_for_any_size(trial.plan)  # of those, the rules know
+
+    def _may_win_on_gpu(self, trial: Trial, start: float) -> bool:
+        """A lead over torch says little on a cliff, so a slow leader keeps the search going."""
+        end = start + brief.budget(self._race.leading_time(), self.settings)
+        return self._race.now() < end and not trial.attributes.compiled
 
     def _has_timed_our_kernel(self) -> bool:
         return any(t.is_verified and registry.is_for_any_size(t.plan) for t in self.results())

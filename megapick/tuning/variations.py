@@ -12,6 +12,7 @@ from megapick.tuning.best_first import best_first
 from megapick.tuning.tuner import Search
 
 _REWRITES_VARIED = 3
+REWRITES_WITHIN_ON_GPU = 2.5  # of the leader's time
 LEADERS_VARIED = 8  # many have no valid neighbour
 _COMPILED_VARIATIONS = 4  # each costs a run of the compiler
 _WORTH_VARYING_SECONDS = 50e-6  # below this, a call on a CPU is mostly overhead
@@ -34,7 +35,8 @@ class Variations:
 
     def leading_rewrites(self) -> list[Rewrite]:
         """From further behind than other leaders: they ran with an untuned algorithm inside."""
-        leaders = self._leaders(1.5 if self._on_cpu else 2.5) if self._are_wanted else []
+        within = 1.5 if self._on_cpu else REWRITES_WITHIN_ON_GPU
+        leaders = self._leaders(within) if self._are_wanted else []
         sources = (self._sources[name] for name in dict.fromkeys(t.plan[0].source for t in leaders))
         rewrites = [source for source in sources if isinstance(source, Rewrite)]
         return [r for r in rewrites if r.tunes_inner(self._problem.unfused)][:_REWRITES_VARIED]
