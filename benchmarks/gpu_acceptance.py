@@ -2,11 +2,13 @@
 
 Each part runs in a process of its own. After an illegal access, which ruins a CUDA context, a new
 process goes on from the same step. A part that runs out of time keeps the rows it had finished.
+The last lines say which targets for speed were met; a miss does not change the exit status.
 With --device cpu the same parts run on small problems, which tests the script itself.
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -17,28 +19,34 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from acceptance import targets
 from acceptance.journal import Journal
 
 HERE = Path(__file__).resolve().parent
 TOTAL_SECONDS = 460
+LAST_ROW_SECONDS = 10
 SKIPPED = 77
 
 # Where each part lives, and the seconds kept for it. An earlier part may borrow a third of them.
 # The most telling come first.
 PARTS = {
-    "fixtures": ("fixtures", 15),
-    "candidates": ("checks", 70),
-    "host_cost": ("speed", 15),
-    "convolutions": ("speed", 85),
-    "products": ("speed", 60),
-    "capture": ("checks", 20),
-    "autocast": ("checks", 15),
-    "training": ("training", 50),
-    "streams": ("checks", 20),
-    "processes": ("checks", 35),
-    "arrays": ("checks", 20),
-    "tune_kernel": ("checks", 15),
-    "reported": ("speed", 40),
+    "cliffs": ("cliffs", 80),
+    "replay": ("models", 35),
+    "fixtures": ("fixtures", 10),
+    "candidates": ("checks", 55),
+    "host_cost": ("speed", 10),
+    "convolutions": ("speed", 70),
+    "products": ("speed", 40),
+    "attention": ("speed", 15),
+    "routing": ("training", 25),
+    "capture": ("checks", 15),
+    "autocast": ("checks", 10),
+    "training": ("training", 35),
+    "streams": ("checks", 10),
+    "processes": ("checks", 25),
+    "arrays": ("checks", 15),
+    "tune_kernel": ("checks", 10),
+    "reported": ("cliffs", 40),
     "models": ("models", TOTAL_SECONDS),
 }
 # Compiling its peers takes a whole run, so it has one to itself: --only models.
@@ -53,7 +61,8 @@ def run_here(args: argparse.Namespace) -> None:
 
     module = importlib.import_module(f"acceptance.{PARTS[args.part][0]}")
     try:
-        for row in getattr(module, args.part)(Run(args.device, args.cases, args.models)):
+        run = Run(args.device, args.cases, args.models, args.until)
+        for row in getattr(module, args.part)(run):
             print("ROW", json.dumps(row), flush=True)
     except Skip as reason:
         print(reason, file=sys.stderr)
@@ -101,6 +110,8 @@ def summary_of(part: dict[str, Any]) -> list[str]:
         lines.append(f"{name}: {statistics.geometric_mean(values):.3f}x, worst {min(values):.2f}x")
     if rejected := sum(len(row.get("rejected neighbours", ())) for row in rows):
         lines.append(f"{rejected} unlisted neighbours were rejected, which is no failure")
+    if left := sum(row.get("not reached", 0) for row in rows):
+        lines.append(f"{left} rows were not reached; --only gives a part all the time")
     lines += [json.dumps(row)[:400] for row in wrong[:3]]
     logs = [restart["log"] for restart in part["restarts"][:3]]
     logs += [part["log"]] * (part["status"] != "passed" and not wrong)
@@ -118,6 +129,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", help="for that part, some of those in zoo.py")
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="for all parts")
     parser.add_argument("--part", help=argparse.SUPPRESS)
+    parser.add_argument("--until", type=float, default=math.inf, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.part:
         return run_here(args)
@@ -127,11 +139,17 @@ def main() -> None:
         later = [other for other in args.only[index + 1 :] if args.cases or other != "reported"]
         reserved = sum(PARTS[other][1] for other in later if other in USUAL) * 2 / 3
         reserved *= min(1, args.seconds / sum(PARTS[other][1] for other in args.only))
-        command = [sys.executable, __file__, *sys.argv[1:], "--part", name]
-        part = results[name] = run_part(command, deadline - time.monotonic() - reserved)
+        left = deadline - time.monotonic()
+        share = left * PARTS[name][1] / sum(PARTS[other][1] for other in (name, *later))
+        until = min(args.until, time.time() + min(share, left - reserved - LAST_ROW_SECONDS))
+        command = [sys.executable, __file__, *sys.argv[1:], "--part", name, "--until", str(until)]
+        part = results[name] = run_part(command, left - reserved)
         args.output.write_text(json.dumps(results, indent=1))
         summary = "\n    ".join(summary_of(part))
         print(f"{name:13}{part['status']:10}{part['seconds']:6.1f} s  {summary}", flush=True)
+    rows = [row for part in results.values() for row in part["rows"]]
+    title = "targets" if args.device == "cuda" else "targets, which say nothing on a CPU"
+    print(title, *targets.verdicts(rows), sep="\n    ")
     print(f"written to {args.output}")
     sys.exit(any(part["status"] not in ("passed", "skipped") for part in results.values()))
 

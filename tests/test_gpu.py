@@ -7,7 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch.nn.functional as F
 from support import ROOT
+
+import megapick as mp
+from megapick.core.problem import MatmulParams
 
 
 def accept(tmp_path, *arguments):
@@ -27,6 +31,9 @@ def accept(tmp_path, *arguments):
         "capture",
         "autocast",
         "training",
+        "routing",
+        "replay",
+        "attention",
         "arrays",
         "processes",
         "tune_kernel",
@@ -46,8 +53,12 @@ def test_the_script_in_cpu_mode_carries_on_past_a_failing_part(tmp_path):
     assert statuses.pop("reported") == "failed"
     assert statuses.pop("capture") == "skipped"
     assert set(statuses.values()) == {"passed"}, result.stdout
-    assert (result.returncode, list(parts)[:2]) == (1, ["fixtures", "candidates"])
+    assert (result.returncode, list(parts)[:2]) == (1, ["cliffs", "replay"])
     assert "no bias, over torch, megapick: " in result.stdout
+    assert "not measured" not in result.stdout
+    assert parts["attention"]["rows"][0]["problem"].startswith("attention")
+    groups = [row["group"] for row in parts["convolutions"]["rows"]]
+    assert ["with bias" in group for group in groups[:2]] == [True, False]
 
 
 def test_its_whole_models_in_cpu_mode(tmp_path):
@@ -55,6 +66,49 @@ def test_its_whole_models_in_cpu_mode(tmp_path):
     result, parts = accept(tmp_path, "--device", "cpu", "--only", "models")
     assert parts["models"]["status"] == "passed", result.stdout
     assert parts["models"]["rows"][0]["speed-ups"]["megapick"] > 0
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Imports one of its modules."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+def test_every_stated_cliff_is_a_valid_call(script):
+    cases = script("acceptance.cliffs").CLIFFS
+    calls = [script("reported").calls_of(case | {"device": "meta"}) for case in cases]
+    assert len(calls) > 5
+    assert all(ours().shape == theirs().shape for theirs, ours in calls)
+
+
+def test_each_target_is_met_missed_or_not_measured(script):
+    def row(gain, **more):
+        return {"problem": "p", "group": "g", "speed-ups": {"megapick": gain, "peer": 0.1}} | more
+
+    rows = [row(4, target="cliffs"), row(100, target="cliffs"), row(0.9, target="products")]
+    assert script("acceptance.targets").verdicts([*rows, row(0.5, forced=True), {"ok": True}]) == [
+        "cliffs, 10.0x: met, with 20.000x on 2 rows",
+        "convolutions, 1.1x: not measured",
+        "products, 1.05x: MISSED, with 0.900x on 1 rows",
+        "nothing under 0.97x: MISSED, with 0.900x on p (g)",
+    ]
+
+
+def test_a_long_list_stops_with_its_share_of_the_time_and_says_so(tmp_path):
+    result, parts = accept(tmp_path, "--device", "cpu", "--only", "convolutions", "--until", "0")
+    assert "3 rows were not reached" in result.stdout
+    assert parts["convolutions"]["status"] == "passed"
+
+
+@pytest.mark.cudnn
+def test_a_replayed_row_times_the_choice_for_a_replay(script, gpu, gemm):
+    mp.set_execution_strategy("PROFILE")
+    gpu.torch_seconds, gpu.cost = 15e-6, lambda identity: 5e-6  # too short for an eager search
+    torchs = {"torch": script("harness").Contender(lambda: F.linear(*gemm))}
+    row = script("acceptance.speed").replayed_row("g", torchs, "matmul", MatmulParams(True), gemm)
+    assert (row["chosen"][:9], row["group"]) == ("cublaslt:", "g, replayed, over torch")
+    assert [len(graph.launches) for graph in gpu.graphs] == [0, 10]
 
 
 ON_THE_STAND_IN = """
