@@ -35,7 +35,7 @@ class Costs:
     def __init__(self, device: Device, epoch: Epoch, limits: Limits) -> None:
         self._epoch, self._limits = epoch, limits
         self.timer: Timer = device.timer(torch.empty(0, device=device.location), 0)
-        self._is_brief = brief.is_wanted(epoch.settings, device.kind)
+        self._is_brief = brief.is_wanted(epoch.settings)
         self._steady = Steady(self.timer, limits.reproducible)
         self.doubt: str | None = None  # why a plan that is made from these must not be stored
         self.of_conversion = functools.cache(self._of_conversion)

@@ -1,7 +1,7 @@
 """Convolution with a large kernel by FFT, in overlapping tiles so that memory is bounded.
 
 It works in float64, since every output of a tile gets the rounding error of the tile's largest.
-It is for the CPU, since a GPU would have to be waited for to learn whether any output needs mending.
+It is for the CPU: a GPU would have to be waited for to learn whether any output needs mending.
 """
 
 import itertools
