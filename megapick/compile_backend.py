@@ -112,6 +112,8 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = _options(mode, options)
+    if torch_internals.WHY_UNSUPPORTED:
+        return graph
     # With dynamic shapes, a float such as BatchNorm's epsilon arrives wrapped in a tensor.
     numbers = [
         place

@@ -138,7 +138,8 @@ same(copy.deepcopy(optimized)(input=x), expected)
 backend = megapick.compile_backend.compile_graph
 for owner, name, value in removed:  # Dynamo has its own use for them
     setattr(owner, name, value)
-same(torch.compile(converted[:4], backend=backend, fullgraph=True)(x), model[:4](x))
+with torch.no_grad():
+    same(torch.compile(converted[:4], backend=backend, fullgraph=True)(x), model[:4](x))
 converted.train()(x).sum().backward()
 torch.optim.SGD(converted.parameters(), 0.1).step()
 

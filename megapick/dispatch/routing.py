@@ -287,7 +287,7 @@ def routing() -> Iterator[None]:
     >>> with mp.routing():
     ...     model(x).sum().backward()
     """
-    if not state.routing.for_threads:
+    if not (state.routing.for_threads or torch_internals.WHY_UNSUPPORTED):
         _register_for_threads()
     # Generators and coroutines end their blocks in any order, and even in another thread.
     blocks, token = state.thread.routing_blocks, object()
@@ -313,7 +313,7 @@ def enable() -> None:
     >>> mp.enable()
     """
     with state.change_lock:
-        if not state.routing.for_process:
+        if not (state.routing.for_process or torch_internals.WHY_UNSUPPORTED):
             # Under inference mode, and inside a fused operator, autograd's keys are off.
             composite_keys = ["AutogradCPU", "AutogradCUDA", "BackendSelect"]
             state.routing.for_process = _register(composite_keys, "BackendSelect", True)

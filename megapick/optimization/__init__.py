@@ -20,6 +20,7 @@ from megapick.optimization import splitting
 from megapick.optimization.part import Part
 from megapick.optimization.serving import Serving
 from megapick.report import GraphReport
+from megapick.runtime.torch_internals import WHY_UNSUPPORTED
 
 
 def optimize(
@@ -87,6 +88,9 @@ class OptimizedModule(Serving):
         dynamic_shapes: Any = None,
     ) -> GraphReport:
         """Optimize for one more kind of input, or tune for another size."""
+        if WHY_UNSUPPORTED:
+            self._report = GraphReport(self._name, "plain", WHY_UNSUPPORTED)
+            return self._report
         args, kwargs = self._in_order(*_as_arguments(example_inputs, example_kwargs), strict=True)
         with state.optimizing_lock:
             self._fresh_watch()

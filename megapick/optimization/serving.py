@@ -60,7 +60,7 @@ class Serving(DropIn):
         return self._report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch_internals.is_tracing_for_compiler():
+        if torch_internals.WHY_UNSUPPORTED or torch_internals.is_tracing_for_compiler():
             return self.model(*args, **kwargs)
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
