@@ -35,7 +35,8 @@ def has_nans(choice, x, *rest):
 def test_the_vendors_relu_is_timed_and_stored_but_runs_only_on_request(call, gpu, layer, gemm):
     operands = layer if call == "conv" else gemm
     mp.set_execution_strategy("PROFILE")
-    mp.configure(timed_runs=3, deny=["cudnn:eng*", "cudnn:fused_eng0", "cudnn:fused_eng0_*"])
+    keeping_nans = ["cudnn:eng*", "cudnn:fused_eng0", "cudnn:fused_eng0_*", "*:partly_fused_*"]
+    mp.configure(timed_runs=3, deny=keeping_nans)
     gpu.cost = lambda identity: 1e-4
     choice = fused(operands)
     assert (choice.report.chosen, has_nans(choice, *operands)) == ("torch", True)
@@ -95,8 +96,8 @@ def test_onednns_relu(name, shapes, activation):
 
 @pytest.mark.cudnn
 def test_forcing_one_is_not_passed_over_in_silence(gpu, gemm):
-    mp.configure(force="cublaslt")
-    with pytest.warns(mp.MegapickWarning, match=r"cublaslt is forced, but .* keep_nans is on"):
+    mp.configure(force="cublaslt:id*")
+    with pytest.warns(mp.MegapickWarning, match=r"cublaslt:id\* is forced, but .* keep_nans is on"):
         assert has_nans(fused(gemm), *gemm)
 
 
