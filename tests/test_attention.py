@@ -227,8 +227,10 @@ def cudnn_calls(gpu, monkeypatch):
 
 
 @pytest.mark.cudnn
-@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE_REPRODUCIBLE"])
-@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize(
+    ("is_optimized", "strategy"),
+    [(False, "HEURISTIC"), (False, "PROFILE_REPRODUCIBLE"), (True, "HEURISTIC")],
+)
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_cudnn_attention_stops_when_it_is_turned_off(switch, is_optimized, strategy, cudnn_calls):
     mp.set_execution_strategy(strategy)

@@ -163,7 +163,8 @@ def _devices(locations: list[torch.device]) -> list[Device]:
 
 
 def _flags(locations: list[torch.device]) -> Hashable:
-    return torch.get_default_dtype(), *[d.read_flags("conv") for d in _devices(locations)]
+    flags = [(d.read_flags("conv"), d.disabled_attention()) for d in _devices(locations)]
+    return torch.get_default_dtype(), *flags
 
 
 @contextlib.contextmanager

@@ -55,6 +55,7 @@ class FusedAttention(Algorithm):
         return (
             problem.op == "attention"
             and problem.device.kind == "cpu"
+            and not problem.flags.disabled_attention
             and problem.dtype in (torch.float32, torch.bfloat16)
             and (mask is None or mask.shape[3] == problem.weight.shape[2])
             and not library.why_missing()

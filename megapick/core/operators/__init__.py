@@ -39,6 +39,8 @@ def make_problem(
     """A problem under torch's flags as they stand."""
     operator = OPERATORS[op]
     flags = device.flags(operator.family, dtype)
+    if op == "attention":
+        flags = flags._replace(disabled_attention=device.disabled_attention())
     if device.kind != "cpu" and weights != "fixed":
         weights = "changing"  # hashing a weight on a GPU would stall the stream
     output = operator.output(op, params, operands, dtype, device)
