@@ -9,6 +9,7 @@ from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph.plan import GraphPlan, Subject
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
+from megapick.selection import by_rule
 from megapick.store.files import differences
 from megapick.tuning.brief import FAR_BEHIND
 
@@ -46,10 +47,14 @@ def conditions_of(subject: Subject) -> dict[str, Any]:
 
 def choice_of(problem: Problem, winner: Plan, limits: Limits) -> Choice:
     try:
-        trial = registry.trial_of(problem, winner)
+        trial = registry.trial_of(problem, registry.successor(winner))
         if not trial.is_torch and (objection := limits.objection(trial)):
             raise registry.CannotRebuild(f"{trial.name} is ruled out: {objection}")
-        return Choice(problem, winner, limits.reproducible, WHY, (trial,))
+        if trial.plan != winner and not registry.is_for_any_size(trial.plan):
+            trial = by_rule.verified(problem, trial)
+            if not trial.is_verified:
+                raise registry.CannotRebuild(f"{trial.name} is {trial.status}: {trial.reason}")
+        return Choice(problem, trial.plan, limits.reproducible, WHY, (trial,))
     except Exception as error:
         reraise_if_fatal(error)
         raise DoesNotApply(summarise(error)) from error

@@ -37,6 +37,13 @@ def is_for_any_size(plan: Plan) -> bool:
     return all(source and source.is_for_any_size for source in sources)
 
 
+def successor(plan: Plan) -> Plan:
+    """A stored plan, with each built-in algorithm in its present version."""
+    sources = (state.process.sources.get((None, step.source)) for step in plan)
+    pairs = zip(plan, sources, strict=True)
+    return tuple(step._replace(version=(source or step).version) for step, source in pairs)
+
+
 def all_sources() -> list[Source]:
     """In the order of trial: torch, then users' own, then the rest as they were added."""
     sources = state.process.sources.copy()

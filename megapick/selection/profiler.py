@@ -141,12 +141,12 @@ class Profile:
 
     def outdated_winners(self) -> Iterator[tuple[Trial, Plan]]:
         """Those of built-in algorithms that have a new version, each with its untried successor."""
-        known, versions = self.entry.trials, dict(self._versions)
+        known = self.entry.trials
         best = ranking.pick(self.problem, self.limits, list(known.values()))
         pins = self.entry.pins.get(self.limits.key, [])
         for old in filter(None, [*map(known.get, pins), best]):
             if old.is_verified and not registry.runs_users_code(old.plan):
-                plan = tuple(step._replace(version=versions[step.source]) for step in old.plan)
+                plan = registry.successor(old.plan)
                 if plan not in known or (known[plan].status, known[plan].is_postponed) == (
                     "untried",
                     False,
