@@ -204,7 +204,10 @@ def problems(draw, name):
         make_tensor(*input, dtype),
         make_tensor(weight, draw(st.sampled_from(LAYOUTS)), dtype),
     ]
-    operands.append(torch.randn(filters).to(dtype) if draw(st.booleans()) else None)
+    thirds = [None, torch.randn(filters).to(dtype)]
+    if dtype != torch.float32 and params != MatmulParams(transposed=False):
+        thirds.append(torch.randn(2, filters))
+    operands.append(thirds[draw(st.integers(0, len(thirds) - 1))])
     specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
     activation = draw(st.none() | st.sampled_from(list(ACTIVATIONS)))
     op = "matmul" if is_product else "conv"
@@ -223,7 +226,11 @@ def problems(draw, name):
 
 def in_float64(problem, operands):
     wide = [None if t is None else t.double().contiguous() for t in operands]
-    sums = operators.torch_runner(problem.unfused)(*wide[:3]) + sum(wide[3:])
+    sums = operators.torch_runner(problem.unfused)(*wide[:2], wide[2] if problem.bias else None)
+    if problem.scaling:
+        scale, shift = wide[2].view(2, -1, *[1] * (sums.dim() - 2))
+        sums = sums * scale + shift
+    sums = sums + sum(wide[3:])
     return ACTIVATIONS[problem.activation](sums) if problem.activation else sums
 
 

@@ -61,6 +61,7 @@ class Source(ABC):
         False  # whether it is offered attention and BatchNorm, which most are spared
     )
     takes_complex = False  # likewise, complex numbers
+    takes_scaling = False  # whether what it fuses may include `Problem.scaling`
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
     is_for_any_size = False
@@ -116,6 +117,8 @@ class Source(ABC):
 
     def supported_part(self, problem: Problem) -> Problem:
         """The problem that all the other methods are given."""
+        if problem.scaling and not self.takes_scaling:
+            return problem.unfused
         return problem if self.fuses(problem) else problem.unfused
 
 

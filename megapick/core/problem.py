@@ -10,7 +10,7 @@ import torch
 
 from megapick.core.device import BackendFlags, Device
 
-# Operands: conv and matmul (input, weight, bias[, residual]);
+# Operands: conv and matmul (input, weight, bias or scaling[, residual]);
 # the two gradients (grad_output, input, weight); attention (query, key, value, mask).
 # Those of BatchNorm are in its module.
 Op = Literal[
@@ -200,7 +200,16 @@ class Problem:
 
     @property
     def bias(self) -> TensorSpec | None:
-        return self.operands[2] if self.op in ("conv", "matmul") else None
+        return self.operands[2] if self.op in ("conv", "matmul") and not self.scaling else None
+
+    @property
+    def scaling(self) -> TensorSpec | None:
+        """In the place of a layer's bias: a row of scales and one of shifts, both float32.
+
+        Half precision has too few digits for a BatchNorm to be folded into the weight.
+        """
+        third = self.operands[2] if self.op == "conv" or self.is_linear else None
+        return third if third and len(third.shape) == 2 else None
 
     @property
     def residual(self) -> TensorSpec | None:
@@ -211,6 +220,8 @@ class Problem:
         return self.operands[3] if self.op == "attention" else None
 
     def dtype_of(self, operand: int) -> torch.dtype:
+        if operand == 2 and self.scaling:
+            return torch.float32
         is_bool = isinstance(self.params, AttentionParams) and self.params.has_bool_mask
         return torch.bool if is_bool and operand == 3 else self.dtype
 
@@ -238,12 +249,14 @@ class Problem:
 
     @property
     def is_fused(self) -> bool:
-        return self.activation is not None or self.residual is not None
+        return bool(self.scaling or self.residual or self.activation)
 
     @property
     def unfused(self) -> "Problem":
-        """Without the residual and the activation."""
-        return replace(self, operands=self.operands[:3], activation=None) if self.is_fused else self
+        """Without the scaling, the residual and the activation."""
+        if not self.is_fused:
+            return self
+        return replace(self, operands=(self.input, self.weight, self.bias), activation=None)
 
     @property
     def has_constant_weight(self) -> bool:
@@ -275,7 +288,8 @@ class Problem:
                 if name != "transposed" and value != plain[name]:
                     values = value if isinstance(value, tuple) else (value,)
                     words.append(f"{name}={','.join(map(str, values))}")
-        extras = {"bias": self.bias, "residual": self.residual, self.activation: self.activation}
+        extras: dict[str | None, object] = {"bias": self.bias, "scale": self.scaling}
+        extras |= {"residual": self.residual, self.activation: self.activation}
         extras |= {"mask": self.mask, "causal": getattr(self.params, "is_causal", None)}
         words += [f"+{name}" for name, present in extras.items() if present]
         return " ".join([*words, str(self.dtype).removeprefix("torch."), str(self.device)])

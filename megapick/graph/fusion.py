@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from megapick.core.problem import Geometry
+from megapick.core.problem import HALF_DTYPES, Geometry
 from megapick.graph import ir
 from megapick.graph.ir import Layer, aten
 from megapick.graph.symbols import are_fixed
@@ -158,7 +158,7 @@ def _fold(
     shape: tuple[int, ...],
     inverse: Inverse | None,
 ) -> bool:
-    """Scale the weight and shift the bias, if there is one finite value for each channel."""
+    """Take in a scale and a shift, if there is one finite value for each channel."""
     vectors = []
     for constant in affine or ():
         spread = constant.expand(shape)
@@ -173,7 +173,19 @@ def _fold(
         vectors.append(spread.as_strided(spread.shape[:1], spread.stride()[:1]))
     if not vectors or not all(vector.isfinite().all() for vector in vectors):
         return False
-    scale, shift = vectors
+    own_scale, own_shift = layer.scale_and_shift()
+    scale, shift = own_scale * vectors[0], own_shift * vectors[0] + vectors[1]
+    if _fold_into_weight(layer, scale, shift):
+        return True
+    scaling = torch.stack([scale, shift]).float()
+    if layer.weight.dtype not in HALF_DTYPES or not scaling.isfinite().all():
+        return False
+    layer.bias = scaling
+    return True
+
+
+def _fold_into_weight(layer: Layer, scale: Tensor, shift: Tensor) -> bool:
+    """In half precision only if that is exact: a second rounding would triple a ResNet's error."""
     whole, dtype, unscaled = layer.weight.spec.shape, layer.weight.dtype, layer.make_weight
     by_channel: tuple[int, ...] = (whole[0], -1)
     factors = scale[:, None]
@@ -186,9 +198,10 @@ def _fold(
     def scaled() -> Tensor:
         return (unscaled().reshape(by_channel) * wide).to(dtype).reshape(whole)
 
-    bias = (shift if layer.bias is None else layer.bias * scale + shift).to(dtype)
-    is_held = _holds(scaled().reshape(by_channel), unscaled().reshape(by_channel), factors)
-    if not (bias.isfinite().all() and is_held):
+    bias = shift.to(dtype)
+    if not bias.isfinite().all() or (dtype in HALF_DTYPES and (bias != shift).any()):
+        return False
+    if not _holds(scaled().reshape(by_channel), unscaled().reshape(by_channel), factors):
         return False
     layer.make_weight, layer.bias = scaled, bias.contiguous()
     return True
@@ -202,5 +215,7 @@ def _holds(scaled: Tensor, weight: Tensor, factors: Tensor) -> bool:
         exact = own.double() * by
         norms.append([torch.linalg.vector_norm(t, dim=axes) for t in (kept - exact, exact)])
     (lost, size), eps = map(torch.cat, zip(*norms, strict=True)), torch.finfo(weight.dtype).eps
+    if weight.dtype in HALF_DTYPES:
+        return not lost.any()
     # Training leaves dead channels, which no output could tell from zero.
     return bool((lost <= 2 * eps * size.clamp(min=eps**2 * size.max())).all())

@@ -86,8 +86,22 @@ class Layer:
     weight: Value
     # Folded and merged weights are made when they are packed, and so take no memory of their own.
     make_weight: Callable[[], torch.Tensor]
-    bias: torch.Tensor | None
+    bias: torch.Tensor | None  # or with two rows, what `Problem.scaling` describes
     activation: str | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.bias is not None and self.bias.dim() == 2
+
+    def scale_and_shift(self) -> torch.Tensor:
+        """What it does to each channel's sums, as two rows of float64."""
+        if self.bias is not None and self.is_scaled:
+            return self.bias.double()
+        params, (filters, in_group, *_) = self.params, self.weight.spec.shape
+        if isinstance(params, Geometry) and params.transposed:
+            filters = in_group * params.groups
+        ones = torch.ones(filters, dtype=torch.float64, device=self.weight.location)
+        return torch.stack([ones, 0 * ones if self.bias is None else self.bias.double()])
 
     @property
     def channel_axis(self) -> int:

@@ -22,7 +22,9 @@ def merged_layer(group: list[Node]) -> Layer:
     parts = list(map(ir.known_layer, group))
     widths, like = [part.weight.spec.shape[0] for part in parts], parts[0].weight
     bias = next((part.bias for part in parts if part.bias is not None), None)
-    if bias is not None:
+    if any(part.is_scaled for part in parts):
+        bias = torch.cat([part.scale_and_shift() for part in parts], 1).float()
+    elif bias is not None:
         pairs = zip(parts, widths, strict=True)
         bias = torch.cat([bias.new_zeros(n) if p.bias is None else p.bias for p, n in pairs])
     return replace(

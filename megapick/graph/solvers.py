@@ -235,7 +235,9 @@ class LayerSolver(_OfProblem):
 
     def _with_constants(self, problem: Problem, run: Runner, into: Runner | None) -> InPython:
         fit, weight = layouts.fitter(problem), self._packed(Operand(1), problem)
-        bias = None if self._bias is None else fit(self._bias, problem.operand(2))
+        bias = self._bias
+        if bias is not None and problem.bias:
+            bias = fit(bias, problem.bias)
 
         def call(solve: Runner, input: Tensor, residual: Tensor | None = None) -> Tensor:
             if residual is None:

@@ -83,6 +83,10 @@ class KnownAnswer:
                 attention.draw(problem, index, values, generator)
             elif problem.is_norm:
                 batch_norm.draw(index, values, generator)
+            elif problem.scaling and index == 2:
+                scale, shift = values.view(2, -1).uniform_(-1, 1, generator=generator)
+                scale += scale.sign() / 2
+                shift *= typical
             elif not problem.is_integer:
                 size = factor_size if index < 2 or problem.is_gradient else typical
                 values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
@@ -145,10 +149,17 @@ class KnownAnswer:
         ]
         if problem.bias is not None and (bias := self.operands[2]) is not None:
             addends.append(self._operator.broadcast_bias(problem, bias))
+        scale = output.new_ones(()).expand(output.shape)
+        if problem.scaling and (scaling := self.operands[2]) is not None:
+            scale, shift = (self._operator.broadcast_bias(problem, row) for row in scaling)
+            addends.append(shift)
         for start, length, factor in self._blocks() if self._axis else [(0, 0, 1)]:
-            blocks = (self._block(tensor, start, length) for tensor in (output, *addends))
-            for sums, actual, *others in _pieces(self._block(self._sampled, 0, length), *blocks):
+            blocks = (self._block(tensor, start, length) for tensor in (output, scale, *addends))
+            sampled = self._block(self._sampled, 0, length)
+            for sums, actual, scales, *others in _pieces(sampled, *blocks):
                 expected = sums * factor
+                if problem.scaling:
+                    expected *= scales
                 for addend in others:
                     expected += addend
                 expected = epilogue.finish(problem, expected, None)

@@ -13,7 +13,14 @@ import xxhash
 
 from megapick.core.device import ATTENTION_FLAGS, BackendFlags
 from megapick.core.operators import convolution, epilogue, matmul
-from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Params, TensorSpec
+from megapick.core.problem import (
+    HALF_DTYPES,
+    AttentionParams,
+    Geometry,
+    MatmulParams,
+    Params,
+    TensorSpec,
+)
 from megapick.store import lines
 from megapick.store.fields import FieldError, one_of, only, part, typed, whole
 from megapick.workload.job import Job
@@ -54,7 +61,7 @@ _OF_OTHERS = {
     "attention": (*ATTENTION_OPERANDS, *AttentionParams._fields),
     **dict.fromkeys(_NORMS, ("input", "eps")),
 }
-_OF_FORWARD = ("residual", "activation")
+_OF_FORWARD = ("scale", "residual", "activation")
 _OF_CONVOLUTIONS = ("stride", "padding", "dilation", "output_padding", "groups", "layout")
 _FLAGS: dict[str, Callable[[Any], Any]] = {
     "precision": one_of("ieee", "tf32", "bf16", "float16"),
@@ -145,6 +152,10 @@ def _layer(
             raise FieldError("bias", "matmul takes one as addmm does; use linear for other ranks")
     elif bias and (gradient or bias.shape != (shape[1:2] if is_conv else shape[-1:])):
         raise FieldError("bias", "does not fit: leave it out of a gradient, and else write true")
+    if part(data, "scale", lambda value: typed(value, bool), False):
+        if bias or label == "matmul" or dtype not in HALF_DTYPES:
+            raise FieldError("scale", "is for a layer in half precision, in the place of its bias")
+        bias = TensorSpec.dense((2, shape[1] if is_conv else shape[-1]))
     extra = "grad_output" if gradient else "residual"
     spec = tensor(extra, shape) if data.get(extra) not in (None, False) else None
     if spec and spec.shape != shape:

@@ -78,6 +78,9 @@ def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
     data |= {
         name: tensor(spec) for name, spec in zip(names, problem.operands, strict=False) if spec
     }
+    if problem.scaling:
+        del data["bias"]
+        data["scale"] = True
     if isinstance(problem.params, Geometry):
         plain = Geometry.plain(len(problem.params.stride))
         data |= _unlike(problem.params, plain._replace(transposed=problem.params.transposed))

@@ -59,7 +59,7 @@ class Kernel(Source):
     has_blocks = True
     writes_with_gaps = False
     prepares_input = False  # in a phase of its own
-    is_for_any_size = True
+    is_for_any_size = takes_scaling = True
 
     @abstractmethod
     def covers(self, problem: Problem, lowered: Lowered) -> bool: ...
@@ -165,9 +165,10 @@ class Configured(Algorithm):
         )
 
     def prepare(self, problem: Problem) -> PreparedCall:
+        third = problem.bias or problem.scaling
         constants = (
             self._kernel.weight_operand(problem, self.arguments(problem)),
-            problem.bias and Operand(2, TensorSpec.dense(problem.bias.shape)),
+            third and Operand(2, TensorSpec.dense(third.shape)),
             problem.residual and Operand(3, problem.output),
         )
         # Which part of a transposed filter a phase reads can depend on the size.
@@ -222,6 +223,7 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
             "packed_start": packed_start,
             "activation": library.ACTIVATIONS.index(problem.activation),
             "dtype": library.DTYPES.index(problem.dtype),
+            "is_scaled": bool(problem.scaling),
             "threads": threads,
             "helped": blocking.threads_helped(threads, products),
         }

@@ -12,7 +12,7 @@ _ROWS_THAT_ARE_PACKED_FOR = 16  # for fewer, some processors' BLAS reads the wei
 
 class TorchOperator(Algorithm):
     name = TORCH
-    takes_any_operator = takes_complex = True
+    takes_any_operator = takes_complex = takes_scaling = True
 
     def fuses(self, problem: Problem) -> bool:
         return True

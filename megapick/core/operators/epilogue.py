@@ -1,4 +1,4 @@
-"""What a fused problem does after its convolution or product: add a residual, then activate."""
+"""What a fused problem does after its convolution or product: scale, add a residual, activate."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,9 @@ def finish(problem: Problem, output: torch.Tensor, residual: torch.Tensor | None
 
 
 def after(run: Runner, problem: Problem) -> Runner:
-    """A runner for a fused problem, from one for its first three operands."""
+    """A runner for a fused problem, from one for the unfused problem."""
+    if problem.scaling:
+        run = _then_scaled(run, problem)
 
     def run_and_finish(
         input: torch.Tensor,
@@ -38,3 +40,20 @@ def after(run: Runner, problem: Problem) -> Runner:
         return finish(problem, run(input, weight, bias), residual)
 
     return run_and_finish
+
+
+def _then_scaled(run: Runner, problem: Problem) -> Runner:
+    """By BatchNorm, torch's only operator that does it in float32 and in one pass."""
+    channels, location = problem.operand(2).shape[1], problem.device.location
+    mean = torch.zeros(channels, dtype=torch.float32, device=location)
+    variance = torch.ones_like(mean)
+
+    def run_and_scale(
+        input: torch.Tensor, weight: torch.Tensor, scaling: torch.Tensor
+    ) -> torch.Tensor:
+        sums, (scale, shift) = run(input, weight, None), scaling
+        by_channel = sums if problem.is_conv else sums.reshape(-1, channels)
+        scaled = torch.native_batch_norm(by_channel, scale, shift, mean, variance, False, 0.0, 0.0)
+        return scaled[0].view(sums.shape)
+
+    return run_and_scale

@@ -13,6 +13,7 @@ typedef struct {
     long weight_start, weight_group, weight_filter, weight_channel, weight_step[3];
     long packed_start;
     long activation, dtype;
+    long is_scaled;  // only in half precision: the bias is a row of float32 scales, and then one of shifts
 
     // How the work is divided. None of it changes the order of a sum, except in a weight's gradient.
     long threads, scratch_bytes;  // for each thread

@@ -57,9 +57,15 @@ INLINE void convolve(const int dtype, const int size, const int stride, const in
             }
         }
         if (terms >= LONGEST_STRETCH) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = sums[r] + lost[r] + grand[r];
-        const vec bias = e.bias ? get(dtype, e.bias, t.channel + tile * t.bias_advance, lanes) : (vec){0};
+        const long channel = t.channel + tile * t.bias_advance;
+        if (dtype != FLOAT32 && e.scale) {
+            const vec scale = load_some(e.scale + channel, lanes), shift = load_some(e.shift + channel, lanes);
+            UNROLLED for (int r = 0; r < TILE; r++) sums[r] = madd(sums[r], scale, shift);
+        } else {
+            const vec bias = e.bias ? get(dtype, e.bias, channel, lanes) : (vec){0};
+            UNROLLED for (int r = 0; r < TILE; r++) sums[r] += bias;
+        }
         long place = t.place + tile * t.out_advance;
-        UNROLLED for (int r = 0; r < TILE; r++) sums[r] += bias;
         if (dtype == FLOAT32 && LIKELY(!e.residual)) {
             if (e.low == 0) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = at_most(e.high, at_least(0, sums[r]));
             UNROLLED for (int r = 0; r < TILE; r++, place += t.out_step)
@@ -94,7 +100,7 @@ INLINE Convolver *convolver_for(const Arguments *a, int is_inner, int is_partial
 // With channels last, straight from the input. A task takes a part of a row of the output.
 static void depthwise_last_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const Patch at = patch_at(a, task);
-    const Epilogue e = epilogue_of(o, a->activation);
+    const Epilogue e = scaling_epilogue(a, o);
     const long bytes = bytes_in(a->dtype);
     const void **pixels = TAKE(scratch, const void *, a->kernel[Z] * a->kernel[Y]);
     long *elements = TAKE(scratch, long, a->kernel[Z] * a->kernel[Y]);

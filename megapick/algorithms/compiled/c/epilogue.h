@@ -1,4 +1,4 @@
-// From sums to outputs: the residual and the activation. A NaN stays a NaN, as in torch.
+// From sums to outputs: the scaling, the residual and the activation. A NaN stays a NaN, as in torch.
 
 // The coefficients go from the highest power down.
 #define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
@@ -64,12 +64,20 @@ typedef struct {
     float *output;
     float low, high;  // ReLU, ReLU6 and no activation are all one clamp
     long curve;       // any other activation
+    const float *scale, *shift;
 } Epilogue;
 
 INLINE Epilogue epilogue_of(const Operands *o, long activation) {
     const float infinity = __builtin_inff();
     return (Epilogue){o->bias, o->residual, o->output, activation == RELU || activation == RELU6 ? 0 : -infinity,
                       activation == RELU6 ? 6 : infinity, activation > RELU6 ? activation : 0};
+}
+
+// For the kernels that take half precision.
+INLINE Epilogue scaling_epilogue(const Arguments *a, const Operands *o) {
+    Epilogue e = epilogue_of(o, a->activation);
+    if (a->is_scaled) e.scale = o->bias, e.shift = o->bias + a->groups * a->filters, e.bias = NULL;
+    return e;
 }
 
 INLINE vec bias_at(const Epilogue *e, long filter, long lanes) {

@@ -68,8 +68,9 @@ INLINE void multiply_filters(const int columns, const Arguments *a, const Operan
     const long count = MIN(columns, CEIL_DIV(a->filters - first, band));
     const long dtype = a->dtype, size = bytes_in(dtype), input_step = a->channels * size;
     const long rest = a->channels % LANES, whole = input_step - rest * size, stretch = LONGEST_STRETCH * LANES * size;
-    const Epilogue e = epilogue_of(o, a->activation);
-    const vec bias = o->bias ? gather(dtype, o->bias, first, band, count) : (vec){0};
+    const Epilogue e = scaling_epilogue(a, o);
+    const vec scale = e.scale ? gather(FLOAT32, e.scale, first, band, count) : splat(1);
+    const vec shift = e.scale ? gather(FLOAT32, e.shift, first, band, count) : e.bias ? gather(dtype, e.bias, first, band, count) : (vec){0};
     const char *filters[LANES];  // missing ones repeat the last
     EACH(c, columns) filters[c] = (const char *)o->weight + (first + MIN(c, count - 1) * band) * a->weight_filter * size;
     for (long row = 0, tiles = CEIL_DIV(a->out_size[X], FEW_ROWS), rows; tiles; tiles--, row += rows) {
@@ -91,7 +92,7 @@ INLINE void multiply_filters(const int columns, const Arguments *a, const Operan
             }
             vec sums = {0};
             UNROLLED for (int c = 0; c < columns; c++) sums[c] = sum_of_lanes(totals[r * columns + c]);
-            sums += bias;
+            sums = madd(sums, scale, shift);
             if (o->residual) sums += gather(dtype, o->residual, at, band, count);
             scatter(dtype, o->output, at, band, count, activate(&e, sums));
         }

@@ -40,6 +40,10 @@ INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec 
         const vec bias = load_as(dtype, e.bias, filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] += bias;
     }
+    if (dtype != FLOAT32 && e.scale) UNROLLED for (int v = 0; v < vectors; v++) {
+        const vec scale = load_some(e.scale + filter + v * LANES, LANES_OF(v)), shift = load_some(e.shift + filter + v * LANES, LANES_OF(v));
+        EACH_ROW sums[r][v] = madd(sums[r][v], scale, shift);
+    }
     if (s->row_bias) EACH_SUM sums[r][v] += splat(s->row_bias[first + r]);
     if (e.residual) EACH_SUM sums[r][v] += load_as(dtype, e.residual, filter + places[r] + v * LANES, LANES_OF(v));
     if (e.low == 0) EACH_SUM sums[r][v] = at_least(0, sums[r][v]);

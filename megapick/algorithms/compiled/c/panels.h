@@ -56,13 +56,18 @@ typedef struct {
     Ahead *ahead;        // if any, it is fetched first, in the place of the panels
 } Block;
 
-// Rounds a panel's totals once, after the bias, the residual and the activation.
+// Rounds a panel's totals once, after the bias or the scaling, the residual and the activation.
 static void round_totals(const Epilogue e, const Block *b, const Panel panel, vec *totals) {
     const long vectors = panel.vectors, last_lanes = panel.filters - (vectors - 1) * LANES;
-    vec bias[MOST_VECTORS] = {0};
-    if (e.bias) EACH(v, vectors) bias[v] = load_as(BFLOAT16, e.bias, panel.filter + v * LANES, LANES_OF(v));
+    vec scale[MOST_VECTORS], shift[MOST_VECTORS] = {0};
+    EACH(v, vectors) {
+        const long filter = panel.filter + v * LANES;
+        scale[v] = e.scale ? load_some(e.scale + filter, LANES_OF(v)) : splat(1);
+        if (e.scale) shift[v] = load_some(e.shift + filter, LANES_OF(v));
+        if (e.bias) shift[v] = load_as(BFLOAT16, e.bias, filter, LANES_OF(v));
+    }
     EACH(r, b->rows) EACH(v, vectors) {
-        vec sums = totals[r * vectors + v] + bias[v];
+        vec sums = madd(totals[r * vectors + v], scale[v], shift[v]);
         if (e.residual) sums += load_as(BFLOAT16, e.residual, b->places[r] + panel.filter + v * LANES, LANES_OF(v));
         totals[r * vectors + v] = e.curve ? sums : activate(&e, sums);
     }
@@ -80,7 +85,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long length = stretch_of(b->length, b->longest_stretch);
     const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
     const long share = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles);  // of a term's bytes, for a tile to fetch
-    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals, .adds = b->adds, .epilogue = epilogue_of(o, a->activation),
+    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals, .adds = b->adds, .epilogue = scaling_epilogue(a, o),
                  .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
     // A curve is applied in the output, where bfloat16 would have been rounded already.
     const int tiles_finish = a->dtype == b->output_dtype && (a->dtype == FLOAT32 || !s.epilogue.curve);

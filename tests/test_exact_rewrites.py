@@ -1,0 +1,89 @@
+"""What `optimize` rewrites gives the model's own numbers, up to one rounding."""
+
+import copy
+import json
+
+import pytest
+import torch
+from support import Net, assert_near, randomised
+from torch import nn
+
+import megapick as mp
+from megapick import workload
+
+HALVES = [torch.bfloat16, torch.float16]
+
+
+def error(actual, exact):
+    return float((actual.double() - exact).square().mean().sqrt())
+
+
+def with_statistics(layer, norm, x):
+    """Trained, so the norm takes away a large mean, and with it the digits of a folded weight."""
+    model = nn.Sequential(layer, norm, nn.ReLU())
+    norm.momentum = 1.0
+    with torch.no_grad():
+        layer.weight.abs_()
+        model(x)
+    return model.eval()
+
+
+LAYERS = {
+    "dense": lambda: (nn.Conv2d(32, 40, 3), nn.BatchNorm2d(40), (4, 32, 9, 9)),
+    "first": lambda: (nn.Conv2d(3, 32, 3, bias=False), nn.BatchNorm2d(32), (4, 3, 12, 12)),
+    "depthwise": lambda: (nn.Conv2d(20, 20, 3, groups=20), nn.BatchNorm2d(20), (4, 20, 9, 12)),
+    "transposed": lambda: (nn.ConvTranspose1d(8, 12, 1, groups=2), nn.BatchNorm1d(12), (4, 8, 50)),
+    "linear": lambda: (nn.Linear(64, 50), nn.BatchNorm1d(50), (200, 64)),
+    "few rows": lambda: (nn.Linear(65, 50), nn.BatchNorm1d(50), (6, 65)),
+}
+
+
+@pytest.mark.parametrize("deny", [(), ("c_*",)], ids=["ours", "torch"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("name", LAYERS)
+def test_batch_norm_in_half_precision_costs_no_digits(name, dtype, deny):
+    mp.configure(deny=deny)
+    layer, norm, shape = LAYERS[name]()
+    x = torch.randn(shape) + 2
+    model, x = with_statistics(layer, norm, x).to(dtype), x.to(dtype)
+    optimized = mp.optimize(model, x)
+    assert "+scale +relu" in str(optimized.report.layers[0].report.problem)
+    with torch.no_grad():
+        for input in (x, x[1:4]):
+            exact = copy.deepcopy(model).double()(input.double())
+            assert error(optimized(input), exact) <= 1.02 * error(model(input), exact)
+
+
+@pytest.mark.parametrize(("factor", "is_scaled"), [(0.125, False), (0.3, True)])
+def test_only_an_exact_factor_goes_into_a_half_precision_weight(factor, is_scaled):
+    model = Net(lambda self, x: self.layer(x) * factor, layer=nn.Linear(32, 32)).eval().bfloat16()
+    x = torch.randn(5, 32).bfloat16()
+    optimized = mp.optimize(model, x)
+    assert bool(optimized.report.layers[0].report.problem.scaling) == is_scaled
+    assert_near(optimized(x), model(x))
+
+
+def test_a_scaled_product_is_merged_with_plain_ones(monkeypatch):
+    monkeypatch.setattr("megapick.graph.costs.Costs.merging_pays", lambda *_: True)
+    monkeypatch.setattr("megapick.graph.costs.Costs.of_whole_calls", lambda _, calls: [9, 1])
+    mp.set_execution_strategy("PROFILE")
+    parts = {"q": nn.Linear(32, 16), "k": nn.Linear(32, 24, bias=False), "v": nn.Linear(32, 8)}
+    model = Net(lambda self, x: (self.q(x) * 0.3, self.k(x), self.v(x)), **parts).eval().bfloat16()
+    x = torch.randn(5, 32).bfloat16()
+    optimized = mp.optimize(model, x)
+    assert optimized.report.layers[0].report.problem.scaling.shape == (2, 48)
+    for actual, expected in zip(optimized(x), model(x), strict=True):
+        assert_near(actual, expected)
+
+
+def test_a_scaled_layer_is_recorded_and_read_back(tmp_path):
+    path, x = tmp_path / "work.jsonl", torch.randn(2, 8, 6, 6).bfloat16()
+    mp.configure(record=path)
+    model = randomised(nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))).bfloat16()
+    problem = mp.optimize(model, x).report.layers[0].report.problem
+    with workload.read(path)[0].instantiated(frozen_weights=False) as read:
+        assert (read, read.scaling.shape) == (problem, (2, 8))
+    line = json.loads(path.read_text().splitlines()[1])
+    for wrong in ({"dtype": "float32"}, {"bias": True}):
+        with pytest.raises(ValueError, match="half precision, in the place of its bias"):
+            workload.parse(line | wrong)
