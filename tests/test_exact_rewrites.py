@@ -1,7 +1,9 @@
 """What `optimize` rewrites gives the model's own numbers, up to one rounding."""
 
 import copy
+import itertools
 import json
+import math
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from support import Net, assert_near, randomised
 from torch import nn
 
 import megapick as mp
-from megapick import workload
+from megapick import offline, workload
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -87,3 +89,47 @@ def test_a_scaled_layer_is_recorded_and_read_back(tmp_path):
     for wrong in ({"dtype": "float32"}, {"bias": True}):
         with pytest.raises(ValueError, match="half precision, in the place of its bias"):
             workload.parse(line | wrong)
+
+
+def filled_attention(fill):
+    def attend(self, x, keys, values, hidden):
+        return (self.q(x) @ keys.mT / 4).masked_fill(hidden, fill).softmax(-1) @ values
+
+    return Net(attend, q=nn.Linear(16, 16)).eval()
+
+
+@pytest.mark.parametrize("deny", [(), ("c_*",)], ids=["ours", "torch"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [1, 9], ids=["one row", "a row for each query"])
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_a_key_that_masked_fill_hides_cannot_reach_the_output(fill, rows, dtype, deny):
+    mp.configure(deny=deny, force=None if deny else "c_*")
+    model = filled_attention(fill).to(dtype)
+
+    def inputs(keys):
+        operands = [torch.randn(2, 3, count, 16).to(dtype) for count in (9, keys, keys)]
+        hidden = torch.rand(2, 1, rows, keys) < 0.3
+        hidden[..., 0], hidden[..., -5:] = False, True
+        return *operands, hidden
+
+    optimized = mp.optimize(model, inputs(40))
+    assert ("c_attention" in [layer.chosen for layer in optimized.report.layers]) != bool(deny)
+    for count, garbage in itertools.product((40, 211), (math.nan, math.inf, 3e38)):
+        x, keys, values, hidden = inputs(count)
+        keys[:, :, -5:] = garbage
+        assert_near(optimized(x, keys, values, hidden), model(x, keys, values, hidden))
+    hidden[0] = True
+    keys[1, 0, 0] = math.nan  # which is seen
+    actual, expected = optimized(x, keys, values, hidden), model(x, keys, values, hidden)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    assert_near(actual.nan_to_num(), expected.nan_to_num())
+
+
+def test_a_filled_attention_is_recorded_and_tuned(tmp_path):
+    operands = *(torch.randn(1, 2, 12, 16) for _ in "qkv"), torch.rand(12, 12) < 0.3
+    with mp.options(record=tmp_path / "work.jsonl"):
+        mp.optimize(filled_attention(-1e9), operands)
+    job = next(job for job in workload.read(tmp_path / "work.jsonl") if job.op == "attention")
+    with job.instantiated(frozen_weights=False) as problem:
+        assert problem.params.mask_replaces
+        assert [t.is_verified for t in offline.tune(problem).report.trials] == [True, True]

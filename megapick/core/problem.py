@@ -144,6 +144,8 @@ class AttentionParams(NamedTuple):
     scale: float | None = None
     has_bool_mask: bool = False
     order: tuple[int, ...] = (0, 1, 2)  # of the output's batch, heads and rows, outermost first
+    # As after `masked_fill`: where the mask is not zero, it takes the score's place.
+    mask_replaces: bool = False
 
 
 class NormParams(NamedTuple):
@@ -151,6 +153,11 @@ class NormParams(NamedTuple):
 
 
 Params = Geometry | MatmulParams | AttentionParams | NormParams
+
+
+def params_as_data(params: Params) -> dict[str, Any]:
+    """A field that stored keys were made without is left out unless it is set."""
+    return {k: v for k, v in params._asdict().items() if v or k != "mask_replaces"}
 
 
 @dataclass(frozen=True)
@@ -298,7 +305,7 @@ class Problem:
         """The problem as plain data. Equal devices share results, so the index is left out."""
         return {
             "op": self.op,
-            "params": self.params._asdict(),
+            "params": params_as_data(self.params),
             "operands": [spec and spec._asdict() for spec in self.operands],
             "output": self.output._asdict(),
             "dtype": str(self.dtype).removeprefix("torch."),

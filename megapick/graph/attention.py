@@ -38,7 +38,7 @@ def _of_torch(node: Node) -> None:
     if given["dropout_p"] or isinstance(scale, Node) or isinstance(is_causal, Node):
         return
     if _fit(node, operands, given["enable_gqa"]) and not (is_causal and operands[3]):
-        _make(node, operands, is_causal, scale, [])
+        _make(node, operands, AttentionParams(is_causal, scale), [])
 
 
 def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
@@ -86,7 +86,12 @@ def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
         if mask and (name := (mask, scores.dtype, fill)) not in masks:
             masks[name] = _filled(node, mask, math.isinf(fill)) if fill else _added(node, mask)
         operands[3] = mask and masks[name]
-        _make(node, operands, False, scale, [*parts, product])
+        _make(
+            node,
+            operands,
+            AttentionParams(False, scale, mask_replaces=bool(fill)),
+            [*parts, product],
+        )
 
 
 def _leads_to_scores(node: Any) -> bool:
@@ -112,7 +117,7 @@ def _added(user: Node, mask: Any) -> Node:
 
 
 def _filled(user: Node, is_masked: Any, is_infinite: bool) -> Node:
-    """The least finite number swallows any score, as a fill does."""
+    """Zero for a key that is seen, and for one that is hidden the score that it gets."""
     value, dtype = ir.known_value(is_masked), ir.known_value(user).dtype
     value = value.with_axes(value.axes)._replace(dtype=dtype)
     zeros = ir.insert(user, aten.to.dtype, value, is_masked, dtype)
@@ -136,9 +141,7 @@ def _fit(node: Node, operands: list[Any], may_share_keys: bool) -> bool:
     return is_fit and len(result.sizes) > 2 and (may_share_keys or query[1] == key[1])
 
 
-def _make(
-    node: Node, operands: list[Any], is_causal: bool, scale: float | None, parts: list[Node]
-) -> None:
+def _make(node: Node, operands: list[Any], params: AttentionParams, parts: list[Node]) -> None:
     """With three axes, the first counts as the heads."""
     result = ir.known_value(node)
     whole = node
@@ -153,4 +156,4 @@ def _make(
             operand = operands[place] = ir.insert(whole, aten.unsqueeze.default, wider, operand, 0)
     become(whole, ir.attention, parts, *operands)
     has_bool_mask = bool(operands[3]) and ir.known_value(operands[3]).dtype == torch.bool
-    ir.info(whole).attention = AttentionParams(is_causal, scale, has_bool_mask, HEADS_INSIDE)
+    ir.info(whole).attention = params._replace(has_bool_mask=has_bool_mask, order=HEADS_INSIDE)

@@ -257,7 +257,8 @@ class AttentionSolver(_OfProblem):
         params: Any = ir.info(self.node).attention
         query, mask = operands[0], operands[3]
         if mask is not None and self._hides_nothing(mask, shared):
-            operands, params = [*operands[:3], None], params._replace(has_bool_mask=False)
+            operands = [*operands[:3], None]
+            params = params._replace(has_bool_mask=False, mask_replaces=False)
         device = DEVICES[query.device]
         assert device is not None
         specs = [None if t is None else layouts.spec_of(t, device) for t in operands]

@@ -94,8 +94,8 @@ class KnownAnswer:
                 least = -_LARGEST_INTEGER if problem.dtype.is_signed else 0
                 values.random_(least, _LARGEST_INTEGER + 1, generator=generator)
             target.copy_(values)
-        if problem.mask and (mask := self.operands[3]) is not None:
-            attention.mask_first_row(mask)
+        if problem.mask:
+            attention.mask_first_row(problem, self.operands[3])
         if self._axis is not None:
             operand, axis = self.operands[self._axis.operand], self._axis.operand_axis
             assert operand is not None

@@ -80,6 +80,7 @@ def attention_of(
         part(data, "scale", scale, None),
         part(data, "has_bool_mask", lambda value: typed(value, bool), False),
         part(data, "order", lambda value: _numbers(value, 0), (0, 1, 2)),
+        part(data, "mask_replaces", lambda value: typed(value, bool), False),
     )
     if sorted(params.order) != [0, 1, 2]:
         raise FieldError("order", "needs each of 0, 1 and 2 once")
@@ -92,6 +93,10 @@ def attention_of(
     mask = None if data.get("mask") is None else tensor("mask")
     if why := attention.why_unfit(query.shape, key.shape, value.shape, mask and mask.shape):
         raise FieldError("query", why)
+    if params.mask_replaces and (
+        not mask or params.has_bool_mask or query.shape[1] != key.shape[1]
+    ):
+        raise FieldError("mask_replaces", "needs a mask of numbers, and a key for every head")
     if mask and params.is_causal:
         raise FieldError("is_causal", "does not go with a mask")
     check_size("value", math.prod(query.shape[:3]) * value.shape[3], dtype, "the output")

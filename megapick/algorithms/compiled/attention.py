@@ -78,13 +78,14 @@ class FusedAttention(Algorithm):
             "scratch_bytes": _scratch_bytes(problem),
         }
         details = struct.pack(
-            "25qd",
+            "26qd",
             *(batch, heads, attention.sharers(problem)),
             *(queries, problem.weight.shape[2], depth, problem.output.shape[3]),
             *(step for spec in (*specs, problem.output) for step in _steps(spec)),
             *(
                 params.is_causal,
                 params.has_bool_mask,
+                params.mask_replaces,
                 _in_pairs(problem),
                 attention.scale_of(problem),
             ),

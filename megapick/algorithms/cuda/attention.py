@@ -28,6 +28,7 @@ class _BackEnd(Algorithm):
             problem.op == "attention"
             and problem.device.kind == "cuda"
             and self.name.removesuffix("_attention") not in problem.flags.disabled_attention
+            and not attention.params_of(problem).mask_replaces
             and self.fits(problem)
         )
 

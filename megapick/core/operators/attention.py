@@ -6,6 +6,7 @@ Each has four axes: batch, head, row, and then depth, or for the mask the keys.
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _SPREAD_OF_SCORES = 2  # so that some keys matter far more than others
 _SHARE_MASKED = 0.25
 
 Shape = Sequence[int]
+Tensor = torch.Tensor
 
 
 def why_unfit(query: Shape, key: Shape, value: Shape, mask: Shape | None) -> str | None:
@@ -58,6 +60,8 @@ def draw(problem: Problem, index: int, values: torch.Tensor, generator: torch.Ge
         is_masked = is_masked < _SHARE_MASKED
         if values.dtype == torch.bool:
             values.copy_(~is_masked)
+        elif params_of(problem).mask_replaces:
+            values.zero_().masked_fill_(is_masked, torch.finfo(values.dtype).min)
         else:
             values.uniform_(-2, 2, generator=generator).masked_fill_(is_masked, -math.inf)
     else:
@@ -66,10 +70,17 @@ def draw(problem: Problem, index: int, values: torch.Tensor, generator: torch.Ge
         values.uniform_(-bound, bound, generator=generator)
 
 
-def mask_first_row(mask: torch.Tensor) -> None:
+def mask_first_row(problem: Problem, mask: Any) -> None:
     """Kernels differ on a query that sees no key. torch gives it zeros."""
-    if mask.shape[2] > 1 and mask.stride(2):
+    if mask.shape[2] > 1 and mask.stride(2) and not params_of(problem).mask_replaces:
         mask[0, 0, 0].fill_(False if mask.dtype == torch.bool else -math.inf)
+
+
+def _with_replaced_scores(
+    scale: float, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """torch's own operator adds its mask, and so lets a hidden key's NaN through."""
+    return torch.where(mask == 0, query @ key.mT * scale, mask).softmax(-1) @ value
 
 
 class Attention(Operator):
@@ -91,8 +102,12 @@ class Attention(Operator):
         options: dict[str, Any] = {"is_causal": params.is_causal, "scale": params.scale}
         options["enable_gqa"] = sharers(problem) > 1
 
+        attend = partial(F.scaled_dot_product_attention, **options)
+        if params.mask_replaces:
+            attend = partial(_with_replaced_scores, scale_of(problem))
+
         def run(*operands: Any) -> torch.Tensor:
-            result = F.scaled_dot_product_attention(*operands, **options)
+            result = attend(*operands)
             if output.has_strides(result.stride()):
                 return result.as_strided(output.shape, output.strides)
             return result.new_empty_strided(output.shape, output.strides).copy_(result)
@@ -111,7 +126,9 @@ class Attention(Operator):
         for sample, start in itertools.product(range(batch), range(0, queries, at_once)):
             rows = (sample, slice(None), slice(start, start + at_once))
             scores = query[rows].double() @ key[sample, shared].double().mT * scale_of(problem)
-            if mask is not None:
+            if params_of(problem).mask_replaces:
+                scores = scores.where(mask[rows] == 0, mask[rows])
+            elif mask is not None:
                 is_bool = mask.dtype == torch.bool
                 scores = scores.where(mask[rows], -math.inf) if is_bool else scores + mask[rows]
             if params_of(problem).is_causal:

@@ -9,7 +9,7 @@ import torch
 from megapick.core.device import BackendFlags, Device
 from megapick.core.operators import OPERATORS, make_problem, matmul
 from megapick.core.operators.convolution import is_forward
-from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights
+from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights, params_as_data
 
 # Unrelated products often share one size, so such a family gets more sizes tuned at once.
 _LOOSE = 4
@@ -100,7 +100,7 @@ class SizeClass(NamedTuple):
         return {
             "op": "sizes",
             "of": self.op,
-            "params": self.params._asdict(),
+            "params": params_as_data(self.params),
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device.kind,
             "switches": self.flags.as_data(),

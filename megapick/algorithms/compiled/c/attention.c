@@ -11,7 +11,7 @@ typedef struct {
     long batch, heads, sharers;  // so many heads have the same keys and values
     long queries, keys, depth, width;
     long step[5][3];  // of each tensor: by batch, head and row. A row has no gaps.
-    long is_causal, is_bool_mask, in_pairs;
+    long is_causal, is_bool_mask, mask_replaces, in_pairs;
     double scale;
 } Attention;
 
@@ -40,13 +40,18 @@ INLINE void pair_weights(vec *weights, long keys, long vectors) {
     }
 }
 
-// Adds the mask to the scores of `queries` queries, at most a vector of them.
-static void add_mask(const Attention *t, long dtype, const void *mask, long at, long queries, long keys, vec *scores, long vectors) {
-    const long step = t->step[MASK][2];
+INLINE vec masked(const long replaces, vec scores, vec mask) { return replaces ? choose(mask != 0, mask, scores) : scores + mask; }
+
+// For the scores of `queries` queries, at most a vector of them.
+static void apply_mask(const Attention *t, long dtype, const void *mask, long at, long queries, long keys, vec *scores, long vectors) {
+    const long step = t->step[MASK][2], replaces = t->mask_replaces;
     const uint8_t *flags = mask;
     const vec never = splat(-__builtin_inff());
     if (!step) {
-        EACH(k, keys) scores[k * vectors] += !t->is_bool_mask ? splat(get_one(dtype, mask, at + k)) : flags[at + k] ? (vec){0} : never;
+        EACH(k, keys) {
+            const vec same = !t->is_bool_mask ? splat(get_one(dtype, mask, at + k)) : flags[at + k] ? (vec){0} : never;
+            scores[k * vectors] = masked(replaces, scores[k * vectors], same);
+        }
         return;
     }
     EACH_VECTOR(k, keys) {
@@ -62,7 +67,7 @@ static void add_mask(const Attention *t, long dtype, const void *mask, long at, 
         } else {
             get_transposed(dtype, mask, at + k, step, queries, lanes, block);
         }
-        EACH(j, lanes) scores[(k + j) * vectors] += block[j];
+        EACH(j, lanes) scores[(k + j) * vectors] = masked(replaces, scores[(k + j) * vectors], block[j]);
     }
 }
 
@@ -113,7 +118,7 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
         EACH(v, vectors) {
             const long query = first + v * LANES;
             if (o->residual)
-                add_mask(t, dtype, o->residual, start[MASK] + v * LANES * t->step[MASK][2] + key, count - v * LANES, keys, scores + v, vectors);
+                apply_mask(t, dtype, o->residual, start[MASK] + v * LANES * t->step[MASK][2] + key, count - v * LANES, keys, scores + v, vectors);
             for (long k = MAX(0, query + 1 - key); t->is_causal && k < keys; k++)
                 scores[k * vectors + v] = choose(first_lanes(key + k - query), splat(-__builtin_inff()), scores[k * vectors + v]);
             kept[v] = weigh(scores + v, keys, vectors, &largest[v], &total[v]);
