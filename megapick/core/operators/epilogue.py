@@ -53,6 +53,8 @@ def _then_scaled(run: Runner, problem: Problem) -> Runner:
     ) -> torch.Tensor:
         sums, (scale, shift) = run(input, weight, None), scaling
         by_channel = sums if problem.is_conv else sums.reshape(-1, channels)
+        if by_channel.dim() == 3:
+            by_channel = by_channel.unsqueeze(2)  # or it would not keep channels last
         scaled = torch.native_batch_norm(by_channel, scale, shift, mean, variance, False, 0.0, 0.0)
         return scaled[0].view(sums.shape)
 
