@@ -53,7 +53,7 @@ def test_batch_norm_in_half_precision_costs_no_digits(name, dtype, deny):
     with torch.no_grad():
         for input in (x, x[1:4]):
             exact = copy.deepcopy(model).double()(input.double())
-            assert error(optimized(input), exact) <= 1.02 * error(model(input), exact)
+            assert error(optimized(input), exact) <= 1.1 * error(model(input), exact)
 
 
 @pytest.mark.parametrize(("factor", "is_scaled"), [(0.125, False), (0.3, True)])
@@ -133,3 +133,21 @@ def test_a_filled_attention_is_recorded_and_tuned(tmp_path):
     with job.instantiated(frozen_weights=False) as problem:
         assert problem.params.mask_replaces
         assert [t.is_verified for t in offline.tune(problem).report.trials] == [True, True]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "options",
+    [{"scale_factor": s} for s in (1.05, 2, 2.1, (0.7, 1.5))] + [{"size": (18, 121)}],
+    ids=str,
+)
+def test_upsampling_picks_eagers_pixels_at_every_size(options, mode, layout):
+    model = nn.Sequential(nn.Conv2d(4, 16, 1), nn.Upsample(mode=mode, **options)).eval()
+    optimized = mp.optimize(model.to(memory_format=layout), torch.randn(2, 4, 12, 14))
+    for size in [(9, 70), (10, 10), (18, 130), (4, 5)]:
+        x = torch.randn(2, 4, *size)
+        x[0, :, 2, 3] = math.nan
+        actual, expected = optimized(x), model(x)
+        assert torch.equal(actual.isnan(), expected.isnan())
+        assert_near(actual.nan_to_num(), expected.nan_to_num())

@@ -1,6 +1,7 @@
 """The passes' view of a `torch.fx` graph, in which no node changes another's value."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -88,6 +89,7 @@ class Layer:
     make_weight: Callable[[], torch.Tensor]
     bias: torch.Tensor | None  # or with two rows, what `Problem.scaling` describes
     activation: str | None = None
+    is_channels_last_in_eager: bool = False
 
     @property
     def is_scaled(self) -> bool:
@@ -125,6 +127,8 @@ class Info:
     path: str = ""  # of the module that made it
     origins: list[str] = field(default_factory=list)  # the captured nodes whose work it does
     outputs: list[Output] = field(default_factory=list)  # of the output node
+    # Its first two arguments as eager gave them, since a `contiguous()` between may be gone.
+    eager_inputs: tuple[Value | None, ...] = (None, None)
     follows_from_sizes: bool = False  # then it is a constant at each shape
     layer: Layer | None = None
     attention: AttentionParams | None = None
@@ -232,6 +236,10 @@ def operator_name(node: Node) -> str:
     target = node.target
     is_aten = isinstance(target, torch_internals.OpOverload) and target.namespace == "aten"
     return target.overloadpacket.__name__ if is_aten else ""  # type: ignore[union-attr]
+
+
+def is_convolution(node: Node) -> bool:
+    return bool(re.fullmatch(r"conv(_transpose)?[123]d|convolution", operator_name(node)))
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from megapick.graph import ir
 from megapick.graph.ir import Value
+from megapick.graph.symbols import Sizes
 
 # Besides the pointwise operators, these keep the layout of their input.
 _KEEPING_LAYOUT = (
@@ -63,6 +64,23 @@ def image_inputs(node: Node) -> Iterator[Node]:
         value = ir.value_of(source)
         if own and value and len(value.spec.shape) == len(own.spec.shape):
             yield source
+
+
+def needs_eager_layout(node: Node, sizes: Sizes) -> bool:
+    """Whether one of torch's operators might give other values in another layout.
+
+    oneDNN has faults that eager's layout does not meet. And where an upsampled size has been
+    rounded, torch's kernels for the two layouts pick different pixels.
+    """
+    if "upsample_" not in ir.operator_name(node):
+        return ir.is_convolution(node)
+    given = ir.arguments(node)
+    scales = given.get("scale_factors") or [given[n] for n in given if n.startswith("scales")]
+    before, after = ir.value_of(node.args[0]), ir.value_of(node)
+    if before is None or after is None or any(isinstance(scale, Node) for scale in scales):
+        return True
+    axes = zip(scales, sizes[before.sizes][2:], sizes[after.sizes][2:], strict=False)
+    return any(scale and old * scale != new for scale, old, new in axes)
 
 
 def cheapest_layouts(

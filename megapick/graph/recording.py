@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from megapick.algorithms.compiled import elementwise, library
 from megapick.core.problem import TensorSpec
-from megapick.graph import ir
+from megapick.graph import ir, placement
 from megapick.graph.memory import Buffer
 from megapick.graph.schedule import Group, PythonStep, Row, Schedule, Several, Slot, Values, View
 from megapick.graph.solvers import InPython, Shared, Solver, spec_of
@@ -127,6 +127,8 @@ class Recording:
         is_filled = value is not None and 0 not in self._sizes[value.sizes]
         if is_filled and operation.name == "cat" and (whole := self._concatenated(operation)):
             return whole
+        if operation.name and placement.needs_eager_layout(node, self._sizes):
+            return self._by_torch(operation, given | self._as_in_eager(node))
         for source in operation.images:
             dense = TensorSpec.dense(given[source].real.shape, bool(operation.channels_last))
             given[source] = self._laid_out(source, dense)
@@ -276,6 +278,15 @@ class Recording:
         self._run_copy(copy, real, result.real.data_ptr())
         self._add_row(None, copy, [one], result)
         return result
+
+    def _as_in_eager(self, node: Node) -> dict[Node, Known]:
+        """Its first two arguments, with their axes in the order that they had."""
+        laid_out = {}
+        for source, value in zip(node.args, ir.info(node).eager_inputs, strict=False):
+            if isinstance(source, Node) and value and not ir.is_constant(source):
+                spec = TensorSpec.in_order(self._known[source].real.shape, value.spec.order)
+                laid_out[source] = self._laid_out(source, spec)
+        return laid_out
 
     def _as_captured(self, source: Node) -> Known:
         """A copy, too, where the user might keep hold of a buffer that is used again."""

@@ -15,6 +15,8 @@ _COPIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh_copy"
 
 
 def simplify(graph: Graph) -> None:
+    for node in graph.nodes:
+        ir.info(node).eager_inputs = tuple(map(ir.value_of, node.args[:2]))
     for node in list(graph.nodes):
         if _can_fold(node):
             args, kwargs = map_arg((node.args, node.kwargs), ir.constant_of)

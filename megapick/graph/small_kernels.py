@@ -232,9 +232,13 @@ def _along(axis: int, options: Given) -> list[tuple[str, Any]]:
 def _shares(operator: Any, length: int, *options: tuple[str, Any]) -> Tensor:
     """A table for resample.c, read off what torch makes of an identity matrix."""
     identity = torch.eye(length, dtype=torch.float32, device="cpu")
-    images = identity[None, :, None].permute(0, 3, 1, 2)
-    shares = operator(images, **dict(options))[0, :, :, 0].t()
-    is_used = (shares != 0).to(torch.uint8)
+
+    def resampled(matrix: Tensor) -> Tensor:
+        return operator(matrix[None, :, None].permute(0, 3, 1, 2), **dict(options))[0, :, :, 0].t()
+
+    shares = resampled(identity)
+    # A pixel with a share of zero still passes on its NaN.
+    is_used = resampled(identity.fill_diagonal_(math.nan)).isnan().to(torch.uint8)
     starts = is_used.argmax(1, keepdim=True)
     counts = length - is_used.flip(1).argmax(1, keepdim=True) - starts
     places = starts + torch.arange(int(counts.max()), device="cpu")
