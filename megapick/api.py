@@ -132,7 +132,7 @@ def register(
     `operator` is "conv1d" to "conv_transpose3d", "linear" or "matmul", and the function takes the
     arguments of torch's, by position. It replaces an earlier one of the same `name`. Declare it
     `reproducible` if equal operands give equal bits, and a `transform` if, like Winograd or FFT, it
-    does not keep zeros and NaNs in place. `supports` takes a `Problem` and says whether to try it.
+    has larger rounding errors. `supports` takes a `Problem` and says whether to try it.
     Stored trials are made afresh when the function's code changes, or `version` if it is given.
 
     >>> @mp.register("matmul", reproducible=True)

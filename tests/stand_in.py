@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megapick.algorithms.cuda import cudnn as cudnn_source
-from megapick.core.device import Sample
+from megapick.core.device import FetchedFlag, Sample
 from megapick.dispatch import training_cost
 from megapick.runtime.bindings import cublaslt, cudnn, driver
 from megapick.runtime.bindings.cublaslt_constants import Algo, Knob
@@ -89,6 +89,7 @@ class StandInGpu(Cuda):
         self.was_disturbed = False
         self.lasting_error = None  # set it as a kernel's illegal access would
         self.on_release = lambda: None
+        self.is_idle = True  # or else what was queued finishes only if the host waits for it
         self.cost = lambda identity: 5e-4
         self.torch_seconds = 1e-3
         self.host_seconds = {"torch": 10e-6, "launch": 20e-6}
@@ -139,6 +140,17 @@ class StandInGpu(Cuda):
         assert not self.capturing
         if self.lasting_error:
             raise torch.AcceleratorError(f"CUDA error: {self.lasting_error}")
+
+    def fetch(self, flag):
+        def query():
+            StandInGpu.synchronize(self)  # for its errors
+            return self.is_idle
+
+        def wait():
+            return query() or self.synchronize()
+
+        event = types.SimpleNamespace(query=query, synchronize=wait)
+        return FetchedFlag(flag, event)
 
     @contextlib.contextmanager
     def returning_memory(self):

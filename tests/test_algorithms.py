@@ -15,7 +15,7 @@ from megapick.algorithms import common
 from megapick.algorithms.portable import im2col, winograd
 from megapick.dispatch import call_cache
 from megapick.runtime import prepared, registry
-from megapick.selection import candidates
+from megapick.selection import by_rule, candidates
 from megapick.tuning.known_answer import KnownAnswer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -30,6 +30,9 @@ def check_every_algorithm(case, seen):
         expected = torchs
     problem = mp.explain(case.ours, *tensors, **case.options).problem
     for trial in candidates.by_name(problem, "*"):
+        in_pairs = case.dtype == torch.bfloat16 and trial.plan[-1].name.startswith(("torch", "one"))
+        if in_pairs and "spreads a NaN" in by_rule.verified(problem, trial).reason:
+            continue  # oneDNN reads channels in pairs, and so the next pixel's first
         with mp.options(force=trial.name), call_cache.listening() as heard:
             actual = case.ours(*tensors, **case.options)
         assert heard[0].choice.report.chosen == trial.name
@@ -37,7 +40,7 @@ def check_every_algorithm(case, seen):
         assert (actual.dtype, layout(actual)) == (torchs.dtype, layout(torchs)), trial.name
         seen.add(trial.plan[0].source)
         # Not in half precision, where oneDNN itself spreads an infinity.
-        if case.dtype in FLOATS[:2] and not trial.attributes.transform:
+        if case.dtype in FLOATS[:2]:
             spoilt = [tensor if tensor is None else tensor.clone() for tensor in tensors]
             spoilt[0][tuple(size // 2 for size in spoilt[0].shape)] = float("inf")
             with mp.options(force=trial.name):

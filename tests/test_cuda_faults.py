@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import BUILT_IN
 from support import assert_near, is_vendors, listed, setting, trials
 
 import megapick as mp
 from megapick import workload
 from megapick.algorithms.cuda import cudnn as cudnn_source
 from megapick.core.problem import TensorSpec
-from megapick.runtime import prepared
+from megapick.runtime import prepared, registry
 from megapick.runtime.bindings import cublaslt, cudnn_errata
 from megapick.runtime.bindings.cudnn_constants import Data, Heuristic
 from megapick.runtime.bindings.cudnn_graph import Config, Convolution, Graph
@@ -313,3 +314,20 @@ def test_timings_with_and_without_filled_memory_are_kept_apart(gpu, gemm):
     with gpu.set_flags_to("matmul", filling.dtype, flags):
         assert mp.explain(mp.linear, *gemm).problem == filling
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_torch_may_mask_by_a_finite_number(gpu, monkeypatch):
+    """As torch 2.11 does for cuDNN, which then gives a query that sees no key the mean value."""
+    attend = F.scaled_dot_product_attention
+
+    def finitely(query, key, value, mask, *rest, **options):
+        operands = (tensor.float() for tensor in (query, key, value))
+        mask = torch.where(mask, 0.0, -65504.0)
+        return attend(*operands, mask, *rest, **options).to(query.dtype)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", finitely)
+    registry.add(BUILT_IN[None, "math_attention"])
+    mp.set_execution_strategy("PROFILE")
+    operands = *torch.randn(3, 2, 4, 64, 64).bfloat16(), torch.ones(64, 64).tril().bool()
+    report = mp.explain(mp.scaled_dot_product_attention, *operands)
+    assert [trial.is_verified for trial in report.trials] == [True, True]

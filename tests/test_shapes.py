@@ -421,7 +421,7 @@ def test_a_shared_batch_size_is_the_only_one_tuned(strategy, clock):
     with counting() as change:
         reports = [at(10, batch) for batch in (1, 7, 4, 2)]
     assert (change.profiled, {report.chosen for report in reports}) == (1, {"quick"})
-    assert [batch for batch in batches if batch != 4] == [1, 1, 7, 7, 2, 2]  # a check, and the call
+    assert [batch for batch in batches if batch != 4] == [1] * 3 + [7] * 3 + [2] * 3  # two check
 
 
 CALLS = {

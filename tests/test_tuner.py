@@ -73,7 +73,7 @@ def test_rounds_are_interleaved(conv, clock):
         clock.candidate(name, 1e-3, lambda *args, name=name: order.append(name) or F.conv2d(*args))
     mp.configure(timed_runs=6)
     mp.conv2d(*conv)
-    rounds = order[6:]  # after two runs to verify, and a first sample, of each
+    rounds = order[12:]  # after five runs to verify, and a first sample, of each
     assert [set(rounds[i : i + 2]) for i in range(0, len(rounds), 2)] == [{"a", "b"}] * 5
 
 
@@ -81,7 +81,7 @@ def test_warmup_runs_are_made(conv, clock):
     clock.candidate("even", 1e-3)
     mp.configure(warmup_runs=5, timed_runs=4)
     mp.conv2d(*conv)
-    assert clock.calls["even"] == 1 + 5 + 4
+    assert clock.calls["even"] == 4 + 5 + 4  # of five runs that verify, one warms up too
 
 
 def test_a_tie_goes_to_less_memory(conv, clock):
@@ -107,7 +107,7 @@ def test_a_hopeless_candidate_is_dropped_early(conv, clock):
     clock.candidate("hopeless", 20e-3)
     clock.candidate("close", 1.05e-3)
     assert trials(mp.explain(mp.conv2d, *conv))["hopeless"].status == "dropped"
-    assert clock.calls["hopeless"] == 2 < 9 < clock.calls["close"]
+    assert clock.calls["hopeless"] == 5 < 12 < clock.calls["close"]
 
 
 def test_a_call_of_seconds_is_timed_once_and_the_cliff_is_still_cured(conv, clock):
@@ -115,7 +115,7 @@ def test_a_call_of_seconds_is_timed_once_and_the_cliff_is_still_cured(conv, cloc
     clock.candidate("also_slow", 2)
     clock.candidate("cure", 1e-3)
     assert chosen(conv) == "cure"
-    assert (clock.calls["torch"], clock.calls["also_slow"]) == (2, 2)
+    assert (clock.calls["torch"], clock.calls["also_slow"]) == (2, 5)  # all to verify
 
 
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])

@@ -18,7 +18,7 @@ Runner = Callable[..., torch.Tensor]
 
 class Attributes(NamedTuple):
     reproducible: bool = True  # equal operands give equal bits
-    transform: bool = False  # Winograd or FFT: exact zeros and NaNs do not stay in place
+    transform: bool = False  # Winograd or FFT, whose rounding errors are a few times larger
     compiled: bool = False  # needs a compiler at run time
     shape_specific: bool = False  # is built anew for each shape, so no other size can reuse it
     on_request: bool = False  # is a candidate only under op_compile=True

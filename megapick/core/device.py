@@ -73,6 +73,19 @@ class RecordedGraph(Protocol):
     def replay(self) -> None: ...
 
 
+class FetchedFlag(NamedTuple):
+    on_host: torch.Tensor
+    arrival: torch.cuda.Event | None
+
+    def is_ready(self) -> bool:
+        return self.arrival is None or self.arrival.query()
+
+    def wait(self) -> bool:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        return bool(self.on_host)
+
+
 class Device(ABC):
     kind: Literal["cpu", "cuda"]
     alignment: int  # in bytes, beyond which no library orders its sums by an operand's address
@@ -142,6 +155,10 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Wait for the kernels that this thread has queued, and raise their errors."""
         return
+
+    def fetch(self, flag: torch.Tensor) -> FetchedFlag:
+        """Start to bring a result to the host, without waiting for the kernels that make it."""
+        return FetchedFlag(flag, None)
 
     def raise_if_lost(self) -> None:
         """After an error: raise `DeviceLostError` if every later call here would fail too."""

@@ -51,6 +51,7 @@ class Trial:
     # On a GPU the two run side by side, and `seconds` is about the longer.
     kernel_seconds: float | None = None
     host_seconds: float | None = None
+    keeps_windows: bool | None = None  # True once NaNs, zeros and counts were seen to stay in place
 
     @property
     def name(self) -> str:

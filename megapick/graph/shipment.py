@@ -50,7 +50,9 @@ def choice_of(problem: Problem, winner: Plan, limits: Limits) -> Choice:
         trial = registry.trial_of(problem, registry.successor(winner))
         if not trial.is_torch and (objection := limits.objection(trial)):
             raise registry.CannotRebuild(f"{trial.name} is ruled out: {objection}")
-        if trial.plan != winner and not registry.is_for_any_size(trial.plan):
+        # An earlier release's verifier let a transform spread NaNs.
+        is_in_doubt = trial.plan != winner or trial.attributes.transform
+        if is_in_doubt and not registry.is_for_any_size(trial.plan):
             trial = by_rule.verified(problem, trial)
             if not trial.is_verified:
                 raise registry.CannotRebuild(f"{trial.name} is {trial.status}: {trial.reason}")

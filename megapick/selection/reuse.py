@@ -1,12 +1,15 @@
 """Changing shapes: a size that was not tuned runs at once, on the ranking of its class."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 import torch
 
 from megapick.algorithms.rules import is_cliff
 from megapick.core import state
 from megapick.core.algorithm import TORCH
+from megapick.core.device import FetchedFlag
 from megapick.core.operators import sizes, torch_runner
 from megapick.core.state import Epoch, counters
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
@@ -18,7 +21,7 @@ from megapick.selection.profiler import Profile
 from megapick.selection.size_classes import Ranking
 from megapick.selection.tuned_sizes import TunedSize
 from megapick.tuning import spot_check
-from megapick.tuning.isolation import isolated
+from megapick.tuning.isolation import plain_modes
 from megapick.tuning.verify import after_exception
 
 Operands = tuple[torch.Tensor | None, ...]
@@ -177,6 +180,7 @@ class ReusedChoice(Choice):
         self._profile, self._ranking, self._epoch = profile, ranking, epoch
         self._pins_itself, self._plans = pins_itself, ranking.plans
         self._is_checked = not (pins_itself or _needs_check(choice))
+        self._check: _SpotCheck | None = None  # that a GPU is still working on
         if ranking.price is None:
             ranking.price = self._price_of_search(ranking.seconds)
         self._run_instead(choice)
@@ -204,14 +208,14 @@ class ReusedChoice(Choice):
 
     def _needs_review(self) -> bool:
         is_outdated = self._ranking.plans is not self._plans
-        return not self._is_checked or is_outdated or self._is_search_due()
+        return not self._is_checked or bool(self._check) or is_outdated or self._is_search_due()
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         ranking = self._ranking
         if self._needs_review():
             if not self.problem.device.is_capturing():
                 self._review(operands)
-            elif not self._is_checked:
+            if not self._is_checked:
                 return torch_runner(self.problem)(*operands)
         start = time.perf_counter()
         output = self._choice.run(*operands)
@@ -222,6 +226,8 @@ class ReusedChoice(Choice):
     def run_with_sums(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
         if self._needs_review() and not self.problem.device.is_capturing():
             self._review(operands)
+        if not self._is_checked:
+            return None
         start = time.perf_counter()
         both = self._choice.run_with_sums(*operands)
         self._ranking.used_seconds += time.perf_counter() - start
@@ -231,26 +237,36 @@ class ReusedChoice(Choice):
         profile, ranking = self._profile, self._ranking
         with state.tuning_lock:
             try:
-                if self._is_checked and self._is_search_due():
-                    self._buy_search()
-                elif ranking.plans is not self._plans:
-                    self._check(_first_fitting(profile, ranking), operands)
-                elif not self._is_checked:
-                    self._check(self._choice, operands)
+                with profile.recording_crashes():
+                    if self._is_checked and self._is_search_due():
+                        self._buy_search()
+                    elif ranking.plans is not self._plans:
+                        self._consider(_first_fitting(profile, ranking), operands)
+                    elif not (self._is_checked or self._check):
+                        self._consider(self._choice, operands)
+                    # Under REPRODUCIBLE, which call gets which bits may not depend on timing.
+                    if self._check and (self.reproducible or self._check.is_over()):
+                        self._accept(self._check.survivor())
             except Exception as error:
                 reraise_if_fatal(error)
                 self.problem.device.raise_if_lost()
                 why = f"choosing raised {summarise(error)}"
                 warn_once("choosing", f"torch answers {self.problem}, because {why}")
                 self._run_instead(_torchs(self, why))
-            self._is_checked, self._plans = True, ranking.plans
+                self._is_checked, self._check = True, None
+            self._plans = ranking.plans
 
-    def _check(self, choice: Choice, operands: Operands) -> None:
-        with self._profile.recording_crashes():
-            checked = _checked(choice, operands) if _needs_check(choice) else choice
+    def _consider(self, choice: Choice, operands: Operands) -> None:
+        if _needs_check(choice):
+            self._check = _SpotCheck(choice, operands)
+        else:
+            self._accept(choice)
+
+    def _accept(self, choice: Choice) -> None:
         if self._pins_itself:
-            checked = winner.pinned(self._profile, checked, is_alike_everywhere=True)
-        self._run_instead(checked)
+            choice = winner.pinned(self._profile, choice, is_alike_everywhere=True)
+        self._run_instead(choice)
+        self._is_checked, self._check = True, None
 
     def _buy_search(self) -> None:
         ranking, limits, start = self._ranking, self._profile.limits, time.monotonic()
@@ -260,6 +276,7 @@ class ReusedChoice(Choice):
         profile = Profile(self.problem, limits, self._epoch.settings)
         choice = tuned_sizes.tune(profile, self._epoch)
         self._run_instead(choice)
+        self._check = None
         if plans := tuned_sizes.ranking_for(self.problem, limits, choice).plans:
             ranking.plans, ranking.why, ranking.leader = plans, f"reused from {self.problem}", None
             if not choice.doubt:
@@ -268,26 +285,41 @@ class ReusedChoice(Choice):
         state.process.next_bought_search = end + _PAUSE_PER_SEARCH * (end - start)
 
 
-def _checked(choice: Choice, operands: Operands) -> Choice:
-    """A reused choice if it is right at this size, and otherwise torch."""
-    problem = choice.problem
-    trial = next(trial for trial in choice.report.trials if trial.plan == choice.plan)
-    with isolated(problem.device):
-        try:
+class _SpotCheck:
+    """Of a reused choice at a new size. A GPU works on it while the caller goes on."""
+
+    def __init__(self, choice: Choice, operands: Operands) -> None:
+        problem = choice.problem
+        self._choice = choice
+        self._trial = next(trial for trial in choice.report.trials if trial.plan == choice.plan)
+        self._agrees: FetchedFlag | None = None
+        with plain_modes(problem.device), self._failing_on_error():
             # Not by `choice.run`, which lets torch answer for an algorithm that fails.
-            run = prepared.build(problem, trial.plan)
-            agrees = spot_check.agrees_with_torch(
-                problem, run, operands, trial.attributes.transform
-            )
-            problem.device.synchronize()
-            if agrees:
-                return choice
+            run = prepared.build(problem, choice.plan)
+            agrees = spot_check.agrees_with_torch(problem, self._trial, run, operands)
+            self._agrees = problem.device.fetch(agrees)
+
+    @contextlib.contextmanager
+    def _failing_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
-            reraise_if_fatal(error)
-            after_exception(problem, trial, error)
-    trial = by_rule.verified(problem, trial)
-    why = f"{trial.name} was reused, but at this size is {trial.status}: {trial.reason}"
-    return choice if trial.is_verified else _torchs(choice, why)
+            self._agrees = None
+            after_exception(self._choice.problem, self._trial, error)
+
+    def is_over(self) -> bool:
+        with self._failing_on_error():
+            return self._agrees is None or self._agrees.is_ready()
+        return True
+
+    def survivor(self) -> Choice:
+        """The choice if it is right at this size, or else torch. In doubt, float64 decides."""
+        with self._failing_on_error():
+            if self._agrees and self._agrees.wait():
+                return self._choice
+        trial = by_rule.verified(self._choice.problem, self._trial)
+        why = f"{trial.name} was reused, but at this size is {trial.status}: {trial.reason}"
+        return self._choice if trial.is_verified else _torchs(self._choice, why)
 
 
 def _torchs(instead_of: Choice, why: str) -> Choice:

@@ -19,7 +19,7 @@ from megapick.runtime import registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import by_rule, candidates, size_classes
 from megapick.selection.profiler import Profile
-from megapick.tuning import memory
+from megapick.tuning import memory, windows
 from megapick.tuning.ranking import OUT_OF_TIME
 
 UNSTORED = "no winner could be stored or rebuilt"
@@ -71,6 +71,7 @@ def has_time_left(settings: Settings) -> bool:
 def _stored_plan(profile: Profile, accepts_unfinished: bool) -> tuple[Plan | None, str] | None:
     for outdated in profile.outdated_winners() if accepts_unfinished else ():
         _pass_to_successor(profile, *outdated)
+    _verify_windows(profile)
     if profile.limits.reproducible and (plan := profile.pinned()):
         return plan, "the stored reproducible winner"
     if not profile.entry.trials:
@@ -89,6 +90,22 @@ def _pass_to_successor(profile: Profile, old: Trial, plan: Plan) -> None:
             times = {name: getattr(old, name) for name in (*TIMES, "noise", "samples")}
             new = replace(new, **times, status="dropped", reason=OUT_OF_TIME)
         profile.record(new)
+        profile.save()
+
+
+def _verify_windows(profile: Profile) -> None:
+    """Of a winner that was stored before the verifier looked at them. It keeps its times."""
+    for _ in range(len(profile.entry.trials)):
+        pin = profile.limits.reproducible and profile.pinned()
+        best = next((t for t in profile.trials if t.plan == pin), None) if pin else profile.winner
+        if not best or best.keeps_windows or not windows.applies(profile.problem, best):
+            return
+        old = profile.entry.trials[best.plan]  # with its times not priced for a mode
+        if not old.is_verified:
+            return
+        with profile.recording_crashes():
+            new = by_rule.verified(profile.problem, old)
+        profile.record(replace(old, keeps_windows=True) if new.is_verified else new)
         profile.save()
 
 

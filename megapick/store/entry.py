@@ -111,6 +111,7 @@ def _trial(data: Any) -> Trial:
         repeats_bits=optional("repeats_bits", flag),
         ignores_place=optional("ignores_place", flag),
         keeps_nans=optional("keeps_nans", flag),
+        keeps_windows=optional("keeps_windows", flag),
         kernel_seconds=optional("kernel_seconds", amount),
         host_seconds=optional("host_seconds", amount),
         samples=optional("samples", whole(0)),

@@ -7,6 +7,7 @@ element of the output is checked, for an eighth of the cost of a full reference.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.tuning.closeness import distance, largest_error, tolerance
 from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
+from megapick.tuning.windows import Windows
 
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
 _FEWEST_SAMPLED_CHANNELS = 16
@@ -117,6 +119,10 @@ class KnownAnswer:
             buffer.poison()
         self._fill()
         return True
+
+    @cached_property
+    def windows(self) -> Windows:
+        return Windows(self._problem, self.operands)
 
     def keeps_nans(self, call: Callable[[], torch.Tensor]) -> bool:
         """Whether a call has a NaN wherever torch has, which a ReLU by `fmax` has not."""

@@ -1,5 +1,6 @@
-"""A cheap check of an algorithm that was verified at another size: one call, against torch."""
+"""A cheap check of an algorithm that was verified at another size, against torch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,23 +10,26 @@ from megapick.core.algorithm import Runner
 from megapick.core.operators import OPERATORS, torch_runner
 from megapick.core.operators.base import ChannelAxis
 from megapick.core.problem import Problem
-from megapick.tuning.closeness import distance, tolerance
+from megapick.core.trial import Trial
+from megapick.tuning import windows
+from megapick.tuning.closeness import tolerance
 from megapick.tuning.guards import GuardedBuffer
 
 
 def agrees_with_torch(
-    problem: Problem, run: Runner, operands: Sequence[Any], transform: bool
-) -> bool:
+    problem: Problem, trial: Trial, run: Runner, operands: Sequence[Any]
+) -> torch.Tensor:
     """On random data, but with the call's own constant weight, which is packed already.
 
     False also if that cannot tell. The call's data will not do: padding is all zeros.
+    The verdict stays on the device, and nothing here waits for it.
     """
-    if not problem.dtype.is_floating_point:
-        return False
     location = problem.device.location
+    if not problem.dtype.is_floating_point:
+        return torch.zeros((), dtype=torch.bool, device=location)
     generator = torch.Generator(location).manual_seed(0x5EED)
     buffers = {
-        index: GuardedBuffer(spec, problem.dtype, location)
+        index: GuardedBuffer(spec, problem.dtype_of(index), location)
         for index, spec in enumerate(problem.operands)
         if spec
         and not (index == 1 and problem.has_constant_weight)
@@ -36,11 +40,26 @@ def agrees_with_torch(
         buffer.elements.uniform_(-1, 1, generator=generator)
         operands[index] = buffer.tensor
     before = torch.cat([buffer.checksum() for buffer in buffers.values()])
-    output = run(*operands)
+    actual, expected = _beside_torch(problem, run, operands, generator)
     after = torch.cat([buffer.checksum() for buffer in buffers.values()])
-    if output.dtype != problem.dtype or not torch.equal(before, after):
-        return False
+    # With a NaN, an infinity or nothing but zeros, this comparison is false.
+    allowed = sum(tolerance(problem, trial.attributes.transform)) * expected.abs().max()
+    agrees = ((actual - expected).abs().max() < allowed) & (before == after).all()
 
+    if windows.applies(problem, trial):
+        marked = operands[windows.factors(problem)[0]]
+        marked.index_put_(windows.scattered(problem, marked.shape), marked.new_full((), math.nan))
+        actual, expected = _beside_torch(problem, run, operands, generator)
+        agrees &= (actual.isfinite() | ~expected.isfinite()).all()
+    return agrees
+
+
+def _beside_torch(
+    problem: Problem, run: Runner, operands: list[Any], generator: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    output = run(*operands)
+    if output.dtype != problem.dtype:
+        raise TypeError(f"it returned {output.dtype}")
     if axis := _axis_to_sum(problem):
         # A random sum of the channels is one channel's work for torch, yet every output is in it.
         factors = output.new_empty(output.shape[axis.output_axis]).uniform_(
@@ -53,11 +72,10 @@ def agrees_with_torch(
                 None if tensor is None else (tensor.movedim(along, -1) @ factors).unsqueeze(along)
             )
 
-        operands[1:] = summed(operands[1], axis.operand_axis), summed(operands[2], 0)
+        operands = [operands[0], summed(operands[1], axis.operand_axis), summed(operands[2], 0)]
         output = summed(output, axis.output_axis)
-    expected = torch_runner(problem)(*operands)
-    is_telling = bool(expected.isfinite().all() and expected.any())
-    return is_telling and distance(output, expected) < sum(tolerance(problem, transform))
+    wide = torch.promote_types(problem.dtype, torch.float32)
+    return output.to(wide), torch_runner(problem)(*operands).to(wide)
 
 
 def _axis_to_sum(problem: Problem) -> ChannelAxis | None:

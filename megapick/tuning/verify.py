@@ -10,6 +10,7 @@ import torch
 
 from megapick.core.algorithm import TORCH
 from megapick.core.device import Timer
+from megapick.core.operators import attention
 from megapick.core.operators.base import PIECE
 from megapick.core.problem import Problem
 from megapick.core.trial import POSTPONED, Status, Trial
@@ -24,16 +25,17 @@ from megapick.errors import (
 )
 from megapick.runtime import prepared, registry
 from megapick.runtime.c_compiler import CompilerFault
-from megapick.tuning import brief, row_invariance
+from megapick.tuning import brief, row_invariance, windows
 from megapick.tuning.closeness import same_bits
 from megapick.tuning.guards import GuardedAllocations, checksum
-from megapick.tuning.known_answer import KnownAnswer
+from megapick.tuning.known_answer import KnownAnswer, Verdict
 from megapick.tuning.ranking import ROUGH_NOISE
 
 Call = Callable[[], torch.Tensor]
 
 _SMALL_WORKSPACE = 64 << 20
-_FAULTS_OF_HARDWARE = re.compile(r"\b(ECC|NVLink)\b|busy or unavailable|shutting down")
+# Faults of the hardware, and of the caller's own kernels, such as an index out of range.
+_FAULTS_OF_OTHERS = re.compile(r"\b(ECC|NVLink)\b|busy or unavailable|shutting down|side assert")
 
 
 class UnexpectedLayout(Exception):
@@ -62,7 +64,7 @@ def _blaming(problem: Problem, trial: Trial, cause: str) -> DeviceLostError:
     summary = (
         f"{problem.device} became unusable while {trial.name} was tried on {problem}: {cause}."
     )
-    if _FAULTS_OF_HARDWARE.search(cause):
+    if _FAULTS_OF_OTHERS.search(cause):
         return DeviceLostError(f"{summary} Restart the process.")
     advice = f"Restart the process with MEGAPICK_DENY='{trial.name}'."
     error = DeviceLostError(f"{summary} {advice}")
@@ -92,6 +94,11 @@ def verify(
         trial, call = _run_twice(
             problem, trial, answer, timer, lambda: run(*answer.operands), most_seconds
         )
+        if call and windows.applies(problem, trial):
+            is_suspect = _may_transform(problem, trial) or registry.runs_users_code(trial.plan)
+            trial = replace(trial, keeps_windows=True)
+            if complaint := answer.windows.complaint(trial.plan, run, is_suspect):
+                trial, call = _wrong(trial, complaint), None
         if call and row_invariance.is_tile(problem):
             trial = replace(trial, ignores_place=row_invariance.holds(run, answer.operands))
         if call and problem.in_graph and problem.residual:
@@ -144,7 +151,12 @@ def _run_twice(
         with allocations:
             return call()
 
-    compare = partial(answer.compare, transform=_may_transform(problem, trial))
+    def compare(output: torch.Tensor) -> Verdict:
+        if trial.is_torch and problem.mask and problem.device.kind == "cuda":
+            # Where torch hands attention to cuDNN, it may mask by a finite number.
+            output = attention.without_blind_queries(output, answer.operands[3])
+        return answer.compare(output, _may_transform(problem, trial))
+
     # Only a bound: it may load a kernel, compile, or run `cudnn.benchmark`'s own search.
     first, longest = timer.once(guarded_call)
     if trial.is_torch and not problem.output.has_strides(first.stride()):

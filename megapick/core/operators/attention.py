@@ -76,6 +76,12 @@ def mask_first_row(problem: Problem, mask: Any) -> None:
         mask[0, 0, 0].fill_(False if mask.dtype == torch.bool else -math.inf)
 
 
+def without_blind_queries(output: Tensor, mask: Any) -> Tensor:
+    """With zeros for the queries that see no key."""
+    is_seen = mask if mask.dtype == torch.bool else mask > -math.inf
+    return output.masked_fill(~is_seen.any(-1, keepdim=True), 0)
+
+
 def _with_replaced_scores(
     scale: float, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> Tensor:
@@ -126,7 +132,7 @@ class Attention(Operator):
         for sample, start in itertools.product(range(batch), range(0, queries, at_once)):
             rows = (sample, slice(None), slice(start, start + at_once))
             scores = query[rows].double() @ key[sample, shared].double().mT * scale_of(problem)
-            if params_of(problem).mask_replaces:
+            if mask is not None and params_of(problem).mask_replaces:
                 scores = scores.where(mask[rows] == 0, mask[rows])
             elif mask is not None:
                 is_bool = mask.dtype == torch.bool

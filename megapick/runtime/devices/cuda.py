@@ -10,7 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from megapick.core.device import BackendFlags, Family, Reader, RecordedGraph, Sample, Timer, Undo
+from megapick.core.device import (
+    BackendFlags,
+    Family,
+    FetchedFlag,
+    Reader,
+    RecordedGraph,
+    Sample,
+    Timer,
+    Undo,
+)
 from megapick.core.problem import FULL_ALIGNMENT
 from megapick.errors import DeviceLostError, reraise_if_fatal, summarise
 from megapick.runtime import torch_internals
@@ -141,6 +150,10 @@ class Cuda(TorchDevice):
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.location).synchronize()
+
+    def fetch(self, flag: torch.Tensor) -> FetchedFlag:
+        on_host = flag.to("cpu", non_blocking=True)  # into pinned memory
+        return FetchedFlag(on_host, torch.cuda.current_stream(self.location).record_event())
 
     def is_capturing(self) -> bool:
         return self.while_current(self.is_current_stream_capturing)
