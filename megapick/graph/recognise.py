@@ -7,8 +7,9 @@ import torch
 from torch.fx import Graph, Node
 
 from megapick.core.operators import signatures
+from megapick.core.operators.convolution import gives_channels_last
 from megapick.core.operators.signatures import Call
-from megapick.core.problem import HALF_DTYPES
+from megapick.core.problem import HALF_DTYPES, Geometry
 from megapick.graph import ir
 from megapick.graph.ir import Layer, aten
 from megapick.runtime.devices import DEVICES
@@ -28,8 +29,7 @@ def recognise_layers(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.einsum.default):
         _as_linear(node)
     for node in graph.nodes:
-        name = ir.operator_name(node)
-        is_conv = re.fullmatch(r"conv(_transpose)?[123]d|convolution", name)
+        name, is_conv = ir.operator_name(node), ir.is_convolution(node)
         if (not is_conv and name not in _PRODUCTS) or ir.info(node).follows_from_sizes:
             continue
         given = ir.arguments(node)
@@ -47,14 +47,20 @@ def recognise_layers(graph: Graph) -> None:
             continue
         if call and not call.unbatched and not call.extra_padding:
             node.target, node.args, node.kwargs = ir.layer, (source,), {}
-            ir.info(node).layer = _layer(call, weight, bias)
+            ir.info(node).layer = _layer(node, call, weight, bias)
     ir.drop_unused(graph)
 
 
-def _layer(call: Call, weight: torch.Tensor, bias: torch.Tensor | None) -> Layer:
-    value = ir.Value.of(weight)
+def _layer(node: Node, call: Call, weight: torch.Tensor, bias: torch.Tensor | None) -> Layer:
+    value, device = ir.Value.of(weight), DEVICES[weight.device]
     assert value is not None
-    return Layer(call.op, call.params, value, lambda: weight, bias)
+    assert device is not None
+    layer = Layer(call.op, call.params, value, lambda: weight, bias)
+    if isinstance(call.params, Geometry):
+        input = ir.info(node).eager_inputs[0] or ir.known_value(node.args[0])
+        details = (call.params, value.dtype, device)
+        layer.is_channels_last_in_eager = gives_channels_last(input.spec, value.spec, *details)
+    return layer
 
 
 def _as_linear(node: Node) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from megapick.algorithms import rules
 from megapick.algorithms.compiled.few_rows import FewRows
 from megapick.core import operators, state
 from megapick.core.algorithm import TORCH, Plan, Runner
@@ -17,7 +18,7 @@ from megapick.core.operators import epilogue, sizes
 from megapick.core.problem import Problem, TensorSpec, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
-from megapick.errors import NotTunedError, warn_once
+from megapick.errors import NotTunedError, suppress, warn_once
 from megapick.graph import ir, placement, shipment
 from megapick.graph.memory import WeightBlock
 from megapick.graph.shipment import Winner
@@ -27,6 +28,7 @@ from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice, Operand, PreparedCall
 from megapick.selection import by_rule, candidates, selector
 from megapick.tuning import ranking
+from megapick.tuning.verify import UnexpectedLayout
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
@@ -172,7 +174,7 @@ class LayerSolver(_OfProblem):
     def __init__(self, node: Node, context: Context, channels_last: bool) -> None:
         super().__init__(node, context)
         self._layer, self._channels_last = ir.known_layer(node), channels_last
-        self._forms: dict[Hashable, Tensor] = {}  # of its weight, by the recipe that packs it
+        self._forms: dict[Hashable, Tensor] = {}  # of its weight, by its packing or its layout
         bias = self._layer.bias
         self._bias = None if bias is None else context.weights.own(bias.contiguous())
         self._at_example: InPython | None = None
@@ -192,7 +194,7 @@ class LayerSolver(_OfProblem):
         if any(operand.shape != problem.output.shape for operand in operands[1:]):
             raise OutsideGuards("a residual is broadcast")
         if call is None:
-            return self._in_python(problem, shared.is_rehearsal)
+            return self._in_python(problem, shared)
         input, weight, _, residual = call.inputs
         inputs = (input, self._packed(weight, problem), self._bias, residual and _second(residual))
         return call.with_inputs(inputs)
@@ -205,7 +207,8 @@ class LayerSolver(_OfProblem):
 
     def _packed(self, operand: Operand, problem: Problem) -> Tensor:
         packer: Any = operand.convert
-        if (packed := self._forms.get(recipe := packer and packer.recipe)) is None:
+        recipe = packer.recipe if packer else problem.weight
+        if (packed := self._forms.get(recipe)) is None:
             packed = self._laid_out(problem)
             block = self._context.weights
             packed = block.keep(packer.pack(packed)) if packer else block.own(packed)
@@ -216,22 +219,57 @@ class LayerSolver(_OfProblem):
         with torch.inference_mode(False):
             return layouts.fitter(problem)(self._layer.make_weight(), problem.weight)
 
-    def _in_python(self, problem: Problem, is_rehearsal: bool) -> InPython:
-        if problem != self.choice.problem:
-            # As a converted layer runs, on the ranking of its class of sizes.
-            weights: Weights = "frozen" if problem.device.kind == "cpu" else "changing"
-            alone = replace(problem.unfused, weights=weights, in_graph=False)
-            run = operators.torch_runner(alone)
-            try:
-                run = run if is_rehearsal else selector.select(alone, self._context.epoch).run
-            except NotTunedError as error:  # the model may find its own layers tuned
-                raise OutsideGuards(str(error)) from None
-            return self._with_constants(problem, epilogue.after(run, problem), None)
+    def _in_python(self, problem: Problem, shared: Shared) -> InPython:
+        if problem != self.choice.problem or not self._is_choice_sound(shared):
+            ours = self._around_our_kernel(problem)
+            return ours or self._as_in_eager(problem, shared.is_rehearsal)
         if self._at_example is None:
             own = self.choice.own_copy()
             into = problem.residual and prepared.build_overwriting(problem, own.plan)
             self._at_example = self._with_constants(problem, own.run, into)
         return self._at_example
+
+    def _is_choice_sound(self, shared: Shared) -> bool:
+        """The selector takes torch's operator on trust, which holds only in eager's layout."""
+        choice, problem = self.choice, self.choice.problem
+        if self._at_example or not problem.is_conv or choice.plan[0].name != TORCH:
+            return True
+        if self._channels_last == self._layer.is_channels_last_in_eager:
+            return True
+        if any(trial.is_torch and trial.keeps_windows for trial in choice.report.trials):
+            return True
+        if (key := (TORCH, problem)) not in shared:
+            shared[key] = False
+            with suppress(UnexpectedLayout):
+                shared[key] = by_rule.verified(problem, candidates.torch_trial(problem)).is_verified
+        return shared[key]
+
+    def _around_our_kernel(self, problem: Problem) -> InPython | None:
+        """The rule's rewrite, such as to float32, if no library's kernel is inside it."""
+        if problem.device.kind != "cpu":
+            return None
+        alone, limits = replace(problem.unfused, weights="frozen"), self._context.limits
+        trial = candidates.by_rule(alone, limits)
+        if not registry.is_for_any_size(trial.plan[-1:]):
+            return None
+        if trial.plan[0].source in self.winner.refused:
+            return None
+        choice = Choice(alone, trial.plan, limits.reproducible, "the rule's", (trial,))
+        choice.avoids_cliff = rules.is_cliff(alone)
+        return self._with_constants(problem, epilogue.after(choice.run, problem), None)
+
+    def _as_in_eager(self, planned: Problem, is_rehearsal: bool) -> InPython:
+        """As a converted layer runs. In another layout, torch may meet a fault of oneDNN's."""
+        layer = self._layer
+        problem = problem_of(layer, self.node, layer.is_channels_last_in_eager, planned.input.shape)
+        weights: Weights = "frozen" if problem.device.kind == "cpu" else "changing"
+        alone = replace(problem.unfused, weights=weights, in_graph=False)
+        run = operators.torch_runner(alone)
+        try:
+            run = run if is_rehearsal else selector.select(alone, self._context.epoch).run
+        except NotTunedError as error:  # the model may find its own layers tuned
+            raise OutsideGuards(str(error)) from None
+        return self._with_constants(problem, epilogue.after(run, problem), None)
 
     def _with_constants(self, problem: Problem, run: Runner, into: Runner | None) -> InPython:
         fit, weight = layouts.fitter(problem), self._packed(Operand(1), problem)

@@ -22,8 +22,7 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
     if may_run and pick.is_torch and limits.objection(pick) == "denied":
         requested += [t for t in candidates.by_name(problem, "*") if t.attributes == Attributes()]
     requested = limits.admitted(requested)
-    if may_run and pick.plan[-1].name != TORCH and not registry.is_for_any_size(pick.plan):
-        # The rules vouch for our kernels and for rewrites onto torch, not for a vendor's kernel.
+    if may_run and _needs_verifying(problem, pick):
         requested, pick = [*requested, pick], candidates.torch_trial(problem)
     checked = []
     for trial in requested:
@@ -36,6 +35,13 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
     choice = Choice(problem, pick.plan, limits.reproducible, why, trials)
     choice.avoids_cliff = is_cliff(problem)
     return choice
+
+
+def _needs_verifying(problem: Problem, pick: Trial) -> bool:
+    """The rules vouch for our kernels, for torch's products, and for eager's own convolution."""
+    if pick.plan[-1].name != TORCH:
+        return not registry.is_for_any_size(pick.plan[-1:])
+    return problem.is_conv and not pick.is_torch
 
 
 def verified(problem: Problem, trial: Trial) -> Trial:
