@@ -11,7 +11,7 @@ from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
 from megapick.runtime import packing, registry
 from megapick.store.crash_log import CrashLog
-from megapick.tuning import brief, device_lock, memory
+from megapick.tuning import brief, device_lock, memory, pilot
 from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS, Race
@@ -171,20 +171,33 @@ class Search:
             self._race.retire_rivals()
             packing.forget(self._weight)
             self._held_bytes = 0
+        leading = self._seconds_to_beat(trial)
+        if leading < math.inf and self._is_hopeless(trial, leading):
+            self._skipped[trial.plan] = pilot.HOPELESS
+            return
         self._held_bytes += memory.held_by(problem, trial)
-        trial, call = self._verify(trial, self._most_seconds_to_verify(trial))
+        # A brief search verifies only those that could lead.
+        most_seconds = math.inf if self._likely is None else brief.far_behind(leading)
+        trial, call = self._verify(trial, most_seconds)
         if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
             # One of its two runs is free, or it would crowd out the cure for a cliff.
             self._end_of_phase += trial.seconds
             self._deadline += trial.seconds
         self._race.enter(trial, call, self._deadline)
 
-    def _most_seconds_to_verify(self, trial: Trial) -> float:
-        """A brief search verifies only those that could lead."""
-        if self._likely is None or self.limits.force or trial.is_verified:
+    def _seconds_to_beat(self, trial: Trial) -> float:
+        """Infinite for a candidate that is to be tried however slow it is."""
+        if self.limits.force or trial.is_verified:
             return math.inf
         leader = pick(self.problem, self.limits, self.results())
-        return brief.far_behind(time_of(leader)) if leader else math.inf
+        return time_of(leader) if leader else math.inf
+
+    def _is_hopeless(self, trial: Trial, leading: float) -> bool:
+        if registry.is_for_any_size(trial.plan):
+            return False  # our kernels have no cliffs
+        with self._crash_log.running(trial):
+            operands = self._answer.operands
+            return pilot.is_hopeless(self.problem, trial, operands, self._timer, leading)
 
     def _verify(self, trial: Trial, most_seconds: float = math.inf) -> tuple[Trial, Call | None]:
         self._show(trial.name)
