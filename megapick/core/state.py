@@ -117,6 +117,9 @@ class Process:
     kept_casts: weakref.WeakValueDictionary[int, Any] = field(  # storages, by the weight's id
         default_factory=weakref.WeakValueDictionary
     )
+    arenas: weakref.WeakValueDictionary[None, Any] = field(  # the one pool of all programs
+        default_factory=weakref.WeakValueDictionary
+    )
     writes: UncountedWrites = field(default_factory=UncountedWrites)
     memory_bytes: int | None = None  # that this process may use, once it has been read
     realigned_bytes: int = 0

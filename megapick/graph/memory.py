@@ -1,5 +1,6 @@
 """The memory of a program's C functions: a block for the weights, and arenas for the results."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from megapick.runtime import packing, torch_internals
 from megapick.runtime.devices.host_memory import allocate
 
 _CACHE_LINE = 64
+_CALLS_KEPT = 100  # for so many calls, an arena is kept though none of them needs it
 _LARGEST_OWNED = 256 << 10  # bytes of a constant that is copied though no kernel packs it
 
 
@@ -65,12 +67,54 @@ class Arena:
         self._bytes = allocate(self.nbytes)
         self.address = self._bytes.data_ptr()
         self._typed: dict[torch.dtype, torch.Tensor] = {}
+        self.written_bytes = 0  # the pages beyond take no memory
+        self.needed_at = 0  # the last call that used a good part of those
 
     def view(self, spec: TensorSpec, dtype: torch.dtype, offset: int) -> torch.Tensor:
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self._bytes.view(dtype)
         start = typed.storage_offset() + offset // dtype.itemsize
         return typed.as_strided(spec.shape, spec.strides, start)
+
+
+class Arenas:
+    """Those that no call is using. All programs share them, so an idle one keeps none to itself.
+
+    Each step on the deque is atomic, so there is no lock for a fork to trip over.
+    """
+
+    def __init__(self) -> None:
+        self._idle = deque[Arena]()  # the last one used comes last
+        self._calls = 0
+
+    @staticmethod
+    def shared() -> "Arenas":
+        """They go with the last program."""
+        return state.process.arenas.setdefault(None, Arenas())
+
+    def take(self, nbytes: int) -> Arena:
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            arena = Arena(nbytes)
+        if arena.nbytes < nbytes:
+            arena = Arena(2 * nbytes)  # with room, since each new one faults all its pages
+        self._calls += 1
+        if 2 * nbytes >= arena.written_bytes:
+            arena.needed_at, arena.written_bytes = self._calls, max(arena.written_bytes, nbytes)
+        return arena
+
+    def give_back(self, arena: Arena) -> None:
+        """What a large request, or a burst of requests, has left behind goes to the system."""
+        oldest = self._calls - _CALLS_KEPT
+        with suppress(IndexError):
+            while self._idle and self._idle[0].needed_at < oldest:
+                self._idle.popleft()
+        if arena.needed_at >= oldest:
+            self._idle.append(arena)
+
+    def clear(self) -> None:
+        self._idle.clear()
 
 
 @dataclass(eq=False, slots=True)

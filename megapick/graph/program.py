@@ -14,7 +14,7 @@ from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import suppress
 from megapick.graph import formulas, ir, merging, placement, simplify, small_kernels
-from megapick.graph.memory import Arena, WeightBlock
+from megapick.graph.memory import Arena, Arenas, WeightBlock
 from megapick.graph.plan import GraphPlan
 from megapick.graph.recording import Operation, Recording, constant
 from megapick.graph.schedule import Schedule
@@ -71,7 +71,7 @@ class Program:
         self._schedules: dict[Hashable, Schedule] = {}  # the last one used comes last
         self._refusals: dict[Hashable, str] = {}
         self._reads_strides = any(one.reads_strides and one.value for one in self._operations)
-        self._idle: list[Arena] = []
+        self._arenas = Arenas.shared()
         steps = (one for one in self._operations if not ir.info(one.node).follows_from_sizes)
         is_opaque = any(one.reads_strides for one in steps)
         # Such a step may not run twice for one call.
@@ -142,9 +142,9 @@ class Program:
         with suppress(Exception):  # an error that is not due to that comes again
             outputs, schedule = self._run_recording(recording, inputs)
             if chain := schedule.closing_chain:
-                arena = self._arena_for(schedule)
+                arena = self._arenas.take(schedule.arena_bytes)
                 chain(recording.values, arena)
-                self._idle.append(arena)
+                self._arenas.give_back(arena)
                 return outputs, schedule
         return None
 
@@ -161,7 +161,7 @@ class Program:
         """As a later call at this shape would answer, with no schedule kept."""
         shared = Shared()
         shared.is_rehearsal = True
-        self._idle.clear()  # to make room; the next call allocates an arena again
+        self._arenas.clear()  # to make room; the next call allocates an arena again
         with returning_memory():
             _, schedule = self._record(inputs, shared)
         return schedule.run(inputs, Arena(schedule.arena_bytes))
@@ -189,18 +189,10 @@ class Program:
             if age and (age >= _MOST_SHAPES or held > _MOST_HELD_BYTES):
                 kept.pop(other, None)
 
-    def _arena_for(self, schedule: Schedule) -> Arena:
-        with suppress(IndexError):
-            if (arena := self._idle.pop()).nbytes >= schedule.arena_bytes:
-                return arena
-            # Pages that are never written take no memory, and each new arena faults all of its own.
-            return Arena(2 * schedule.arena_bytes)
-        return Arena(schedule.arena_bytes)
-
     def _run(self, schedule: Schedule, inputs: Sequence[Any]) -> list[Any]:
-        arena = self._arena_for(schedule)
+        arena = self._arenas.take(schedule.arena_bytes)
         outputs = schedule.run(inputs, arena)
-        self._idle.append(arena)
+        self._arenas.give_back(arena)
         return outputs
 
     def seconds_of_work(
