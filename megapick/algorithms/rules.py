@@ -107,7 +107,7 @@ def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
     groups, filters = problem.geometry.groups, problem.output.shape[1]
     # A dilated filter reads little of the patch that a kernel copies for it.
     is_dense = max(problem.geometry.dilation) == 1
-    if not is_forward(problem):
+    if not is_forward(problem) and not problem.in_graph:
         return
     if filters == groups >= _LANES:
         # Even on narrow rows they beat a call of torch's for each image.
