@@ -17,16 +17,16 @@ from torch import nn
 from megapick.core import state
 from megapick.dispatch.routing import routing
 from megapick.errors import SettingError, suppress, warn_once
-from megapick.graph.planner import Options
-from megapick.graph.signature import (
+from megapick.graph.capture.signature import (
     Signature,
     any_requires_grad,
     is_plain_inference,
     kind_of,
     signature,
 )
-from megapick.graph.symbols import OutsideGuards, size_of
-from megapick.graph.variant import Variant, Variants, make_variant
+from megapick.graph.capture.variant import Variant, Variants, make_variant
+from megapick.graph.ir.symbols import OutsideGuards, size_of
+from megapick.graph.planning.planner import Options
 from megapick.runtime import packing, torch_internals
 
 _MOST_CAPTURES = 4  # for one set of weights; what none of them serves runs operator by operator

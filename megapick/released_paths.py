@@ -1,4 +1,4 @@
-"""The modules of release 0.1.0 that a pickle can name, and that have moved since."""
+"""The modules of earlier releases that a pickle can name, and that have moved since."""
 
 import importlib
 import sys
@@ -11,6 +11,9 @@ _MOVED = {
     "devices": "runtime.devices",
     "devices.cpu": "runtime.devices.cpu",
     "devices.cuda": "runtime.devices.cuda",
+    "graph.plan": "graph.planning.plan",
+    "graph.shipment": "graph.execution.shipment",
+    "graph.variant": "graph.capture.variant",
     "interception": "dispatch.routing",
     "problem": "core.problem",
     "settings": "core.settings",

@@ -13,7 +13,7 @@ from support import Net
 from torch import nn
 
 import megapick as mp
-from megapick.graph import small_kernels
+from megapick.graph.execution import between
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -104,7 +104,7 @@ def with_kernel(name):
     with mp.options(force=None):
         optimized = mp.optimize(model, make(("normal", 0, 0), shape, True))
     rows = (row for row in optimized.report.layers if row.name != "(layout changes)")
-    assert small_kernels.NAME in [row.chosen for row in rows]
+    assert between.NAME in [row.chosen for row in rows]
     return optimized, model, copy.deepcopy(model).double()
 
 
@@ -128,9 +128,9 @@ def test_an_infinity_in_a_long_sum_stays_one(kernel):
 
 
 def test_a_faulty_norm_is_caught_whatever_the_example(in_c, monkeypatch):
-    recipe = small_kernels._RECIPES["layer_norm"]
+    recipe = between._RECIPES["layer_norm"]
     faulty = lambda spec, shape, given: recipe(spec, shape, given | {"eps": 1e-3})  # noqa: E731
-    monkeypatch.setitem(small_kernels._RECIPES, "layer_norm", faulty)
+    monkeypatch.setitem(between._RECIPES, "layer_norm", faulty)
     with (
         pytest.warns(mp.MegapickWarning, match="c_between differs from float64"),
         pytest.raises(AssertionError),

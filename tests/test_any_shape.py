@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 import megapick as mp
 from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
-from megapick.graph import program, solvers
+from megapick.graph.execution import program, solvers
 from megapick.runtime.devices.cpu import capabilities
 from megapick.tuning import brief, ranking
 
@@ -51,7 +51,7 @@ def problems(optimized):
 
 def test_no_other_shape_is_exported_or_tuned(monkeypatch):
     mp.configure(time_budget=0)
-    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)  # whatever the timings
+    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)  # whatever the timings
     model = randomised(nn.Sequential(conv_block(16), nn.AdaptiveAvgPool2d(1), conv(kernel=1)))
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(IMAGES[0]))
@@ -75,7 +75,7 @@ def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
 
     monkeypatch.setattr(Configured, "prepare", with_stray_relu)
     monkeypatch.setattr(brief, "far_behind", lambda seconds: 0 if is_far_behind else math.inf)
-    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv(32, 32))), torch.randn(2, 32, 30, 30)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 32, 28, 28))
@@ -96,7 +96,7 @@ def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
 def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_kept, monkeypatch):
     prepared, prepare = [], Configured.prepare
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "f43" not in trial.name)
-    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv())), torch.randn(2, 16, *image)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 16, 12, 12))
@@ -110,7 +110,7 @@ def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_ke
 def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch):
     monkeypatch.setattr(ranking, "MUCH_MEMORY", 1 << 20)
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: not trial.is_torch)
-    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
     before = set(state.process.kept_weights)
     with mp.execution_strategy("PROFILE"):
         optimized = check(nn.Sequential(nn.Linear(1024, 300)), [(1, 1024), (3, 1024)])
@@ -128,7 +128,7 @@ def test_the_kernel_for_few_rows_gives_way_on_more(count, force, kernel, monkeyp
     mp.configure(force=force)
     prepared, prepare = [], Configured.prepare
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
-    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(nn.Linear(1024, 300))), torch.randn(count, 1024)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 1024))

@@ -20,7 +20,7 @@ def places(is_wanted, but_in):
         f"{path.name}:{node.lineno}"
         for path, tree in SOURCES.items()
         for node in ast.walk(tree)
-        if path.name not in but_in and is_wanted(node)
+        if not {path.name, path.parent.name} & set(but_in) and is_wanted(node)
     ]
 
 
@@ -43,7 +43,7 @@ def test_one_module_has_torchs_private_names():
 
     assert places(is_torchs, but_in=())
     # The layers subclass torch's, and so use its protected members.
-    assert not places(is_torchs, but_in=("torch_internals.py", "torch_names.py", "nn.py"))
+    assert not places(is_torchs, but_in=("torch_internals", "torch_names.py", "nn.py"))
 
 
 def test_one_module_has_the_mutable_globals():

@@ -16,7 +16,7 @@ import megapick as mp
 from megapick.core import operators
 from megapick.core.operators import sizes
 from megapick.dispatch import call_cache
-from megapick.graph import memory
+from megapick.graph.execution import memory
 from megapick.tuning import pilot
 from megapick.tuning.known_answer import KnownAnswer
 

@@ -66,8 +66,10 @@ def test_only_an_exact_factor_goes_into_a_half_precision_weight(factor, is_scale
 
 
 def test_a_scaled_product_is_merged_with_plain_ones(monkeypatch):
-    monkeypatch.setattr("megapick.graph.costs.Costs.merging_pays", lambda *_: True)
-    monkeypatch.setattr("megapick.graph.costs.Costs.of_whole_calls", lambda _, calls: [9, 1])
+    monkeypatch.setattr("megapick.graph.planning.costs.Costs.merging_pays", lambda *_: True)
+    monkeypatch.setattr(
+        "megapick.graph.planning.costs.Costs.of_whole_calls", lambda _, calls: [9, 1]
+    )
     mp.set_execution_strategy("PROFILE")
     parts = {"q": nn.Linear(32, 16), "k": nn.Linear(32, 24, bias=False), "v": nn.Linear(32, 8)}
     model = Net(lambda self, x: (self.q(x) * 0.3, self.k(x), self.v(x)), **parts).eval().bfloat16()

@@ -11,7 +11,8 @@ from support import Net, assert_near, command, conv_block, randomised, run_pytho
 from torch import nn
 
 import megapick as mp
-from megapick.graph import program, snapshot
+from megapick.graph.capture import snapshot
+from megapick.graph.execution import program
 
 
 @pytest.fixture
@@ -284,7 +285,9 @@ def tuned(monkeypatch):
     model = randomised(nn.Sequential(conv_block(16), conv_block(16), nn.MaxPool2d(2)))
     x = torch.randn(1, 16, 40, 40)
     with mp.execution_strategy("PROFILE"), mp.options(force="c_winograd_f43"):
-        monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)  # whatever the timings
+        monkeypatch.setattr(
+            "megapick.graph.planning.planner.LEAST_MARGIN", -1
+        )  # whatever the timings
         return mp.optimize(model, x), x
 
 
@@ -337,7 +340,7 @@ def test_an_exported_store_has_the_plan_and_its_winners(tuned, tmp_path, capsys)
 @pytest.mark.parametrize("columns", [70, 200])
 def test_the_report_groups_blocks_fits_and_ends_with_what_is_torchs(columns, monkeypatch, clock):
     monkeypatch.setenv("COLUMNS", str(columns))
-    monkeypatch.setattr("megapick.graph.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
     blocks = nn.Sequential(*(conv_block() for _ in range(5)))
     name = "a_very_long_name_for_the_blocks_of_this_model"
     model = Net(lambda m, x: getattr(m, name)(x).cumsum(1), **{name: blocks}).eval()

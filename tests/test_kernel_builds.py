@@ -31,7 +31,7 @@ from megapick.algorithms.compiled import (
 )
 from megapick.core import operators, state
 from megapick.core.problem import AttentionParams, Geometry, MatmulParams, NormParams, TensorSpec
-from megapick.graph import small_kernels
+from megapick.graph.execution import between
 from megapick.runtime import layouts, packing
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cpu import capabilities
@@ -350,7 +350,7 @@ def check_between(program):
         function = getattr(F, operator, None) or torch.mean
         expected, spec = function(x.double(), **given), TensorSpec(x.shape, x.stride())
         with program.targeted():
-            recipe = small_kernels._RECIPES[operator](
+            recipe = between._RECIPES[operator](
                 spec, expected.shape, given | {"operator": function}
             )
         bound, scratch = recipe.bind(threads, x.dtype)

@@ -10,7 +10,7 @@ from support import Net, assert_near, randomised, run_python
 from torch import nn
 
 import megapick as mp
-from megapick.graph.schedule import Chain
+from megapick.graph.execution.schedule import Chain
 
 
 def with_every_kind_of_constant(width):

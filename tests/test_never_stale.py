@@ -16,7 +16,7 @@ from support import Net, assert_near, conv_block, randomised
 from torch import nn
 
 import megapick as mp
-from megapick.graph import variant
+from megapick.graph.capture import variant
 
 IMAGE = (2, 8, 6, 6)
 

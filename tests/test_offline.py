@@ -29,7 +29,7 @@ import megapick as mp
 from megapick import workload
 from megapick.core import state
 from megapick.dispatch import call_cache
-from megapick.graph.costs import Costs
+from megapick.graph.planning.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import lines, plans
 from megapick.workload import recording

@@ -20,9 +20,11 @@ from torch.utils import _pytree as pytree
 
 import megapick as mp
 from megapick import compile_backend
-from megapick.graph import capture, fusion, ir, placement, recognise
-from megapick.graph.costs import Costs
-from megapick.graph.dry_run import Autocast, DryRun
+from megapick.graph import ir
+from megapick.graph.capture import export
+from megapick.graph.capture.dry_run import Autocast, DryRun
+from megapick.graph.passes import fusion, layout, recognise
+from megapick.graph.planning.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
@@ -89,10 +91,10 @@ def test_the_layouts_are_the_cheapest_of_all():
     model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
     leaves, structure = pytree.tree_flatten(((torch.randn(IMAGE),), {}))
     dry_run = DryRun(model, leaves, structure, [], Autocast())
-    graph = capture.capture(model, dry_run, leaves, capture.ANY_SHAPE).graph
+    graph = export.capture(model, dry_run, leaves, export.ANY_SHAPE).graph
     recognise.recognise_layers(graph)
     fusion.fuse(graph)
-    free = placement.images(graph)
+    free = layout.images(graph)
     a, b, c, product, d = free
     edges = [(None, a), (a, b), (a, c), (b, product), (c, product), (product, d), (d, None)]
 
@@ -104,7 +106,7 @@ def test_the_layouts_are_the_cheapest_of_all():
     for seed in range(30):
         draw = random.Random(seed)
         times = {(node, last): draw.randint(1, 9) for node in free for last in (False, True)}
-        keys = placement.cheapest_layouts(graph, lambda *key, t=times: t[key], lambda value: 2)
+        keys = layout.cheapest_layouts(graph, lambda *key, t=times: t[key], lambda value: 2)
         found = {node for node in free if ir.key_of(node) in keys}
         assert cost(times, found) == min(cost(times, subset) for subset in subsets)
 

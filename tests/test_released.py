@@ -13,7 +13,7 @@ from support import ROOT, command
 
 import megapick as mp
 from megapick import workload
-from megapick.graph.plan import GraphPlan
+from megapick.graph.planning.plan import GraphPlan
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import plans
 

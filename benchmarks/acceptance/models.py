@@ -11,7 +11,7 @@ import zoo
 from harness import Contender, interleaved, relative_error
 
 import megapick as mp
-from megapick.graph.replay import Replay
+from megapick.graph.execution.cuda_graph import Replay
 
 from acceptance.common import Row, Rows, Run
 

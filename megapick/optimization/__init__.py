@@ -9,13 +9,13 @@ from torch import nn
 
 from megapick.core import state
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph import snapshot
-from megapick.graph.aliases import form_of
-from megapick.graph.dry_run import rehearse
-from megapick.graph.effects import OUTSIDE
-from megapick.graph.planner import Options
-from megapick.graph.signature import Arguments, flatten
-from megapick.graph.variant import Variant, Variants, make_variant
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.aliases import form_of
+from megapick.graph.capture.dry_run import rehearse
+from megapick.graph.capture.effects import OUTSIDE
+from megapick.graph.capture.signature import Arguments, flatten
+from megapick.graph.capture.variant import Variant, Variants, make_variant
+from megapick.graph.planning.planner import Options
 from megapick.optimization import splitting
 from megapick.optimization.part import Part
 from megapick.optimization.serving import Serving

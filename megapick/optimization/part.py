@@ -8,12 +8,12 @@ from torch import nn
 
 from megapick.dispatch.routing import routing
 from megapick.errors import NotTunedError, warn_once
-from megapick.graph.planner import Options
-from megapick.graph.signature import (
+from megapick.graph.capture.signature import (
     Key,
     flatten,
 )
-from megapick.graph.variant import Variant, Variants, make_variant
+from megapick.graph.capture.variant import Variant, Variants, make_variant
+from megapick.graph.planning.planner import Options
 from megapick.optimization import splitting
 from megapick.optimization.serving import Serving
 

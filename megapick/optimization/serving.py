@@ -10,11 +10,10 @@ from torch import nn
 
 from megapick.core import state
 from megapick.errors import NotTunedError, reraise_if_fatal, warn_once
-from megapick.graph import probes, snapshot
-from megapick.graph.aliases import Aliases
-from megapick.graph.dry_run import rehearse
-from megapick.graph.planner import Options
-from megapick.graph.signature import (
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.aliases import Aliases
+from megapick.graph.capture.dry_run import rehearse
+from megapick.graph.capture.signature import (
     Arguments,
     Key,
     any_requires_grad,
@@ -24,8 +23,10 @@ from megapick.graph.signature import (
     kind_of,
     specs_in,
 )
-from megapick.graph.symbols import OutsideGuards
-from megapick.graph.variant import Variant, Variants, make_variant
+from megapick.graph.capture.variant import Variant, Variants, make_variant
+from megapick.graph.ir.symbols import OutsideGuards
+from megapick.graph.planning import probes
+from megapick.graph.planning.planner import Options
 from megapick.nn import convert
 from megapick.optimization.drop_in import DropIn
 from megapick.report import GraphReport

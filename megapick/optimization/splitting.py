@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from megapick.errors import suppress
-from megapick.graph import snapshot
-from megapick.graph.dry_run import rehearse
-from megapick.graph.signature import Arguments, signature
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.dry_run import rehearse
+from megapick.graph.capture.signature import Arguments, signature
 from megapick.nn import convert_layer
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megapick.errors import suppress
-from megapick.graph import snapshot
-from megapick.graph.dry_run import Autocast, DryRun, gpus_among, locations_of
-from megapick.graph.signature import Arguments, Key, kind_of, signature
-from megapick.graph.variant import undisturbed
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.dry_run import Autocast, DryRun, gpus_among, locations_of
+from megapick.graph.capture.signature import Arguments, Key, kind_of, signature
+from megapick.graph.capture.variant import undisturbed
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
 

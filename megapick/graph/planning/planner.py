@@ -14,30 +14,20 @@ from megapick.core import state
 from megapick.core.state import Epoch, counters
 from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.errors import NotTunedError, SettingError, suppress
-from megapick.graph import (
-    attention,
-    fusion,
-    ir,
-    merging,
-    patterns,
-    placement,
-    plan,
-    probes,
-    recognise,
-    shipment,
-    small_kernels,
-    summary,
-)
-from megapick.graph.capture import Captured
-from megapick.graph.comparison import Comparison, default_tolerance
-from megapick.graph.costs import Costs, likely_channels_last
-from megapick.graph.plan import GraphPlan
-from megapick.graph.program import Program
-from megapick.graph.replay import CannotReplay, Function, Replay
-from megapick.graph.shipment import Shipment, Winner
-from megapick.graph.simplify import simplify
-from megapick.graph.solvers import problem_of
-from megapick.graph.symbols import OutsideGuards
+from megapick.graph import ir
+from megapick.graph.capture.export import Captured
+from megapick.graph.execution import between, shipment
+from megapick.graph.execution.cuda_graph import CannotReplay, Function, Replay
+from megapick.graph.execution.program import Program
+from megapick.graph.execution.shipment import Shipment, Winner
+from megapick.graph.execution.solvers import problem_of
+from megapick.graph.ir.symbols import OutsideGuards
+from megapick.graph.passes import attention, fusion, layout, merging, patterns, recognise
+from megapick.graph.passes.simplify import simplify
+from megapick.graph.planning import plan, probes, summary
+from megapick.graph.planning.comparison import Comparison, default_tolerance
+from megapick.graph.planning.costs import Costs, likely_channels_last
+from megapick.graph.planning.plan import GraphPlan
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cpu import sharing_ballast
@@ -309,8 +299,8 @@ class _Attempt:
 
     def _by_rule(self) -> GraphPlan:
         is_last = likely_channels_last(self._device, self._dtype)
-        images = [ir.key_of(node) for node in placement.images(self._graph) if is_last]
-        is_in_c = self._device.kind == "cpu" and small_kernels.are_allowed(self._limits)
+        images = [ir.key_of(node) for node in layout.images(self._graph) if is_last]
+        is_in_c = self._device.kind == "cpu" and between.are_allowed(self._limits)
         return GraphPlan(images, compiles=is_in_c)
 
     @returning_memory()
@@ -331,7 +321,7 @@ class _Attempt:
         is_brief = brief.is_wanted(self._epoch.settings)
         before, *times = self._race(plans, costs) if is_brief else [0.0]
         if not times or times[0] * (1 + LEAST_MARGIN) > before:
-            last = placement.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
+            last = layout.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
             # The cut trusts many noisy times, so the rule's layouts get their turn too.
             if last != set(uniform.channels_last):
                 plans.append(replace(uniform, channels_last=sorted(last)))

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from megapick.graph import generators, snapshot, sound_reference
-from megapick.graph.effects import CannotCapture, Effects
+from megapick.graph.capture import generators, snapshot
+from megapick.graph.capture.effects import CannotCapture, Effects
 from megapick.graph.ir import Value, storages
+from megapick.graph.planning import sound_reference
 from megapick.runtime import packing, torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
 from megapick.runtime.torch_internals import pytree

@@ -14,11 +14,11 @@ from torch.fx import Graph
 
 from megapick.core.problem import TensorSpec
 from megapick.errors import suppress
-from megapick.graph import snapshot
-from megapick.graph.dry_run import DryRun, rehearse
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.dry_run import DryRun, rehearse
+from megapick.graph.capture.signature import Arguments
 from megapick.graph.ir import Value, value_of
-from megapick.graph.signature import Arguments
-from megapick.graph.symbols import OutsideGuards, Symbols
+from megapick.graph.ir.symbols import OutsideGuards, Symbols
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
 from megapick.runtime.torch_internals import pytree

@@ -13,14 +13,23 @@ from megapick.core.problem import TensorSpec
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import suppress
-from megapick.graph import formulas, ir, merging, placement, simplify, small_kernels
-from megapick.graph.memory import Arena, Arenas, WeightBlock
-from megapick.graph.plan import GraphPlan
-from megapick.graph.recording import Operation, Recording, constant
-from megapick.graph.schedule import Schedule
-from megapick.graph.shipment import Winner
-from megapick.graph.solvers import AttentionSolver, Context, LayerSolver, Shared, Solver, spec_of
-from megapick.graph.symbols import OutsideGuards, Sizes, Symbols
+from megapick.graph import ir
+from megapick.graph.execution import between
+from megapick.graph.execution.memory import Arena, Arenas, WeightBlock
+from megapick.graph.execution.schedule import Schedule
+from megapick.graph.execution.scheduler import Operation, Recording, constant
+from megapick.graph.execution.shipment import Winner
+from megapick.graph.execution.solvers import (
+    AttentionSolver,
+    Context,
+    LayerSolver,
+    Shared,
+    Solver,
+    spec_of,
+)
+from megapick.graph.ir.symbols import OutsideGuards, Sizes, Symbols
+from megapick.graph.passes import layout, merging, pointwise, simplify
+from megapick.graph.planning.plan import GraphPlan
 from megapick.runtime import torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
 
@@ -45,15 +54,15 @@ class Program:
             if ir.key_of(group[0]) in plan.merged:
                 merging.merge(group)
         last = set(plan.channels_last)
-        layouts = {n: ir.key_of(n) in last for n in placement.images(graph)}
-        self._may_use_c = plan.compiles and small_kernels.are_allowed(limits)
+        layouts = {n: ir.key_of(n) in last for n in layout.images(graph)}
+        self._may_use_c = plan.compiles and between.are_allowed(limits)
         weights = (layer.weight for _, layer in ir.layers(graph))
         block = WeightBlock(sum(w.spec.numel * w.dtype.itemsize for w in weights))
         if self._may_use_c:
             for node in graph.find_nodes(op="get_attr"):
                 if not any(map(simplify.reads_strides, node.users)):
                     ir.info(node).constant = block.own(ir.constant_of(node))
-            formulas.fuse_formulas(graph)
+            pointwise.fuse_formulas(graph)
         self._context = Context(epoch, limits, block, winners)
         self.symbols, self._output = symbols, graph.output_node()
         self._inputs = graph.find_nodes(op="placeholder")
@@ -84,7 +93,7 @@ class Program:
         elif ir.info(node).attention:
             solver = AttentionSolver(node, self._context)
         elif self._may_use_c:
-            solver = small_kernels.solver_for(node, channels_last)
+            solver = between.solver_for(node, channels_last)
         name = ir.operator_name(node)
         return Operation(
             node,
@@ -98,7 +107,7 @@ class Program:
             [source for source in node.all_input_nodes if max(source.users) is node],
             solver,
             channels_last,
-            list(placement.image_inputs(node)) if name and channels_last is not None else [],
+            list(layout.image_inputs(node)) if name and channels_last is not None else [],
             solver is None and simplify.reads_strides(node),
         )
 

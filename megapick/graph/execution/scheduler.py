@@ -18,11 +18,21 @@ from torch.fx import Node
 
 from megapick.algorithms.compiled import elementwise, library
 from megapick.core.problem import TensorSpec
-from megapick.graph import ir, placement
-from megapick.graph.memory import Buffer
-from megapick.graph.schedule import Group, PythonStep, Row, Schedule, Several, Slot, Values, View
-from megapick.graph.solvers import InPython, Shared, Solver, spec_of
-from megapick.graph.symbols import OutsideGuards, Sizes
+from megapick.graph import ir
+from megapick.graph.execution.memory import Buffer
+from megapick.graph.execution.schedule import (
+    Group,
+    PythonStep,
+    Row,
+    Schedule,
+    Several,
+    Slot,
+    Values,
+    View,
+)
+from megapick.graph.execution.solvers import InPython, Shared, Solver, spec_of
+from megapick.graph.ir.symbols import OutsideGuards, Sizes
+from megapick.graph.passes import layout
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
 
@@ -127,7 +137,7 @@ class Recording:
         is_filled = value is not None and 0 not in self._sizes[value.sizes]
         if is_filled and operation.name == "cat" and (whole := self._concatenated(operation)):
             return whole
-        if operation.name and placement.needs_eager_layout(node, self._sizes):
+        if operation.name and layout.needs_eager_layout(node, self._sizes):
             return self._by_torch(operation, given | self._as_in_eager(node))
         for source in operation.images:
             dense = TensorSpec.dense(given[source].real.shape, bool(operation.channels_last))

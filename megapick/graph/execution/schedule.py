@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from megapick.algorithms.compiled import library
 from megapick.core.problem import TensorSpec
-from megapick.graph import memory
-from megapick.graph.memory import Arena, Buffer
+from megapick.graph.execution import memory
+from megapick.graph.execution.memory import Arena, Buffer
 from megapick.runtime import layouts
 from megapick.runtime.prepared import CCall
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from megapick.core.problem import HALF_DTYPES, Geometry
 from megapick.graph import ir
 from megapick.graph.ir import Layer, aten
-from megapick.graph.symbols import are_fixed
+from megapick.graph.ir.symbols import are_fixed
 
 Tensor = torch.Tensor
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from megapick.graph import ir
 from megapick.graph.ir import Value
-from megapick.graph.symbols import Sizes
+from megapick.graph.ir.symbols import Sizes
 
 # Besides the pointwise operators, these keep the layout of their input.
 _KEEPING_LAYOUT = (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph import snapshot
+from megapick.graph.capture import snapshot
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cuda_graph import CaptureFailed

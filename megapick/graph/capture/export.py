@@ -11,12 +11,13 @@ from torch.fx import Graph, Node, map_arg
 
 from megapick.core.problem import TensorSpec
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph import ir, snapshot
-from megapick.graph.dry_run import DryRun
-from megapick.graph.effects import CannotCapture
-from megapick.graph.exporting import exporting
+from megapick.graph import ir
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.dry_run import DryRun
+from megapick.graph.capture.effects import CannotCapture
+from megapick.graph.capture.exporting import exporting
 from megapick.graph.ir import Value, aten
-from megapick.graph.symbols import Symbols, in_example, size_of
+from megapick.graph.ir.symbols import Symbols, in_example, size_of
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.torch_internals import pytree
 

@@ -8,10 +8,11 @@ from torch.fx import Node
 
 from megapick.core.device import Timer
 from megapick.core.trial import Trial
-from megapick.graph import ir, small_kernels
-from megapick.graph.formulas import Formula
-from megapick.graph.plan import GraphPlan
-from megapick.graph.program import Program
+from megapick.graph import ir
+from megapick.graph.execution import between
+from megapick.graph.execution.program import Program
+from megapick.graph.passes.pointwise import Formula
+from megapick.graph.planning.plan import GraphPlan
 from megapick.report import GraphReport, LayerReport
 
 _RUNS = 3
@@ -51,7 +52,7 @@ def report(
             name, (before, after) = ir.info(node).path or row, plan.rows.get(row, (None, None))
             layers[node] = LayerReport(name, choice.report.chosen, before, after, choice.report)
         else:
-            runners[row].add(small_kernels.NAME if is_in_c else "torch")
+            runners[row].add(between.NAME if is_in_c else "torch")
     others = [
         LayerReport(f"({row})", " and ".join(sorted(names)), *plan.rows.get(row, (None, None)))
         for row, names in runners.items()

@@ -6,7 +6,7 @@ from megapick.core.algorithm import Plan
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph.plan import GraphPlan, Subject
+from megapick.graph.planning.plan import GraphPlan, Subject
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import by_rule

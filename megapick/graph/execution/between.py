@@ -15,8 +15,8 @@ from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits, Trial
 from megapick.errors import suppress, warn_once
 from megapick.graph import ir
-from megapick.graph.formulas import Formula
-from megapick.graph.solvers import Shared, Solver, spec_of
+from megapick.graph.execution.solvers import Shared, Solver, spec_of
+from megapick.graph.passes.pointwise import Formula
 from megapick.runtime import c_compiler
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
 from megapick.tuning.known_answer import compare_function

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Op, TensorSpec
-from megapick.graph.symbols import Size, Sizes, in_example, size_of
+from megapick.graph.ir.symbols import Size, Sizes, in_example, size_of
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
 

@@ -8,7 +8,8 @@ from torch.fx import Graph, Node, map_arg
 
 from megapick.algorithms.compiled import elementwise, library
 from megapick.algorithms.compiled.elementwise import Instruction, Operation
-from megapick.graph import fusion, ir
+from megapick.graph import ir
+from megapick.graph.passes import fusion
 
 _MOST_OPERATORS = 16
 _DIRECT = {

@@ -19,10 +19,12 @@ from megapick.core.problem import Problem, TensorSpec, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import NotTunedError, suppress, warn_once
-from megapick.graph import ir, placement, shipment
-from megapick.graph.memory import WeightBlock
-from megapick.graph.shipment import Winner
-from megapick.graph.symbols import OutsideGuards
+from megapick.graph import ir
+from megapick.graph.execution import shipment
+from megapick.graph.execution.memory import WeightBlock
+from megapick.graph.execution.shipment import Winner
+from megapick.graph.ir.symbols import OutsideGuards
+from megapick.graph.passes import layout
 from megapick.runtime import layouts, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice, Operand, PreparedCall
@@ -80,7 +82,7 @@ def problem_of(
     input = ir.known_value(node.args[0])
     device = DEVICES[input.location]
     assert device is not None
-    is_last = channels_last and not placement.is_stem_conv(node)
+    is_last = channels_last and not layout.is_stem_conv(node)
     specs = [
         TensorSpec.dense(shape or input.spec.shape, is_last),
         layer.weight.dense(channels_last),

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from megapick.core import state
 from megapick.errors import logger, suppress
-from megapick.graph.effects import CannotCapture
-from megapick.graph.symbols import size_of
+from megapick.graph.capture.effects import CannotCapture
+from megapick.graph.ir.symbols import size_of
 from megapick.runtime import torch_internals
 
 

@@ -11,8 +11,8 @@ from megapick.core.operators.attention import HEADS_INSIDE, why_unfit
 from megapick.core.problem import AttentionParams
 from megapick.graph import ir
 from megapick.graph.ir import aten
-from megapick.graph.patterns import become, inner
-from megapick.graph.recognise import FLOATS
+from megapick.graph.passes.patterns import become, inner
+from megapick.graph.passes.recognise import FLOATS
 from megapick.runtime.devices import DEVICES
 
 _AS_GOOD_AS_MASKED = -1e9

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from megapick.errors import reraise_if_fatal, summarise, suppress
-from megapick.graph import snapshot
-from megapick.graph.dry_run import DryRun
-from megapick.graph.probes import Probe
-from megapick.graph.replay import Function
+from megapick.graph.capture import snapshot
+from megapick.graph.capture.dry_run import DryRun
+from megapick.graph.execution.cuda_graph import Function
+from megapick.graph.planning.probes import Probe
 from megapick.runtime.torch_internals import pytree
 from megapick.tuning.closeness import distance, is_continuous
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megapick.core.problem import TensorSpec
-from megapick.graph.dry_run import Autocast
+from megapick.graph.capture.dry_run import Autocast
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import PLAIN_TYPES, pytree
 

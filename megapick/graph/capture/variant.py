@@ -20,15 +20,15 @@ from megapick.errors import (
     suppress,
     warn_once,
 )
-from megapick.graph import summary
-from megapick.graph.capture import ANY_SHAPE, ONE_SHAPE, Captured, capture
-from megapick.graph.dry_run import Autocast, DryRun, gpus_among, locations_of
-from megapick.graph.effects import CannotCapture
-from megapick.graph.planner import Options, Planner
-from megapick.graph.replay import CannotReplay, Function, Replay
-from megapick.graph.shipment import Shipment
-from megapick.graph.signature import signature
-from megapick.graph.symbols import OutsideGuards
+from megapick.graph.capture.dry_run import Autocast, DryRun, gpus_among, locations_of
+from megapick.graph.capture.effects import CannotCapture
+from megapick.graph.capture.export import ANY_SHAPE, ONE_SHAPE, Captured, capture
+from megapick.graph.capture.signature import signature
+from megapick.graph.execution.cuda_graph import CannotReplay, Function, Replay
+from megapick.graph.execution.shipment import Shipment
+from megapick.graph.ir.symbols import OutsideGuards
+from megapick.graph.planning import summary
+from megapick.graph.planning.planner import Options, Planner
 from megapick.report import GraphReport
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES

@@ -12,9 +12,10 @@ from megapick.core.device import Device, Timer
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.state import Epoch
 from megapick.core.trial import REPLAY, Limits
-from megapick.graph import ir, merging, placement
+from megapick.graph import ir
+from megapick.graph.execution.solvers import problem_of
 from megapick.graph.ir import Value
-from megapick.graph.solvers import problem_of
+from megapick.graph.passes import layout, merging
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
 from megapick.tuning import brief
@@ -76,7 +77,7 @@ class Costs:
         return (profile.winner and profile.winner.seconds) or _UNKNOWN_SECONDS
 
     def _of_operator(self, node: Node, channels_last: bool) -> float:
-        images = set(placement.image_inputs(node))
+        images = set(layout.image_inputs(node))
 
         def operand(source: Node) -> Any:
             if ir.is_constant(source):

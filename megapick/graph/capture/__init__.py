@@ -1,0 +1,1 @@
+"""From Dynamo's graphs to the IR."""

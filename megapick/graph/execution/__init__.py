@@ -1,0 +1,1 @@
+"""Running a program: its schedules, their memory, and its file."""
