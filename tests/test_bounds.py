@@ -46,6 +46,14 @@ def test_a_hopeless_candidate_never_meets_the_whole(shape, clock):
     assert sum(met) * 40 / x.numel() < 2
 
 
+def test_a_candidate_that_spoils_the_operands_on_a_piece_takes_the_blame(clock):
+    clock.torch_seconds = 0.15
+    clock.candidate("bad", 1, lambda x, w, *rest: F.conv2d(x, w.mul_(2), *rest))
+    clock.candidate("good", 1e-3)
+    report = mp.explain(mp.conv2d, torch.randn(64, 16, 12, 12), torch.randn(16, 16, 3, 3))
+    assert (report.chosen, trials(report)["bad"].status) == ("good", "wrong")
+
+
 def test_a_slow_first_call_is_no_verdict(clock):
     clock.torch_seconds = 0.15
     clock.candidate("compiles", lambda call: 3 if call == 1 else 1e-3)
@@ -85,7 +93,7 @@ def test_every_piece_is_a_problem_that_torch_can_run(case):
             whole = KnownAnswer(problem).operands
             for piece in pilot.pieces(problem, leading_seconds=100):
                 assert sizes.work(piece) < sizes.work(problem)
-                output = operators.torch_runner(piece)(*pilot._corners(piece, whole))
+                output = operators.torch_runner(piece)(*pilot._sliced_operands(piece, whole))
                 assert output.shape == piece.output.shape
 
 

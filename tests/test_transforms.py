@@ -161,3 +161,9 @@ def test_both_gradients_keep_zeros_and_nans_in_place(channels_last):
         assert_same_numbers(actual, expected)
         assert (expected == 0).any()
         assert torch.equal(actual == 0, expected == 0)
+
+
+def test_fft_in_float64_gives_a_box_filter_one_sum_for_each_count():
+    mp.configure(force="fft")
+    mask, ones = (torch.rand(1, 1, 60, 60) < 0.98).double(), torch.ones(1, 1, 7, 7).double()
+    assert len(mp.conv2d(mask, ones / 49).unique()) == len(F.conv2d(mask, ones).unique())

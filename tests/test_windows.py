@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import assert_near, channels_last, counting, is_vendors, trials
 
 import megapick as mp
+from megapick.core import state
 from megapick.tuning import windows
 
 
@@ -105,3 +106,23 @@ def test_an_engine_of_cudnns_that_spreads_a_nan_is_wrong(gpu):
     assert not is_vendors(report)
     assert any("spreads a NaN" in trial.reason for trial in report.trials)
     assert_near(mp.conv2d(x, w), F.conv2d(x, w))
+
+
+def test_a_stored_winner_waits_while_its_check_cannot_run(clock):
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    is_short = [False]
+
+    def hungry(*operands):
+        if is_short[0]:
+            raise MemoryError("none is left")
+        return in_float64(*operands)
+
+    clock.candidate("mine", 1e-6, hungry, transform=True)
+    x, w = torch.randn(2, 4, 21, 21), torch.randn(6, 4, 3, 3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(windows, "applies", lambda problem, trial: False)
+        mp.conv2d(x, w)
+    for is_short[0], chosen in (True, "torch"), (False, "mine"):
+        mp.clear_algorithm_cache()
+        state.process.sticky_fallbacks.clear()  # as in a new process
+        assert mp.explain(mp.conv2d, x, w).chosen == chosen

@@ -87,7 +87,7 @@ def of_nearest(profile: Profile, nearest: list[TunedSize], epoch: Epoch) -> Choi
 
 
 def of_shared_batch(profile: Profile, shared: Choice, epoch: Epoch) -> Choice | None:
-    """For good, and so with no class."""
+    """Reuse the choice that was tuned at `shared_batch_size`. It is final, so no class is kept."""
     problem, limits = profile.problem, profile.limits
     if limits.reproducible and shared.doubt:
         return winner.sticky_fallback(profile, winner.UNSTORED)
@@ -252,7 +252,7 @@ class ReusedChoice(Choice):
                 self.problem.device.raise_if_lost()
                 why = f"choosing raised {summarise(error)}"
                 warn_once("choosing", f"torch answers {self.problem}, because {why}")
-                self._run_instead(_torchs(self, why))
+                self._run_instead(_torch_choice(self, why))
                 self._is_checked, self._check = True, None
             self._plans = ranking.plans
 
@@ -319,9 +319,9 @@ class _SpotCheck:
                 return self._choice
         trial = by_rule.verified(self._choice.problem, self._trial)
         why = f"{trial.name} was reused, but at this size is {trial.status}: {trial.reason}"
-        return self._choice if trial.is_verified else _torchs(self._choice, why)
+        return self._choice if trial.is_verified else _torch_choice(self._choice, why)
 
 
-def _torchs(instead_of: Choice, why: str) -> Choice:
+def _torch_choice(instead_of: Choice, why: str) -> Choice:
     trial = candidates.torch_trial(instead_of.problem)
     return Choice(instead_of.problem, trial.plan, instead_of.reproducible, why, (trial,))

@@ -52,7 +52,9 @@ def without_running(problem: Problem, limits: Limits, epoch: Epoch) -> Choice | 
     profile = Profile(problem, limits, epoch.settings)
     winner = profile.winner
     plan = profile.pinned() if limits.reproducible else winner and winner.plan
-    return _rebuilt(profile, plan, "stored") if plan else None
+    if not plan or any(t.plan == plan and _lacks_window_check(problem, t) for t in profile.trials):
+        return None
+    return _rebuilt(profile, plan, "stored")
 
 
 def in_full(problem: Problem, limits: Limits, settings: Settings, again: bool = False) -> Choice:
@@ -71,7 +73,8 @@ def has_time_left(settings: Settings) -> bool:
 def _stored_plan(profile: Profile, accepts_unfinished: bool) -> tuple[Plan | None, str] | None:
     for outdated in profile.outdated_winners() if accepts_unfinished else ():
         _pass_to_successor(profile, *outdated)
-    _verify_windows(profile)
+    if not _verify_windows(profile):
+        return None, UNSTORED
     if profile.limits.reproducible and (plan := profile.pinned()):
         return plan, "the stored reproducible winner"
     if not profile.entry.trials:
@@ -93,18 +96,22 @@ def _pass_to_successor(profile: Profile, old: Trial, plan: Plan) -> None:
         profile.save()
 
 
-def _verify_windows(profile: Profile) -> None:
-    """Of a winner that was stored before the verifier looked at them. It keeps its times."""
-    for _ in range(len(profile.entry.trials)):
+def _lacks_window_check(problem: Problem, trial: Trial) -> bool:
+    return trial.is_verified and not trial.keeps_windows and windows.applies(problem, trial)
+
+
+def _verify_windows(profile: Profile) -> bool:
+    """Run the window check on a winner that was stored without it. False if it cannot run now."""
+    while True:
         pin = profile.limits.reproducible and profile.pinned()
         best = next((t for t in profile.trials if t.plan == pin), None) if pin else profile.winner
-        if not best or best.keeps_windows or not windows.applies(profile.problem, best):
-            return
+        if not best or not _lacks_window_check(profile.problem, best):
+            return True
         old = profile.entry.trials[best.plan]  # with its times not priced for a mode
-        if not old.is_verified:
-            return
         with profile.recording_crashes():
             new = by_rule.verified(profile.problem, old)
+        if not (new.is_verified or new.status == "wrong"):
+            return False
         profile.record(replace(old, keeps_windows=True) if new.is_verified else new)
         profile.save()
 

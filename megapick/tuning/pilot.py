@@ -27,17 +27,22 @@ _FEWEST_ROWS, _LEAST_SIDE, _FEWEST_WINDOWS, _FEWEST_PRODUCTS = 16, 64, 4, 1 << 1
 
 
 def is_hopeless(
-    problem: Problem, trial: Trial, operands: Sequence[Any], timer: Timer, leading_seconds: float
+    problem: Problem,
+    trial: Trial,
+    pieces: list[Problem],
+    operands: Sequence[Any],
+    timer: Timer,
+    leading_seconds: float,
 ) -> bool:
-    if not problem.is_product or trial.attributes.shape_specific:
+    if trial.attributes.shape_specific:
         return False
     most_seconds = brief.far_behind(leading_seconds)
     try:
-        for piece in pieces(problem, leading_seconds):
+        for piece in pieces:
             plan = registry.for_other_sizes(problem, trial.plan)
             if plan is None:
                 return False
-            call = partial(prepared.build(piece, plan), *_corners(piece, operands))
+            call = partial(prepared.build(piece, plan), *_sliced_operands(piece, operands))
             # The first call may pack a weight, or load a kernel.
             if timer.once(call)[1] > most_seconds and timer.once(call)[1] > most_seconds:
                 return True
@@ -50,16 +55,16 @@ def is_hopeless(
 def pieces(problem: Problem, leading_seconds: float) -> list[Problem]:
     """The smallest first."""
     found, last = list[Problem](), problem
-    piece: Problem | None = problem
-    seconds_of_product = leading_seconds / sizes.work(problem)
-    while piece and sizes.work(last) * seconds_of_product > _HARMLESS_SECONDS:
+    piece = problem if problem.is_product else None
+    seconds_per_multiply = leading_seconds / sizes.work(problem)
+    while piece and sizes.work(last) * seconds_per_multiply > _HARMLESS_SECONDS:
         piece = _halved(piece)
         if piece and sizes.work(piece) * _GROWTH <= sizes.work(last):
             found.insert(0, last := piece)
     return found
 
 
-def _corners(piece: Problem, operands: Sequence[Any]) -> list[Any]:
+def _sliced_operands(piece: Problem, operands: Sequence[Any]) -> list[Any]:
     fit, corners = layouts.fitter(piece), list(operands)
     for index, spec in enumerate(piece.operands):
         if spec and spec.shape != operands[index].shape:

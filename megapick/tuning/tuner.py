@@ -16,7 +16,7 @@ from megapick.tuning.known_answer import KnownAnswer
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS, Race
 from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
-from megapick.tuning.verify import Call, verify
+from megapick.tuning.verify import STRAYED, Call, verify
 
 WORTH_COMPILING_SECONDS = 100e-6
 TOO_QUICK = "under 100 us, so compiled only with op_compile=True"
@@ -172,8 +172,7 @@ class Search:
             packing.forget(self._weight)
             self._held_bytes = 0
         leading = self._seconds_to_beat(trial)
-        if leading < math.inf and self._is_hopeless(trial, leading):
-            self._skipped[trial.plan] = pilot.HOPELESS
+        if leading < math.inf and not self._passes_pilot(trial, leading):
             return
         self._held_bytes += memory.held_by(problem, trial)
         # A brief search verifies only those that could lead.
@@ -192,12 +191,20 @@ class Search:
         leader = pick(self.problem, self.limits, self.results())
         return time_of(leader) if leader else math.inf
 
-    def _is_hopeless(self, trial: Trial, leading: float) -> bool:
-        if registry.is_for_any_size(trial.plan):
-            return False  # our kernels have no cliffs
+    def _passes_pilot(self, trial: Trial, leading: float) -> bool:
+        pieces = pilot.pieces(self.problem, leading)
+        if not pieces or registry.is_for_any_size(trial.plan):  # our kernels have no cliffs
+            return True
         with self._crash_log.running(trial):
-            operands = self._answer.operands
-            return pilot.is_hopeless(self.problem, trial, operands, self._timer, leading)
+            hopeless = pilot.is_hopeless(
+                self.problem, trial, pieces, self._answer.operands, self._timer, leading
+            )
+        if self._answer.restore():
+            self._race.enter(trial.disqualified("wrong", STRAYED), None, self._deadline)
+            return False
+        if hopeless:
+            self._skipped[trial.plan] = pilot.HOPELESS
+        return not hopeless
 
     def _verify(self, trial: Trial, most_seconds: float = math.inf) -> tuple[Trial, Call | None]:
         self._show(trial.name)

@@ -33,6 +33,8 @@ from megapick.tuning.ranking import ROUGH_NOISE
 
 Call = Callable[[], torch.Tensor]
 
+STRAYED = "changed its inputs, or wrote beside them"
+
 _SMALL_WORKSPACE = 64 << 20
 # Faults of the hardware, and of the caller's own kernels, such as an index out of range.
 _FAULTS_OF_OTHERS = re.compile(r"\b(ECC|NVLink)\b|busy or unavailable|shutting down|side assert")
@@ -111,7 +113,7 @@ def verify(
         trial, call = after_exception(problem, trial, error), None
         has_strayed = answer.restore()
     if has_strayed:
-        return _wrong(trial, "changed its inputs, or wrote beside them"), None
+        return _wrong(trial, STRAYED), None
     return trial, call
 
 

@@ -24,7 +24,7 @@ _BLOCK_BYTES = 4 << 20
 _LARGEST_SPECTRUM_BYTES = 256 << 20
 # As shares of the largest value that an output of the tile could have.
 _NOISE = 2.0**-48  # the rounding errors stay under this
-_QUIET = 2.0**-30  # under this, they would show in float32
+_QUIET = {torch.float32: 2.0**-30, _WIDE: 2.0**-24}  # under this, they cost too many digits
 
 
 def _quick_length(least: int) -> int:
@@ -61,10 +61,11 @@ def _mend(result: torch.Tensor, tiles: torch.Tensor, weight: torch.Tensor, group
     result, tiles = result.unflatten(1, (groups, -1)), tiles.unflatten(1, (groups, -1))
     gains = weight.abs().flatten(1).sum(1, dtype=_WIDE).view(groups, -1, 1, *[1] * len(kernel))
     largest = tiles.abs().amax(pixels, keepdim=True).amax(2, keepdim=True) * gains
-    if weight.dtype == _WIDE and redo.is_whole(weight).any():  # float32's rounding does as much
-        whole = (result * redo.PARTS).round_() / redo.PARTS
+    # In float32, the final cast removes this noise.
+    if weight.dtype == _WIDE and (units := redo.counting_units(weight).view_as(gains)).any():
+        whole = (result / units).round_() * units  # NaN for a filter that does not count
         result.copy_(whole.where((result - whole).abs() <= _NOISE * largest, result))
-    magnitudes, least = result.abs(), _QUIET * largest
+    magnitudes, least = result.abs(), _QUIET[weight.dtype] * largest
     if (magnitudes.amin(pixels, keepdim=True) - least).amin() >= 0:
         return
     is_doubtful = ~(magnitudes - least >= 0).all(2)

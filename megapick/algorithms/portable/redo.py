@@ -8,20 +8,19 @@ import torch
 
 from megapick.core.operators.base import PIECE
 
-PARTS = 256  # of one. A filter of whole parts, such as a binomial one, has exact sums.
+DENOMINATOR = 256  # taps that are multiples of 1/256, as a binomial filter's are, sum exactly
 
 
-def is_whole(weight: torch.Tensor) -> torch.Tensor:
-    """For each filter."""
-    return ((weight * PARTS).frac() == 0).flatten(1).all(1)
+def counting_units(weight: torch.Tensor) -> torch.Tensor:
+    """For each filter that counts, what its taps are multiples of. Zero for the others.
 
-
-def any_filter_counts(weight: torch.Tensor) -> bool:
-    """Whether one is whole, or has one magnitude besides zero. Programs test its sums with `==`."""
+    Such a filter has taps of whole 256ths, or of one magnitude. Programs test its sums with `==`.
+    """
     taps = weight.abs().flatten(1)
-    largest = taps.amax(1, keepdim=True)
-    is_uniform = ((taps == largest) | (taps == 0)).all(1)
-    return bool(((is_whole(weight) | is_uniform) & (largest[:, 0] > 0)).any())
+    largest = taps.amax(1)
+    is_whole = ((taps * DENOMINATOR).frac() == 0).all(1)
+    is_uniform = ((taps == largest[:, None]) | (taps == 0)).all(1)
+    return torch.where(is_whole, largest.sign(), largest * is_uniform).nan_to_num(0) / DENOMINATOR
 
 
 def sum_directly(

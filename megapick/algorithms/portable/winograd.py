@@ -102,7 +102,7 @@ class Winograd(Algorithm):
 
         def transform_filter(weight: torch.Tensor) -> torch.Tensor:
             """Empty if a filter counts, and so must not be transformed."""
-            if redo.any_filter_counts(weight):
+            if redo.counting_units(weight).any():
                 return weight.new_empty(0)
             weights = weight.transpose(0, 1).reshape(-1, 9)
             return torch.mm(of_filter, weights.t()).view(points, channels, filters)
