@@ -167,3 +167,17 @@ def test_fft_in_float64_gives_a_box_filter_one_sum_for_each_count():
     mp.configure(force="fft")
     mask, ones = (torch.rand(1, 1, 60, 60) < 0.98).double(), torch.ones(1, 1, 7, 7).double()
     assert len(mp.conv2d(mask, ones / 49).unique()) == len(F.conv2d(mask, ones).unique())
+
+
+@pytest.mark.parametrize("name", ["c_winograd_f43", "winograd_f43"])
+@pytest.mark.parametrize("loudness", [1e5, 1e6])
+def test_a_loud_filter_does_not_hide_that_its_neighbour_is_quiet(name, loudness):
+    layer = Layer(name, (1, 64, 28, 28), (64, 64, 3, 3), 1, 1, F32, True)
+    input, weight, is_loud = layer.input, layer.weight / 24, layer.mask() & layer.mask()
+    weight[::2, 32:] = weight[1::2, :32] = 0
+    input[:, 32:] *= loudness
+    input[:, :1].masked_fill_(is_loud | (torch.arange(784).view(28, 28) % 37 == 0), loudness)
+    ours, exact = (output[:, ::2] for output in layer(input, weight))
+    is_apart = F.max_pool2d(input[:, :1], 3, 1, 1).expand_as(exact) < loudness
+    errors = (ours - exact)[is_apart].abs()
+    assert errors.quantile(0.99) < 1e-4

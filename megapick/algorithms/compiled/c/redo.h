@@ -7,18 +7,22 @@
 // As shares of a tile's largest product.
 #define NOISE 0x1p-18f  // four times the largest rounding error
 #define QUIET 0x1p-9f   // under this, the errors take about half of an output's digits
+#define HUSHED 0x1p-12f // two neighbours are seldom both under this by chance
 
-INLINE int is_finite(vec of_products) { return lanes_less(of_products, splat(1e37f)) == ALL_LANES; }  // with room for their sums
+INLINE int is_finite(vec largest_product) { return lanes_less(largest_product, splat(1e37f)) == ALL_LANES; }  // with room for their sums
 INLINE unsigned lanes_not_zero(vec v) { return lanes_less(choose(v != 0, splat(-1), (vec){0}), (vec){0}); }
 
 // `largest`, or NaN if any product is one. Each product is a term of a corner of the tile.
 INLINE vec or_nan(vec largest, vec sum_of_corners) { return madd(sum_of_corners, (vec){0}, largest); }
 
 // The lanes are filters. One is quiet by chance, but all only where the window's input is.
-INLINE int is_doubtful(vec magnitude, vec of_products) {
-    const unsigned alive = lanes_less((vec){0}, of_products), quiet = lanes_less(magnitude, QUIET * of_products);
-    return (lanes_less(magnitude, NOISE * of_products) != 0) | (alive && quiet == alive) | !is_finite(of_products);
+INLINE int is_doubtful(vec magnitude, vec largest_product) {
+    const unsigned alive = lanes_less((vec){0}, largest_product), quiet = lanes_less(magnitude, QUIET * largest_product);
+    return (lanes_less(magnitude, NOISE * largest_product) != 0) | (alive && quiet == alive) | !is_finite(largest_product);
 }
+
+// A filter may read only the channels that are quiet. Then it has neighbouring outputs that both are.
+INLINE unsigned lanes_hushed(vec larger_of_two, vec largest_product) { return lanes_less(larger_of_two, HUSHED * largest_product); }
 
 // Whether any filter has only whole numbers of 256ths, or one magnitude besides zero. Programs compare
 // the sums of such a filter for equality. Its taps lie `step` vectors apart.

@@ -233,25 +233,30 @@ typedef struct { uint64_t is_known[4], is_so[4]; } Zeros;
 
 // Mends the doubtful outputs of the i-th tile of a run, for the panel's v-th vector.
 OUT_OF_LINE void redo_tile(const Form f, const Arguments *a, const Operands *o, const Run *run, long i, const Panel *panel, long v,
-                           vec of_products, Zeros *zeros, Outputs strip) {
+                           vec largest_product, Zeros *zeros, Outputs strip) {
     const float *input = o->input + panel->group * a->channels * a->in_channel;
     const long end = MIN((i + 1) * f.tile, a->out_size[X] - run->x);
-    EACH(y, MIN(f.tall, a->out_size[Y] - run->y)) for (long x = i * f.tile; x < end; x++) {
-        if (!is_doubtful(magnitude_of(strip[y][x]), of_products)) continue;
+    const long rows = MIN(f.tall, a->out_size[Y] - run->y);
+    unsigned hushed = 0;
+    EACH(y, rows) for (long x = i * f.tile + 1; x < end; x++)
+        hushed |= lanes_hushed(larger_magnitude(strip[y][x - 1], strip[y][x]), largest_product);
+    EACH(y, rows) for (long x = i * f.tile; x < end; x++) {
+        const vec magnitude = magnitude_of(strip[y][x]);
+        if (!is_doubtful(magnitude, largest_product) && !(hushed & lanes_less(magnitude, QUIET * largest_product))) continue;
         const Pixel at = {run->image, run->z, run->y + y, run->x + x};
         if (!(zeros->is_known[y] >> x & 1)) zeros->is_so[y] |= (uint64_t)sees_only_zeros(a, input, &at) << x;
         zeros->is_known[y] |= 1ul << x;
-        if (zeros->is_so[y] >> x & 1 && is_finite(of_products)) strip[y][x] = (vec){0};  // an infinite weight would make it NaN
+        if (zeros->is_so[y] >> x & 1 && is_finite(largest_product)) strip[y][x] = (vec){0};  // an infinite weight would make it NaN
         else strip[y][x] = sum_directly(a, input, &at, plain_panels(f, a, o->weight) + panel->start * filter_size(a) * a->channels + v, panel->vectors);
     }
 }
 
 // From one vector's products to the outputs of `count` tiles. Returns a bit for each tile that is doubtful.
-INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *of_products) {
+INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *largest_product) {
     const int rows = SIDE(f.tall), side = SIDE(f.tile), last = f.tile - 1;
     unsigned doubtful = 0;
     for (long i = 0; i < count; i++, from += tile_step) {
-        vec half[4][6], largest = {0}, least, corners = {0};
+        vec half[4][6], largest = {0}, least, least_pair, corners = {0};
         UNROLLED for (int x = 0; x < side; x++) {
             vec column[6];
             UNROLLED for (int y = 0; y < rows; y++) column[y] = from[(y * side + x) * point_step];
@@ -264,16 +269,20 @@ INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_step, l
             apply_transposed(OF_TILE, f.tile, side, half[y], 1, row, 1);
             UNROLLED for (int x = 0; x < f.tile; x++) strip[y][i * f.tile + x] = row[x];
             UNROLLED for (int x = 0; x < f.tile; x++) least = x || y ? smaller_magnitude(least, row[x]) : row[x];
+            UNROLLED for (int x = 1; x < f.tile; x += 2) {
+                const vec pair = larger_magnitude(row[x - 1], row[x]);
+                least_pair = x > 1 || y ? smaller_magnitude(least_pair, pair) : pair;
+            }
             if (y == 0 || y == f.tall - 1) corners += row[0] + row[last];
         }
-        of_products[i] = or_nan(largest, corners);
-        doubtful |= is_doubtful(least, of_products[i]) << i;
+        largest_product[i] = or_nan(largest, corners);
+        doubtful |= (is_doubtful(least, largest_product[i]) | (lanes_hushed(least_pair, largest_product[i]) != 0)) << i;
     }
     return doubtful;
 }
 
 // That function for one form, out of line: inside a task, gcc would keep the products on the stack.
-typedef unsigned TransformTiles(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *of_products);
+typedef unsigned TransformTiles(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *largest_product);
 
 // A panel's products lie as [point][tile][vector].
 INLINE void transform_output(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, long first, long end,
@@ -282,10 +291,10 @@ INLINE void transform_output(const Form f, TransformTiles *transform, const Argu
         const Run run = run_at(f, a, index, end);
         Zeros zeros = {0};
         EACH(v, panel->vectors) {
-            vec of_products[LONGEST_RUN];
-            unsigned doubtful = transform(products + (index - first) * panel->vectors + v, panel->vectors, point_step, run.count, strip, of_products);
+            vec largest_product[LONGEST_RUN];
+            unsigned doubtful = transform(products + (index - first) * panel->vectors + v, panel->vectors, point_step, run.count, strip, largest_product);
             for (long i = 0; doubtful; i++, doubtful >>= 1)
-                if (doubtful & 1) redo_tile(f, a, o, &run, i, panel, v, of_products[i], &zeros, strip);
+                if (doubtful & 1) redo_tile(f, a, o, &run, i, panel, v, largest_product[i], &zeros, strip);
             EACH(y, MIN(f.tall, a->out_size[Y] - run.y))
                 write_pixels(a, o, strip[y], 1, place_of(a, run.image, run.z, run.y + y, run.x), panel->filter + v * LANES,
                              MIN(LANES, panel->filters - v * LANES), MIN(run.count * f.tile, a->out_size[X] - run.x));
@@ -371,8 +380,8 @@ static int any_panel_counts(const Form f, const Arguments *a, const void *packed
 }
 
 #define EXPORT_WINOGRAD(name, ...)                                                                                                     \
-    OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *of_products) { \
-        return transform_tiles((Form){__VA_ARGS__}, from, tile_step, point_step, count, strip, of_products);                           \
+    OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *largest_product) { \
+        return transform_tiles((Form){__VA_ARGS__}, from, tile_step, point_step, count, strip, largest_product);                           \
     }                                                                                                                                  \
     static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
         winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                         \
