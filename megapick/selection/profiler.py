@@ -160,6 +160,7 @@ class Profile:
     def list_new_sources(self) -> None:
         if self.problem.device.kind == "cpu" and not self.entry.trials:
             library.get_ready()
+            vars(self).pop("_sources", None)  # its build may have failed
         news, start = Entry(listed=set(self.entry.listed)), self.problem.device.now()
         for source in self._sources.values() if self._needs_rivals() else [self._sources[TORCH]]:
             identity = (source.name, source.version)

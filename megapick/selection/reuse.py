@@ -304,6 +304,7 @@ class _SpotCheck:
         try:
             yield
         except Exception as error:
+            reraise_if_fatal(error)
             self._agrees = None
             after_exception(self._choice.problem, self._trial, error)
 
