@@ -40,7 +40,11 @@ class NotTunedError(RuntimeError):
 
 
 class FileError(ValueError):
-    """A workload or a plan cannot be used. The message names the file, the line and the field."""
+    """A workload, a plan or a saved program cannot be used. The message says where it is wrong."""
+
+
+class OutsideGuardsError(ValueError):
+    """A loaded program was not made for these arguments. The message names the one that differs."""
 
 
 class DeviceLostError(RuntimeError):
@@ -68,14 +72,17 @@ def reraise_if_fatal(error: BaseException) -> None:
     package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
     if is_asked_for or isinstance(error, DeviceLostError) or package in _IMPORTED_LATE:
         raise error
-    # torch wraps whatever it catches while tracing.
+    # Dynamo wraps whatever it catches, and gives the wrapper the same traceback.
     cause: BaseException | None = error
+    innermost = None
     for _ in range(_LONGEST_CHAIN):
         if cause is None or _is_handled_outside(cause):
-            return
+            break
         if _is_interruption(cause):
-            raise cause
+            innermost = cause
         cause = cause.__cause__ or cause.__context__
+    if innermost is not None:
+        raise innermost
 
 
 def _is_handled_outside(error: BaseException) -> bool:

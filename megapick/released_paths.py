@@ -1,5 +1,6 @@
 """The modules of earlier releases that a pickle can name, and that have moved since."""
 
+import functools
 import importlib
 import sys
 import types
@@ -12,19 +13,28 @@ _MOVED = {
     "devices.cpu": "runtime.devices.cpu",
     "devices.cuda": "runtime.devices.cuda",
     "graph.plan": "graph.planning.plan",
-    "graph.shipment": "graph.execution.shipment",
-    "graph.variant": "graph.capture.variant",
+    "graph.shipment": "graph.planning.shipment",
+    "graph.variant": "optimization.released",
+    "optimization.part": "optimization.released",
+    "optimization.splitting": "optimization.released",
     "interception": "dispatch.routing",
     "problem": "core.problem",
     "settings": "core.settings",
     "trial": "core.trial",
 }
-_RENAMED = {"Product": "MatmulParams", "Switches": "BackendFlags"}
+_RENAMED = {"Product": "MatmulParams", "Switches": "BackendFlags", "Bare": "Part"}
+
+
+def _find(module: str, name: str) -> object:
+    """Only now is the module imported, since some take a second."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"megapick.{module}"), _RENAMED.get(name, name))
+
 
 for _old, _new in _MOVED.items():
-    _names = vars(importlib.import_module(f"megapick.{_new}"))
     _alias = sys.modules[f"megapick.{_old}"] = types.ModuleType(f"megapick.{_old}")
-    vars(_alias).update({name: value for name, value in _names.items() if name[0] != "_"})
-    vars(_alias).update({old: _names[new] for old, new in _RENAMED.items() if new in _names})
+    vars(_alias)["__getattr__"] = functools.partial(_find, _new)
     _parent, _, _last = _alias.__name__.rpartition(".")
-    setattr(sys.modules[_parent], _last, _alias)
+    if _parent in sys.modules:
+        setattr(sys.modules[_parent], _last, _alias)

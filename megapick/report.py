@@ -107,12 +107,23 @@ class LayerReport:
     report: Report | None = None  # a layer's candidates
 
 
+@dataclass(frozen=True)
+class TraceReport:
+    """One way in which an optimized model has answered calls: a trace's program, or a fallback."""
+
+    title: str
+    chosen: str  # as in a `GraphReport`
+    why: str  # it was traced, or no program served
+    calls: int
+
+
 @dataclass(frozen=True, repr=False)
 class GraphReport:
     """What `optimize` made of a model. It prints as a table of its `layers`.
 
     `chosen` is "optimized", "plain" if the model itself runs, or "operators" if they are tuned one
-    by one. `seconds_before` and `seconds` are the whole model's, if it was timed.
+    by one. `seconds_before` and `seconds` are the whole model's, if it was timed. `traces` says
+    how the calls so far were answered.
     """
 
     title: str
@@ -121,6 +132,12 @@ class GraphReport:
     seconds_before: float | None = None
     seconds: float | None = None
     layers: tuple[LayerReport, ...] = ()
+    traces: tuple[TraceReport, ...] = ()
+
+    @property
+    def calls(self) -> int:
+        """How many calls its programs have served."""
+        return sum(trace.calls for trace in self.traces if trace.chosen == "optimized")
 
     def __repr__(self) -> str:
         lines = [self.title, f"chosen: {self.chosen} ({self.why})"]
@@ -128,6 +145,9 @@ class GraphReport:
             before, after = map(format_seconds, (self.seconds_before, self.seconds))
             gain = format_gain(self.seconds_before, self.seconds)
             lines.append(f"plain {before}, optimized {after}: {gain}")
+        for one in self.traces:
+            calls = f"{one.calls} call" + "s" * (one.calls != 1)
+            lines.append(printable(f"{calls} {_HOW_SERVED[one.chosen]}: {one.title} ({one.why})"))
         if self.layers:
             lines.append(_table_of_layers(self.layers, is_timed=bool(self.seconds)))
             lines += _cost_of_nans([row.report for row in self.layers if row.report])
@@ -137,6 +157,9 @@ class GraphReport:
             textwrap.fill(line, width, subsequent_indent="  ")
             for line in "\n".join(lines).splitlines()
         )
+
+
+_HOW_SERVED = {"optimized": "by a program", "plain": "by torch", "operators": "by operators"}
 
 
 def _table_of_layers(layers: Sequence[LayerReport], is_timed: bool) -> str:

@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import io
 import os
 import subprocess
 import sys
@@ -195,3 +196,21 @@ def command(capsys, *arguments):
     except SystemExit as stop:
         code = stop.code
     return code, *capsys.readouterr()
+
+
+def traces(optimized):
+    """How many graphs Dynamo has made of it."""
+    return len(optimized._runner.traced)
+
+
+def program_of(optimized):
+    """That of its last example."""
+    (weights,) = optimized._runner.main.graph.weight_sets.known.values()
+    ((*_, variant),) = weights.variants.values()
+    return variant.outcome.program
+
+
+def reloaded(optimized):
+    torch.save(optimized, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)

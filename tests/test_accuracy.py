@@ -13,7 +13,7 @@ from support import Net
 from torch import nn
 
 import megapick as mp
-from megapick.graph.execution import between
+from megapick.algorithms.compiled import between
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -128,9 +128,9 @@ def test_an_infinity_in_a_long_sum_stays_one(kernel):
 
 
 def test_a_faulty_norm_is_caught_whatever_the_example(in_c, monkeypatch):
-    recipe = between._RECIPES["layer_norm"]
+    recipe = between.OPERATORS["layer_norm"]
     faulty = lambda spec, shape, given: recipe(spec, shape, given | {"eps": 1e-3})  # noqa: E731
-    monkeypatch.setitem(between._RECIPES, "layer_norm", faulty)
+    monkeypatch.setitem(between.OPERATORS, "layer_norm", faulty)
     with (
         pytest.warns(mp.MegapickWarning, match="c_between differs from float64"),
         pytest.raises(AssertionError),

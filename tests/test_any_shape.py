@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, assert_near, conv_block, layout, randomised, setting
+from support import Net, assert_near, conv_block, layout, program_of, randomised, setting, traces
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -15,6 +15,7 @@ import megapick as mp
 from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
 from megapick.graph.execution import program, solvers
+from megapick.optimization import programs
 from megapick.runtime.devices.cpu import capabilities
 from megapick.tuning import brief, ranking
 
@@ -27,7 +28,7 @@ def conv(channels=16, filters=16, kernel=3, **options):
 
 
 def check(model, shapes):
-    """Optimize at the first shape. One that missed the program would warn, which is an error."""
+    """Optimize at the first shape, and compare at all."""
     model = randomised(model)
     optimized, exact = mp.optimize(model, torch.randn(shapes[0])), copy.deepcopy(model).double()
     assert optimized.report.chosen == "optimized", optimized.report
@@ -38,6 +39,7 @@ def check(model, shapes):
             for ours, expected, torchs in zip(*map(pytree.tree_leaves, results), strict=True):
                 assert_near(ours, expected)
                 assert layout(ours) == layout(torchs)
+    assert optimized.report.calls == 2 * len(shapes)
     return optimized
 
 
@@ -49,17 +51,16 @@ def problems(optimized):
     return [row.report.problem for row in optimized.report.layers if row.report]
 
 
-def test_no_other_shape_is_exported_or_tuned(monkeypatch):
+def test_no_other_shape_is_traced_or_tuned(monkeypatch):
     mp.configure(time_budget=0)
-    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)  # whatever the timings
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)  # whatever the timings
     model = randomised(nn.Sequential(conv_block(16), nn.AdaptiveAvgPool2d(1), conv(kernel=1)))
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(IMAGES[0]))
-        monkeypatch.delattr(torch.export, "export")
         before = mp.stats().problems_profiled
         for x in map(torch.randn, IMAGES):
             assert_near(optimized(x), model(x))
-    assert mp.stats().problems_profiled == before
+    assert (mp.stats().problems_profiled, traces(optimized)) == (before, 2)
 
 
 @pytest.mark.parametrize("is_far_behind", [False, True])
@@ -75,7 +76,7 @@ def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
 
     monkeypatch.setattr(Configured, "prepare", with_stray_relu)
     monkeypatch.setattr(brief, "far_behind", lambda seconds: 0 if is_far_behind else math.inf)
-    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv(32, 32))), torch.randn(2, 32, 30, 30)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 32, 28, 28))
@@ -96,7 +97,7 @@ def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
 def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_kept, monkeypatch):
     prepared, prepare = [], Configured.prepare
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "f43" not in trial.name)
-    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv())), torch.randn(2, 16, *image)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 16, 12, 12))
@@ -110,7 +111,7 @@ def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_ke
 def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch):
     monkeypatch.setattr(ranking, "MUCH_MEMORY", 1 << 20)
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: not trial.is_torch)
-    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     before = set(state.process.kept_weights)
     with mp.execution_strategy("PROFILE"):
         optimized = check(nn.Sequential(nn.Linear(1024, 300)), [(1, 1024), (3, 1024)])
@@ -128,7 +129,7 @@ def test_the_kernel_for_few_rows_gives_way_on_more(count, force, kernel, monkeyp
     mp.configure(force=force)
     prepared, prepare = [], Configured.prepare
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
-    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(nn.Linear(1024, 300))), torch.randn(count, 1024)
     with mp.execution_strategy("PROFILE"):
         optimized = mp.optimize(model, torch.randn(2, 1024))
@@ -146,17 +147,15 @@ def test_an_image_far_smaller_than_the_filter_warns_of_its_speed():
         assert_near(optimized(x), model(x))
 
 
-def test_a_shape_outside_the_guards_is_right_and_warns_once():
+def test_a_shape_outside_the_guards_gets_a_trace_that_says_why():
     model = Net(lambda m, x: m.f(x) if x.shape[1] < 16 else -m.f(x), f=nn.Linear(32, 8)).eval()
-    optimized = mp.optimize(model, torch.randn(SENTENCES[0]))
-    x = torch.randn(2, 15, 32)
-    assert_near(optimized(x), model(x))
-    x = torch.randn(2, 40, 32)
-    with pytest.warns(UserWarning, match="its capture needs"):
+    optimized = mp.optimize(model)
+    for length in (9, 15, 40, 16, 20):
+        x = torch.randn(2, length, 32)
         assert_near(optimized(x), model(x))
-    assert_near(optimized(x[:, :16]), model(x[:, :16]))
-    optimized.prepare(x)
-    assert_near(optimized(x[:, :20]), model(x[:, :20]))
+    first, second = optimized.report.traces
+    assert (first.calls, second.calls) == (2, 3)
+    assert "size()[1] <= 15" in second.why or "size()[1] < 16" in second.why
 
 
 @pytest.mark.parametrize("shapes", [SENTENCES, SENTENCES[1:]])
@@ -219,15 +218,15 @@ def test_a_shape_that_the_model_refuses_gets_its_error():
         optimized(torch.randn(2, 31))
 
 
-def test_dynamic_shapes_narrow_what_is_served():
+def test_dynamic_shapes_say_which_axes_of_the_example_vary():
     model, batch = nn.Linear(32, 8).eval(), {0: torch.export.Dim("batch", max=8)}
     optimized = mp.optimize(model, torch.randn(2, 5, 32), dynamic_shapes=(batch,))
     x = torch.randn(7, 5, 32)
-    assert_near(optimized(x), model(x))
-    with pytest.warns(UserWarning, match="5 in place of 4"):
-        assert_near(optimized(x[:, :4]), model(x[:, :4]))
+    for input, count in (x, 1), (x[:, :4].contiguous(), 2):
+        assert_near(optimized(input), model(input))
+        assert traces(optimized) == count
     with pytest.raises(mp.SettingError, match="dynamic_shapes does not fit"):
-        mp.optimize(model, x, dynamic_shapes=({2: torch.export.Dim("width")},))
+        mp.optimize(model, x, dynamic_shapes=({5: torch.export.Dim("width")},))
 
 
 def test_schedules_are_bounded(monkeypatch):
@@ -237,8 +236,7 @@ def test_schedules_are_bounded(monkeypatch):
     for count in [*range(1, 9)] * 2:
         x = torch.randn(count, 32)
         assert_near(optimized(x), model(x))
-    (variants,) = optimized._variants.values()
-    assert len(variants.latest.program._schedules) == 3
+    assert len(program_of(optimized)._schedules) == 3
 
 
 def test_the_compile_back_end_serves_a_dynamic_graph(monkeypatch):
@@ -246,7 +244,7 @@ def test_the_compile_back_end_serves_a_dynamic_graph(monkeypatch):
     compiled = torch.compile(model, backend="megapick", dynamic=True)
     with torch.no_grad():
         compiled(torch.randn(2, 16, 9, 14))
-        monkeypatch.delattr(torch.export, "export")
+        monkeypatch.setattr(programs, "Planner", None)
         for shape in (3, 16, 11, 8), (4, 16, 20, 21):
             x = torch.randn(shape)
             assert_near(compiled(x), model(x))
@@ -281,8 +279,7 @@ BETWEEN = {
 
 
 def steps_of(optimized):
-    (variants,) = optimized._variants.values()
-    return [type(step).__name__ for step, _ in variants.latest.program.example.steps]
+    return [type(step).__name__ for step, _ in program_of(optimized).first.steps]
 
 
 @pytest.mark.usefixtures("in_c")
@@ -389,17 +386,6 @@ def test_float32_is_rounded_only_where_torchs_flags_allow_it(precision):
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     rounded = (tensor.to(dtype).double() for tensor in (x, model.weight))
     assert_near(actual, F.linear(*rounded, model.bias.double()))
-
-
-@pytest.mark.parametrize("is_autocast", [False, True])
-def test_a_problem_that_release_0_1_0_could_not_record_is_no_miss(is_autocast):
-    mp.set_execution_strategy("PROFILE")
-    mp.configure(on_miss="error")
-    layer = conv() if is_autocast else nn.Conv1d(16, 16, 3)
-    x = torch.randn(IMAGES[0] if is_autocast else (1, 16, 9))
-    with torch.autocast("cpu", enabled=is_autocast), pytest.warns(UserWarning, match="tune again"):
-        optimized = mp.optimize(layer.eval(), x)
-    assert optimized.report.chosen == "optimized"
 
 
 @pytest.mark.parametrize("how", ["its dtype", "autocast"])

@@ -74,14 +74,14 @@ def forces(model, x):
         return torch.autograd.grad(model.energy(x).square().sum(), x)[0]
 
 
-@pytest.mark.filterwarnings("ignore:.*Net is tuned operator by operator")
+@pytest.mark.filterwarnings("ignore:.*Net is (optimized piece by piece|tuned operator by operator)")
 @pytest.mark.parametrize("strategy", ["PROFILE", "PROFILE_REPRODUCIBLE"])
 def test_optimize_takes_a_model_that_differentiates_in_its_forward(strategy, gpu):
     mp.set_execution_strategy(strategy)
     model, x = Net(forces, energy=nn.Linear(32, 40)).eval(), torch.randn(24, 32)
     expected = model(x)
     optimized = mp.optimize(mp.convert(model), x)
-    assert "records a gradient" in optimized.report.why
+    assert "piece by piece" in optimized.report.why
     assert_near(optimized(x), expected)
     mp.clear_algorithm_cache()
     optimized.prepare(x[:5])

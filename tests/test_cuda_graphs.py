@@ -12,6 +12,7 @@ from support import Net, assert_near, conv_block, is_vendors, randomised
 from torch import nn
 
 import megapick as mp
+from megapick.graph.planning.reference import Reference
 from megapick.runtime.devices.cuda_graph import CaptureFailed, CudaGraph
 
 pytestmark = pytest.mark.cudnn
@@ -56,22 +57,24 @@ def test_a_plain_model_gets_a_graph_too(model, gpu):
     assert_replays(gpu, optimized, model, (24, 32))
 
 
-def test_a_model_that_export_refuses_gets_a_cuda_graph(gpu):
-    model = Net(lambda m, x: m.f(x) * (x.data_ptr() > 0), f=nn.Linear(32, 40)).eval()
-    with pytest.warns(mp.MegapickWarning, match="plain Net is replayed as a CUDA graph"):
-        optimized = mp.optimize(model, torch.randn(24, 32), cuda_graph=True)
-    assert_replays(gpu, optimized, model, (24, 32))
+def test_each_piece_of_a_model_that_branches_gets_a_cuda_graph(gpu):
+    model = Net(lambda m, x: m.f(x if x.sum() > 0 else -x), f=nn.Linear(32, 40)).eval()
+    x = torch.rand(24, 32)
+    with pytest.warns(mp.MegapickWarning, match="piece by piece"):
+        optimized = mp.optimize(model, x, cuda_graph=True)
+    for input in x, -x, 2 * x, -3 * x:
+        before = gpu.replays
+        assert_near(optimized(input), model(input))
+    assert gpu.replays == before + 2
 
 
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda m, x: (y := m.f(x))[y > 0].sum(),
-        lambda m, x: m.f(x if x.sum() > 0 else -x),
         lambda m, x: m.f(x).index_put_([x[:, 0] > 0.5], m.f.bias),
         lambda m, x: m.f(x).index_put([x[:, 0] > 0.5], x[0, 0], accumulate=True),
     ],
-    ids=["a size", "a branch", "a write through a mask", "a sum through a mask"],
+    ids=["a write through a mask", "a sum through a mask"],
 )
 def test_a_model_that_waits_for_values_is_never_replayed_and_says_so(forward, gpu):
     model, x = Net(forward, f=nn.Linear(32, 40)).eval(), torch.rand(24, 32)
@@ -143,15 +146,18 @@ def test_one_weight_at_many_sizes_is_verified_at_each(strategy, gpu):
 def test_another_shape_is_compared_unless_an_index_could_end_the_process(
     has_indices, gpu, monkeypatch
 ):
-    shapes = set()
+    shapes, call = set(), Reference.__call__
+
+    def noting(reference, inputs):
+        shapes.add(inputs[0].shape)
+        return call(reference, inputs)
 
     def forward(model, x):
-        if type(x) is torch.Tensor:  # not while it is traced
-            shapes.add(x.shape)
         return model.f(x[torch.tensor([0, 23])] if has_indices else x)
 
+    monkeypatch.setattr(Reference, "__call__", noting)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    mp.optimize(Net(forward, f=nn.Linear(32, 40)).eval(), torch.randn(24, 32))
+    mp.optimize(Net(forward, f=nn.Linear(32, 40)).eval())(torch.randn(24, 32))
     assert shapes == {(24, 32), (24 if has_indices else 25, 32)}
 
 

@@ -153,3 +153,11 @@ def test_upsampling_picks_eagers_pixels_at_every_size(options, mode, layout):
         actual, expected = optimized(x), model(x)
         assert torch.equal(actual.isnan(), expected.isnan())
         assert_near(actual.nan_to_num(), expected.nan_to_num())
+
+
+def test_a_score_under_the_fill_loses_to_the_hidden_keys_as_in_eager(in_c):
+    model, hidden = filled_attention(-1e9), torch.ones(1, 1, 9, 9, dtype=torch.bool).triu(1)
+    x, keys, values = torch.randn(3, 2, 3, 9, 16)
+    optimized = mp.optimize(model, (x, keys, values, hidden))
+    keys[:, :, 0] = -1e12 * model.q(x).detach()[:, :, 0]
+    assert_near(*(run(x, keys, values, hidden)[:, :, 0] for run in (optimized, model)))

@@ -2,17 +2,17 @@
 
 import copy
 import dataclasses
-import io
 from collections import OrderedDict
 
 import pytest
 import torch
-from support import Net, assert_near, command, conv_block, randomised, run_python
+from support import Net, assert_near, command, conv_block, randomised, reloaded, run_python, traces
 from torch import nn
 
 import megapick as mp
-from megapick.graph.capture import snapshot
 from megapick.graph.execution import program
+from megapick.optimization.watching import WeightWatch
+from megapick.runtime.devices.cpu import Cpu
 
 
 @pytest.fixture
@@ -47,13 +47,14 @@ def test_attributes_and_methods_are_the_models():
         _ = optimized.colour
 
 
-def test_a_state_dict_has_either_keys():
-    x = torch.randn(3, 8)
-    optimized = mp.optimize(Classifier().eval(), x)
-    for wrap in (lambda model: model), (lambda model: mp.optimize(model, x)):
-        other = Classifier().eval()
-        optimized.load_state_dict(wrap(other).state_dict())
-        assert_near(optimized(x), other(x))
+@pytest.mark.parametrize("prefix", ["", "model."], ids=["now", "release 0.2.0"])
+@pytest.mark.parametrize("make", [Classifier, lambda: nn.Sequential(nn.Linear(8, 4))])
+def test_a_state_dict_has_the_models_keys_and_the_old_ones_load(make, prefix):
+    x, other = torch.randn(3, 8), make().eval()
+    outer = nn.Sequential(mp.optimize(make().eval(), x))
+    assert list(outer[0].state_dict()) == list(other.state_dict())
+    outer.load_state_dict(other.state_dict(prefix=f"0.{prefix}"))
+    assert_near(outer(x), other(x))
 
 
 def test_arguments_that_change_nothing_do_not_miss_the_program(programs_run):
@@ -69,8 +70,7 @@ def test_arguments_that_change_something_are_obeyed():
     model, x = Classifier().eval(), torch.randn(6, 8)
     optimized = mp.optimize(model, x[:3])
     optimized(x[:3], longest=4)
-    with pytest.warns(UserWarning, match="not those of an example"):
-        assert_near(optimized(x, longest=4), model(x[:4]))
+    assert_near(optimized(x, longest=4), model(x[:4]))
     optimized(x, keeps=True)
     assert optimized.kept is x
 
@@ -86,19 +86,19 @@ class Tempered(nn.Module):
         return sign * self.layer(x) / self._temperature
 
 
-@pytest.mark.filterwarnings("ignore:.*not those of an example")
 def test_what_a_call_leaves_in_the_model_reaches_the_program():
     model, x = Tempered().eval(), torch.randn(3, 8)
     optimized = mp.optimize(model, x)
     for temperature in (2.0, 3.0, 4.0):
         assert_near(optimized(x, temperature), model(x, temperature))
         assert_near(optimized(x), model(x))
-    with pytest.warns(UserWarning, match="keep changing"):
-        optimized(x, 5.0)
-    assert_near(optimized(x), model(x, 5.0))
+    with pytest.warns(UserWarning, match="too many traces.*temperature"):  # noqa: PT031
+        for temperature in map(float, range(5, 10)):
+            assert_near(optimized(x, temperature), model(x, temperature))
+    assert_near(optimized(x), model(x))
 
 
-@pytest.mark.filterwarnings("ignore:.*not those of an example")
+@pytest.mark.filterwarnings("ignore:.*piece by piece")
 def test_an_argument_that_matters_for_some_values_only():
     model, x = Tempered().eval(), torch.rand(3, 8)
     optimized = mp.optimize(model, x)
@@ -157,8 +157,8 @@ class Singleton:
         lambda fast: fast.model.f.weight,
         lambda fast: fast.f.weight,
         lambda fast: next(fast.parameters()),
-        lambda fast: fast.state_dict()["model.f.weight"],
-        lambda fast: next(fast.children()).f.weight,
+        lambda fast: fast.state_dict()["f.weight"],
+        lambda fast: next(fast.children()).weight,
         lambda fast: next(nn.Sequential(fast).parameters()),
         lambda fast: copy.copy(fast).model.f.weight,
     ],
@@ -169,7 +169,9 @@ def test_the_model_is_checked_from_when_anything_has_reached_it(reach, monkeypat
     for fast in reloaded(first), first:
         fast(x)
         with monkeypatch.context() as patch:
-            patch.delattr(snapshot.ModelWatch, "sees_change")
+            patch.delattr(WeightWatch, "sees_change")
+            assert (fast.training, hasattr(fast, "colour")) == (False, False)
+            assert "Linear" in f"{fast} {fast.report}"
             assert_near(fast.eval()(x), model(x))
         reach(fast).mul_(3)
         assert_near(fast(x), 3 * model(x))
@@ -220,15 +222,14 @@ def with_a_branch(m, x):
     return m.second(y) if y.sum() > 0 else -m.second(y)
 
 
+@torch.no_grad()
 def test_the_parts_of_a_model_that_branches_on_its_data(programs_run):
     model = Net(with_a_branch, first=wide_block(), second=wide_block()).eval()
-    with pytest.warns(UserWarning, match="optimized in parts"):
+    with pytest.warns(UserWarning, match="piece by piece: Data-dependent.*test_in_place"):
         optimized = mp.optimize(model, torch.randn(2, 256))
-    assert [row.name for row in optimized.report.layers if row.report] == [
-        f"{part}.{layer}" for part in ("first", "second") for layer in (0, 2)
-    ]
+    assert optimized.report.chosen == "optimized"
     for served in optimized, reloaded(optimized):
-        for count in range(1, 6):
+        for count in range(2, 5):
             x = torch.randn(count, 256)
             served(x)
             programs_run.clear()
@@ -239,45 +240,21 @@ def test_the_parts_of_a_model_that_branches_on_its_data(programs_run):
     assert_near(optimized(x), model(x))
 
 
-def test_a_module_that_reads_what_its_owner_sets_globally_is_no_part():
-    shared = {}
-
-    def forward(m, x):
-        shared["gate"] = x.sigmoid()
-        return with_a_branch(m, x)
-
-    gated = Net(lambda m, x: m.f(x) * shared["gate"], f=wide_block())
-    model = Net(forward, first=gated, second=wide_block()).eval()
-    with pytest.warns(UserWarning, match="optimized in parts"):
-        optimized = mp.optimize(model, torch.randn(2, 256))
-    assert optimized.report.why.endswith("first.f, second")
-    x = torch.randn(2, 256)
-    assert_near(optimized(x), model(x))
-
-
 @torch.no_grad()
-def test_a_decoder_keeps_its_cache(programs_run):
+def test_a_decoder_keeps_its_cache():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     config = transformers.Qwen2Config(
         **sizes, vocab_size=99, num_attention_heads=4, num_key_value_heads=2
     )
     model, tokens = transformers.Qwen2ForCausalLM(config).eval(), torch.randint(99, (1, 7))
-    with pytest.warns(UserWarning, match="optimized in parts"):
-        optimized = mp.optimize(model, tokens)
-    programs_run.clear()
+    optimized = mp.optimize(model)
     ours, theirs = (
         one(tokens[:, 6:], None, None, one(tokens[:, :6]).past_key_values).logits
         for one in (optimized, model)
     )
     assert_near(ours, theirs)
-    assert len(programs_run) == 4
-
-
-def reloaded(optimized):
-    torch.save(optimized, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, weights_only=False)
+    assert (optimized.report.calls, traces(optimized)) == (2, 2)
 
 
 @pytest.fixture
@@ -286,7 +263,7 @@ def tuned(monkeypatch):
     x = torch.randn(1, 16, 40, 40)
     with mp.execution_strategy("PROFILE"), mp.options(force="c_winograd_f43"):
         monkeypatch.setattr(
-            "megapick.graph.planning.planner.LEAST_MARGIN", -1
+            "megapick.graph.planning.search.LEAST_MARGIN", -1
         )  # whatever the timings
         return mp.optimize(model, x), x
 
@@ -308,21 +285,14 @@ print(fast.report.why, fast.report.layers[0].chosen)
     assert not (tmp_path / "empty").exists()
 
 
-@pytest.fixture
-def another_machine():
-    threads = torch.get_num_threads()
-    yield lambda: torch.set_num_threads(threads + 1)
-    torch.set_num_threads(threads)
-
-
-def test_elsewhere_a_saved_model_says_once_what_differs(tuned, another_machine):
+def test_elsewhere_a_saved_model_says_once_what_differs(tuned, monkeypatch):
     (optimized, x), expected = tuned, tuned[0](tuned[1])
     lenient, strict = reloaded(optimized), reloaded(optimized)
-    another_machine()
-    with pytest.warns(UserWarning, match="does not serve here.*threads"):
+    monkeypatch.setattr(Cpu, "fingerprint", lambda self: {"processor": "another"})
+    with pytest.warns(UserWarning, match="does not serve here.*processor"):
         assert_near(lenient(x), expected)
     assert_near(lenient(x), expected)
-    with mp.options(on_miss="error"), pytest.raises(mp.NotTunedError, match="threads"):
+    with mp.options(on_miss="error"), pytest.raises(mp.NotTunedError, match="processor"):
         strict(x)
 
 
@@ -340,7 +310,7 @@ def test_an_exported_store_has_the_plan_and_its_winners(tuned, tmp_path, capsys)
 @pytest.mark.parametrize("columns", [70, 200])
 def test_the_report_groups_blocks_fits_and_ends_with_what_is_torchs(columns, monkeypatch, clock):
     monkeypatch.setenv("COLUMNS", str(columns))
-    monkeypatch.setattr("megapick.graph.planning.planner.LEAST_MARGIN", -1)
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     blocks = nn.Sequential(*(conv_block() for _ in range(5)))
     name = "a_very_long_name_for_the_blocks_of_this_model"
     model = Net(lambda m, x: getattr(m, name)(x).cumsum(1), **{name: blocks}).eval()

@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import os
+import pkgutil
 import signal
 import threading
 import time
@@ -10,7 +11,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, Net, assert_near, trials
+from support import ROOT, assert_near, trials
 from torch import nn
 
 import megapick as mp
@@ -69,13 +70,16 @@ def test_it_is_not_taken_for_a_fault_of_the_disk(timeout, clock, conv, monkeypat
         mp.conv2d(*conv)
 
 
-def test_a_timeout_during_export_reaches_the_caller(timeout):
-    def forward(m, x):
-        if torch.compiler.is_exporting():
-            timeout.strike()
-        return m.f(x)
-
-    model = Net(forward, f=nn.Linear(4, 3)).eval()
+@pytest.mark.parametrize(
+    "step",
+    [
+        "torch._dynamo.symbolic_convert.InstructionTranslator.run",
+        "megapick.optimization.programs.lower",
+    ],
+)
+def test_a_timeout_during_a_trace_reaches_the_caller(step, timeout, monkeypatch):
+    monkeypatch.setattr(step, timeout.before(pkgutil.resolve_name(step)))
+    model = nn.Linear(4, 3).eval()
     with pytest.raises(timeout.kind, match="took too long"):
         mp.optimize(model, torch.ones(4))
     assert mp.optimize(model, torch.ones(4)).report.chosen == "optimized"

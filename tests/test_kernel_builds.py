@@ -20,6 +20,7 @@ import megapick as mp
 from megapick.algorithms.compiled import (
     attention,
     batch_norm,
+    between,
     blocking,
     elementwise,
     hashing,
@@ -31,7 +32,6 @@ from megapick.algorithms.compiled import (
 )
 from megapick.core import operators, state
 from megapick.core.problem import AttentionParams, Geometry, MatmulParams, NormParams, TensorSpec
-from megapick.graph.execution import between
 from megapick.runtime import layouts, packing
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cpu import capabilities
@@ -350,7 +350,7 @@ def check_between(program):
         function = getattr(F, operator, None) or torch.mean
         expected, spec = function(x.double(), **given), TensorSpec(x.shape, x.stride())
         with program.targeted():
-            recipe = between._RECIPES[operator](
+            recipe = between.OPERATORS[operator](
                 spec, expected.shape, given | {"operator": function}
             )
         bound, scratch = recipe.bind(threads, x.dtype)

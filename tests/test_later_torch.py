@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import ROOT, assert_near, conv_block, randomised, run_python
+from support import ROOT, run_python
 
 import megapick as mp
 from megapick.dispatch import proxy
@@ -19,7 +19,7 @@ def test_this_torch_has_them_all():
 
 
 def test_every_private_name_in_use_is_looked_for():
-    tree = ast.parse((PACKAGE / "runtime" / "torch_internals.py").read_text())
+    tree = ast.parse((PACKAGE / "runtime" / "torch_internals" / "__init__.py").read_text())
     roots = {
         "_torch": "",
         "_C": "_C.",
@@ -96,7 +96,7 @@ warnings.showwarning = lambda message, category, *_: caught.append((category, st
 import megapick as mp, megapick.compile_backend, megapick.cli.doctor
 
 for owner, name, value in removed:
-    if name not in ("dict_version", "_storage_Use_Count", "_empty_strided_cpu"):
+    if name not in ("_storage_Use_Count", "_empty_strided_cpu"):
         setattr(owner, name, value)
 """
 
@@ -115,7 +115,7 @@ same(mp.linear(q, q[0, 0]), F.linear(q, q[0, 0]))
 same(mp.einsum("abij,abkj->abik", q, q), torch.einsum("abij,abkj->abik", q, q))
 same(mp.scaled_dot_product_attention(q, q, q), F.scaled_dot_product_attention(q, q, q))
 same(torch.from_numpy(mp.conv2d(x.numpy(), w.numpy())), F.conv2d(x, w))
-assert "dict_version" in mp.explain(mp.conv2d, x, w).why
+assert "_storage_Use_Count" in mp.explain(mp.conv2d, x, w).why
 
 nn = torch.nn
 model = randomised(nn.Sequential(
@@ -157,16 +157,25 @@ def test_without_them_it_warns_once_and_torch_answers(tmp_path):
     given = f"NAMES, SCRIPT = {torch_names.required()!r}, {str(script)!r}"
     printed, message = run_python(given + WITHOUT_THE_NAMES + EVERY_WAY_IN, prelude="").splitlines()
     assert printed == "12.0"
-    assert "torch._C._dynamo.guards.dict_version" in message
+    assert "torch._C._storage_Use_Count" in message
     assert "torch answers every call" in message
 
 
-def test_a_name_that_only_an_export_needs_costs_only_the_graph(monkeypatch):
-    monkeypatch.delattr("torch._dynamo.convert_frame.compile_lock")
-    model, x = randomised(conv_block()), torch.randn(1, 8, 5, 5)
-    with pytest.warns(mp.MegapickWarning, match="operator by operator.*compile_lock"):
-        optimized = mp.optimize(model, x)
-    assert_near(optimized(x), model(x))
+WITHOUT_A_NAME_OF_DYNAMOS = """
+import pytest, torch._dynamo.convert_frame
+from support import assert_near, conv_block, randomised
+
+del torch._dynamo.convert_frame.compile_lock
+model, x = randomised(conv_block()), torch.randn(1, 8, 5, 5)
+with pytest.warns(mp.MegapickWarning, match="operator by operator.*compile_lock"):
+    optimized = mp.optimize(model, x)
+assert_near(optimized(x), model(x))
+print(optimized.report.chosen)
+"""
+
+
+def test_a_name_that_only_a_trace_needs_costs_only_the_graph():
+    assert run_python(WITHOUT_A_NAME_OF_DYNAMOS).strip() == "operators"
 
 
 @pytest.mark.parametrize(

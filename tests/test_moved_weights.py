@@ -102,9 +102,10 @@ def test_small_constants_may_move_while_a_chain_runs(monkeypatch):
     assert calls
 
 
+@pytest.mark.filterwarnings("ignore:.*storage has been freed")
 def test_a_weight_that_is_freed_behind_the_programs_back_raises():
     model, x = with_every_kind_of_constant(384), torch.randn(2, 384)
     fast = mp.optimize(model, x)
-    fast._model.first.weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage has been freed"):
+    fast._runner.model.first.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage of size 0"):
         fast(x)

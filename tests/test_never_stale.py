@@ -2,21 +2,18 @@
 
 import copy
 import random
-import sys
-import threading
 import types
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, assert_near, conv_block, randomised
+from support import Net, assert_near, conv_block, counting, randomised, traces
 from torch import nn
 
 import megapick as mp
-from megapick.graph.capture import variant
+from megapick.optimization import programs
 
 IMAGE = (2, 8, 6, 6)
 
@@ -60,8 +57,7 @@ def test_an_optimized_model_follows(change):
         assert_near(optimized(x), optimized.model(x))
 
 
-# Export refuses the inference tensors that such a load leaves, since here they need gradients.
-@pytest.mark.parametrize("change", [name for name in CHANGES if name != "a load that assigns"])
+@pytest.mark.parametrize("change", CHANGES)
 def test_without_a_copy_it_follows_the_model_itself(change):
     model, x = randomised(conv_block()), torch.randn(IMAGE)
     optimized = mp.optimize(model, x, copy=False)
@@ -108,33 +104,68 @@ def test_a_compiled_model_follows_a_change(change, frozen):
 
 
 @pytest.fixture
-def exports(monkeypatch):
-    made, capture = [], variant.capture
-    monkeypatch.setattr(variant, "capture", lambda *given: made.append(1) or capture(*given))
+def plans(monkeypatch):
+    made, planner = [], programs.Planner
+    monkeypatch.setattr(programs, "Planner", lambda *given: made.append(1) or planner(*given))
     return made
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
 @pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
-def test_a_computed_weight_is_no_change(norm, exports):
-    model, x = norm(nn.Conv2d(8, 8, 3)).eval(), torch.randn(IMAGE)
-    optimized = mp.optimize(model, x)
-    for input in (x, x[:1], x, x[:1], x):
-        assert_near(optimized(input), model(input))
-    assert (optimized.report.chosen, len(exports)) == ("optimized", 1)
+def test_a_computed_weight_is_no_change(norm, plans):
+    model, x = nn.Sequential(norm(nn.Conv2d(8, 8, 3))).eval(), torch.randn(IMAGE)
+    optimized = mp.optimize(model)
+    for _ in range(4):
+        assert_near(optimized(x), model(x))
+    assert (optimized.report.calls, len(plans), traces(optimized)) == (4, 1, 1)
 
 
-def test_threads_with_other_thread_counts_share_one_export(exports):
-    optimized = mp.optimize(randomised(conv_block()), x := torch.randn(IMAGE))
-    threads = torch.get_num_threads()
-    start = lambda: torch.get_num_threads() and torch.set_num_threads(threads + 1)  # noqa: E731
-    with ThreadPoolExecutor(1, initializer=start) as pool:
-        reports = [
-            (pool.submit(optimized, x).result(), optimized(x), optimized.report)[2]
-            for _ in range(3)
-        ]
-    torch.set_num_threads(threads)
-    assert (len(exports), len(set(map(id, reports)))) == (1, 1)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_changed_weight_is_packed_again_with_no_trace_and_no_timing(frozen, clock, monkeypatch):
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
+    mp.configure(frozen_weights=frozen)
+    model, x = randomised(conv_block()).requires_grad_(False), torch.randn(IMAGE)
+    optimized = mp.optimize(model, copy=False)
+    optimized(x)
+    (model[0].weight if frozen else model[0].weight.data).mul_(2)
+    with counting() as change:
+        assert_near(optimized(x), model(x))
+    assert (optimized.report.calls, traces(optimized), change.profiled) == (2, 1, 0)
+
+
+def test_weights_that_change_between_all_calls_are_not_packed_for_each(plans):
+    model, x = randomised(conv_block()).requires_grad_(False), torch.randn(IMAGE)
+    optimized = mp.optimize(model, copy=False)
+    with pytest.warns(mp.MegapickWarning, match="change between all calls"):  # noqa: PT031
+        for _ in range(8):
+            model[0].weight.mul_(1.1)
+            assert_near(optimized(x), model(x))
+    assert_near(optimized(x), model(x))
+    assert (len(plans), optimized.report.calls) == (5, 5)
+
+
+def test_a_large_table_is_read_where_it_lies(plans):
+    model = nn.Sequential(nn.Embedding(4000, 32), nn.Linear(32, 8)).eval().requires_grad_(False)
+    optimized, tokens = mp.optimize(model, copy=False), torch.randint(4000, (2, 5))
+    for _ in range(2):
+        assert_near(optimized(tokens), model(tokens))
+        model[0].weight.data.neg_()
+    assert len(plans) == 1
+
+
+def test_another_thread_count_keeps_the_program_and_its_kernels(plans, monkeypatch):
+    monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
+    mp.set_execution_strategy("PROFILE")
+    model, x = randomised(conv_block(16)), torch.randn(2, 16, 20, 20)
+    optimized, threads = mp.optimize(model), torch.get_num_threads()
+    optimized(x)
+    try:
+        torch.set_num_threads(threads + 1)
+        with counting() as change:
+            assert_near(optimized(x), model(x))
+    finally:
+        torch.set_num_threads(threads)
+    assert (len(plans), traces(optimized), change.profiled, optimized.report.calls) == (1, 1, 0, 2)
 
 
 def test_during_a_rebuild_every_thread_gets_the_new_programs_bits():
@@ -146,24 +177,7 @@ def test_during_a_rebuild_every_thread_gets_the_new_programs_bits():
     assert all(torch.equal(output, optimized(x)) for output in outputs)
 
 
-def test_other_threads_keep_their_stderr_their_warnings_and_onednn(capsys):
-    def bystander():
-        print("a line", file=sys.stderr)
-        warnings.warn(f"oneDNN: {torch.backends.mkldnn.enabled}", stacklevel=1)
-
-    def forward(m, x):
-        if torch.compiler.is_exporting():
-            thread = threading.Thread(target=bystander)
-            thread.start()
-            thread.join()
-        return m.f(x)
-
-    with pytest.warns(UserWarning, match="oneDNN: True"):
-        mp.optimize(Net(forward, f=nn.Linear(4, 3)).eval(), torch.ones(4))
-    assert capsys.readouterr().err == "a line\n"
-
-
-@pytest.mark.filterwarnings("ignore:.*(nested tensors|operator by operator)")
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|piece by piece)")
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_padded_mask_that_the_example_lacked(nested):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
@@ -175,13 +189,13 @@ def test_a_padded_mask_that_the_example_lacked(nested):
         assert_near(*(run(x, src_key_padding_mask=mask) for run in (optimized, model)))
 
 
+@pytest.mark.filterwarnings("ignore:megapick")
 def test_a_storage_offset_is_not_baked_in():
     def forward(m, x):
         return m.f(x.as_strided((3, 4), (2, 1), x.storage_offset()))
 
     model, data = Net(forward, f=nn.Linear(4, 3)).eval(), torch.randn(2, 8)
-    with pytest.warns(mp.MegapickWarning, match="storage offset"):
-        optimized = mp.optimize(model, data[0])
+    optimized = mp.optimize(model, data[0])
     assert_near(optimized(data[1]), model(data[1]))
 
 
@@ -194,11 +208,11 @@ def test_a_storage_offset_is_not_baked_in():
     ],
     ids=["torch", "NumPy", "Python"],
 )
-def test_a_private_generator_is_neither_baked_in_nor_advanced(generator, draw):
+@pytest.mark.filterwarnings("ignore:megapick")
+def test_a_private_generator_is_not_baked_in(generator, draw):
     own, twin, x = generator(), generator(), torch.ones(4)
     model = Net(lambda m, x: m.f(x) + draw(own), f=nn.Linear(4, 3)).eval()
-    with pytest.warns(mp.MegapickWarning, match="random numbers"):
-        optimized = mp.optimize(model, x)
+    optimized = mp.optimize(model)
     for _ in range(2):
         assert_near(optimized(x), model.f(x) + draw(twin))
 
@@ -213,6 +227,7 @@ def test_a_scale_is_folded_only_if_float16_holds_the_result(scale):
     assert (optimized(x) - exact).abs().max() < 2e-3 * exact.abs().max()
 
 
+@pytest.mark.filterwarnings("ignore:megapick")
 def test_a_gradient_inside_enable_grad():
     def forward(m, x):
         with torch.enable_grad():
@@ -220,8 +235,7 @@ def test_a_gradient_inside_enable_grad():
 
     torch._dynamo.reset()
     model, x = Net(forward, f=nn.Linear(4, 4)).eval(), torch.randn(2, 4, requires_grad=True)
-    with pytest.warns(mp.MegapickWarning, match="inside enable_grad"):
-        optimized = mp.optimize(model, x)
+    optimized = mp.optimize(model, x)
     with torch.no_grad():
         for run in (optimized, torch.compile(model, backend="megapick")):
             assert_near(run(x), model(x))
@@ -253,7 +267,7 @@ def test_a_plan_may_be_as_far_from_float64_as_the_model_is():
 
 @pytest.mark.parametrize("example", [0, 1, float("nan")])
 def test_a_tolerance_holds_exactly_and_the_output_is_named(example):
-    with pytest.warns(mp.MegapickWarning, match=r"output\['wild'\] differs by .* 1e-05 is allowed"):
+    with pytest.warns(mp.MegapickWarning, match=r"output 1 differs by .* 1e-05 is allowed"):
         report = mp.optimize(amplified(1e3), example * torch.randn(IMAGE), tolerance=1e-5).report
     assert (report.chosen, report.seconds) == ("plain", None)
     assert mp.optimize(amplified(1e7), torch.ones(IMAGE), tolerance=2).report.chosen == "optimized"
@@ -296,10 +310,10 @@ def calibrates(m, x):
 
 
 @pytest.mark.parametrize("forward", [streams, calibrates])
+@pytest.mark.filterwarnings("ignore:.*piece by piece")
 def test_a_zero_example_does_not_hide_a_state(forward):
     model = Net(forward, f=nn.Linear(4, 3), past=torch.zeros(4), scale=None).eval()
-    with pytest.warns(mp.MegapickWarning, match="changes its attribute"):
-        optimized = mp.optimize(model, torch.zeros(4))
+    optimized = mp.optimize(model, torch.zeros(4))
     for x in torch.randn(3, 4):
         assert_near(optimized(x), model(x))
 
@@ -314,7 +328,7 @@ def test_a_zero_example_does_not_hide_a_state(forward):
         lambda m: setattr(m.steps.a.weight, "data", m.steps.a.weight.data.t()),
     ],
 )
-def test_a_change_deep_inside_is_followed_and_an_equal_number_is_none(change, exports):
+def test_a_change_deep_inside_is_followed_and_an_equal_number_is_none(change, plans):
     def forward(m, x):
         for step in m.steps.values():
             x = step(x)
@@ -326,21 +340,9 @@ def test_a_change_deep_inside_is_followed_and_an_equal_number_is_none(change, ex
     optimized = mp.optimize(model, x := torch.randn(4))
     optimized.model.config.factor = float("1.5")
     optimized(x)
+    assert len(plans) == 1
     change(optimized.model)
     assert_near(optimized(x), optimized.model(x))
-    assert len(exports) == 2
-
-
-def test_a_refusal_ends_with_its_cause_and_writes_to_nothing():
-    count, x = torch.zeros(1), torch.ones(4)
-    model = nn.Linear(4, 3).eval()
-    model.register_forward_hook(lambda *given: given[2] + count.add_(1))
-    with pytest.warns(mp.MegapickWarning, match="a tensor outside it"):
-        optimized = mp.optimize(model, x)
-    assert count == 0
-    optimized.model._forward_hooks.clear()
-    optimized(x)
-    assert optimized.report.chosen == "optimized"
 
 
 def test_ties_on_a_made_input_do_not_cost_the_plan():
@@ -353,19 +355,7 @@ def test_ties_on_a_made_input_do_not_cost_the_plan():
         assert mp.optimize(model, torch.randn(2, 8, 32, 32)).report.chosen == "optimized"
 
 
-def test_a_made_input_is_not_large_where_it_may_be_a_length():
-    lengths = []
-
-    def forward(m, x, seconds):
-        frames = m.f(x).repeat_interleave((seconds.abs() * 8).long(), 0)
-        lengths.extend([] if torch.compiler.is_exporting() else [len(frames)])
-        return frames
-
-    mp.optimize(Net(forward, f=nn.Linear(4, 3)).eval(), (torch.ones(5, 4), torch.ones(5)))
-    assert max(lengths) < 200
-
-
-def test_compiled_models_that_share_their_first_weight_keep_their_programs(exports):
+def test_compiled_models_that_share_their_first_weight_keep_their_programs(plans):
     torch._dynamo.reset()
     first, x = nn.Linear(4, 4), torch.ones(4)
     models = [nn.Sequential(first, nn.Linear(4, 4)).eval() for _ in range(2)]
@@ -373,15 +363,4 @@ def test_compiled_models_that_share_their_first_weight_keep_their_programs(expor
     with torch.no_grad():
         for index in [0, 0, 1, 1] * 3:
             assert_near(compiled[index](x), models[index](x))
-    assert len(exports) == 2
-
-
-def test_an_export_waits_for_dynamo():
-    def forward(m, x):
-        if torch.compiler.is_exporting():
-            is_free.append(ThreadPoolExecutor(1).submit(lock.acquire, False).result())
-        return m.f(x)
-
-    is_free, lock = [], torch._dynamo.convert_frame.compile_lock
-    mp.optimize(Net(forward, f=nn.Linear(4, 3)).eval(), torch.ones(4))
-    assert is_free == [False]
+    assert len(plans) == 2

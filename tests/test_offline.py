@@ -100,17 +100,18 @@ def test_record_tune_export_import_and_serve(strategy, path, tmp_path, conv, clo
         assert job() == ("torch", "torch")
     code, out, err = run("tune", path)
     assert (code, torch.backends.mkldnn.enabled) == (0, True), err
-    assert "tuned 2 problems" in out
-    assert json.loads(run("tune", path, "--json")[1])["already_stored"] == 2
+    assert "tuned 3 problems" in out  # with the model's layer at a larger batch
+    assert json.loads(run("tune", path, "--json")[1])["already_stored"] == 3
     assert run("cache", "export", tmp_path / "plan")[0] == 0
 
     mp.set_execution_strategy(strategy)
     mp.configure(cache_dir=tmp_path / "elsewhere", on_miss="error")
     with pytest.raises(mp.NotTunedError, match="conv2d 2x4x9x9 6x4x3x3"):
         job()
-    assert run("cache", "import", tmp_path / "plan") == (0, "imported 2 problems\n", "")
-    time = clock.time
-    assert (job(), clock.time) == (("quick", "quick"), time)
+    assert run("cache", "import", tmp_path / "plan") == (0, "imported 3 problems\n", "")
+    with counting() as change:
+        assert job() == ("quick", "quick")
+    assert change.profiled == 0
 
 
 @pytest.mark.parametrize(
@@ -139,14 +140,12 @@ def test_a_graphs_plan_is_exported_and_reported(tmp_path, clock, run, monkeypatc
     mp.optimize(model, x)
     run("cache", "export", tmp_path / "plan")
     run("cache", "import", tmp_path / "plan", "--cache-dir", tmp_path / "elsewhere")
-    time = clock.time
-    assert (mp.optimize(model, x).report.why, clock.time) == ("from the stored plan", time)
-    first = json.loads(run("report", "--json")[1])[0]
-    assert (first["problem"], first["chosen"], first["gain"]) == (
-        "Sequential 1x8x5x5 float32 cpu",
-        "optimized",
-        2,
-    )
+    with counting() as change:
+        assert mp.optimize(model, x).report.why == "from the stored plan"
+    assert change.profiled == 0
+    rows = {row["problem"]: row for row in json.loads(run("report", "--json")[1])}
+    row = rows["Sequential 1x8x5x5 float32 cpu"]
+    assert (row["chosen"], row["gain"]) == ("optimized", 2)
 
 
 def test_the_heaviest_comes_first_at_its_recorded_threads(path, clock, run):

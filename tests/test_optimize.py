@@ -4,6 +4,7 @@ import copy
 import io
 import operator
 import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -190,7 +191,6 @@ def with_a_branch(m, x):
         lambda m, x: m.block(x).view(2, -1),
         lambda m, x: m.block(x).as_strided((5, 7), (11, 3)) + 0,
         lambda m, x: torch.view_as_complex(m.block(x).view(2, 400, 2)).abs(),
-        lambda m, x: (y := m.block(x))[y > 0.1],
         lambda m, x: m.block(m.block(x).flip(0)).transpose(1, 3),
         lambda m, x: {"a": [m.block(x), (x, m.block[0].weight + 1)], "b": m.block(x).chunk(2, 1)},
     ],
@@ -283,16 +283,12 @@ def test_training_mode_and_bad_arguments_are_refused_with_the_reason():
         mp.optimize(lambda x: x, (x,))
     with pytest.raises(TypeError, match="tuple of arguments, not int"):
         mp.optimize(model.eval(), 3)
-    with pytest.raises(TypeError, match="does not fit the model's forward"):
+    with pytest.raises(TypeError, match="takes 2 positional arguments"):
         mp.optimize(model, (x, x))
     with pytest.raises(RuntimeError, match="to have 8 channels"):
         mp.optimize(model, (x[:, :3],))
 
 
-UNLIKE = pytest.mark.filterwarnings("ignore:.*operator by operator on some inputs")
-
-
-@UNLIKE
 def test_other_inputs_get_right_answers():
     model, x = randomised(conv_block()), torch.randn(IMAGE)
     optimized = mp.optimize(model, x)
@@ -316,7 +312,6 @@ class WithOptions(nn.Module):
         return (y.flip(0) if flip else y), None, 7
 
 
-@UNLIKE
 def test_keywords_numbers_and_a_tensor_passed_twice():
     model, x, other = WithOptions().eval(), torch.randn(IMAGE), torch.randn(IMAGE)
     optimized = mp.optimize(model, (x, {"image": x}), {"scale": 2})
@@ -328,7 +323,6 @@ def test_keywords_numbers_and_a_tensor_passed_twice():
         assert actual[1:] == (None, 7)
 
 
-@UNLIKE
 def test_the_order_of_keywords_is_kept():
     class Joined(nn.Linear):
         def forward(self, **parts):
@@ -345,8 +339,7 @@ def test_a_model_that_writes_into_its_batch_still_does():
         Net(lambda m, b: b.update(y=m.f(b["x"])), f=nn.Linear(4, 3)).eval(),
         {"x": torch.ones(4)},
     )
-    with pytest.warns(mp.MegapickWarning, match="operator by operator"):
-        optimized = mp.optimize(model, (batch,))
+    optimized = mp.optimize(model, (batch,))
     assert list(batch) == ["x"]
     optimized(batch)
     assert_near(batch["y"], model.f(batch["x"]))
@@ -356,18 +349,6 @@ def test_outputs_are_the_same_tensor_only_if_they_were():
     model = Net(lambda m, x: ((y := m.f(x)), y.clone(), y), f=nn.Linear(4, 3)).eval()
     first, copied, same = mp.optimize(model, torch.ones(4))(torch.ones(4))
     assert (first is same, first.data_ptr() == copied.data_ptr()) == (True, False)
-
-
-def test_other_threads_random_numbers_are_not_rewound():
-    drawn = []
-    model = nn.Linear(4, 3).eval()
-    model.register_forward_hook(
-        lambda *_: drawn.append(ThreadPoolExecutor(1).submit(torch.rand, 4).result()) and None
-    )
-    mp.optimize(model, torch.ones(4))
-    assert (
-        len({tuple(numbers.tolist()) for numbers in [*drawn[1:], torch.rand(4)]}) == len(drawn) > 1
-    )
 
 
 def test_it_is_an_ordinary_module():
@@ -389,8 +370,10 @@ def test_it_is_an_ordinary_module():
     assert_near(optimized(x), optimized.model(x))
     optimized.model[0].bias = nn.Parameter(torch.ones(8), requires_grad=False)
     assert_near(optimized(x), optimized.model(x))
-    assert optimized.requires_grad_(True)(x).requires_grad
-    assert_near(optimized.double()(x.double()), optimized.model(x.double()))
+    with pytest.warns(mp.MegapickWarning, match="its weights need gradients"):
+        assert optimized.requires_grad_(True)(x).requires_grad
+    with torch.no_grad():
+        assert_near(optimized.double()(x.double()), optimized.model(x.double()))
 
 
 def counts_its_calls(m, x):
@@ -416,35 +399,37 @@ def counts_in_python(m, x):
 @pytest.mark.parametrize(
     ("forward", "why"),
     [
-        (lambda m, x: m.block(x) if x.sum() > 0 else -x, "torch.export raised"),
-        (counts_its_calls, "side effect on block.1.num_batches_tracked"),
-        (counts_in_python, "changes its attribute 'seen'"),
-        (remembers, "changes its attribute 'last'"),
-        (counts_in_a_dict, "changes its attribute 'notes.steps.0'"),
-        (lambda m, x: m.block(x) + m.plain.add_(1), "side effect|export raised"),
-        (lambda m, x: m.block(x) + 0 * random.random(), "random numbers outside torch"),
-        (lambda m, x: m.block(x.mul_(2)), "side effect on"),
+        (lambda m, x: m.block(x) if x.sum() > 0 else -x, "piece by piece: Data-dependent"),
+        (lambda m, x: (y := m.block(x))[y > 0.1], "piece by piece"),
+        (counts_its_calls, "writes to block.1.num_batches_tracked"),
+        (lambda m, x: m.block(x) + m.plain.add_(1), "writes to plain"),
+        (lambda m, x: m.block(x.mul_(2)), "writes to"),
+        (counts_in_python, None),
+        (remembers, None),
+        (counts_in_a_dict, None),
+        (lambda m, x: m.block(x) + 0 * random.random(), "piece by piece"),
     ],
 )
-def test_what_cannot_be_captured_is_tuned_by_operator_with_one_warning(forward, why, capfd):
-    mp.set_execution_strategy("PROFILE")
+def test_effects_happen_once_a_call_and_any_loss_of_speed_gets_one_warning(forward, why, capfd):
     state = {"notes": {"steps": [0]}, "plain": torch.zeros(1)}
     model, x = randomised(Net(forward, block=conv_block(), **state)), torch.rand(IMAGE)
-    example, profiled = x.clone(), mp.stats().problems_profiled
-    with pytest.warns(mp.MegapickWarning, match=why) as caught:
+    example = x.clone()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", mp.MegapickWarning)
         optimized = mp.optimize(model, (example,))
-    assert (len(caught), optimized.report.chosen) == (1, "operators")
-    assert mp.stats().problems_profiled == profiled + 1
-    assert torch.equal(example, x)
-    for input in (x, -x, x):
-        assert_near(optimized(input.clone()), model(input.clone()))
+        assert torch.equal(example, x)
+        for input in (x, -x, x, x):
+            assert_near(optimized(input.clone()), model(input.clone()))
+    texts = [str(one.message) for one in caught if one.category is mp.MegapickWarning]
+    assert [why in text for text in texts] == [True] if why else not texts, texts
+    assert why or optimized.report.calls == 4
     assert not capfd.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_a_scripted_model_still_runs():
     model, x = randomised(conv_block()), torch.randn(IMAGE)
-    with pytest.warns(mp.MegapickWarning, match="operator by operator"):
+    with pytest.warns(mp.MegapickWarning, match="piece by piece"):
         assert_near(mp.optimize(torch.jit.script(model), x)(x), model(x))
 
 
@@ -502,6 +487,7 @@ class TestWithCompiledKernels:
         optimized = check(random_model(steps), (2, 8, 6, 6))
         assert all(row.chosen.startswith("c_") for row in optimized.report.layers if row.report)
 
+    @pytest.mark.filterwarnings("ignore:.*piece by piece")
     def test_a_result_that_is_a_view_for_some_data_is_copied_too(self):
         def forward(m, x):
             width = (x[0] > 0).sum().item()

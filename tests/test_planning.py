@@ -16,15 +16,12 @@ from support import (
     start_python,
 )
 from torch import nn
-from torch.utils import _pytree as pytree
 
 import megapick as mp
-from megapick import compile_backend
 from megapick.graph import ir
-from megapick.graph.capture import export
-from megapick.graph.capture.dry_run import Autocast, DryRun
-from megapick.graph.passes import fusion, layout, recognise
+from megapick.graph.passes import layout
 from megapick.graph.planning.costs import Costs
+from megapick.graph.planning.planner import Planner
 from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
@@ -55,9 +52,10 @@ def test_the_verdict_of_the_whole_is_stored(plain, chosen, model, whole_times, c
     whole_times[0], x = plain, torch.randn(IMAGE)
     first = mp.optimize(model, x)
     mp.clear_algorithm_cache()
-    whole_times[0], time = 0.0, clock.time
-    second = mp.optimize(model, x)
-    assert (first.report.chosen, second.report.chosen, clock.time) == (chosen, chosen, time)
+    whole_times[0] = 0.0
+    with counting() as change:
+        second = mp.optimize(model, x)
+    assert (first.report.chosen, second.report.chosen, change.profiled) == (chosen, chosen, 0)
     assert "stored plan" in second.report.why
     assert torch.equal(first(x), second(x))
     assert torch.equal(second(x), model(x)) == (chosen == "plain")
@@ -86,14 +84,15 @@ def test_products_are_merged_where_that_is_faster(merged_seconds, layers, whole_
     torch.testing.assert_close(optimized(x), model(x), check_stride=True)
 
 
-def test_the_layouts_are_the_cheapest_of_all():
+def test_the_layouts_are_the_cheapest_of_all(monkeypatch):
     blocks = {name: conv_block() for name in "abcd"}
     model = Net(lambda m, x: m.d(m.b(y := m.a(x)) * m.c(y)), **blocks).eval()
-    leaves, structure = pytree.tree_flatten(((torch.randn(IMAGE),), {}))
-    dry_run = DryRun(model, leaves, structure, [], Autocast())
-    graph = export.capture(model, dry_run, leaves, export.ANY_SHAPE).graph
-    recognise.recognise_layers(graph)
-    fusion.fuse(graph)
+    graphs, solve = [], Planner.solve
+    monkeypatch.setattr(
+        Planner, "solve", lambda one, *rest: graphs.append(one.graph) or solve(one, *rest)
+    )
+    mp.optimize(model)(torch.randn(IMAGE))
+    (graph,) = graphs
     free = layout.images(graph)
     a, b, c, product, d = free
     edges = [(None, a), (a, b), (a, c), (b, product), (c, product), (product, d), (d, None)]
@@ -196,10 +195,8 @@ class TestCompileBackend:
     @pytest.fixture(autouse=True)
     def variants(self, monkeypatch):
         torch._dynamo.reset()
-        made, make = [], compile_backend.make_variant
-        monkeypatch.setattr(
-            compile_backend, "make_variant", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
-        )
+        made, solve = [], Planner.solve
+        monkeypatch.setattr(Planner, "solve", lambda *given: made.append(solve(*given)) or made[-1])
         with torch.no_grad():
             yield made
 

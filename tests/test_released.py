@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, command
+from support import ROOT, command, conv_block
 
 import megapick as mp
 from megapick import workload
@@ -50,6 +50,14 @@ def test_a_models_plan_opens():
     )
     (((step,),),) = entry.pins.values()
     assert GraphPlan.from_step(step).channels_last == ["conv2d"]
+
+
+def test_a_models_plan_is_found_though_the_tracer_is_another(their_machine, capsys):
+    command(capsys, "cache", "import", VERSION_1 / "plan.jsonl")
+    mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
+    mp.configure(op_compile=False)
+    report = mp.optimize(conv_block().eval(), torch.randn(1, 8, 5, 5)).report
+    assert (report.why, report.seconds_before, report.seconds) == ("from the stored plan", 2, 1)
 
 
 def test_a_workload_opens():

@@ -12,6 +12,7 @@ from megapick.algorithms.compiled import (
 )
 from megapick.algorithms.compiled.attention import FusedAttention
 from megapick.algorithms.compiled.batch_norm import BatchNorm
+from megapick.algorithms.compiled.between import Between
 from megapick.algorithms.compiled.complex_gemm import ComplexGemm
 from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
@@ -91,6 +92,7 @@ for _source in (
     Swapped(),
     BatchNorm(),
     FusedAttention(),
+    Between(),
     attention.FlashAttention(),
     attention.CudnnAttention(),
     attention.EfficientAttention(),

@@ -103,6 +103,10 @@ class Device(ABC):
     def read_flags(self, family: Family) -> tuple[Any, ...]:
         return tuple([read() for read in self.flag_readers(family)])
 
+    def read_flags_but_threads(self) -> tuple[Any, ...]:
+        readers = self.flag_readers("conv")
+        return tuple([read() for read in readers if read is not torch.get_num_threads])
+
     def wants_determinism(self) -> bool:
         return any(read() for read in self.flag_readers("conv")[:DETERMINISM_READERS])
 

@@ -120,6 +120,9 @@ class Process:
     arenas: weakref.WeakValueDictionary[None, Any] = field(  # the one pool of all programs
         default_factory=weakref.WeakValueDictionary
     )
+    optimized_classes: weakref.WeakValueDictionary[int, type] = field(  # by the id of their base
+        default_factory=weakref.WeakValueDictionary
+    )
     writes: UncountedWrites = field(default_factory=UncountedWrites)
     memory_bytes: int | None = None  # that this process may use, once it has been read
     realigned_bytes: int = 0
@@ -159,7 +162,7 @@ class Thread(threading.local):
     observed_seconds = 0.0
     differentiated: Report | None = None
     why_not_covered: str | None = None
-    export_output: Any = None  # while `torch.export` runs: where its stderr goes
+    optimized_call: Any = None  # what the innermost call of an optimized model is for
 
     def __init__(self) -> None:
         self.routing_blocks: set[object] = set()  # a token for each that is open

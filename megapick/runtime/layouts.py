@@ -1,6 +1,6 @@
 """Between tensors and their specs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,17 @@ class _Moved(torch.autograd.Function):
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides. Gaps are not written to, so they take no memory on a CPU."""
     return copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
+
+
+def copies(leaves: Sequence[Any]) -> list[Any]:
+    """Of the tensors among these. One that is there twice is copied once."""
+    tensors = (leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor))
+    made = (
+        exact_copy(t) if t.layout is torch.strided and not t.is_nested else t.clone()
+        for t in tensors
+    )
+    by_id = dict(zip((id(x) for x in leaves if isinstance(x, torch.Tensor)), made, strict=True))
+    return [by_id.get(id(leaf), leaf) for leaf in leaves]
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

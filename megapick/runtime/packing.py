@@ -69,7 +69,7 @@ def packer(
     if not problem.has_constant_weight:
         return pack
     if problem.weights == "fixed":
-        return Once(recipe, pack)
+        return Once(recipe, pack, nbytes)
     frozen = problem.weights == "frozen"
     layout = frozenset([(recipe, problem.weight, problem.dtype)])  # which remembers its hash
     refused_at = -math.inf
@@ -117,6 +117,7 @@ class Once:
 
     recipe: Hashable
     pack: Pack
+    nbytes: int
     packed: torch.Tensor | None = None
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
@@ -252,39 +253,6 @@ class Watch:
         if is_as_before and state.process.writes.latest is self._latest:
             return False
         return self.sees_change([tensor])
-
-
-class HeldWatch(Watch):
-    """Of a whole model's tensors, which it holds. They are hundreds, so it asks each little."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__(tensors, trusts_torch=True)
-        self._all, self._owners = tensors, []
-        self._written = [tensors[index] for index in self._counted]
-        self._bytes = [] if self.is_blind else [bytes_of(tensors[i]) for i in self._hashed]
-        self._addresses, self._contents = self._read_addresses(), self._read_contents()
-        self._layouts, self._guard = self._read_layouts(), torch_internals.tensor_guard(*tensors)
-
-    def _read_addresses(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self._all))
-
-    def _read_layouts(self) -> list[object]:
-        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._all]
-
-    def _read_contents(self) -> tuple[list[int], bytes]:
-        hasher = xxhash.xxh3_128()
-        for part in self._bytes:
-            hasher.update(part)
-        return list(map(torch_internals.version_of, self._written)), hasher.digest()
-
-    def sees_any_change(self) -> bool:
-        if self._sees_uncounted_write(self._written) or self._read_addresses() != self._addresses:
-            return True
-        if not self._guard(*self._all):  # which a new mode of this thread is enough for
-            if self._read_layouts() != self._layouts:
-                return True
-            self._guard = torch_internals.tensor_guard(*self._all)
-        return self._read_contents() != self._contents  # last, since it reads at those addresses
 
 
 def _marks_of_one(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -250,13 +250,6 @@ class Choice:
         runner = resize and resize(problem)
         return _Resized(self, problem, runner) if runner else None
 
-    def own_copy(self) -> "Choice":
-        """For a fixed weight, whose packed form stays with the prepared algorithm."""
-        report = self.report
-        copy = Choice(self.problem, self.plan, self.reproducible, report.why, report.trials)
-        copy.doubt = self.doubt
-        return copy
-
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
         counters.seconds_saved += self.saving
         try:

@@ -1,7 +1,7 @@
 """Whether this torch has the private names that `torch_internals` relies on.
 
-Those that only an export needs are not listed: their modules take seconds to import, and `optimize`
-warns and goes operator by operator when an export raises.
+Those that only a trace needs are not listed: their modules take a second to import, and `optimize`
+warns and goes operator by operator when a trace raises.
 """
 
 import importlib
@@ -33,10 +33,11 @@ _BY_OWNER = {
         _profiler._RecordFunctionFast _parse_dispatch_key _dispatch_keyset_full_after
         _dispatch_tls_set_dispatch_key_included _dispatch_tls_is_dispatch_key_included
         _dispatch_tls_is_dispatch_key_excluded _ExcludeDispatchKeyGuard DispatchKeySet
+        _IncludeDispatchKeyGuard DispatchKey.ADInplaceOrView
         DispatchKey.AutogradFunctionality DispatchKey.PythonDispatcher _SDPBackend
         _get_fp32_precision_getter _set_fp32_precision_setter
     """,
-    "_C._dynamo.guards": "_empty_strided_cpu dict_version TensorGuards.check",
+    "_C._dynamo.guards": "_empty_strided_cpu TensorGuards.check",
     "_C._dynamo.eval_frame": "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy",
     "_ops": """
         OpOverload HigherOrderOperator _higher_order_ops

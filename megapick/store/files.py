@@ -115,12 +115,12 @@ class Store:
             entry.pins |= copy.deepcopy(self._unsaved[path].pins)
         return entry
 
-    def paths(self) -> list[Path]:
-        return sorted(self.profiles.glob("*/*/*.json"))
+    def paths(self, machine: str = "*") -> list[Path]:
+        return sorted(self.profiles.glob(f"{machine}/*/*.json"))
 
-    def entries(self) -> Iterator[tuple[Key, Entry]]:
-        """All that hold a result, for any machine."""
-        for found in map(self._try_reading, self.paths()):
+    def entries(self, machine: str = "*") -> Iterator[tuple[Key, Entry]]:
+        """All that hold a result, by default for any machine."""
+        for found in map(self._try_reading, self.paths(machine)):
             if found and (found[1].trials or found[1].pins):
                 yield found
 

@@ -4,11 +4,13 @@ import enum
 import functools
 import math
 import struct
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from megapick.algorithms.compiled import blocking, library
+from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import TensorSpec
 from megapick.runtime.prepared import CCall
 
@@ -16,6 +18,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 MOST_INPUTS = 4
 
 _AXES, _CHUNK = 5, 32  # as in elementwise.c
+_LONGEST_PROGRAM = 128
 _ELEMENTS_PER_TASK = 1 << 13
 _ELEMENTS_PER_THREAD = 1 << 13
 _WIDEST_TRANSPOSED_PATCH = 128
@@ -34,6 +37,50 @@ class Instruction(NamedTuple):
     first: int = 0
     second: int = 0  # or the activation of a CURVE
     number: float = 0.0
+
+
+_BY_TORCH: dict[int, Callable[..., torch.Tensor]] = {
+    Operation.ADD: torch.add,
+    Operation.SUBTRACT: torch.sub,
+    Operation.MULTIPLY: torch.mul,
+    Operation.DIVIDE: torch.div,
+    Operation.MAXIMUM: torch.maximum,
+    Operation.MINIMUM: torch.minimum,
+    Operation.MAGNITUDE: torch.abs,
+    Operation.ROOT: torch.sqrt,
+    Operation.EXP: torch.exp,
+    Operation.SIGMOID: torch.sigmoid,
+    Operation.TANH: torch.tanh,
+}
+
+
+def by_torch(program: Sequence[Instruction], inputs: list[torch.Tensor]) -> torch.Tensor:
+    """For a shape that the kernel does not take, and to verify it by."""
+    values = list(inputs)
+    for operation, first, second, number in program:
+        if operation == Operation.NUMBER:
+            values.append(inputs[0].new_full((), number))
+        elif operation == Operation.CURVE:
+            values.append(ACTIVATIONS[str(library.ACTIVATIONS[second])](values[first].clone()))
+        else:
+            operands = (first, second) if operation <= Operation.MINIMUM else (first,)
+            values.append(_BY_TORCH[operation](*(values[place] for place in operands)))
+    return values[-1] if program else values[0].clone()
+
+
+def is_valid(program: Sequence[Instruction], inputs: int) -> bool:
+    """Whether each instruction reads only the values before it."""
+    for known, (operation, first, second, _) in enumerate(program, start=inputs):
+        seconds = (
+            range(3, len(library.ACTIVATIONS)) if operation == Operation.CURVE else range(known)
+        )
+        if (
+            operation not in range(len(Operation))
+            or first not in range(known)
+            or second not in seconds
+        ):
+            return False
+    return 0 < inputs <= MOST_INPUTS and len(program) <= _LONGEST_PROGRAM
 
 
 def threads_for(elements: int, threads: int) -> int:

@@ -15,11 +15,12 @@ from megapick.runtime.prepared import CCall
 
 BLOCK_BYTES, SUM_BYTES = 4096, 16  # as in hash.c
 _BLOCKS_PER_THREAD = 64  # fewer do not repay waking it
+LARGE_BYTES = 2 * _BLOCKS_PER_THREAD * BLOCK_BYTES
 _KEYS = os.urandom(2 * BLOCK_BYTES)
 
 
 def hasher_for(problem: Problem) -> Callable[[torch.Tensor], bytes]:
-    is_large = problem.nbytes(problem.weight) >= 2 * _BLOCKS_PER_THREAD * BLOCK_BYTES
+    is_large = problem.nbytes(problem.weight) >= LARGE_BYTES
     return hash_of if is_large else packing.hash_on_one_thread
 
 

@@ -29,6 +29,7 @@ class _BackEnd(Algorithm):
             and problem.device.kind == "cuda"
             and self.name.removesuffix("_attention") not in problem.flags.disabled_attention
             and not attention.params_of(problem).mask_replaces
+            and not (attention.params_of(problem).is_causal and problem.mask)
             and self.fits(problem)
         )
 

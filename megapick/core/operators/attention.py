@@ -5,7 +5,7 @@ Each has four axes: batch, head, row, and then depth, or for the mask the keys.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -89,6 +89,16 @@ def _with_replaced_scores(
     return torch.where(mask == 0, query @ key.mT * scale, mask).softmax(-1) @ value
 
 
+def _causal_with_mask(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """torch takes one or the other. Only a graph makes such a problem, and with a boolean mask."""
+    if mask.is_cpu and mask.all():
+        return attend(query, key, value)
+    is_earlier = mask.new_ones(query.shape[2], key.shape[2]).tril()
+    return attend(query, key, value, mask & is_earlier, is_causal=False)
+
+
 class Attention(Operator):
     family = "matmul"
 
@@ -111,6 +121,8 @@ class Attention(Operator):
         attend = partial(F.scaled_dot_product_attention, **options)
         if params.mask_replaces:
             attend = partial(_with_replaced_scores, scale_of(problem))
+        elif params.is_causal and problem.mask:
+            attend = partial(_causal_with_mask, attend)
 
         def run(*operands: Any) -> torch.Tensor:
             result = attend(*operands)

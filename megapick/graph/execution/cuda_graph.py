@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from megapick.errors import reraise_if_fatal, summarise
-from megapick.graph.capture import snapshot
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cuda_graph import CaptureFailed
@@ -30,7 +29,7 @@ class Replay:
     """The graph reads and writes fixed addresses, so calls take turns and get copies."""
 
     def __init__(self, function: Function, inputs: Sequence[Any]) -> None:
-        self._function, self._inputs = function, snapshot.copies(inputs)
+        self._function, self._inputs = function, layouts.copies(inputs)
         locations = {x.device for x in inputs if isinstance(x, torch.Tensor)}
         device = DEVICES[locations.pop()] if len(locations) == 1 else None
         if device is None or device.kind == "cpu":
@@ -54,7 +53,7 @@ class Replay:
                 if isinstance(fixed, torch.Tensor):
                     layouts.copy_into(fixed, given)
             self._graph.replay()
-            return snapshot.copies(self._graph.outputs)
+            return layouts.copies(self._graph.outputs)
 
 
 class _OnOneGpu(TorchDispatchMode):

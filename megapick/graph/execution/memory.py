@@ -16,7 +16,7 @@ from megapick.runtime.devices.host_memory import allocate
 
 _CACHE_LINE = 64
 _CALLS_KEPT = 100  # for so many calls, an arena is kept though none of them needs it
-_LARGEST_OWNED = 256 << 10  # bytes of a constant that is copied though no kernel packs it
+LARGEST_OWNED = 256 << 10  # bytes of a constant that is copied though no kernel packs it
 
 
 class WeightBlock:
@@ -41,7 +41,7 @@ class WeightBlock:
         if type(constant) is not torch.Tensor or not torch_internals.is_dense(constant):
             return constant
         is_plain = constant.is_cpu and constant.is_floating_point() and constant.is_contiguous()
-        if not is_plain or not 0 < constant.untyped_storage().nbytes() <= _LARGEST_OWNED:
+        if not is_plain or not 0 < constant.untyped_storage().nbytes() <= LARGEST_OWNED:
             return constant
         copy = self._append(constant).view(constant.dtype)
         return copy.as_strided(constant.shape, constant.stride())

@@ -1,153 +1,121 @@
-"""A graph under a plan, for any shape that its guards allow."""
+"""A finished graph, for any shape that its guards allow."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from megapick.algorithms.compiled.between import POINTWISE
 from megapick.core import state
 from megapick.core.device import Timer
-from megapick.core.problem import TensorSpec
-from megapick.core.state import Epoch
-from megapick.core.trial import Limits
-from megapick.errors import suppress
+from megapick.errors import OutsideGuardsError, suppress
 from megapick.graph import ir
-from megapick.graph.execution import between
+from megapick.graph.execution import between, per_sample
+from megapick.graph.execution.decisions import Decisions
 from megapick.graph.execution.memory import Arena, Arenas, WeightBlock
 from megapick.graph.execution.schedule import Schedule
 from megapick.graph.execution.scheduler import Operation, Recording, constant
-from megapick.graph.execution.shipment import Winner
-from megapick.graph.execution.solvers import (
-    AttentionSolver,
-    Context,
-    LayerSolver,
-    Shared,
-    Solver,
-    spec_of,
-)
-from megapick.graph.ir.symbols import OutsideGuards, Sizes, Symbols
-from megapick.graph.passes import layout, merging, pointwise, simplify
-from megapick.graph.planning.plan import GraphPlan
+from megapick.graph.execution.solvers import AttentionSolver, LayerSolver, Shared, Solver
+from megapick.graph.ir.symbols import Symbols
 from megapick.runtime import torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
 
 _MOST_SHAPES = 256
+_MOST_RUNS_FOR_STEPS, _SECONDS_FOR_STEPS = 3, 0.1
 _MOST_HELD_BYTES = 64 << 20  # of the constants that follow from shapes, such as masks
 
 
 class Program:
-    """Its first call must be at the example's shape, where its layers make their choices."""
+    """A function from a list of inputs to a list of outputs. Its caller checks the guards."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        symbols: Symbols,
-        plan: GraphPlan,
-        epoch: Epoch,
-        limits: Limits,
-        winners: Mapping[str, Winner],
-    ) -> None:
-        graph = ir.copy_of(graph)
-        for group in merging.siblings(graph):
-            if ir.key_of(group[0]) in plan.merged:
-                merging.merge(group)
-        last = set(plan.channels_last)
-        layouts = {n: ir.key_of(n) in last for n in layout.images(graph)}
-        self._may_use_c = plan.compiles and between.are_allowed(limits)
+    def __init__(self, graph: Graph, symbols: Symbols, decisions: Decisions) -> None:
+        self.graph, self.symbols, self.decisions = graph, symbols, decisions
+        self._may_use_c = POINTWISE in decisions.kinds_in_c
         weights = (layer.weight for _, layer in ir.layers(graph))
-        block = WeightBlock(sum(w.spec.numel * w.dtype.itemsize for w in weights))
-        if self._may_use_c:
-            for node in graph.find_nodes(op="get_attr"):
-                if not any(map(simplify.reads_strides, node.users)):
-                    ir.info(node).constant = block.own(ir.constant_of(node))
-            pointwise.fuse_formulas(graph)
-        self._context = Context(epoch, limits, block, winners)
-        self.symbols, self._output = symbols, graph.output_node()
-        self._inputs = graph.find_nodes(op="placeholder")
-        used = (node for node in graph.find_nodes(op="get_attr") if node.users)
+        self._block = WeightBlock(sum(w.spec.numel * w.dtype.itemsize for w in weights))
+        used = [node for node in graph.find_nodes(op="get_attr") if node.users]
+        for node in used if decisions.kinds_in_c else ():
+            if not any(map(ir.reads_strides, node.users)):
+                ir.info(node).constant = self._block.own(ir.constant_of(node))
         self._constants = {node: constant(ir.constant_of(node)) for node in used}
+        self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
         self._kinds: dict[Hashable, Node] = {}
-        self._operations = [
-            self._operation(node, layouts.get(node))
-            for node in graph.nodes
-            if node.op == "call_function"
-        ]
+        self._operations = [self._operation(n) for n in graph.nodes if n.op == "call_function"]
         self.solvers = {one.node: one.solver for one in self._operations if one.solver}
-        self.example: Schedule | None = None
-        self._example_key: Hashable = None
+        self.first: Schedule | None = None
         self._schedules: dict[Hashable, Schedule] = {}  # the last one used comes last
         self._refusals: dict[Hashable, str] = {}
-        self._reads_strides = any(one.reads_strides and one.value for one in self._operations)
         self._arenas = Arenas.shared()
-        steps = (one for one in self._operations if not ir.info(one.node).follows_from_sizes)
+        steps = (one for one in self._operations if not one.info.follows_from_sizes)
         is_opaque = any(one.reads_strides for one in steps)
         # Such a step may not run twice for one call.
         self._may_have_effects = is_opaque or ir.draws_random_numbers(graph)
 
-    def _operation(self, node: Node, channels_last: bool | None) -> Operation:
-        solver: Solver | None = None
+    def _operation(self, node: Node) -> Operation:
+        solver: Solver | None
         if ir.layer_of(node):
-            solver = LayerSolver(node, self._context, bool(channels_last))
+            solver = LayerSolver(node, self.decisions, self._block)
         elif ir.info(node).attention:
-            solver = AttentionSolver(node, self._context)
-        elif self._may_use_c:
-            solver = between.solver_for(node, channels_last)
-        name = ir.operator_name(node)
+            solver = AttentionSolver(node, self.decisions)
+        else:
+            solver = between.solver_for(node, self.decisions)
+        name, channels_last = ir.operator_name(node), ir.info(node).channels_last
+        function: Any = torch_internals.bare_operator(node.target) if name else node.target
+        if self.decisions.limits.batch_invariant:
+            function = per_sample.invariant(node, function)
         return Operation(
             node,
             ir.info(node),
             ir.value_of(node),
             name,
-            torch_internals.bare_operator(node.target) if name else node.target,  # type: ignore[arg-type]
+            function,
             node.all_input_nodes,
-            simplify.sources_of_values(node),
+            ir.sources_of_values(node),
             None if solver or channels_last is not None else self._kind_of(node),
             [source for source in node.all_input_nodes if max(source.users) is node],
             solver,
             channels_last,
-            list(layout.image_inputs(node)) if name and channels_last is not None else [],
-            solver is None and simplify.reads_strides(node),
+            list(ir.image_inputs(node)) if name and channels_last is not None else [],
+            solver is None and ir.reads_strides(node),
         )
 
     def _kind_of(self, node: Node) -> Node | None:
         """None unless it is one of torch's operators on a tensor, sizes and plain arguments."""
         others = [n for n in node.all_input_nodes if ir.info(n).size is None]
-        is_on_one = others == list(node.args[:1]) == simplify.sources_of_values(node)[:1]
+        is_on_one = others == list(node.args[:1]) == ir.sources_of_values(node)[:1]
         if not (ir.operator_name(node) and others and is_on_one):
             return None
         arguments = map_arg((node.args[1:], node.kwargs), lambda n: [ir.info(n).size])
         return self._kinds.setdefault((node.target, repr(arguments)), node)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """Raises `OutsideGuards` for a shape that it cannot serve."""
-        key = tuple([(x.shape, x.stride()) for x in inputs if isinstance(x, torch.Tensor)])
-        if key == self._example_key and self.example:
-            return self._run(self.example, inputs)
+        """Raises `OutsideGuardsError` for a shape that it cannot serve."""
+        key = (
+            torch.get_num_threads(),
+            *[(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs],
+        )
         if schedule := self._schedules.pop(key, None):
             self._schedules[key] = schedule
             return self._run(schedule, inputs)
-        if self.example is None:
-            outputs, self.example = self._record(inputs, Shared())
-            self._example_key = key
-            return outputs
         if refusal := self._refusals.get(key):
-            raise OutsideGuards(refusal)
+            raise OutsideGuardsError(refusal)
         try:
-            self._check_layouts(inputs)
             outputs, schedule = self._deferring_c(inputs) or self._record(inputs, Shared())
-        except OutsideGuards as error:
+        except OutsideGuardsError as error:
             state.remember(self._refusals, key, str(error), _MOST_SHAPES)
             raise
+        self.first = self.first or schedule
         self._keep(key, schedule)
         return outputs
 
     def _deferring_c(self, inputs: Sequence[Any]) -> tuple[list[Any], Schedule] | None:
         """None if Python reads a C function's result, and so has met memory that nothing wrote."""
-        if not (self.example and self.example.closing_chain) or self._may_have_effects:
+        is_one_chain = self.first.closing_chain if self.first else self.decisions.is_one_chain
+        if not is_one_chain or self._may_have_effects:
             return None
-        recording = Recording(self._sizes_of(inputs), Shared(), self._may_use_c, True, True)
+        recording = Recording(self.symbols.at(inputs), Shared(), self._may_use_c, True, True)
         with suppress(Exception):  # an error that is not due to that comes again
             outputs, schedule = self._run_recording(recording, inputs)
             if chain := schedule.closing_chain:
@@ -156,15 +124,6 @@ class Program:
                 self._arenas.give_back(arena)
                 return outputs, schedule
         return None
-
-    def _check_layouts(self, inputs: Sequence[Any]) -> None:
-        """The strides of the model's outputs follow from the order of its inputs' axes."""
-        specs = [spec_of(x) for x in inputs if isinstance(x, torch.Tensor)]
-        for (shape, strides, _), example in zip(specs, self.symbols.example, strict=True):
-            steps = [strides[axis] for axis in example.order if shape[axis] > 1 and strides[axis]]
-            is_dense = TensorSpec.in_order(shape, example.order).has_strides(strides)
-            if steps != sorted(steps, reverse=True) or (self._reads_strides and not is_dense):
-                raise OutsideGuards("an input lies otherwise than the example's")
 
     def rehearse(self, inputs: Sequence[Any]) -> list[Any]:
         """As a later call at this shape would answer, with no schedule kept."""
@@ -178,11 +137,8 @@ class Program:
     def _record(
         self, inputs: Sequence[Any], shared: Shared, chains: bool = True
     ) -> tuple[list[Any], Schedule]:
-        recording = Recording(self._sizes_of(inputs), shared, self._may_use_c, chains)
+        recording = Recording(self.symbols.at(inputs), shared, self._may_use_c, chains)
         return self._run_recording(recording, inputs)
-
-    def _sizes_of(self, inputs: Sequence[Any]) -> Sizes:
-        return self.symbols.at([x.shape for x in inputs if isinstance(x, torch.Tensor)])
 
     def _run_recording(
         self, recording: Recording, inputs: Sequence[Any]
@@ -205,7 +161,7 @@ class Program:
         return outputs
 
     def seconds_of_work(
-        self, inputs: Sequence[Any], timer: Timer, runs: int
+        self, inputs: Sequence[Any], timer: Timer
     ) -> list[tuple[Node | None, float]]:
         """The best time of each step in its place in the model. A copy has no node."""
         _, schedule = self._record(inputs, Shared(), chains=False)
@@ -216,6 +172,9 @@ class Program:
 
         pairs = zip(schedule.steps, times, strict=True)
         schedule.steps = [(partial(timed, step, own), rest) for (step, rest), own in pairs]
-        for _ in range(runs):
+        deadline = timer.now() + _SECONDS_FOR_STEPS
+        for _ in range(_MOST_RUNS_FOR_STEPS):
             self._run(schedule, inputs)
+            if timer.now() > deadline:
+                break
         return [(node, min(own)) for (node, _), own in zip(schedule.work, times, strict=True)]

@@ -9,7 +9,7 @@ tensor then stands for all results that lie alike, so repeated blocks work out t
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from megapick.algorithms.compiled import elementwise, library
 from megapick.core.problem import TensorSpec
+from megapick.errors import OutsideGuardsError
 from megapick.graph import ir
 from megapick.graph.execution.memory import Buffer
 from megapick.graph.execution.schedule import (
@@ -31,8 +32,7 @@ from megapick.graph.execution.schedule import (
     View,
 )
 from megapick.graph.execution.solvers import InPython, Shared, Solver, spec_of
-from megapick.graph.ir.symbols import OutsideGuards, Sizes
-from megapick.graph.passes import layout
+from megapick.graph.ir.symbols import Sizes
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
 
@@ -104,19 +104,21 @@ class Recording:
         output: Node,
     ) -> tuple[list[Any], Schedule]:
         known = self._known = {node: Known(leaf, Slot()) for node, leaf in inputs.items()}
-        slots = [one.source for one in known.values()]
+        leaves = list(known.values())
         known.update(constants)
         for operation in operations:
             result = known[operation.node] = self._record(operation)
             if operation.value and result.real.shape != self._sizes[operation.value.sizes]:
-                raise OutsideGuards(f"{operation.node} has another shape than export foresaw")
+                raise OutsideGuardsError(f"{operation.node} has another shape than in the trace")
             for node in operation.finished:
                 del known[node]
                 self._layouts.pop(node, None)
-        outputs = self._outputs(output)
+        outputs = self._outputs(output, leaves)
         self._close_chain()
         found, uses = Several(one.source for one in outputs), _uses(outputs)
-        schedule = Schedule(slots, self._groups, found, uses, self._held_bytes)
+        schedule = Schedule(
+            [one.source for one in leaves], self._groups, found, uses, self._held_bytes
+        )
         return [one.real for one in outputs], schedule
 
     def _record(self, operation: Operation) -> Known:
@@ -137,7 +139,7 @@ class Recording:
         is_filled = value is not None and 0 not in self._sizes[value.sizes]
         if is_filled and operation.name == "cat" and (whole := self._concatenated(operation)):
             return whole
-        if operation.name and layout.needs_eager_layout(node, self._sizes):
+        if operation.name and _needs_eager_layout(node, self._sizes):
             return self._by_torch(operation, given | self._as_in_eager(node))
         for source in operation.images:
             dense = TensorSpec.dense(given[source].real.shape, bool(operation.channels_last))
@@ -232,6 +234,8 @@ class Recording:
         shape, axis = self._sizes[value.sizes], ir.arguments(node)["dim"]
         if not all(map(ir.value_of, nodes)) or not all(p.real.numel() for p in parts):
             return None
+        if any(_without(part.real.shape, axis) != _without(shape, axis) for part in parts):
+            return None
         spec = TensorSpec.dense(shape, bool(operation.channels_last))
         places = [TensorSpec(tuple(part.real.shape), spec.strides) for part in parts]
         copies = list(map(partial(self._copier, dtype=value.dtype), parts, places))
@@ -260,22 +264,27 @@ class Recording:
         part.source.buffer.whole, part.source.buffer.offset = target.buffer, target.offset
         return True
 
-    def _outputs(self, output: Node) -> list[Known]:
-        """Each has the strides that the model gave it, and memory that nothing else will use."""
-        taken, results = set(_FOREIGN), {}
+    def _outputs(self, output: Node, inputs: list[Known]) -> list[Known]:
+        """Each has eager's strides, and shares memory with just what it does in eager."""
+        taken, results = set(_FOREIGN), list[Known]()
         sources: Any = output.args[0]
-        for (name, value), source in zip(ir.info(output).outputs, sources, strict=True):
+        for source, value in zip(sources, ir.info(output).results, strict=True):
             one = self._known[source] if isinstance(source, Node) else constant(source)
-            if name not in results and isinstance(one.real, Tensor):
+            if isinstance(one.real, Tensor):
                 spec = value and value.at(self._sizes)
                 is_shared = any(o in taken or type(o) is Buffer for o in one.owners)
                 if is_shared or (spec and spec.strides != one.real.stride()):
                     one = self._own_copy(one, spec)
                 taken |= one.owners
-                results[name] = one
-            elif not isinstance(one.real, Tensor):
-                results[name] = one
-        return [results[name] for name, _ in ir.info(output).outputs]
+            results.append(one)
+        return [self._output(one, inputs, results) for one in ir.info(output).outputs]
+
+    def _output(self, output: ir.Output, inputs: list[Known], results: list[Known]) -> Known:
+        base = (inputs if output.is_of_input else results)[output.place]
+        if output.view is None:
+            return base
+        spec, offset = output.view.at(self._sizes), self._sizes[output.offset]
+        return self._in_python(None, partial(_view, spec=spec, offset=offset), base)
 
     def _own_copy(self, one: Known, spec: TensorSpec | None) -> Known:
         if spec is None:
@@ -386,6 +395,31 @@ class Recording:
         if self._chain:
             self._groups.append(self._chain)
         self._chain, self._written = [], set()
+
+
+def _needs_eager_layout(node: Node, sizes: Sizes) -> bool:
+    """Whether one of torch's operators might give other values in another layout.
+
+    oneDNN has faults that eager's layout does not meet. And where an upsampled size has been
+    rounded, torch's kernels for the two layouts pick different pixels.
+    """
+    if not ir.has(node, ir.Trait.UPSAMPLING):
+        return ir.has(node, ir.Trait.CONVOLUTION)
+    given = ir.arguments(node)
+    scales = given.get("scale_factors") or [given[n] for n in given if n.startswith("scales")]
+    before, after = ir.value_of(node.args[0]), ir.value_of(node)
+    if before is None or after is None or any(isinstance(scale, Node) for scale in scales):
+        return True
+    axes = zip(scales, sizes[before.sizes][2:], sizes[after.sizes][2:], strict=False)
+    return any(scale and old * scale != new for scale, old, new in axes)
+
+
+def _without(shape: Sequence[int], axis: int) -> list[int]:
+    return [length for place, length in enumerate(shape) if place != axis % len(shape)]
+
+
+def _view(base: Tensor, spec: TensorSpec, offset: int) -> Tensor:
+    return base.as_strided(spec.shape, spec.strides, base.storage_offset() + offset)
 
 
 def _call(function: Callable[..., Any], node: Node, given: dict[Node, Known]) -> Any:

@@ -1,8 +1,8 @@
 """The passes' view of a `torch.fx` graph, in which no node changes another's value."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,12 @@ import torch
 from torch.fx import Graph, Node
 
 from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Op, TensorSpec
-from megapick.graph.ir.symbols import Size, Sizes, in_example, size_of
+from megapick.graph.ir import operators
+from megapick.graph.ir import symbols as symbols
+from megapick.graph.ir.operators import Trait as Trait
+from megapick.graph.ir.pointwise import Pointwise
+from megapick.graph.ir.symbols import Size, Sizes
+from megapick.graph.ir.weights import Recipe
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
 
@@ -30,15 +35,11 @@ class Value(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Any) -> "Value | None":
-        """None for anything but a dense tensor whose shape follows from those of the inputs."""
+        """Of a real tensor. None unless it is dense."""
         if not has_strides(tensor):
             return None
-        numbers = (tensor.shape, tensor.stride())
-        sizes, steps = (tuple(map(size_of, some)) for some in numbers)
-        if any(size is None for size in (*sizes, *steps)):
-            return None
-        shape, strides = (tuple(map(in_example, some)) for some in numbers)
-        return cls(TensorSpec(shape, strides), tensor.dtype, tensor.device, sizes, steps)
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        return cls(TensorSpec(shape, strides), tensor.dtype, tensor.device, shape, strides)
 
     @property
     def kind(self) -> tuple[torch.dtype, torch.device]:
@@ -57,13 +58,13 @@ class Value(NamedTuple):
 
     def at(self, sizes: Sizes) -> TensorSpec:
         shape = sizes[self.sizes]
-        if shape == self.spec.shape:
-            return self.spec
         if self.steps is not None:
             spec = TensorSpec(shape, sizes[self.steps])
             if self.spec.may_overlap or not spec.may_overlap:
                 return spec
-        return TensorSpec.in_order(shape, self.spec.order)
+        return (
+            self.spec if shape == self.spec.shape else TensorSpec.in_order(shape, self.spec.order)
+        )
 
     def is_like(self, other: "Value | None") -> bool:
         """In dtype, device and shape: not as a batch of one is like a broadcast axis."""
@@ -74,8 +75,12 @@ class Value(NamedTuple):
 
 
 class Output(NamedTuple):
-    name: str  # as captured, since `y` and `y.clone()` may become one node
-    value: Value | None = None  # in a real call, whose strides export's fake tensors may not have
+    """One of the output node's arguments, or a view of one or of an input."""
+
+    place: int
+    is_of_input: bool = False
+    view: Value | None = None
+    offset: Size = 0  # of the view, in elements
 
 
 @dataclass
@@ -85,8 +90,7 @@ class Layer:
     op: Op
     params: Geometry | MatmulParams
     weight: Value
-    # Folded and merged weights are made when they are packed, and so take no memory of their own.
-    make_weight: Callable[[], torch.Tensor]
+    recipe: Recipe
     bias: torch.Tensor | None  # or with two rows, what `Problem.scaling` describes
     activation: str | None = None
     is_channels_last_in_eager: bool = False
@@ -94,6 +98,12 @@ class Layer:
     @property
     def is_scaled(self) -> bool:
         return self.bias is not None and self.bias.dim() == 2
+
+    @property
+    def kind(self) -> Hashable:
+        """All but its values."""
+        bias = None if self.bias is None else self.bias.shape
+        return self.params, self.weight.spec.shape, self.weight.kind, bias, self.activation
 
     def scale_and_shift(self) -> torch.Tensor:
         """What it does to each channel's sums, as two rows of float64."""
@@ -127,13 +137,13 @@ class Info:
     path: str = ""  # of the module that made it
     origins: list[str] = field(default_factory=list)  # the captured nodes whose work it does
     outputs: list[Output] = field(default_factory=list)  # of the output node
+    results: tuple[Value | None, ...] = ()  # likewise: its arguments, with eager's strides
     # Its first two arguments as eager gave them, since a `contiguous()` between may be gone.
     eager_inputs: tuple[Value | None, ...] = (None, None)
     follows_from_sizes: bool = False  # then it is a constant at each shape
     layer: Layer | None = None
     attention: AttentionParams | None = None
-    # Release 0.1.0 did not recognise it, so a workload that was recorded then lacks its problem.
-    may_be_untuned: bool = False
+    channels_last: bool | None = None  # None where the plan leaves the layout open
 
 
 def info(node: Node) -> Info:
@@ -232,14 +242,65 @@ def number_of(argument: object) -> float | None:
 
 
 def operator_name(node: Node) -> str:
-    """Such as ``conv2d``, for any overload. Empty for whatever is not one of ATen's operators."""
-    target = node.target
-    is_aten = isinstance(target, torch_internals.OpOverload) and target.namespace == "aten"
-    return target.overloadpacket.__name__ if is_aten else ""  # type: ignore[union-attr]
+    return operators.name_of(node.target)
 
 
-def is_convolution(node: Node) -> bool:
-    return bool(re.fullmatch(r"conv(_transpose)?[123]d|convolution", operator_name(node)))
+def has(node: Node, trait: Trait) -> bool:
+    return bool(operator_name(node)) and trait in operators.traits_of(node.target)
+
+
+def reads_strides(node: Node) -> bool:
+    """Whether the node's inputs must lie as they did when it was captured."""
+    is_ours = node.target in (operator.getitem, layer, attention, size)
+    if node.op != "call_function" or is_ours or isinstance(node.target, Pointwise):
+        return False
+    # Nothing is known of other libraries' operators.
+    return not operator_name(node) or has(node, Trait.READS_STRIDES)
+
+
+def sources_of_values(node: Node) -> list[Node]:
+    """Its inputs, but for a tensor that only lends it a shape or a dtype."""
+    lender = 1 if has(node, Trait.LIKE_SECOND) else 0 if has(node, Trait.LIKE_FIRST) else None
+    if lender is None or not value_of(node) or node.args.count(node.args[lender]) > 1:
+        return node.all_input_nodes
+    return [source for source in node.all_input_nodes if source is not node.args[lender]]
+
+
+def is_deterministic(node: Node) -> bool:
+    is_known = node.target is operator.getitem or bool(operator_name(node))
+    return is_known and not is_random(node)
+
+
+def is_random(node: Node) -> bool:
+    is_seeded = has_tag(node, torch.Tag.nondeterministic_seeded)
+    return is_seeded and not (operator_name(node) and arguments(node).get("dropout_p") == 0)
+
+
+def note_what_follows_from_sizes(graph: Graph) -> None:
+    for node in graph.nodes:
+        is_fixed = all(
+            is_constant(n) or info(n).follows_from_sizes for n in sources_of_values(node)
+        )
+        is_size = info(node).size is not None
+        info(node).follows_from_sizes = is_size or (is_fixed and is_deterministic(node))
+
+
+def image_inputs(node: Node) -> Iterator[Node]:
+    """The inputs that have to be in the node's layout."""
+    own = value_of(node)
+    for source in node.all_input_nodes:
+        value = value_of(source)
+        if own and value and len(value.spec.shape) == len(own.spec.shape):
+            yield source
+
+
+def is_stem_conv(node: Node) -> bool:
+    """Whether it is a first layer, which can read a few planes as fast as a copy of them could."""
+    source = node.all_input_nodes[0]
+    value = known_value(source)
+    has_few_planes = value.spec.is_contiguous and value.spec.shape[1:2] <= (4,)
+    is_image = source.op == "placeholder" and has_few_planes and value.location.type == "cpu"
+    return is_image and layer_of(node) is not None
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:
@@ -264,11 +325,7 @@ def replace(node: Node, by: Node) -> None:
 
 
 def draws_random_numbers(graph: Graph) -> bool:
-    return any(
-        has_tag(node, torch.Tag.nondeterministic_seeded)
-        and not (operator_name(node) and arguments(node).get("dropout_p") == 0)
-        for node in graph.nodes
-    )
+    return any(map(is_random, graph.nodes))
 
 
 def drop_unused(graph: Graph) -> None:
@@ -287,6 +344,13 @@ def copy_of(graph: Graph) -> Graph:
         own = dataclasses.replace(info(node), origins=list(info(node).origins), key=key_of(node))
         set_info(copies[node], own)
     return copy
+
+
+def resize(graph: Graph, sizes: Sizes) -> None:
+    """Make these sizes the example's."""
+    for known in map(info, graph.nodes):
+        known.value = known.value and known.value._replace(spec=known.value.at(sizes))
+        known.number = None if known.size is None else sizes[known.size]
 
 
 def key_of(node: Node) -> str:

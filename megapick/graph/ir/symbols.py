@@ -1,114 +1,130 @@
 """Sizes as expressions in those of the inputs, and the guards under which a graph holds."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import torch
 
-from megapick.core.problem import TensorSpec
-from megapick.errors import reraise_if_fatal
-from megapick.runtime import torch_internals
+from megapick.errors import OutsideGuardsError, reraise_if_fatal
 
-Size = Any  # an int, or one of SymPy's expressions
+_LARGEST_EXPONENT = 64
 
 
-class OutsideGuards(Exception):
-    """The graph does not stand for the model at this shape."""
+class Expression(NamedTuple):
+    function: str  # a key of `FUNCTIONS`
+    operands: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        operands = [f"({x})" if isinstance(x, Expression) else str(x) for x in self.operands]
+        if self.function.isidentifier() and self.function not in ("and", "or"):
+            return f"{self.function}({', '.join(map(str, self.operands))})"
+        return f" {self.function} ".join(operands) or str(self.function == "and")
 
 
-def size_of(number: Any) -> Size | None:
-    """Of an int in a trace. None if it depends on a tensor's values."""
-    if not isinstance(number, torch.SymInt):
-        return number
-    expression = number.node.expr
-    if expression.is_Integer:
-        return int(expression)
-    return expression if number.node.has_hint() else None
+Size = int | str | Expression  # a text is the name of a symbol
 
 
-def in_example(number: Any) -> Any:
-    is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return number.node.hint if is_symbolic else number
+def _power(base: Any, exponent: Any) -> Any:
+    if abs(exponent) > _LARGEST_EXPONENT or abs(base) > 2**64:
+        raise OverflowError("the power is too large")
+    return (Fraction(base) if type(base) is int else base) ** exponent
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": lambda *terms: sum(terms),
+    "*": lambda *factors: math.prod(factors),
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "/": operator.truediv,
+    "**": _power,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": lambda *conditions: all(conditions),
+    "or": lambda *conditions: any(conditions),
+    "not": operator.not_,
+    "where": lambda condition, yes, no: yes if condition else no,
+    "fraction": Fraction,
+    **{function.__name__: function for function in (abs, float, max, min, round)},
+    **{f.__name__: f for f in (math.ceil, math.floor, math.trunc, math.sqrt, math.log, math.log2)},
+}
 
 
 def are_fixed(sizes: Sequence[Size]) -> bool:
     return all(type(size) is int for size in sizes)
 
 
-class Symbols:
-    """Made from the leaves of a call as export saw them."""
+def names_in(size: Size) -> Iterator[str]:
+    if isinstance(size, Expression):
+        for operand in size.operands:
+            yield from names_in(operand)
+    elif isinstance(size, str):
+        yield size
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
-        self._tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        self.example = [_in_example(leaves[index]) for index in self._tensors]
-        numbers = [number for index in self._tensors for number in leaves[index].shape]
-        symbolic = [number for number in numbers if isinstance(number, torch.SymInt)]
-        self._axes = [
-            torch_internals.symbol_of(n) if isinstance(n, torch.SymInt) else n for n in numbers
-        ]
-        self.sizes = [tuple(map(size_of, leaves[index].shape)) for index in self._tensors]
-        self._code: dict[Size, Any] = {}
-        self._guards = list(self._guards_of(symbolic[0])) if symbolic else []
-        self._names = [
-            str(axis) if getattr(axis, "is_Symbol", False) else "" for axis in self._axes
-        ]
 
-    def _guards_of(self, size: torch.SymInt) -> Iterator[tuple[str, Any]]:
-        guards, values, ranges = torch_internals.conditions_on(size)
-        texts = list(map(torch_internals.in_python, guards))
-        for symbol in filter(ranges.__contains__, self._axes):
-            if symbol in values:
-                texts.append(f"{symbol} == {torch_internals.in_python(values[symbol])}")
-            bounds = {">=": ranges[symbol].lower, "<=": ranges[symbol].upper}
-            texts += [f"{symbol} {way} {n}" for way, n in bounds.items() if n.is_Integer]
-        return ((text, compile(text, "<guard>", "eval")) for text in dict.fromkeys(texts))
+class Symbols(NamedTuple):
+    """Where each symbol of a graph comes from, and what its trace took for granted."""
 
-    def code_of(self, size: Size) -> Any:
-        if size not in self._code:
-            self._code[size] = compile(torch_internals.in_python(size), "<size>", "eval")
-        return self._code[size]
+    # For each input: a tensor's lengths and then its strides, or a number itself.
+    inputs: tuple[tuple[Size, ...], ...]
+    guards: tuple[Size, ...]
 
-    def at(self, shapes: Sequence[Sequence[int]]) -> "Sizes":
-        """For the shapes of a call's tensors."""
-        numbers = [number for shape in shapes for number in shape]
-        pairs = list(zip(self._names, numbers, strict=True))
-        sizes = Sizes(self, {"math": math, "torch": torch, **dict(pairs)})
-        if [tuple(shape) for shape in shapes] == [spec.shape for spec in self.example]:
-            return sizes
-        if 0 in numbers:
-            raise OutsideGuards("an input is empty")
-        for axis, number in zip(self._axes, numbers, strict=True):
-            if sizes[axis] != number:
-                raise OutsideGuards(f"it was captured with {sizes[axis]} in place of {number}")
-        for text, code in self._guards:
-            if not sizes.evaluate(code):
-                given = ", ".join(f"{name} is {n}" for name, n in pairs if name in code.co_names)
-                raise OutsideGuards(f"its capture needs {text:.120}, and {given}")
+    def at(self, inputs: Sequence[Any]) -> "Sizes":
+        """For inputs that are known to be within the guards."""
+        sizes = Sizes()
+        for expressions, input in zip(self.inputs, inputs, strict=True):
+            for expression, number in zip(expressions, _numbers_of(input), strict=True):
+                if type(expression) is str:
+                    sizes.setdefault(expression, number)
         return sizes
+
+    def checked_at(self, inputs: Sequence[Any], names: Sequence[str]) -> "Sizes":
+        """`names` are the inputs', for the error."""
+        sizes, meanings = self.at(inputs), dict[Size, str]()
+        for expressions, input, name in zip(self.inputs, inputs, names, strict=True):
+            lengths = input.shape if isinstance(input, torch.Tensor) else [input]
+            for axis, (expression, length) in enumerate(zip(expressions, lengths, strict=False)):
+                what = f"{name}.shape[{axis}]" if isinstance(input, torch.Tensor) else name
+                meanings.setdefault(expression, what)
+                if sizes[expression] != length:
+                    raise OutsideGuardsError(f"{what} is {length}, and must be {sizes[expression]}")
+        for guard in self.guards:
+            if not sizes[guard]:
+                symbols = dict.fromkeys(names_in(guard))
+                given = (f"{s} is {meanings.get(s, 'a stride')} = {sizes[s]}" for s in symbols)
+                raise OutsideGuardsError(f"it needs {guard!s:.120}, where {' and '.join(given)}")
+        return sizes
+
+
+def _numbers_of(input: Any) -> Sequence[Any]:
+    return (*input.shape, *input.stride()) if isinstance(input, torch.Tensor) else [input]
 
 
 class Sizes(dict[Any, Any]):
     """The value of each size, or tuple of sizes, at one shape."""
 
-    def __init__(self, symbols: Symbols, names: dict[str, Any]) -> None:
-        self._symbols, self._names = symbols, names
-
     def __missing__(self, size: Any) -> Any:
         if type(size) is tuple:
             value: Any = tuple(map(self.__getitem__, size))
+        elif type(size) is int:
+            value = size
+        elif type(size) is str:
+            raise OutsideGuardsError(f"no input gives the size {size}")
         else:
-            value = size if type(size) is int else self.evaluate(self._symbols.code_of(size))
+            value = self._evaluate(size)
         self[size] = value
         return value
 
-    def evaluate(self, code: Any) -> Any:
+    def _evaluate(self, expression: Expression) -> Any:
         try:
-            return eval(code, self._names)  # printed from export's expressions, never from a file
-        except (ArithmeticError, NameError, ValueError) as error:
+            value = FUNCTIONS[expression.function](*self[expression.operands])
+        except (ArithmeticError, TypeError) as error:
             reraise_if_fatal(error)
-            raise OutsideGuards(f"a size cannot be worked out: {error}") from None
-
-
-def _in_example(tensor: torch.Tensor) -> TensorSpec:
-    return TensorSpec(tuple(map(in_example, tensor.shape)), tuple(map(in_example, tensor.stride())))
+            raise OutsideGuardsError(f"a size cannot be worked out: {error}") from None
+        return int(value) if type(value) is Fraction and value.denominator == 1 else value

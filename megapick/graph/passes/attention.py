@@ -11,6 +11,7 @@ from megapick.core.operators.attention import HEADS_INSIDE, why_unfit
 from megapick.core.problem import AttentionParams
 from megapick.graph import ir
 from megapick.graph.ir import aten
+from megapick.graph.passes.masks import implicit_form
 from megapick.graph.passes.patterns import become, inner
 from megapick.graph.passes.recognise import FLOATS
 from megapick.runtime.devices import DEVICES
@@ -25,19 +26,23 @@ def recognise_attention(graph: Graph) -> None:
         if not ir.value_of(node) or ir.info(node).follows_from_sizes:
             continue
         if name == "scaled_dot_product_attention":
-            _of_torch(node)
+            _of_torch(node, masks)
         elif name in ("matmul", "bmm"):
             _by_hand(node, masks)
     ir.drop_unused(graph)
 
 
-def _of_torch(node: Node) -> None:
+def _of_torch(node: Node, masks: dict[Any, Any]) -> None:
     given = ir.arguments(node)
     operands = [given[name] for name in ("query", "key", "value", "attn_mask")]
     is_causal, scale = given["is_causal"], given["scale"]
     if given["dropout_p"] or isinstance(scale, Node) or isinstance(is_causal, Node):
         return
     if _fit(node, operands, given["enable_gqa"]) and not (is_causal and operands[3]):
+        if (mask := operands[3]) is not None:
+            if mask not in masks:
+                masks[mask] = implicit_form(mask, node)
+            is_causal, operands[3] = masks[mask]
         _make(node, operands, AttentionParams(is_causal, scale), [])
 
 
@@ -84,7 +89,7 @@ def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
     operands = [query, key, node.args[1], mask]
     if _fit(node, operands, may_share_keys=False):
         if mask and (name := (mask, scores.dtype, fill)) not in masks:
-            masks[name] = _filled(node, mask, math.isinf(fill)) if fill else _added(node, mask)
+            masks[name] = _filled(node, mask, fill) if fill else _added(node, mask)
         operands[3] = mask and masks[name]
         _make(
             node,
@@ -116,14 +121,13 @@ def _added(user: Node, mask: Any) -> Node:
     return ir.insert(user, aten.add.Tensor, value.with_axes(value.axes), mask, zero_or_nan)
 
 
-def _filled(user: Node, is_masked: Any, is_infinite: bool) -> Node:
+def _filled(user: Node, is_masked: Any, fill: float) -> Node:
     """Zero for a key that is seen, and for one that is hidden the score that it gets."""
     value, dtype = ir.known_value(is_masked), ir.known_value(user).dtype
     value = value.with_axes(value.axes)._replace(dtype=dtype)
     zeros = ir.insert(user, aten.to.dtype, value, is_masked, dtype)
-    fill = -math.inf if is_infinite else torch.finfo(dtype).min
     mask = ir.insert(user, aten.masked_fill.Scalar, value, zeros, is_masked, fill)
-    return _added(user, mask) if is_infinite else mask
+    return _added(user, mask) if math.isinf(fill) else mask
 
 
 def _fit(node: Node, operands: list[Any], may_share_keys: bool) -> bool:

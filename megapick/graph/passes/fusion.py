@@ -1,7 +1,6 @@
 """Drawing into each layer what follows it: BatchNorm or other scaling, residual, activation."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.fx import Graph, Node
 
 from megapick.core.problem import HALF_DTYPES, Geometry
 from megapick.graph import ir
-from megapick.graph.ir import Layer, aten
+from megapick.graph.ir import Layer, Trait, aten
 from megapick.graph.ir.symbols import are_fixed
 
 Tensor = torch.Tensor
@@ -21,26 +20,17 @@ _PIECE = 1 << 17  # elements of a weight that are widened to float64 at once
 Inverse = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 
-def fuse(graph: Graph) -> None:
-    for node in list(graph.nodes):
-        _name_batch_norm(node)
+def fuse(graph: Graph, is_batch_invariant: bool = False) -> None:
     for node, layer in ir.layers(graph):
-        while _absorb_next(node, layer):
+        # A term that is broadcast over the batch is a residual only at a batch of one, and in half
+        # precision fusing it spares a rounding.
+        takes_residual = not (is_batch_invariant and layer.weight.dtype in HALF_DTYPES)
+        while _absorb_next(node, layer, takes_residual):
             pass
     ir.drop_unused(graph)
 
 
-def _name_batch_norm(node: Node) -> None:
-    """A graph that was made functional has another operator for it, with three results."""
-    if ir.operator_name(node) == "_native_batch_norm_legit_no_training":
-        user = ir.only_user(node)
-        if user and user.target is operator.getitem and user.args[1] == 0:
-            node.target, ir.info(node).value = aten.batch_norm.default, ir.value_of(user)
-            node.args = (*node.args[:5], False, *node.args[5:], torch.backends.cudnn.enabled)
-            ir.replace(user, node)
-
-
-def _absorb_next(node: Node, layer: Layer) -> bool:
+def _absorb_next(node: Node, layer: Layer, takes_residual: bool) -> bool:
     """Take in the layer's only user, looking through one view."""
     view = ir.only_user(node)
     inverse = _inverse(view, node) if view else None
@@ -58,7 +48,7 @@ def _absorb_next(node: Node, layer: Layer) -> bool:
         return False  # only an activation can follow the residual
     elif not _fold(layer, _affine_at_any_size(user, tail, node), before.spec.shape, inverse):
         residual = _residual(user, tail)
-        if residual is None:
+        if residual is None or not takes_residual:
             return False
         if inverse:
             own, (target, arguments) = ir.known_value(node), inverse
@@ -70,14 +60,13 @@ def _absorb_next(node: Node, layer: Layer) -> bool:
         if tail is not node:
             user.prepend(tail)
     ir.info(node).origins += ir.info(user).origins
-    ir.info(node).may_be_untuned |= ir.info(user).may_be_untuned
     ir.info(user).origins = []
     ir.replace(user, tail)
     return True
 
 
 def _is_reshape(node: Node) -> bool:
-    return ir.operator_name(node) in ("reshape", "flatten", "unflatten")
+    return ir.has(node, Trait.RESHAPE)
 
 
 def _inverse(view: Node, source: Node) -> Inverse | None:
@@ -186,24 +175,22 @@ def _fold(
 
 def _fold_into_weight(layer: Layer, scale: Tensor, shift: Tensor) -> bool:
     """In half precision only if that is exact: a second rounding would triple a ResNet's error."""
-    whole, dtype, unscaled = layer.weight.spec.shape, layer.weight.dtype, layer.make_weight
+    whole, dtype = layer.weight.spec.shape, layer.weight.dtype
     by_channel: tuple[int, ...] = (whole[0], -1)
     factors = scale[:, None]
     if isinstance(layer.params, Geometry) and layer.params.transposed:
         groups = layer.params.groups
         by_channel = (groups, whole[0] // groups, whole[1], -1)
         factors = scale.reshape(groups, 1, -1, 1)
-    wide = factors.to(torch.promote_types(dtype, torch.float32))
-
-    def scaled() -> Tensor:
-        return (unscaled().reshape(by_channel) * wide).to(dtype).reshape(whole)
-
+    scaled = layer.recipe.scaled(factors.to(torch.promote_types(dtype, torch.float32)), by_channel)
     bias = shift.to(dtype)
     if not bias.isfinite().all() or (dtype in HALF_DTYPES and (bias != shift).any()):
         return False
-    if not _holds(scaled().reshape(by_channel), unscaled().reshape(by_channel), factors):
+    if not _holds(
+        scaled.make().reshape(by_channel), layer.recipe.make().reshape(by_channel), factors
+    ):
         return False
-    layer.make_weight, layer.bias = scaled, bias.contiguous()
+    layer.recipe, layer.bias = scaled, bias.contiguous()
     return True
 
 

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from megapick.graph import ir
 from megapick.graph.ir import Layer, aten
+from megapick.graph.ir.weights import Recipe
 
 
 def siblings(graph: Graph) -> list[list[Node]]:
@@ -30,7 +31,7 @@ def merged_layer(group: list[Node]) -> Layer:
     return replace(
         parts[0],
         weight=like.with_axes([(sum(widths), sum(widths)), like.axes[1]]),
-        make_weight=lambda: torch.cat([part.make_weight() for part in parts]),
+        recipe=Recipe(tuple(one for part in parts for one in part.recipe.parts)),
         bias=bias,
     )
 
@@ -47,7 +48,6 @@ def merge(group: list[Node]) -> None:
     for node in group:
         part, width = ir.info(node), ir.known_layer(node).weight.spec.shape[0]
         ir.info(whole).origins += part.origins
-        ir.info(whole).may_be_untuned |= part.may_be_untuned
         part.layer, part.origins = None, []
         node.target, node.args = aten.narrow.default, (whole, -1, start, width)
         start += width

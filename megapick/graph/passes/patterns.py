@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from megapick.graph import ir
-from megapick.graph.ir import aten
+from megapick.graph.ir import Trait, aten
 
 _CURVES: list[tuple[Callable[..., torch.Tensor], dict[str, Any]]] = [
     (aten.gelu.default, {"approximate": "none"}),
@@ -15,9 +15,6 @@ _CURVES: list[tuple[Callable[..., torch.Tensor], dict[str, Any]]] = [
     (aten.silu.default, {}),
     (aten.hardswish.default, {}),
 ]
-_IN_CURVES = frozenset(
-    "add sub mul div neg pow exp erf tanh sigmoid hardsigmoid relu6 hardtanh".split()  # noqa: SIM905
-)
 _LONGEST_CURVE = 12
 _DIGITS_OF_CONSTANTS = 2e-7  # such as 0.7978845608, or 1.41421356
 
@@ -40,7 +37,6 @@ def become(
         if part is not node:
             ir.info(node).origins += ir.info(part).origins
     node.target, node.args, node.kwargs = target, args, kwargs
-    ir.info(node).may_be_untuned = True
 
 
 def _name_curve(last: Node) -> None:
@@ -55,7 +51,7 @@ def _name_curve(last: Node) -> None:
         if len(sources) == 1 and len(parts) > 1 and (curve := _curve_of(latest, parts)):
             become(last, curve[0], parts, latest, **curve[1])
             return
-        if ir.operator_name(latest) not in _IN_CURVES or not set(parts).issuperset(latest.users):
+        if not ir.has(latest, Trait.IN_ACTIVATIONS) or not set(parts).issuperset(latest.users):
             return
         parts.insert(0, latest)
 

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from megapick.algorithms.compiled import elementwise, library
 from megapick.algorithms.compiled.elementwise import Instruction, Operation
 from megapick.graph import ir
+from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.passes import fusion
 
 _MOST_OPERATORS = 16
@@ -29,13 +30,10 @@ class _Unfit(Exception):
     """The operators are not a formula that the kernel can follow."""
 
 
-class Formula:
-    """The target of a node. Called, it runs the operators that it stands for."""
-
-    __name__ = "formula"
+class _Formula:
+    """Some operators, translated to the kernel's instructions."""
 
     def __init__(self, parts: list[Node]) -> None:
-        self._parts: list[Any] = [(part, part.target, part.args, part.kwargs) for part in parts]
         given = (n for part in parts for n in part.all_input_nodes if n not in parts)
         self.sources = list(dict.fromkeys(given))
         self.inputs: list[int | torch.Tensor] = []  # a place among the sources, or a constant
@@ -55,13 +53,6 @@ class Formula:
             Instruction(op, placed(a), b if op == Operation.CURVE else placed(b), number)
             for op, a, b, number in self._written
         )
-
-    def __call__(self, *sources: Any) -> torch.Tensor:
-        values = dict(zip(self.sources, sources, strict=True))
-        for part, target, *given in self._parts:
-            args, kwargs = map_arg(tuple(given), values.__getitem__)
-            values[part] = target(*args, **kwargs)
-        return values[part]
 
     def _write(self, operation: int, first: int = -1, second: int = -1, number: float = 0) -> int:
         self._written.append(Instruction(operation, first, second, number))
@@ -135,7 +126,7 @@ class Formula:
         raise _Unfit
 
 
-def fuse_formulas(graph: Graph) -> None:
+def fuse(graph: Graph) -> None:
     for last in reversed(graph.nodes):
         parts = [last]
         if not last.users or not _is_covered(last) or (formula := _formula_of(parts)) is None:
@@ -148,14 +139,15 @@ def fuse_formulas(graph: Graph) -> None:
                 formula, parts = larger, [source, *parts]
             refused.add(source)
         ir.info(last).origins = [name for part in parts for name in ir.info(part).origins]
-        last.target, last.args, last.kwargs = formula, tuple(formula.sources), {}
+        last.target = Pointwise(formula.program, tuple(formula.inputs), ir.known_value(last).dtype)
+        last.args, last.kwargs = tuple(formula.sources), {}
         for part in reversed(parts[:-1]):
             graph.erase_node(part)
 
 
-def _formula_of(parts: list[Node]) -> Formula | None:
+def _formula_of(parts: list[Node]) -> _Formula | None:
     try:
-        return None if ir.info(parts[0]).follows_from_sizes else Formula(parts)
+        return None if ir.info(parts[0]).follows_from_sizes else _Formula(parts)
     except _Unfit:
         return None
 

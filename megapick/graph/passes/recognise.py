@@ -11,7 +11,8 @@ from megapick.core.operators.convolution import gives_channels_last
 from megapick.core.operators.signatures import Call
 from megapick.core.problem import HALF_DTYPES, Geometry
 from megapick.graph import ir
-from megapick.graph.ir import Layer, aten
+from megapick.graph.ir import Layer, Trait, aten
+from megapick.graph.ir.weights import Part, Recipe
 from megapick.runtime.devices import DEVICES
 
 FLOATS = (torch.float64, torch.float32, *HALF_DTYPES)
@@ -29,7 +30,7 @@ def recognise_layers(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.einsum.default):
         _as_linear(node)
     for node in graph.nodes:
-        name, is_conv = ir.operator_name(node), ir.is_convolution(node)
+        name, is_conv = ir.operator_name(node), ir.has(node, Trait.CONVOLUTION)
         if (not is_conv and name not in _PRODUCTS) or ir.info(node).follows_from_sizes:
             continue
         given = ir.arguments(node)
@@ -55,7 +56,7 @@ def _layer(node: Node, call: Call, weight: torch.Tensor, bias: torch.Tensor | No
     value, device = ir.Value.of(weight), DEVICES[weight.device]
     assert value is not None
     assert device is not None
-    layer = Layer(call.op, call.params, value, lambda: weight, bias)
+    layer = Layer(call.op, call.params, value, Recipe((Part(weight),)), bias)
     if isinstance(call.params, Geometry):
         input = ir.info(node).eager_inputs[0] or ir.known_value(node.args[0])
         details = (call.params, value.dtype, device)
@@ -96,7 +97,6 @@ def _as_linear(node: Node) -> None:
     ]
     for target, inner, *arguments in steps:
         source = ir.insert(node, target, input.with_axes(outer + inner), source, *arguments)
-        ir.info(source).may_be_untuned = True
     node.target, node.kwargs = aten.permute.default, {}
     node.args = (source, [(rows + columns).index(axis) for axis in result])
 

@@ -15,7 +15,7 @@ from megapick.core.trial import REPLAY, Limits
 from megapick.graph import ir
 from megapick.graph.execution.solvers import problem_of
 from megapick.graph.ir import Value
-from megapick.graph.passes import layout, merging
+from megapick.graph.passes import merging
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
 from megapick.tuning import brief
@@ -24,6 +24,7 @@ from megapick.tuning.disturbance import BUSY, Steady
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
 _SHARE_FOR_A_QUICK_SEARCH = 0.1
 _UNKNOWN_SECONDS = 1e3
+_LONG_RACE_SECONDS = 0.25  # no stall could have made a clear lead over so long
 
 
 def likely_channels_last(device: Device, dtype: torch.dtype) -> bool:
@@ -77,7 +78,7 @@ class Costs:
         return (profile.winner and profile.winner.seconds) or _UNKNOWN_SECONDS
 
     def _of_operator(self, node: Node, channels_last: bool) -> float:
-        images = set(layout.image_inputs(node))
+        images = set(ir.image_inputs(node))
 
         def operand(source: Node) -> Any:
             if ir.is_constant(source):
@@ -105,7 +106,7 @@ class Costs:
         """In interleaved rounds, and on the scale of the first call's median."""
         settings = self._epoch.settings
         rounds: list[list[float]] = []
-        for call in calls * max(1, settings.warmup_runs):
+        for call in calls * (settings.warmup_runs - 1):  # each has run once already
             self.timer.once(call)
         deadline, disturbed = self.timer.now() + settings.time_budget, 0
         while len(rounds) < settings.timed_runs and (
@@ -115,7 +116,8 @@ class Costs:
             rounds.append([seconds for seconds, _ in timed])
             disturbed += any(was_disturbed for _, was_disturbed in timed)
             is_clear = all(plain > brief.CLEAR_LEAD * max(others) for plain, *others in rounds)
-            if self._is_brief and is_clear and len(rounds) >= brief.ROUNDS and not disturbed:
+            is_enough = len(rounds) >= brief.ROUNDS or sum(map(sum, rounds)) > _LONG_RACE_SECONDS
+            if self._is_brief and is_clear and is_enough and not disturbed:
                 break
         if 2 * disturbed >= len(rounds):
             self.doubt = BUSY

@@ -2,23 +2,27 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
-from torch.fx import Graph, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from megapick.core.algorithm import TORCH, Attributes, Plan, Step
 from megapick.core.device import Device
 from megapick.core.operators import OPERATORS
+from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits, Trial
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import ir
+from megapick.graph.execution.decisions import spec_from
+from megapick.graph.passes import layout
 from megapick.runtime import registry
+from megapick.runtime.devices import DEVICES
 from megapick.selection import pins
 from megapick.store.entry import Entry
 from megapick.store.fields import MALFORMED, amount, typed
-from megapick.store.files import Store
+from megapick.store.files import Key, Store
 
 SOURCE = "graph"
 
@@ -32,6 +36,11 @@ class GraphPlan:
     # For the report: the whole model's time before and after, and the same for each row.
     seconds: list[float] = field(default_factory=list)
     rows: dict[str, list[float]] = field(default_factory=dict)
+    # Of each layer's problem when it was tuned, so that a first call at another size finds it.
+    operands: dict[str, tuple[TensorSpec | None, ...]] = field(default_factory=dict)
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update({"operands": {}} | saved)  # which release 0.2.0 did not have
 
     @classmethod
     def from_step(cls, step: Step) -> "GraphPlan":
@@ -48,18 +57,25 @@ class GraphPlan:
             typed(data["keeps_plain"], bool),
             pair(data["seconds"]),
             {key: pair(times) for key, times in data["rows"].items()},
+            {key: tuple(map(spec_from, specs)) for key, specs in data.get("operands", {}).items()},
         )
 
 
 class Subject:
     """A fused graph as the store knows it: its operators and shapes, and no weight's values."""
 
-    def __init__(self, name: str, graph: Graph, device: Device) -> None:
-        self.device = device
+    def __init__(self, name: str, graph: Graph, with_sizes: bool = True) -> None:
+        """Without sizes it is an outline, of just the nodes that a plan speaks of.
+
+        A model's traces, such as those for a batch of one and of more, mostly have one outline.
+        """
+        dtype, location = ir.layers(graph)[0][1].weight.kind
+        device = DEVICES[location]
+        assert device is not None
+        self.device: Device = device
         inputs = filter(None, map(ir.value_of, graph.find_nodes(op="placeholder")))
-        shapes = ("x".join(map(str, value.spec.shape)) for value in inputs)
-        dtype = ir.layers(graph)[0][1].weight.dtype
-        text = "\n".join(_describe(node) for node in graph.nodes if ir.info(node).number is None)
+        shapes = ["x".join(map(str, v.spec.shape)) for v in inputs] if with_sizes else ["any size"]
+        text = "\n".join(_descriptions(graph) if with_sizes else _outline(graph))
         self._data = {
             "op": SOURCE,
             "title": " ".join([name, *shapes, str(dtype).removeprefix("torch."), device.kind]),
@@ -75,18 +91,30 @@ class Subject:
         return self._data
 
 
-def _describe(node: torch.fx.Node) -> str:
-    layer, value = ir.layer_of(node), ir.value_of(node)
-    what: Any = (ir.operator_name(node) and node.target) or getattr(node.target, "__name__", "")
-    if layer:
-        what = (layer.params, layer.weight.spec.shape, layer.bias is None, layer.activation)
-    given = map_arg((node.args, node.kwargs), _name_or_number)
-    return f"{node.name} {what} {given} {value and (*value[:2], value.location.type)}"
+def _descriptions(graph: Graph) -> Iterator[str]:
+    def name_or_size(argument: Node) -> Any:
+        known = ir.info(argument)
+        return argument.name if known.size is None else known.number
+
+    for node in graph.nodes:
+        if ir.info(node).size is None:
+            given, value = map_arg((node.args, node.kwargs), name_or_size), ir.value_of(node)
+            yield f"{node.name} {_work_of(node)} {given} {value and (value.spec, value.dtype)}"
 
 
-def _name_or_number(node: torch.fx.Node) -> Any:
-    number = ir.info(node).number
-    return node.name if number is None else number
+def _outline(graph: Graph) -> Iterator[str]:
+    images = set(layout.images(graph))
+    for node in graph.nodes:
+        if node in images or node.target in (ir.layer, ir.attention):
+            value = ir.value_of(node)
+            kind = value and (len(value.sizes), value.dtype)
+            yield f"{node.name} {_work_of(node)} {len(node.all_input_nodes)} {kind}"
+
+
+def _work_of(node: Node) -> Any:
+    if layer := ir.layer_of(node):
+        return layer.params, layer.weight.spec.shape, layer.bias is None, layer.activation
+    return ir.info(node).attention or ir.operator_name(node) or getattr(node.target, "__name__", "")
 
 
 def _version() -> str:
@@ -112,6 +140,22 @@ def load(
     store: Store, subject: Subject, limits: Limits, of_any_version: bool = False
 ) -> GraphPlan | None:
     return _standing(store.load(subject), limits, store, of_any_version)
+
+
+def load_released(store: Store, subject: Subject, limits: Limits, graph: Graph) -> GraphPlan | None:
+    """Up to release 0.2.0 a graph was traced otherwise, and so stored under another digest."""
+    own, keys = Key.of(subject), set(map(ir.key_of, graph.nodes))
+    layers = {ir.key_of(node) for node, _ in ir.layers(graph)}
+    for key, entry in store.entries(own.machine):
+        if key.problem | {"digest": own.problem["digest"]} != own.problem:
+            continue
+        plan = _standing(entry, limits, store, of_any_version=True)
+        if not plan or plan.operands:  # which only later releases note
+            continue
+        has_its_layers = plan.merged or layers.issubset(plan.rows)
+        if has_its_layers and keys.issuperset(plan.channels_last + plan.merged):
+            return plan
+    return None
 
 
 def save(store: Store, subject: Subject, limits: Limits, plan: GraphPlan) -> GraphPlan | None:

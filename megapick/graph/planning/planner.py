@@ -1,53 +1,56 @@
-"""From a captured graph to the program that serves it, by the strategy."""
+"""From a captured graph to the program that serves it: passes, a plan, and a comparison."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
-from torch.fx import Graph, Node
+import torch
+from torch.fx import Graph
 
+from megapick.algorithms.compiled import between
 from megapick.core import state
-from megapick.core.state import Epoch, counters
+from megapick.core.operators import sizes
+from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, REPLAY, Limits
-from megapick.errors import NotTunedError, SettingError, suppress
+from megapick.errors import NotTunedError, OutsideGuardsError, SettingError, suppress
 from megapick.graph import ir
-from megapick.graph.capture.export import Captured
-from megapick.graph.execution import between, shipment
 from megapick.graph.execution.cuda_graph import CannotReplay, Function, Replay
+from megapick.graph.execution.decisions import Winner
 from megapick.graph.execution.program import Program
-from megapick.graph.execution.shipment import Shipment, Winner
 from megapick.graph.execution.solvers import problem_of
-from megapick.graph.ir.symbols import OutsideGuards
-from megapick.graph.passes import attention, fusion, layout, merging, patterns, recognise
+from megapick.graph.passes import attention, fusion, layout, merging, patterns, pointwise, recognise
 from megapick.graph.passes.simplify import simplify
-from megapick.graph.planning import plan, probes, summary
+from megapick.graph.planning import probes, shipment, summary
 from megapick.graph.planning.comparison import Comparison, default_tolerance
-from megapick.graph.planning.costs import Costs, likely_channels_last
-from megapick.graph.planning.plan import GraphPlan
+from megapick.graph.planning.plan import GraphPlan, Subject
+from megapick.graph.planning.reference import Captured
+from megapick.graph.planning.search import PlanSearch
+from megapick.graph.planning.selecting import Selecting
+from megapick.graph.planning.shipment import Shipment
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cpu import sharing_ballast
 from megapick.runtime.devices.host_memory import returning_memory
-from megapick.selection import pins, selector, winner
-from megapick.store.files import open_store
+from megapick.selection import selector
 from megapick.strategy import Strategy
-from megapick.tuning import brief, progress
-from megapick.tuning.ranking import LEAST_MARGIN
 
-_UNSTORED = "no plan could be stored"
-_ROUNDING = ("ceil", "floor", "round", "sign", "trunc")
+NO_LAYERS = "it has no convolution or product with constant weights"
+
+# A real call waits while it is planned on, so only so much of its batch is. Kernels rank alike
+# from there on.
+_MOST_MULTIPLICATIONS = 1 << 32
 
 
 class Outcome(NamedTuple):
-    program: Function | None  # None if the plain model serves, with no CUDA graph
+    program: Program | None  # None if the plain graph serves
     report: GraphReport
     warning: str | None = None
-    at_other_shapes: Function | str = ""  # or why nothing serves them
+    why_one_shape: str = ""  # if the program is not trusted at others
     shipment: Shipment | None = None
+    replay: Replay | None = None  # at the example's shape
 
 
 class Options(NamedTuple):
@@ -62,38 +65,64 @@ class Options(NamedTuple):
         return cls(bool(cuda_graph), tolerance and float(tolerance))
 
 
+def lengths_of(inputs: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(length for x in inputs if isinstance(x, torch.Tensor) for length in x.shape)
+
+
 class Planner:
     @returning_memory()
     def __init__(
-        self, name: str, captured: Captured, example: Sequence[Any], options: Options
+        self,
+        name: str,
+        captured: Captured,
+        inputs: Sequence[Any],
+        options: Options,
+        is_example: bool,
     ) -> None:
-        self.name, self.captured, self.model = name, captured, captured.model
-        self.graph, self._options = ir.copy_of(captured.graph), options
+        """`is_example`: the user gave these inputs to be tuned on, and they are no chance call."""
+        self.name, self.captured, self.reference = name, captured, captured.reference
+        self.is_example, self._options, self.example = is_example, options, list(inputs)
+        self.lengths = lengths_of(inputs)
+        ir.resize(captured.graph, captured.symbols.at(inputs))
+        self.graph = ir.copy_of(captured.graph)
         simplify(self.graph)
         patterns.recognise_patterns(self.graph)
         attention.recognise_attention(self.graph)
         recognise.recognise_layers(self.graph)
-        fusion.fuse(self.graph)
-        for node, _ in ir.layers(self.graph) if self.model.autocast.dtypes else ():
-            ir.info(node).may_be_untuned = True  # release 0.1.0 made no graph under autocast
-        self._example = example
+        fusion.fuse(self.graph, state.current.settings.batch_invariant)
+        self._may_vary = probes.may_vary(inputs, captured.graph)
         self.why_not_replayed = ""
-        self._probe_at_another_shape: probes.Probe | None = None
+        if not (is_example or options.cuda_graph) and self._may_vary:
+            self._cut_batch()
+
+    def _cut_batch(self) -> None:
+        symbols, layers = self.captured.symbols, ir.layers(self.graph)
+        work = sum(sizes.work(problem_of(layer, node, False)) for node, layer in layers)
+        if work <= _MOST_MULTIPLICATIONS or not (
+            batch := probes.batch_symbols(symbols, self.example)
+        ):
+            return
+        fewer = max(2, symbols.at(self.example)[batch[0]] * _MOST_MULTIPLICATIONS // work)
+        with suppress(Exception), self.reference.same_random_numbers():
+            inputs = probes.at_sizes(self.example, symbols, dict.fromkeys(batch, fewer))
+            self.reference(inputs)  # an index may now be out of range
+            self.example = inputs
+            for graph in self.graph, self.captured.graph:
+                ir.resize(graph, symbols.at(inputs))
 
     @cached_property
-    def _probes(self) -> list[probes.Probe]:
-        """The model runs on all of them at once, before any packed weight takes memory."""
-        found = probes.like(self._example, self.model)
-        may_resize = probes.may_resize(self._example, self.model, self.captured.graph)
-        if may_resize and not self.model.effects.draws:
-            symbols = self.captured.symbols
-            self._probe_at_another_shape = probes.at_another_shape(found[0], self.model, symbols)
-        return found
+    def _probes(self) -> tuple[list[probes.Probe], probes.Probe | None]:
+        """The reference runs on all of them at once, before any packed weight takes memory."""
+        found = probes.like(self.example, self.reference, self._may_vary)
+        symbols = self.captured.symbols
+        return found, probes.at_another_shape(
+            found[0], self.reference, symbols
+        ) if self._may_vary else None
 
     @property
     def inputs(self) -> list[Any]:
         """To record and time on. Not the example, whose values must not change the plan."""
-        return self._probes[0].inputs
+        return self._probes[0][0].inputs
 
     @cached_property
     def comparison(self) -> Comparison:
@@ -104,88 +133,93 @@ class Planner:
             if (device := DEVICES[location])
             for family in ("conv", "matmul")
         ]
-        return Comparison(
-            self.model, self._probes, max(defaults, default=0), self._options.tolerance
-        )
+        return Comparison(self.reference, max(defaults, default=0), self._options.tolerance)
 
     @cached_property
     def original(self) -> Program:
         """The operators as they were captured."""
-        return self.build(self.captured.graph, GraphPlan(), state.current, Limits(), {})
+        graph = ir.copy_of(self.captured.graph)
+        ir.note_what_follows_from_sizes(graph)
+        return self._first_run(graph, Selecting(GraphPlan(), state.current, Limits(), {}, ""))
 
     @returning_memory()
-    def build(
-        self,
-        graph: Graph,
-        plan: GraphPlan,
-        epoch: Epoch,
-        limits: Limits,
-        winners: dict[str, Winner],
-    ) -> Program:
-        program = Program(graph, self.captured.symbols, plan, epoch, limits, winners)
-        with self.model.same_random_numbers():
-            program(self.inputs)
-        return program
+    def build(self, plan: GraphPlan, decisions: Selecting) -> Program:
+        graph = ir.copy_of(self.graph)
+        for group in merging.siblings(graph):
+            if ir.key_of(group[0]) in plan.merged:
+                merging.merge(group)
+        last = set(plan.channels_last)
+        for node in layout.images(graph):
+            ir.info(node).channels_last = ir.key_of(node) in last
+        if between.POINTWISE in decisions.kinds_in_c:
+            pointwise.fuse(graph)
+        return self._first_run(graph, decisions)
 
-    def at_other_shapes(self, program: Program) -> Function | str:
-        """The program, or why it is not trusted there."""
-        if probe := self._probe_at_another_shape:
-            with suppress(OutsideGuards):
-                return self.comparison.difference_on(probe, program.rehearse) or program
+    def _first_run(self, graph: Graph, decisions: Selecting) -> Program:
+        """In which each layer gets its winner."""
+        inputs, program = self.inputs, Program(graph, self.captured.symbols, decisions)
+        with self.reference.same_random_numbers():
+            program(inputs)
         return program
 
     @cached_property
     def plain_replay(self) -> Replay | None:
-        """Of the model, or of its graph if its Python waits for a value that export did without."""
-        if not self._options.cuda_graph:
-            return None
-        try:
-            return self.replay(self.model)
-        except CannotReplay as error:
-            if error.has_spoiled_a_capture:
-                self.why_not_replayed = str(error)
-                return None
-        try:
-            replay = self.replay(self.original)
-            self.why_not_replayed = self.comparison.difference(replay) or ""
-            return None if self.why_not_replayed else replay
-        except CannotReplay as error:
-            self.why_not_replayed = str(error)
-            return None
-
-    def replay(self, function: Function) -> Replay:
-        with self.model.same_random_numbers():
-            return Replay(function, self.inputs)
-
-    @sharing_ballast()
-    def solve(self, epoch: Epoch, shipped: Shipment | None) -> Outcome:
-        outcome = self._solve(epoch, shipped)
-        program = outcome.program
-        if program and self.plain_replay:
+        if self._options.cuda_graph:
             try:
-                program = self.replay(program)
+                return self.replay(self.reference)
             except CannotReplay as error:
                 self.why_not_replayed = str(error)
-        warnings = [outcome.warning]
-        if self._options.cuda_graph and not isinstance(
-            program := program or self.plain_replay, Replay
-        ):
-            warnings.append(f"{self.name} runs without a CUDA graph: {self.why_not_replayed}")
-        return outcome._replace(program=program, warning="; ".join(filter(None, warnings)))
+        return None
 
-    def _solve(self, epoch: Epoch, shipped: Shipment | None) -> Outcome:
+    def replay(self, function: Function) -> Replay:
+        """A graph that draws is replayed with torch's own generator, which it then advances."""
+        return Replay(function, self.inputs)
+
+    @sharing_ballast()
+    def solve(self, epoch: Epoch, shipments: Sequence[Shipment], is_saved: bool) -> Outcome:
+        """`is_saved`: the shipments came in a pickle, and were not made in this process."""
+        outcome = self._solve(epoch, shipments, is_saved)
+        if not self._options.cuda_graph:
+            return outcome
+        replay = self.plain_replay
+        if outcome.program and replay:
+            try:
+                replay = self.replay(outcome.program)
+            except CannotReplay as error:
+                replay, self.why_not_replayed = None, str(error)
+        why_not = (
+            None if replay else f"{self.name} runs without a CUDA graph: {self.why_not_replayed}"
+        )
+        return _warning_too(outcome._replace(replay=replay), why_not)
+
+    def shipments_among(self, shipments: Sequence[Shipment]) -> list[Shipment]:
+        """Those for this graph, the nearest in size first."""
+        if not shipments or not ir.layers(self.graph):
+            return []
+        keys = set(map(ir.key_of, self.graph.nodes))
+        outline = Subject(self.name, self.graph, with_sizes=False)
+        own = (one for one in shipments if one.is_for(outline, keys))
+        return sorted(own, key=lambda one: shipment.distance(one.lengths, self.lengths))
+
+    def _solve(self, epoch: Epoch, shipments: Sequence[Shipment], is_saved: bool) -> Outcome:
         if not ir.layers(self.graph):
-            why = "it has no convolution or product with constant weights"
-            return Outcome(None, GraphReport(self.name, "plain", why))
-        if shipped is None:
+            return Outcome(None, GraphReport(self.name, "plain", NO_LAYERS))
+        if not shipments:
             return self._solve_anew(epoch)
+        subject = Subject(self.name, self.graph)
+        fitting = [one for one in shipments if not one.why_unlike(subject)]
         try:
-            return _Attempt(self, epoch, shipped).outcome()
+            if not fitting:
+                raise shipment.DoesNotApply(f"it was made for {shipments[0].why_unlike(subject)}")
+            why = shipment.WHY if is_saved else "as planned before"
+            outcome = self._attempt(epoch, fitting[0], why)
+            return self._solve_anew(epoch) if outcome.warning and not is_saved else outcome
         except shipment.DoesNotApply as error:
             why = f"the plan that was saved with {self.name} does not serve here: {error}"
+        if not is_saved:
+            return self._solve_anew(epoch)
         if epoch.settings.on_miss != "error":
-            outcome = self._solve_anew(epoch)
-            return outcome._replace(warning="; ".join(filter(None, [why, outcome.warning])))
+            return _warning_too(self._solve_anew(epoch), why)
         if Strategy.PROFILE not in epoch.strategy:
             raise NotTunedError(f"{why}, and on_miss is 'error'")
         try:
@@ -194,162 +228,70 @@ class Planner:
             raise NotTunedError(f"{why}, and {error}") from None
 
     def _solve_anew(self, epoch: Epoch) -> Outcome:
-        first = _Attempt(self, epoch)
-        outcome = first.outcome()
-        if not (outcome.warning and first.has_transforms):
-            return outcome
+        first = self._attempt(epoch)
+        if not (first.warning and self._had_transforms):
+            return first
         # A model that amplifies rounding errors may still do with the exact algorithms.
-        exact = Epoch(epoch.strategy, replace(epoch.settings, allow_transforms=False))
-        second = _Attempt(self, exact).outcome()
-        warning = f"{self.name} is optimized without Winograd and FFT: with them, {first.mismatch}"
+        second = self._attempt(
+            Epoch(epoch.strategy, replace(epoch.settings, allow_transforms=False))
+        )
+        warning = (
+            f"{self.name} is optimized without Winograd and FFT: with them, {first.report.why}"
+        )
         return second._replace(warning=second.warning or warning)
 
+    def _attempt(self, epoch: Epoch, shipped: Shipment | None = None, why: str = "") -> Outcome:
+        subject = Subject(self.name, self.graph)
+        mode = REPLAY if self.plain_replay else EAGER
+        limits = epoch.limits(selector.wants_reproducible(epoch, subject.device), mode)
+        search = PlanSearch(self, subject, epoch, limits)
+        plan, why = (shipped.plan, why) if shipped else search.choose()
+        self._had_transforms = False
 
-def _has_thresholds(graph: Graph) -> bool:
-    """Whether what comes from a layer is compared, ranked or rounded."""
-    after_layers: set[Node] = set()
-    for node in graph.nodes:
-        if ir.layer_of(node) or after_layers.intersection(node.all_input_nodes):
-            after_layers.add(node)
-            value = ir.value_of(node)
-            is_discrete = value and not (value.dtype.is_floating_point or value.dtype.is_complex)
-            if is_discrete or ir.operator_name(node) in _ROUNDING:
-                return True
-    return False
+        def ship(winners: dict[str, Winner]) -> Shipment | None:
+            """Nothing that HEURISTIC chose, since it chooses the same again."""
+            if shipped or Strategy.PROFILE not in epoch.strategy:
+                return shipped
+            digest = search.outline.as_data()["digest"]
+            return Shipment(shipment.conditions_of(subject), plan, winners, self.lengths, digest)
 
-
-class _Attempt:
-    def __init__(self, planner: Planner, epoch: Epoch, shipped: Shipment | None = None) -> None:
-        self._planner, self._graph, self._shipped = planner, planner.graph, shipped
-        weight = ir.layers(self._graph)[0][1].weight
-        device = DEVICES[weight.location]
-        assert device is not None
-        self._device, self._dtype, self._epoch = device, weight.dtype, epoch
-        mode = REPLAY if planner.plain_replay else EAGER
-        self._limits = epoch.limits(selector.wants_reproducible(epoch, device), mode)
-        self._subject = plan.Subject(planner.name, self._graph, device)
-        self._built: dict[str, Program] = {}
-        self.mismatch: str | None = None
-        self.has_transforms = False
-
-    def outcome(self) -> Outcome:
-        chosen, why = self._choose()
-        title = str(self._subject)
-        if chosen.keeps_plain:
+        if plan.keeps_plain:
             why = f"the optimized one was not faster; {why}"
-            report = summary.report(title, chosen, "plain", why)
-            return Outcome(None, report, shipment=self._shipment(chosen, {}))
-        program = self._build(chosen)
-        report = summary.report(title, chosen, "optimized", why, program)
-        self.has_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
+            return Outcome(
+                None, summary.report(str(subject), plan, "plain", why), shipment=ship({})
+            )
+        program = search.build(plan, shipped.winners if shipped else {}, why)
+        report = summary.report(str(subject), plan, "optimized", why, program)
+        self._had_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
         # Never stored, since it depends on the weights.
-        # Extreme inputs make near ties, which rounding decides. There only the capture is compared.
-        on_extremes = self._planner.original if _has_thresholds(self._graph) else None
-        self.mismatch = self._planner.comparison.difference(program, on_extremes)
-        if self.mismatch is None:
-            winners = {ir.key_of(n): s.winner for n, s in program.solvers.items() if s.winner}
-            others = self._planner.at_other_shapes(program)
-            return Outcome(program, report, None, others, self._shipment(chosen, winners))
-        why = f"optimized, {self.mismatch}"
-        warning = f"the plain {self._planner.name} is kept: {why}"
-        return Outcome(None, GraphReport(title, "plain", why), warning)
+        if mismatch := self.comparison.difference(program, self._probes[0]):
+            warning = f"the plain {self.name} is kept: optimized, {mismatch}"
+            return Outcome(None, GraphReport(str(subject), "plain", mismatch), warning)
+        assert isinstance(program.decisions, Selecting)
+        winners = program.decisions.winners
+        return Outcome(program, report, None, self._why_one_shape(program), ship(winners))
 
-    def _shipment(self, chosen: GraphPlan, winners: dict[str, Winner]) -> Shipment | None:
-        """None of what the rule chose, since it chooses the same again."""
-        if self._shipped or Strategy.PROFILE not in self._epoch.strategy or not chosen.seconds:
-            return self._shipped
-        return Shipment(shipment.conditions_of(self._subject), chosen, winners)
+    def accepts_example(self) -> bool:
+        with suppress(Exception), self.reference.same_random_numbers():
+            return self.reference(self.example) is not None
+        return False
 
-    def _choose(self) -> tuple[GraphPlan, str]:
-        settings, subject, limits = self._epoch.settings, self._subject, self._limits
-        if self._shipped:
-            self._shipped.check(subject)
-            return self._shipped.plan, shipment.WHY
-        if Strategy.PROFILE not in self._epoch.strategy:
-            return self._by_rule(), "HEURISTIC"
-        store, request = open_store(settings.cache_dir), pins.Request(subject, limits, settings)
-        if request.is_left_to_rule:
-            return self._by_rule(), _UNSTORED
-        if stored := plan.load(store, subject, limits):
-            counters.store_hits += 1
-            return stored, "from the stored plan"
-        if settings.record or settings.on_miss != "tune":
-            if not settings.record and (stored := plan.load(store, subject, limits, True)):
-                return stored, "from a plan that was stored for other algorithms"
-            # The rule's layers are those that `record` writes, so they may have been tuned.
-            return self._by_rule(), "no plan is stored, and none may be tuned"
-        if not winner.has_time_left(settings):
-            return self._by_rule(), "total_time_budget is spent"
-        # The model is timed under the lock, but one that was captured starts no backward pass.
-        with state.tuning_lock, request.searching() as may_search:
-            if may_search and not (stored := plan.load(store, subject, limits)):
-                problems = {problem_of(one, n, False) for n, one in ir.layers(self._graph)}
-                with self._planner.model.same_random_numbers(), progress.expecting(len(problems)):
-                    found, doubt = self._search()
-                if doubt is None:
-                    stored = plan.save(store, subject, limits, found)
-                else:
-                    request.warn_of_doubt(f"the plan for {subject}", doubt)
-                    if not limits.reproducible:
-                        return found, f"tuned in this process, and not stored: {doubt}"
-        if stored:
-            return stored, "tuned in this process"
-        request.leave_to_rule()
-        return self._by_rule(), _UNSTORED
+    def by_rule(self, epoch: Epoch) -> Program:
+        """For a file, which has no plain graph to fall back on."""
+        limits, plan = epoch.limits(False), GraphPlan(compiles=True)
+        if ir.layers(self.graph):
+            plan = PlanSearch(self, Subject(self.name, self.graph), epoch, limits).by_rule()
+        return self.build(plan, Selecting(plan, epoch, limits, {}, ""))
 
-    def _by_rule(self) -> GraphPlan:
-        is_last = likely_channels_last(self._device, self._dtype)
-        images = [ir.key_of(node) for node in layout.images(self._graph) if is_last]
-        is_in_c = self._device.kind == "cpu" and between.are_allowed(self._limits)
-        return GraphPlan(images, compiles=is_in_c)
+    def difference_at_all_shapes(self, program: Program) -> str | None:
+        return self.comparison.difference(program, self._probes[0]) or self._why_one_shape(program)
 
-    @returning_memory()
-    def _search(self) -> tuple[GraphPlan, str | None]:
-        """The best plan, and why it must not be stored."""
-        start, spent = time.perf_counter(), counters.tuning_seconds
-        # A search that has begun is finished, since its plan is stored for good.
-        unhurried = replace(self._epoch.settings, total_time_budget=math.inf)
-        self._epoch = replace(self._epoch, settings=unhurried)
-        costs = Costs(self._device, self._epoch, self._limits)
-        groups = filter(costs.merging_pays, merging.siblings(self._graph))
-        uniform = replace(
-            self._by_rule(),
-            merged=[ir.key_of(group[0]) for group in groups],
-        )
-        planner, plans = self._planner, [uniform]
-        # A brief search times the other layout only if the rule's loses.
-        is_brief = brief.is_wanted(self._epoch.settings)
-        before, *times = self._race(plans, costs) if is_brief else [0.0]
-        if not times or times[0] * (1 + LEAST_MARGIN) > before:
-            last = layout.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
-            # The cut trusts many noisy times, so the rule's layouts get their turn too.
-            if last != set(uniform.channels_last):
-                plans.append(replace(uniform, channels_last=sorted(last)))
-            before, *times = self._race(plans, costs)
-        programs = list(map(self._build, plans))
-        best = times.index(min(times))
-        rows = summary.times(planner.original, programs[best], planner.inputs, costs.timer)
-        counters.problems_profiled += 1
-        counters.tuning_seconds = spent + time.perf_counter() - start
-        keeps_plain = times[best] * (1 + LEAST_MARGIN) > before
-        found = replace(
-            plans[best], keeps_plain=keeps_plain, seconds=[before, times[best]], rows=rows
-        )
-        choices = (solver.choice for one in programs for solver in one.solvers.values())
-        return found, next((c.doubt for c in choices if c and c.doubt), costs.doubt)
+    def _why_one_shape(self, program: Program) -> str:
+        if probe := self._probes[1]:
+            with suppress(OutsideGuardsError):
+                return self.comparison.difference(program.rehearse, [probe]) or ""
+        return ""
 
-    def _race(self, plans: list[GraphPlan], costs: Costs) -> list[float]:
-        """The time of the plain model, and then of each plan."""
-        planner, programs = self._planner, list(map(self._build, plans))
-        rivals: list[Function] = [planner.model, *programs]
-        if planner.plain_replay:
-            rivals = [planner.plain_replay, *map(planner.replay, programs)]
-        return costs.of_whole_calls([partial(one, planner.inputs) for one in rivals])
 
-    def _build(self, chosen: GraphPlan) -> Program:
-        key = repr([chosen.channels_last, chosen.merged, chosen.compiles])
-        if key not in self._built:
-            winners = self._shipped.winners if self._shipped else {}
-            build = self._planner.build
-            self._built[key] = build(self._graph, chosen, self._epoch, self._limits, winners)
-        return self._built[key]
+def _warning_too(outcome: Outcome, warning: str | None) -> Outcome:
+    return outcome._replace(warning="; ".join(filter(None, [warning, outcome.warning])))

@@ -18,7 +18,7 @@ class SoundConvolutions(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # as for `Effects`
+        return True  # or torch 2.11 can never again compile `torch.cond`
 
     def __init__(self, autocast: Callable[[], Any]) -> None:
         super().__init__()

@@ -6,16 +6,17 @@ from typing import Any
 
 from torch.fx import Node
 
+from megapick.algorithms.compiled import between
 from megapick.core.device import Timer
 from megapick.core.trial import Trial
 from megapick.graph import ir
-from megapick.graph.execution import between
 from megapick.graph.execution.program import Program
-from megapick.graph.passes.pointwise import Formula
+from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.planning.plan import GraphPlan
+from megapick.graph.planning.selecting import Selecting
 from megapick.report import GraphReport, LayerReport
+from megapick.runtime.prepared import Choice
 
-_RUNS = 3
 _REMOVED = "folded away"
 
 
@@ -24,7 +25,7 @@ def _row_of(node: Node | None) -> str:
         return "layout changes"
     if node.target in (ir.layer, ir.attention):
         return ir.key_of(node)
-    is_formula = isinstance(node.target, Formula)
+    is_formula = isinstance(node.target, Pointwise)
     return "elementwise" if is_formula else ir.operator_name(node) or "other operators"
 
 
@@ -34,21 +35,27 @@ def times(
     """For each row, the seconds of the operators that it replaced, and its own."""
     rows: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     heirs: dict[str, str] = {}
-    for node, seconds in program.seconds_of_work(inputs, timer, _RUNS):
+    for node, seconds in program.seconds_of_work(inputs, timer):
         rows[_row_of(node)][1] += seconds
         heirs |= dict.fromkeys(ir.info(node).origins if node else (), _row_of(node))
-    for node, seconds in original.seconds_of_work(inputs, timer, _RUNS):
+    for node, seconds in original.seconds_of_work(inputs, timer):
         rows[heirs.get(ir.key_of(node) if node else "", _REMOVED)][0] += seconds
     return dict(rows)
+
+
+def choices_of(program: Program) -> dict[str, Choice]:
+    assert isinstance(program.decisions, Selecting)
+    return program.decisions.choices
 
 
 def report(
     title: str, plan: GraphPlan, chosen: str, why: str, program: Program | None = None
 ) -> GraphReport:
     layers, runners = {}, defaultdict(set)
-    for node, is_in_c in program.example.work if program and program.example else ():
-        row, solver = _row_of(node), program and node and program.solvers.get(node)
-        if node and solver and (choice := solver.choice):
+    choices = choices_of(program) if program else {}
+    for node, is_in_c in program.first.work if program and program.first else ():
+        row = _row_of(node)
+        if node and node.target in (ir.layer, ir.attention) and (choice := choices.get(row)):
             name, (before, after) = ir.info(node).path or row, plan.rows.get(row, (None, None))
             layers[node] = LayerReport(name, choice.report.chosen, before, after, choice.report)
         else:

@@ -49,8 +49,6 @@ to_dlpack: Callable[[Tensor], object] = dlpack.to_dlpack  # type: ignore[attr-de
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 # Inductor's, of two tuples and a dtype. It skips the dispatcher, and half of the time.
 empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
-# Dynamo's. It moves on with every write, and is read without touching what the dict holds.
-dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -190,11 +188,26 @@ route_thread: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key
 unrouted: Callable[[], Any] = partial(
     _C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_key) | _C.DispatchKeySet(_mark)
 )
+_NOT_IN_ONE_MODE = (
+    _C.DispatchKeySet(_key)
+    | _C.DispatchKeySet(_mark)
+    | _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+)
 is_thread_routed: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_included, _key)
 is_unrouted: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_excluded, _mark)
 is_below_autograd: Callable[[], bool] = partial(
     _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
 )
+
+
+def in_one_mode() -> contextlib.ExitStack:
+    """Dynamo's guards then see the same keys under `no_grad`, `inference_mode` and `routing`."""
+    stack = contextlib.ExitStack()
+    stack.callback(set_grad_enabled, torch.is_grad_enabled())
+    set_grad_enabled(False)
+    stack.enter_context(_C._ExcludeDispatchKeyGuard(_NOT_IN_ONE_MODE))
+    stack.enter_context(_C._IncludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView))
+    return stack
 
 
 def let_other_operators_pass(library: torch.library.Library) -> None:
@@ -339,101 +352,19 @@ schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 overload_name: Callable[[Any], str] = operator.attrgetter("_overloadname")
 bare_operator: Callable[[Any], Callable[..., Any]] = operator.attrgetter("_op")
 
-MODULE_STRUCTURE = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
-MODULE_BUFFERS = "_buffers"
-buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter(MODULE_BUFFERS)
+buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
 forward_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_hooks")
 forward_pre_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
 
 
-def is_static_input(example: object) -> bool:
-    """Whether Dynamo took it for a buffer of a module."""
-    return hasattr(example, "_dynamo_static_input_type")
-
-
-@contextlib.contextmanager
-def exporting_alone() -> Iterator[None]:
-    from torch._dynamo.convert_frame import compile_lock
-    from torch.export import _trace
-
-    # Export and Dynamo save and restore the same flags, which an overlap leaves set for good.
-    with compile_lock:
-        flags_off = _trace._ignore_backend_decomps
-        try:
-            # It turns oneDNN and cuDNN off for the process, which changes other threads' bits.
-            _trace._ignore_backend_decomps = contextlib.nullcontext  # type: ignore[assignment]
-            yield
-        finally:
-            _trace._ignore_backend_decomps = flags_off
-
-
-# Symbolic sizes, which are SymPy's expressions
-
-
-@contextlib.contextmanager
-def few_guards() -> Iterator[None]:
-    """For an export with symbolic sizes, whose graph should hold at as many shapes as it can."""
-    from unittest.mock import patch
-
-    from torch import _meta_registrations
-    from torch._subclasses.fake_impls import op_implementations_dict as fakes
-
-    with contextlib.ExitStack() as stack:
-        # Otherwise export takes an axis of one element, such as a batch of one, for a constant.
-        stack.enter_context(_ones_are_symbolic(True))
-        select = partial(_unguarded_conv_back_end, _C._select_conv_backend)
-        stack.enter_context(patch.object(_C, "_select_conv_backend", select))
-        if torch.__version__ < "2.14":
-            # There a pooling guards on a remainder, and a slice forgets its length.
-            stack.enter_context(patch.object(_meta_registrations, "div_rtn", operator.floordiv))
-            slicing = torch.ops.aten.slice.Tensor
-            guarding = partial(_with_ones_guarded, fakes[slicing])
-            stack.enter_context(patch.dict(fakes, {slicing: guarding}))
-        yield
-
-
-def _ones_are_symbolic(are_so: bool) -> contextlib.AbstractContextManager[None]:
-    from torch.fx.experimental import _config
-
-    return _config.patch(backed_size_oblivious=are_so)  # type: ignore[attr-defined]
-
-
-def _with_ones_guarded(function: Any, *args: Any, **kwargs: Any) -> Any:
-    with _ones_are_symbolic(False):
-        return function(*args, **kwargs)
-
-
-def _unguarded_conv_back_end(select: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-    """A fake convolution asks which back end torch would take, only to tell its output's layout.
-
-    The sizes at which that changes, such as a batch of 16, would all become guards.
-    """
-    mode = getattr(input, "fake_mode", None)
-    if mode is None or mode.shape_env is None:
-        return select(input, *args, **kwargs)
-    # There the operands are on no device, which leaves the guards of its checks of shapes.
-    with torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode):
-        select(input, *args, **kwargs)
-    with mode.shape_env.suppress_guards():
-        return select(input, *args, **kwargs)
-
-
-def symbol_of(size: Any) -> Any:
-    """As it was first named, before export found it equal to anything else."""
-    return size.node._expr
-
-
-def conditions_on(size: Any) -> tuple[list[Any], dict[Any, Any], dict[Any, Any]]:
-    """What the trace took for granted: guards, and the symbols' values and ranges."""
-    known = size.node.shape_env
-    return [guard.expr for guard in known.guards], known.replacements, known.var_to_range
-
-
-def in_python(expression: Any) -> str:
-    """It may name the modules `math` and `torch`."""
-    from torch.utils._sympy.printers import PythonPrinter
-
-    return PythonPrinter().doprint(expression)
+def after_pre_hooks(module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments that a call would give its `forward`."""
+    for key, hook in module._forward_pre_hooks.items():
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args, kwargs
 
 
 # Profiling

@@ -1,17 +1,19 @@
-"""A plan with its winners, as a saved model carries them to a machine with no store."""
+"""A plan with its winners, as it outlasts a change of weights, and travels in a pickle."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megapick.core.algorithm import Plan
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits
 from megapick.errors import reraise_if_fatal, summarise
+from megapick.graph.execution.decisions import Winner
 from megapick.graph.planning.plan import GraphPlan, Subject
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import by_rule
 from megapick.store.files import differences
-from megapick.tuning.brief import FAR_BEHIND
 
 WHY = "saved with the model"
 
@@ -20,32 +22,35 @@ class DoesNotApply(Exception):
     """What was saved is for another machine, model or settings."""
 
 
-class Winner(NamedTuple):
-    plan: Plan
-    refused: frozenset[str]  # the sources that failed or fell far behind, and serve no other shape
-
-    @classmethod
-    def of(cls, choice: Choice) -> "Winner":
-        lost = (t for t in choice.report.trials if t.is_disqualified or t.reason == FAR_BEHIND)
-        return cls(choice.plan, frozenset(trial.plan[0].source for trial in lost))
-
-
 class Shipment(NamedTuple):
     made_for: dict[str, Any]
     plan: GraphPlan
     winners: dict[str, Winner]  # by the key of their node
+    lengths: tuple[int, ...] = ()  # of the inputs that it was tuned on
+    outline: str | None = None  # the digest of its graph without sizes; None up to release 0.2.0
 
-    def check(self, subject: Subject) -> None:
-        if unlike := differences(self.made_for, conditions_of(subject)):
-            raise DoesNotApply("it was made for " + "; ".join(unlike))
+    def is_for(self, outline: Subject, keys: set[str]) -> bool:
+        if self.outline is None:
+            return keys.issuperset(self.winners)
+        return self.outline == outline.as_data()["digest"]
+
+    def why_unlike(self, subject: Subject) -> str:
+        """The thread count does not count: the kernels divide their work anew."""
+        own = {k: v for k, v in self.made_for.items() if k not in ("graph", "threads")}
+        return "; ".join(differences(own, conditions_of(subject)))
 
 
 def conditions_of(subject: Subject) -> dict[str, Any]:
-    data = subject.as_data()
-    return {**subject.device.fingerprint(), **data["switches"], "graph": data["digest"]}
+    flags = {k: v for k, v in subject.as_data()["switches"].items() if k != "threads"}
+    return subject.device.fingerprint() | flags
 
 
-def choice_of(problem: Problem, winner: Plan, limits: Limits) -> Choice:
+def distance(lengths: Sequence[int], others: Sequence[int]) -> float:
+    """Between the sizes of two calls, in octaves."""
+    return sum(abs(math.log2((a or 1) / (b or 1))) for a, b in zip(lengths, others, strict=False))
+
+
+def choice_of(problem: Problem, winner: Plan, limits: Limits, why: str) -> Choice:
     try:
         trial = registry.trial_of(problem, registry.successor(winner))
         if not trial.is_torch and (objection := limits.objection(trial)):
@@ -56,7 +61,7 @@ def choice_of(problem: Problem, winner: Plan, limits: Limits) -> Choice:
             trial = by_rule.verified(problem, trial)
             if not trial.is_verified:
                 raise registry.CannotRebuild(f"{trial.name} is {trial.status}: {trial.reason}")
-        return Choice(problem, trial.plan, limits.reproducible, WHY, (trial,))
+        return Choice(problem, trial.plan, limits.reproducible, why, (trial,))
     except Exception as error:
         reraise_if_fatal(error)
         raise DoesNotApply(summarise(error)) from error

@@ -1,0 +1,61 @@
+"""The kernels for what lies between a graph's layers, so that a chain of them is not broken.
+
+They are verified, and named by limits and files, as any algorithm is. They have no rivals, so they
+serve a graph's nodes directly, and no problem is made to time them by.
+"""
+
+import functools
+from collections.abc import Iterable
+from types import ModuleType
+
+from megapick.algorithms.compiled import elementwise, library, norms, pooling
+from megapick.algorithms.compiled.kernel import version_of
+from megapick.core.algorithm import Algorithm, Attributes, Source, Step
+from megapick.core.problem import Problem
+from megapick.core.trial import Limits, Trial
+from megapick.errors import suppress
+from megapick.runtime import c_compiler
+
+NAME = "c_between"
+POINTWISE, NORMS, POOLING = "pointwise", "norms", "pooling"
+KINDS = dict.fromkeys(norms.OPERATORS, NORMS) | dict.fromkeys(pooling.OPERATORS, POOLING)
+OPERATORS = norms.OPERATORS | pooling.OPERATORS
+
+_SOURCES: dict[str, tuple[tuple[str, ...], ModuleType]] = {
+    POINTWISE: (("elementwise.c",), elementwise),
+    NORMS: (("norms.c",), norms),
+    POOLING: (("pooling.c", "norms.c"), pooling),
+}
+
+
+@functools.cache
+def step_of(kind: str) -> Step:
+    files, module = _SOURCES[kind]
+    return Step(NAME, version_of(files, [module.__name__]), f"{NAME}:{kind}")
+
+
+def allowed_kinds(limits: Limits) -> frozenset[str]:
+    trials = {kind: Trial((step_of(kind),), Attributes(), 0) for kind in _SOURCES}
+    kinds = frozenset(kind for kind, trial in trials.items() if limits.objection(trial) is None)
+    if kinds and not library.why_missing():
+        with suppress(c_compiler.CompileError):  # which has warned
+            library.load()
+            return kinds
+    return frozenset()
+
+
+class Between(Source):
+    name = NAME
+
+    @functools.cached_property
+    def version(self) -> str:  # type: ignore[override]
+        return "".join(step_of(kind).version[:4] for kind in _SOURCES)
+
+    def supports(self, problem: Problem) -> bool:
+        return False
+
+    def algorithms(self, problem: Problem) -> Iterable[Algorithm]:
+        return ()
+
+    def rebuild(self, problem: Problem, step: Step) -> Algorithm:
+        raise ValueError(f"{step.name} serves a graph's nodes, not {problem}")

@@ -1,0 +1,98 @@
+"""The decisions of a live program: the selector's, or those that a shipment brings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Node
+
+from megapick.algorithms.compiled import between
+from megapick.core.algorithm import TORCH, Runner
+from megapick.core.operators import sizes
+from megapick.core.problem import Problem
+from megapick.core.state import Epoch
+from megapick.core.trial import Limits
+from megapick.errors import NotTunedError, OutsideGuardsError, suppress
+from megapick.graph import ir
+from megapick.graph.execution.decisions import Decisions, Winner
+from megapick.graph.execution.solvers import plan_for_every_batch
+from megapick.graph.planning import shipment
+from megapick.graph.planning.plan import GraphPlan
+from megapick.runtime import registry
+from megapick.runtime.prepared import Choice
+from megapick.selection import by_rule, candidates, selector
+from megapick.tuning.brief import FAR_BEHIND
+from megapick.tuning.known_answer import compare_function
+from megapick.tuning.verify import UnexpectedLayout
+
+
+class Selecting(Decisions):
+    def __init__(
+        self, plan: GraphPlan, epoch: Epoch, limits: Limits, shipped: dict[str, Winner], why: str
+    ) -> None:
+        """`why` is for the reports of the shipped winners."""
+        self.limits = limits
+        self.kinds_in_c = between.allowed_kinds(limits) if plan.compiles else frozenset()
+        self._plan, self._epoch, self._shipped, self._why = plan, epoch, shipped, why
+        self._known: dict[Any, tuple[Choice, Winner]] = {}  # repeated blocks ask the same
+        self.choices: dict[str, Choice] = {}
+        self.winners: dict[str, Winner] = {}
+
+    def winner(self, node: Node, problem: Problem) -> Winner:
+        name, layer = ir.key_of(node), ir.layer_of(node)
+        shipped = self._shipped.get(name)
+        operands = (shipped and shipped.operands) or self._plan.operands.get(name)
+        if operands and list(map(bool, operands)) == list(map(bool, problem.operands)):
+            problem = sizes.like(problem, list(operands))
+        is_as_in_eager = not layer or layer.is_channels_last_in_eager == bool(
+            ir.info(node).channels_last
+        )
+        if (key := (problem, shipped, is_as_in_eager)) not in self._known:
+            choice = self._choice(problem, shipped)
+            lost = (t for t in choice.report.trials if t.is_disqualified or t.reason == FAR_BEHIND)
+            refused = shipped.refused if shipped else frozenset(t.plan[0].source for t in lost)
+            is_checked = not self.limits.batch_invariant and (is_as_in_eager or _is_sound(choice))
+            self._known[key] = (
+                choice,
+                Winner(choice.plan, refused, problem.operands if is_checked else None),
+            )
+        self.choices[name], self.winners[name] = self._known[key]
+        return self.winners[name]
+
+    def _choice(self, problem: Problem, shipped: Winner | None) -> Choice:
+        if shipped:
+            return shipment.choice_of(problem, shipped.plan, self.limits, self._why)
+        if not self.limits.batch_invariant:
+            return selector.select(problem, self._epoch, self.limits.mode)
+        trial = candidates.torch_trial(problem)
+        if registry.is_for_any_size(plan := plan_for_every_batch(problem, self.limits)):
+            with suppress(registry.CannotRebuild):
+                trial = registry.trial_of(problem, plan)
+        return Choice(problem, trial.plan, True, "the same for every batch", (replace(trial),))
+
+    def runner(self, problem: Problem) -> Runner:
+        try:
+            return selector.select(problem, self._epoch).run
+        except NotTunedError as error:  # the model may find its own layers tuned
+            raise OutsideGuardsError(str(error)) from None
+
+    def complaint(
+        self,
+        kernel: Runner,
+        by_torch: Callable[..., Any],
+        operands: Sequence[Any],
+        places: list[int],
+    ) -> str | None:
+        return compare_function(kernel, by_torch, operands, places).complaint
+
+
+def _is_sound(choice: Choice) -> bool:
+    """The selector takes torch's operator on trust, which holds only in eager's layout."""
+    problem = choice.problem
+    if not problem.is_conv or choice.plan[0].name != TORCH:
+        return True
+    if any(trial.is_torch and trial.keeps_windows for trial in choice.report.trials):
+        return True
+    with suppress(UnexpectedLayout):
+        return by_rule.verified(problem, candidates.torch_trial(problem)).is_verified
+    return False

@@ -1,0 +1,187 @@
+"""The one table of programs: for each of Dynamo's graphs, by weights, flags and example."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from megapick.core import state
+from megapick.errors import OutsideGuardsError, logger, reraise_if_fatal, summarise, warn_once
+from megapick.graph import ir
+from megapick.graph.capture.lowering import NothingToGain, lower
+from megapick.graph.capture.sizes import CannotLower
+from megapick.graph.planning import reference, shipment
+from megapick.graph.planning.planner import NO_LAYERS, Outcome, Planner, lengths_of
+from megapick.optimization.owner import Declined, Owner
+from megapick.optimization.variant import Variant, flags_of, outlasts, undisturbed
+from megapick.optimization.weight_sets import WeightSet, WeightSets
+from megapick.report import GraphReport
+from megapick.runtime import torch_internals
+from megapick.runtime.devices import DEVICES
+from megapick.runtime.observation import OPTIMIZING, observing
+from megapick.runtime.torch_internals import dynamo
+from megapick.selection import selector
+
+_MOST_SUCCESSIVE_CHANGES = 3  # of the weights, after which packing them for each call is given up
+
+Lengths = tuple[int, ...]  # of all axes of all inputs
+
+
+class CompiledGraph:
+    def __init__(
+        self,
+        owner: Owner,
+        module: GraphModule,
+        examples: Sequence[Any],
+        name_of: Callable[[str], str],
+        is_whole: bool = False,
+    ) -> None:
+        """Call it inside Dynamo's trace. It is planned at its first call."""
+        self._owner, self.module, self.calls = owner, module, 0
+        self.report = GraphReport(owner.name, "operators", "it has not been called")
+        self._examples: list[Lengths] = []  # that it is tuned on
+        self.refusal: Declined | None = None
+        try:
+            dynamo.finish(module)
+            self._lowered = lower(module, examples, name_of)
+        except Exception as error:
+            reraise_if_fatal(error)
+            logger.info("lowering %s failed", owner.name, exc_info=True)
+            why = str(error) if isinstance(error, CannotLower) else f"it raised {summarise(error)}"
+            has_weights = any(isinstance(x, torch.nn.Parameter) for x in examples)
+            is_a_loss = has_weights and not isinstance(error, NothingToGain)
+            self.refusal = Declined(why, owner.by_operators(why) if is_a_loss else None)
+            self.report = GraphReport(owner.name, "operators", why)
+            return
+        self.weight_sets = WeightSets(owner, self._lowered, None if is_whole else examples)
+        values = map(ir.value_of, self._lowered.graph.find_nodes(op="placeholder"))
+        locations = {value.location for value in values if value}
+        self._devices = [device for location in locations if (device := DEVICES[location])]
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            return self.answer(arguments)
+        except Declined as error:
+            declined = error
+        return self._owner.answer_without_program(declined, lambda: self.module.forward(*arguments))
+
+    def answer(self, arguments: Sequence[Any]) -> list[Any]:
+        """By a program. Raises `Declined` if there is none for this call."""
+        variant, inputs = self.variant_for(arguments)
+        try:
+            function = variant.function_for(inputs)
+            outputs = variant.run(function, inputs) if function else None
+        except Exception as error:
+            self._reraise_if_fatal(error)
+            is_foreseen = isinstance(error, OutsideGuardsError)
+            why = str(error) if is_foreseen else f"its program raised {summarise(error)}"
+            warning = f"{self._owner.name} runs operator by operator on some inputs, since {why}"
+            raise Declined(why, warning) from None
+        report, caveat = variant.outcome.report, variant.outcome.warning
+        if outputs is None:
+            chosen = "operators" if report.why == NO_LAYERS else report.chosen
+            raise Declined(report.why, caveat, chosen)
+        self.calls += 1
+        if caveat:
+            warn_once(caveat, caveat)
+        return outputs
+
+    def variant_for(
+        self, arguments: Sequence[Any], is_example: bool = False
+    ) -> tuple[Variant, list[Any]]:
+        """With the program's inputs. An example is tuned on, however near another is."""
+        if self.refusal:
+            raise Declined(self.refusal.why, self.refusal.warning)
+        if why := torch_internals.why_not_plain():
+            raise Declined(why, chosen="plain")
+        weights = self.weight_sets.find(arguments)
+        if weights.changes > _MOST_SUCCESSIVE_CHANGES and not self._must_keep_its_bits():
+            why = "its weights change between all calls, and would be packed for each"
+            raise Declined(why, self._owner.by_operators(why))
+        inputs = [arguments[place] for place in weights.inputs]
+        variants = weights.variants.setdefault(flags_of(self._devices), [])
+        lengths = lengths_of(inputs) if is_example else self._nearest_example(inputs)
+        for variant in variants:
+            if variant.lengths == lengths and variant.is_allowed():
+                return variant, inputs
+        with state.optimizing_lock:
+            lengths = lengths if is_example else self._nearest_example(inputs)
+            for variant in [one for one in variants if one.lengths == lengths]:
+                if variant.is_allowed():
+                    return variant, inputs  # another thread has seen to it
+                variants.remove(variant)
+                self._owner.forget_plan(variant.outcome.shipment)
+            variants.append(self._new_variant(arguments, weights, lengths, is_example))
+            return variants[-1], inputs
+
+    def _must_keep_its_bits(self) -> bool:
+        return any(selector.wants_reproducible(state.current, one) for one in self._devices)
+
+    def _nearest_example(self, inputs: Sequence[Any]) -> Lengths:
+        if len(self._examples) == 1:
+            return self._examples[0]
+        own = lengths_of(inputs)
+        return min(self._examples, key=lambda one: shipment.distance(one, own), default=own)
+
+    def planner(self, arguments: Sequence[Any], weights: WeightSet, is_example: bool) -> Planner:
+        constants = {place: arguments[place].detach() for place in weights.constants}
+        captured = reference.captured(self.module.forward, self._lowered, constants)
+        given = (arguments[place] for place in weights.inputs)
+        inputs = [x.detach() if torch.is_tensor(x) else x for x in given]
+        return Planner(self._owner.name, captured, inputs, self._owner.options, is_example)
+
+    @observing(OPTIMIZING)
+    def _new_variant(
+        self, arguments: Sequence[Any], weights: WeightSet, lengths: Lengths, is_example: bool
+    ) -> Variant:
+        owner, epoch, planner = self._owner, state.current, None
+        with undisturbed(self._devices):
+            try:
+                planner = self.planner(arguments, weights, is_example)
+                planner.lengths = lengths
+                outcome = self._solve(planner, epoch)
+            except Exception as error:
+                self._reraise_if_fatal(error)
+                logger.info("planning %s failed", owner.name, exc_info=True)
+                why = f"it raised {summarise(error)}"
+                if planner and not planner.accepts_example():  # a bad call is no example
+                    raise Declined(why) from None
+                report = GraphReport(owner.name, "operators", why)
+                outcome = Outcome(None, report, owner.by_operators(why))
+        owner.keep_plan(outcome.shipment, epoch)
+        if outcome.shipment and outcome.shipment.outline:
+            lengths = outcome.shipment.lengths
+        self._note_example(lengths)
+        self.report = outcome.report
+        inputs = [arguments[place] for place in weights.inputs]
+        return Variant(outcome, inputs, lengths, epoch, self._devices)
+
+    def _solve(self, planner: Planner, epoch: state.Epoch) -> Outcome:
+        """From a plan that the model has already, if one is for this graph."""
+        plans = [known for known in self._owner.plans if not known.epoch or outlasts(known.epoch)]
+        own = planner.shipments_among([known.shipment for known in plans])
+        for one in own:
+            if one.outline:
+                self._note_example(one.lengths)
+        if planner.is_example:
+            own = [one for one in own if one.lengths == planner.lengths]
+        is_saved = any(known.shipment is one and not known.epoch for known in plans for one in own)
+        return planner.solve(epoch, own, is_saved)
+
+    def _note_example(self, lengths: Lengths) -> None:
+        if lengths not in self._examples:
+            self._examples.append(lengths)
+
+    def _reraise_if_fatal(self, error: Exception) -> None:
+        reraise_if_fatal(error)
+        for device in self._devices:
+            device.raise_if_lost()
+
+
+def plain_name(text: str) -> str:
+    """Dynamo's name for something, or a text with such names, as the user would write them."""
+    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text)
+    return re.sub(r"^(model|self)(\.|$)", "", text)

@@ -1,0 +1,63 @@
+"""Sparing the guards on the parts of a model that nobody can reach.
+
+A small model has thousands, which would take a fifth of its call.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# None while anyone may change the model. Otherwise it is another whenever the model has changed.
+Seal = Callable[[], int | None]
+
+_IMMUTABLE = (torch.Tensor, int, float, str, tuple, type(None), torch.dtype, torch.device)
+_OWN_DICT = re.compile(r"\.(__dict__|_modules|_parameters|_buffers|_\w+_hooks\w*)$")
+_INTO_OWN_STATE = ("DictGetItem", "GetGenericDict", "TupleGetItem")
+
+
+def spare_while_sealed(wrapper: Any, model: str, seal: Seal) -> None:
+    """`wrapper` holds a trace's guards, and `model` is Dynamo's name for the model."""
+    complete, sealed = wrapper.root, set[str]()
+    for manager in complete.get_child_managers():
+        if manager.get_source() == model:
+            _is_sealed(manager, sealed)
+    parts = tuple(f"{model}.{name}" for name in ("_modules", "_parameters", "_buffers"))
+    spared = {source for source in sealed if source.startswith(parts)}
+    few = complete.clone_manager(lambda manager: manager.get_source() not in spared)
+    checked_at = None
+
+    def check(frame: Any) -> bool:
+        nonlocal checked_at
+        now = seal()
+        if now is not None and now == checked_at:
+            return few.check(frame)
+        if holds := complete.check(frame):
+            checked_at = now
+        return holds
+
+    wrapper.root, wrapper.check_verbose = type(complete)(), complete.check_verbose
+    wrapper.root.add_lambda_guard(check, ["the guards"], None)
+
+
+def _is_sealed(manager: Any, sealed: set[str]) -> bool:
+    """Whether it and all below it guard only modules' own state. Adds the sources of such ones.
+
+    A config, a list or a class's attribute is not a module's own: others may hold it too.
+    """
+    kind, source = manager.get_type_of_guarded_value(), manager.get_source()
+    is_own_dict = issubclass(kind, dict) and bool(_OWN_DICT.search(source))
+    if not (is_own_dict or issubclass(kind, (torch.nn.Module, *_IMMUTABLE))):
+        return False
+    children = zip(manager.get_accessors(), manager.get_child_managers(), strict=True)
+    below = [
+        type(accessor).__name__.startswith(_INTO_OWN_STATE) and _is_sealed(child, sealed)
+        for accessor, child in children
+    ]
+    if hasattr(manager, "get_key_value_managers"):
+        pairs = manager.get_key_value_managers().values()
+        below += [_is_sealed(child, sealed) for pair in pairs for child in pair if child]
+    if all(below):
+        sealed.add(source)
+    return all(below)
