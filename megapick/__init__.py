@@ -1,6 +1,8 @@
 """Runs each convolution and matrix product with the fastest algorithm that is correct."""
 
-from megapick import distributed
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from megapick import released_paths as released_paths
 from megapick.api import (
     clear_algorithm_cache,
@@ -18,7 +20,14 @@ from megapick.api import (
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
 from megapick.dispatch.routing import disable, enable, routing
-from megapick.errors import DeviceLostError, FileError, MegapickWarning, NotTunedError, SettingError
+from megapick.errors import (
+    DeviceLostError,
+    FileError,
+    MegapickWarning,
+    NotTunedError,
+    OutsideGuardsError,
+    SettingError,
+)
 from megapick.explanation import explain, explain_model, stats
 from megapick.functional import (
     addmm,
@@ -35,7 +44,7 @@ from megapick.functional import (
     mm,
     scaled_dot_product_attention,
 )
-from megapick.kernel_tuning import compile_kernel, tune_kernel
+from megapick.loading import LoadedModule, load
 from megapick.nn import (
     BatchNorm1d,
     BatchNorm2d,
@@ -51,13 +60,42 @@ from megapick.nn import (
     TransformerEncoderLayer,
     convert,
 )
-from megapick.optimization import OptimizedModule, optimize
-from megapick.profiling import profile
-from megapick.profiling.summary import RunReport
-from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats
+from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats, TraceReport
 from megapick.strategy import Strategy
 
+if TYPE_CHECKING:
+    from megapick import distributed
+    from megapick.kernel_tuning import compile_kernel, tune_kernel
+    from megapick.optimization import OptimizedModule, optimize
+    from megapick.optimization.saving import save
+    from megapick.profiling import profile
+    from megapick.profiling.summary import RunReport
+
 __version__ = "0.2.0"
+
+# Imported at first use. `optimize` brings Dynamo, which a loaded program does without.
+_LATE = {
+    "compile_kernel": "kernel_tuning",
+    "tune_kernel": "kernel_tuning",
+    "OptimizedModule": "optimization",
+    "optimize": "optimization",
+    "save": "optimization.saving",
+    "profile": "profiling",
+    "RunReport": "profiling.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "distributed":
+        return importlib.import_module("megapick.distributed")
+    if name not in _LATE:
+        raise AttributeError(f"module 'megapick' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"megapick.{_LATE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "BatchNorm1d",
@@ -74,17 +112,20 @@ __all__ = [
     "GraphReport",
     "LayerReport",
     "Linear",
+    "LoadedModule",
     "MegapickWarning",
     "ModelReport",
     "MultiheadAttention",
     "NotTunedError",
     "OptimizedModule",
+    "OutsideGuardsError",
     "Problem",
     "Report",
     "RunReport",
     "SettingError",
     "Stats",
     "Strategy",
+    "TraceReport",
     "TransformerEncoderLayer",
     "Trial",
     "addmm",
@@ -110,6 +151,7 @@ __all__ = [
     "get_execution_strategy",
     "get_settings",
     "linear",
+    "load",
     "matmul",
     "mm",
     "optimize",
@@ -117,6 +159,7 @@ __all__ = [
     "profile",
     "register",
     "routing",
+    "save",
     "scaled_dot_product_attention",
     "set_conv_execution_strategy",
     "set_execution_strategy",
