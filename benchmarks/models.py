@@ -1,13 +1,18 @@
 """Whole models: `optimize` against eager torch, OpenVINO, ONNX Runtime and Inductor with freezing.
 
 Each model has a process of its own, in which all take turns on the same threads. Each contender
-is given the first request, and then serves them all. More processes measure eager's peak
-memory and ours, with and without a copy of the model, in a second start on the warm store.
+is given the first request, and then serves them all. More processes measure the peak memory
+of eager, of a loaded program, and of `optimize` in a second start on the warm store.
+
+megapick runs three times: live, once its attributes have been read; live, once its weights have
+been handed out, so that each call hashes them; and loaded from a file.
 """
 
 import argparse
 import contextlib
 import copy
+import io
+import itertools
 import json
 import os
 import resource
@@ -17,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +34,7 @@ from harness import Contender, describe_machine, geomean, interleaved, relative_
 import megapick as mp
 
 OURS, PEERS = "megapick", ("OpenVINO", "ONNX Runtime", "Inductor")
-NO_COPY = "copy=False"
+HANDED_OUT, LOADED, NO_COPY = "handed out", "loaded", "copy=False"
 # From eager's float32 outputs, as a share of the largest.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
@@ -41,17 +46,33 @@ def after_a_pause() -> Iterator[None]:
     yield
 
 
-def ours(
-    model: torch.nn.Module, example: zoo.Inputs, dtype: torch.dtype, **options: bool
-) -> peers.Function:
-    def narrowed(inputs: zoo.Inputs) -> zoo.Inputs:
-        return tuple(t.to(dtype) if t.is_floating_point() else t for t in inputs)
+def narrowed(inputs: zoo.Inputs, dtype: torch.dtype) -> zoo.Inputs:
+    return tuple(t.to(dtype) if t.is_floating_point() else t for t in inputs)
 
+
+def optimized(
+    model: torch.nn.Module, example: zoo.Inputs, dtype: torch.dtype, **options: bool
+) -> mp.OptimizedModule:
+    model = model if dtype == torch.float32 else copy.deepcopy(model).to(dtype)
     with mp.execution_strategy("PROFILE_REPRODUCIBLE"):
-        if dtype == torch.float32:
-            return mp.optimize(model, example, **options)
-        optimized = mp.optimize(copy.deepcopy(model).to(dtype), narrowed(example), **options)
-    return lambda *inputs: optimized(*narrowed(inputs))
+        fast = mp.optimize(model, narrowed(example, dtype), **options)
+    print(fast, fast.training, fast.report, file=io.StringIO())  # as a user's program may
+    return fast
+
+
+def taking_float32(module: torch.nn.Module, dtype: torch.dtype) -> peers.Function:
+    return module if dtype == torch.float32 else lambda *inputs: module(*narrowed(inputs, dtype))
+
+
+def handed_out(fast: mp.OptimizedModule) -> mp.OptimizedModule:
+    twin = copy.deepcopy(fast)
+    twin.state_dict()
+    return twin
+
+
+def saved_and_loaded(fast: mp.OptimizedModule, path: Path) -> torch.nn.Module:
+    mp.save(fast, path)
+    return mp.load(path)
 
 
 def serve(function: peers.Function, requests: list[zoo.Inputs]) -> None:
@@ -69,21 +90,26 @@ def race(name: str, args: argparse.Namespace) -> dict[str, Any]:
     dtype, file = getattr(torch, args.dtype), Path(args.cache, f"{name}.onnx")
     needs_export = {"OpenVINO", "ONNX Runtime"} & set(args.peers) and not file.exists()
     exporting = seconds_of(partial(peers.export, model, requests, file)) if needs_export else 0
+    live, program = cache(partial(optimized, model, requests[0], dtype)), file.with_suffix(".mp")
     makers: dict[str, Callable[[], peers.Function]] = {
         "eager": lambda: model,
-        OURS: partial(ours, model, requests[0], dtype),
+        OURS: lambda: taking_float32(live(), dtype),
+        HANDED_OUT: lambda: taking_float32(handed_out(live()), dtype),
+        LOADED: lambda: taking_float32(saved_and_loaded(live(), program), dtype),
         "OpenVINO": partial(peers.openvino, file, dtype),
         "ONNX Runtime": partial(peers.onnx_runtime, file),
         "Inductor": partial(peers.inductor, model, dynamic=len(requests) > 1),
     }
     functions, row = {}, {"first answer": {}, "errors": {}}
-    for who in ("eager", OURS, *args.peers):
+    for who in ("eager", OURS, HANDED_OUT, LOADED, *args.peers):
         start = time.perf_counter() - exporting * (who in ("OpenVINO", "ONNX Runtime"))
         function = functions[who] = makers[who]()
         function(*requests[0])
         row["first answer"][who] = time.perf_counter() - start
         if who == OURS and requests[1:]:
             row["new shape"] = first_over_later(function, requests[1:])
+        if who == LOADED:
+            torch.save(requests, file.with_suffix(".requests"))
         row["errors"][who] = max(relative_error(function(*x), model(*x)) for x in requests)
     contenders = {
         who: Contender(partial(serve, function, requests), after_a_pause)
@@ -95,12 +121,15 @@ def race(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def alone(name: str, args: argparse.Namespace) -> dict[str, float]:
-    model, requests = zoo.load(name)
-    start = time.perf_counter()
-    function = model
-    if args.part != "eager":
-        dtype = getattr(torch, args.dtype)
-        function = ours(model, requests[0], dtype, copy=args.part != NO_COPY)
+    dtype, file = getattr(torch, args.dtype), Path(args.cache, f"{name}.mp")
+    if args.part == LOADED:  # it has no use for the model
+        requests, start = torch.load(file.with_suffix(".requests")), time.perf_counter()
+        function = taking_float32(mp.load(file), dtype)
+    else:
+        (function, requests), start = zoo.load(name), time.perf_counter()
+    if args.part in (OURS, NO_COPY):
+        fast = optimized(function, requests[0], dtype, copy=args.part == OURS)
+        function = taking_float32(fast, dtype)
     function(*requests[0])
     seconds = time.perf_counter() - start
     serve(function, requests * 2)
@@ -132,13 +161,13 @@ def describe(row: dict[str, Any]) -> str:
         words.append(f"a new shape {statistics.median(ratios):.2f}x (worst {max(ratios):.2f}x)")
     if OURS in row:
         words.append(f"second start {row[OURS]['seconds']:.1f} s")
-        peak, shared = (row[who]["peak"] / row["eager"]["peak"] for who in (OURS, NO_COPY))
-        words.append(f"peak memory {peak:.2f}x, or {shared:.2f}x with {NO_COPY}")
+        for who in OURS, NO_COPY, LOADED:
+            words.append(f"peak memory of {who} {row[who]['peak'] / row['eager']['peak']:.2f}x")
     return ", ".join(words)
 
 
-def lead(row: dict[str, Any], rivals: list[str]) -> float:
-    return row["speedups"][OURS] / max(row["speedups"][peer] for peer in rivals)
+def lead(row: dict[str, Any], rivals: list[str], who: str = OURS) -> float:
+    return row["speedups"][who] / max(row["speedups"][peer] for peer in rivals)
 
 
 def draw(rows: dict[str, Any], rivals: list[str], dtype: str, path: Path) -> None:
@@ -188,15 +217,15 @@ def main() -> None:
     rows = {}
     for name in args.models:
         with tempfile.TemporaryDirectory() as cold:
-            parts = [] if args.race_only else ["eager", OURS, NO_COPY]
+            parts = [] if args.race_only else ["eager", OURS, NO_COPY, LOADED]
             row = measure(name, args.cache or cold, parts)
         print(f"{name}: {lead(row, args.peers):.2f}x the best peer; {describe(row)}", flush=True)
         if not max(row["errors"].values()) < TOLERANCE[getattr(torch, args.dtype)]:
             raise SystemExit(f"the outputs differ: {row['errors']}")
         rows[name] = row
-    for title, suite in zoo.SUITES.items():
-        if leads := [lead(row, args.peers) for name, row in rows.items() if name in suite]:
-            print(f"{title}: geomean {geomean(leads):.2f}x the best peer, worst {min(leads):.2f}x")
+    for (title, suite), who in itertools.product(zoo.SUITES.items(), (OURS, HANDED_OUT, LOADED)):
+        if leads := [lead(row, args.peers, who) for name, row in rows.items() if name in suite]:
+            print(f"{title}, {who}: {geomean(leads):.2f}x the best peer, worst {min(leads):.2f}x")
     if args.chart:
         draw(rows, args.peers, args.dtype, args.chart)
 

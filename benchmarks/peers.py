@@ -46,7 +46,8 @@ def onnx_runtime(path: Path) -> Function:
     return run
 
 
-def openvino(path: Path, dtype: torch.dtype) -> Function:
+def openvino(path: Path, dtype: torch.dtype, cache: Path | None = None) -> Function:
+    """With a `cache`, it keeps the compiled model there, and later starts from that."""
     import openvino
 
     settings = {
@@ -54,6 +55,7 @@ def openvino(path: Path, dtype: torch.dtype) -> Function:
         "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
+        "CACHE_DIR": str(cache or ""),
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
 
