@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from cases import convolutions, products
 from hypothesis import given
-from support import Net, assert_near, trials
+from support import Net, assert_near, randomised, trials
 from torch import nn
 
 import megapick as mp
@@ -154,3 +154,14 @@ def test_the_arenas_of_a_burst_go_and_the_last_goes_with_the_model(arenas, in_c)
     del model, threads
     gc.collect()
     assert not arenas
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Conv2d(64, 64, 3), lambda: nn.Linear(256, 64)])
+def test_a_layer_that_scales_its_sums_has_pieces_too(make):
+    is_conv = isinstance(layer := make(), nn.Conv2d)
+    model = nn.Sequential(layer, (nn.BatchNorm2d if is_conv else nn.BatchNorm1d)(64))
+    x = torch.randn((16, 64, 12, 12) if is_conv else (512, 256)).bfloat16()
+    problem = mp.optimize(randomised(model).bfloat16(), x).report.layers[0].report.problem
+    pieces = pilot.pieces(problem, leading_seconds=1)
+    assert pieces
+    assert all(piece.scaling.shape == (2, piece.output.shape[1]) for piece in pieces)

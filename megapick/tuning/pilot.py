@@ -93,7 +93,8 @@ def _halved_convolution(problem: Problem) -> list[Shape] | None:
         return None
     if problem.is_gradient:
         return [result, tuple(image), weight]
-    return [tuple(image), weight, problem.bias.shape if problem.bias else (), result]
+    per_channel = problem.bias or problem.scaling
+    return [tuple(image), weight, per_channel.shape if per_channel else (), result]
 
 
 def _halved_product(problem: Problem) -> list[Shape] | None:
