@@ -153,6 +153,10 @@ class OptimizedModule(nn.Module):
         _become(self, own.model, own.owner())
 
 
+# Dynamo may look into it, but must not trace it as a frame of its own, which would never end.
+torch_internals.hide_from_dynamo(OptimizedModule.__getattribute__)
+
+
 class _State(NamedTuple):
     """What a copy or a pickle takes along. It has no program: a trace needs the model's Python."""
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import operator
 import os
 import random
 import re
@@ -169,6 +170,7 @@ def _configured(trace: Trace) -> Iterator[None]:
             # The caller keeps count, since Dynamo would count other models of the same class.
             (convert_frame, "exceeds_recompile_limit", lambda *_: (False, "")),
             (TorchInGraphFunctionVariable, "call_function", _answering(trace)),
+            (torch._meta_registrations, "div_rtn", operator.floordiv),  # 2.11's guards on parity
             (SymNode, "__init__", _bounded(SymNode.__init__)),
             (_C, "_select_conv_backend", functools.partial(_unguarded, _C._select_conv_backend)),
         ):
