@@ -3,9 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,12 +16,13 @@ from megapick.errors import FileError, OutsideGuardsError, reraise_if_fatal, sum
 from megapick.graph import ir
 from megapick.graph.artifact import interface
 from megapick.graph.artifact.container import Reader
-from megapick.graph.artifact.reading import Decoder, FromFile, entry_of
+from megapick.graph.artifact.parsers import as_bool, as_dict, as_list, each, entry_of
+from megapick.graph.artifact.reading import Decoder, FromFile
 from megapick.graph.artifact.writing import instruction_set
 from megapick.graph.execution.program import Program
 from megapick.runtime import layouts, registry, torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.store.fields import FieldError, part, text, typed, whole
+from megapick.store.fields import FieldError, part, text, whole
 
 _CPU = torch.device("cpu")
 
@@ -40,6 +41,7 @@ def load(path: str | os.PathLike[str]) -> "LoadedModule":
 
 @contextlib.contextmanager
 def _blaming(path: Path, verdict: str = "is damaged") -> Iterator[None]:
+    """Turns an unforeseen error into a `FileError`."""
     try:
         yield
     except Exception as error:
@@ -58,69 +60,58 @@ class LoadedModule(nn.Module):
 
     def __init__(self, file: Reader) -> None:
         super().__init__()
-        header, self.training = file.header, False
-        self._path, self._name = file.path, part(header, "name", text)
-        self._names = part(header, "parameters", lambda names: list(map(text, typed(names, list))))
-        self._defaults = part(header, "defaults", lambda values: typed(values, dict))
-        decoder, machine = Decoder(file), DEVICES[_CPU]
-        assert machine is not None
+        self.training = False
+        header = file.header
+        self._path = file.path
+        self._name = part(header, "name", text)
+        self._names = part(header, "parameters", _parameter_names)
+        self._defaults = part(header, "defaults", as_dict)
+        decoder = Decoder(file)
         limits = part(header, "limits", _limits)
-        made_for = part(header, "instruction_set", text)
-        versions = {source.name: source for source in registry.all_sources()}
-        kernels = part(header, "kernels", lambda known: typed(known, dict))
-        is_same = made_for == instruction_set()
-        is_current = all(n in versions and versions[n].version == v for n, v in kernels.items())
-        if not (is_same and is_current):
-            why = (
-                "other versions of the kernels"
-                if is_same
-                else f"{made_for}, and this is {instruction_set()}"
-            )
+        if why := _why_packed_again(header):
             advice = "save it on such a machine to start sooner, and to share its memory"
-            warn_once(
-                ("repack", file.path),
-                f"{file.path} is packed again: it was saved for {why}; {advice}",
-            )
-
-        def decisions() -> FromFile:
-            is_same_machine = header.get("fingerprint") == machine.fingerprint()
-            return FromFile(file, limits, is_same_machine, is_same and is_current)
-
-        programs = part(header, "programs", lambda programs: typed(programs, list))
-        self._entries = [_Entry(data, decoder, decisions) for data in programs]
+            message = f"{file.path} is packed again: it was saved for {why}; {advice}"
+            warn_once(("repack", file.path), message)
+        new_decisions = partial(_decisions, file, limits, uses_packed=not why)
+        programs = part(header, "programs", as_list)
+        self._entries = [_Entry(data, decoder, new_decisions) for data in programs]
         if not self._entries:
             raise ValueError("it has no program")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        names = [*self._names, *(f"args[{i}]" for i in range(len(self._names), len(args)))]
-        if twice := kwargs.keys() & names[: len(args)]:
+        if twice := kwargs.keys() & interface.names_for(args, self._names):
             raise TypeError(f"{self._name} got multiple values for the argument {min(twice)!r}")
         with (
             torch_internals.function_modes_suspended(),
             torch_internals.unrouted(),
             torch_internals.autocast_disabled(),
         ):
-            given = self._defaults | dict(zip(names, args, strict=False)) | kwargs
-            entry, tensors, inputs = self.program_for(given)
+            given = interface.by_name(self._names, self._defaults, args, kwargs)
+            entry, arguments, inputs = self._match(given)
             try:
-                return entry.answer(inputs, tensors)
+                return entry.answer(inputs, arguments)
             except Exception as error:
                 reraise_if_fatal(error)
                 # Zero is a valid index. So if zeros fail too, the values are not to blame.
                 with _blaming(self._path, "cannot run this call, and may be damaged"):
                     zeros = [torch.zeros_like(x) if torch.is_tensor(x) else x for x in inputs]
-                    entry.answer(zeros, tensors)
+                    entry.answer(zeros, arguments)
                 raise
 
-    def program_for(self, given: dict[str, Any]) -> tuple["_Entry", dict[int, Any], list[Any]]:
-        """With the call's tensors, and the program's inputs."""
+    def program_for(self, given: dict[str, Any]) -> Program:
+        """The one that would answer a call with these arguments, which are all named."""
+        entry, _, _ = self._match(given)
+        return entry.program
+
+    def _match(self, given: dict[str, Any]) -> tuple["_Entry", interface.Arguments, list[Any]]:
+        """The first entry that accepts the call, the call's tensors, and the program's inputs."""
         refusals = []
         for entry in self._entries:
             try:
                 with _blaming(self._path):
-                    tensors, inputs = entry.accept(given)
-                    assert entry.program
-                return entry, tensors, inputs
+                    arguments, inputs = entry.accept(given)
+                    _ = entry.program  # read here, where an error is the file's fault
+                return entry, arguments, inputs
             except OutsideGuardsError as error:
                 refusals.append(str(error))
         why = "; or ".join(dict.fromkeys(refusals))
@@ -133,84 +124,115 @@ class LoadedModule(nn.Module):
         return load, (self._path,)
 
 
+def _parameter_names(data: Any) -> list[str]:
+    return [text(name) for name in as_list(data)]
+
+
 def _limits(data: Any) -> Limits:
-    flags = ("reproducible", "allow_transforms", "batch_invariant", "keep_nans")
     return Limits(
-        **{name: part(data, name, lambda flag: typed(flag, bool)) for name in flags},  # type: ignore[arg-type]
-        workspace_limit=part(
-            data, "workspace_limit", lambda n: n if n is None else whole(0, 1 << 62)(n)
-        ),
-        deny=part(data, "deny", lambda names: tuple(map(text, names))),
+        reproducible=part(data, "reproducible", as_bool),
+        allow_transforms=part(data, "allow_transforms", as_bool),
+        batch_invariant=part(data, "batch_invariant", as_bool),
+        keep_nans=part(data, "keep_nans", as_bool),
+        workspace_limit=part(data, "workspace_limit", _workspace_limit),
+        deny=part(data, "deny", each(text)),
         op_compile=False,
     )
+
+
+def _workspace_limit(data: Any) -> int | None:
+    return None if data is None else whole(0, 1 << 62)(data)
+
+
+def _why_packed_again(header: dict[str, Any]) -> str | None:
+    """What the file's packed weights were made for, unless this process can use them."""
+    made_for = part(header, "instruction_set", text)
+    versions = part(header, "kernels", as_dict)
+    if made_for != instruction_set():
+        return f"{made_for}, and this is {instruction_set()}"
+    sources = {source.name: source for source in registry.all_sources()}
+    for name, version in versions.items():
+        if name not in sources or sources[name].version != version:
+            return "other versions of the kernels"
+    return None
+
+
+def _decisions(file: Reader, limits: Limits, uses_packed: bool) -> FromFile:
+    machine = DEVICES[_CPU]
+    assert machine is not None
+    is_same_machine = file.header.get("fingerprint") == machine.fingerprint()
+    return FromFile(file, limits, is_same_machine, uses_packed)
+
+
+class _Input(NamedTuple):
+    """One of a program's: a tensor of the call, or else a constant."""
+
+    argument: int | None = None  # the tensor's number
+    constant: torch.Tensor | int | None = None
 
 
 class _Entry:
     """A program, with the call that it answers. Its nodes are read when it is first needed."""
 
-    def __init__(self, data: Any, decoder: Decoder, decisions: Callable[[], FromFile]) -> None:
-        self._data, self._decoder, self._decisions = data, decoder, decisions
+    def __init__(self, data: Any, decoder: Decoder, new_decisions: Callable[[], FromFile]) -> None:
+        self._data, self._decoder, self._new_decisions = data, decoder, new_decisions
         self._symbols = decoder.symbols(data)
-        self._arguments = part(data, "arguments", lambda tree: typed(tree, dict))
-        self._tensors = part(data, "tensors", lambda values: list(map(decoder.value, values)))
-        self._inputs = part(data, "inputs", lambda inputs: list(map(self._input, inputs)))
-        self._build_result = part(
-            data, "result", lambda tree: interface.builder_of(tree, self._result)
-        )
+        self._tree = part(data, "arguments", as_dict)
+        self._values: tuple[Any, ...] = part(data, "tensors", each(decoder.value))
+        self._inputs = part(data, "inputs", each(self._parse_input))
+        self._build_result = part(data, "result", interface.builder_of)
 
-    def _input(self, data: Any) -> tuple[str, Any]:
-        ((kind, own),) = typed(data, dict).items()
+    def _parse_input(self, data: Any) -> _Input:
+        ((kind, content),) = as_dict(data).items()
         if kind == "argument":
-            entry_of(self._tensors, own)
-            return kind, own
-        return "constant", self._decoder.tensor(own) if kind == "constant" else whole(
-            -(1 << 62), 1 << 62
-        )(own)
-
-    def _result(self, data: Any) -> Callable[[Any], Any]:
-        is_argument, place = typed(data[0], bool), whole(0)(data[1])
-        return lambda both: both[1][place][0] if is_argument else both[0][place]
+            entry_of(self._values, content)  # raises if there is none
+            return _Input(argument=content)
+        if kind == "constant":
+            return _Input(constant=self._decoder.tensor(content))
+        return _Input(constant=whole(-(1 << 62), 1 << 62)(content))
 
     @cached_property
     def program(self) -> Program:
-        return self._decoder.program(self._data, self._decisions())
+        return self._decoder.program(self._data, self._new_decisions())
 
-    def answer(self, inputs: list[Any], tensors: dict[int, Any]) -> Any:
+    def answer(self, inputs: list[Any], arguments: interface.Arguments) -> Any:
         with torch.no_grad():
-            return self._build_result((self.program(inputs), tensors))
+            return self._build_result(self.program(inputs), arguments)
 
-    def accept(self, given: dict[str, Any]) -> tuple[dict[int, Any], list[Any]]:
-        """The call's tensors with their names, and the program's inputs."""
-        tensors: dict[int, tuple[Any, str]] = {}
-        interface.match(self._arguments, given, "", tensors)
-        used = {own for kind, own in self._inputs if kind == "argument"}
-        for number, (tensor, name) in tensors.items():
-            _check(tensor, name, entry_of(self._tensors, number), is_fixed=number not in used)
+    def accept(self, given: dict[str, Any]) -> tuple[interface.Arguments, list[Any]]:
+        """The call's tensors, and the program's inputs. Raises for a call outside its guards."""
+        arguments: interface.Arguments = {}
+        interface.match(self._tree, given, "", arguments)
+        used = {input.argument for input in self._inputs if input.argument is not None}
+        for number, (tensor, name) in arguments.items():
+            _check(tensor, name, entry_of(self._values, number), is_fixed=number not in used)
         inputs, names = [], []
-        for kind, own in self._inputs:
-            input, name = tensors[own] if kind == "argument" else (own, "a constant")
-            if kind == "argument":
-                order = self._tensors[own].spec.order
-                input = layouts.laid_out(input.detach(), TensorSpec.in_order(input.shape, order))
-            inputs.append(input)
-            names.append(name)
+        for input in self._inputs:
+            if input.argument is None:
+                inputs.append(input.constant)
+                names.append("a constant")
+            else:
+                tensor, name = arguments[input.argument]
+                order = self._values[input.argument].spec.order
+                spec = TensorSpec.in_order(tensor.shape, order)
+                inputs.append(layouts.laid_out(tensor.detach(), spec))
+                names.append(name)
         self._symbols.checked_at(inputs, names)
-        return tensors, inputs
+        return arguments, inputs
 
 
 def _check(tensor: torch.Tensor, name: str, saved: ir.Value, is_fixed: bool) -> None:
     """`is_fixed`: the program does not read it, but the model's Python may have read its shape."""
-    if torch_internals.why_not_plain(tensor) or not tensor.is_cpu:
-        why = torch_internals.why_not_plain(tensor) or f"it is on {tensor.device}"
+    why = torch_internals.why_not_plain(tensor)
+    if why or not tensor.is_cpu:
+        why = why or f"it is on {tensor.device}"
         raise OutsideGuardsError(f"{name} must be a plain tensor on the CPU, and {why}")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise OutsideGuardsError(f"{name} needs a gradient, which a program does not record")
     if (tensor.dtype, tensor.dim()) != (saved.dtype, len(saved.sizes)):
-        own, wanted = (
-            f"{tensor.dtype} with {tensor.dim()}",
-            f"{saved.dtype} with {len(saved.sizes)}",
-        )
-        raise OutsideGuardsError(f"{name} is {own} axes, and must be {wanted}")
+        given = f"{tensor.dtype} with {tensor.dim()} axes"
+        wanted = f"{saved.dtype} with {len(saved.sizes)}"
+        raise OutsideGuardsError(f"{name} is {given}, and must be {wanted}")
     if is_fixed and tensor.shape != saved.spec.shape:
         raise OutsideGuardsError(
             f"{name} has the shape {tuple(tensor.shape)}, and must have {saved.spec.shape}"

@@ -59,63 +59,79 @@ def save(model: OptimizedModule, path: str | os.PathLike[str]) -> None:
 
 
 def _write(runner: Runner, path: Path) -> None:
-    if runner.why_not_whole:
-        raise CannotSave(f"it has a graph break: {runner.why_not_whole}")
-    if torch_internals.forward_hooks(runner.model) or torch_internals.forward_pre_hooks(
-        runner.model
-    ):
-        raise CannotSave("it has a hook of its own, which runs outside the graph")
-    wholes = [one for one in runner.traced if one.is_whole]
-    if not wholes:
-        raise CannotSave("it has no program yet; call it, or prepare an example")
-    file, entries = Writer(), dict[int, _Entry]()
-    for traced in wholes:
-        if traced.example is None:
-            raise CannotSave("an argument is an object that holds tensors, such as a cache")
-        entry = _Entry(runner, traced)
-        entries.setdefault(id(entry.traced), entry)  # the model may have changed since a trace
-    encoder, machine = Encoder(file), DEVICES[torch.device("cpu")]
+    entries = _entries_of(runner)
+    file = Writer()
+    encoder = Encoder(file)
+    programs = [entry.encoded(encoder) for entry in entries]
+    machine = DEVICES[torch.device("cpu")]
     assert machine is not None
-    programs = [entry.encoded(encoder) for entry in entries.values()]
-    steps = (
-        s for entry in entries.values() for w in entry.decisions.winners.values() for s in w.plan
-    )
-    limits = next(iter(entries.values())).decisions.limits
+    limits = entries[0].decisions.limits
     header = {
         "name": runner.owner.name,
         "parameters": runner.positional_names,
         "defaults": _defaults(runner),
         "instruction_set": instruction_set(),
-        "kernels": {s.source: s.version for s in steps if registry.is_for_any_size((s,))},
+        "kernels": _kernel_versions(entries),
         "fingerprint": machine.fingerprint(),
         "limits": {name: getattr(limits, name) for name in _LIMITS},
         "programs": programs,
     }
     file.write(path, header | encoder.tables)
     loaded = loading.load(path)
-    for entry in entries.values():
+    for entry in entries:
         entry.validate(loaded)
+
+
+def _entries_of(runner: Runner) -> list["_Entry"]:
+    """One for each program that answers an example now."""
+    model = runner.model
+    if runner.why_not_whole:
+        raise CannotSave(f"it has a graph break: {runner.why_not_whole}")
+    if torch_internals.forward_hooks(model) or torch_internals.forward_pre_hooks(model):
+        raise CannotSave("it has a hook of its own, which runs outside the graph")
+    wholes = [traced for traced in runner.traced if traced.is_whole]
+    if not wholes:
+        raise CannotSave("it has no program yet; call it, or prepare an example")
+    entries: dict[int, _Entry] = {}
+    for traced in wholes:
+        if traced.example is None:
+            raise CannotSave("an argument is an object that holds tensors, such as a cache")
+        entry = _Entry(runner, traced)
+        # If the model has changed since, a later trace answers an earlier one's example too.
+        entries.setdefault(id(entry.traced), entry)
+    return list(entries.values())
+
+
+def _kernel_versions(entries: list["_Entry"]) -> dict[str, str]:
+    versions = {}
+    for entry in entries:
+        for winner in entry.decisions.winners.values():
+            for step in winner.plan:
+                if registry.is_for_any_size((step,)):
+                    versions[step.source] = step.version
+    return versions
 
 
 def _defaults(runner: Runner) -> dict[str, Any]:
     parameters = inspect.signature(runner.model.forward).parameters.values()
-    return {
-        p.name: p.default
-        for p in parameters
-        if type(p.default) in (type(None), bool, int, float, str)
-    }
+    return {p.name: p.default for p in parameters if type(p.default) in interface.PLAIN_VALUES}
 
 
 class _Entry:
-    """One call of the model, in which its graph's inputs and outputs are told by their identity."""
+    """A program, with the call that it answers.
+
+    It calls the model on a trace's example, with `_run` in the graph's place. Identity then tells
+    which arguments are the graph's inputs, and which parts of the result are its outputs.
+    """
 
     def __init__(self, runner: Runner, traced: Traced) -> None:
         assert traced.example is not None
         leaves, structure = pytree.tree_flatten(traced.example)
-        self._runner, self._call = runner, pytree.tree_unflatten(layouts.copies(leaves), structure)
+        self._runner = runner
+        self._call: Arguments = pytree.tree_unflatten(layouts.copies(leaves), structure)
         with traced.autocast.entered(), torch.no_grad():
             self._result = runner(Call(self._call, intercept=self._run))
-        if not hasattr(self, "traced"):
+        if not hasattr(self, "traced"):  # `_run` was never called
             raise CannotSave("it computes nothing")
 
     def _run(self, traced: Traced, arguments: Sequence[Any]) -> list[Any]:
@@ -134,13 +150,13 @@ class _Entry:
         self.decisions = program.decisions
         return self._outputs
 
-    def _by_name(self, call: Arguments) -> dict[str, Any]:
-        (args, kwargs), names = call, self._runner.positional_names
-        names = [*names, *(f"args[{i}]" for i in range(len(names), len(args)))]
-        return _defaults(self._runner) | dict(zip(names, args, strict=False)) | kwargs
+    def _arguments_by_name(self) -> dict[str, Any]:
+        args, kwargs = self._call
+        runner = self._runner
+        return interface.by_name(runner.positional_names, _defaults(runner), args, kwargs)
 
     def encoded(self, encoder: Encoder) -> dict[str, Any]:
-        numbers: dict[int, int] = {}
+        numbers: dict[int, int] = {}  # of the arguments' tensors, by their identity
         tensors: list[int | None] = []
 
         def of_argument(tensor: torch.Tensor) -> int:
@@ -152,13 +168,12 @@ class _Entry:
         def of_input(input: Any) -> dict[str, Any]:
             if not isinstance(input, torch.Tensor):
                 return {"number": input}
-            return (
-                {"argument": numbers[id(input)]}
-                if id(input) in numbers
-                else {"constant": encoder.tensor(input)}
-            )
+            if id(input) in numbers:
+                return {"argument": numbers[id(input)]}
+            return {"constant": encoder.tensor(input)}
 
         def of_result(tensor: torch.Tensor) -> list[Any]:
+            """Whether it is an argument, and its number among those or among the outputs."""
             if id(tensor) in numbers:
                 return [True, numbers[id(tensor)]]
             for place, output in enumerate(self._outputs):
@@ -166,21 +181,22 @@ class _Entry:
                     return [False, place]
             raise CannotSave("it returns a weight")
 
-        arguments = interface.tree_of(self._by_name(self._call), of_argument, "the argument ")
+        arguments = interface.tree_of(self._arguments_by_name(), of_argument, "the argument ")
         result = interface.tree_of(self._result, of_result, "the result")
         if any(type(leaf) in (int, torch.Size) for leaf in pytree.tree_leaves(self._result)):
             raise CannotSave("it returns a whole number, which may follow from a size")
-        own = {
+        call = {
             "arguments": arguments,
             "tensors": tensors,
             "inputs": list(map(of_input, self._inputs)),
+            "result": result,
         }
-        return own | {"result": result} | encoder.program(self.program, self.decisions.winners)
+        return call | encoder.program(self.program, self.decisions.winners)
 
     def validate(self, loaded: loading.LoadedModule) -> None:
         """The file's program against torch's operators, on the example and on other inputs."""
         try:
-            program = loaded.program_for(self._by_name(self._call))[0].program
+            program = loaded.program_for(self._arguments_by_name())
         except OutsideGuardsError as error:
             raise CannotSave(f"the file would refuse its own example: {error}") from None
         with undisturbed([]):

@@ -6,15 +6,16 @@ import mmap
 import os
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
 from megapick.errors import FileError
+from megapick.graph.artifact.parsers import as_list, entry_of
 from megapick.runtime import packing
-from megapick.store.fields import part, typed, whole
+from megapick.store.fields import part, whole
 
 FORMAT = 1
 
@@ -25,8 +26,18 @@ _PAGE = 1 << 16  # no system's is larger
 _LONGEST_HEADER = 256 << 20
 
 
+class _Block(NamedTuple):
+    offset: int  # in bytes, from the start of the file
+    length: int
+    digest: str
+
+
 def _padding(length: int, alignment: int) -> bytes:
     return bytes(-length % alignment)
+
+
+def _rounded_up(length: int, alignment: int) -> int:
+    return length + -length % alignment
 
 
 class Writer:
@@ -46,7 +57,7 @@ class Writer:
         blocks, offset = [], 0
         for digest, tensor in zip(self._by_hash, self._blocks, strict=True):
             blocks.append([offset, tensor.nbytes, digest])
-            offset += tensor.nbytes + len(_padding(tensor.nbytes, _ALIGNMENT))
+            offset += _rounded_up(tensor.nbytes, _ALIGNMENT)
         text = json.dumps(header | {"blocks": blocks}, separators=(",", ":")).encode()
         start = _PREFIX.pack(_MAGIC, FORMAT, len(text), xxhash.xxh3_128_digest(text)) + text
         with path.open("wb") as file:
@@ -78,30 +89,34 @@ class Reader:
                 raise FileError(f"{path} is damaged: its header is not the one that was written")
             self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.header = json.loads(text)
-        self._start = _PREFIX.size + length + len(_padding(_PREFIX.size + length, _PAGE))
-        self._blocks = part(
-            self.header, "blocks", lambda blocks: list(map(self._block, typed(blocks, list)))
-        )
+        self._start = _rounded_up(_PREFIX.size + length, _PAGE)
+        self._blocks = part(self.header, "blocks", self._parse_blocks)
         self._checked: dict[int, torch.Tensor] = {}
 
-    def _block(self, data: Any) -> tuple[int, int, str]:
+    def _parse_blocks(self, data: Any) -> list[_Block]:
+        return [self._parse_block(block) for block in as_list(data)]
+
+    def _parse_block(self, data: Any) -> _Block:
         offset, length, digest = data
         offset, length = self._start + whole(0)(offset), whole(0)(length)
         if offset + length > len(self._pages):
             raise ValueError("a block ends after the file, which may have been cut short")
         if offset % _ALIGNMENT:
             raise ValueError("a block is not aligned")
-        return offset, length, digest
+        return _Block(offset, length, digest)
 
     def length_of(self, number: Any) -> int:
-        return self._blocks[whole(0, len(self._blocks) - 1)(number)][1]
+        return entry_of(self._blocks, number).length
 
     def unchecked(self, number: int) -> torch.Tensor:
-        """Read-only. Its storage is just the block, so torch refuses a view beyond it."""
+        """A block's bytes, read-only, with no look at its hash.
+
+        Its storage is just the block, so torch refuses a view beyond it.
+        """
         if not (length := self.length_of(number)):
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         # By address, since torch warns of a buffer that is read-only.
-        address = np.frombuffer(self._pages, np.uint8).ctypes.data + self._blocks[number][0]
+        address = np.frombuffer(self._pages, np.uint8).ctypes.data + self._blocks[number].offset
         memory: Any = (ctypes.c_char * length).from_address(address)
         memory.pages = self._pages  # which must outlive the tensor
         with torch.inference_mode(False):
@@ -110,7 +125,7 @@ class Reader:
     def checked(self, number: int) -> torch.Tensor:
         if number not in self._checked:
             block = self.unchecked(number)
-            if packing.hash_of([block]).hex() != self._blocks[number][2]:
+            if packing.hash_of([block]).hex() != self._blocks[number].digest:
                 raise FileError(f"{self.path} is damaged: a weight is not the one that was written")
             self._checked[number] = block
         return self._checked[number]

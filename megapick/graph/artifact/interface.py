@@ -2,20 +2,34 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from megapick.errors import OutsideGuardsError
-from megapick.store.fields import text, typed
+from megapick.graph.artifact.parsers import as_bool, as_dict, as_list
+from megapick.store.fields import text, whole
 
-_VALUES = (type(None), bool, int, float, str)
+PLAIN_VALUES = (type(None), bool, int, float, str)
+
 _SEQUENCES = {"tuple": tuple, "list": list}
+_MAPPINGS = ("dict", "record")
 
 
 class CannotSave(ValueError):
     pass
+
+
+class Argument(NamedTuple):
+    """A tensor of a call."""
+
+    tensor: torch.Tensor
+    name: str  # for errors, such as ``batch.mask``
+
+
+Arguments = dict[int, Argument]  # by their numbers in the tree
+Builder = Callable[[list[Any], Arguments], Any]  # of a result, from a program's outputs
 
 
 class Record(dict[str, Any]):
@@ -30,72 +44,125 @@ class Record(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
+def by_name(
+    names: list[str], defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """One form for a call, whichever of its arguments were named or left out."""
+    return defaults | dict(zip(names_for(args, names), args, strict=True)) | kwargs
+
+
+def names_for(args: tuple[Any, ...], names: list[str]) -> list[str]:
+    """Those that go to a ``*args`` are named by their places."""
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(len(args))]
+
+
 def tree_of(value: Any, of_tensor: Callable[[torch.Tensor], Any], name: str) -> dict[str, Any]:
-    def trees(items: Any) -> dict[str, Any]:
-        return {key: tree_of(part, of_tensor, f"{name}.{key}") for key, part in items}
+    """``{kind: data}``, where `of_tensor` gives a tensor's data. `name` is for errors."""
+
+    def trees(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        return {key: tree_of(item, of_tensor, f"{name}.{key}") for key, item in items}
 
     if isinstance(value, torch.Tensor):
         return {"tensor": of_tensor(value)}
-    if type(value) in _VALUES:
+    if type(value) in PLAIN_VALUES:
         return {"value": value}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return {"namedtuple": trees(zip(value._fields, value, strict=True))}
     if isinstance(value, tuple | list):
-        return {
-            "list" if isinstance(value, list) else "tuple": list(trees(enumerate(value)).values())
-        }
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {kind: list(trees(enumerate(value)).values())}
     if isinstance(value, Mapping) and all(type(key) is str for key in value):
-        is_plain = type(value) in (dict, collections.OrderedDict)
-        return {"dict" if is_plain else "record": trees(value.items())}
+        kind = "dict" if type(value) in (dict, collections.OrderedDict) else "record"
+        return {kind: trees(value.items())}
     if dataclasses.is_dataclass(value):
-        return {
-            "record": trees((f.name, getattr(value, f.name)) for f in dataclasses.fields(value))
-        }
+        names = [field.name for field in dataclasses.fields(value)]
+        return {"record": trees((key, getattr(value, key)) for key in names)}
     raise CannotSave(f"{name} is a {type(value).__name__}, which is not data")
 
 
-def builder_of(tree: Any, of_tensor: Callable[[Any], Callable[[Any], Any]]) -> Callable[[Any], Any]:
-    """A function that makes the result. It passes its argument on to those for the tensors."""
-    ((kind, data),) = typed(tree, dict).items()
+def builder_of(tree: Any) -> Builder:
+    """A function that makes the result, so that the tree is checked once and not in each call."""
+    ((kind, data),) = as_dict(tree).items()
     if kind == "tensor":
-        return of_tensor(data)
-    if kind == "value" and type(data) in _VALUES:
-        return lambda _: data
+        return _tensor_builder(data)
+    if kind == "value" and type(data) in PLAIN_VALUES:
+        return lambda outputs, arguments: data
     if kind in _SEQUENCES:
-        parts = [builder_of(part, of_tensor) for part in typed(data, list)]
-        return lambda tensors: _SEQUENCES[kind](part(tensors) for part in parts)
-    fields = {text(key): builder_of(part, of_tensor) for key, part in typed(data, dict).items()}
-    named: Any = kind == "namedtuple" and collections.namedtuple("Result", fields)
-    make = {"dict": dict, "record": Record, "namedtuple": named}[kind]
-    return lambda tensors: make(**{key: part(tensors) for key, part in fields.items()})
+        return _sequence_builder(kind, data)
+    return _fields_builder(kind, data)
 
 
-def match(tree: Any, value: Any, name: str, tensors: dict[int, tuple[Any, str]]) -> None:
-    """Note each tensor and its name by its number. Raises unless all else is as in the tree."""
+def _tensor_builder(data: Any) -> Builder:
+    is_argument, number = as_bool(data[0]), whole(0)(data[1])
+
+    def build(outputs: list[Any], arguments: Arguments) -> Any:
+        return arguments[number].tensor if is_argument else outputs[number]
+
+    return build
+
+
+def _sequence_builder(kind: str, data: Any) -> Builder:
+    items = [builder_of(tree) for tree in as_list(data)]
+
+    def build(outputs: list[Any], arguments: Arguments) -> Any:
+        return _SEQUENCES[kind](build_item(outputs, arguments) for build_item in items)
+
+    return build
+
+
+def _fields_builder(kind: str, data: Any) -> Builder:
+    fields = {text(key): builder_of(tree) for key, tree in as_dict(data).items()}
+    make = _class_for(kind, list(fields))
+
+    def build(outputs: list[Any], arguments: Arguments) -> Any:
+        return make(**{key: build_field(outputs, arguments) for key, build_field in fields.items()})
+
+    return build
+
+
+def _class_for(kind: str, fields: list[str]) -> Any:
+    if kind == "namedtuple":
+        return collections.namedtuple("Result", fields)
+    return {"dict": dict, "record": Record}[kind]
+
+
+def match(tree: Any, value: Any, name: str, found: Arguments) -> None:
+    """Add the value's tensors to `found`. Raises unless all else is as in the tree."""
     ((kind, data),) = tree.items()
+    is_mapping = kind in _MAPPINGS
     if kind == "tensor":
-        if not isinstance(value, torch.Tensor):
-            raise OutsideGuardsError(f"{name} is {value!r:.40}, and must be a tensor")
-        if (first := tensors.setdefault(data, (value, name)))[0] is not value:
-            raise OutsideGuardsError(f"{name} must be the same tensor as {first[1]}")
+        _match_tensor(data, value, name, found)
     elif kind == "value":
-        if type(value) is not type(data) or value != data:
-            given = "a tensor" if isinstance(value, torch.Tensor) else f"{value!r:.40}"
-            raise OutsideGuardsError(f"{name} is {given}, and must be {data!r:.40}")
-    elif kind in ("dict", "record") and isinstance(value, Mapping):
-        if differing := set(data).symmetric_difference(value):
-            key = min(map(str, differing))
-            how = "is missing" if key in data else "was not given when it was saved"
-            raise OutsideGuardsError(f"{name}{'.' * bool(name)}{key} {how}")
-        for key, part in data.items():
-            match(part, value[key], f"{name}{'.' * bool(name)}{key}", tensors)
-    elif (
-        kind not in ("dict", "record")
-        and isinstance(value, tuple | list)
-        and len(value) == len(data)
-    ):
-        parts = data.values() if kind == "namedtuple" else data
-        for index, (part, own) in enumerate(zip(parts, value, strict=True)):
-            match(part, own, f"{name}[{index}]", tensors)
+        _match_value(data, value, name)
+    elif is_mapping and isinstance(value, Mapping):
+        _match_mapping(data, value, name, found)
+    elif not is_mapping and isinstance(value, tuple | list) and len(value) == len(data):
+        trees = data.values() if kind == "namedtuple" else data
+        for index, (subtree, item) in enumerate(zip(trees, value, strict=True)):
+            match(subtree, item, f"{name}[{index}]", found)
     else:
         raise OutsideGuardsError(f"{name} must be a {kind} of {len(data)}")
+
+
+def _match_tensor(number: int, value: Any, name: str, found: Arguments) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise OutsideGuardsError(f"{name} is {value!r:.40}, and must be a tensor")
+    first = found.setdefault(number, Argument(value, name))
+    if first.tensor is not value:
+        raise OutsideGuardsError(f"{name} must be the same tensor as {first.name}")
+
+
+def _match_value(saved: Any, value: Any, name: str) -> None:
+    if type(value) is not type(saved) or value != saved:
+        given = "a tensor" if isinstance(value, torch.Tensor) else f"{value!r:.40}"
+        raise OutsideGuardsError(f"{name} is {given}, and must be {saved!r:.40}")
+
+
+def _match_mapping(trees: Any, value: Mapping[Any, Any], name: str, found: Arguments) -> None:
+    prefix = f"{name}." if name else ""
+    if differing := set(trees).symmetric_difference(value):
+        key = min(map(str, differing))
+        how = "is missing" if key in trees else "was not given when it was saved"
+        raise OutsideGuardsError(f"{prefix}{key} {how}")
+    for key, tree in trees.items():
+        match(tree, value[key], f"{prefix}{key}", found)

@@ -1,6 +1,7 @@
 """From a program to the data of a file."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,22 +12,25 @@ from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
 from megapick.core.problem import TensorSpec
 from megapick.graph import ir
 from megapick.graph.artifact.container import Writer
-from megapick.graph.artifact.interface import CannotSave
+from megapick.graph.artifact.interface import PLAIN_VALUES, CannotSave
 from megapick.graph.execution.decisions import Winner
 from megapick.graph.execution.program import Program
 from megapick.graph.execution.solvers import LayerSolver
 from megapick.graph.ir import Trait, Value
 from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.ir.symbols import Expression, Size
+from megapick.graph.ir.weights import Part
 from megapick.runtime import torch_internals
 
 TORCHS_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def instruction_set() -> str:
-    """That packed weights are made for."""
+    """The name of the one that weights are packed for in this process."""
     target = None if library.why_missing() else library.target()
-    return target.name + "+bfloat16" * has_pairs() if target else "none"
+    if not target:
+        return "none"
+    return f"{target.name}+bfloat16" if has_pairs() else target.name
 
 
 class Encoder:
@@ -39,14 +43,13 @@ class Encoder:
         self.tables: dict[str, list[Any]] = {"expressions": [], "values": []}
 
     def program(self, program: Program, winners: dict[str, Winner]) -> dict[str, Any]:
-        nodes = [n for n in program.graph.nodes if n.users or n.op != "get_attr"]
+        nodes = [node for node in program.graph.nodes if node.users or node.op != "get_attr"]
         numbers = {node: number for number, node in enumerate(nodes)}
+        kinds_in_c = sorted(program.decisions.kinds_in_c)
         return {
-            "symbols": [list(map(self.size, sizes)) for sizes in program.symbols.inputs],
-            "guards": list(map(self.size, program.symbols.guards)),
-            "kernels_between": {
-                k: between.step_of(k).version for k in sorted(program.decisions.kinds_in_c)
-            },
+            "symbols": [self._sizes(sizes) for sizes in program.symbols.inputs],
+            "guards": self._sizes(program.symbols.guards),
+            "kernels_between": {kind: between.step_of(kind).version for kind in kinds_in_c},
             "is_one_chain": bool(program.first and program.first.closing_chain),
             "nodes": [self._node(node, numbers, program, winners) for node in nodes],
         }
@@ -54,66 +57,72 @@ class Encoder:
     def _node(
         self, node: Node, numbers: dict[Node, int], program: Program, winners: dict[str, Winner]
     ) -> dict[str, Any]:
-        info, target = ir.info(node), node.target
-        data: dict[str, Any] = {
+        info = ir.info(node)
+        common = {
             "value": self.value(info.value),
             "args": self._argument(node.args, numbers),
-            "kwargs": {k: self._argument(v, numbers) for k, v in node.kwargs.items()},
+            "kwargs": {key: self._argument(value, numbers) for key, value in node.kwargs.items()},
             "channels_last": info.channels_last,
         }
+        data: dict[str, Any]
         if node.op == "placeholder":
-            data |= {"op": "input"}
+            data = common | {"op": "input"}
         elif node.op == "get_attr":
             data = {"op": "constant", "tensor": self.tensor(info.constant)}
         elif node.op == "output":
-            outputs = [
-                [*one[:2], self.value(one.view), self.size(one.offset)] for one in info.outputs
-            ]
-            data |= {
-                "op": "output",
-                "outputs": outputs,
-                "results": list(map(self.value, info.results)),
-            }
+            data = common | self._output(info)
         elif info.size is not None:
             data = {"op": "size", "size": self.size(info.size)}
-        elif info.layer or info.attention:
-            data |= (
-                self._layer(node, program)
-                if info.layer
-                else {"op": "attention", "params": info.attention}
-            )
-            plan, refused, operands = winners[ir.key_of(node)]
-            data |= {"winner": [plan, sorted(refused), operands]}
-        elif isinstance(target, Pointwise):
-            inputs = [one if isinstance(one, int) else self.tensor(one) for one in target.inputs]
-            data |= {"op": "pointwise", "program": target.program, "inputs": inputs}
-        elif target is operator.getitem:
-            data |= {"op": "getitem"}
-        elif ir.has(node, Trait.PORTABLE):
-            data |= {"op": f"{ir.operator_name(node)}.{torch_internals.overload_name(target)}"}
-            if ir.has(node, Trait.CONVOLUTION | Trait.PORTABLE) or ir.has(node, Trait.UPSAMPLING):
-                data |= {"eager_inputs": list(map(self.value, info.eager_inputs))}
+        elif info.layer:
+            data = common | self._layer(node, program) | _winner(node, winners)
+        elif info.attention:
+            data = common | {"op": "attention", "params": info.attention} | _winner(node, winners)
+        elif isinstance(node.target, Pointwise):
+            data = common | self._pointwise(node.target)
+        elif node.target is operator.getitem:
+            data = common | {"op": "getitem"}
         else:
-            where = f", in {info.path}" if info.path else ""
-            raise CannotSave(f"a file cannot hold the operator {target}{where}")
+            data = common | self._aten_operator(node)
         return {key: value for key, value in data.items() if value not in (None, [], {})}
+
+    def _output(self, info: ir.Info) -> dict[str, Any]:
+        outputs = [
+            [output.place, output.is_of_input, self.value(output.view), self.size(output.offset)]
+            for output in info.outputs
+        ]
+        return {"op": "output", "outputs": outputs, "results": list(map(self.value, info.results))}
+
+    def _pointwise(self, target: Pointwise) -> dict[str, Any]:
+        inputs = [one if isinstance(one, int) else self.tensor(one) for one in target.inputs]
+        return {"op": "pointwise", "program": target.program, "inputs": inputs}
+
+    def _aten_operator(self, node: Node) -> dict[str, Any]:
+        info = ir.info(node)
+        if not ir.has(node, Trait.PORTABLE):
+            where = f", in {info.path}" if info.path else ""
+            raise CannotSave(f"a file cannot hold the operator {node.target}{where}")
+        overload = torch_internals.overload_name(node.target)
+        data: dict[str, Any] = {"op": f"{ir.operator_name(node)}.{overload}"}
+        if ir.has(node, Trait.CONVOLUTION) or ir.has(node, Trait.UPSAMPLING):
+            data["eager_inputs"] = list(map(self.value, info.eager_inputs))
+        return data
 
     def _layer(self, node: Node, program: Program) -> dict[str, Any]:
         layer, solver = ir.known_layer(node), program.solvers[node]
         assert isinstance(solver, LayerSolver)
-        recipe = [
-            [self.tensor(source), [[self.tensor(factors), shape] for factors, shape in scales]]
-            for source, scales in layer.recipe.parts
-        ]
         return {
             "op": "layer",
             "geometry": layer.params if layer.op == "conv" else None,
-            "recipe": recipe,
+            "recipe": [self._part(part) for part in layer.recipe.parts],
             "bias": None if layer.bias is None else self.tensor(layer.bias),
             "activation": layer.activation,
             "is_channels_last_in_eager": layer.is_channels_last_in_eager,
             "packed": {repr(way): self._file.add(packed) for way, packed in solver.packed.items()},
         }
+
+    def _part(self, part: Part) -> list[Any]:
+        source = self.tensor(part.source)
+        return [source, [[self.tensor(factors), shape] for factors, shape in part.scales]]
 
     def _argument(self, value: Any, numbers: dict[Node, int]) -> Any:
         if isinstance(value, Node):
@@ -124,7 +133,7 @@ class Encoder:
             return {"torch": str(value).removeprefix("torch.")}
         if value == torch.device("cpu"):
             return {"torch": "cpu"}
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in PLAIN_VALUES:
             return value
         raise CannotSave(f"a file cannot hold the argument {value!r:.40}")
 
@@ -132,35 +141,41 @@ class Encoder:
         if not isinstance(size, Expression):
             return size
         if size not in self._expressions:
-            operands = list(map(self.size, size.operands))
+            operands = self._sizes(size.operands)
             self._expressions[size] = len(self._expressions)
             self.tables["expressions"].append([size.function, *operands])
         return [self._expressions[size]]
+
+    def _sizes(self, sizes: Iterable[Size]) -> list[Any]:
+        return [self.size(size) for size in sizes]
 
     def value(self, value: Value | None) -> int | None:
         if value is None:
             return None
         if value.location.type != "cpu":
-            raise CannotSave(
-                f"a file holds programs for the CPU, and this one uses {value.location}"
-            )
+            why = f"a file holds programs for the CPU, and this one uses {value.location}"
+            raise CannotSave(why)
         if value not in self._values:
             self._values[value] = len(self._values)
-            sizes, steps = (
-                some and list(map(self.size, some)) for some in (value.sizes, value.steps)
-            )
+            sizes = self._sizes(value.sizes)
+            steps = None if value.steps is None else self._sizes(value.steps)
             self.tables["values"].append([_name_of(value.dtype), value.spec, sizes, steps])
         return self._values[value]
 
     def tensor(self, tensor: Any) -> list[Any]:
         if not (ir.has_strides(tensor) and tensor.is_cpu):
             raise CannotSave("a file holds only dense tensors on the CPU")
-        spec = TensorSpec(tuple(tensor.shape), tensor.stride())
-        spec = TensorSpec.in_order(spec.shape, spec.order)
+        given = TensorSpec(tuple(tensor.shape), tensor.stride())
+        spec = TensorSpec.in_order(given.shape, given.order)  # with no gaps, and no overlap
         dense = tensor.detach().resolve_conj().resolve_neg()
         if not spec.has_strides(dense.stride()):
-            dense = dense.new_empty_strided(*spec[:2]).copy_(dense)
+            dense = dense.new_empty_strided(spec.shape, spec.strides).copy_(dense)
         return [self._file.add(dense), _name_of(tensor.dtype), spec]
+
+
+def _winner(node: Node, winners: dict[str, Winner]) -> dict[str, Any]:
+    plan, refused, operands = winners[ir.key_of(node)]
+    return {"winner": [plan, sorted(refused), operands]}
 
 
 def _name_of(dtype: torch.dtype) -> str:
