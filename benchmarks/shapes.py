@@ -46,7 +46,7 @@ def through(layer: nn.Module, inputs: list[torch.Tensor]) -> None:
 
 def against_tuned_alone(layer: nn.Module, x: torch.Tensor) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        in_full = partial(mp.options, cache_dir=folder, time_budget=5)
+        in_full = partial(mp.options, cache_dir=folder, effort="full")
         call = partial(layer, x)
         timings = interleaved({"alone": Contender(call, in_full), "reused": Contender(call)})
     return timings["reused"].speedup

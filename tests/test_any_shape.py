@@ -52,7 +52,7 @@ def problems(optimized):
 
 
 def test_no_other_shape_is_traced_or_tuned(monkeypatch):
-    mp.configure(time_budget=0)
+    mp.configure(effort="full", time_budget=0)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)  # whatever the timings
     model = randomised(nn.Sequential(conv_block(16), nn.AdaptiveAvgPool2d(1), conv(kernel=1)))
     with mp.execution_strategy("PROFILE"):

@@ -33,7 +33,7 @@ PROFILED = """
 import warnings, torch, megapick as mp
 warnings.simplefilter("error", mp.MegapickWarning)
 mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
-mp.configure(time_budget=0.1)
+mp.configure(effort="full", time_budget=0.1)
 model, x = torch.nn.Conv2d(4, 4, 3).eval(), torch.randn(1, 4, 8, 8)
 """
 

@@ -125,7 +125,7 @@ def test_the_next_process_times_nothing(strategy):
     assert change.profiled == 0
 
 
-@pytest.mark.parametrize("settings", [{"time_budget": 5}, {"deny": "c_*"}, {"force": "im2col"}])
+@pytest.mark.parametrize("settings", [{"effort": "full"}, {"deny": "c_*"}, {"force": "im2col"}])
 def test_what_was_left_out_is_tried_when_the_settings_call_for_it(settings):
     first_call()
     mp.configure(**settings)
@@ -135,3 +135,9 @@ def test_what_was_left_out_is_tried_when_the_settings_call_for_it(settings):
 def test_explain_completes_the_search():
     first_call()
     assert trials(mp.explain(mp.conv2d, X, W))["im2col"].is_verified
+
+
+@pytest.mark.parametrize("settings", [{"time_budget": 1}, {"effort": "brief", "timed_runs": 20}])
+def test_a_search_stays_brief(settings):
+    mp.configure(**settings)
+    assert first_call()["im2col"].status == "untried"

@@ -72,7 +72,7 @@ def test_a_training_step_spends_a_fraction_of_a_second_on_each_problem(strategy,
 
 ASKING = {
     "explain": lambda operands: mp.explain(mp.conv2d, *operands),
-    "time_budget": lambda operands: mp.options(time_budget=5)(mp.conv2d)(*operands),
+    "effort": lambda operands: mp.options(effort="full")(mp.conv2d)(*operands),
     "tune": lambda operands: offline.tune(listed(mp.conv2d, *operands)[0]),
 }
 

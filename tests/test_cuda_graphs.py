@@ -248,7 +248,9 @@ def pretrained(name):
 
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["ResNet-50", "BERT"])
-@pytest.mark.parametrize("settings", [{}, {"time_budget": 1, "keep_nans": False}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"effort": "full", "time_budget": 1, "keep_nans": False}], ids=str
+)
 def test_a_pretrained_model_matches_eager_on_the_vendors_kernels(settings, name, gpu):
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
     mp.configure(timed_runs=1, warmup_runs=0, **settings)

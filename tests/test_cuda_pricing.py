@@ -152,7 +152,7 @@ def has_run_neighbours(gpu):
 
 ASKING = {
     "explain": lambda gemm: mp.explain(mp.linear, *gemm),
-    "time_budget": lambda gemm: mp.options(time_budget=5)(mp.linear)(*gemm),
+    "effort": lambda gemm: mp.options(effort="full")(mp.linear)(*gemm),
     "tune": lambda gemm: offline.tune(listed(mp.linear, *gemm)[0]),
 }
 
@@ -167,7 +167,7 @@ def test_unlisted_neighbours_run_only_in_a_full_search(way, gpu, gemm):
     assert not has_run_neighbours(gpu)
 
 
-@pytest.mark.parametrize("way", ["time_budget", "tune"])
+@pytest.mark.parametrize("way", ["effort", "tune"])
 def test_a_full_search_adds_them_to_an_ordinary_one_once(way, gpu, gemm):
     gpu.cost = lambda knobs: (100 if knobs["SPLITK_NUM"] == 8 else 500) * US
     mp.linear(*gemm)
@@ -179,7 +179,7 @@ def test_a_full_search_adds_them_to_an_ordinary_one_once(way, gpu, gemm):
 
 
 def test_listing_counts_against_the_budget(gpu, layer):
-    mp.configure(time_budget=1)
+    mp.configure(effort="full", time_budget=1)
     tried = []
     for seconds_for_a_query, operands in [(0, layer), (0.1, (layer[0][:1], *layer[1:]))]:
         gpu.now = lambda each=seconds_for_a_query: 0.01 * gpu.timed + each * gpu.queries

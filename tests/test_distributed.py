@@ -34,7 +34,12 @@ def choices():
 def rank_main(rank, size, workload, before, timeout, joined, release):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    mp.configure(cache_dir=workload.with_name(f"store{rank}"), op_compile=False, time_budget=0.5)
+    mp.configure(
+        cache_dir=workload.with_name(f"store{rank}"),
+        op_compile=False,
+        effort="full",
+        time_budget=0.5,
+    )
     # Left to itself, each rank would choose the algorithm with its own number.
     mp.configure(deny="torch,c_*,im2col,onednn*,other*")
     for other in range(size):

@@ -58,7 +58,7 @@ class Child:
 def work(pipe, store, filters, strategy, before, arguments):
     torch.set_num_threads(1)
     mp.set_execution_strategy(strategy)
-    mp.configure(cache_dir=store, op_compile=False, time_budget=0.2, timed_runs=2)
+    mp.configure(cache_dir=store, op_compile=False, effort="full", time_budget=0.2, timed_runs=2)
     if before:
         before(pipe, *arguments)
     with warnings.catch_warnings(record=True) as caught:
@@ -290,7 +290,7 @@ def test_a_fork_after_tuning_runs_and_tunes():
         import os, signal
         from support import assert_near, conv_block, randomised
         mp.set_execution_strategy("PROFILE")
-        mp.configure(force="c_gemm", op_compile=None, time_budget=0.2)
+        mp.configure(force="c_gemm", op_compile=None, effort="full", time_budget=0.2)
         model, x = randomised(conv_block(32)), torch.randn(1, 32, 30, 30)
         layer, rows = mp.Linear(200, 200).requires_grad_(False), torch.randn(50, 200)
         optimized, expected = mp.optimize(model, x), (model(x), layer(rows))

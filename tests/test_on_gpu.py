@@ -123,7 +123,7 @@ class Mixed(nn.Module):
 @pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE_REPRODUCIBLE"])
 def test_an_unedited_model_is_routed_forward_and_backward(strategy):
     mp.set_execution_strategy(strategy)
-    mp.configure(force="cu*", time_budget=0.05)
+    mp.configure(force="cu*", effort="full", time_budget=0.05)
     model, x = Mixed().double().to(GPU), randn(2, 8, 7, 7, dtype=torch.float64)
 
     def results():
@@ -166,7 +166,7 @@ def test_any_model(way, steps, is_last):
 
 def test_a_replay_keeps_nans_and_follows_new_weights():
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.2)
+    mp.configure(effort="full", time_budget=0.2)
     block = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU())
     model, x = randomised(block).to(GPU, torch.float16), randn(8, 64, 28, 28)
     with torch.no_grad():
@@ -180,7 +180,7 @@ def test_a_replay_keeps_nans_and_follows_new_weights():
 
 def test_a_row_has_the_same_bits_in_any_batch():
     mp.set_execution_strategy("PROFILE")
-    mp.configure(batch_invariant=True, time_budget=0.2)
+    mp.configure(batch_invariant=True, effort="full", time_budget=0.2)
     x, w = randn(70, 4096), randn(512, 4096)
     whole = mp.linear(x, w)
     assert_near(whole, F.linear(x.double(), w.double()))
@@ -189,7 +189,7 @@ def test_a_row_has_the_same_bits_in_any_batch():
 
 def test_a_search_gives_its_memory_back():
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.5)
+    mp.configure(effort="full", time_budget=0.5)
     x, w = randn(64, 128, 56, 56), randn(128, 128, 3, 3)
     F.conv2d(x, w), F.linear(x, x[0, 0])  # cuBLAS keeps a workspace
     before = torch.cuda.memory_reserved()
@@ -206,7 +206,7 @@ def test_a_candidate_that_ruins_the_context_is_skipped_after_a_restart():
             return a[torch.full((1,), len(a), device=a.device)] @ b
 
         mp.set_execution_strategy("PROFILE")
-        mp.configure(time_budget=0.2, force="reckless")
+        mp.configure(effort="full", time_budget=0.2, force="reckless")
         a = torch.ones(64, 64, device="cuda")
         try:
             print(mp.matmul(a, a.clone()).mean().item())
@@ -237,7 +237,7 @@ def test_ranks_tune_beside_nccl(tmp_path):
     code = f"""
         import torch.distributed as dist
         dist.init_process_group("nccl", "file://{tmp_path}/group", rank=0, world_size=1)
-        mp.configure(time_budget=0.2)
+        mp.configure(effort="full", time_budget=0.2)
         mp.distributed.tune("{workload}")
         print(mp.stats().problems_profiled)
         dist.destroy_process_group()

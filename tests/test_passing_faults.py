@@ -62,7 +62,7 @@ def busy(clock, monkeypatch):
 @pytest.mark.parametrize("length", [1, 40])
 def test_a_disturbed_time_is_measured_again(length, start, strategy, busy, conv):
     mp.set_execution_strategy(strategy)
-    mp.configure(time_budget=1)
+    mp.configure(effort="full", time_budget=1)
     busy(lambda call: start <= call < start + length)
     mp.conv2d(*conv)
     (entry,) = stored()
@@ -83,7 +83,7 @@ def test_a_race_that_stays_disturbed_is_not_stored(strategy, busy, conv, clock):
 
 
 def test_a_machine_that_is_never_quiet_is_waited_for_once(busy, conv, clock):
-    mp.configure(time_budget=0.2, tuned_sizes=9)
+    mp.configure(effort="full", time_budget=0.2, tuned_sizes=9)
     busy(lambda call: True)
     with pytest.warns(mp.MegapickWarning, match="stayed busy"):
         [mp.conv2d(conv[0], conv[1][:filters].clone()) for filters in range(1, 7)]
@@ -227,7 +227,7 @@ def test_a_compiler_that_fails_is_tried_again_later(fault, strategy, compiler):
     assert not any(entry.pins for entry in stored())
     compiler.write_text("")
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=1)
+    mp.configure(effort="full", time_budget=1)
     assert mp.explain(mp.conv2d, X, W).trials[1].is_verified
 
 

@@ -113,7 +113,7 @@ def test_the_layouts_are_the_cheapest_of_all(monkeypatch):
 def test_a_mixed_plan_runs_if_it_wins(model, whole_times, monkeypatch):
     monkeypatch.setattr(Costs, "of_node", lambda self, node, last: (node.name == "conv2d") != last)
     whole_times[2] = 0.5
-    mp.configure(time_budget=5)  # a brief search would be content with the rule's layouts
+    mp.configure(effort="full")  # a brief search would be content with the rule's layouts
     optimized = mp.optimize(model, x := torch.randn(IMAGE))
     problems = [row.report.problem for row in optimized.report.layers if row.report]
     assert [problem.output.is_channels_last for problem in problems] == [True, False]
@@ -266,6 +266,6 @@ def test_an_operators_keywords_are_its_own():
 
     stepped.register_fake(lambda x, *, step, own: torch.empty_like(x))
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.1)
+    mp.configure(effort="full", time_budget=0.1)
     model = Net(lambda m, x: stepped(m.fc(x), step=2, own=1), fc=torch.nn.Linear(4, 4)).eval()
     assert mp.optimize(model, torch.randn(2, 4)).report.chosen != "operators"

@@ -437,7 +437,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_samples_bits_do_not_depend_on_its_batch(name, strategy):
     mp.set_execution_strategy(strategy)
-    mp.configure(batch_invariant=True, time_budget=0.3)
+    mp.configure(batch_invariant=True, effort="full", time_budget=0.3)
     ours, torchs, sample, weight = CALLS[name]
     x, w = torch.randn(37, *sample), torch.randn(weight)
     bias = torch.randn(w.shape[name.endswith("transpose2d")])

@@ -56,7 +56,7 @@ with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     assert_near(mp.linear(weight, weight), weight @ weight.T)
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
-    mp.configure(time_budget=0.1)
+    mp.configure(effort="full", time_budget=0.1)
     assert_near(mp.linear(weight[:2], weight), weight[:2] @ weight.T)
     with mp.profile(), mp.routing():
         assert_near(model(x), expected)

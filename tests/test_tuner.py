@@ -126,7 +126,7 @@ def test_a_first_call_is_never_a_time(late_starter, first_call, strategy, conv, 
         return first_call if call == 1 else 1e-3
 
     mp.set_execution_strategy(strategy)
-    mp.configure(time_budget=0.05)
+    mp.configure(effort="full", time_budget=0.05)
     clock.torch_seconds = lazily_loaded if late_starter == "torch" else 5e-3
     clock.candidate("rival", lazily_loaded if late_starter == "rival" else 5e-3)
     for _ in range(2):  # the second time from the store
@@ -161,14 +161,14 @@ def test_the_budget_is_kept_and_a_larger_one_resumes(conv, clock):
     for index in range(30):
         clock.candidate(f"c{index}", 0.01)
     clock.candidate("last", 1e-4)
-    mp.configure(time_budget=0.2)
+    mp.configure(effort="full", time_budget=0.2)
     assert trials(mp.explain(mp.conv2d, *conv))["last"].status == "untried"
     assert clock.time < 0.2 + 0.01
     mp.clear_algorithm_cache()
     with counting() as change:
         assert chosen(conv) == "torch"
     assert change.profiled == 0
-    mp.configure(time_budget=10)
+    mp.configure(effort="full", time_budget=10)
     clock.calls.clear()
     assert chosen(conv) == "last"
     assert clock.calls["c0"] == 0

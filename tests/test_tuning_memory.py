@@ -91,7 +91,7 @@ def test_torchs_cache_is_emptied_only_if_it_grew(after, releases, monkeypatch):
 PEAKS = """
     peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.5)
+    mp.configure(effort="full", time_budget=0.5)
     mp.linear(torch.ones(8, 8), torch.ones(8, 8))
     start = peak()
     x, w = {}

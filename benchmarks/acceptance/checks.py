@@ -166,7 +166,7 @@ def capture(run: Run) -> Rows:
     if not run.on_gpu:
         raise Skip("graph capture needs a GPU")
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.5)
+    mp.configure(effort="full", time_budget=0.5)
     x, model = _workload(run)
     for name, images in [("cached", x), ("stored", x), ("unknown", x[:3].clone())]:
         model(F, images)  # torch needs its warm-up too
@@ -199,7 +199,7 @@ def _gradient(model: Callable[..., torch.Tensor], leaf: torch.Tensor) -> torch.T
 def autocast(run: Run) -> Rows:
     """Converted layers on float32 weights: the output, and every gradient."""
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.2, force="cu*" if run.on_gpu else "half_as_float32")
+    mp.configure(effort="full", time_budget=0.2, force="cu*" if run.on_gpu else "half_as_float32")
     model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.Linear(16, 48)).to(run.device)
     twins, x = (mp.convert(copy.deepcopy(model)), model), run.randn(4, 32, 18, 18).float()
 
@@ -225,7 +225,7 @@ def arrays(run: Run) -> Rows:
     except ImportError as error:
         raise Skip("CuPy is not installed") from error
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.5)
+    mp.configure(effort="full", time_budget=0.5)
     size = 2048 if run.on_gpu else 64
     scopes = {"default stream": contextlib.nullcontext()}
     if run.on_gpu:
@@ -247,7 +247,7 @@ def arrays(run: Run) -> Rows:
 def _train_one_step(device: str) -> tuple[str, int]:
     run = Run(device, None)
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
-    mp.configure(time_budget=0.5)
+    mp.configure(effort="full", time_budget=0.5)
     x, w, matrix = run.randn(8, 32, 14, 14, last=True), run.randn(32, 32, 3, 3), run.randn(64, 12)
     leaves = [tensor.requires_grad_() for tensor in (x, w, matrix)]
     output = mp.linear(mp.conv2d(x, w).contiguous(), matrix)

@@ -114,5 +114,5 @@ def reported(run: Run) -> Rows:
     if run.cases is None:
         raise Skip("no --cases file was given")
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=1.5 if run.on_gpu else 0.1)
+    mp.configure(effort="full", time_budget=1.5 if run.on_gpu else 0.1)
     return run.steps(partial(_row, run, None), zip(reported_cases.load(run.cases, run.device)))

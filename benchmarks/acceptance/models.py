@@ -57,7 +57,7 @@ def replay(run: Run) -> Rows:
 
 def models(run: Run) -> Rows:
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.5 if run.on_gpu else 0.0)
+    mp.configure(effort="full", time_budget=0.5 if run.on_gpu else 0.0)
     torch.set_grad_enabled(False)
 
     def row(name: str) -> Row:

@@ -65,7 +65,7 @@ TOLERANCE = 3e-2
 
 def _start(run: Run, time_budget: float) -> None:
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=time_budget if run.on_gpu else 0.1)
+    mp.configure(effort="full", time_budget=time_budget if run.on_gpu else 0.1)
     # By the older flags: TunableOp reads those, and raises if only the newer ones were set.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
 
@@ -231,7 +231,7 @@ def attention(run: Run) -> Rows:
 def host_cost(run: Run) -> Rows:
     """Calls so small that only the host's work counts."""
     mp.set_execution_strategy("PROFILE")
-    mp.configure(time_budget=0.2)
+    mp.configure(effort="full", time_budget=0.2)
     image, matrix = run.randn(8, 8, 1, 1), run.randn(8, 8)
 
     def row(force: str, name: str) -> Row:

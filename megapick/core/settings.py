@@ -40,13 +40,7 @@ def _size(value: object) -> int:
     raise ValueError("a number of bytes, or text such as '512MiB' or '2GB'")
 
 
-class _DefaultBudget(float):
-    """A `time_budget` that the user did not give."""
-
-
 def _seconds(value: object) -> float:
-    if isinstance(value, _DefaultBudget):  # as when `options` restores it
-        return value
     if isinstance(value, Real | str) and not isinstance(value, bool):
         try:
             seconds = float(value)
@@ -109,7 +103,8 @@ class Settings:
     cache_dir: Path | None = _setting(None, _path)
     workspace_limit: int | None = _setting(None, _size)
     packed_limit: int | None = _setting(None, _size)
-    time_budget: float = _setting(_DefaultBudget(5), _seconds)
+    effort: str | None = _setting(None, _one_of("brief", "full"))
+    time_budget: float = _setting(5.0, _seconds)
     total_time_budget: float = _setting(1800.0, _seconds)
     warmup_runs: int = _setting(1, _count_from(0))
     timed_runs: int = _setting(9, _count_from(1))
@@ -125,17 +120,11 @@ class Settings:
     frozen_weights: bool = _setting(False, _switch)
     keep_nans: bool = _setting(True, _switch)
 
-    @property
-    def searches_in_full(self) -> bool:
-        """Whether the user has asked for a full search, as giving a `time_budget` does."""
-        return not isinstance(self.time_budget, _DefaultBudget)
-
     def in_full(self) -> "Settings":
-        return dataclasses.replace(self, time_budget=float(self.time_budget))
+        return dataclasses.replace(self, effort="full")
 
     def with_budget(self, seconds: float) -> "Settings":
-        """For a part of a search, which is as full as the whole."""
-        return dataclasses.replace(self, time_budget=type(self.time_budget)(seconds))
+        return dataclasses.replace(self, time_budget=seconds)
 
     def changed(self, changes: Mapping[str, object]) -> "Settings":
         """A copy with these values checked and applied."""

@@ -225,7 +225,7 @@ class Profile:
     @property
     def _searches(self) -> list[str]:
         """This search's names in the store. A full one does the work of an ordinary one too."""
-        is_full = self.settings.searches_in_full and self.problem.device.kind != "cpu"
+        is_full = self.settings.effort == "full" and self.problem.device.kind != "cpu"
         return [self.limits.key, f"{self.limits.key} in full"] if is_full else [self.limits.key]
 
     @property

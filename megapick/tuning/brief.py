@@ -23,13 +23,11 @@ _LEAST_SIDE_AT_PEAK = 128
 
 
 def is_wanted(settings: Settings) -> bool:
-    is_asked_for_more = (
-        settings.searches_in_full
-        or settings.op_compile
-        or settings.timed_runs > Settings.timed_runs
-        or registry.has_users_algorithms()
-    )
-    return not is_asked_for_more
+    if settings.effort:
+        return settings.effort == "brief"
+    # A brief search would leave out what each of these asks for.
+    has_more_rounds = settings.timed_runs > Settings.timed_runs
+    return not (settings.op_compile or has_more_rounds or registry.has_users_algorithms())
 
 
 def turns(candidates: list[Trial]) -> list[int]:

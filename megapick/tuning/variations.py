@@ -73,7 +73,7 @@ class Variations:
 
     def _neighbours_of(self, plan: Plan) -> Iterator[Plan]:
         source = self._sources[plan[0].source]
-        if source.has_untested_neighbours and not self._search.settings.searches_in_full:
+        if source.has_untested_neighbours and self._search.settings.effort != "full":
             return
         part = source.supported_part(self._problem)
         for neighbour in source.neighbours(part, plan[0]):
