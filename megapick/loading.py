@@ -81,13 +81,14 @@ class LoadedModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if twice := kwargs.keys() & interface.names_for(args, self._names):
             raise TypeError(f"{self._name} got multiple values for the argument {min(twice)!r}")
+        autocast = interface.autocast_dtype()
         with (
             torch_internals.function_modes_suspended(),
             torch_internals.unrouted(),
             torch_internals.autocast_disabled(),
         ):
             given = interface.by_name(self._names, self._defaults, args, kwargs)
-            entry, arguments, inputs = self._match(given)
+            entry, arguments, inputs = self._match(given, autocast)
             try:
                 return entry.answer(inputs, arguments)
             except Exception as error:
@@ -98,18 +99,20 @@ class LoadedModule(nn.Module):
                     entry.answer(zeros, arguments)
                 raise
 
-    def program_for(self, given: dict[str, Any]) -> Program:
+    def program_for(self, given: dict[str, Any], autocast: str) -> Program:
         """The one that would answer a call with these arguments, which are all named."""
-        entry, _, _ = self._match(given)
+        entry, _, _ = self._match(given, autocast)
         return entry.program
 
-    def _match(self, given: dict[str, Any]) -> tuple["_Entry", interface.Arguments, list[Any]]:
+    def _match(
+        self, given: dict[str, Any], autocast: str
+    ) -> tuple["_Entry", interface.Arguments, list[Any]]:
         """The first entry that accepts the call, the call's tensors, and the program's inputs."""
         refusals = []
         for entry in self._entries:
             try:
                 with _blaming(self._path):
-                    arguments, inputs = entry.accept(given)
+                    arguments, inputs = entry.accept(given, autocast)
                     _ = entry.program  # read here, where an error is the file's fault
                 return entry, arguments, inputs
             except OutsideGuardsError as error:
@@ -178,6 +181,7 @@ class _Entry:
         self._data, self._decoder, self._new_decisions = data, decoder, new_decisions
         self._symbols = decoder.symbols(data)
         self._tree = part(data, "arguments", as_dict)
+        self._autocast = part(data, "autocast", text)
         self._values: tuple[Any, ...] = part(data, "tensors", each(decoder.value))
         self._inputs = part(data, "inputs", each(self._parse_input))
         self._build_result = part(data, "result", interface.builder_of)
@@ -199,8 +203,10 @@ class _Entry:
         with torch.no_grad():
             return self._build_result(self.program(inputs), arguments)
 
-    def accept(self, given: dict[str, Any]) -> tuple[interface.Arguments, list[Any]]:
+    def accept(self, given: dict[str, Any], autocast: str) -> tuple[interface.Arguments, list[Any]]:
         """The call's tensors, and the program's inputs. Raises for a call outside its guards."""
+        if autocast != self._autocast:
+            raise OutsideGuardsError(f"autocast is {autocast}, and must be {self._autocast}")
         arguments: interface.Arguments = {}
         interface.match(self._tree, given, "", arguments)
         used = {input.argument for input in self._inputs if input.argument is not None}

@@ -39,7 +39,7 @@ class Encoder(nn.Module):
         heads = (f(x).unflatten(2, (2, 16)).transpose(1, 2) for f in (self.q, self.k, self.v))
         mixed = F.scaled_dot_product_attention(*heads, mask[:, None, None] > 0)
         y = self.norm(x + F.gelu(mixed.transpose(1, 2).flatten(2))) * scale
-        return {"pair": Pair(y, y[:, 0]), "given": [tokens, "text"]}
+        return {"pair": Pair(y, y[:, 0]), "given": [tokens, None]}
 
 
 def text(batch, length):
@@ -86,9 +86,9 @@ def test_arguments_and_results_keep_their_form(saved_encoder, path):
         tokens, mask = text(batch, length)
         expected = saved_encoder(tokens, mask)["pair"]
         for result in loaded(tokens, mask), loaded(mask=mask, tokens=tokens, scale=1.0):
-            pair, (given, word) = result["pair"], result["given"]
+            pair, (given, nothing) = result["pair"], result["given"]
             assert_near(pair.scores, expected.scores)
-            assert (given is tokens, word) == (True, "text")
+            assert (given is tokens, nothing) == (True, None)
             assert layout(pair.pooled) == layout(expected.pooled)
             assert pair.pooled.data_ptr() == pair.scores.data_ptr()
 
@@ -189,6 +189,40 @@ def test_a_changed_weight_is_what_is_saved(path):
     assert_near(mp.load(path)(x), model(x))
 
 
+def test_what_topk_returns_keeps_its_names(path):
+    model, x = Net(lambda m, x: m.f(x).topk(2), f=nn.Linear(8, 8)).eval(), torch.randn(3, 8)
+    mp.save(mp.optimize(model, x), path)
+    assert torch.equal(mp.load(path)(x).indices, model(x).indices)
+
+
+class Joining(nn.Linear):
+    def forward(self, table, **more):
+        return super().forward(torch.cat([*table.values(), *more.values()], 1))
+
+
+def test_the_order_of_keys_is_a_guard(path):
+    model, (a, b, c, d) = Joining(8, 4).eval(), torch.randn(4, 3, 2)
+    mp.save(mp.optimize(model, ({"a": a, "b": b},), {"c": c, "d": d}), path)
+    loaded, table = mp.load(path), {"a": a, "b": b}
+    assert_near(loaded(c=c, d=d, table=table), model(table, c=c, d=d))
+    for call in {"table": {"b": b, "a": a}, "c": c, "d": d}, {"table": table, "d": d, "c": c}:
+        with pytest.raises(mp.OutsideGuardsError, match="must be in the order"):
+            loaded(**call)
+
+
+def test_autocast_is_a_guard(path):
+    model, x = nn.Linear(32, 8).eval(), torch.randn(3, 32)
+    mp.save(fast := mp.optimize(model, x), path)
+    with torch.autocast("cpu"):
+        with pytest.raises(mp.OutsideGuardsError, match="autocast is bfloat16, and must be off"):
+            mp.load(path)(x)
+        fast(x)
+    mp.save(fast, path)
+    for is_on in False, True:
+        with torch.autocast("cpu", enabled=is_on):
+            torch.testing.assert_close(mp.load(path)(x), model(x))
+
+
 def counts(m, x):
     m.seen = getattr(m, "seen", []) or [0]
     return m.f(x)
@@ -201,7 +235,9 @@ def counts(m, x):
         (counts, "side effects on seen"),
         (lambda m, x: m.f(x.mul_(2)), "writes to"),
         (lambda m, x: m.f(x) + torch.rand(8), "cannot hold the operator aten.rand"),
-        (lambda m, x: (m.f(x), x.shape[0]), "whole number"),
+        (lambda m, x: (m.f(x), x.shape[0]), "result.1 is 2, which is no tensor"),
+        (lambda m, x: {"half": len(x) / 2, "y": m.f(x)}, "result.half is 1.0"),
+        (lambda m, x: (m.f(x), len(x) > 4), "result.1 is False"),
         (lambda m, x: (m.f(x), range(3)), "range, which is not data"),
     ],
 )

@@ -130,6 +130,7 @@ class _Entry:
         self._runner = runner
         self._call: Arguments = pytree.tree_unflatten(layouts.copies(leaves), structure)
         with traced.autocast.entered(), torch.no_grad():
+            self._autocast = interface.autocast_dtype()
             self._result = runner(Call(self._call, intercept=self._run))
         if not hasattr(self, "traced"):  # `_run` was never called
             raise CannotSave("it computes nothing")
@@ -182,11 +183,10 @@ class _Entry:
             raise CannotSave("it returns a weight")
 
         arguments = interface.tree_of(self._arguments_by_name(), of_argument, "the argument ")
-        result = interface.tree_of(self._result, of_result, "the result")
-        if any(type(leaf) in (int, torch.Size) for leaf in pytree.tree_leaves(self._result)):
-            raise CannotSave("it returns a whole number, which may follow from a size")
+        result = interface.tree_of(self._result, of_result, "the result", is_result=True)
         call = {
             "arguments": arguments,
+            "autocast": self._autocast,
             "tensors": tensors,
             "inputs": list(map(of_input, self._inputs)),
             "result": result,
@@ -196,7 +196,7 @@ class _Entry:
     def validate(self, loaded: loading.LoadedModule) -> None:
         """The file's program against torch's operators, on the example and on other inputs."""
         try:
-            program = loaded.program_for(self._arguments_by_name())
+            program = loaded.program_for(self._arguments_by_name(), self._autocast)
         except OutsideGuardsError as error:
             raise CannotSave(f"the file would refuse its own example: {error}") from None
         with undisturbed([]):

@@ -48,7 +48,15 @@ def by_name(
     names: list[str], defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
     """One form for a call, whichever of its arguments were named or left out."""
-    return defaults | dict(zip(names_for(args, names), args, strict=True)) | kwargs
+    given = defaults | dict(zip(names_for(args, names), args, strict=True)) | kwargs
+    declared = {name: given[name] for name in (*names, *defaults) if name in given}
+    return declared | given  # those for a ``**kwargs`` stay in their order, which may matter
+
+
+def autocast_dtype() -> str:
+    """The part of a call that is no argument. A program has its casts written out."""
+    is_on = torch.is_autocast_enabled("cpu")
+    return str(torch.get_autocast_dtype("cpu")).removeprefix("torch.") if is_on else "off"
 
 
 def names_for(args: tuple[Any, ...], names: list[str]) -> list[str]:
@@ -56,18 +64,24 @@ def names_for(args: tuple[Any, ...], names: list[str]) -> list[str]:
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(len(args))]
 
 
-def tree_of(value: Any, of_tensor: Callable[[torch.Tensor], Any], name: str) -> dict[str, Any]:
+def tree_of(
+    value: Any, of_tensor: Callable[[torch.Tensor], Any], name: str, is_result: bool = False
+) -> dict[str, Any]:
     """``{kind: data}``, where `of_tensor` gives a tensor's data. `name` is for errors."""
 
     def trees(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-        return {key: tree_of(item, of_tensor, f"{name}.{key}") for key, item in items}
+        return {key: tree_of(item, of_tensor, f"{name}.{key}", is_result) for key, item in items}
 
     if isinstance(value, torch.Tensor):
         return {"tensor": of_tensor(value)}
     if type(value) in PLAIN_VALUES:
+        if is_result and value is not None:
+            raise CannotSave(
+                f"{name} is {value!r:.40}, which is no tensor and may follow from a size"
+            )
         return {"value": value}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return {"namedtuple": trees(zip(value._fields, value, strict=True))}
+    if isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
+        return {"namedtuple": trees(zip(fields, value, strict=True))}  # also what `topk` returns
     if isinstance(value, tuple | list):
         kind = "list" if isinstance(value, list) else "tuple"
         return {kind: list(trees(enumerate(value)).values())}
@@ -85,8 +99,8 @@ def builder_of(tree: Any) -> Builder:
     ((kind, data),) = as_dict(tree).items()
     if kind == "tensor":
         return _tensor_builder(data)
-    if kind == "value" and type(data) in PLAIN_VALUES:
-        return lambda outputs, arguments: data
+    if kind == "value" and data is None:
+        return lambda outputs, arguments: None
     if kind in _SEQUENCES:
         return _sequence_builder(kind, data)
     return _fields_builder(kind, data)
@@ -164,5 +178,9 @@ def _match_mapping(trees: Any, value: Mapping[Any, Any], name: str, found: Argum
         key = min(map(str, differing))
         how = "is missing" if key in trees else "was not given when it was saved"
         raise OutsideGuardsError(f"{prefix}{key} {how}")
+    if list(trees) != list(value):
+        raise OutsideGuardsError(
+            f"the keys of {name or 'the call'} must be in the order {[*trees]}"
+        )
     for key, tree in trees.items():
         match(tree, value[key], f"{prefix}{key}", found)
