@@ -7,8 +7,8 @@ import torch
 
 from megapick.errors import SettingError
 from megapick.graph.planning.planner import Options
+from megapick.optimization.compiled_graph import CompiledGraph, plain_name
 from megapick.optimization.owner import Owner
-from megapick.optimization.programs import CompiledGraph, plain_name
 from megapick.runtime import torch_internals
 
 _MODES = (None, "default", "reduce-overhead")

@@ -118,7 +118,8 @@ def _handles_signal(frame: FrameType) -> bool:
     """By its arguments, since it may have been uninstalled: a signal, and the frame it stopped."""
     arguments = inspect.getargvalues(frame)
     values = [arguments.locals.get(name) for name in arguments.args]
-    values += arguments.locals.get(arguments.varargs or "", ())
+    if type(more := arguments.locals.get(arguments.varargs or "")) is tuple:  # or it was rebound
+        values += more
     if any(type(a) is int and type(b) is FrameType for a, b in itertools.pairwise(values)):
         return True
     handlers = map(signal.getsignal, signal.valid_signals())

@@ -62,7 +62,7 @@ class LoadedModule(nn.Module):
         super().__init__()
         self.training = False
         header = file.header
-        self._path = file.path
+        self._file, self._path = file, file.path
         self._name = part(header, "name", text)
         self._names = part(header, "parameters", _parameter_names)
         self._defaults = part(header, "defaults", as_dict)
@@ -124,7 +124,17 @@ class LoadedModule(nn.Module):
         return f"{self._name}, from {self._path}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load, (self._path,)
+        return _load_again, (self._path, self._file.digest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LoadedModule":
+        return LoadedModule(self._file)
+
+
+def _load_again(path: Path, digest: bytes) -> LoadedModule:
+    loaded = load(path)
+    if loaded._file.digest != digest:
+        raise FileError(f"{path} has been replaced since the pickled module was loaded from it")
+    return loaded
 
 
 def _parameter_names(data: Any) -> list[str]:
@@ -182,6 +192,7 @@ class _Entry:
         self._symbols = decoder.symbols(data)
         self._tree = part(data, "arguments", as_dict)
         self._autocast = part(data, "autocast", text)
+        self._reads_strides = part(data, "reads_strides", as_bool)
         self._values: tuple[Any, ...] = part(data, "tensors", each(decoder.value))
         self._inputs = part(data, "inputs", each(self._parse_input))
         self._build_result = part(data, "result", interface.builder_of)
@@ -221,6 +232,9 @@ class _Entry:
                 tensor, name = arguments[input.argument]
                 order = self._values[input.argument].spec.order
                 spec = TensorSpec.in_order(tensor.shape, order)
+                if self._reads_strides and not spec.has_strides(tensor.stride()):
+                    why = "since the model's Python reads them"
+                    raise OutsideGuardsError(f"{name} must have the strides {spec.strides}, {why}")
                 inputs.append(layouts.laid_out(tensor.detach(), spec))
                 names.append(name)
         self._symbols.checked_at(inputs, names)

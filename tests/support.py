@@ -198,14 +198,18 @@ def command(capsys, *arguments):
     return code, *capsys.readouterr()
 
 
+def runner_of(optimized):
+    return optimized._megapick_runner  # importing the front end would slow each process here
+
+
 def traces(optimized):
     """How many graphs Dynamo has made of it."""
-    return len(optimized._runner.traced)
+    return len(runner_of(optimized).traces.made)
 
 
 def program_of(optimized):
     """That of its last example."""
-    (weights,) = optimized._runner.main.graph.weight_sets.known.values()
+    (weights,) = runner_of(optimized).main.graph.weight_sets.known.values()
     ((*_, variant),) = weights.variants.values()
     return variant.outcome.program
 

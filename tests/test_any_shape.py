@@ -15,7 +15,7 @@ import megapick as mp
 from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
 from megapick.graph.execution import program, solvers
-from megapick.optimization import programs
+from megapick.optimization import compiled_graph
 from megapick.runtime.devices.cpu import capabilities
 from megapick.tuning import brief, ranking
 
@@ -244,7 +244,7 @@ def test_the_compile_back_end_serves_a_dynamic_graph(monkeypatch):
     compiled = torch.compile(model, backend="megapick", dynamic=True)
     with torch.no_grad():
         compiled(torch.randn(2, 16, 9, 14))
-        monkeypatch.setattr(programs, "Planner", None)
+        monkeypatch.setattr(compiled_graph, "Planner", None)
         for shape in (3, 16, 11, 8), (4, 16, 20, 21):
             x = torch.randn(shape)
             assert_near(compiled(x), model(x))

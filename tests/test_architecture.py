@@ -26,7 +26,7 @@ def places(is_wanted, but_in):
 
 def test_one_module_has_torchs_private_names():
     def is_private(name):
-        return name.startswith("_") and not name.endswith("__")
+        return name.startswith("_") and not name.endswith("__") and "megapick" not in name
 
     ours = {"_replace", "_asdict", "_fields", "_getframe", "_value_", "_GeneratorContextManager"}
     for tree in SOURCES.values():

@@ -74,7 +74,7 @@ def test_it_is_not_taken_for_a_fault_of_the_disk(timeout, clock, conv, monkeypat
     "step",
     [
         "torch._dynamo.symbolic_convert.InstructionTranslator.run",
-        "megapick.optimization.programs.lower",
+        "megapick.optimization.compiled_graph.lower",
     ],
 )
 def test_a_timeout_during_a_trace_reaches_the_caller(step, timeout, monkeypatch):

@@ -6,7 +6,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 import torch.multiprocessing  # teaches ForkingPickler to move tensors to shared memory
-from support import Net, assert_near, randomised, run_python
+from support import Net, assert_near, randomised, run_python, runner_of
 from torch import nn
 
 import megapick as mp
@@ -106,6 +106,6 @@ def test_small_constants_may_move_while_a_chain_runs(monkeypatch):
 def test_a_weight_that_is_freed_behind_the_programs_back_raises():
     model, x = with_every_kind_of_constant(384), torch.randn(2, 384)
     fast = mp.optimize(model, x)
-    fast._runner.model.first.weight.untyped_storage().resize_(0)
+    runner_of(fast).model.first.weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage of size 0"):
         fast(x)

@@ -13,7 +13,7 @@ from support import Net, assert_near, conv_block, counting, randomised, traces
 from torch import nn
 
 import megapick as mp
-from megapick.optimization import programs
+from megapick.optimization import compiled_graph
 
 IMAGE = (2, 8, 6, 6)
 
@@ -105,8 +105,8 @@ def test_a_compiled_model_follows_a_change(change, frozen):
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, planner = [], programs.Planner
-    monkeypatch.setattr(programs, "Planner", lambda *given: made.append(1) or planner(*given))
+    made, planner = [], compiled_graph.Planner
+    monkeypatch.setattr(compiled_graph, "Planner", lambda *given: made.append(1) or planner(*given))
     return made
 
 

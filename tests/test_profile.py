@@ -13,7 +13,7 @@ from torch import nn
 
 import megapick as mp
 from megapick.core import state
-from megapick.optimization import programs
+from megapick.optimization import compiled_graph
 
 
 @pytest.fixture
@@ -95,8 +95,10 @@ def test_an_optimized_model_is_one_row():
 
 def test_optimizing_counts_as_tuning(ticks, monkeypatch):
     for name in "lower", "Planner":
-        step = getattr(programs, name)
-        monkeypatch.setattr(programs, name, lambda *given, step=step: ticks(1) or step(*given))
+        step = getattr(compiled_graph, name)
+        monkeypatch.setattr(
+            compiled_graph, name, lambda *given, step=step: ticks(1) or step(*given)
+        )
     with mp.profile() as run:
         mp.optimize(conv_block().eval(), torch.randn(1, 8, 9, 9))
     assert run.tuning_seconds == run.seconds > 0

@@ -223,6 +223,45 @@ def test_autocast_is_a_guard(path):
             torch.testing.assert_close(mp.load(path)(x), model(x))
 
 
+def test_what_the_models_python_asks_of_its_tensors_is_a_guard(path):
+    forward = lambda m, x, y: m.f(x + y) * (2 + (x is y) + x.is_contiguous())  # noqa: E731
+    x, y = torch.randn(2, 8, 8)
+    mp.save(mp.optimize(Net(forward, f=nn.Linear(8, 8)).eval(), (x, y)), path)
+    for call, complaint in ((x, x), "another tensor than"), ((x.t(), y), "must have the strides"):
+        with pytest.raises(mp.OutsideGuardsError, match=complaint):
+            mp.load(path)(*call)
+
+
+def test_a_copy_is_never_of_a_file_that_has_replaced_its_own(saved_convnet, path):
+    loaded, x = mp.load(path), torch.randn(2, 16, 9, 9)
+    mp.save(mp.optimize(convnet(), x), path)
+    assert_near(copy.deepcopy(loaded)(x), saved_convnet(x))
+    with pytest.raises(mp.FileError, match="has been replaced"):
+        pickle.loads(pickle.dumps(loaded))
+
+
+def test_an_example_that_the_model_no_longer_takes_is_left_out(path):
+    model, x = nn.Linear(8, 4).eval(), torch.randn(3, 8)
+    fast = mp.optimize(model, x).double()
+    fast(x.double())
+    mp.save(fast, path)
+    assert_near(mp.load(path)(x.double()), model.double()(x.double()))
+
+
+class Doubling(nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_what_runs_around_forward_is_refused(path):
+    x = torch.ones(2, 8)
+    wrapped = mp.optimize(nn.Linear(8, 8).eval(), x)
+    wrapped.forward = lambda x, inner=wrapped.forward: 2 * inner(x)
+    for fast in wrapped, copy.deepcopy(wrapped), mp.optimize(Doubling(8, 8).eval(), x):
+        with pytest.raises(ValueError, match="runs outside the graph"):
+            mp.save(fast, path)
+
+
 def counts(m, x):
     m.seen = getattr(m, "seen", []) or [0]
     return m.f(x)

@@ -7,14 +7,15 @@ import threading
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, assert_near, conv_block, randomised, run_python, traces
+from support import Net, assert_near, conv_block, randomised, run_python, runner_of, traces
 from torch import nn
 
 import megapick as mp
-from megapick.optimization import programs
+from megapick.optimization import compiled_graph
 
 SCALE = 1.0
 
@@ -38,7 +39,7 @@ def test_it_learns_from_its_first_call_and_one_trace_serves_every_mode_and_size(
 def test_after_an_example_no_batch_waits(batch, monkeypatch):
     model = randomised(conv_block())
     fast = mp.optimize(model, torch.randn(batch, 8, 6, 6))
-    monkeypatch.delattr(programs, "Planner")
+    monkeypatch.delattr(compiled_graph, "Planner")
     for size in 1, 2, 40:
         assert_near(fast(x := torch.randn(size, 8, 9, 7)), model(x))
     assert (fast.report.calls, traces(fast)) == (3, 2)
@@ -206,7 +207,7 @@ def during_a_trace(monkeypatch):
     """Runs a function in another thread, while this one is inside Dynamo."""
 
     def run(function):
-        results, lower = [], programs.lower
+        results, lower = [], compiled_graph.lower
 
         def lower_later(*arguments):
             thread = threading.Thread(target=lambda: results.append(function()))
@@ -214,7 +215,7 @@ def during_a_trace(monkeypatch):
             thread.join()
             return lower(*arguments)
 
-        monkeypatch.setattr(programs, "lower", lower_later)
+        monkeypatch.setattr(compiled_graph, "lower", lower_later)
         bystander = threading.Timer(60, int)  # a server has its threads before a trace begins
         bystander.start()
         mp.optimize(nn.Linear(8, 8).eval())(torch.ones(2, 8))
@@ -236,11 +237,11 @@ def test_another_threads_generator_is_not_rewound(draw, during_a_trace):
 
 FORKING = """
 import os, threading
-from megapick.optimization import programs
+from megapick.optimization import compiled_graph
 
 torch.set_num_threads(1)
-inside, lower = threading.Event(), programs.lower
-programs.lower = lambda *given: (inside.set(), threading.Event().wait(0.5), lower(*given))[2]
+inside, lower = threading.Event(), compiled_graph.lower
+compiled_graph.lower = lambda *given: (inside.set(), threading.Event().wait(0.5), lower(*given))[2]
 
 def serve():
     fast = mp.optimize(torch.nn.Linear(8, 8).eval())
@@ -289,4 +290,95 @@ def test_a_private_snapshot_follows_what_its_parts_share_with_others(change, mon
     expected = 3 * fast(x)
     fast(x), fast(x), change(fast)
     assert_near(fast(x), expected)
-    assert fast._runner.owner.is_private
+    assert runner_of(fast).owner.is_private
+
+
+OUTSIDE = nn.Linear(8, 8).requires_grad_(False)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_parameter_or_a_module_among_the_arguments_is_an_input(copy):
+    model, x = linear(lambda m, x, prompt, head: head(m.f(x) + prompt)), torch.randn(2, 8)
+    fast = mp.optimize(model, copy=copy)
+    for _ in range(6):
+        call = x, nn.Parameter(torch.randn(8)), nn.Linear(8, 3)
+        assert_near(fast(*call), model(*call))
+    assert (fast.report.calls, traces(fast)) == (6, 1)
+
+
+def test_a_weight_from_outside_the_snapshot_is_followed():
+    model, x = linear(lambda m, x: OUTSIDE(m.f(x))), torch.randn(2, 8)
+    fast = mp.optimize(model, x)
+    OUTSIDE.weight.neg_()
+    assert_near(fast(x), model(x))
+
+
+def test_a_module_that_a_call_returns_is_followed():
+    model, x = linear(lambda m, x: (m.f(x), m.f)), torch.randn(2, 8)
+    fast = mp.optimize(model, x)
+    before, layer = fast(x)
+    layer.weight.neg_(), layer.bias.neg_()
+    assert_near(fast(x)[0], -before)
+
+
+def test_a_patched_forward_holds_the_copy_in_its_defaults_too():
+    model, x = nn.Sequential(nn.Linear(8, 8)).eval().requires_grad_(False), torch.randn(2, 8)
+    model[0].forward = lambda x, inner=model[0].forward: 2 * inner(x)
+    fast, expected = mp.optimize(model, x), model(x)
+    model[0].weight.neg_()
+    assert_near(fast(x), expected)
+
+
+def test_a_later_hook_for_all_modules_runs():
+    model, x = linear(lambda m, x: m.f(x).exp()), torch.randn(2, 8)
+    fast = mp.optimize(model, x)
+    with nn.modules.module.register_module_forward_hook(lambda *given: -given[2]):
+        assert_near(fast(x), model(x))
+    assert_near(fast(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:megapick")
+@pytest.mark.parametrize("library", [random, np.random], ids=["Python", "NumPy"])
+def test_a_random_number_is_drawn_once_a_call(library):
+    model, x = linear(lambda m, x: m.f(x) * library.uniform(1, 9)), torch.randn(2, 8)
+    library.seed(0)
+    expected = torch.stack([model(x) for _ in range(3)])
+    fast = mp.optimize(model, copy=False)
+    fast(x), library.seed(0)
+    assert_near(torch.stack([fast(x) for _ in range(3)]), expected)
+
+
+def test_a_graph_break_under_one_switch_leaves_other_calls_whole():
+    model = linear(lambda m, x, picks: (y := m.f(x))[y > 0] if picks else m.f(x))
+    fast = mp.optimize(model)
+    with pytest.warns(mp.MegapickWarning, match="piece by piece"):
+        fast(torch.randn(2, 8), True)
+    fast(torch.randn(2, 8), False)
+    assert fast.report.why == "HEURISTIC"
+
+
+class WithOurNames(nn.Sequential):
+    def prepare(self, x):
+        return 2 * x
+
+    def _forward(self, x):
+        return self[0](x)
+
+    def logits(self, x):
+        return self._forward(self.prepare(x))
+
+
+def test_the_models_own_names_and_constructor_are_not_hidden():
+    model, x = WithOurNames(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)).eval(), torch.randn(2, 8)
+    fast = mp.optimize(model, x)
+    assert_near(fast.logits(x), model.logits(x))
+    assert_near(fast[:2](x), model[:2](x))
+
+
+def test_torch_compile_takes_it_as_the_first_thing_that_it_sees():
+    code = """
+    fast = mp.optimize(torch.nn.Linear(8, 8).eval())
+    print(torch.compile(fast, backend="eager")(torch.ones(2, 8)).shape)
+    """
+    assert run_python(code) == "torch.Size([2, 8])"

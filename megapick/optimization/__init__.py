@@ -8,7 +8,7 @@ from torch import nn
 from megapick.errors import SettingError, reraise_if_fatal, summarise
 from megapick.graph.planning.planner import Options
 from megapick.optimization import snapshot
-from megapick.optimization.drop_in import OptimizedModule, stand_in_for
+from megapick.optimization.drop_in import OptimizedModule, runner_of, stand_in_for, wrapper_of
 from megapick.optimization.owner import Owner
 
 __all__ = ["OptimizedModule", "optimize"]
@@ -38,7 +38,11 @@ def optimize(
     has_example = example_inputs is not None or example_kwargs is not None
     if dynamic_shapes is not None and not has_example:
         raise SettingError("dynamic_shapes describes an example, and none is given")
-    model = model.plain if isinstance(model, OptimizedModule) else model
+    if isinstance(model, OptimizedModule):
+        if wrapper_of(model):
+            raise ValueError("the model is optimized already, and its forward has been wrapped")
+        runner_of(model).owner.expose()
+        model = runner_of(model).model
     for name, module in model.named_modules():
         if module.training:
             part = f"its module {name!r}" if name else "the model"
@@ -49,7 +53,9 @@ def optimize(
     held, is_private = _snapshot_of(model) if copy else (model, False)
     optimized = stand_in_for(held, Owner(type(model).__name__, options, is_private))
     if has_example:
-        optimized.prepare(example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes)
+        OptimizedModule.prepare(
+            optimized, example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes
+        )
     return optimized
 
 
@@ -61,4 +67,4 @@ def _snapshot_of(model: nn.Module) -> tuple[nn.Module, bool]:
         reraise_if_fatal(error)
         why = f"{summarise(error)}; copy=False needs no copy"
         raise TypeError(f"optimize needs a model that can be copied: {why}") from error
-    return twin, not snapshot.in_common(twin, model)
+    return twin, snapshot.shares_nothing(twin, model)

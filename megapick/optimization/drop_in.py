@@ -1,5 +1,6 @@
 """`OptimizedModule`: an instance of the model's own class, whose `forward` runs the programs."""
 
+import copy
 import functools
 import types
 from collections.abc import Callable, Mapping
@@ -11,36 +12,38 @@ from torch import nn
 from megapick.core import state
 from megapick.graph.planning.planner import Options
 from megapick.graph.planning.shipment import Shipment
-from megapick.optimization import examples, released, snapshot
+from megapick.optimization import examples, released_pickles, snapshot
+from megapick.optimization.calls import Call
 from megapick.optimization.owner import KnownPlan, Owner
-from megapick.optimization.runner import Call, Runner
+from megapick.optimization.runner import Runner
 from megapick.report import GraphReport
 from megapick.runtime import torch_internals
 
 Self = TypeVar("Self", bound="OptimizedModule")
 
-_OWN = frozenset(
-    "forward prepare report plain train _apply _load_from_state_dict _runner _forward "  # noqa: SIM905
-    "__class__ __copy__ __deepcopy__ __reduce_ex__ __setstate__ __repr__".split()
+_SLOTS = ("_megapick_runner", "_megapick_forward", "_megapick_wrapper")
+_OVERRIDDEN = frozenset(
+    {*_SLOTS, "forward", "train", "_apply", "_load_from_state_dict", "__class__", "__repr__"}
+    | {"__copy__", "__deepcopy__", "__reduce_ex__", "__setstate__"}
 )
+_UNLESS_THE_MODEL_HAS = frozenset({"prepare", "report", "plain"})  # which its methods may use
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
-_own = object.__getattribute__
 
 
 class _Forward:
-    """The model's `forward` by its signature, on the class too, where `Trainer` looks for it."""
+    """A wrapper that is assigned to it, such as Accelerate's, goes around the programs."""
 
     def __get__(self, instance: Any, kind: type) -> Any:
-        if instance is None:
-            return kind.__mro__[2].forward  # type: ignore[attr-defined]
-        return instance._forward
+        if instance is None:  # `Trainer` reads the signature from the class
+            return kind.__bases__[-1].forward  # type: ignore[attr-defined]
+        return instance._megapick_wrapper or instance._megapick_forward
 
-    def __set__(self, instance: Any, forward: Callable[..., Any]) -> None:
-        """A wrapper, such as Accelerate's, goes around the programs."""
-        object.__setattr__(instance, "_forward", forward)
+    def __set__(self, instance: Any, forward: Callable[..., Any] | None) -> None:
+        wrapper = None if forward is instance._megapick_forward else forward
+        object.__setattr__(instance, "_megapick_wrapper", wrapper)
 
     def __delete__(self, instance: Any) -> None:
-        self.__set__(instance, _forward_of(_own(instance, "_runner")))
+        self.__set__(instance, None)
 
 
 class OptimizedModule(nn.Module):
@@ -50,21 +53,18 @@ class OptimizedModule(nn.Module):
     `plain` is the model that it runs, `prepare` adds an example, and `report` says what was chosen.
     """
 
-    __slots__ = ("_forward", "_runner")
-    _runner: Runner
-
+    __slots__ = _SLOTS
     forward = _Forward()
 
     @property
     def report(self) -> GraphReport:
         """On the example that was optimized last, and on how all calls have been answered."""
-        return self._runner.report
+        return runner_of(self).report
 
     @property
     def plain(self) -> nn.Module:
         """The model itself, or its snapshot. The programs follow any change to it."""
-        self._runner.owner.is_private = False
-        return self._runner.model
+        return _exposed_model(self)
 
     def prepare(
         self,
@@ -77,52 +77,56 @@ class OptimizedModule(nn.Module):
         example = examples.as_arguments(example_inputs, example_kwargs)
         example = torch_internals.after_pre_hooks(self, *example)
         if not torch_internals.WHY_UNSUPPORTED:
-            examples.prepare(self._runner, example, dynamic_shapes)
-        return self.report
+            examples.prepare(runner_of(self), example, dynamic_shapes)
+        return runner_of(self).report
 
     def train(self: Self, mode: bool = True) -> Self:
         """It stays in evaluation mode, so that it can be a frozen part of a model in training."""
         return self
 
-    def _apply(self: Self, *args: Any, **kwargs: Any) -> Self:
-        runner = self._runner
+    def _apply(self: Self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
+        runner = runner_of(self)
+        if getattr(fn, "__module__", None) != nn.Module.__module__:  # it may keep the weights
+            runner.owner.expose()
         with torch.inference_mode(False):  # so that the new weights have version counters
-            runner.model._apply(*args, **kwargs)
+            runner.model._apply(fn, *args, **kwargs)
         runner.owner.edits += 1
         return self
 
     def _load_from_state_dict(self, given: dict[str, Any], prefix: str, *args: Any) -> None:
-        released.strip_model_prefix(given, prefix, self.plain)
-        self.plain._load_from_state_dict(given, prefix, *args)
+        model = _exposed_model(self)
+        released_pickles.strip_model_prefix(given, prefix, model)
+        model._load_from_state_dict(given, prefix, *args)
 
     def __getattribute__(self, name: str) -> Any:
         """A snapshot's weights need no check until something leads to them."""
-        if name in _OWN or torch.compiler.is_dynamo_compiling():
+        if name in _OVERRIDDEN or torch.compiler.is_dynamo_compiling():
             return super().__getattribute__(name)
-        runner = _own(self, "_runner")
+        runner = runner_of(self)
+        if name in _UNLESS_THE_MODEL_HAS and not hasattr(runner.model, name):
+            return super().__getattribute__(name)
         value = getattr(runner.model, name)
+        if value is runner.model:
+            return self
         if type(value) is types.MethodType and value.__self__ is runner.model:
             return types.MethodType(value.__func__, self)  # so that `generate` calls the programs
         if runner.owner.is_private and name not in _HOOKS and snapshot.holds_any(value):
-            runner.owner.is_private = False
+            runner.owner.expose()
         return value
 
     def __getattr__(self, name: str) -> Any:
-        if name == "model":
-            return self.plain
-        if name in ("_runner", "_forward"):
-            raise AttributeError(name)
-        return getattr(self._runner.model, name)
+        return _exposed_model(self) if name == "model" else getattr(runner_of(self).model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        runner = self._runner
+        runner = runner_of(self)
         if name == "forward":
             object.__setattr__(self, name, value)
-            return
-        runner.owner.is_private &= not snapshot.holds_any(value)
-        if name == "model" and isinstance(value, nn.Module) and not hasattr(runner.model, name):
+        elif name == "model" and isinstance(value, nn.Module) and not hasattr(runner.model, name):
+            # There `model` is the whole model, as it is when it is read.
             _become(self, value, Owner(type(value).__name__, runner.owner.options))
         else:
+            if snapshot.holds_any(value):
+                runner.owner.expose()
             setattr(runner.model, name, value)
             runner.owner.edits += 1
 
@@ -130,26 +134,29 @@ class OptimizedModule(nn.Module):
         if name == "forward":
             object.__delattr__(self, name)
         else:
-            delattr(self._runner.model, name)
-            self._runner.owner.edits += 1
+            delattr(runner_of(self).model, name)
+            runner_of(self).owner.edits += 1
 
     def __repr__(self) -> str:
-        return repr(self._runner.model)
+        return repr(runner_of(self).model)
 
     def __copy__(self) -> "OptimizedModule":
-        return _restore(*_state_of(self)._replace(model=self.plain, is_private=False))
+        _exposed_model(self)
+        return _restore(*_state_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OptimizedModule":
         own = _state_of(self)
-        twin = snapshot.copy_of(own.model, memo)
-        is_private = own.is_private and not snapshot.in_common(twin, own.model)
-        return _restore(*own._replace(model=twin, is_private=is_private))
+        model = snapshot.copy_of(own.model, memo)
+        is_private = own.is_private and snapshot.shares_nothing(model, own.model)
+        twin = memo[id(self)] = _restore(*own._replace(model=model, is_private=is_private))
+        twin.forward = copy.deepcopy(own.wrapper, memo)
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _restore, tuple(_state_of(self))
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        own = _State(*released.optimized_module(saved))
+        own = _State(*released_pickles.optimized_module(saved))
         _become(self, own.model, own.owner())
 
 
@@ -164,6 +171,7 @@ class _State(NamedTuple):
     options: tuple[Any, ...]
     shipments: list[Shipment]
     is_private: bool  # what nothing else held before, nothing else in the pickle holds
+    wrapper: Callable[..., Any] | None = None
 
     def owner(self) -> Owner:
         plans = [KnownPlan(shipment, None) for shipment in self.shipments]
@@ -174,7 +182,15 @@ class _State(NamedTuple):
 def _state_of(module: OptimizedModule) -> _State:
     model, owner = runner_of(module).model, runner_of(module).owner
     shipments = [known.shipment for known in owner.plans]
-    return _State(model, tuple(owner.options), shipments, owner.is_private)
+    return _State(model, tuple(owner.options), shipments, owner.is_private, wrapper_of(module))
+
+
+def _restore(*fields: Any) -> OptimizedModule:
+    """Pickles name this function."""
+    own = _State(*fields)
+    module = stand_in_for(own.model, own.owner())
+    module.forward = own.wrapper
+    return module
 
 
 def stand_in_for(model: nn.Module, owner: Owner) -> OptimizedModule:
@@ -184,12 +200,17 @@ def stand_in_for(model: nn.Module, owner: Owner) -> OptimizedModule:
 
 
 def runner_of(module: OptimizedModule) -> Runner:
-    return _own(module, "_runner")
+    return object.__getattribute__(module, "_megapick_runner")
 
 
-def _restore(model: nn.Module, *rest: Any) -> OptimizedModule:
-    """Pickles name this function."""
-    return stand_in_for(model, _State(model, *rest).owner())
+def wrapper_of(module: OptimizedModule) -> Callable[..., Any] | None:
+    """What has been assigned to its `forward`."""
+    return object.__getattribute__(module, "_megapick_wrapper")
+
+
+def _exposed_model(module: OptimizedModule) -> nn.Module:
+    runner_of(module).owner.expose()
+    return runner_of(module).model
 
 
 def _become(module: OptimizedModule, model: nn.Module, owner: Owner) -> None:
@@ -197,8 +218,9 @@ def _become(module: OptimizedModule, model: nn.Module, owner: Owner) -> None:
     for name, value in {
         "__class__": _class_for(type(model)),
         "__dict__": vars(model),
-        "_runner": runner,
-        "_forward": _forward_of(runner),
+        "_megapick_runner": runner,
+        "_megapick_forward": _forward_of(runner),
+        "_megapick_wrapper": None,
     }.items():
         object.__setattr__(module, name, value)
 
@@ -207,6 +229,8 @@ def _class_for(kind: type) -> type:
     known = state.process.optimized_classes
     if (made := known.get(id(kind))) is None:
         names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+        # As when a `Sequential` is sliced: `type(self)(...)` makes a plain model.
+        names["__new__"] = lambda _, *args, **kwargs: kind(*args, **kwargs)
         made = known[id(kind)] = type(kind)(kind.__name__, (OptimizedModule, kind), names)
     return made
 
@@ -215,6 +239,10 @@ def _forward_of(runner: Runner) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch_internals.WHY_UNSUPPORTED or torch_internals.is_tracing_for_compiler():
             return runner.model.forward(*args, **kwargs)
-        return runner(Call(runner.in_order(args, kwargs)))
+        return runner(Call(runner.signature.normalised(args, kwargs)))
 
-    return functools.update_wrapper(forward, runner.model.forward, updated=())
+    functools.update_wrapper(forward, runner.model.forward, updated=())
+    # The signature in the place of `__wrapped__`, which would lead to the weights.
+    del vars(forward)["__wrapped__"]
+    vars(forward)["__signature__"] = runner.signature.python
+    return forward

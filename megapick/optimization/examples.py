@@ -1,5 +1,6 @@
 """Tracing and tuning ahead of time, on an example."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,11 +8,20 @@ from typing import Any
 import torch
 
 from megapick.core import state
-from megapick.errors import NotTunedError, SettingError, reraise_if_fatal, summarise, warn_once
+from megapick.errors import (
+    NotTunedError,
+    SettingError,
+    reraise_if_fatal,
+    summarise,
+    suppress,
+    warn_once,
+)
 from megapick.graph.planning import probes
 from megapick.optimization import snapshot
+from megapick.optimization.calls import Arguments, Call, Purpose
 from megapick.optimization.owner import Declined
-from megapick.optimization.runner import Arguments, Call, Runner, Traced
+from megapick.optimization.runner import Runner
+from megapick.optimization.tracing import Traced
 from megapick.runtime import layouts
 from megapick.runtime.torch_internals import dynamo, pytree
 
@@ -33,64 +43,55 @@ def prepare(runner: Runner, example: Arguments, dynamic_shapes: Any) -> None:
     """For the example, and for the batch that Dynamo tells from it: one, or more than one."""
     leaves, structure = pytree.tree_flatten(example)
     with state.optimizing_lock:
-        copied = pytree.tree_unflatten(_copies(leaves), structure)
-        traced = _prepare_one(runner, copied, dynamic_shapes)
-        runner.main = traced or runner.main
+        _prepare_example(runner, pytree.tree_unflatten(_copies(leaves), structure), dynamic_shapes)
         if dynamic_shapes is not None or runner.owner.options.cuda_graph:
             return
-        if traced and traced.graph.report.chosen != "optimized":
+        if runner.main and runner.main.graph.report.chosen != "optimized":
             return
+        fallbacks = runner.owner.fallbacks.copy()
         for other in _at_other_batches(leaves):
-            why_not_whole, fallbacks = runner.why_not_whole, runner.owner.fallbacks.copy()
-            try:
-                _prepare_one(runner, pytree.tree_unflatten(other, structure), None, is_made_up=True)
-            except NotTunedError:
-                pass  # only the user's own calls must have been tuned
-            except Exception as error:  # the model need not take such a batch
-                reraise_if_fatal(error)
-            runner.why_not_whole, runner.owner.fallbacks = why_not_whole, fallbacks
+            # The model need not take such a batch, and only the user's calls must have been tuned.
+            with contextlib.suppress(NotTunedError), suppress(Exception):
+                _plan(runner, pytree.tree_unflatten(other, structure), Purpose.PREPARE_OTHER_BATCH)
+        runner.owner.fallbacks = fallbacks
 
 
-def _prepare_one(
-    runner: Runner, example: Arguments, dynamic_shapes: Any, is_made_up: bool = False
-) -> Traced | None:
-    """Returns the trace, if the model is one graph."""
+def _prepare_example(runner: Runner, example: Arguments, dynamic_shapes: Any) -> None:
     if dynamic_shapes is not None:
         try:
             dynamo.mark_axes(runner.model, *example, dynamic_shapes)
         except Exception as error:
             reraise_if_fatal(error)
-            raise SettingError(
-                f"dynamic_shapes does not fit {runner.owner.name}: {summarise(error)}"
-            ) from error
-    met: list[Traced] = []
-    warnings: list[str | None] = []
+            why = f"dynamic_shapes does not fit {runner.owner.name}: {summarise(error)}"
+            raise SettingError(why) from error
+    try:
+        warning = _plan(runner, example, Purpose.PREPARE, dynamic_shapes is not None)
+    except Declined as declined:  # its operators are tuned now, and a bad example raises
+        with snapshot.scratch_copy(runner.model) as model:
+            declined.run(partial(model.forward, *example[0], **example[1]))
+    else:
+        if warning:
+            warn_once(warning, warning)
 
-    def plan(traced: Traced, arguments: Sequence[Any]) -> None:
-        met.append(traced)
-        variant, _ = traced.graph.variant_for(arguments, is_example=not is_made_up)
-        warnings.append(variant.outcome.warning)
-        raise Prepared
 
-    call = Call(
-        runner.in_order(*example),
-        is_example=True,
-        has_marked_axes=dynamic_shapes is not None,
-        intercept=plan,
-        is_made_up=is_made_up,
-    )
+def _plan(
+    runner: Runner, example: Arguments, purpose: Purpose, has_marked_axes: bool = False
+) -> str | None:
+    """Returns the warning that its program has."""
+
+    def plan_and_stop(traced: Traced, arguments: Sequence[Any]) -> None:
+        if purpose is Purpose.PREPARE:
+            runner.main = traced
+        variant, _ = traced.graph.variant_for(arguments, is_example=purpose is Purpose.PREPARE)
+        raise Prepared(variant.outcome.warning)
+
     try:
         with torch.no_grad():
-            runner(call)
-    except Prepared:
-        pass
-    except Declined as declined:
-        if not is_made_up:  # its operators are tuned now, and a bad example raises
-            with snapshot.leaving_no_trace(runner.model) as model:
-                declined.run(partial(model.forward, *example[0], **example[1]))
-    for warning in () if is_made_up else filter(None, warnings):
-        warn_once(warning, warning)
-    return met[0] if met else None
+            arguments = runner.signature.normalised(*example)
+            runner(Call(arguments, purpose, plan_and_stop, has_marked_axes))
+    except Prepared as prepared:
+        return prepared.args[0]
+    return None
 
 
 def _copies(leaves: Sequence[Any]) -> list[Any]:
@@ -110,13 +111,17 @@ def _at_other_batches(leaves: Sequence[Any]) -> Iterator[list[Any]]:
         for t in tensors
     ):
         return
-    first = next((tensor.shape for tensor in tensors if tensor.dim() > 1), ())
-    for axis, batch in enumerate(first[: 1 + (first[1:2] == (1,))]):  # a sequence may come first
-        other = 1 + (batch == 1)
-        made = {
-            id(t): probes.resized(
-                t, [other if (a, n) == (axis, batch) else n for a, n in enumerate(t.shape)]
-            )
-            for t in tensors
-        }
+    first = next((tensor.shape for tensor in tensors if tensor.dim() > 1), None)
+    if first is None:
+        return
+    batch_axes = [0, 1] if first[1] == 1 else [0]  # a sequence may come first
+    for axis in batch_axes:
+        made = {id(tensor): _with_other_batch(tensor, axis, first[axis]) for tensor in tensors}
         yield layouts.copies([made.get(id(leaf), leaf) for leaf in leaves])
+
+
+def _with_other_batch(tensor: torch.Tensor, axis: int, batch: int) -> torch.Tensor:
+    shape = list(tensor.shape)
+    if shape[axis : axis + 1] == [batch]:
+        shape[axis] = 2 if batch == 1 else 1
+    return probes.resized(tensor, shape)

@@ -47,6 +47,10 @@ class Owner:
     # The calls that no program has served, by how they were answered and why.
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
 
+    def expose(self) -> None:
+        """Others may now reach its weights, so each call checks them."""
+        self.is_private = False
+
     def seal(self) -> int | None:
         """While this is one number, the model's modules and weights are as they were."""
         return self.edits if self.is_private else None

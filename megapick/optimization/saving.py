@@ -11,16 +11,19 @@ import torch
 
 from megapick import loading
 from megapick.core import state
-from megapick.errors import OutsideGuardsError
+from megapick.errors import OutsideGuardsError, suppress
 from megapick.graph import ir
 from megapick.graph.artifact import interface
 from megapick.graph.artifact.container import Writer
 from megapick.graph.artifact.interface import CannotSave
 from megapick.graph.artifact.writing import Encoder, instruction_set
 from megapick.graph.planning.selecting import Selecting
-from megapick.optimization.drop_in import OptimizedModule, runner_of
+from megapick.optimization import snapshot
+from megapick.optimization.calls import Arguments, Call, Purpose
+from megapick.optimization.drop_in import OptimizedModule, runner_of, wrapper_of
 from megapick.optimization.owner import Declined
-from megapick.optimization.runner import Arguments, Call, Runner, Traced
+from megapick.optimization.runner import Runner
+from megapick.optimization.tracing import Traced
 from megapick.optimization.variant import undisturbed
 from megapick.runtime import layouts, registry, torch_internals
 from megapick.runtime.devices import DEVICES
@@ -49,6 +52,10 @@ def save(model: OptimizedModule, path: str | os.PathLike[str]) -> None:
     # Other processes may have the old file mapped, so it is replaced and never written to.
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        if wrapper_of(model) or type(runner.model).__call__ is not torch.nn.Module.__call__:
+            raise CannotSave(
+                "a wrapper of its forward, or its own __call__, runs outside the graph"
+            )
         with state.optimizing_lock:
             _write(runner, temporary)
         temporary.replace(path)
@@ -68,7 +75,7 @@ def _write(runner: Runner, path: Path) -> None:
     limits = entries[0].decisions.limits
     header = {
         "name": runner.owner.name,
-        "parameters": runner.positional_names,
+        "parameters": runner.signature.positional,
         "defaults": _defaults(runner),
         "instruction_set": instruction_set(),
         "kernels": _kernel_versions(entries),
@@ -85,21 +92,37 @@ def _write(runner: Runner, path: Path) -> None:
 def _entries_of(runner: Runner) -> list["_Entry"]:
     """One for each program that answers an example now."""
     model = runner.model
-    if runner.why_not_whole:
-        raise CannotSave(f"it has a graph break: {runner.why_not_whole}")
     if torch_internals.forward_hooks(model) or torch_internals.forward_pre_hooks(model):
         raise CannotSave("it has a hook of its own, which runs outside the graph")
-    wholes = [traced for traced in runner.traced if traced.is_whole]
-    if not wholes:
-        raise CannotSave("it has no program yet; call it, or prepare an example")
+    wholes = [traced for traced in runner.traces.made if traced.is_whole]
     entries: dict[int, _Entry] = {}
     for traced in wholes:
         if traced.example is None:
             raise CannotSave("an argument is an object that holds tensors, such as a cache")
+        if not _still_takes(model, traced):
+            continue
         entry = _Entry(runner, traced)
         # If the model has changed since, a later trace answers an earlier one's example too.
         entries.setdefault(id(entry.traced), entry)
-    return list(entries.values())
+    if entries:
+        return list(entries.values())
+    for why in runner.traces.breaks.values():
+        raise CannotSave(f"it has a graph break: {why}")
+    raise CannotSave("it has no program yet; call it, or prepare an example")
+
+
+def _still_takes(model: torch.nn.Module, traced: Traced) -> bool:
+    """Its example, which it no longer does after `double()`, for instance."""
+    args, kwargs = _copy_of_example(traced)
+    with suppress(Exception), snapshot.scratch_copy(model) as twin, traced.autocast.entered():
+        twin.forward(*args, **kwargs)
+        return True
+    return False
+
+
+def _copy_of_example(traced: Traced) -> Arguments:
+    leaves, structure = pytree.tree_flatten(traced.example)
+    return pytree.tree_unflatten(layouts.copies(leaves), structure)
 
 
 def _kernel_versions(entries: list["_Entry"]) -> dict[str, str]:
@@ -125,13 +148,10 @@ class _Entry:
     """
 
     def __init__(self, runner: Runner, traced: Traced) -> None:
-        assert traced.example is not None
-        leaves, structure = pytree.tree_flatten(traced.example)
-        self._runner = runner
-        self._call: Arguments = pytree.tree_unflatten(layouts.copies(leaves), structure)
+        self._runner, self._call = runner, _copy_of_example(traced)
         with traced.autocast.entered(), torch.no_grad():
             self._autocast = interface.autocast_dtype()
-            self._result = runner(Call(self._call, intercept=self._run))
+            self._result = runner(Call(self._call, Purpose.SAVE, self._run))
         if not hasattr(self, "traced"):  # `_run` was never called
             raise CannotSave("it computes nothing")
 
@@ -154,7 +174,7 @@ class _Entry:
     def _arguments_by_name(self) -> dict[str, Any]:
         args, kwargs = self._call
         runner = self._runner
-        return interface.by_name(runner.positional_names, _defaults(runner), args, kwargs)
+        return interface.by_name(runner.signature.positional, _defaults(runner), args, kwargs)
 
     def encoded(self, encoder: Encoder) -> dict[str, Any]:
         numbers: dict[int, int] = {}  # of the arguments' tensors, by their identity
@@ -187,6 +207,7 @@ class _Entry:
         call = {
             "arguments": arguments,
             "autocast": self._autocast,
+            "reads_strides": self.traced.reads_strides,
             "tensors": tensors,
             "inputs": list(map(of_input, self._inputs)),
             "result": result,

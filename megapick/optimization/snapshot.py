@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import itertools
 import random
 import threading
 import types
@@ -33,7 +34,7 @@ def take(model: ModuleT) -> ModuleT:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(model: ModuleT) -> Iterator[ModuleT]:
+def scratch_copy(model: ModuleT) -> Iterator[ModuleT]:
     """A copy for a call that the user has not made. Weights and generators are put back after it.
 
     It shares the model's weights, so that the programs which it gets serve the model too.
@@ -68,31 +69,44 @@ def copy_of(model: ModuleT, memo: dict[int, Any]) -> ModuleT:
     # `deepcopy` shares functions, so a patched `forward` would go on calling the original layer.
     for module in twin.modules():
         for name, value in vars(module).items():
-            if isinstance(value, types.FunctionType) and value.__closure__:
+            if isinstance(value, types.FunctionType) and holds_any(value):
                 vars(module)[name] = _rebound(value, memo)
     return twin
 
 
 def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
-    """With the copies in the place of the originals that its closure holds."""
+    """With the copies in the place of the originals that its closure and defaults hold."""
+
+    def twin_of(held: Any) -> Any:
+        if isinstance(held, types.MethodType) and id(held.__self__) in memo:
+            return types.MethodType(held.__func__, memo[id(held.__self__)])
+        if isinstance(held, torch.Tensor | nn.Module):
+            return memo.get(id(held), held)
+        if isinstance(held, types.FunctionType) and held is not function and holds_any(held):
+            return _rebound(held, memo)
+        return held
 
     def cell_like(cell: types.CellType) -> types.CellType:
         with suppress(ValueError):  # it is empty
-            held = cell.cell_contents
-            if isinstance(held, types.MethodType) and id(held.__self__) in memo:
-                return types.CellType(types.MethodType(held.__func__, memo[id(held.__self__)]))
-            if isinstance(held, torch.Tensor | nn.Module) and id(held) in memo:
-                return types.CellType(memo[id(held)])
-            if isinstance(held, types.FunctionType) and held is not function and holds_any(held):
-                return types.CellType(_rebound(held, memo))
+            if (held := twin_of(cell.cell_contents)) is not cell.cell_contents:
+                return types.CellType(held)
         return cell
 
     closure = tuple(map(cell_like, function.__closure__ or ()))
-    twin = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, closure
-    )
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(twin, function) if hasattr(function, "__wrapped__") else twin  # type: ignore[return-value]
+    defaults = tuple(map(twin_of, function.__defaults__ or ()))
+    twin = types.FunctionType(function.__code__, function.__globals__, None, defaults, closure)
+    twin.__kwdefaults__ = {k: twin_of(v) for k, v in (function.__kwdefaults__ or {}).items()}
+    if hasattr(function, "__wrapped__"):
+        functools.update_wrapper(twin, function)
+        vars(twin)["__wrapped__"] = twin_of(function.__wrapped__)
+    return twin
+
+
+def owns_all(model: nn.Module, tensors: list[torch.Tensor]) -> bool:
+    """As parameters, buffers or attributes of its modules, and not through a global or a list."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    own = set(map(id, itertools.chain(model.parameters(), model.buffers(), attributes)))
+    return own.issuperset(map(id, tensors))
 
 
 def held_by(value: object) -> Iterator[torch.Tensor | nn.Module]:
@@ -104,8 +118,9 @@ def held_by(value: object) -> Iterator[torch.Tensor | nn.Module]:
             yield one
         if isinstance(one, (*_PLAIN, *_SHARED, torch.Tensor)):
             continue
-        is_function = isinstance(one, types.FunctionType)
-        parts = [one.__closure__, one.__defaults__] if is_function else gc.get_referents(one)  # type: ignore[attr-defined]
+        parts = gc.get_referents(one)
+        if isinstance(one, types.FunctionType):  # but not its globals
+            parts = [one.__closure__, one.__defaults__, one.__kwdefaults__]
         new = {id(part): part for part in parts if id(part) not in seen}
         seen.update(new)
         waiting += new.values()
@@ -115,15 +130,16 @@ def holds_any(value: object) -> bool:
     return not isinstance(value, _PLAIN) and next(held_by(value), None) is not None
 
 
-def in_common(one: object, other: object) -> list[torch.Tensor | nn.Module]:
-    """The modules, and the tensors with memory, that both lead to."""
-    theirs = list(held_by(other))
-    identities, storages = set(map(id, theirs)), ir.storages([x for x in theirs if _is_plain(x)])
-    return [
-        x
-        for x in held_by(one)
-        if id(x) in identities or (_is_plain(x) and ir.storages(x) & storages)
-    ]
+def shares_nothing(one: object, other: object) -> bool:
+    """Whether no module, and no tensor's memory, can be reached from both."""
+    if torch_internals.WHY_UNSUPPORTED:
+        return False
+    ours, theirs = list(held_by(one)), list(held_by(other))
+    if not set(map(id, ours)).isdisjoint(map(id, theirs)):
+        return False
+    return ir.storages([*filter(_is_plain, ours)]).isdisjoint(
+        ir.storages([*filter(_is_plain, theirs)])
+    )
 
 
 def _is_plain(value: object) -> bool:

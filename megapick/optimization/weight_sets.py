@@ -37,22 +37,23 @@ class WeightSets:
         Their parameters tell them apart. `examples` is None for a graph that has one model.
         """
         self._owner, self._lowered = owner, lowered
-        self._telling: list[int] = []
+        self._key_places: list[int] = []
         if examples is not None:
             places = lowered.weights
             parameters = [p for p in places if isinstance(examples[p], torch.nn.Parameter)]
-            self._telling = parameters or places[:1]
+            self._key_places = parameters or places[:1]
         self.known: dict[tuple[int, ...], WeightSet] = {}
         self._states: set[int] = set()  # the places of tensors that a module replaces in each call
 
     def find(self, arguments: Sequence[Any]) -> WeightSet:
         """A new set, with no program yet, if a weight has changed."""
         owner, places = self._owner, self._lowered.weights
-        key = tuple([id(arguments[place]) for place in self._telling])
+        key = tuple([id(arguments[place]) for place in self._key_places])
         known = self.known.get(key)
         # Another process can write to shared memory, where a queue moves what it sends.
-        if owner.is_private and places and arguments[places[0]].is_cpu:
-            owner.is_private = not arguments[places[0]].is_shared()
+        first = arguments[places[0]] if places and owner.is_private else None
+        if first is not None and first.is_cpu and first.is_shared():
+            owner.expose()
         if known and known.seal is not None and known.seal == owner.seal():
             return known
         trust = Trust.COUNTERS if state.current.settings.frozen_weights else Trust.NONE
@@ -105,7 +106,7 @@ class WeightSets:
             if alive := sets():
                 alive.known.pop(key, None)
 
-        new.references = [weakref.ref(arguments[place], forget) for place in self._telling]
+        new.references = [weakref.ref(arguments[place], forget) for place in self._key_places]
         self.known.pop(key, None)
         state.remember(self.known, key, new, _MOST_SETS)
 

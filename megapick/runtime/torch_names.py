@@ -66,6 +66,7 @@ _BY_OWNER = {
     "utils._python_dispatch": """
         TorchDispatchMode _get_current_dispatch_mode_stack _disable_current_modes
     """,
+    "nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
     "utils._pytree": """
         KeyPath TreeSpec keystr tree_flatten tree_flatten_with_path tree_leaves tree_map_only
         tree_unflatten

@@ -88,6 +88,7 @@ class Reader:
             if len(text) != length or xxhash.xxh3_128_digest(text) != digest:
                 raise FileError(f"{path} is damaged: its header is not the one that was written")
             self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.digest = digest  # which covers the blocks' hashes too
         self.header = json.loads(text)
         self._start = _rounded_up(_PREFIX.size + length, _PAGE)
         self._blocks = part(self.header, "blocks", self._parse_blocks)

@@ -161,6 +161,9 @@ def match(tree: Any, value: Any, name: str, found: Arguments) -> None:
 def _match_tensor(number: int, value: Any, name: str, found: Arguments) -> None:
     if not isinstance(value, torch.Tensor):
         raise OutsideGuardsError(f"{name} is {value!r:.40}, and must be a tensor")
+    for other, (tensor, its_name) in found.items():
+        if tensor is value and other != number:  # the model may ask whether they are one
+            raise OutsideGuardsError(f"{name} must be another tensor than {its_name}")
     first = found.setdefault(number, Argument(value, name))
     if first.tensor is not value:
         raise OutsideGuardsError(f"{name} must be the same tensor as {first.name}")

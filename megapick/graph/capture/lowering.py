@@ -25,6 +25,10 @@ class NothingToGain(CannotLower):
     """No user would expect a program, so none is warned."""
 
 
+class TurnsGradientsOn(CannotLower):
+    pass
+
+
 class Lowered(NamedTuple):
     """Its placeholders are the inputs, and then the weights."""
 
@@ -36,10 +40,16 @@ class Lowered(NamedTuple):
     autocast: Autocast
 
 
-def lower(module: GraphModule, examples: Sequence[Any], name_of: Callable[[str], str]) -> Lowered:
+def lower(
+    module: GraphModule,
+    examples: Sequence[Any],
+    name_of: Callable[[str], str],
+    no_weights: Sequence[str],
+) -> Lowered:
     """Call it inside Dynamo's trace, so that what it takes for granted is guarded too.
 
-    `name_of` gives the user's name for Dynamo's, such as ``x`` for ``L['args'][0]``.
+    `name_of` gives the user's name for Dynamo's, such as ``x`` for ``L['args'][0]``. Nothing
+    that is reached from one of Dynamo's names in `no_weights` is taken for a weight.
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     fakes = [dynamo.example_of(node) for node in placeholders]
@@ -49,6 +59,8 @@ def lower(module: GraphModule, examples: Sequence[Any], name_of: Callable[[str],
     recorder = Recorder(graph, reader, fake_mode)
     tensors = [place for place, fake in enumerate(fakes) if isinstance(fake, Tensor)]
     weights = [p for p in tensors if dynamo.is_weight(placeholders[p], examples[p])]
+    sources = {place: dynamo.source_of(placeholders[place]) for place in weights}
+    weights = [p for p in weights if not any(name in sources[p] for name in no_weights)]
     # A weight that is returned is the caller's to write to.
     returned = ir.storages(
         [dynamo.example_of(n) for n in module.graph.output_node().all_input_nodes]
@@ -92,7 +104,7 @@ def _refuse_early(module: GraphModule, fakes: list[Any]) -> None:
         op="call_function", target=torch_internals.set_grad_enabled
     ):
         if node.args[0] and not torch.is_grad_enabled():
-            raise CannotLower("it turns gradients on")
+            raise TurnsGradientsOn("it turns gradients on")
     results = (dynamo.example_of(node) for node in module.graph.nodes if node.op != "placeholder")
     if torch.is_grad_enabled() and any(getattr(x, "grad_fn", None) for x in results):
         raise NothingToGain("it records a gradient")

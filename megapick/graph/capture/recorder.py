@@ -132,7 +132,8 @@ class Recorder(TorchDispatchMode):
             with self:
                 return composite(*args, **kwargs)
         given = dict(zip((a.name for a in schema_of(func).arguments), args, strict=False)) | kwargs
-        if re.fullmatch(r"(feature_)?(alpha_)?dropout_?", name) and not given["train"]:
+        is_dropout = re.fullmatch(r"(feature_)?(alpha_)?dropout_?", name)
+        if name == "detach_" or (is_dropout and not given["train"]):
             return args[0]
         if (given.get("training") or given.get("use_input_stats")) and (
             given.get("running_mean") is not None

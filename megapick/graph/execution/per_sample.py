@@ -3,6 +3,7 @@
 torch's kernels order their sums by the shape, and round the tail of a vector otherwise.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ def invariant(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
     value, name = ir.value_of(node), ir.operator_name(node)
     is_continuous = value and (value.dtype.is_floating_point or value.dtype.is_complex)
     if not (value and is_continuous and value.sizes) or ir.info(node).follows_from_sizes:
+        return function
+    if node.target is operator.getitem:
         return function
     if isinstance(node.target, Pointwise) or ir.has(node, Trait.POINTWISE):
         return function if ir.has(node, Trait.EXACT) else by_rows(function, splits_all=True)

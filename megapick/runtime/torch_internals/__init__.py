@@ -357,6 +357,12 @@ forward_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_h
 forward_pre_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
 
 
+def global_hooks() -> tuple[int, ...]:
+    """The numbers of those that run for every module. Dynamo does not notice a new one."""
+    hooks = _torch.nn.modules.module._global_forward_hooks
+    return (*hooks, *_torch.nn.modules.module._global_forward_pre_hooks)
+
+
 def after_pre_hooks(module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The arguments that a call would give its `forward`."""
     for key, hook in module._forward_pre_hooks.items():

@@ -1,4 +1,4 @@
-"""Dynamo's private names, and keeping its process-wide state away from other threads.
+"""Dynamo's private names: running a function under it, and reading what it has traced.
 
 It takes a second to import, so only a trace imports this module.
 """
@@ -7,15 +7,13 @@ import builtins
 import contextlib
 import functools
 import itertools
-import logging
+import math
 import operator
 import os
-import random
 import re
 import threading
 import time
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +24,7 @@ import torch
 
 from megapick import errors
 from megapick.errors import suppress
-from megapick.runtime.torch_internals import guards
+from megapick.runtime.torch_internals import guards, isolation
 
 _MISSING: Exception | None = None  # in a later torch. Then no `Tracer` can be made.
 try:
@@ -37,7 +35,13 @@ try:
     from torch._dynamo.hooks import Hooks
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.types import ConvertFrameReturn
-    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+    from torch._dynamo.variables import (
+        ConstantVariable,
+        TensorVariable,
+        TorchInGraphFunctionVariable,
+        misc,
+        user_defined,
+    )
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -45,7 +49,8 @@ try:
     from torch.fx.experimental.sym_node import SymNode
 
     _lock = convert_frame.compile_lock
-    _set_region = getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", int)  # not in 2.11
+    # torch 2.11 has no regions.
+    _set_region = getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", lambda _: 0)
 except (ImportError, AttributeError) as error:
     _MISSING = error
 
@@ -77,6 +82,7 @@ class Trace:
     hides_grad_mode: bool = False  # the caller has gradients on, and the trace has not
     seal: guards.Seal | None = None  # of the model, which is the function's first argument
     asks_for_grad_mode: bool = False
+    reads_strides: bool = False  # in Python, as `is_contiguous` does
     causes: list[str] = field(default_factory=list)  # why the earlier traces did not serve
 
 
@@ -126,7 +132,7 @@ class Tracer:
         results = [ConvertFrameReturn(apply_to_code=False)]
 
         def attempt(trace: Trace) -> None:
-            with _contained(), _configured(trace):
+            with isolation.contained(), _configured(trace):
                 results.append(self._convert(frame, *cache, **options))
             if trace.seal and (guarded := results[-1].guarded_code):
                 model = f"L[{frame.f_code.co_varnames[0]!r}]"
@@ -134,7 +140,7 @@ class Tracer:
 
         self._on_frame(frame.f_code, attempt)
         if results[1:]:
-            _keep_pythons_generator()
+            isolation.keep_pythons_generator()
         return results[-1]
 
 
@@ -170,6 +176,9 @@ def _configured(trace: Trace) -> Iterator[None]:
             # The caller keeps count, since Dynamo would count other models of the same class.
             (convert_frame, "exceeds_recompile_limit", lambda *_: (False, "")),
             (TorchInGraphFunctionVariable, "call_function", _answering(trace)),
+            (TensorVariable, "call_method", _noting_strides(trace)),
+            (user_defined, "call_random_fn", _break_at_a_draw),
+            (misc, "call_random_fn", _break_at_a_draw),
             (torch._meta_registrations, "div_rtn", operator.floordiv),  # 2.11's guards on parity
             (SymNode, "__init__", _bounded(SymNode.__init__)),
             (_C, "_select_conv_backend", functools.partial(_unguarded, _C._select_conv_backend)),
@@ -199,23 +208,39 @@ def _answering(trace: Trace) -> Callable[..., Any]:
     return answer
 
 
+def _noting_strides(trace: Trace) -> Callable[..., Any]:
+    call_method = TensorVariable.call_method
+
+    def note(tensor: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        trace.reads_strides |= name in ("stride", "is_contiguous", "dim_order")
+        return call_method(tensor, frame, name, *args, **kwargs)
+
+    return note
+
+
+def _break_at_a_draw(*_: Any) -> None:
+    """Dynamo would freeze a `random.Random`, and draw before a graph that may yet decline."""
+    raise exc.Unsupported("it draws Python's random numbers")
+
+
 def _bounded(initialise: Callable[..., None]) -> Callable[..., None]:
-    thread, progress = threading.get_ident(), [0, time.thread_time()]
+    thread, nodes, deadline = threading.get_ident(), -1, math.inf
 
     @functools.cache
     def count_terms(expression: Any) -> int:
         return 1 + sum(map(count_terms, getattr(expression, "args", ())))
 
     def initialise_or_stop(node: Any, expression: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal nodes, deadline
         initialise(node, expression, *args, **kwargs)
         if threading.get_ident() != thread or not getattr(expression, "args", ()):
             return
         with contextlib.suppress(AttributeError):  # outside a frame
             output = InstructionTranslator.current_tx().output
-            if (nodes := len(output.graph.nodes)) != progress[0] or output.should_exit:
-                progress[:] = nodes, time.thread_time()
-            is_late = time.thread_time() > progress[1] + _MOST_SECONDS_FOR_AN_OPERATOR
-            if is_late or count_terms(expression) > _MOST_TERMS:
+            if len(output.graph.nodes) != nodes or output.should_exit:
+                nodes = len(output.graph.nodes)
+                deadline = time.thread_time() + _MOST_SECONDS_FOR_AN_OPERATOR
+            if time.thread_time() > deadline or count_terms(expression) > _MOST_TERMS:
                 raise SizesExplode
 
     return initialise_or_stop
@@ -236,54 +261,6 @@ def _unguarded(select: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         return select(input, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    """No other thread sees `is_compiling()`, has its generator rewound, or loses a warning."""
-    thread = threading.get_ident()
-
-    def is_elsewhere(_: object = None) -> bool:
-        return threading.get_ident() != thread
-
-    def only_elsewhere(function: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args: function(*args) if is_elsewhere() else None
-
-    pattern = types.SimpleNamespace(pattern="megapick's trace", match=lambda _: not is_elsewhere())
-    ignore, filters = ("ignore", pattern, Warning, None, 0), warnings.filters
-    with contextlib.ExitStack() as stack:
-        session = ("_compile_session_context", contextlib.nullcontext)
-        stack.enter_context(patch.object(torch.compiler, *session, create=True))
-        # A trace draws nothing from torch. It does from Python, if the model does.
-        setters = [(torch.random, "set_rng_state"), (torch.cuda, "set_rng_state")]
-        for owner, name in setters + [(random, "setstate")] * (threading.active_count() > 1):
-            stack.enter_context(patch.object(owner, name, only_elsewhere(getattr(owner, name))))
-        # A failing trace logs its whole stack, where the user is owed one warning.
-        for name in (
-            "_dynamo.convert_frame",
-            "_dynamo.variables.tensor",
-            "_subclasses.fake_tensor",
-        ):
-            logging.getLogger(f"torch.{name}").addFilter(is_elsewhere)
-            stack.callback(logging.getLogger(f"torch.{name}").removeFilter, is_elsewhere)
-        filters.insert(0, ignore)  # type: ignore[attr-defined]
-        stack.callback(lambda: ignore in filters and filters.remove(ignore))  # type: ignore[attr-defined, comparison-overlap]
-        yield
-
-
-def _keep_pythons_generator() -> None:
-    """From torch 2.12 on, C++ rewinds it as soon as the frame's callback returns."""
-    if torch.__version__ < "2.12" or threading.active_count() == 1:
-        return
-    thread, set_state = threading.get_ident(), random.setstate
-
-    def skip_once(state: Any) -> None:
-        if threading.get_ident() == thread:
-            random.setstate = set_state
-        else:
-            set_state(state)
-
-    random.setstate = skip_once
-
-
 def why_failed(error: BaseException) -> str:
     """One line, with the place in the user's code."""
     error = getattr(error, "inner_exception", error)  # of a back end
@@ -301,6 +278,11 @@ def drop_guard_on_global_state() -> None:
     own = InstructionTranslator.current_tx().output.guards.inner
     for guard in [guard for guard in own if guard.create_fn is GuardBuilder.GLOBAL_STATE]:
         own.discard(guard)
+
+
+def first_argument() -> Any:
+    frame = InstructionTranslator.current_tx().output.root_tx
+    return frame.f_locals[frame.f_code.co_varnames[0]]
 
 
 def side_effects() -> list[str]:

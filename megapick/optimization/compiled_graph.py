@@ -26,6 +26,9 @@ from megapick.selection import selector
 
 _MOST_SUCCESSIVE_CHANGES = 3  # of the weights, after which packing them for each call is given up
 
+# What a whole model is called with is an input, even if it is a parameter or a module.
+_CALLS_OWN = ("L['args']", "L['kwargs']")
+
 Lengths = tuple[int, ...]  # of all axes of all inputs
 
 
@@ -42,19 +45,23 @@ class CompiledGraph:
         self._owner, self.module, self.calls = owner, module, 0
         self.report = GraphReport(owner.name, "operators", "it has not been called")
         self._examples: list[Lengths] = []  # that it is tuned on
-        self.refusal: Declined | None = None
+        self.weight_places: list[int] = []  # among its arguments
+        self.failure: type[Exception] | None = None  # that kept it from being lowered
+        self._refusal: Declined | None = None
         try:
             dynamo.finish(module)
-            self._lowered = lower(module, examples, name_of)
+            self._lowered = lower(module, examples, name_of, _CALLS_OWN if is_whole else ())
         except Exception as error:
             reraise_if_fatal(error)
             logger.info("lowering %s failed", owner.name, exc_info=True)
             why = str(error) if isinstance(error, CannotLower) else f"it raised {summarise(error)}"
             has_weights = any(isinstance(x, torch.nn.Parameter) for x in examples)
             is_a_loss = has_weights and not isinstance(error, NothingToGain)
-            self.refusal = Declined(why, owner.by_operators(why) if is_a_loss else None)
+            self.failure = type(error)
+            self._refusal = Declined(why, owner.by_operators(why) if is_a_loss else None)
             self.report = GraphReport(owner.name, "operators", why)
             return
+        self.weight_places = self._lowered.weights
         self.weight_sets = WeightSets(owner, self._lowered, None if is_whole else examples)
         values = map(ir.value_of, self._lowered.graph.find_nodes(op="placeholder"))
         locations = {value.location for value in values if value}
@@ -92,8 +99,8 @@ class CompiledGraph:
         self, arguments: Sequence[Any], is_example: bool = False
     ) -> tuple[Variant, list[Any]]:
         """With the program's inputs. An example is tuned on, however near another is."""
-        if self.refusal:
-            raise Declined(self.refusal.why, self.refusal.warning)
+        if self._refusal:
+            raise Declined(self._refusal.why, self._refusal.warning)
         if why := torch_internals.why_not_plain():
             raise Declined(why, chosen="plain")
         weights = self.weight_sets.find(arguments)
@@ -175,6 +182,7 @@ class CompiledGraph:
             self._examples.append(lengths)
 
     def _reraise_if_fatal(self, error: Exception) -> None:
+        """Or if it has left one of this graph's devices unusable."""
         reraise_if_fatal(error)
         for device in self._devices:
             device.raise_if_lost()
