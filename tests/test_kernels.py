@@ -13,7 +13,15 @@ from support import ACTIVATIONS, ROOT, assert_near, counting, layout, run_python
 
 import megapick as mp
 from megapick import cli
-from megapick.algorithms.compiled import blocking, kernel, library, shapes, targets, winograd
+from megapick.algorithms.compiled import (
+    blocking,
+    kernel,
+    library,
+    shapes,
+    targets,
+    versions,
+    winograd,
+)
 from megapick.algorithms.compiled.gemm import Direct
 from megapick.core import operators, state
 from megapick.core.problem import Geometry, MatmulParams
@@ -413,3 +421,20 @@ def test_winograds_scratch_does_not_grow_with_the_image(filters):
 
     cpu = DEVICES[torch.device("cpu")]
     assert max(map(scratch_bytes, (32, 84, 300))) < 16 << 20
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "commented", "changed"),
+    [
+        ("k.c", 'f("a//b", 1);', '// why\n\nf("a//b", 1);  // "so"\n', 'f("a//b", 2);'),
+        ("k.py", 'f("a#b", 1)', '"""A "b".\n"""\n# why\nf("a#b", 1)  # so\n', 'f("a#b", 2)'),
+    ],
+)
+def test_a_version_changes_with_the_code_and_not_with_a_comment(
+    name, code, commented, changed, tmp_path
+):
+    def version(text):
+        (tmp_path / name).write_text(text)
+        return versions._digest_of_code.__wrapped__(tmp_path / name)
+
+    assert version(code) == version(commented) != version(changed)

@@ -8,7 +8,7 @@ import torch
 
 from megapick.algorithms.compiled import blocking, library
 from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
-from megapick.algorithms.compiled.kernel import version_of
+from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import attention, sizes
 from megapick.core.problem import Problem, TensorSpec

@@ -7,7 +7,7 @@ import struct
 import torch
 
 from megapick.algorithms.compiled import blocking, library
-from megapick.algorithms.compiled.kernel import version_of
+from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import batch_norm
 from megapick.core.problem import Problem

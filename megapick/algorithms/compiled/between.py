@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from megapick.algorithms.compiled import elementwise, library, norms, pooling
-from megapick.algorithms.compiled.kernel import version_of
+from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits, Trial

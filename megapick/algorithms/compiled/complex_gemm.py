@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from megapick.algorithms.common import derive
-from megapick.algorithms.compiled.kernel import version_of
 from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm, rows_for_each_packing
+from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.operators import matmul
 from megapick.core.problem import MatmulParams, Problem, TensorSpec

@@ -1,19 +1,17 @@
 """What the library's kernels share: from a problem to a candidate, and to a prepared call."""
 
 import functools
-import inspect
 import json
-import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from megapick.algorithms.compiled import blocking, hashing, library, shapes, targets
+from megapick.algorithms.compiled import blocking, hashing, library, shapes
 from megapick.algorithms.compiled.shapes import Conv, Lowered
+from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
@@ -41,12 +39,6 @@ def _knobs_of(step: Step) -> Knobs:
     if not 0 < knobs.blocks <= 1600:
         raise ValueError(f"{step.name} has a knob out of range")
     return knobs
-
-
-def version_of(files: tuple[str, ...], modules: Iterable[str]) -> str:
-    """Other C, or other Python around it, makes a kernel that must be verified anew."""
-    python = (Path(inspect.getfile(sys.modules[name])).read_bytes().hex() for name in modules)
-    return targets.digest(targets.source(files), *python)
 
 
 class Kernel(Source):

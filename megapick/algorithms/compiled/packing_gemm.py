@@ -11,7 +11,7 @@ from megapick.algorithms.common import single_stride
 from megapick.algorithms.compiled import blocking, library
 from megapick.algorithms.compiled.blocking import POINTER_BYTES, round_up, vector_bytes
 from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
-from megapick.algorithms.compiled.kernel import version_of
+from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import matmul, sizes
 from megapick.core.problem import Problem, TensorSpec

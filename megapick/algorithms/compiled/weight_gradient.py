@@ -15,9 +15,9 @@ from megapick.algorithms.compiled.blocking import (
     round_up,
     vector_bytes,
 )
-from megapick.algorithms.compiled.kernel import version_of
 from megapick.algorithms.compiled.library import known_target
 from megapick.algorithms.compiled.shapes import Conv
+from megapick.algorithms.compiled.versions import version_of
 from megapick.algorithms.compiled.winograd import Winograd
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators.convolution import known_operands
