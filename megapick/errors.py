@@ -69,8 +69,7 @@ def is_passing(error: BaseException) -> bool:
 def reraise_if_fatal(error: BaseException) -> None:
     """The first step of every fallback: some errors are the caller's to handle."""
     is_asked_for = isinstance(error, NotTunedError | SettingError | MegapickWarning)
-    package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
-    if is_asked_for or isinstance(error, DeviceLostError) or package in _IMPORTED_LATE:
+    if is_asked_for or isinstance(error, DeviceLostError):
         raise error
     # Dynamo wraps whatever it catches, and gives the wrapper the same traceback.
     cause: BaseException | None = error
@@ -78,11 +77,18 @@ def reraise_if_fatal(error: BaseException) -> None:
     for _ in range(_LONGEST_CHAIN):
         if cause is None or _is_handled_outside(cause):
             break
+        if _lacks_a_dependency(cause):
+            raise cause
         if _is_interruption(cause):
             innermost = cause
         cause = cause.__cause__ or cause.__context__
     if innermost is not None:
         raise innermost
+
+
+def _lacks_a_dependency(error: BaseException) -> bool:
+    name = error.name if isinstance(error, ImportError) else None
+    return (name or "").partition(".")[0] in _IMPORTED_LATE
 
 
 def _is_handled_outside(error: BaseException) -> bool:
