@@ -1,6 +1,7 @@
 """A kernel's version: a hash of its code, which no comment or blank line changes."""
 
 import functools
+import hashlib
 import inspect
 import re
 import sys
@@ -24,5 +25,6 @@ def version_of(files: tuple[str, ...], modules: Iterable[str]) -> str:
 @functools.cache
 def _digest_of_code(path: Path) -> str:
     comments = _COMMENTS_IN_PYTHON if path.suffix == ".py" else _COMMENTS_IN_C
-    lines = comments.sub(r"\1", path.read_text("utf-8")).splitlines()
-    return targets.digest("\n".join(line.rstrip() for line in lines if line.strip()))
+    code = "".join(filter(None, comments.split(path.read_text("utf-8"))))
+    lines = filter(None, map(str.rstrip, code.splitlines()))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
