@@ -17,6 +17,8 @@ from megapick.core.problem import Problem
 from megapick.core.settings import Settings, settings_from_environment
 from megapick.core.state import Epoch
 from megapick.runtime import packing, registry
+from megapick.runtime.c_compiler import FAULTS
+from megapick.selection.winner import UNSTORED_CHOICES
 from megapick.strategy import Strategy, parse_strategy, strategy_from_environment
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., torch.Tensor])
@@ -80,7 +82,7 @@ def _strategy_scope(strategy: Strategy) -> Iterator[None]:
 def clear_algorithm_cache() -> None:
     """Forget the choices and packed weights held in memory. The profile store stays."""
     state.advance_epoch()
-    state.process.unstored.clear()
+    state.process[UNSTORED_CHOICES].clear()
     packing.forget()
 
 
@@ -94,7 +96,7 @@ def configure(**settings: object) -> None:
     >>> mp.configure(frozen_weights=True, workspace_limit="512MiB")
     """
     state.advance_epoch(settings)
-    state.process.compiler_faults.clear()
+    state.process[FAULTS].clear()
     packing.apply_settings()
 
 

@@ -16,6 +16,7 @@ from megapick.dispatch.call_cache import Heard
 from megapick.dispatch.routing import routing
 from megapick.report import ModelReport, Report, Stats
 from megapick.runtime import torch_internals
+from megapick.selection.winner import CHOICES
 
 _NOT_SEEN = "it ran no convolution, product or attention that megapick sees; LSTMs are fused"
 _IF_ROUTED = "torch's own call gets this only under routing, or after convert"
@@ -78,7 +79,7 @@ def _uses_megapick(function: object) -> bool:
 def stats() -> Stats:
     """How much this process has tuned, and how many choices it holds."""
     return Stats(
-        len(state.current.choices),
+        len(state.current.caches[CHOICES]),
         counters.problems_profiled,
         counters.store_hits,
         counters.tuning_seconds,

@@ -15,6 +15,7 @@ import megapick as mp
 from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
 from megapick.graph.execution import program, solvers
+from megapick.graph.execution.memory import KEPT_WEIGHTS
 from megapick.optimization import compiled_graph
 from megapick.runtime.devices.cpu import capabilities
 from megapick.tuning import brief, ranking
@@ -112,13 +113,13 @@ def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch
     monkeypatch.setattr(ranking, "MUCH_MEMORY", 1 << 20)
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: not trial.is_torch)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
-    before = set(state.process.kept_weights)
+    before = set(state.process[KEPT_WEIGHTS])
     with mp.execution_strategy("PROFILE"):
         optimized = check(nn.Sequential(nn.Linear(1024, 300)), [(1, 1024), (3, 1024)])
         assert list(rows(optimized).values()) == ["torch"]
-        assert set(state.process.kept_weights) <= before
+        assert set(state.process[KEPT_WEIGHTS]) <= before
         optimized(torch.randn(50, 1024))
-        assert set(state.process.kept_weights) - before
+        assert set(state.process[KEPT_WEIGHTS]) - before
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_model_that_asks_whether_its_batch_is_one_serves_any_and_packs_once(sh
     model = Net(lambda m, x: m.f(x).tanh() * (2 if x.shape[0] == 1 else 3), f=nn.Linear(32, 8))
     optimized = check(model, shapes)
     assert "x".join(map(str, shapes[0])) in optimized.report.title
-    assert len(state.process.kept_weights) == 1
+    assert len(state.process[KEPT_WEIGHTS]) == 1
 
 
 @pytest.mark.parametrize("shapes", [SENTENCES, SENTENCES[1:]])

@@ -23,7 +23,7 @@ from support import (
 
 import megapick as mp
 from megapick.algorithms.cuda import cudnn as cudnn_source
-from megapick.algorithms.cuda.cudnn import graph_of
+from megapick.algorithms.cuda.cudnn import CAPTURED_PLANS, graph_of
 from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.core import state
 from megapick.core.problem import Geometry, MatmulParams
@@ -378,10 +378,10 @@ def test_a_new_process_rebuilds_the_winners_with_no_query_and_no_timing(gpu, lay
 def test_a_captured_plan_outlives_the_cache(gpu, layer):
     mp.configure(force="cudnn")
     mp.conv2d(*layer)
-    assert not state.process.captured_plans
+    assert not state.process[CAPTURED_PLANS]
     gpu.capturing = True
     mp.conv2d(*layer)
-    assert len(state.process.captured_plans) == 1
+    assert len(state.process[CAPTURED_PLANS]) == 1
 
 
 def test_a_routed_product_with_an_activation_keeps_torchs_epilogue(gpu):

@@ -10,6 +10,7 @@ import megapick as mp
 from megapick.core import state
 from megapick.runtime import packing
 from megapick.runtime.devices import host_memory, load
+from megapick.runtime.packing import MEMORY_BYTES
 
 MIB = 1 << 20
 
@@ -106,7 +107,7 @@ def test_without_a_limit_the_machine_counts(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*packed_limit")
 def test_packed_weights_get_a_quarter_of_it(memory, is_kept, monkeypatch):
     monkeypatch.setattr(host_memory, "total_bytes", [memory].pop)  # it is read only once
-    state.process.memory_bytes = None
+    state.process.pop(MEMORY_BYTES, None)
     mp.configure(force="pretransposed")
     weight = torch.randn(256, 256)
     mp.linear(torch.randn(4, 256), weight)

@@ -23,6 +23,7 @@ from megapick.algorithms.compiled import (
     winograd,
 )
 from megapick.algorithms.compiled.gemm import Direct
+from megapick.algorithms.compiled.library import BUILT
 from megapick.core import operators, state
 from megapick.core.problem import Geometry, MatmulParams
 from megapick.dispatch import call_cache
@@ -312,7 +313,7 @@ def test_a_bare_checkout_builds_once_and_then_needs_no_compiler(
     bare, tuned, compiler_runs, store_dir, monkeypatch
 ):
     def start():
-        state.process.kernel_libraries.clear()
+        state.process[BUILT].clear()
         mp.configure(force="c_direct")
         assert tuned().chosen == "c_direct:any_size"
         return compiler_runs()

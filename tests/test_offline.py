@@ -33,6 +33,7 @@ from megapick.graph.planning.costs import Costs
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import lines, plans
 from megapick.workload import recording
+from megapick.workload.recording import RECORDINGS
 
 CONV = '{"op": "conv2d", "input": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}'
 LINEAR = '{"op": "linear", "input": [3, 8], "weight": [5, 8], "bias": true, "dtype": "float64"}'
@@ -72,7 +73,7 @@ def test_a_run_records_each_problem_once_and_tunes_nothing(strategy, path, conv)
         for _ in range(2):
             with mp.options(record=path):
                 mp.conv2d(conv[0], conv[1].requires_grad_()).sum().backward()
-            state.process.recordings.clear()  # as in a new process
+            state.process[RECORDINGS].clear()  # as in a new process
     ops = [json.loads(line)["op"] for line in path.read_text().splitlines()]
     assert (ops, change.profiled) == (["linear", "conv2d", "conv2d_weight_grad"], 0)
 

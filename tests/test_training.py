@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
 from megapick.core import state
+from megapick.dispatch.autograd import KEPT_CASTS
 
 
 def doubles(*shapes):
@@ -72,7 +73,7 @@ def test_under_autocast_calls_share_one_cast_of_a_parameter_until_backward():
         outputs = [layer(x) for _ in range(3)]
     assert len({output.grad_fn.saved_tensors[1].data_ptr() for output in outputs}) == 1
     sum(outputs).sum().backward()
-    assert not state.process.kept_casts
+    assert not state.process[KEPT_CASTS]
 
 
 def test_under_autocast_backward_has_the_weight_of_its_forward():

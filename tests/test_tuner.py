@@ -18,6 +18,7 @@ from megapick.core import state
 from megapick.core.algorithm import Rewrite
 from megapick.core.trial import Limits
 from megapick.runtime import registry
+from megapick.selection.pins import LEFT_TO_RULE
 from megapick.tuning import progress, ranking
 
 
@@ -275,7 +276,7 @@ def test_a_choice_made_short_of_memory_is_not_stored_as_the_best(
     assert chosen(conv) == "torch"
     short.clear()
     mp.clear_algorithm_cache()
-    state.process.sticky_fallbacks.clear()  # as in a new process
+    state.process[LEFT_TO_RULE].clear()  # as in a new process
     assert chosen(conv) == "hungry"
 
 

@@ -10,6 +10,7 @@ from support import assert_near, channels_last, counting, is_vendors, trials
 
 import megapick as mp
 from megapick.core import state
+from megapick.selection.pins import LEFT_TO_RULE
 from megapick.tuning import windows
 
 
@@ -124,5 +125,5 @@ def test_a_stored_winner_waits_while_its_check_cannot_run(clock):
         mp.conv2d(x, w)
     for is_short[0], chosen in (True, "torch"), (False, "mine"):
         mp.clear_algorithm_cache()
-        state.process.sticky_fallbacks.clear()  # as in a new process
+        state.process[LEFT_TO_RULE].clear()  # as in a new process
         assert mp.explain(mp.conv2d, x, w).chosen == chosen

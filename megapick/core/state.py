@@ -1,40 +1,44 @@
-"""The home of all that megapick remembers in a process. Nothing else has a mutable global."""
-
-from __future__ import annotations
+"""The strategy and settings in force, and the places where each layer keeps what it remembers."""
 
 import functools
-import math
 import os
 import threading
-import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from megapick.core.algorithm import Source
 from megapick.core.device import Timer
-from megapick.core.problem import Problem
 from megapick.core.trial import EAGER, Limits, Mode
 from megapick.strategy import Strategy
 
-if TYPE_CHECKING:  # the modules that fill the caches, and one that warns through this one
-    from megapick.core.operators.sizes import SizeClass
+if TYPE_CHECKING:  # they warn through this module
     from megapick.core.settings import Settings
-    from megapick.dispatch.call_cache import Entry, Listener
     from megapick.report import Report
-    from megapick.runtime.observation import Observer
-    from megapick.runtime.packing import PackedCopy
-    from megapick.runtime.prepared import Choice
-    from megapick.selection.size_classes import Ranking
-    from megapick.selection.tuned_sizes import TunedSize
-    from megapick.store.files import Store
-    from megapick.workload.recording import Seen
 
 MOST_CACHED = 2048
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+
+class Slot(Generic[V]):
+    """Something that a module remembers. The module declares it, and a `Scope` holds its value.
+
+    So no module has a mutable global, and a new epoch, or a test, starts afresh.
+    """
+
+    def __init__(self, make: Callable[[], V]) -> None:
+        self.make = make
+
+
+class Scope(dict[Slot[Any], Any]):
+    def __missing__(self, slot: Slot[V]) -> V:
+        return self.setdefault(slot, slot.make())
+
+    if TYPE_CHECKING:  # at run time a lookup is dict's own, which a cache hit can afford
+
+        def __getitem__(self, slot: Slot[V]) -> V: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +49,12 @@ class Epoch:
     """
 
     strategy: Strategy
-    settings: Settings
-    # The algorithm cache, by problem, whether the choice had to be reproducible, and mode.
-    choices: dict[tuple[Problem, bool, Mode], Choice] = field(default_factory=dict)
-    # The call cache, by the devices, dtypes, sizes and strides of a call's operands.
-    calls: dict[Hashable, tuple[Entry, ...]] = field(default_factory=dict)
+    settings: "Settings"
+    # The call cache, by the devices, dtypes, sizes and strides of a call's operands. C reads it.
+    calls: dict[Hashable, Any] = field(default_factory=dict)
     # The same for attention and BatchNorm, whose operands differ.
     others: dict[Hashable, Any] = field(default_factory=dict)
-    # By layer: the sizes at which it has been tuned, for its other sizes to reuse.
-    tuned_sizes: dict[Hashable, dict[Problem, TunedSize]] = field(default_factory=dict)
-    # By class of sizes and limits: what the sizes that were not tuned run.
-    rankings: dict[tuple[SizeClass, Limits], Ranking] = field(default_factory=dict)
+    caches: Scope = field(default_factory=Scope)  # they outlast a change of REPRODUCIBLE alone
 
     def limits(self, reproducible: bool, mode: Mode = EAGER) -> Limits:
         settings = self.settings
@@ -72,65 +71,16 @@ class Epoch:
         )
 
 
-@dataclass(slots=True)
-class UncountedWrites:
-    """Writes that advance no version counter, such as a fused optimiser's, each as a new token."""
-
-    latest: object = None
-    by_address: dict[int, object] = field(default_factory=dict)
-    to_trained: object = None
-    to_all: object = None
-
-
-@dataclass(slots=True)
-class Process:
+class Process(Scope):
     """What outlasts an epoch. Tests install one with their own algorithms and timer."""
 
-    # The registry, by operator and name. The operator is None for built-in algorithms.
-    sources: dict[tuple[str | None, str], Source] = field(default_factory=dict)
-    cpu_timer: Timer | None = None  # in place of the clock
-    warned: set[Hashable] = field(default_factory=set)
-    shows_progress: bool = True
-
-    # Reproducible requests that the rule had to answer. Never cleared: the bits must not change.
-    sticky_fallbacks: set[Hashable] = field(default_factory=set)
-    # Choices that could not be stored, with the algorithms that were tried. Without them, a busy
-    # program that changes a setting for each request would tune for each request.
-    unstored: dict[Hashable, tuple[list[Source], Choice]] = field(default_factory=dict)
-    stores: dict[Path, Store] = field(default_factory=dict)
-    recordings: dict[Path, Seen] = field(default_factory=dict)
-    compiler_faults: dict[Hashable, tuple[float, str]] = field(default_factory=dict)  # when, how
-    kernel_libraries: dict[Hashable, Any] = field(default_factory=dict)  # by cache folder
-    # By process and device: the heartbeat file of each lock that is held.
-    device_locks: dict[tuple[int, str], Path | None] = field(default_factory=dict)
-    next_bought_search: float = -math.inf  # the earliest time for one
-    # How long a busy machine has been waited for, and when that was last so.
-    waited: tuple[float, float] = (0.0, -math.inf)
-
-    # By the id of a weight's storage. Each step on these dicts is atomic, so there is no lock
-    # for a finalizer or a fork to trip over.
-    packed: dict[int, dict[Hashable, PackedCopy]] = field(default_factory=dict)
-    exempt_from_packed_limit: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
-    kept_weights: weakref.WeakValueDictionary[bytes, Any] = field(  # of graphs, by their hash
-        default_factory=weakref.WeakValueDictionary
-    )
-    kept_casts: weakref.WeakValueDictionary[int, Any] = field(  # storages, by the weight's id
-        default_factory=weakref.WeakValueDictionary
-    )
-    arenas: weakref.WeakValueDictionary[None, Any] = field(  # the one pool of all programs
-        default_factory=weakref.WeakValueDictionary
-    )
-    optimized_classes: weakref.WeakValueDictionary[int, type] = field(  # by the id of their base
-        default_factory=weakref.WeakValueDictionary
-    )
-    writes: UncountedWrites = field(default_factory=UncountedWrites)
-    memory_bytes: int | None = None  # that this process may use, once it has been read
-    realigned_bytes: int = 0
-    # cuDNN does not say that a CUDA graph may outlive the plans in it, so these are never freed.
-    captured_plans: set[object] = field(default_factory=set)
-
-    listeners: dict[object, Listener] = field(default_factory=dict)  # see `explain`
-    observers: tuple[Observer, ...] = ()  # see `profile`
+    def __init__(self, sources: dict[tuple[str | None, str], Source] | None = None) -> None:
+        # The registry, by operator and name. The operator is None for built-in algorithms.
+        self.sources = sources or {}
+        self.cpu_timer: Timer | None = None  # in place of the clock
+        self.warned: set[Hashable] = set()
+        self.shows_progress = True
+        self.observers: tuple[Any, ...] = ()  # see `runtime.observation`; every call asks for them
 
 
 @dataclass(slots=True)
@@ -160,7 +110,7 @@ class Thread(threading.local):
     # While there are observers: the time of the calls within the present one, the forward call
     # whose gradients are being computed, and why the last call went to torch.
     observed_seconds = 0.0
-    differentiated: Report | None = None
+    differentiated: "Report | None" = None
     why_not_covered: str | None = None
     optimized_call: Any = None  # what the innermost call of an optimized model is for
 

@@ -23,6 +23,8 @@ _MOST_DRAWS = 8  # to come by that many
 _PERIOD = 65537  # of the noise, since copying is quicker than drawing; a prime
 _WORTH_A_WARNING = 64 << 20
 
+_REALIGNED_BYTES = state.Slot(int)
+
 
 def matters(choice: Choice, operands: tuple[Any, ...]) -> bool:
     """Whether the weight's address shows in the bits. Mapped from a file, few are aligned."""
@@ -81,8 +83,8 @@ def around(run: Runner, choice: Choice, are_parameters: tuple[bool, bool]) -> Ru
     copy = partial(layouts.aligned, device=device)
 
     def copy_weight(weight: Tensor) -> Tensor:
-        state.process.realigned_bytes += weight.nbytes
-        if state.process.realigned_bytes > _WORTH_A_WARNING:
+        state.process[_REALIGNED_BYTES] += weight.nbytes
+        if state.process[_REALIGNED_BYTES] > _WORTH_A_WARNING:
             why = f"weights are not aligned to {device.alignment} bytes, so equal bits need copies"
             advice = "if they are mapped from a file, clone the weights once"
             warn_once("alignment", f"{why}, which slow every call: {advice}")

@@ -1,5 +1,6 @@
 """Recording a chosen algorithm for autograd, and running the choices for its gradients."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from megapick.core.problem import Geometry, MatmulParams, Problem
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
 from megapick.dispatch import call_cache, gradients
-from megapick.dispatch.call_cache import CachedCall
+from megapick.dispatch.call_cache import LISTENERS, CachedCall
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import Choice
 from megapick.runtime.torch_internals import (
@@ -31,6 +32,8 @@ Tensor = torch.Tensor
 Choices = tuple[Choice | None, ...]
 
 _MOST_LAYOUTS = 16  # of one call's gradient
+
+KEPT_CASTS = state.Slot(weakref.WeakValueDictionary[int, Any])  # storages, by the weight's id
 
 
 class _Gradients(NamedTuple):
@@ -153,7 +156,7 @@ def _folding(choice: Choice, input: Tensor, matrix: Tensor) -> Tensor:
 
 def _shared_cast(weight: Tensor, cast: Tensor) -> Tensor:
     """In the memory of an equal one, if an earlier call still keeps that for its backward pass."""
-    casts, storage = state.process.kept_casts, cast.untyped_storage()
+    casts, storage = state.process[KEPT_CASTS], cast.untyped_storage()
     if (earlier := casts.get(id(weight))) is not None and earlier.nbytes() == storage.nbytes():
         twin = cast.new_empty(0).set_(earlier, 0, cast.shape, cast.stride())
         if same_bits(twin, cast):
@@ -175,7 +178,7 @@ def _backward(forward: _Forward, grad: Tensor, saved: list[Any], needed: Sequenc
     if torch.is_grad_enabled():
         return _by_torch(problem, grad, saved, needed)
     is_watched = has_function_mode() or count_dispatch_modes() or forward_ad_level() >= 0
-    if not (is_watched or state.process.listeners):
+    if not (is_watched or state.process[LISTENERS]):
         for guard, expected, choices in forward.gradients:
             if guard(*tensors) and _flags_and_addresses(forward, tensors) == expected:
                 return _by_choices(forward, grad, saved, needed, choices)[0]

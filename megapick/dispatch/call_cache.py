@@ -103,6 +103,9 @@ class Listener(NamedTuple):
     heard: list[Heard]
 
 
+LISTENERS = state.Slot(dict[object, Listener])  # see `explain`
+
+
 @contextlib.contextmanager
 def explaining() -> Iterator[None]:
     """The problems that this thread meets get a full search."""
@@ -116,7 +119,7 @@ def explaining() -> Iterator[None]:
 @contextlib.contextmanager
 def listening() -> Iterator[list[Heard]]:
     """Collect what becomes of every call, in any thread."""
-    token, listeners, thread = object(), state.process.listeners, state.thread
+    token, listeners, thread = object(), state.process[LISTENERS], state.thread
     listener = Listener(threading.get_ident(), thread.is_explaining, thread.routing_blocks, [])
     listeners[token] = listener
     state.current.calls.clear()
@@ -141,7 +144,7 @@ def tell_listeners(
 
 
 def _listeners() -> list[Listener]:
-    return [] if state.thread.is_internal else list(state.process.listeners.copy().values())
+    return [] if state.thread.is_internal else list(state.process[LISTENERS].copy().values())
 
 
 def _is_autograds(device: Device | None) -> bool:

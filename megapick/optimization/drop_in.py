@@ -3,6 +3,7 @@
 import copy
 import functools
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,8 @@ _OVERRIDDEN = frozenset(
 )
 _UNLESS_THE_MODEL_HAS = frozenset({"prepare", "report", "plain"})  # which its methods may use
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+_CLASSES = state.Slot(weakref.WeakValueDictionary[int, type])  # by the id of their base
 
 
 class _Forward:
@@ -226,7 +229,7 @@ def _become(module: OptimizedModule, model: nn.Module, owner: Owner) -> None:
 
 
 def _class_for(kind: type) -> type:
-    known = state.process.optimized_classes
+    known = state.process[_CLASSES]
     if (made := known.get(id(kind))) is None:
         names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
         # As when a `Sequential` is sliced: `type(self)(...)` makes a plain model.

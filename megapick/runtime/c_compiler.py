@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ from megapick.errors import PassingFault, reraise_if_fatal, suppress, warn_once
 _TIMEOUT_SECONDS = 300
 
 _SECONDS_BEFORE_RETRYING = 60
+
+FAULTS = state.Slot(dict[Hashable, tuple[float, str]])  # by compiler: when, and how
 
 
 class CompileError(RuntimeError):
@@ -71,7 +73,7 @@ def with_macros(source: str, macros: Mapping[str, object]) -> str:
 
 def recent_fault() -> str | None:
     compiler = find()
-    when, how = (compiler and state.process.compiler_faults.get(compiler)) or (-math.inf, None)
+    when, how = (compiler and state.process[FAULTS].get(compiler)) or (-math.inf, None)
     return how if time.monotonic() < when + _SECONDS_BEFORE_RETRYING else None
 
 
@@ -122,7 +124,7 @@ def load(source: str, flags: Sequence[str], may_build: bool = True) -> ctypes.CD
     except (CompilerFault, OSError) as error:
         reraise_if_fatal(error)
         fault = str(error).partition("\n")[0]
-        state.process.compiler_faults[compiler] = (time.monotonic(), fault)
+        state.process[FAULTS][compiler] = (time.monotonic(), fault)
         advice = "they are tried again later, unless op_compile=False"
         warn_once("compiler", f"the C kernels cannot be built now ({fault}); {advice}")
         raise CompilerFault(fault) from error

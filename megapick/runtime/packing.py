@@ -10,7 +10,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +37,24 @@ _MARKS: tuple[Callable[[torch.Tensor], object], ...] = (
     torch.Tensor.numel,
 )
 
+_EXEMPT_FROM_LIMIT = state.Slot(weakref.WeakSet[Any])  # storages
+
+# Read once, since the cgroups take a millisecond.
+MEMORY_BYTES = state.Slot(lambda: host_memory.total_bytes() or _ASSUMED_MEMORY)
+
+
+@dataclass(slots=True)
+class _UncountedWrites:
+    """Writes that advance no version counter, such as a fused optimiser's, each as a new token."""
+
+    latest: object = None
+    by_address: dict[int, object] = field(default_factory=dict)
+    to_trained: object = None
+    to_all: object = None
+
+
+_WRITES = state.Slot(_UncountedWrites)
+
 
 class NoRoomToPack(Exception):
     """`packed_limit` is reached, and packing on every call may be slower than torch."""
@@ -49,6 +67,11 @@ class PackedCopy:
     digest: bytes
     used_at: float = 0.0
     watch: "Watch | None" = None  # under `frozen_weights`, it spares the hash
+
+
+# By the id of a weight's storage. Each step on these dicts is atomic, so there is no lock
+# for a finalizer or a fork to trip over.
+_COPIES = state.Slot(dict[int, dict[Hashable, PackedCopy]])
 
 
 def hash_on_one_thread(weight: torch.Tensor) -> bytes:
@@ -76,7 +99,7 @@ def packer(
 
     def finds_room(storage: torch.UntypedStorage) -> bool:
         nonlocal refused_at
-        if storage in state.process.exempt_from_packed_limit:
+        if storage in state.process[_EXEMPT_FROM_LIMIT]:
             return True
         if time.monotonic() < refused_at + _SECONDS_BETWEEN_SEARCHES_FOR_ROOM:
             return False
@@ -87,7 +110,7 @@ def packer(
     def packed_copy(weight: torch.Tensor) -> torch.Tensor:
         storage = weight.untyped_storage()
         key = (layout, weight.storage_offset())
-        copy = state.process.packed.get(id(storage), {}).get(key)
+        copy = state.process[_COPIES].get(id(storage), {}).get(key)
         if frozen and copy and copy.watch and not copy.watch.sees_change_of(weight):
             copy.used_at = time.monotonic()
             return copy.packed
@@ -134,15 +157,15 @@ def _pack_unkept(pack: Pack, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _copies_of(storage: torch.UntypedStorage) -> dict[Hashable, PackedCopy]:
-    if id(storage) not in state.process.packed:
-        weakref.finalize(storage, state.process.packed.pop, id(storage), None).atexit = False
-    return state.process.packed.setdefault(id(storage), {})
+    if id(storage) not in state.process[_COPIES]:
+        weakref.finalize(storage, state.process[_COPIES].pop, id(storage), None).atexit = False
+    return state.process[_COPIES].setdefault(id(storage), {})
 
 
 def _all_copies() -> list[tuple[dict[Hashable, PackedCopy], Hashable, PackedCopy]]:
     return [
         (copies, key, copy)
-        for copies in state.process.packed.copy().values()
+        for copies in state.process[_COPIES].copy().values()
         for key, copy in copies.copy().items()
     ]
 
@@ -171,7 +194,7 @@ def even_without_room() -> Iterator[None]:
 
 def exempt(weight: torch.Tensor) -> None:
     """From the limit: a full cache must not slow a candidate whose time will be stored."""
-    state.process.exempt_from_packed_limit.add(weight.untyped_storage())
+    state.process[_EXEMPT_FROM_LIMIT].add(weight.untyped_storage())
 
 
 def packed_bytes() -> int:
@@ -181,9 +204,7 @@ def packed_bytes() -> int:
 def _limit() -> int:
     if (given := state.current.settings.packed_limit) is not None:
         return given
-    if state.process.memory_bytes is None:  # reading the cgroups takes a millisecond
-        state.process.memory_bytes = host_memory.total_bytes() or _ASSUMED_MEMORY
-    return state.process.memory_bytes // 4
+    return state.process[MEMORY_BYTES] // 4
 
 
 def apply_settings() -> None:
@@ -197,7 +218,7 @@ def forget(weight: torch.Tensor | None = None) -> None:
     """Drop the copies of one weight, or of all."""
     if weight is None:
         _distrust_all()
-    for storage, copies in state.process.packed.copy().items():
+    for storage, copies in state.process[_COPIES].copy().items():
         if weight is None or storage == id(weight.untyped_storage()):
             copies.clear()
 
@@ -216,7 +237,7 @@ class Watch:
         self._hashed = [index for index, is_so in enumerate(is_counted) if not is_so]
         # A hash would stall a GPU, so there a change can never be ruled out.
         self.is_blind = not all(_can_hash(tensors[index]) for index in self._hashed)
-        self._latest = state.process.writes.latest
+        self._latest = state.process[_WRITES].latest
         counted = [tensors[index] for index in self._counted]
         # `.data` and NumPy views have counters of their own, so the owner has to be the same.
         self._owners = [weakref.ref(_owner(tensor)) for tensor in counted]
@@ -240,7 +261,7 @@ class Watch:
         return self._marks_of(tensors, counted) != self._marks
 
     def _sees_uncounted_write(self, counted: list[torch.Tensor]) -> bool:
-        if (latest := state.process.writes.latest) is not self._latest:
+        if (latest := state.process[_WRITES].latest) is not self._latest:
             if _uncounted_writes(counted) != self._uncounted_writes:
                 return True
             self._latest = latest
@@ -250,7 +271,7 @@ class Watch:
         """For a watch of one tensor, on every eager call."""
         is_as_before = self._owners and self._owners[0]() is tensor
         is_as_before = is_as_before and self._of_one == _marks_of_one(tensor)
-        if is_as_before and state.process.writes.latest is self._latest:
+        if is_as_before and state.process[_WRITES].latest is self._latest:
             return False
         return self.sees_change([tensor])
 
@@ -300,7 +321,7 @@ def bytes_of(tensor: torch.Tensor) -> Any:
 
 
 def _uncounted_writes(tensors: list[torch.Tensor]) -> list[object]:
-    writes = state.process.writes
+    writes = state.process[_WRITES]
     is_trained = any(_owner(tensor).requires_grad for tensor in tensors)
     steps = [writes.by_address.get(tensor.untyped_storage().data_ptr()) for tensor in tensors]
     return [writes.to_all, is_trained and writes.to_trained, *steps]
@@ -308,7 +329,7 @@ def _uncounted_writes(tensors: list[torch.Tensor]) -> list[object]:
 
 def _distrust_all() -> None:
     """Every watch that goes by version counters sees a change."""
-    writes = state.process.writes
+    writes = state.process[_WRITES]
     writes.by_address = {}
     writes.to_all = writes.latest = object()
 
@@ -319,7 +340,7 @@ def _watch_optimisers() -> None:
 
 
 def _note_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
-    writes, token = state.process.writes, object()
+    writes, token = state.process[_WRITES], object()
     if torch.compiler.is_dynamo_compiling():
         writes.to_trained = token  # no more than this, or the step's graph would break
     else:

@@ -9,6 +9,7 @@ from megapick.errors import NotTunedError
 from megapick.runtime.prepared import Choice
 from megapick.selection import by_rule, pins, reuse, tuned_sizes, winner
 from megapick.selection.profiler import Profile
+from megapick.selection.winner import CHOICES
 
 
 def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
@@ -30,8 +31,8 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
 
     if not problem.in_graph and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
         key = (shared, limits.reproducible, limits.mode)
-        choice = epoch.choices.get(key) or choose(shared, limits, epoch)
-        choice = state.remember(epoch.choices, key, choice)
+        choice = epoch.caches[CHOICES].get(key) or choose(shared, limits, epoch)
+        choice = state.remember(epoch.caches[CHOICES], key, choice)
         if choice := reuse.of_shared_batch(profile, choice, epoch):
             return choice
     if limits.reproducible and (choice := reuse.of_its_class(profile, epoch)):

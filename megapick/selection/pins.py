@@ -7,7 +7,7 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from megapick.core import state
@@ -18,6 +18,9 @@ from megapick.errors import warn_once
 from megapick.store.entry import Entry
 from megapick.store.files import Subject, open_store
 from megapick.tuning import device_lock
+
+# Reproducible requests that the rule had to answer. Never cleared: the bits must not change.
+LEFT_TO_RULE = state.Slot(set[Hashable])
 
 
 class Request(NamedTuple):
@@ -51,17 +54,17 @@ class Request(NamedTuple):
 
     @property
     def is_left_to_rule(self) -> bool:
-        left = state.process.sticky_fallbacks
+        left = state.process[LEFT_TO_RULE]
         return bool(left) and self.key in left
 
     def leave_to_rule(self) -> None:
         """Step 4."""
         if self.limits.reproducible:
-            state.process.sticky_fallbacks.add(self.key)
+            state.process[LEFT_TO_RULE].add(self.key)
 
     def reopen(self) -> None:
         """Let a winner serve where the rule had to, though that changes the bits."""
-        state.process.sticky_fallbacks.discard(self.key)
+        state.process[LEFT_TO_RULE].discard(self.key)
 
 
 def add_unless(standing: object, entry: Entry, limits: Limits, plan: Plan) -> bool:

@@ -1,6 +1,7 @@
 """Changing shapes: a size that was not tuned runs at once, on the ranking of its class."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
@@ -11,7 +12,9 @@ from megapick.core import state
 from megapick.core.algorithm import TORCH
 from megapick.core.device import FetchedFlag
 from megapick.core.operators import sizes, torch_runner
+from megapick.core.operators.sizes import SizeClass
 from megapick.core.state import Epoch, counters
+from megapick.core.trial import Limits
 from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
 from megapick.report import Report
 from megapick.runtime import prepared, registry
@@ -31,13 +34,18 @@ _USUAL_SEARCH_SECONDS = 1.0
 _USE_PER_SEARCH = 5  # a class earns a search by running so many times as long
 _PAUSE_PER_SEARCH = 10  # and the process then pauses, so that one request does not get many
 
+_NEXT_SEARCH = state.Slot(lambda: -math.inf)  # the earliest time at which one may be bought
+
+# By class of sizes and limits: what the sizes that were not tuned run.
+_RANKINGS = state.Slot(dict[tuple[SizeClass, Limits], Ranking])
+
 
 def at_once(profile: Profile, epoch: Epoch) -> Choice | None:
     """What most new sizes come to, by the shortest way: the leader of their class, resized."""
     problem, limits = profile.problem, profile.limits
     if problem.in_graph or limits.workspace_limit is not None or epoch.settings.shared_batch_size:
         return None
-    ranking = epoch.rankings.get((sizes.class_of(problem), limits))
+    ranking = epoch.caches[_RANKINGS].get((sizes.class_of(problem), limits))
     if not (ranking and ranking.leader) or profile.store.has(problem):
         return None
     choice = ranking.leader.resized(problem)
@@ -48,7 +56,7 @@ def of_its_class(profile: Profile, epoch: Epoch) -> Choice | None:
     if profile.problem.in_graph:
         return None
     key = (sizes.class_of(profile.problem), profile.limits)
-    if ranking := epoch.rankings.get(key):
+    if ranking := epoch.caches[_RANKINGS].get(key):
         return _choice(profile, ranking, epoch)
     if ranking := size_classes.load(profile):
         counters.store_hits += 1
@@ -113,7 +121,7 @@ def _nearest_ranking(profile: Profile, epoch: Epoch) -> Ranking | None:
     own = sizes.class_of(profile.problem)
     apart = {
         sum(abs(a - b) for a, b in zip(own.octaves, other.octaves, strict=True)): ranking
-        for (other, limits), ranking in epoch.rankings.items()
+        for (other, limits), ranking in epoch.caches[_RANKINGS].items()
         if own.weight and other._replace(octaves=own.octaves) == own and limits == profile.limits
     }
     return apart[min(apart)] if apart else None
@@ -121,7 +129,7 @@ def _nearest_ranking(profile: Profile, epoch: Epoch) -> Ranking | None:
 
 def _adopt(profile: Profile, ranking: Ranking, epoch: Epoch) -> Choice:
     key = (sizes.class_of(profile.problem), profile.limits)
-    ranking = state.remember(epoch.rankings, key, ranking)
+    ranking = state.remember(epoch.caches[_RANKINGS], key, ranking)
     if profile.limits.reproducible:
         profile.reload()  # this size may have been pinned just before its class
         if profile.pinned() and (own := winner.stored(profile, accepts_unfinished=True)):
@@ -204,7 +212,7 @@ class ReusedChoice(Choice):
             return False
         settings = self._epoch.settings
         may_tune = settings.on_miss == "tune" and not settings.record
-        return may_tune and time.monotonic() >= state.process.next_bought_search
+        return may_tune and time.monotonic() >= state.process[_NEXT_SEARCH]
 
     def _needs_review(self) -> bool:
         is_outdated = self._ranking.plans is not self._plans
@@ -282,7 +290,7 @@ class ReusedChoice(Choice):
             if not choice.doubt:
                 size_classes.save(profile, ranking)
         end = time.monotonic()
-        state.process.next_bought_search = end + _PAUSE_PER_SEARCH * (end - start)
+        state.process[_NEXT_SEARCH] = end + _PAUSE_PER_SEARCH * (end - start)
 
 
 class _SpotCheck:

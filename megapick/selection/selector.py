@@ -20,6 +20,7 @@ from megapick.errors import (
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import batch_invariance, by_profile, by_rule, candidates, winner
+from megapick.selection.winner import CHOICES
 from megapick.strategy import Strategy
 from megapick.workload import recording
 
@@ -57,10 +58,11 @@ def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:
 
 def _select(problem: Problem, epoch: Epoch, reproducible: bool, mode: Mode) -> Choice:
     key = (problem, reproducible, mode)
-    if (choice := epoch.choices.get(key)) is not None:
+    choices = epoch.caches[CHOICES]
+    if (choice := choices.get(key)) is not None:
         if reproducible or not (choice.is_provisional and state.thread.is_explaining):
             return choice
-        epoch.choices.pop(key, None)
+        choices.pop(key, None)
     limits = epoch.limits(reproducible, mode)
     check_names(limits)
     if epoch.settings.record:
@@ -68,10 +70,10 @@ def _select(problem: Problem, epoch: Epoch, reproducible: bool, mode: Mode) -> C
     if problem.device.is_capturing():
         return _by_strategy(problem, limits, epoch)  # not kept: a later call must get its tuning
     if Strategy.PROFILE not in epoch.strategy:
-        return state.remember(epoch.choices, key, _by_strategy(problem, limits, epoch))
+        return state.remember(choices, key, _by_strategy(problem, limits, epoch))
     with state.tuning_lock:
-        if (choice := epoch.choices.get(key)) is None:
-            choice = state.remember(epoch.choices, key, _by_strategy(problem, limits, epoch))
+        if (choice := choices.get(key)) is None:
+            choice = state.remember(choices, key, _by_strategy(problem, limits, epoch))
             if logger.isEnabledFor(logging.INFO):  # a resized choice makes its report on demand
                 logger.info("%s runs %s: %s", problem, choice.report.chosen, choice.report.why)
         return choice

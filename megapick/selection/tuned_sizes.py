@@ -1,6 +1,7 @@
 """The sizes at which each layer has been timed, and what their times say of another size."""
 
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -33,12 +34,16 @@ class TunedSize(NamedTuple):
     search_seconds: float  # 0 if it came from the store
 
 
+# By layer: the sizes at which it has been tuned, for its other sizes to reuse.
+_TUNED = state.Slot(dict[Hashable, dict[Problem, TunedSize]])
+
+
 def offer(choice: Choice, epoch: Epoch, search_seconds: float = 0.0) -> Choice:
     """Let other sizes reuse a choice, if it rests on timings."""
     problem = choice.problem
     if choice.report.seconds and not problem.in_graph:
         for layer, _ in sizes.layers_of(problem):
-            known = state.remember(epoch.tuned_sizes, layer, {})
+            known = state.remember(epoch.caches[_TUNED], layer, {})
             known.pop(problem, None)
             state.remember(known, problem, TunedSize(choice, search_seconds), _MOST_TUNED_SIZES)
     return choice
@@ -54,7 +59,7 @@ def near(problem: Problem, epoch: Epoch) -> tuple[list[TunedSize], bool]:
     found: dict[Problem, TunedSize] = {}
     has_enough = False
     for layer, factor in [] if problem.in_graph else sizes.layers_of(problem):
-        known = epoch.tuned_sizes.get(layer, {})
+        known = epoch.caches[_TUNED].get(layer, {})
         has_enough = len(known) >= factor * epoch.settings.tuned_sizes
         if factor == 1 or has_enough:
             found |= known

@@ -1,13 +1,14 @@
 """A problem's own winner: from the store, or by a search."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from megapick.core import state
-from megapick.core.algorithm import Plan, plan_name
+from megapick.core.algorithm import Plan, Source, plan_name
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.state import Epoch, counters
-from megapick.core.trial import TIMES, Limits, Trial
+from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import (
     CannotRunNow,
     reraise_if_fatal,
@@ -24,6 +25,13 @@ from megapick.tuning.ranking import OUT_OF_TIME
 
 UNSTORED = "no winner could be stored or rebuilt"
 
+# Choices that could not be stored, with the algorithms that were tried. Without them, a busy
+# program that changes a setting for each request would tune for each request.
+UNSTORED_CHOICES = state.Slot(dict[Hashable, tuple[list[Source], Choice]])
+
+# The algorithm cache, by problem, whether the choice had to be reproducible, and mode.
+CHOICES = state.Slot(dict[tuple[Problem, bool, Mode], Choice])
+
 
 def stored(profile: Profile, accepts_unfinished: bool) -> Choice | None:
     found = _stored_plan(profile, accepts_unfinished)
@@ -33,7 +41,7 @@ def stored(profile: Profile, accepts_unfinished: bool) -> Choice | None:
 
 def tuned(profile: Profile) -> Choice:
     sources, request = registry.all_sources(), profile.request.key
-    earlier = state.process.unstored.pop(request, None)
+    earlier = state.process[UNSTORED_CHOICES].pop(request, None)
     if earlier and earlier[0] == sources and not state.thread.is_explaining:
         choice = earlier[1]
     elif shortage := memory.shortage(profile.problem):
@@ -43,7 +51,7 @@ def tuned(profile: Profile) -> Choice:
     else:
         choice = _built(profile, *_search(profile))
     if choice.doubt:
-        state.remember(state.process.unstored, request, (sources, choice))
+        state.remember(state.process[UNSTORED_CHOICES], request, (sources, choice))
     return choice
 
 

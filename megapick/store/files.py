@@ -211,6 +211,9 @@ class Store:
         warn_once(("store", self.folder), f"profile store: {message}")
 
 
+_STORES = state.Slot(dict[Path, Store])
+
+
 def _place_of(subject: Subject | Key) -> str:
     if not isinstance(subject, Key):  # a new size comes this way, and needs no title
         subject = Key("", subject.as_data(), subject.device.fingerprint())
@@ -219,7 +222,7 @@ def _place_of(subject: Subject | Key) -> str:
 
 def open_store(cache_dir: Path | None) -> Store:
     """One object for each folder, since it holds what could not be written."""
-    folder, stores = cache_folder(cache_dir), state.process.stores
+    folder, stores = cache_folder(cache_dir), state.process[_STORES]
     return stores.get(folder) or stores.setdefault(folder, Store(folder))
 
 

@@ -17,12 +17,15 @@ from megapick.errors import logger, reraise_if_fatal, suppress
 SILENCE_SECONDS = 15.0
 _LONGEST_WAIT_SECONDS = 900.0
 
+# By process and device: the heartbeat file of each lock that is held.
+_HELD = state.Slot(dict[tuple[int, str], Path | None])
+
 
 @contextlib.contextmanager
 def hold(device: Device) -> Iterator[None]:
     """Re-entrant. Where there is no lock to be had, timing goes on without."""
     # The tuning lock comes first, so one thread at a time is here.
-    held, key = state.process.device_locks, (os.getpid(), device.identity())
+    held, key = state.process[_HELD], (os.getpid(), device.identity())
     with contextlib.ExitStack() as stack:
         if key not in held:
             try:
@@ -37,7 +40,7 @@ def hold(device: Device) -> Iterator[None]:
 
 
 def send_heartbeat(device: Device) -> None:
-    if heartbeat := state.process.device_locks.get((os.getpid(), device.identity())):
+    if heartbeat := state.process[_HELD].get((os.getpid(), device.identity())):
         with suppress(OSError):
             heartbeat.touch()
 

@@ -22,6 +22,9 @@ LONGEST_STALL = 0.02
 _STALLED, _ALIKE = 1.5, 1.3  # as factors
 _SHORTEST_STALL = 2e-4
 
+# How long a busy machine has been waited for, and when that was last so.
+_WAITED = state.Slot(lambda: (0.0, -math.inf))
+
 
 def shows_stalls(samples: dict[int, Sample], warm_seconds: float) -> bool:
     colds, loops, _ = zip(*samples.values(), strict=True)
@@ -54,9 +57,9 @@ def _is_stall(seconds: float, own: float) -> bool:
 
 def _count_waiting(seconds: float) -> float:
     """Returns the process's total, less what has been forgiven with time."""
-    now, (total, when) = time.monotonic(), state.process.waited
+    now, (total, when) = time.monotonic(), state.process[_WAITED]
     total = max(0, total - (now - when) * _SHARE_FOR_WAITING) + seconds
-    state.process.waited = (total, now)
+    state.process[_WAITED] = (total, now)
     return total
 
 

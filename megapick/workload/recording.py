@@ -23,6 +23,9 @@ class Seen:
     lines: set[int] = field(default_factory=set)
 
 
+RECORDINGS = state.Slot(dict[Path, Seen])
+
+
 def record(problem: Problem, path: Path, frozen_weights: bool) -> None:
     try:
         _append(json.dumps(describe(problem, frozen_weights)).encode(), path)
@@ -35,9 +38,9 @@ def _append(line: bytes, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        if path not in state.process.recordings or size < state.process.recordings[path].offset:
-            state.process.recordings[path] = Seen()
-        seen = state.process.recordings[path]
+        if path not in state.process[RECORDINGS] or size < state.process[RECORDINGS][path].offset:
+            state.process[RECORDINGS][path] = Seen()
+        seen = state.process[RECORDINGS][path]
         file.seek(0)
         start = file.read(min(size, 4096))
         if (

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _PARALLEL_FOR = "torch_parallel_for"
 _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)
+
+BUILT = state.Slot(dict[Hashable, Any])  # libraries, by cache folder
 
 
 @functools.cache
@@ -107,7 +109,7 @@ def get_ready() -> None:
 
 def _from_cache(may_build: bool) -> ctypes.CDLL | str | None:
     """Text if the compiler has refused the source, which no later try would mend."""
-    known, key = state.process.kernel_libraries, state.current.settings.cache_dir
+    known, key = state.process[BUILT], state.current.settings.cache_dir
     if key not in known or (may_build and known[key] is None):
         flags = [*targets.FLAGS, *known_target().flags]
         try:

@@ -34,6 +34,9 @@ _TRANSFORMS = {note for note in Note if note == Note.FFT or note.name.startswith
 _MOST_VALUES_OF_A_KNOB = 16
 _DEFAULT_STREAM = 0  # which CUDA cannot capture
 
+# cuDNN does not say that a CUDA graph may outlive the plans in it, so these are never freed.
+CAPTURED_PLANS = state.Slot(set[object])
+
 
 class Fusion(Enum):
     """How much of the bias, residual and activation an engine takes, as its name starts."""
@@ -221,7 +224,7 @@ class Engine(Algorithm):
             stream = gpu.stream()
             is_capturing = stream != _DEFAULT_STREAM and gpu.is_current_stream_capturing()
             if is_capturing:
-                state.process.captured_plans.add(plan)
+                state.process[CAPTURED_PLANS].add(plan)
             plan.launch(in_order(addresses), addresses[5], stream, is_capturing)
 
         first = gpu.setting_up(make_plan)

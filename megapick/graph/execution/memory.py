@@ -1,5 +1,6 @@
 """The memory of a program's C functions: a block for the weights, and arenas for the results."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ _CACHE_LINE = 64
 _CALLS_KEPT = 100  # for so many calls, an arena is kept though none of them needs it
 LARGEST_OWNED = 256 << 10  # bytes of a constant that is copied though no kernel packs it
 
+KEPT_WEIGHTS = state.Slot(weakref.WeakValueDictionary[bytes, Any])  # by their hash
+
+_ARENAS = state.Slot(weakref.WeakValueDictionary[None, Any])  # the one pool of all programs
+
 
 class WeightBlock:
     """Packed weights and small constants, one after the other."""
@@ -28,7 +33,7 @@ class WeightBlock:
 
     def keep(self, packed: torch.Tensor) -> torch.Tensor:
         """The programs of one model have many weights in common, and hold those once."""
-        known, digest = state.process.kept_weights, packing.hash_of([packed])
+        known, digest = state.process[KEPT_WEIGHTS], packing.hash_of([packed])
         if (kept := known.get(digest)) is None:
             kept = known[digest] = self._append(packed)
         return kept
@@ -90,7 +95,7 @@ class Arenas:
     @staticmethod
     def shared() -> "Arenas":
         """They go with the last program."""
-        return state.process.arenas.setdefault(None, Arenas())
+        return state.process[_ARENAS].setdefault(None, Arenas())
 
     def take(self, nbytes: int) -> Arena:
         try:
