@@ -4,10 +4,10 @@ import copy
 import json
 
 import pytest
-import test_differential as differential
 import torch
 import torch.nn.functional as F
 from cases import convolutions, products
+from graph import test_differential as differential
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_near, command, counting, layout, randomised, run_python, setting

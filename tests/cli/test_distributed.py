@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from test_faults import FORKS
+from promises.test_faults import FORKS
 
 import megapick as mp
 from megapick.runtime.devices.cpu import Cpu

@@ -407,7 +407,7 @@ def test_a_hostile_header_gets_a_clear_error_and_no_crash(saved, calls, path, re
     request.getfixturevalue(saved)
     code = f"""
 import json, resource, warnings
-from test_saved_programs import fuzz, text
+from optimization.test_saved_programs import fuzz, text
 warnings.simplefilter("ignore")
 resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
 print(json.dumps(fuzz({str(path)!r}, {calls}, 400)))
