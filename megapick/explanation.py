@@ -35,7 +35,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         heard, is_routed_now = _listen_to(function, args, kwargs)
     heard = [call for call in heard if call.is_own]
     choices = {call.choice for call in heard if call.choice}
-    # Release 0.1.0 explained a block with one product, whatever else it had.
+    # Of a block with one product, that is what is asked about, and not its BatchNorm.
     choices = {choice for choice in choices if choice.problem.is_product} or choices
     if len(choices) > 1:
         raise ValueError(f"this call met {len(choices)} problems: use explain_model")

@@ -86,9 +86,7 @@ class Trial:
 
 
 def matches(pattern: str, step: Step) -> bool:
-    # Release 0.1.0 named a kernel's register tile, as in c_gemm:rows6_vectors4_depth512.
-    is_tile = pattern.startswith("c_") and pattern.startswith(f"{step.source}:rows")
-    return step.source == pattern or is_tile or fnmatchcase(step.name, pattern)
+    return step.source == pattern or fnmatchcase(step.name, pattern)
 
 
 class Mode(NamedTuple):

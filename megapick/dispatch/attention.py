@@ -11,10 +11,8 @@ from megapick.core.operators import attention
 from megapick.core.problem import HALF_DTYPES, AttentionParams
 from megapick.dispatch import call_cache
 from megapick.dispatch.operands import autocast_dtype, cast
-from megapick.errors import NotTunedError, warn_once
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.runtime.prepared import Choice
 
 Tensor = torch.Tensor
 
@@ -108,16 +106,9 @@ def _prepare(
     params = AttentionParams(
         is_causal, scale if scale is None else float(scale), has_bool_mask, order
     )
-    try:
-        choice: Choice = call_cache.choose(
-            state.current, device, "attention", params, operands, is_routed=is_routed
-        )
-    except NotTunedError as error:
-        if not is_routed:
-            raise
-        # Release 0.1.0 did not see attention, so its workloads lack it, and must go on serving.
-        warn_once("attention", f"{error}; torch answers: record and tune again")
-        return _leave_to_torch
+    choice = call_cache.choose(
+        state.current, device, "attention", params, operands, is_routed=is_routed
+    )
     if choice.is_torch:
         return _leave_to_torch
     return lambda *given: choice.run(*_with_four_axes(*given))

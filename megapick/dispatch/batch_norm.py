@@ -1,6 +1,5 @@
 """From a routed call of `batch_norm` in training to what runs it, and its gradients."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -10,7 +9,6 @@ from megapick.core import state
 from megapick.core.problem import NormParams, Op
 from megapick.core.state import Epoch
 from megapick.dispatch import autograd, call_cache
-from megapick.errors import NotTunedError, warn_once
 from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice
@@ -41,7 +39,7 @@ def normalise(
     epoch = state.current
     with torch_internals.unrouted():
         choice = _choose(epoch, "batch_norm", eps, (input, weight, bias))
-        if not (choice and autograd.wants_own_gradients(choice, epoch)):
+        if not autograd.wants_own_gradients(choice, epoch):
             return None
         return _BatchNorm.apply(input, weight, bias, mean, variance, momentum, eps, choice, epoch)
 
@@ -67,23 +65,11 @@ def _why_not_covered(
     return None
 
 
-def _choose(epoch: Epoch, op: Op, eps: float, operands: tuple[Tensor, ...]) -> Choice | None:
+def _choose(epoch: Epoch, op: Op, eps: float, operands: tuple[Tensor, ...]) -> Choice:
+    """With no call cache: posing the problem is nothing beside a training step of this size."""
     device = DEVICES[operands[0].device]
     assert device is not None
-    known = (op, eps, operands[0].shape, device.read_flags("conv"))
-    choice: Choice | None
-    with contextlib.suppress(KeyError):
-        choice = epoch.others[known]
-        return choice
-    try:
-        choice = call_cache.choose(epoch, device, op, NormParams(eps), operands, is_routed=True)
-    except NotTunedError as error:
-        # Release 0.1.0 did not see BatchNorm, so its workloads lack it, and must go on serving.
-        warn_once("batch_norm", f"{error}; torch answers: record and tune again")
-        choice = None
-    if call_cache.may_keep(device):
-        state.remember(epoch.others, known, choice)
-    return choice
+    return call_cache.choose(epoch, device, op, NormParams(eps), operands, is_routed=True)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -121,7 +107,7 @@ class _BatchNorm(torch.autograd.Function):
                 factors = torch.stack((weight, mean, scale))
                 operands = input.contiguous(), factors, grad.contiguous()
                 choice = _choose(ctx.epoch, "batch_norm_grad", ctx.eps, operands)
-                if both := choice and choice.run_with_sums(*operands):
+                if both := choice.run_with_sums(*operands):
                     return both[0], *(row.clone() for row in both[1]), *unused
         torchs = torch.ops.aten.native_batch_norm_backward.default
         return *torchs(grad, input, weight, None, None, mean, scale, True, ctx.eps, needed), *unused

@@ -1,6 +1,5 @@
 """A miss: choose the algorithm, and work out once all that must happen around it."""
 
-import traceback
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from megapick.core.trial import EAGER
 from megapick.dispatch import alignment, autograd, call_cache, gradients, training_cost
 from megapick.dispatch.call_cache import CachedCall, Entry
 from megapick.dispatch.operands import arranged, autocast_dtype, cast, why_not_covered
-from megapick.errors import NotTunedError, warn_once
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.observation import observed
 from megapick.runtime.torch_internals import base_of
@@ -50,13 +48,7 @@ def prepare(
     modes = [(read, read()) for read in _mode_readers(device, signature, tensors)]
 
     with torch_internals.unrouted():
-        try:
-            _choose(cached, epoch, device, operands, reproducible)
-        except NotTunedError as error:
-            if not (why := _why_unrecorded(signature, operands[0])):
-                raise
-            warn_once("inner call", f"{error}; torch answers, since {why}: record and tune again")
-            cached.why_not_covered = f"nothing is stored, and {why}"
+        _choose(cached, epoch, device, operands, reproducible)
 
     guard, views_parameter, mask = None, None, 0
     is_torchs = cached.run is None and not (_is_autocast() or _is_routed())
@@ -222,23 +214,6 @@ def _weights(epoch: Epoch, signature: OpSignature, weight: Tensor) -> Weights:
         return "changing"
     # An inference tensor has no version counter to go by.
     return "frozen" if epoch.settings.frozen_weights and not weight.is_inference() else "hashed"
-
-
-def _why_unrecorded(signature: OpSignature, first: Tensor) -> str | None:
-    """Release 0.1.0 did not see such calls, so its workloads lack them, and must go on serving."""
-    if first.is_complex():
-        return "its numbers are complex"
-    is_torchs = signature.is_routed and _is_made_by_torch()
-    return "torch made this call from its own code" if is_torchs else None
-
-
-def _is_made_by_torch() -> bool:
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    caller = next((name for name in modules if not name.startswith("megapick.")), "torch.")
-    is_layer = caller in ("torch.nn.modules.conv", "torch.nn.modules.linear")
-    # A compiled graph's code has no module of its own.
-    is_torchs = caller == "None" or (caller.startswith("torch.") and not is_layer)
-    return is_torchs or torch_internals.is_inside_autograd() or _are_saved_tensors_hooked()
 
 
 def _is_routed() -> bool:

@@ -369,7 +369,7 @@ def test_stored_knobs_never_become_code():
         prepared.build(problem, (step._replace(config='{"blocks": "f()", "compiled": 1}'),))
 
 
-@pytest.mark.parametrize("name", ["c_direct", "c_direct:*", "c_direct:rows7_vectors1_patch_kib32"])
+@pytest.mark.parametrize("name", ["c_direct", "c_direct:*"])
 def test_a_name_of_the_first_release_is_forced_and_denied(name):
     x, w = torch.randn(1, 3, 9, 9), torch.randn(16, 3, 3, 3)
     with mp.options(force=name):

@@ -152,9 +152,9 @@ def test_the_rest_stays_with_torch(forced):
         F.batch_norm(x, None, None, torch.ones(4), torch.ones(4), training=True)
 
 
-def test_a_workload_that_lacks_it_goes_on_serving():
+def test_a_miss_can_be_an_error():
     mp.set_execution_strategy("PROFILE")
-    with mp.options(on_miss="error"), pytest.warns(UserWarning, match="record and tune again"):
+    with mp.options(on_miss="error"), pytest.raises(mp.NotTunedError, match="batch_norm"):
         assert_trains_alike(*layers(), torch.randn(4, 5, 6, 6), "NativeBatchNormBackward0")
 
 

@@ -136,16 +136,13 @@ def test_products_inside_torch_are_met(name, routed):
 
 
 @pytest.mark.parametrize("name", ["einsum", "tensordot", "gru", "fast path", "traced", "scripted"])
-def test_a_workload_need_not_hold_the_calls_that_torch_makes_itself(name, routed):
+def test_a_miss_is_an_error_in_the_calls_that_torch_makes_itself_too(name, routed):
     function, _ = inside_torch()[name]
     mp.set_execution_strategy("PROFILE")
     mp.configure(on_miss="error")
-    with routed():
-        with pytest.warns(mp.MegapickWarning, match="record and tune again"):
-            actual = function()
-        with pytest.raises(mp.NotTunedError):
-            nn.Linear(7, 7)(torch.ones(7))
-    assert_near(actual, function())
+    # TorchScript passes on the text of an error, and not its type.
+    with routed(), pytest.raises((mp.NotTunedError, RuntimeError), match="no result is stored"):
+        function()
 
 
 def test_routing_covers_its_own_thread_and_enable_covers_all():

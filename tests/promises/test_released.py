@@ -98,14 +98,8 @@ def test_routing_keeps_the_problems_of_a_released_store(their_machine, conv, sto
     shutil.copytree(VERSION_1 / "store", store_dir)
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
     mp.configure(on_miss="error")
-    a = torch.randn(3, 3)
     with mp.routing():
         assert mp.explain(F.conv2d, conv[0], torch.nn.Parameter(conv[1], False)).chosen == "quick"
-        # That release did not see this product, so its program must not fail for it.
-        with pytest.warns(mp.MegapickWarning, match="record and tune again"):
-            torch.testing.assert_close(torch.einsum("ij,jk", a, a), (a[..., None] * a).sum(1))
-    with pytest.raises(mp.NotTunedError):
-        mp.mm(a, a)
 
 
 @pytest.mark.parametrize("simulation_mode", [False, True])
