@@ -99,7 +99,7 @@ def store_growth() -> None:
     with fresh_store():
         report = mp.explain(mp.conv2d, torch.randn(1, 32, 8, 8), torch.randn(32, 32, 3, 3))
     flags = report.problem.flags
-    problems = [replace(report.problem, switches=flags._replace(threads=n)) for n in range(10_200)]
+    problems = [replace(report.problem, flags=flags._replace(threads=n)) for n in range(10_200)]
     with tempfile.TemporaryDirectory() as folder:
         store = Store(Path(folder))
         writes = [

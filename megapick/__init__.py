@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from megapick import released_paths as released_paths
 from megapick.api import (
     clear_algorithm_cache,
     configure,

@@ -12,6 +12,7 @@ from megapick.core.algorithm import Algorithm, Attributes, Runner
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.errors import reraise_if_fatal
+from megapick.migrations import store as migrations
 
 OPERATORS = (
     *(f"{stem}{rank}d" for stem in ("conv", "conv_transpose") for rank in (1, 2, 3)),
@@ -32,9 +33,8 @@ class UsersAlgorithm(Algorithm):
     ) -> None:
         self.name = name
         # The attributes and the operator are part of it, since stored trials depend on them.
-        # Spelled as in release 0.1.0, whose stored versions must still match.
-        declared = "Attributes(reproducible={}, transform={}, compiled=False)".format(*attributes)
-        identity = f"[{operator!r}, {declared}, {version or list(code_identity(function))!r}]"
+        code = version or list(code_identity(function))
+        identity = migrations.identity_of_users_algorithm(operator, attributes, code)
         self.version = hashlib.sha256(identity.encode()).hexdigest()[:12]
         self._operator = operator
         self._function = function

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from megapick.core.device import BackendFlags, Device
+from megapick.migrations import pickles
 
 # Operands: conv and matmul (input, weight, bias or scaling[, residual]);
 # the two gradients (grad_output, input, weight); attention (query, key, value, mask).
@@ -176,16 +177,14 @@ class Problem:
     output: TensorSpec
     dtype: torch.dtype
     device: Device
-    switches: BackendFlags  # its released name; read it as `flags`
+    flags: BackendFlags
     weights: Weights = "changing"
     activation: str | None = None  # applied last, after the bias and the residual
     # A layer of an optimized model, or a part of one. It has one size for good, and the model as a
     # whole must beat torch, so it needs no margin. Files say so by "fixed" weights.
     in_graph: bool = False
 
-    @property
-    def flags(self) -> BackendFlags:
-        return self.switches
+    __setstate__ = pickles.set_state
 
     def operand(self, index: int) -> TensorSpec:
         spec = self.operands[index]

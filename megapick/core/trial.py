@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from megapick.core.algorithm import TORCH, Attributes, Plan, Step, plan_name
+from megapick.migrations import pickles
 
 Status = Literal[
     "ok",  # verified and timed
@@ -45,7 +46,8 @@ class Trial:
     noise: float = 0.0  # standard error of its time relative to torch's
     error: float | None = None  # largest distance from float64, over the size of the outputs
     repeats_bits: bool | None = None
-    ignores_place: bool | None = None  # its released name; read it as `row_invariant`
+    # Whether a row's bits are the same anywhere in a tile, beside any other rows.
+    row_invariant: bool | None = None
     samples: int | None = None  # how many times it was timed; None if that was not recorded
     keeps_nans: bool | None = None  # whether its fused activation passes a NaN on, as torch's does
     # On a GPU the two run side by side, and `seconds` is about the longer.
@@ -53,14 +55,11 @@ class Trial:
     host_seconds: float | None = None
     keeps_windows: bool | None = None  # True once NaNs, zeros and counts were seen to stay in place
 
+    __setstate__ = pickles.set_state
+
     @property
     def name(self) -> str:
         return plan_name(self.plan)
-
-    @property
-    def row_invariant(self) -> bool | None:
-        """Whether a row's bits are the same anywhere in a tile, beside any other rows."""
-        return self.ignores_place
 
     @property
     def is_torch(self) -> bool:

@@ -13,7 +13,8 @@ from torch import nn
 from megapick.core import state
 from megapick.graph.planning.planner import Options
 from megapick.graph.planning.shipment import Shipment
-from megapick.optimization import examples, released_pickles, snapshot
+from megapick.migrations import optimized_models
+from megapick.optimization import examples, snapshot
 from megapick.optimization.calls import Call
 from megapick.optimization.owner import KnownPlan, Owner
 from megapick.optimization.runner import Runner
@@ -98,7 +99,7 @@ class OptimizedModule(nn.Module):
 
     def _load_from_state_dict(self, given: dict[str, Any], prefix: str, *args: Any) -> None:
         model = _exposed_model(self)
-        released_pickles.strip_model_prefix(given, prefix, model)
+        optimized_models.strip_model_prefix(given, prefix, model)
         model._load_from_state_dict(given, prefix, *args)
 
     def __getattribute__(self, name: str) -> Any:
@@ -159,7 +160,7 @@ class OptimizedModule(nn.Module):
         return _restore, tuple(_state_of(self))
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        own = _State(*released_pickles.optimized_module(saved))
+        own = _State(*optimized_models.optimized_module(saved))
         _become(self, own.model, own.owner())
 
 

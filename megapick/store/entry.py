@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from megapick.core.algorithm import Attributes, Plan, Step
 from megapick.core.trial import Status, Trial
+from megapick.migrations import store as migrations
 from megapick.store.fields import amount, part, text, typed, whole
 
 T = TypeVar("T")
@@ -74,7 +75,9 @@ def _plan_data(plan: Plan) -> list[dict[str, str]]:
 
 
 def _trial_data(trial: Trial) -> dict[str, Any]:
-    return vars(trial) | {"plan": _plan_data(trial.plan), "attributes": trial.attributes._asdict()}
+    data = vars(trial) | {"plan": _plan_data(trial.plan), "attributes": trial.attributes._asdict()}
+    data["ignores_place"] = data.pop("row_invariant")
+    return data
 
 
 def _plan(data: Any) -> Plan:
@@ -88,12 +91,8 @@ def _trial(data: Any) -> Trial:
         return typed(value, bool)
 
     def attributes(data: Any) -> Attributes:
-        stated = Attributes(*(part(data, name, flag) for name in Attributes._fields[:3]))
-        # Release 0.1.0 compiled for one shape at a time, and had one word for both.
-        return stated._replace(
-            shape_specific=part(data, "shape_specific", flag, stated.compiled),
-            on_request=part(data, "on_request", flag, False),
-        )
+        complete = migrations.with_all_attributes(typed(data, dict))
+        return Attributes(*(part(complete, name, flag) for name in Attributes._fields))
 
     def optional(name: str, parse: Callable[[Any], T]) -> T | None:
         return part(data, name, lambda value: None if value is None else parse(value), None)
@@ -109,7 +108,7 @@ def _trial(data: Any) -> Trial:
         noise=part(data, "noise", amount),
         error=optional("error", amount),
         repeats_bits=optional("repeats_bits", flag),
-        ignores_place=optional("ignores_place", flag),
+        row_invariant=optional("ignores_place", flag),
         keeps_nans=optional("keeps_nans", flag),
         keeps_windows=optional("keeps_windows", flag),
         kernel_seconds=optional("kernel_seconds", amount),

@@ -6,6 +6,7 @@ from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.trial import PROXY_SECONDS, Limits, Mode, Trial
+from megapick.migrations import store as migrations
 from megapick.runtime import registry
 
 LEAST_MARGIN = 0.03
@@ -107,10 +108,9 @@ def missing(admitted: list[Trial], known: list[Trial], searched: bool) -> list[T
     """What to time before choosing. `searched`: these limits have had their budget already."""
     wanted = [trial for trial in admitted if trial.status == "out_of_memory" or trial.is_postponed]
     close = contenders(admitted)
-    # Release 0.1.0 stored first calls and lone samples as times, and no count of samples.
-    wanted += [t for t in admitted if t.is_verified and t.repeats_bits is None]
+    wanted += filter(migrations.was_timed_on_first_call, admitted)
     if len(close) > 1:
-        wanted += [t for t in close if t.samples is None and t.noise == ROUGH_NOISE]
+        wanted += filter(migrations.was_timed_once, close)
     if not searched:
         wanted += [trial for trial in admitted if trial.status == "untried"]
         wanted += [trial for trial in close if trial.reason == OUT_OF_TIME]

@@ -102,7 +102,7 @@ def verify(
             if complaint := answer.windows.complaint(trial.plan, run, is_suspect):
                 trial, call = _wrong(trial, complaint), None
         if call and row_invariance.is_tile(problem):
-            trial = replace(trial, ignores_place=row_invariance.holds(run, answer.operands))
+            trial = replace(trial, row_invariant=row_invariance.holds(run, answer.operands))
         if call and problem.in_graph and problem.residual:
             call = _overwriting(problem, trial, answer) or call
         has_strayed = answer.restore()  # this waits for the GPU, so a late error shows here

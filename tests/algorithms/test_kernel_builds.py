@@ -217,9 +217,9 @@ def problems(draw, name):
     if draw(st.booleans()):
         operands.append(layouts.allocate(problem, problem.output).normal_())
         problem = replace(problem, operands=(*problem.operands, problem.output))
-    problem = replace(problem, switches=problem.flags._replace(threads=draw(st.integers(1, 7))))
+    problem = replace(problem, flags=problem.flags._replace(threads=draw(st.integers(1, 7))))
     if name == ROUNDING:
-        problem = replace(problem, switches=problem.flags._replace(precision="bf16"))
+        problem = replace(problem, flags=problem.flags._replace(precision="bf16"))
     assume(KERNELS[name].supports(problem) and operators.sizes.work(problem) < 3e7)
     return problem, operands, kernel.Knobs(draw(st.sampled_from([10, 50, 100, 200])))
 
@@ -257,7 +257,7 @@ DTYPES = st.sampled_from(elementwise.DTYPES)
 def on_threads(draw, op, params, operands):
     specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
     problem = operators.make_problem(op, params, specs, operands[0].dtype, CPU, "changing")
-    return replace(problem, switches=problem.flags._replace(threads=draw(st.integers(1, 7))))
+    return replace(problem, flags=problem.flags._replace(threads=draw(st.integers(1, 7))))
 
 
 def check_weight_gradients(name, program):
@@ -313,7 +313,7 @@ def check_changing_products(program):
             packing_gemm.DoubleGemm if dtype == torch.float64 else packing_gemm.PackingGemm
         )()
         actual = algorithm.prepare(problem)(*operands)
-        alone = replace(problem, switches=problem.flags._replace(threads=1))
+        alone = replace(problem, flags=problem.flags._replace(threads=1))
         assert torch.equal(algorithm.prepare(alone)(*operands), actual)
         actual = program.call(algorithm, problem, operands) if program else actual
         assert_near(actual, in_float64(problem, operands))

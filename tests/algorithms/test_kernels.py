@@ -370,7 +370,7 @@ def test_stored_knobs_never_become_code():
 
 
 @pytest.mark.parametrize("name", ["c_direct", "c_direct:*"])
-def test_a_name_of_the_first_release_is_forced_and_denied(name):
+def test_a_kernel_is_forced_and_denied_by_its_name_or_a_pattern(name):
     x, w = torch.randn(1, 3, 9, 9), torch.randn(16, 3, 3, 3)
     with mp.options(force=name):
         assert mp.explain(mp.conv2d, x, w).chosen.startswith("c_direct:")

@@ -87,9 +87,9 @@ def test_a_saved_model_opens_and_is_served(name):
 def test_pickled_reports_and_settings_open():
     conv, linear, settings = pickle.loads((VERSION_1 / "reports.pickle").read_bytes())
     assert "conv2d 2x4x9x9" in repr(conv)
-    assert conv.problem.switches.precision == conv.problem.flags.precision == "ieee"
+    assert conv.problem.flags.precision == "ieee"
     assert linear.problem.params.transposed
-    assert linear.trials[0].ignores_place is True
+    assert linear.trials[0].row_invariant is True
     assert settings.timed_runs == 3
     assert isinstance(settings, mp.settings.Settings)
 

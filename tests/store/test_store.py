@@ -268,7 +268,7 @@ def test_a_write_touches_no_other_entry(conv, clock, store_dir, monkeypatch):
     problem = mp.explain(mp.conv2d, *conv).problem
     store = files.open_store(store_dir)
     for threads in range(100, 120):
-        store.can_write(replace(problem, switches=problem.flags._replace(threads=threads)))
+        store.can_write(replace(problem, flags=problem.flags._replace(threads=threads)))
     opened, real_open = set(), Path.open
     monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened.add(p) or real_open(p, *a, **k))
     store.can_write(problem)

@@ -33,7 +33,6 @@ class Knobs(NamedTuple):
 
 @functools.lru_cache(64)
 def _knobs_of(step: Step) -> Knobs:
-    # The knobs of release 0.1.0 have other names, so its steps get the defaults.
     stored = json.loads(step.config)
     knobs = Knobs(**{name: int(stored[name]) for name in Knobs._fields if name in stored})
     if not 0 < knobs.blocks <= 1600:

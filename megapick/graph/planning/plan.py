@@ -17,6 +17,7 @@ from megapick.errors import reraise_if_fatal, summarise
 from megapick.graph import ir
 from megapick.graph.execution.decisions import spec_from
 from megapick.graph.passes import layout
+from megapick.migrations import store as migrations
 from megapick.runtime import registry
 from megapick.runtime.devices import DEVICES
 from megapick.selection import pins
@@ -40,7 +41,7 @@ class GraphPlan:
     operands: dict[str, tuple[TensorSpec | None, ...]] = field(default_factory=dict)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update({"operands": {}} | saved)  # which release 0.2.0 did not have
+        vars(self).update(vars(GraphPlan()) | saved)  # a pickle may lack the newer fields
 
     @classmethod
     def from_step(cls, step: Step) -> "GraphPlan":
@@ -143,18 +144,13 @@ def load(
 
 
 def load_released(store: Store, subject: Subject, limits: Limits, graph: Graph) -> GraphPlan | None:
-    """Up to release 0.2.0 a graph was traced otherwise, and so stored under another digest."""
-    own, keys = Key.of(subject), set(map(ir.key_of, graph.nodes))
-    layers = {ir.key_of(node) for node, _ in ir.layers(graph)}
+    own, nodes = Key.of(subject), set(map(ir.key_of, graph.nodes))
+    layers = [ir.key_of(node) for node, _ in ir.layers(graph)]
     for key, entry in store.entries(own.machine):
-        if key.problem | {"digest": own.problem["digest"]} != own.problem:
-            continue
-        plan = _standing(entry, limits, store, of_any_version=True)
-        if not plan or plan.operands:  # which only later releases note
-            continue
-        has_its_layers = plan.merged or layers.issubset(plan.rows)
-        if has_its_layers and keys.issuperset(plan.channels_last + plan.merged):
-            return plan
+        if migrations.is_same_graph(key.problem, own.problem):
+            plan = _standing(entry, limits, store, of_any_version=True)
+            if plan and migrations.is_plan_of(plan, nodes, layers):
+                return plan
     return None
 
 

@@ -27,7 +27,7 @@ class Shipment(NamedTuple):
     plan: GraphPlan
     winners: dict[str, Winner]  # by the key of their node
     lengths: tuple[int, ...] = ()  # of the inputs that it was tuned on
-    outline: str | None = None  # the digest of its graph without sizes; None up to release 0.2.0
+    outline: str | None = None  # the digest of its graph without sizes, if its pickle has one
 
     def is_for(self, outline: Subject, keys: set[str]) -> bool:
         if self.outline is None:

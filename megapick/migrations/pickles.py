@@ -1,9 +1,10 @@
-"""The modules of earlier releases that a pickle can name, and that have moved since."""
+"""The modules, classes and fields that a release's pickle can name, and that have changed."""
 
 import functools
 import importlib
 import sys
 import types
+from typing import Any
 
 _MOVED = {
     "algorithm": "core.algorithm",
@@ -14,15 +15,21 @@ _MOVED = {
     "devices.cuda": "runtime.devices.cuda",
     "graph.plan": "graph.planning.plan",
     "graph.shipment": "graph.planning.shipment",
-    "graph.variant": "optimization.released_pickles",
-    "optimization.part": "optimization.released_pickles",
-    "optimization.splitting": "optimization.released_pickles",
+    "graph.variant": "migrations.optimized_models",
+    "optimization.part": "migrations.optimized_models",
+    "optimization.splitting": "migrations.optimized_models",
     "interception": "dispatch.routing",
     "problem": "core.problem",
     "settings": "core.settings",
     "trial": "core.trial",
 }
 _RENAMED = {"Product": "MatmulParams", "Switches": "BackendFlags", "Bare": "Part"}
+_RENAMED_FIELDS = {"switches": "flags", "ignores_place": "row_invariant"}
+
+
+def set_state(self: object, saved: dict[str, Any]) -> None:
+    """The `__setstate__` of a dataclass whose fields have been renamed."""
+    vars(self).update({_RENAMED_FIELDS.get(name, name): value for name, value in saved.items()})
 
 
 def _find(module: str, name: str) -> object:
