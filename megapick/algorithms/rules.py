@@ -163,14 +163,14 @@ def _is_compact(problem: Problem) -> bool:
     return problem.geometry.dilation == (1, 1)
 
 
-def is_cliff(problem: Problem) -> bool:
+def is_slow_path(problem: Problem) -> bool:
     """Whether some algorithm is known to be far ahead of torch."""
     return any(_cures(problem, sizes.work(problem)))
 
 
 def prefers_torch(problem: Problem) -> bool:
     """For an eager call, whether or not its weight is being trained."""
-    return not (is_cliff(problem) or _spares_reordering(problem, sizes.work(problem)))
+    return not (is_slow_path(problem) or _spares_reordering(problem, sizes.work(problem)))
 
 
 def _repeats_a_matrix(problem: Problem) -> bool:

@@ -10,8 +10,6 @@ from megapick.core.problem import Problem
 
 TORCH = "torch"
 
-_BEYOND_CACHES = 4 << 20  # those of the cores themselves
-
 # Takes a problem's operands, with exactly its shapes and strides, and returns a new tensor.
 Runner = Callable[..., torch.Tensor]
 
@@ -65,7 +63,6 @@ class Source(ABC):
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
     is_for_any_size = False
-    needs_large_images = False  # whether its vectors or tiles are filled from a single image
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod
@@ -88,20 +85,8 @@ class Source(ABC):
         """Whether it can win at this size. If not, it is neither listed nor reused."""
         return True
 
-    def multiplications(self, problem: Problem, directly: int) -> float:
-        """With `bytes_of_weight`, it predicts how a time changes from one size to another."""
-        return directly
-
     def packed_bytes(self, problem: Problem) -> int:
         return problem.nbytes(problem.weight) if self.packs_weight else 0
-
-    def bytes_of_weight(self, problem: Problem) -> int:
-        """All that a call reads and writes for the weight's sake."""
-        given, packed = problem.nbytes(problem.weight), self.packed_bytes(problem)
-        # No multiplication hides the wait for a hash's bytes.
-        hashed = given if given < _BEYOND_CACHES else 2 * given
-        preparing = {"hashed": hashed, "changing": given + packed}.get(problem.weights, 0)
-        return packed + preparing if packed else given
 
     def family(self, step: Step) -> str:
         """Names the code behind a configuration. If one crashes, its whole family is avoided."""

@@ -29,6 +29,10 @@ Op = Literal[
 # "fixed": nothing ever writes to it, so it is packed once and never checked.
 Weights = Literal["changing", "hashed", "frozen", "fixed"]
 
+# Of each operand, or None where it is the problem's own, which is also the output's.
+Dtypes = tuple[torch.dtype | None, ...]
+SAME_DTYPES: Dtypes = (None,) * 4
+
 LARGEST_TENSOR_BYTES = 32 << 30  # that a file may describe
 FULL_ALIGNMENT = 16
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -183,6 +187,7 @@ class Problem:
     # A layer of an optimized model, or a part of one. It has one size for good, and the model as a
     # whole must beat torch, so it needs no margin. Files say so by "fixed" weights.
     in_graph: bool = False
+    operand_dtypes: Dtypes = SAME_DTYPES  # they follow from the rest, so no stored key has them
 
     __setstate__ = pickles.set_state
 
@@ -214,8 +219,7 @@ class Problem:
 
         Half precision has too few digits for a BatchNorm to be folded into the weight.
         """
-        third = self.operands[2] if self.op == "conv" or self.is_linear else None
-        return third if third and len(third.shape) == 2 else None
+        return self.operands[2] if self.operand_dtypes[2] else None
 
     @property
     def residual(self) -> TensorSpec | None:
@@ -226,10 +230,7 @@ class Problem:
         return self.operands[3] if self.op == "attention" else None
 
     def dtype_of(self, operand: int) -> torch.dtype:
-        if operand == 2 and self.scaling:
-            return torch.float32
-        is_bool = isinstance(self.params, AttentionParams) and self.params.has_bool_mask
-        return torch.bool if is_bool and operand == 3 else self.dtype
+        return self.operand_dtypes[operand] or self.dtype
 
     @property
     def is_linear(self) -> bool:
@@ -262,7 +263,10 @@ class Problem:
         """Without the scaling, the residual and the activation."""
         if not self.is_fused:
             return self
-        return replace(self, operands=(self.input, self.weight, self.bias), activation=None)
+        operands, dtypes = (self.input, self.weight, self.bias), self.operand_dtypes[:2]
+        return replace(
+            self, operands=operands, operand_dtypes=(*dtypes, None, None), activation=None
+        )
 
     @property
     def has_constant_weight(self) -> bool:

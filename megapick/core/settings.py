@@ -120,6 +120,10 @@ class Settings:
     frozen_weights: bool = _setting(False, _switch)
     keep_nans: bool = _setting(True, _switch)
 
+    @property
+    def may_tune(self) -> bool:
+        return self.on_miss == "tune" and not self.record
+
     def in_full(self) -> "Settings":
         return dataclasses.replace(self, effort="full")
 

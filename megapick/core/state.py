@@ -52,8 +52,6 @@ class Epoch:
     settings: "Settings"
     # The call cache, by the devices, dtypes, sizes and strides of a call's operands. C reads it.
     calls: dict[Hashable, Any] = field(default_factory=dict)
-    # The same for attention and BatchNorm, whose operands differ.
-    others: dict[Hashable, Any] = field(default_factory=dict)
     caches: Scope = field(default_factory=Scope)  # they outlast a change of REPRODUCIBLE alone
 
     def limits(self, reproducible: bool, mode: Mode = EAGER) -> Limits:
@@ -149,7 +147,7 @@ def set_strategy(strategy: Strategy) -> None:
         if Strategy.PROFILE in strategy ^ current.strategy:
             current = Epoch(strategy, current.settings)
         elif strategy != current.strategy:
-            current = replace(current, strategy=strategy, calls={}, others={})
+            current = replace(current, strategy=strategy, calls={})
 
 
 def advance_epoch(changes: Mapping[str, object] | None = None) -> None:

@@ -1,16 +1,17 @@
 """From a call of `scaled_dot_product_attention` to what runs it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from megapick.core import state
-from megapick.core.device import Device
 from megapick.core.operators import attention
-from megapick.core.problem import HALF_DTYPES, AttentionParams
+from megapick.core.operators.signatures import Call, OpSignature, varied
+from megapick.core.problem import AttentionParams, TensorSpec
 from megapick.dispatch import call_cache
 from megapick.dispatch.operands import autocast_dtype, cast
+from megapick.dispatch.proxy import find
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
 
@@ -38,7 +39,7 @@ def attend(
     if why_not := _why_not_covered(operands, *options):
         call_cache.tell_listeners(is_routed, why_not=why_not)
         return None
-    device, epoch = DEVICES[query.device], state.current
+    device = DEVICES[query.device]
     assert device is not None
     disabled = device.disabled_attention()
     # cuDNN's is often turned off as a cure, and that leaves the others to choose from.
@@ -47,15 +48,14 @@ def attend(
         return None
     cast_to = autocast_dtype(device.location.type)
     with torch_internals.unrouted(), torch_internals.autocast_disabled():
-        operands = cast(operands, cast_to)
-        kinds = (t if t is None else (t.dtype, layouts.spec_of(t, device)) for t in operands)
-        known = (device, device.read_flags("matmul"), disabled, is_routed, options, *kinds)
-        run = epoch.others.get(known)
-        if run is None:
-            run = _prepare(device, is_routed, operands, options)
-            if call_cache.may_keep(device):
-                state.remember(epoch.others, known, run)
-        return run(*operands)
+        query, key, value, mask = cast(operands, cast_to)
+        if mask is not None and 2 <= mask.dim() < 4:
+            mask = mask[(None,) * (4 - mask.dim())]
+        # The call cache knows three tensors, so the mask counts among the arguments.
+        mask_kind = None if mask is None else (layouts.spec_of(mask, device), mask.dtype)
+        arguments = (mask_kind, is_causal, scale, enable_gqa, disabled)
+        cached = find(_ROUTED if is_routed else _OWN, query, key, value, arguments)
+        return cached.run(query, key, value, mask) if cached and cached.run else None
 
 
 def _why_not_covered(
@@ -85,42 +85,29 @@ def _why_not_covered(
     return None
 
 
-def _prepare(
-    device: Device, is_routed: bool, operands: tuple[Any, ...], options: tuple[Any, ...]
-) -> Callable[..., Tensor | None]:
-    query, key, value, mask = operands = _with_four_axes(*operands)
-    _, is_causal, scale, enable_gqa = options
-    why_not = attention.why_unfit(query.shape, key.shape, value.shape, getattr(mask, "shape", None))
-    dtypes = {t.dtype for t in operands[:3]} | {query.dtype if mask is None else mask.dtype}
-    if dtypes - {torch.bool} != {query.dtype} or torch.bool in (key.dtype, value.dtype):
-        why_not = "the operands have different dtypes"
-    elif query.dtype not in (torch.float64, torch.float32, *HALF_DTYPES):
-        why_not = f"megapick has no algorithms for {query.dtype}"
-    elif (is_causal and mask is not None) or (query.shape[1] != key.shape[1] and not enable_gqa):
-        why_not = "its arguments are invalid, or of a rare form"
-    if why_not:
-        call_cache.tell_listeners(is_routed, why_not=why_not)
-        return _leave_to_torch
-    order = _order_of_result(operands, is_causal, enable_gqa)
-    has_bool_mask = mask is not None and mask.dtype == torch.bool
+def _normalise(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask_kind: tuple[TensorSpec, torch.dtype] | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    disabled: tuple[str, ...],
+) -> Call | None:
+    spec, dtype = mask_kind or (None, query.dtype)
+    if attention.why_unfit(query.shape, key.shape, value.shape, spec and spec.shape):
+        return None
+    if not query.is_floating_point() or dtype not in (query.dtype, torch.bool):
+        return None
+    if (is_causal and spec) or (query.shape[1] != key.shape[1] and not enable_gqa):
+        return None
+    mask = spec and query.new_empty_strided(spec.shape, spec.strides, dtype=dtype)
+    order = _order_of_result((query, key, value, mask), is_causal, enable_gqa)
     params = AttentionParams(
-        is_causal, scale if scale is None else float(scale), has_bool_mask, order
+        is_causal, None if scale is None else float(scale), dtype == torch.bool, order
     )
-    choice = call_cache.choose(
-        state.current, device, "attention", params, operands, is_routed=is_routed
-    )
-    if choice.is_torch:
-        return _leave_to_torch
-    return lambda *given: choice.run(*_with_four_axes(*given))
-
-
-def _leave_to_torch(*operands: Any) -> None:
-    return None
-
-
-def _with_four_axes(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Any, ...]:
-    is_short = mask is not None and 2 <= mask.dim() < 4
-    return query, key, value, mask[(None,) * (4 - mask.dim())] if is_short else mask
+    return Call("attention", params, more_operands=(spec,))
 
 
 def _order_of_result(operands: tuple[Any, ...], is_causal: bool, enable_gqa: bool) -> Any:
@@ -132,3 +119,9 @@ def _order_of_result(operands: tuple[Any, ...], is_causal: bool, enable_gqa: boo
         return attention.HEADS_INSIDE
     strides = torch.empty_like(operands[0], device="meta").stride()
     return tuple(sorted(range(3), key=lambda axis: -strides[axis]))
+
+
+_OWN = OpSignature(
+    F.scaled_dot_product_attention, _normalise, "matmul", "never", is_primitive=True, is_bare=True
+)
+_ROUTED = varied(_OWN, is_routed=True)

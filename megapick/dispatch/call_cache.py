@@ -11,7 +11,7 @@ import torch
 from megapick.core import operators, state
 from megapick.core.device import Device, Reader
 from megapick.core.operators.signatures import OpSignature
-from megapick.core.problem import Op, Params, Weights
+from megapick.core.problem import Op, Params, TensorSpec, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, Mode
 from megapick.runtime import layouts, torch_internals
@@ -68,15 +68,15 @@ def choose(
     device: Device,
     op: Op,
     params: Params,
-    operands: Sequence[torch.Tensor | None],
+    operands: Sequence[torch.Tensor | TensorSpec | None],
     weights: Weights = "changing",
     activation: str | None = None,
     mode: Mode = EAGER,
     is_routed: bool = False,
 ) -> Choice:
     """The choice for operands that are known to be valid, dense and not empty."""
-    assert operands[0] is not None
-    specs = [None if tensor is None else layouts.spec_of(tensor, device) for tensor in operands]
+    assert isinstance(operands[0], torch.Tensor)
+    specs = [layouts.spec_of(t, device) if isinstance(t, torch.Tensor) else t for t in operands]
     dtype = operands[0].dtype
     problem = operators.make_problem(op, params, specs, dtype, device, weights, activation)
     works_for_explain = any(one.is_explaining for one in _listeners()) and _is_autograds(device)
@@ -123,7 +123,6 @@ def listening() -> Iterator[list[Heard]]:
     listener = Listener(threading.get_ident(), thread.is_explaining, thread.routing_blocks, [])
     listeners[token] = listener
     state.current.calls.clear()
-    state.current.others.clear()
     try:
         yield listener.heard
     finally:

@@ -100,6 +100,13 @@ def _choose(
     if call is None:
         cached.why_not_covered = "its shapes or arguments are invalid, or of a rare form"
         return
+    if call.more_operands:
+        every = (*operands, *call.more_operands)
+        choice = cached.choice = call_cache.choose(
+            epoch, device, call.op, call.params, every, is_routed=signature.is_routed
+        )
+        cached.run = None if choice.is_torch else choice.run
+        return
     is_hooked = needs_grad and _are_saved_tensors_hooked()
     # A checkpoint may be recomputed by torch, and must then find the same tensors saved.
     saves_weight_first = False

@@ -39,4 +39,4 @@ def _set_observing(observer: Observer, is_on: bool) -> None:
     with state.change_lock:
         others = tuple(one for one in state.process.observers if one is not observer)
         state.process.observers = (*others, observer) if is_on else others
-        state.current = replace(state.current, calls={}, others={})
+        state.current = replace(state.current, calls={})

@@ -210,7 +210,7 @@ class Choice:
     is_too_short = False
     avoids_fault = False  # torch's own call would meet one of oneDNN's, so it must not be made
     is_provisional = False  # from a brief search or another size, so `explain` searches in full
-    avoids_cliff = False  # then, though it has no times, it is known to be far ahead of torch
+    avoids_slow_path = False  # then, though it has no times, it is known to be far ahead of torch
     is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
     doubt: str | None = None  # why it was not stored as the problem's answer
 
@@ -293,7 +293,7 @@ class Choice:
             return True
         if self.saving:
             return self.saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
-        return self.avoids_cliff
+        return self.avoids_slow_path
 
     def _note_failure(self, error: Exception) -> None:
         name = self.report.chosen
@@ -311,7 +311,7 @@ class _Resized(Choice):
     def __init__(self, like: Choice, problem: Problem, runner: Runner) -> None:
         self.problem, self.plan, self.runner = problem, like.plan, runner
         self._why = like.report.why
-        self.reproducible, self.avoids_cliff = like.reproducible, like.avoids_cliff
+        self.reproducible, self.avoids_slow_path = like.reproducible, like.avoids_slow_path
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]

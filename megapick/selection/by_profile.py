@@ -7,41 +7,35 @@ from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import NotTunedError
 from megapick.runtime.prepared import Choice
-from megapick.selection import by_rule, pins, reuse, tuned_sizes, winner
+from megapick.selection import by_rule, rankings, reused, size_rule, winner
 from megapick.selection.profiler import Profile
+from megapick.selection.size_rule import SizeRule
 from megapick.selection.winner import CHOICES
 
 
 def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
+    """By the first of these that answers: what is known already, a nearby size, and a search."""
     settings, is_explaining = epoch.settings, state.thread.is_explaining
-    if pins.Request(problem, limits, settings).is_left_to_rule:
+    wants_full = is_explaining and settings.may_tune
+    profile = Profile(problem, limits, settings.in_full() if wants_full else settings)
+    if profile.request.is_left_to_rule:
         return by_rule.choose(problem, limits, "the rule chose first, and its bits must stay")
-    may_tune = settings.on_miss == "tune" and not settings.record
-    settings = settings.in_full() if is_explaining and may_tune else settings
-    profile = Profile(problem, limits, settings)
-    if not is_explaining and (choice := reuse.at_once(profile, epoch)):
-        return choice
-    # Timings with no pin yield to the class, even where no pin can be written.
-    entry = profile.entry
-    is_unpinned = limits.reproducible and entry.trials and limits.key not in entry.pins
-    if is_unpinned and (choice := reuse.of_its_class(profile, epoch)):
-        return choice
-    if choice := winner.stored(profile, accepts_unfinished=not may_tune):
-        return tuned_sizes.offer(choice, epoch)
 
-    if not problem.in_graph and (shared := sizes.at_batch(problem, settings.shared_batch_size)):
-        key = (shared, limits.reproducible, limits.mode)
-        choice = epoch.caches[CHOICES].get(key) or choose(shared, limits, epoch)
-        choice = state.remember(epoch.caches[CHOICES], key, choice)
-        if choice := reuse.of_shared_batch(profile, choice, epoch):
-            return choice
-    if limits.reproducible and (choice := reuse.of_its_class(profile, epoch)):
+    rule = SizeRule(profile, epoch)
+    # A program's layers are tuned at the size that it is planned on.
+    may_reuse = not problem.in_graph
+    wants_search = settings.may_tune and (is_explaining or rule.is_among_first_sizes)
+
+    ranking = rule.ranking() if may_reuse else None  # before its own entry: see `rankings`
+    # Under REPRODUCIBLE the class's ranking is a pin, and yields only to the size's own.
+    is_pinned = ranking and limits.reproducible and limits.key not in profile.entry.pins
+    if not is_pinned and (choice := winner.stored(profile, not settings.may_tune)):
+        return rule.lend(choice)
+    if may_reuse and not is_pinned and (choice := _from_shared_batch(rule)):
         return choice
-    nearest, has_had_its_sizes = tuned_sizes.near(problem, epoch)
-    is_due = is_explaining or bool(nearest and not has_had_its_sizes)
-    is_bound_to_class = not limits.reproducible and not (may_tune and is_due)
-    if is_bound_to_class and (choice := reuse.of_its_class(profile, epoch)):
-        return choice
+    if ranking and (is_pinned or not wants_search):
+        return reused.choice(rule, ranking)
+
     if settings.on_miss == "error":
         raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
     if settings.record:
@@ -49,9 +43,48 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     if settings.on_miss == "heuristic":
         return winner.sticky_fallback(profile, "nothing is stored, and on_miss is 'heuristic'")
 
-    if not is_due and (choice := reuse.of_nearest(profile, nearest, epoch)):
+    if may_reuse and not wants_search and (choice := _from_nearest(rule)):
         return choice
     if winner.has_time_left(settings):
-        return tuned_sizes.tune(profile, epoch)
-    choice = reuse.of_its_class(profile, epoch) or reuse.of_nearest(profile, nearest, epoch)
-    return choice or winner.sticky_fallback(profile, "total_time_budget is spent")
+        return rule.lend(winner.tuned(profile))
+    return winner.sticky_fallback(profile, "total_time_budget is spent")
+
+
+def _from_nearest(rule: SizeRule) -> Choice | None:
+    """The class keeps what it borrows, in the store too."""
+    profile, ranking = rule.profile, rule.borrow(size_rule.REACH)
+    if not (ranking and ranking.plans):
+        return None
+    standing = None if ranking.is_in_doubt else rankings.save(profile, ranking)
+    if profile.limits.reproducible:
+        if standing is None:
+            return winner.sticky_fallback(profile, winner.UNSTORED)
+        profile.reload()  # another process may have pinned this size just before its class
+        if profile.pinned() and (own := winner.stored(profile, accepts_unfinished=True)):
+            return own
+    return reused.choice(rule, rule.adopt(standing or ranking))
+
+
+def _from_shared_batch(rule: SizeRule) -> Choice | None:
+    """`shared_batch_size`: the problem borrows from itself at that batch, however far, for good."""
+    profile, epoch = rule.profile, rule.epoch
+    problem, limits = profile.problem, profile.limits
+    shared = sizes.at_batch(problem, epoch.settings.shared_batch_size)
+    if shared is None:
+        return None
+    choices, key = epoch.caches[CHOICES], (shared, limits.reproducible, limits.mode)
+    source = choices.get(key) or state.remember(choices, key, choose(shared, limits, epoch))
+    if limits.reproducible and source.doubt:
+        return winner.sticky_fallback(profile, winner.UNSTORED)
+    if source.report.seconds:
+        ranking = rankings.from_times(problem, limits, source)
+    elif source.is_provisional:  # it runs a ranking itself
+        ranking = rankings.Ranking(
+            [source.plan, rankings.TORCH_PLAN], f"reused from {shared}", True
+        )
+    else:
+        return None
+    ranking.is_timed = True
+    return (
+        reused.pinned_choice(rule, ranking) if limits.reproducible else reused.choice(rule, ranking)
+    )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from megapick.algorithms.rules import is_cliff
+from megapick.algorithms.rules import is_slow_path
 from megapick.core import state
 from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
@@ -33,7 +33,7 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
     warn_of_overrule(problem, limits, pick, checked)
     trials = tuple(checked if pick in checked else [pick, *checked])
     choice = Choice(problem, pick.plan, limits.reproducible, why, trials)
-    choice.avoids_cliff = is_cliff(problem)
+    choice.avoids_slow_path = is_slow_path(problem)
     return choice
 
 

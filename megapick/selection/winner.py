@@ -18,7 +18,7 @@ from megapick.errors import (
 )
 from megapick.runtime import registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
-from megapick.selection import by_rule, candidates, size_classes
+from megapick.selection import by_rule, candidates, rankings
 from megapick.selection.profiler import Profile
 from megapick.tuning import memory, windows
 from megapick.tuning.ranking import OUT_OF_TIME
@@ -137,11 +137,13 @@ def _search(profile: Profile) -> tuple[Plan | None, str]:
         return _settle(profile), "tuned in this process"
 
 
-def pinned(profile: Profile, choice: Choice, is_alike_everywhere: bool = False) -> Choice:
-    """Store the choice for good. If another process was first, its choice is the one returned."""
+def pinned(profile: Profile, choice: Choice) -> Choice:
+    """Store the choice for good. If another process was first, its choice is the one returned.
+
+    It serves even if it cannot be stored, so every reader of the store must come to the same one.
+    """
     plan = _pin(profile, choice.plan)
-    # With a shared batch size, every reader of a read-only store comes to the same choice.
-    if plan == choice.plan or (plan is None and is_alike_everywhere):
+    if plan in (None, choice.plan):
         return choice
     return _built(profile, plan, "the stored reproducible winner")
 
@@ -151,11 +153,11 @@ def _pin(profile: Profile, plan: Plan) -> Plan | None:
     problem = profile.problem
     if problem.in_graph or profile.again:
         return profile.save(pin=plan)
-    with size_classes.locked(profile) as is_locked:
-        ranking = size_classes.load(profile)
+    with rankings.locked(profile) as is_locked:
+        ranking = rankings.load(profile)
         if ranking is None or not is_locked:
             return profile.save(pin=plan if is_locked else None)
-    for trial in size_classes.fitting(profile, ranking):
+    for trial in rankings.fitting(profile, ranking):
         if trial.is_torch or by_rule.verified(problem, trial).is_verified:
             return profile.save(pin=trial.plan)
     return profile.save(pin=candidates.by_rule(problem, profile.limits).plan)

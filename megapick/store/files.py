@@ -101,12 +101,11 @@ class Store:
     def path_of(self, subject: Subject | Key) -> Path:
         return self.profiles / _place_of(subject)
 
-    def has(self, subject: Subject) -> bool:
-        """Whether there may be an entry. Every new size asks, and `pathlib` is slow."""
-        return bool(self._unsaved) or os.access(f"{self.profiles}/{_place_of(subject)}", os.F_OK)
-
     def load(self, subject: Subject | Key) -> Entry:
         """The subject's entry; an empty one if it is absent or cannot be read."""
+        # Every new size asks, and `pathlib` is slow.
+        if not (self._unsaved or os.access(f"{self.profiles}/{_place_of(subject)}", os.F_OK)):
+            return Entry()
         path = self.path_of(subject)
         found = self._try_reading(path)
         entry = found[1] if found else Entry()

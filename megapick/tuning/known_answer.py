@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megapick.core.operators import OPERATORS, attention, batch_norm, epilogue, torch_runner
+from megapick.core.operators import OPERATORS, epilogue, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.tuning.closeness import distance, largest_error, tolerance
@@ -70,9 +70,8 @@ class KnownAnswer:
             yield start, min(length, channels - start), factor
 
     def _fill(self) -> None:
-        problem, typical = self._problem, self._typical
+        problem = self._problem
         generator = torch.Generator(problem.device.location).manual_seed(0x5EED)
-        factor_size = (typical**2 / self._operator.reduction_length(problem)) ** 0.25
         for index, buffer in enumerate(self._buffers):
             if buffer is None:
                 continue
@@ -81,28 +80,29 @@ class KnownAnswer:
                 target = self._sampled_operands()[index]
             # Drawn apart, because torch's generator is slow on strided tensors.
             values = target if target.is_contiguous() else target.new_empty(target.shape)
-            if problem.op == "attention" and index != 2:
-                attention.draw(problem, index, values, generator)
-            elif problem.is_norm:
-                batch_norm.draw(index, values, generator)
-            elif problem.scaling and index == 2:
-                scale, shift = values.view(2, -1).uniform_(-1, 1, generator=generator)
-                scale += scale.sign() / 2
-                shift *= typical
-            elif not problem.is_integer:
-                size = factor_size if index < 2 or problem.is_gradient else typical
-                values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
-            else:
-                least = -_LARGEST_INTEGER if problem.dtype.is_signed else 0
-                values.random_(least, _LARGEST_INTEGER + 1, generator=generator)
+            if not self._operator.draw(problem, index, values, generator):
+                self._draw(index, values, generator)
             target.copy_(values)
-        if problem.mask:
-            attention.mask_first_row(problem, self.operands[3])
         if self._axis is not None:
             operand, axis = self.operands[self._axis.operand], self._axis.operand_axis
             assert operand is not None
             for start, length, factor in list(self._blocks())[1:]:
                 operand.narrow(axis, start, length).copy_(operand.narrow(axis, 0, length) * factor)
+
+    def _draw(self, index: int, values: torch.Tensor, generator: torch.Generator) -> None:
+        """So that the sums of products come out at the typical size, like what is added to them."""
+        problem, size = self._problem, self._typical
+        if problem.is_integer:
+            least = -_LARGEST_INTEGER if problem.dtype.is_signed else 0
+            values.random_(least, _LARGEST_INTEGER + 1, generator=generator)
+        elif problem.scaling and index == 2:
+            scale, shift = values.view(2, -1).uniform_(-1, 1, generator=generator)
+            scale += scale.sign() / 2
+            shift *= size
+        else:
+            if index < 2 or problem.is_gradient:
+                size = (size**2 / self._operator.reduction_length(problem)) ** 0.25
+            values.uniform_(-size * 3**0.5, size * 3**0.5, generator=generator)
 
     def _sampled_operands(self) -> list[torch.Tensor]:
         operands: list[torch.Tensor] = list(self.operands)  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megapick.core.algorithm import Plan
-from megapick.core.operators import sizes
+from megapick.core.operators import matmul
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.trial import TIMES, Limits, Trial
@@ -57,7 +57,7 @@ class Search:
         packing.exempt(weight)
         self._weight = weight
         self._timer = problem.device.timer(
-            activation, problem.nbytes(problem.weight), sizes.is_one_row(problem)
+            activation, problem.nbytes(problem.weight), matmul.is_one_row(problem)
         )
         self._race = Race(problem, self._timer, limits, settings, crash_log, rounds)
         self._listed: list[Trial] = []

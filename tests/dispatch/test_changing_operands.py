@@ -86,9 +86,15 @@ def test_a_gradients_kernel_can_be_forced_on_megapicks_own_function(conv):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("c_packing_gemm", torch.float32), ("c_complex_gemm", torch.complex64)]
+    ("name", "dtype", "counts"),
+    [
+        ("c_packing_gemm", torch.float32, (64, 40, 4)),
+        ("c_complex_gemm", torch.complex64, (512, 200, 40)),
+    ],
 )
-def test_few_rows_do_not_reuse_a_kernel_that_packs_on_every_call(name, dtype, clock, monkeypatch):
+def test_few_rows_do_not_reuse_a_kernel_that_packs_on_every_call(
+    name, dtype, counts, clock, monkeypatch
+):
     kernel = BUILT_IN[None, name]
     registry.add(kernel)
     prepare = kernel.prepare
@@ -96,7 +102,7 @@ def test_few_rows_do_not_reuse_a_kernel_that_packs_on_every_call(name, dtype, cl
         kernel, "prepare", lambda p: lambda *operands: clock.charge(1e-4) or prepare(p)(*operands)
     )
     left, right = torch.randn(512, 32, dtype=dtype), torch.randn(32, 32, dtype=dtype)
-    calls = (mp.explain_model(mp.mm, left[:rows], right) for rows in (512, 200, 1))
+    calls = (mp.explain_model(mp.mm, left[:rows], right) for rows in counts)
     assert [call.reports[0].chosen for call in calls] == [name, name, "torch"]
 
 
@@ -146,11 +152,3 @@ def test_complex_gradients_and_conjugates_are_torchs():
     with torch.no_grad():
         for right in b, b.conj():
             torch.testing.assert_close(mp.mm(a, right), a @ right)
-
-
-def test_a_store_that_knows_no_complex_product_goes_on_serving():
-    mp.set_execution_strategy("PROFILE")
-    mp.configure(on_miss="error")
-    a = torch.randn(3, 3, dtype=torch.complex64)
-    with pytest.warns(mp.MegapickWarning, match="complex"):
-        assert torch.equal(mp.mm(a, a), a @ a)

@@ -7,7 +7,17 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, assert_near, conv_block, layout, program_of, randomised, setting, traces
+from support import (
+    Net,
+    assert_near,
+    conv_block,
+    counting,
+    layout,
+    program_of,
+    randomised,
+    setting,
+    traces,
+)
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -18,6 +28,7 @@ from megapick.graph.execution import program, solvers
 from megapick.graph.execution.memory import KEPT_WEIGHTS
 from megapick.optimization import compiled_graph
 from megapick.runtime.devices.cpu import capabilities
+from megapick.selection import size_rule
 from megapick.tuning import brief, ranking
 
 IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
@@ -109,25 +120,49 @@ def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_ke
     assert ["f43" in one.name for one in prepared] == [is_kept]
 
 
-def test_a_huge_weight_is_not_packed_for_a_few_rows_at_another_shape(monkeypatch):
-    monkeypatch.setattr(ranking, "MUCH_MEMORY", 1 << 20)
-    monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: not trial.is_torch)
+@pytest.mark.parametrize(
+    ("strategy", "later", "is_searched"),
+    [
+        ("PROFILE", "PROFILE", True),
+        ("PROFILE", "HEURISTIC", False),
+        ("PROFILE_REPRODUCIBLE", "PROFILE_REPRODUCIBLE", False),
+    ],
+)
+def test_a_class_of_sizes_that_has_paid_for_it_gets_a_search(
+    strategy, later, is_searched, monkeypatch
+):
+    def time_in_graph(trial):
+        return best not in trial.name
+
+    monkeypatch.setattr(ranking, "_time_in_graph", time_in_graph)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
-    before = set(state.process[KEPT_WEIGHTS])
-    with mp.execution_strategy("PROFILE"):
-        optimized = check(nn.Sequential(nn.Linear(1024, 300)), [(1, 1024), (3, 1024)])
-        assert list(rows(optimized).values()) == ["torch"]
-        assert set(state.process[KEPT_WEIGHTS]) <= before
-        optimized(torch.randn(50, 1024))
-        assert set(state.process[KEPT_WEIGHTS]) - before
+    model, x = randomised(nn.Sequential(conv())), torch.randn(2, 16, 40, 40)
+    mp.set_execution_strategy(strategy)
+    best, prepared, prepare = "c_gemm", [], Configured.prepare
+    optimized = mp.optimize(model, torch.randn(2, 16, 12, 12))
+    mp.set_execution_strategy(later)
+    best = "f43"
+    with counting() as change:
+        optimized(x)
+    assert change.profiled == 0
+
+    monkeypatch.setattr(size_rule, "_PAYBACK", 0)
+    with counting() as change:
+        optimized(x)
+    assert change.profiled == is_searched
+    monkeypatch.setattr(
+        Configured, "prepare", lambda one, *rest: prepared.append(one) or prepare(one, *rest)
+    )
+    for input in x, torch.randn(2, 16, 40, 41):
+        assert_near(optimized(input), model(input))
+    assert {"f43" in one.name for one in prepared} == {is_searched}
 
 
 @pytest.mark.parametrize(
-    ("count", "force", "kernel"),
-    [(8, None, "c_few_rows"), (20, None, "c_gemm"), (20, "c_few_rows", "c_few_rows")],
+    ("count", "kernel"),
+    [(8, "c_few_rows"), (20, "c_gemm")],
 )
-def test_the_kernel_for_few_rows_gives_way_on_more(count, force, kernel, monkeypatch):
-    mp.configure(force=force)
+def test_the_kernel_for_few_rows_gives_way_on_more(count, kernel, monkeypatch):
     prepared, prepare = [], Configured.prepare
     monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)

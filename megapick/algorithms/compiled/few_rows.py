@@ -11,7 +11,8 @@ from megapick.core.problem import Problem
 from megapick.runtime import packing
 from megapick.runtime.prepared import Operand
 
-_MOST_ROWS = 32
+# On more rows `c_gemm` wins, and soonest where its packed weight needs no check.
+_MOST_ROWS_IF_PACKED, _MOST_ROWS = 8, 32
 
 
 def _lies_by_rows(problem: Problem) -> bool:
@@ -27,7 +28,9 @@ class FewRows(Kernel):
         return problem.op == "matmul" and (_lies_by_rows(problem) or problem.has_constant_weight)
 
     def is_promising(self, problem: Problem) -> bool:
-        return problem.input.numel <= _MOST_ROWS * problem.input.shape[-1]
+        is_packed = problem.dtype == torch.float32 and problem.weights in ("frozen", "fixed")
+        most = _MOST_ROWS_IF_PACKED if is_packed else _MOST_ROWS
+        return problem.input.numel <= most * problem.input.shape[-1]
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         step = conv.weight_filter if conv.weight_channel == 1 else conv.channels

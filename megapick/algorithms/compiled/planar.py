@@ -21,7 +21,6 @@ _TERMS_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
 
 class Planar(Kernel):
     name, files, packer = "c_planar", ("planar.c",), "pack_rows"
-    needs_large_images = True
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = max(lowered.phases, key=lambda phase: phase.filter_size)
@@ -37,10 +36,6 @@ class Planar(Kernel):
         if is_forward(problem):
             return Operand(1, TensorSpec.dense(problem.weight.shape))
         return super().weight_operand(problem, phases)
-
-    def multiplications(self, problem: Problem, directly: int) -> float:
-        pixels = math.prod(self.lowered(problem).phases[-1].out_size[1:])
-        return directly * blocking.round_up(pixels, known_target().lanes) / pixels
 
     def packed_floats(self, conv: Conv) -> int:
         return conv.weights

@@ -34,7 +34,6 @@ def _patch(conv: Conv, scale: float) -> tuple[int, int]:
 
 class Stencil(Kernel):
     name, files = "c_stencil", ("planar.c", "stencil.c")
-    needs_large_images = True
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = max(lowered.phases, key=lambda phase: phase.filter_size)
@@ -49,10 +48,6 @@ class Stencil(Kernel):
 
     def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
         return Operand(self.lowered(problem).operands[1])
-
-    def multiplications(self, problem: Problem, directly: int) -> float:
-        width = self.lowered(problem).phases[-1].out_size[2]
-        return directly * blocking.round_up(width, known_target().lanes) / width
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         (down, across), (depth, height, width) = _patch(conv, scale), conv.out_size

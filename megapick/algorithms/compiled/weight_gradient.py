@@ -207,10 +207,6 @@ class OfWinograd(WeightGradient):
             and min(conv.channels, conv.filters) >= _FEWEST_FOR_WINOGRAD
         )
 
-    def multiplications(self, problem: Problem, directly: int) -> float:
-        conv = _conv(problem)
-        return directly * _count_patches(conv, 4, 4) * _POINTS / (conv.pixels * conv.filter_size)
-
     def _divide(self, conv: Conv) -> _Division:
         target, tiles = known_target(), _count_patches(conv, 4, 4)
         channels = _in_vectors(conv.channels, _WINOGRAD_CHANNELS)

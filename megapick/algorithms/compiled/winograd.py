@@ -46,7 +46,6 @@ class Winograd(Kernel):
     files = ("direct.c", "redo.h", "winograd.c")
     modules = (*Kernel.modules, gemm.__name__)
     transform = True
-    needs_large_images = True
     writes_with_gaps = True
 
     def __init__(self, height: int, width: int, taps: int = 3) -> None:
@@ -107,15 +106,6 @@ class Winograd(Kernel):
         if height == 1:
             return conv.kernel[1] == 1 or 128 <= conv.pixels <= 1024
         return conv.kernel[1] > 1 and (conv.pixels >= 128 if height == 4 else conv.pixels <= 256)
-
-    def multiplications(self, problem: Problem, directly: int) -> float:
-        (conv,) = self.lowered(problem).phases
-        own = self._tiles(conv) * self._products(conv)
-        return directly * own / (conv.pixels * conv.filter_size)
-
-    def bytes_of_weight(self, problem: Problem) -> int:
-        unread = 4 * blocking.panel_floats(self.lowered(problem).phases[0])
-        return super().bytes_of_weight(problem) - unread
 
     def packed_floats(self, conv: Conv) -> int:
         plain = blocking.panel_floats(conv)

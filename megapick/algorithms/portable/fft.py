@@ -19,7 +19,6 @@ from megapick.runtime import layouts, packing
 
 _SMALLEST_KERNEL = 48
 _WIDE = torch.float64
-_COST_OF_POINT = 4  # half a spectrum of complex products, in float64
 _BLOCK_BYTES = 4 << 20
 _LARGEST_SPECTRUM_BYTES = 256 << 20
 # As shares of the largest value that an output of the tile could have.
@@ -104,13 +103,6 @@ class Fft(Algorithm):
         kernel, sizes = problem.weight.shape[2:], problem.output.shape[2:]
         yields = [n - width + 1 for n, width in zip(_tile_lengths(problem), kernel, strict=True)]
         return yields, [math.ceil(size / step) for size, step in zip(sizes, yields, strict=True)]
-
-    def multiplications(self, problem: Problem, directly: int) -> float:
-        """A tile is no shorter than the filter, however few outputs it yields."""
-        points = math.prod(_tile_lengths(problem))
-        images, channels, filters = *problem.input.shape[:2], problem.output.shape[1]
-        at_a_point = filters * problem.weight.shape[1] + (channels + filters) * math.log2(points)
-        return _COST_OF_POINT * images * math.prod(self._tiling(problem)[1]) * points * at_a_point
 
     def packed_bytes(self, problem: Problem) -> int:
         return _spectrum_bytes(problem)

@@ -2,12 +2,8 @@
 
 from megapick.core import operators
 from megapick.core.algorithm import TORCH, Algorithm, Attributes, Runner
-from megapick.core.operators import matmul
 from megapick.core.operators.convolution import solved_for
 from megapick.core.problem import Problem
-
-_PACKING = 2.5  # a copy of the weight is written and read again, partly in the cache
-_ROWS_THAT_ARE_PACKED_FOR = 16  # for fewer, some processors' BLAS reads the weight in place
 
 
 class TorchOperator(Algorithm):
@@ -27,13 +23,6 @@ class TorchOperator(Algorithm):
         flags = problem.flags
         repeats = flags.deterministic or solved_for(problem) == "features"
         return Attributes(reproducible=repeats and not flags.benchmark)
-
-    def bytes_of_weight(self, problem: Problem) -> int:
-        """BLAS packs on every call. In doubt it does not, where a rival would pay for a hash."""
-        gemm = matmul.as_gemm(problem)
-        fewest = 2 if problem.weights == "frozen" else _ROWS_THAT_ARE_PACKED_FOR
-        is_packed = gemm and problem.has_constant_weight and gemm.rows >= fewest
-        return int(super().bytes_of_weight(problem) * (_PACKING if is_packed else 1))
 
     def prepare(self, problem: Problem) -> Runner:
         return operators.torch_runner(problem)

@@ -38,14 +38,22 @@ def make_problem(
 ) -> Problem:
     """A problem under torch's flags as they stand."""
     operator = OPERATORS[op]
-    flags = device.flags(operator.family, dtype)
-    if op == "attention":
-        flags = flags._replace(disabled_attention=device.disabled_attention())
     if device.kind != "cpu" and weights != "fixed":
         weights = "changing"  # hashing a weight on a GPU would stall the stream
     output = operator.output(op, params, operands, dtype, device)
-    params, specs, flags = shared(params), tuple(map(shared, operands)), shared(flags)
-    return Problem(op, params, specs, output, dtype, device, flags, weights, activation, in_graph)
+    return Problem(
+        op,
+        shared(params),
+        tuple(map(shared, operands)),
+        output,
+        dtype,
+        device,
+        shared(operator.flags(device, dtype)),
+        weights,
+        activation,
+        in_graph,
+        operator.operand_dtypes(op, params, operands),
+    )
 
 
 def torch_runner(problem: Problem) -> Runner:

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from megapick.core.algorithm import Runner
-from megapick.core.device import Device
-from megapick.core.operators.base import PIECE, ChannelAxis, Operator
-from megapick.core.problem import AttentionParams, Op, Problem, TensorSpec
+from megapick.core.device import BackendFlags, Device
+from megapick.core.operators.base import PIECE, ChannelAxis, Operator, Sizing
+from megapick.core.problem import AttentionParams, Dtypes, Op, Problem, TensorSpec
 
 HEADS_INSIDE = (0, 2, 1)  # the order in which the next product wants the result
 
@@ -53,27 +53,20 @@ def sharers(problem: Problem) -> int:
     return problem.input.shape[1] // problem.weight.shape[1]
 
 
-def draw(problem: Problem, index: int, values: torch.Tensor, generator: torch.Generator) -> None:
-    """Turn uniform values into a telling query, key or mask."""
-    if index == 3:
-        is_masked = torch.rand(values.shape, generator=generator, device=values.device)
-        is_masked = is_masked < _SHARE_MASKED
-        if values.dtype == torch.bool:
-            values.copy_(~is_masked)
-        elif params_of(problem).mask_replaces:
-            values.zero_().masked_fill_(is_masked, torch.finfo(values.dtype).min)
-        else:
-            values.uniform_(-2, 2, generator=generator).masked_fill_(is_masked, -math.inf)
+def _draw_mask(problem: Problem, mask: Tensor, generator: torch.Generator) -> None:
+    is_masked = torch.rand(mask.shape, generator=generator, device=mask.device) < _SHARE_MASKED
+    if params_of(problem).mask_replaces:
+        mask.zero_().masked_fill_(is_masked, torch.finfo(mask.dtype).min)
+        return
+    spec = problem.operand(3)
+    if spec.shape[2] > 1 and spec.strides[2]:
+        # Kernels differ on a query that sees no key. torch gives it zeros.
+        rows = is_masked if mask.dim() == 4 else is_masked.as_strided(spec.shape, spec.strides)
+        rows[0, 0, 0] = True
+    if mask.dtype == torch.bool:
+        mask.copy_(~is_masked)
     else:
-        spread = (abs(scale_of(problem)) or 1) * problem.input.shape[-1] ** 0.5
-        bound = (3 * _SPREAD_OF_SCORES / spread) ** 0.5
-        values.uniform_(-bound, bound, generator=generator)
-
-
-def mask_first_row(problem: Problem, mask: Any) -> None:
-    """Kernels differ on a query that sees no key. torch gives it zeros."""
-    if mask.shape[2] > 1 and mask.stride(2) and not params_of(problem).mask_replaces:
-        mask[0, 0, 0].fill_(False if mask.dtype == torch.bool else -math.inf)
+        mask.uniform_(-2, 2, generator=generator).masked_fill_(is_masked, -math.inf)
 
 
 def without_blind_queries(output: Tensor, mask: Any) -> Tensor:
@@ -101,6 +94,28 @@ def _causal_with_mask(
 
 class Attention(Operator):
     family = "matmul"
+
+    def flags(self, device: Device, dtype: torch.dtype) -> BackendFlags:
+        return super().flags(device, dtype)._replace(disabled_attention=device.disabled_attention())
+
+    def operand_dtypes(self, op: Op, params: Any, operands: Sequence[TensorSpec | None]) -> Dtypes:
+        return None, None, None, torch.bool if params.has_bool_mask else None
+
+    def sizing(self, problem: Problem) -> Sizing:
+        batch, heads, queries, depth = problem.input.shape
+        _, shared_heads, keys, width = problem.operand(2).shape
+        return Sizing(None, (heads, depth, shared_heads, width), (batch, queries, keys))
+
+    def draw(
+        self, problem: Problem, index: int, values: Tensor, generator: torch.Generator
+    ) -> bool:
+        if index == 3:
+            _draw_mask(problem, values, generator)
+        elif index < 2:
+            spread = (abs(scale_of(problem)) or 1) * problem.input.shape[-1] ** 0.5
+            bound = (3 * _SPREAD_OF_SCORES / spread) ** 0.5
+            values.uniform_(-bound, bound, generator=generator)
+        return index != 2
 
     def output(
         self,

@@ -11,7 +11,7 @@ import torch
 
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
-from megapick.core.operators.base import PIECE, Operator
+from megapick.core.operators.base import PIECE, Operator, Sizing, is_tiny
 from megapick.core.problem import NormParams, Op, Problem, TensorSpec
 
 
@@ -24,13 +24,18 @@ def operand_shapes(op: Op, input: tuple[int, ...]) -> tuple[tuple[int, ...], ...
     return (input, input[1:2], input[1:2]) if op == "batch_norm" else (input, (3, input[1]), input)
 
 
-def draw(index: int, values: torch.Tensor, generator: torch.Generator) -> None:
-    """With a mean that is not zero, so that each term of the formulas counts."""
-    values.uniform_(*((0.5, 1.5) if index == 1 else (-1, 3)), generator=generator)
-
-
 class BatchNorm(Operator):
     family = "conv"
+
+    def sizing(self, problem: Problem) -> Sizing:
+        return Sizing(problem.weight, (is_tiny(problem.input.shape[2:]),), (self.work(problem),))
+
+    def draw(
+        self, problem: Problem, index: int, values: torch.Tensor, generator: torch.Generator
+    ) -> bool:
+        """With a mean that is not zero, so that each term of the formulas counts."""
+        values.uniform_(*((0.5, 1.5) if index == 1 else (-1, 3)), generator=generator)
+        return True
 
     def output(
         self, op: Op, params: Any, operands: Sequence[Any], dtype: torch.dtype, device: Device

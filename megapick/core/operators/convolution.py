@@ -6,17 +6,19 @@ All six are one relation between an image (N, C, ...), a feature map (N, K, ...)
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators import convolution_reference
-from megapick.core.operators.base import ChannelAxis, Operator
-from megapick.core.problem import Geometry, Op, Problem, TensorSpec
+from megapick.core.operators.base import ChannelAxis, Operator, Sizing, dtypes_of_layer, is_tiny
+from megapick.core.problem import SAME_DTYPES, Dtypes, Geometry, Op, Problem, TensorSpec
 
 Role = Literal["image", "features", "filter"]
+
+_WINOGRAD_TILE = 4  # a shorter side leaves every tile partly empty
 
 
 def roles(problem: Problem) -> tuple[Role, Role, Role]:
@@ -74,8 +76,32 @@ def gives_channels_last(
     return device.conv_memory_format(image, filter_, geometry) != torch.contiguous_format
 
 
+class ImageKind(NamedTuple):
+    """What sets a convolution's image apart from those of an ordinary size."""
+
+    is_narrow: bool
+    is_flat: bool  # along another axis than the last
+    is_tiny: bool
+    is_under_filter: bool  # not half as long. torch then skips the filter's rows over padding.
+
+
+def image_kind(problem: Problem) -> ImageKind:
+    image = (problem.output if is_forward(problem) else problem.input).shape[2:]
+    *others, is_narrow = (side < _WINOGRAD_TILE for side in image)
+    sides = zip(image, problem.weight.shape[2:], strict=True)
+    return ImageKind(is_narrow, any(others), is_tiny(image), any(2 * n < k for n, k in sides))
+
+
 class Convolution(Operator):
     family = "conv"
+
+    def operand_dtypes(self, op: Op, params: Any, operands: Sequence[TensorSpec | None]) -> Dtypes:
+        return dtypes_of_layer(operands[2]) if op == "conv" else SAME_DTYPES
+
+    def sizing(self, problem: Problem) -> Sizing:
+        is_dense = problem.input.is_contiguous or problem.input.is_channels_last
+        kind = (is_dense, problem.output.has_channels_last_strides, *image_kind(problem))
+        return Sizing(problem.weight, kind, (self.work(problem),))
 
     def output(
         self,

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from megapick.core.algorithm import Runner
 from megapick.core.device import Device
-from megapick.core.operators.base import PIECE, ChannelAxis, Operator
-from megapick.core.problem import MatmulParams, Op, Problem, TensorSpec
+from megapick.core.operators.base import PIECE, ChannelAxis, Operator, Sizing, dtypes_of_layer
+from megapick.core.problem import SAME_DTYPES, Dtypes, MatmulParams, Op, Problem, TensorSpec
 
 
 class Gemm(NamedTuple):
@@ -30,6 +30,12 @@ def as_gemm(problem: Problem) -> Gemm | None:
 def has_row_bias(problem: Problem) -> bool:
     """Whether the bias, if there is one, is a value for each column, as in `linear`."""
     return problem.bias is None or problem.bias.shape == problem.output.shape[-1:]
+
+
+def is_one_row(problem: Problem) -> bool:
+    """BLAS has another routine for it, which only streams the weight: a decoder's usual call."""
+    is_by_weight = problem.op == "matmul" and problem.has_constant_weight
+    return is_by_weight and problem.input.numel == problem.input.shape[-1]
 
 
 def right_spec(problem: Problem) -> TensorSpec:
@@ -81,6 +87,21 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
 
 class Matmul(Operator):
     family = "matmul"
+
+    def operand_dtypes(self, op: Op, params: Any, operands: Sequence[TensorSpec | None]) -> Dtypes:
+        return dtypes_of_layer(operands[2]) if params.transposed else SAME_DTYPES
+
+    def sizing(self, problem: Problem) -> Sizing:
+        if problem.has_constant_weight:
+            return Sizing(
+                problem.weight, (True,) if is_one_row(problem) else (), (self.work(problem),)
+            )
+        # In attention and in a weight's gradient, the right operand grows with the sequence too.
+        right = right_spec(problem)
+        kind = (len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1)
+        sides = (*problem.input.shape[-2:-1], *right.shape[-2:])  # rows, depth and columns
+        batch = max(1, self.work(problem) // math.prod(sides))
+        return Sizing(None, kind, (batch, *sides))
 
     def output(
         self,

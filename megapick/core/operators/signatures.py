@@ -14,16 +14,18 @@ import torch.nn.functional as F
 
 from megapick.core.device import Family
 from megapick.core.operators import convolution, matmul
-from megapick.core.problem import Geometry, MatmulParams, Op
+from megapick.core.problem import Geometry, MatmulParams, Op, Params, TensorSpec
 
 Tensor = torch.Tensor
 
 
 class Call(NamedTuple):
     op: Op
-    params: Geometry | MatmulParams
+    params: Params
     extra_padding: tuple[int, ...] = ()  # in the order of `F.pad`
     unbatched: bool = False
+    # Beyond the three that the call cache knows. The caller hands them to the choice itself.
+    more_operands: tuple[TensorSpec | None, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

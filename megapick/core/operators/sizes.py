@@ -1,85 +1,13 @@
 """A problem apart from its batch and spatial sizes: its layer, its class, and other batches."""
 
-import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
 from megapick.core.device import BackendFlags, Device
-from megapick.core.operators import OPERATORS, make_problem, matmul
-from megapick.core.operators.convolution import is_forward
+from megapick.core.operators import OPERATORS, make_problem
 from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights, params_as_data
-
-# Unrelated products often share one size, so such a family gets more sizes tuned at once.
-_LOOSE = 4
-# Smaller images leave a kernel's vectors and tiles mostly empty, however many there are. So times
-# measured above these sizes say nothing of those below.
-_LEAST_SIDE, _FEWEST_PIXELS = 4, 16
-
-
-def layers_of(problem: Problem) -> list[tuple[Hashable, int]]:
-    """The layers that the problem may belong to, each with a factor on `tuned_sizes`."""
-    common = (
-        problem.op,
-        problem.params,
-        problem.dtype,
-        problem.device,
-        problem.flags,
-        problem.weights,
-        problem.activation,
-        tuple(spec is None for spec in problem.operands),
-    )
-    if problem.op == "attention":
-        return [((*common, *_heads_of(problem)), 1)]
-    if problem.is_norm:
-        return [((*common, problem.weight, _is_tiny(problem.input.shape[2:])), 1)]
-    if problem.is_conv:
-        return [((*common, problem.weight, *_layouts_of_conv(problem)), 1)]
-    layers: list[tuple[Hashable, int]] = [((*common, problem.weight, is_one_row(problem)), 1)]
-    if not problem.has_constant_weight:
-        # In attention and in a weight's gradient, the right operand grows with the sequence too.
-        right = matmul.right_spec(problem)
-        kind = (len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1)
-        shared = (*problem.input.shape[-2:-1], *right.shape[-2:])  # rows, depth and columns
-        layers += [((*common, kind, *size), _LOOSE) for size in enumerate(shared)]
-    return layers
-
-
-def is_one_row(problem: Problem) -> bool:
-    """BLAS has another routine for it, which only streams the weight: a decoder's usual call."""
-    is_by_weight = problem.op == "matmul" and problem.has_constant_weight
-    return is_by_weight and problem.input.numel == problem.input.shape[-1]
-
-
-def _heads_of(problem: Problem) -> tuple[int, ...]:
-    """All of an attention's shapes but the batch and the lengths."""
-    return *problem.input.shape[1::2], *problem.operand(2).shape[1::2]
-
-
-class ImageKind(NamedTuple):
-    """What sets a convolution's image apart from those of an ordinary size."""
-
-    is_narrow: bool
-    is_flat: bool  # along another axis than the last
-    is_tiny: bool
-    is_under_filter: bool  # not half as long. torch then skips the filter's rows over padding.
-
-
-def image_kind(problem: Problem) -> ImageKind:
-    image = (problem.output if is_forward(problem) else problem.input).shape[2:]
-    *others, is_narrow = (side < _LEAST_SIDE for side in image)
-    sides = zip(image, problem.weight.shape[2:], strict=True)
-    return ImageKind(is_narrow, any(others), _is_tiny(image), any(2 * n < k for n, k in sides))
-
-
-def _layouts_of_conv(problem: Problem) -> tuple[bool, ...]:
-    is_dense = problem.input.is_contiguous or problem.input.is_channels_last
-    return is_dense, problem.output.has_channels_last_strides, *image_kind(problem)
-
-
-def _is_tiny(image: tuple[int, ...]) -> bool:
-    return math.prod(image) < _FEWEST_PIXELS
 
 
 class SizeClass(NamedTuple):
@@ -95,6 +23,15 @@ class SizeClass(NamedTuple):
     weight: TensorSpec | None  # None where it changes its size too
     layouts: tuple[int | None, ...]
     octaves: tuple[int, ...]  # of the work, or of the batch, rows, depth and columns
+
+    @property
+    def layer(self) -> Hashable:
+        """What all classes of its layer share."""
+        return self[:-1]
+
+    def distance(self, other: "SizeClass") -> int:
+        """In doublings, from another class of its layer."""
+        return sum(abs(a - b) for a, b in zip(self.octaves, other.octaves, strict=True))
 
     def as_data(self) -> dict[str, Any]:
         return {
@@ -119,23 +56,7 @@ class SizeClass(NamedTuple):
 
 
 def class_of(problem: Problem) -> SizeClass:
-    weight, counts = problem.weight, [work(problem)]
-    layouts = [spec and spec.alignment for spec in problem.operands]
-    is_growing = problem.op == "matmul" and not problem.has_constant_weight
-    if problem.is_conv:
-        layouts += _layouts_of_conv(problem)
-    elif problem.is_norm:
-        layouts.append(_is_tiny(problem.input.shape[2:]))
-    elif problem.op == "attention":
-        layouts += _heads_of(problem)
-        is_growing, counts = True, [*problem.input.shape[::2], weight.shape[2]]
-    elif is_growing:
-        right = matmul.right_spec(problem)
-        layouts += [len(right.shape), right.strides[-1] == 1, problem.input.strides[-1] == 1]
-        sides = [*problem.input.shape[-2:-1], *right.shape[-2:]]
-        counts = [max(1, counts[0] // math.prod(sides)), *sides]
-    elif is_one_row(problem):
-        layouts.append(True)
+    weight, kind, counts = OPERATORS[problem.op].sizing(problem)
     return SizeClass(
         problem.op,
         problem.params,
@@ -144,19 +65,21 @@ def class_of(problem: Problem) -> SizeClass:
         problem.flags,
         problem.weights,
         problem.activation,
-        None if is_growing else weight,
-        tuple(layouts),
+        weight,
+        (*(spec and spec.alignment for spec in problem.operands), *kind),
         tuple(count.bit_length() - 1 for count in counts),
     )
 
 
+def is_same_kind(one: Problem, other: Problem) -> bool:
+    """Of two sizes of one layer: whether what suits one is likely to suit the other."""
+    operator = OPERATORS[one.op]
+    return operator.sizing(one).kind == operator.sizing(other).kind
+
+
 def work(problem: Problem) -> int:
     """The number of multiplications, by the plain method."""
-    return problem.output.numel * OPERATORS[problem.op].reduction_length(problem)
-
-
-def distance(one: Problem, other: Problem) -> float:
-    return abs(math.log(work(one) / work(other)))
+    return OPERATORS[problem.op].work(problem)
 
 
 def at_batch(problem: Problem, batch: int) -> Problem | None:

@@ -1,19 +1,22 @@
 """What planning hands to execution, or a file does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from megapick.core.algorithm import Plan, Runner
-from megapick.core.operators import torch_runner
+from megapick.core.operators import sizes, torch_runner
 from megapick.core.problem import LARGEST_TENSOR_BYTES, Problem, TensorSpec
 from megapick.core.trial import Limits
 from megapick.graph import ir
 from megapick.runtime.packing import Once
 from megapick.store.fields import whole
+
+# It is told each call's seconds, and says whether `plans` has a new answer for any of its layers.
+Meter = Callable[[float], bool]
 
 
 class Winner(NamedTuple):
@@ -44,6 +47,14 @@ class Decisions(ABC):
     @abstractmethod
     def winner(self, node: Node, problem: Problem) -> Winner:
         """Of a layer or an attention. It is asked once, with the problem of the first call."""
+
+    def plans(self, problem: Problem, tuned: Problem, winner: Winner) -> list[Plan]:
+        """For a size that is not the winner's, best first. After them the rule chooses."""
+        return [winner.plan] if self.limits.force or sizes.is_same_kind(problem, tuned) else []
+
+    def meter(self, problems: Mapping[Problem, int]) -> Meter | None:
+        """For a call in which so many layers of each of these ran on `plans`."""
+        return None
 
     def runner(self, problem: Problem) -> Runner:
         """For a layer at a size that none of our kernels takes."""

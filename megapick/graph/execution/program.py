@@ -1,5 +1,6 @@
 """A finished graph, for any shape that its guards allow."""
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -96,9 +97,17 @@ class Program:
             torch.get_num_threads(),
             *[(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs],
         )
+        start = time.perf_counter()
         if schedule := self._schedules.pop(key, None):
             self._schedules[key] = schedule
-            return self._run(schedule, inputs)
+            outputs = self._run(schedule, inputs)
+        else:
+            outputs, schedule = self._first_call(key, inputs)
+        if schedule.meter and schedule.meter(time.perf_counter() - start):
+            self._schedules.pop(key, None)
+        return outputs
+
+    def _first_call(self, key: Hashable, inputs: Sequence[Any]) -> tuple[list[Any], Schedule]:
         if refusal := self._refusals.get(key):
             raise OutsideGuardsError(refusal)
         try:
@@ -108,7 +117,7 @@ class Program:
             raise
         self.first = self.first or schedule
         self._keep(key, schedule)
-        return outputs
+        return outputs, schedule
 
     def _deferring_c(self, inputs: Sequence[Any]) -> tuple[list[Any], Schedule] | None:
         """None if Python reads a C function's result, and so has met memory that nothing wrote."""
@@ -144,7 +153,9 @@ class Program:
         self, recording: Recording, inputs: Sequence[Any]
     ) -> tuple[list[Any], Schedule]:
         leaves = dict(zip(self._inputs, inputs, strict=True))
-        return recording.run(leaves, self._constants, self._operations, self._output)
+        outputs, schedule = recording.run(leaves, self._constants, self._operations, self._output)
+        schedule.meter = self.decisions.meter(recording.shared.untuned)
+        return outputs, schedule
 
     def _keep(self, key: Hashable, schedule: Schedule) -> None:
         held, kept = 0, self._schedules

@@ -12,6 +12,7 @@ from torch.fx import Node
 from megapick.algorithms.compiled import library
 from megapick.core.problem import TensorSpec
 from megapick.graph.execution import memory
+from megapick.graph.execution.decisions import Meter
 from megapick.graph.execution.memory import Arena, Buffer
 from megapick.runtime import layouts
 from megapick.runtime.prepared import CCall
@@ -131,6 +132,8 @@ Group = list[Row] | PythonStep
 
 
 class Schedule:
+    meter: Meter | None = None
+
     def __init__(
         self, inputs: list[Slot], groups: list[Group], outputs: Several, uses: set[Any], held: int
     ) -> None:

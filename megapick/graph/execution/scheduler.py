@@ -86,7 +86,7 @@ class Recording:
         self.values: Values = {}  # that the deferred functions read and write
         self._known: dict[Node, Known] = {}
         self._layouts: dict[Node, dict[TensorSpec, Known]] = {}
-        self._shared = shared
+        self.shared = shared
         self._groups: list[Group] = []
         self._chain: list[Row] = []  # still open
         self._written: set[Any] = set()  # by that chain
@@ -182,7 +182,7 @@ class Recording:
         nodes, value = solver.sources, operation.value
         operands = [_NOTHING if node is None else given[node] for node in nodes]
         assert value is not None
-        way = solver.solve([one.real for one in operands], self._sizes[value.sizes], self._shared)
+        way = solver.solve([one.real for one in operands], self._sizes[value.sizes], self.shared)
         if isinstance(way, InPython):
             for place, (node, spec) in enumerate(zip(nodes, way.layouts, strict=False)):
                 operands[place] = self._laid_out(node, spec) if spec else operands[place]

@@ -1,7 +1,7 @@
 """What runs a layer or an attention at each shape: its winner, or else a kernel for any size."""
 
-import operator
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,9 @@ from torch.fx import Node
 
 from megapick.algorithms import rules
 from megapick.algorithms.compiled.attention import FusedAttention
-from megapick.algorithms.compiled.few_rows import FewRows
 from megapick.core import operators, state
-from megapick.core.algorithm import TORCH, Plan, Runner
-from megapick.core.operators import epilogue, signatures, sizes
+from megapick.core.algorithm import Plan, Runner
+from megapick.core.operators import convolution, epilogue, signatures, sizes
 from megapick.core.problem import Geometry, Problem, TensorSpec, Weights
 from megapick.core.trial import Limits
 from megapick.errors import OutsideGuardsError, suppress, warn_once
@@ -27,18 +26,20 @@ from megapick.runtime import layouts, prepared, registry
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.prepared import Choice, Operand, PreparedCall
 from megapick.selection import candidates
-from megapick.tuning import ranking
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
 
-_FEW_ROWS, _MANY_ROWS = 8, 256
+_MANY_ROWS = 256  # so that the rule picks the kernel that large batches need
 
 
 class Shared(dict[Hashable, Any]):
     """What a model's repeated blocks work out once for each shape."""
 
     is_rehearsal = False  # then no problem is tuned, recorded or missed
+
+    def __init__(self) -> None:
+        self.untuned = Counter[Problem]()  # of the layers in C that are not at their tuned size
 
 
 class InPython(NamedTuple):
@@ -84,11 +85,6 @@ def _in_c(runner: Runner) -> PreparedCall | None:
     return runner if isinstance(runner, PreparedCall) and runner.is_c_function else None
 
 
-def _has_few_rows(problem: Problem) -> bool:
-    is_product = problem.op == "matmul" and problem.dtype == torch.float32
-    return is_product and problem.input.numel <= _FEW_ROWS * problem.input.shape[-1]
-
-
 class _OfProblem(Solver):
     def __init__(self, node: Node, decisions: Decisions) -> None:
         super().__init__(node, node.args)
@@ -122,39 +118,28 @@ class _OfProblem(Solver):
             return None
         if self._limits.batch_invariant:
             return self._for_every_batch(problem)
-        tuned, (step, *inner) = self._decide(problem), self._winner.plan
-        source = state.process.sources.get((None, step.source))
-        if source and source.needs_large_images:
-            kinds = map(sizes.image_kind, (problem, tuned))
-            if any(map(operator.gt, *kinds)) and (call := self._by_rule(problem)):
+        for plan in self._decisions.plans(problem, self._decide(problem), self._winner):
+            if call := self._kernel_of(problem, plan):
                 return call
-        if _has_few_rows(tuned) and (call := self._after_few_rows(problem)):
-            return call
-        if source and source.is_for_any_size and not inner and source.supports(problem):
-            for algorithm in source.algorithms(problem):
-                # The example's size has met every other limit.
-                if self._limits.workspace_limit is None or not self._limits.objection(
-                    registry.new_trial(problem, algorithm)
-                ):
-                    return _in_c(algorithm.prepare(problem))
         return self._by_rule(problem)
+
+    def _kernel_of(self, problem: Problem, plan: Plan) -> PreparedCall | None:
+        step, *inner = plan
+        source = state.process.sources.get((None, step.source))
+        if inner or not (source and source.is_for_any_size and source.supports(problem)):
+            return None
+        for algorithm in source.algorithms(problem):
+            # The tuned size has met every other limit.
+            if self._limits.workspace_limit is None or not self._limits.objection(
+                registry.new_trial(problem, algorithm)
+            ):
+                return _in_c(algorithm.prepare(problem))
+        return None
 
     def _for_every_batch(self, problem: Problem) -> PreparedCall | None:
         with suppress(registry.CannotRebuild):
             return self._if_for_any_size(problem, plan_for_every_batch(problem, self._limits))
         return None
-
-    def _after_few_rows(self, problem: Problem) -> PreparedCall | None:
-        """A packed copy gains nothing on few rows, where memory sets the pace, but on more."""
-        limits, winner = self._limits, self._winner.plan[0].source
-        if limits.force:
-            return None
-        if not _has_few_rows(problem):
-            return self._by_rule(problem) if winner == FewRows.name else None
-        if winner != TORCH or problem.nbytes(problem.weight) <= ranking.MUCH_MEMORY:
-            return None
-        trials = limits.admitted(candidates.by_name(problem, FewRows.name))
-        return self._if_for_any_size(problem, trials[0].plan) if trials else None
 
     def _by_rule(self, problem: Problem) -> PreparedCall | None:
         return self._if_for_any_size(problem, candidates.by_rule(problem, self._limits).plan)
@@ -213,6 +198,8 @@ class LayerSolver(_OfProblem):
             raise OutsideGuardsError("a residual is broadcast")
         if (call := shared[key, self._winner]) is None:
             return self._in_python(problem, shared)
+        if problem.operands != self._winner.operands:
+            shared.untuned[problem] += 1
         input, weight, _, residual = call.inputs
         inputs = (input, self._weight(weight, problem), self._bias, residual and _second(residual))
         return call.with_inputs(inputs)
@@ -229,7 +216,7 @@ class LayerSolver(_OfProblem):
             raise OutsideGuardsError(f"{self.node} cannot take the shape {tuple(input.shape)}")
 
     def _warn_if_under_filter(self, problem: Problem) -> None:
-        kind, usual = map(sizes.image_kind, (problem, self._decide(problem)))
+        kind, usual = map(convolution.image_kind, (problem, self._decide(problem)))
         if kind.is_under_filter and not (usual.is_under_filter or kind.is_tiny):
             why = f"the image of {problem} is far smaller than the filter, and torch may be faster"
             warn_once("under filter", f"{why}; prepare() such an input to tune for it")
@@ -270,7 +257,7 @@ class LayerSolver(_OfProblem):
         if not registry.is_for_any_size(plan[-1:]) or plan[0].source in self._winner.refused:
             return None
         choice = self._choice(alone, plan)
-        choice.avoids_cliff = rules.is_cliff(alone)
+        choice.avoids_slow_path = rules.is_slow_path(alone)
         return self._with_constants(problem, epilogue.after(choice.run, problem), None)
 
     def _as_in_eager(self, planned: Problem, is_rehearsal: bool) -> InPython:

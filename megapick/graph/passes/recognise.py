@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from megapick.core.operators import signatures
 from megapick.core.operators.convolution import gives_channels_last
 from megapick.core.operators.signatures import Call
-from megapick.core.problem import HALF_DTYPES, Geometry
+from megapick.core.problem import HALF_DTYPES, Geometry, MatmulParams
 from megapick.graph import ir
 from megapick.graph.ir import Layer, Trait, aten
 from megapick.graph.ir.weights import Part, Recipe
@@ -56,6 +56,7 @@ def _layer(node: Node, call: Call, weight: torch.Tensor, bias: torch.Tensor | No
     value, device = ir.Value.of(weight), DEVICES[weight.device]
     assert value is not None
     assert device is not None
+    assert isinstance(call.params, Geometry | MatmulParams)
     layer = Layer(call.op, call.params, value, Recipe((Part(weight),)), bias)
     if isinstance(call.params, Geometry):
         input = ir.info(node).eager_inputs[0] or ir.known_value(node.args[0])

@@ -60,7 +60,7 @@ class PlanSearch:
         if stored:
             counters.store_hits += 1
             return stored, "from the stored plan"
-        if settings.record or settings.on_miss != "tune":
+        if not settings.may_tune:
             if not settings.record and (stored := plan.load(store, subject, limits, True)):
                 return stored, "from a plan that was stored for other algorithms"
             # The rule's layers are those that `record` writes, so they may have been tuned.

@@ -1,29 +1,52 @@
 """The decisions of a live program: the selector's, or those that a shipment brings."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from megapick.algorithms.compiled import between
-from megapick.core.algorithm import TORCH, Runner
+from megapick.core import state
+from megapick.core.algorithm import TORCH, Plan, Runner
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
 from megapick.errors import NotTunedError, OutsideGuardsError, suppress
 from megapick.graph import ir
-from megapick.graph.execution.decisions import Decisions, Winner
+from megapick.graph.execution.decisions import Decisions, Meter, Winner
 from megapick.graph.execution.solvers import plan_for_every_batch
 from megapick.graph.planning import shipment
 from megapick.graph.planning.plan import GraphPlan
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import by_rule, candidates, selector
+from megapick.selection.profiler import Profile
+from megapick.selection.rankings import Ranking
+from megapick.selection.size_rule import SizeRule
+from megapick.strategy import Strategy
 from megapick.tuning.brief import FAR_BEHIND
 from megapick.tuning.known_answer import compare_function
 from megapick.tuning.verify import UnexpectedLayout
+
+
+class _Account(NamedTuple):
+    """Of the equal layers of a schedule, which run a borrowed ranking."""
+
+    rule: SizeRule
+    ranking: Ranking
+    plans: list[Plan]  # as the schedule has them
+    layers: int
+    share: float  # of the call's time, for each layer
+
+
+def _charge(accounts: list[_Account], seconds: float) -> bool:
+    for rule, ranking, _, layers, share in accounts:
+        rule.charge(ranking, seconds * share, layers)
+    return any(account.ranking.plans is not account.plans for account in accounts)
 
 
 class Selecting(Decisions):
@@ -69,6 +92,32 @@ class Selecting(Decisions):
             with suppress(registry.CannotRebuild):
                 trial = registry.trial_of(problem, plan)
         return Choice(problem, trial.plan, True, "the same for every batch", (replace(trial),))
+
+    def plans(self, problem: Problem, tuned: Problem, winner: Winner) -> list[Plan]:
+        """By the rule for sizes. No request waits for a far size, so it borrows at any distance."""
+        own = super().plans(problem, tuned, winner)
+        if not (rule := self._size_rule(problem)):
+            return own
+        ranking = rule.ranking() or rule.adopt(rule.borrow(math.inf) or Ranking(own, "", False))
+        return ranking.plans
+
+    def meter(self, problems: Mapping[Problem, int]) -> Meter | None:
+        total = sum(sizes.work(problem) * count for problem, count in problems.items())
+        accounts = [
+            _Account(rule, ranking, ranking.plans, count, sizes.work(problem) / total)
+            for problem, count in problems.items()
+            if (rule := self._size_rule(problem))
+            and (ranking := rule.ranking())
+            and not ranking.is_timed
+        ]
+        return partial(_charge, accounts) if accounts else None
+
+    def _size_rule(self, problem: Problem) -> SizeRule | None:
+        """None where the program keeps to its own winners: under REPRODUCIBLE they are its pins."""
+        epoch, limits = state.current, self.limits
+        if Strategy.PROFILE not in epoch.strategy or limits != epoch.limits(False):
+            return None
+        return SizeRule(Profile(problem, limits, epoch.settings), epoch)
 
     def runner(self, problem: Problem) -> Runner:
         try:

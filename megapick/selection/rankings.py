@@ -7,34 +7,75 @@ a size's own pin follows any ranking that is there, and a reader looks at the ra
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megapick.algorithms.compiled import library
 from megapick.core import state
-from megapick.core.algorithm import TORCH, Plan
+from megapick.core.algorithm import TORCH, Plan, Step
 from megapick.core.operators import sizes
+from megapick.core.problem import Problem
+from megapick.core.state import counters
 from megapick.core.trial import Limits, Trial
-from megapick.errors import logger, reraise_if_fatal
+from megapick.errors import logger, reraise_if_fatal, suppress
 from megapick.runtime import registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import candidates
 from megapick.selection.profiler import Profile
 from megapick.store.entry import Entry
+from megapick.tuning.ranking import is_too_short, pick, time_of
+
+TORCH_PLAN: Plan = (Step(TORCH, "1", TORCH),)
 
 
 @dataclass(slots=True)
 class Ranking:
     plans: list[Plan]
     why: str
-    is_timed: bool  # at a size of this class
+    is_timed: bool  # at a size of this class, which then needs no search
     seconds: float = 0.0  # that a call is expected to take; 0 if that is not known
+    is_in_doubt: bool = False  # then its times were not stored, and nor is it
+    loaded_for: Problem | None = None  # if it came from the store
     used_seconds: float = 0.0
-    price: float | None = None  # in used seconds, of a search of its own
     leader: Choice | None = None  # the first plan, prepared for some size
 
 
+def from_times(problem: Problem, limits: Limits, tuned: Choice) -> Ranking:
+    """The algorithms that are built for no one size, fastest first, down to torch."""
+    growth = sizes.work(problem) / sizes.work(tuned.problem)
+    fit = (t for t in tuned.report.trials if t.is_verified and not t.attributes.shape_specific)
+    remaining = limits.admitted([limits.mode.priced(_grown(trial, growth)) for trial in fit])
+    baseline = next((trial for trial in remaining if trial.is_torch), None)
+    if baseline and is_too_short(baseline, limits.mode):
+        why = f"too short to make up for a launch from Python, going by {tuned.problem}"
+        return Ranking([TOO_SHORT], why, True)
+    seconds, plans = min(map(time_of, remaining), default=0.0), list[Plan]()
+    while best := pick(problem, limits, remaining):
+        if best.is_torch:
+            plans.append(best.plan)
+            break
+        remaining = [trial for trial in remaining if trial.plan != best.plan]
+        with suppress(Exception):
+            plans += filter(None, [registry.for_other_sizes(tuned.problem, best.plan)])
+    is_timed = sizes.class_of(problem) == sizes.class_of(tuned.problem)
+    return Ranking(plans, f"reused from {tuned.problem}", is_timed, seconds, bool(tuned.doubt))
+
+
+def _grown(trial: Trial, factor: float) -> Trial:
+    """With the times for so many times the work. The host's time for a GPU's call stays."""
+    assert trial.seconds is not None
+    assert trial.loop_seconds is not None
+    if trial.kernel_seconds is None:
+        return replace(
+            trial, seconds=trial.seconds * factor, loop_seconds=trial.loop_seconds * factor
+        )
+    seconds = trial.kernel_seconds * factor
+    return replace(trial, seconds=seconds, loop_seconds=seconds, kernel_seconds=seconds)
+
+
 def load(profile: Profile) -> Ranking | None:
-    return _in_entry(profile.store.load(sizes.class_of(profile.problem)), profile.limits)
+    stored = _in_entry(profile.store.load(sizes.class_of(profile.problem)), profile.limits)
+    counters.store_hits += bool(stored)
+    return stored and replace(stored, loaded_for=profile.problem)
 
 
 def _in_entry(entry: Entry, limits: Limits) -> Ranking | None:
