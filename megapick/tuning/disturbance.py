@@ -1,13 +1,12 @@
-"""Measuring again while the machine is busy with other work, and seeing through short stalls."""
+"""Measuring again while the machine is busy with other work."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from megapick.core import state
-from megapick.core.device import Sample, Timer
+from megapick.core.device import Timer
 
 T = TypeVar("T")
 
@@ -19,40 +18,9 @@ _SHARE_FOR_WAITING = 0.1  # of the process's time, on a machine that is never qu
 _PAUSES = (0, 0, 0.01, 0.05, 0.1)  # the last is repeated
 # A hypervisor takes a core away for milliseconds. The other threads spin, so no clock shows it.
 LONGEST_STALL = 0.02
-_STALLED, _ALIKE = 1.5, 1.3  # as factors
-_SHORTEST_STALL = 2e-4
 
 # How long a busy machine has been waited for, and when that was last so.
 _WAITED = state.Slot(lambda: (0.0, -math.inf))
-
-
-def shows_stalls(samples: dict[int, Sample], warm_seconds: float) -> bool:
-    colds, loops, _ = zip(*samples.values(), strict=True)
-    return _is_stall(max(colds), min(colds)) or _is_stall(max(loops), min(warm_seconds, *loops))
-
-
-def without_stalls(samples: dict[int, Sample], warm_seconds: float) -> dict[int, Sample]:
-    _, *loops = _steadied([warm_seconds, *(sample.loop for sample in samples.values())])
-    pairs = zip(samples.values(), loops, strict=True)
-    colds = _steadied([loop if one.cold == one.loop else one.cold for one, loop in pairs])
-    return dict(zip(samples, map(Sample, colds, loops), strict=True))
-
-
-def _steadied(times: list[float]) -> list[float]:
-    """Stalls only add, and are erratic. So the call's own time is one that recurs."""
-
-    def count_alike(seconds: float) -> int:
-        return sum(seconds / _ALIKE <= other <= seconds * _ALIKE for other in times)
-
-    own = statistics.median(times)
-    # Where most agree, the few below them met a faster machine, and the rivals may not have.
-    if count_alike(own) < max(3, len(times) / 2):
-        own = min((seconds for seconds in times if count_alike(seconds) > 1), default=math.inf)
-    return [own if _is_stall(seconds, own) else seconds for seconds in times]
-
-
-def _is_stall(seconds: float, own: float) -> bool:
-    return _SHORTEST_STALL < seconds - own < LONGEST_STALL and seconds > _STALLED * own
 
 
 def _count_waiting(seconds: float) -> float:

@@ -14,7 +14,7 @@ from megapick.core.trial import TIMES, Limits, Mode, Trial
 from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
 from megapick.store.crash_log import CrashLog
-from megapick.tuning.disturbance import LONGEST_STALL, Steady, shows_stalls, without_stalls
+from megapick.tuning.disturbance import LONGEST_STALL, Steady
 from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
@@ -24,6 +24,7 @@ SLOW_CALL_SECONDS = 1.0
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
 _TORCH_HOPELESS = 3.0  # later, because every margin is measured against it
 _FEWEST_FOR_NOISE = 3
+_SCATTERED = 1.5  # between a candidate's best and worst time, as after a virtual machine's stall
 _ERROR_OF_MEDIAN = 1.25 * 1.48  # standard error of a median, from the median absolute deviation
 
 
@@ -32,27 +33,22 @@ class _Candidate:
     trial: Trial
     call: Call | None  # None once it is out of the race
     mode: Mode
-    may_stall: bool
     samples: dict[int, Trial] = field(default_factory=dict)  # each round's times
-    measured: dict[int, Sample] = field(default_factory=dict)  # the same, with the stalls
     disturbed: int = 0  # of those samples
-    has_stalled: bool = False
 
     def add(self, round_: int, sample: Sample) -> None:
-        self.measured[round_], steady = sample, self.measured
-        if self.may_stall:
-            warm = self.trial.seconds or sample.loop
-            steady, self.has_stalled = without_stalls(steady, warm), shows_stalls(steady, warm)
-        self.samples = {r: self._timed(*sample) for r, sample in steady.items()}
-
-    def _timed(self, cold: float, loop: float, host: float | None) -> Trial:
-        return replace(
+        cold, loop, host = sample
+        self.samples[round_] = replace(
             self.trial,
             seconds=(max(cold, host or 0) + loop) / 2,
             loop_seconds=loop,
             kernel_seconds=None if host is None else cold,
             host_seconds=host,
         )
+
+    @property
+    def is_scattered(self) -> bool:
+        return bool(self.samples) and max(self.times) > _SCATTERED * min(self.times)
 
     @property
     def is_slow(self) -> bool:
@@ -76,7 +72,7 @@ class Race:
         crash_log: CrashLog,
         rounds: int,
     ) -> None:
-        """It has `rounds`, and where it sees stalls up to twice as many, within `timed_runs`."""
+        """It has `rounds`, and while the times scatter, as many as `timed_runs`."""
         self._limits = limits
         self._problem = problem
         self._crash_log = crash_log
@@ -84,15 +80,14 @@ class Race:
         self._steady = Steady(timer, limits.reproducible)
         self._warmup_runs = settings.warmup_runs
         self._timed_runs = min(rounds, settings.timed_runs)
-        self._rounds_with_stalls = min(2 * rounds, settings.timed_runs)
+        self._most_rounds = settings.timed_runs
         self._candidates: list[_Candidate] = []
         self._round = 0
         self._shuffler = random.Random(0)
 
     def enter(self, trial: Trial, call: Call | None, deadline: float) -> None:
         """Add a verified candidate and time it once, so that a hopeless one leaves at once."""
-        may_stall = self._problem.device.kind == "cpu" and not registry.runs_users_code(trial.plan)
-        candidate = _Candidate(trial, call, self._limits.mode, may_stall)
+        candidate = _Candidate(trial, call, self._limits.mode)
         self._candidates.append(candidate)
         if call is None:
             return
@@ -115,9 +110,9 @@ class Race:
 
     def run(self, deadline: float) -> None:
         """Time those still racing, until each has had its rounds or the deadline passes."""
-        for rounds in range(1, self._rounds_with_stalls):
+        for rounds in range(1, self._most_rounds):
             racing = self._racing()
-            if rounds >= self._timed_runs and not any(e.has_stalled for e in self._candidates):
+            if rounds >= self._timed_runs and not any(e.is_scattered for e in racing):
                 return
             if len(racing) < 2 and all(len(e.samples) >= _FEWEST_FOR_NOISE for e in racing):
                 return
@@ -225,8 +220,7 @@ class Race:
 def _doubt_in(candidate: _Candidate) -> float:
     """A time that stalls alone may have made. Only the likely winners get the benefit of it."""
     is_likely = candidate.trial.is_torch or registry.is_for_any_size(candidate.trial.plan)
-    is_early = len(candidate.samples) < _FEWEST_FOR_NOISE * (1 + candidate.has_stalled)
-    return LONGEST_STALL if candidate.may_stall and is_likely and is_early else 0.0
+    return LONGEST_STALL if is_likely and len(candidate.samples) < _FEWEST_FOR_NOISE else 0.0
 
 
 def _summarise(candidate: _Candidate, baseline: _Candidate | None) -> Trial:

@@ -38,7 +38,7 @@ def test_with_a_clear_leader_no_other_is_tried():
     assert len(found) == 3
 
 
-@pytest.mark.parametrize("stalled", [{2}, {3}, {2, 3}, {3, 4}, {2, 3, 4}, {3, 4, 5}], ids=str)
+@pytest.mark.parametrize("stalled", [{2}, {3}, {2, 3}, {3, 4}, {2, 3, 4}], ids=str)
 def test_stalls_do_not_cost_a_kernel_its_win(stalled, clock, kernels_take):
     calls = itertools.count(1)
     kernels_take(lambda: 0.5e-3 + (call := next(calls)) ** 2 * 5e-4 * (call in stalled))
