@@ -55,14 +55,15 @@ class Source(ABC):
     name: str
     version = "1"  # change it when results or speed change, and stored trials are made afresh
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
-    takes_any_operator = (
-        False  # whether it is offered attention and BatchNorm, which most are spared
-    )
+    takes_any_operator = False  # whether it is offered attention and BatchNorm too
     takes_complex = False  # likewise, complex numbers
     takes_scaling = False  # whether what it fuses may include `Problem.scaling`
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
     is_for_any_size = False
+    # Whether it only rearranges the work for torch's kernels, and so cannot beat one of ours that
+    # beats torch. Measured by `benchmarks/wins.py`; in float64 it can.
+    yields_to_our_kernels = False
     has_untested_neighbours = False  # whether they may crash, so that only a full search tries them
 
     @abstractmethod

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
+from megapick.core import state
 from megapick.core.algorithm import Plan
 from megapick.core.operators import matmul
 from megapick.core.problem import Problem
@@ -20,6 +23,7 @@ from megapick.tuning.verify import STRAYED, Call, verify
 
 WORTH_COMPILING_SECONDS = 100e-6
 TOO_QUICK = "under 100 us, so compiled only with op_compile=True"
+OUTCLASSED = "it cannot beat the kernel of ours that leads"
 
 # Shares of the remaining budget; the rest is kept for the rounds.
 _SHARE_FOR_VERIFYING = 0.7
@@ -162,6 +166,9 @@ class Search:
 
     def _enter(self, trial: Trial) -> None:
         problem = self.problem
+        if self._is_outclassed(trial):
+            self._skipped[trial.plan] = OUTCLASSED
+            return
         if memory.is_too_large(problem, self.limits, trial) and trial.plan != self._untuned:
             self._skipped[trial.plan] = memory.TOO_LARGE
             return
@@ -183,6 +190,13 @@ class Search:
             self._end_of_phase += trial.seconds
             self._deadline += trial.seconds
         self._race.enter(trial, call, self._deadline)
+
+    def _is_outclassed(self, trial: Trial) -> bool:
+        source = state.process.sources.get((None, trial.plan[0].source))
+        if not (source and source.yields_to_our_kernels) or self.problem.dtype == torch.float64:
+            return False
+        leader = pick(self.problem, self.limits, self.results())
+        return bool(leader and registry.is_for_any_size(leader.plan)) and not self.limits.force
 
     def _seconds_to_beat(self, trial: Trial) -> float:
         """Infinite for a candidate that is to be tried however slow it is."""

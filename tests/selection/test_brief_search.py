@@ -141,3 +141,14 @@ def test_explain_completes_the_search():
 def test_a_search_stays_brief(settings):
     mp.configure(**settings)
     assert first_call()["im2col"].status == "untried"
+
+
+@pytest.mark.parametrize(("share", "is_tried"), [(0.5, False), (1, True)])
+def test_a_rearrangement_for_torch_is_tried_unless_our_kernel_leads(
+    share, is_tried, clock, kernels_take
+):
+    registry.add(Gemm())
+    registry.add(Swapped())
+    kernels_take(share * clock.torch_seconds)
+    report = mp.explain(mp.linear, torch.ones(24, 128), torch.ones(128, 128))
+    assert trials(report)["swapped"].is_verified == is_tried

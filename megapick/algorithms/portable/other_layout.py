@@ -16,7 +16,7 @@ def _flipped(problem: Problem, spec: TensorSpec | None) -> TensorSpec | None:
 
 class OtherLayout(Rewrite):
     name = "other_layout"
-    packs_weight = True
+    packs_weight = yields_to_our_kernels = True
 
     def supports(self, problem: Problem) -> bool:
         # torch's 1-d convolution undoes the layout of its input; cuDNN's engines do not.

@@ -10,7 +10,7 @@ from megapick.runtime import layouts, packing
 
 class Pretransposed(Algorithm):
     name = "pretransposed"
-    packs_weight = True
+    packs_weight = yields_to_our_kernels = True
 
     def supports(self, problem: Problem) -> bool:
         gemm = matmul.as_gemm(problem)

@@ -10,6 +10,7 @@ from megapick.runtime import layouts
 
 class Swapped(Algorithm):
     name = "swapped"
+    yields_to_our_kernels = True
 
     def supports(self, problem: Problem) -> bool:
         return matmul.as_gemm(problem) is not None

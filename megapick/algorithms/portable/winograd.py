@@ -47,7 +47,7 @@ def _doubtful_pixels(outputs: torch.Tensor, largest: torch.Tensor) -> torch.Tens
 class Winograd(Algorithm):
     version = "2"
     transform = True
-    multiplies = True
+    multiplies = yields_to_our_kernels = True
 
     def __init__(self, tile: int) -> None:
         self.name = f"winograd_f{tile}3"
