@@ -133,7 +133,7 @@ class StandInGpu(Cuda):
 
     def record_graph(self, call):
         call()
-        self.graphs.append(Recording(self, call))
+        self.graphs.append(Scheduler(self, call))
         return self.graphs[-1]
 
     def synchronize(self):
@@ -205,7 +205,7 @@ class StandInGpu(Cuda):
         return 0
 
 
-class Recording(TorchDispatchMode):
+class Scheduler(TorchDispatchMode):
     """As a CUDA graph does, a replay runs no Python, and uses the memory of the capture."""
 
     def __init__(self, gpu, call):

@@ -1,4 +1,4 @@
-"""The built-in algorithms, in the order of trial: the likeliest cures for a cliff come first."""
+"""The built-in algorithms, in the order of trial: workarounds for slow paths come first."""
 
 from megapick.algorithms.compiled import (
     depthwise,

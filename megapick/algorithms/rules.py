@@ -27,7 +27,7 @@ _LEAST_WIDTH = 6  # the depthwise kernels compute eight pixels of a row at a tim
 _LEAST_SIDE_FOR_DEPTHWISE = 10  # on smaller images, transposing short rows costs as much
 _LANES = 16  # of the widest vectors
 # Where these apply at all, they may win many times over.
-_CURES = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
+_WORKAROUNDS = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 _VENDORS = ("cudnn", "cublaslt")
 # Of their long lists: the head, and the first configuration of each of the first engines.
 _LIKELY_SUGGESTIONS, _LIKELY_FAMILIES = 4, 6
@@ -47,7 +47,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield from ("c_depthwise_last", "c_gemm_bfloat16", "c_few_rows", "c_direct_bfloat16")
     if problem.op == "conv_weight_grad" and onednn_faults.is_faulty(problem):
         yield from ("c_depthwise_gradient", "c_weight_gradient")  # torch may need float64
-    yield from _cures(problem, products)
+    yield from _workarounds(problem, products)
     if limits.batch_invariant:  # they take a batch whole, where torch needs it cut into pieces
         yield from _our_kernels(problem, limits)
     if problem.in_graph and problem.dtype == torch.float32:
@@ -67,7 +67,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         yield "cudnn"  # its first deterministic engine, where torch's operator promises none
 
 
-def _cures(problem: Problem, products: int) -> Iterator[str]:
+def _workarounds(problem: Problem, products: int) -> Iterator[str]:
     if products >= _FEWEST_PRODUCTS and problem.is_product:
         if _repeats_a_matrix(problem):
             yield "fold_broadcast"
@@ -126,19 +126,19 @@ def likely_plans(problem: Problem, candidates: list[Trial]) -> list[Plan]:
 
 
 def _likely_on_gpu(candidates: list[Trial]) -> list[Trial]:
-    """The vendor's favourites, and the few rewrites, any of which may cure a cliff."""
+    """The vendor's favourites, and the few rewrites, any of which may avoid a slow path."""
     vendors = [trial for trial in candidates if trial.plan[0].source in _VENDORS]
     firsts = [t for t, turn in zip(vendors, brief.turns(vendors), strict=True) if not turn]
     favourites = vendors[:_LIKELY_SUGGESTIONS] + firsts[:_LIKELY_FAMILIES]
     others = [
         t for t in candidates if t.plan[0].source not in _VENDORS and not t.attributes.compiled
     ]
-    # One goes ahead, since a rewrite onto torch may meet the same cliff and spend the budget.
+    # One goes ahead, since a rewrite onto torch may take the same slow path and spend the budget.
     return list(dict.fromkeys([*favourites[:1], *others, *favourites[1:]]))
 
 
 def _likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
-    """On a CPU: our kernels, and the cures for cliffs."""
+    """On a CPU: our kernels, and the workarounds for torch's slow paths."""
     names = {trial.plan[0].source for trial in candidates}
     if not any(trial.is_torch for trial in candidates) or len(names) <= 2:
         return names  # few are admitted, or they are new
@@ -149,7 +149,7 @@ def _likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
         ours.discard("c_planar")
     if "c_depthwise" in ours and problem.geometry.groups >= _LANES and _is_compact(problem):
         ours.discard("c_stencil")
-    return {*ours, *_CURES}
+    return {*ours, *_WORKAROUNDS}
 
 
 def _repays_transposing(problem: Problem) -> bool:
@@ -165,7 +165,7 @@ def _is_compact(problem: Problem) -> bool:
 
 def is_slow_path(problem: Problem) -> bool:
     """Whether some algorithm is known to be far ahead of torch."""
-    return any(_cures(problem, sizes.work(problem)))
+    return any(_workarounds(problem, sizes.work(problem)))
 
 
 def prefers_torch(problem: Problem) -> bool:

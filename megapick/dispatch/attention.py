@@ -42,7 +42,7 @@ def attend(
     device = DEVICES[query.device]
     assert device is not None
     disabled = device.disabled_attention()
-    # cuDNN's is often turned off as a cure, and that leaves the others to choose from.
+    # cuDNN's is often turned off as a workaround, and that leaves the others to choose from.
     if disabled not in ((), ("cudnn",)):
         call_cache.tell_listeners(is_routed, why_not="sdpa_kernel has chosen a back end")
         return None

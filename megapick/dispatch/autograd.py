@@ -1,4 +1,4 @@
-"""Recording a chosen algorithm for autograd, and running the choices for its gradients."""
+"""Scheduler a chosen algorithm for autograd, and running the choices for its gradients."""
 
 import weakref
 from collections.abc import Callable, Sequence

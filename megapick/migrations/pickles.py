@@ -14,7 +14,7 @@ _MOVED = {
     "devices.cpu": "runtime.devices.cpu",
     "devices.cuda": "runtime.devices.cuda",
     "graph.plan": "graph.planning.plan",
-    "graph.shipment": "graph.planning.shipment",
+    "graph.shipment": "graph.planning.tuned_plan",
     "graph.variant": "migrations.optimized_models",
     "optimization.part": "migrations.optimized_models",
     "optimization.splitting": "migrations.optimized_models",
@@ -23,7 +23,12 @@ _MOVED = {
     "settings": "core.settings",
     "trial": "core.trial",
 }
-_RENAMED = {"Product": "MatmulParams", "Switches": "BackendFlags", "Bare": "Part"}
+_RENAMED = {
+    "Shipment": "TunedPlan",
+    "Product": "MatmulParams",
+    "Switches": "BackendFlags",
+    "Bare": "Part",
+}
 _RENAMED_FIELDS = {"switches": "flags", "ignores_place": "row_invariant"}
 
 

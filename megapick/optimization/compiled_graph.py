@@ -12,7 +12,7 @@ from megapick.errors import OutsideGuardsError, logger, reraise_if_fatal, summar
 from megapick.graph import ir
 from megapick.graph.capture.lowering import NothingToGain, lower
 from megapick.graph.capture.sizes import CannotLower
-from megapick.graph.planning import reference, shipment
+from megapick.graph.planning import reference, tuned_plan
 from megapick.graph.planning.planner import NO_LAYERS, Outcome, Planner, lengths_of
 from megapick.optimization.owner import Declined, Owner
 from megapick.optimization.variant import Variant, flags_of, outlasts, undisturbed
@@ -119,7 +119,7 @@ class CompiledGraph:
                 if variant.is_allowed():
                     return variant, inputs  # another thread has seen to it
                 variants.remove(variant)
-                self._owner.forget_plan(variant.outcome.shipment)
+                self._owner.forget_plan(variant.outcome.tuned_plan)
             variants.append(self._new_variant(arguments, weights, lengths, is_example))
             return variants[-1], inputs
 
@@ -130,7 +130,7 @@ class CompiledGraph:
         if len(self._examples) == 1:
             return self._examples[0]
         own = lengths_of(inputs)
-        return min(self._examples, key=lambda one: shipment.distance(one, own), default=own)
+        return min(self._examples, key=lambda one: tuned_plan.distance(one, own), default=own)
 
     def planner(self, arguments: Sequence[Any], weights: WeightSet, is_example: bool) -> Planner:
         constants = {place: arguments[place].detach() for place in weights.constants}
@@ -157,9 +157,9 @@ class CompiledGraph:
                     raise Declined(why) from None
                 report = GraphReport(owner.name, "operators", why)
                 outcome = Outcome(None, report, owner.by_operators(why))
-        owner.keep_plan(outcome.shipment, epoch)
-        if outcome.shipment and outcome.shipment.outline:
-            lengths = outcome.shipment.lengths
+        owner.keep_plan(outcome.tuned_plan, epoch)
+        if outcome.tuned_plan and outcome.tuned_plan.outline:
+            lengths = outcome.tuned_plan.lengths
         self._note_example(lengths)
         self.report = outcome.report
         inputs = [arguments[place] for place in weights.inputs]
@@ -168,13 +168,15 @@ class CompiledGraph:
     def _solve(self, planner: Planner, epoch: state.Epoch) -> Outcome:
         """From a plan that the model has already, if one is for this graph."""
         plans = [known for known in self._owner.plans if not known.epoch or outlasts(known.epoch)]
-        own = planner.shipments_among([known.shipment for known in plans])
+        own = planner.tuned_plans_among([known.tuned_plan for known in plans])
         for one in own:
             if one.outline:
                 self._note_example(one.lengths)
         if planner.is_example:
             own = [one for one in own if one.lengths == planner.lengths]
-        is_saved = any(known.shipment is one and not known.epoch for known in plans for one in own)
+        is_saved = any(
+            known.tuned_plan is one and not known.epoch for known in plans for one in own
+        )
         return planner.solve(epoch, own, is_saved)
 
     def _note_example(self, lengths: Lengths) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from megapick.core import state
 from megapick.graph.planning.planner import Options
-from megapick.graph.planning.shipment import Shipment
+from megapick.graph.planning.tuned_plan import TunedPlan
 from megapick.migrations import optimized_models
 from megapick.optimization import examples, snapshot
 from megapick.optimization.calls import Call
@@ -173,20 +173,20 @@ class _State(NamedTuple):
 
     model: nn.Module
     options: tuple[Any, ...]
-    shipments: list[Shipment]
+    tuned_plans: list[TunedPlan]
     is_private: bool  # what nothing else held before, nothing else in the pickle holds
     wrapper: Callable[..., Any] | None = None
 
     def owner(self) -> Owner:
-        plans = [KnownPlan(shipment, None) for shipment in self.shipments]
+        plans = [KnownPlan(tuned_plan, None) for tuned_plan in self.tuned_plans]
         name = type(self.model).__name__
         return Owner(name, Options(*self.options), self.is_private, plans=plans)
 
 
 def _state_of(module: OptimizedModule) -> _State:
     model, owner = runner_of(module).model, runner_of(module).owner
-    shipments = [known.shipment for known in owner.plans]
-    return _State(model, tuple(owner.options), shipments, owner.is_private, wrapper_of(module))
+    tuned_plans = [known.tuned_plan for known in owner.plans]
+    return _State(model, tuple(owner.options), tuned_plans, owner.is_private, wrapper_of(module))
 
 
 def _restore(*fields: Any) -> OptimizedModule:

@@ -9,7 +9,7 @@ from megapick.core.state import Epoch
 from megapick.dispatch.routing import routing
 from megapick.errors import warn_once
 from megapick.graph.planning.planner import Options
-from megapick.graph.planning.shipment import Shipment
+from megapick.graph.planning.tuned_plan import TunedPlan
 
 
 class Declined(Exception):
@@ -33,7 +33,7 @@ class Declined(Exception):
 
 
 class KnownPlan(NamedTuple):
-    shipment: Shipment
+    tuned_plan: TunedPlan
     epoch: Epoch | None  # in which it was made; None if it came in a pickle
 
 
@@ -64,9 +64,9 @@ class Owner:
         """The warning that it loses speed."""
         return f"{self.name} is tuned operator by operator, not as a whole: {why}"
 
-    def keep_plan(self, shipment: Shipment | None, epoch: Epoch) -> None:
-        if shipment and not any(known.shipment is shipment for known in self.plans):
-            self.plans = [KnownPlan(shipment, epoch), *self.plans]
+    def keep_plan(self, tuned_plan: TunedPlan | None, epoch: Epoch) -> None:
+        if tuned_plan and not any(known.tuned_plan is tuned_plan for known in self.plans):
+            self.plans = [KnownPlan(tuned_plan, epoch), *self.plans]
 
-    def forget_plan(self, shipment: Shipment | None) -> None:
-        self.plans = [known for known in self.plans if known.shipment is not shipment]
+    def forget_plan(self, tuned_plan: TunedPlan | None) -> None:
+        self.plans = [known for known in self.plans if known.tuned_plan is not tuned_plan]

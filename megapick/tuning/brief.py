@@ -31,7 +31,7 @@ def is_wanted(settings: Settings) -> bool:
 
 
 def turns(candidates: list[Trial]) -> list[int]:
-    """For each, how many of its family come before it. A cliff is seldom cured within a family."""
+    """For each, how many of its family come before it. A family seldom avoids its own slow path."""
     seen, found = Counter[tuple[str, ...]](), []
     for family in (registry.family_of(trial.plan) for trial in candidates):
         found.append(seen[family])

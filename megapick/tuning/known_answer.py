@@ -22,7 +22,7 @@ from megapick.tuning.windows import Windows
 _FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
 _FEWEST_SAMPLED_CHANNELS = 16
 _OUTPUT_SIZE = 1 / 8  # standard deviation of the sampled channels, and of the bias
-_SIZE_FOR_CURVES = 3  # the same, where it has to reach the bends of an activation
+_SIZE_FOR_ACTIVATIONS = 3  # the same, where it has to reach the bends of an activation
 _LARGEST_INTEGER = 15
 
 
@@ -49,7 +49,9 @@ class KnownAnswer:
         ]
         self.operands = [buffer.tensor if buffer else None for buffer in self._buffers]
         self._axis = self._usable_channel_axis()
-        self._typical = _OUTPUT_SIZE if problem.activation in (None, "relu") else _SIZE_FOR_CURVES
+        self._typical = (
+            _OUTPUT_SIZE if problem.activation in (None, "relu") else _SIZE_FOR_ACTIVATIONS
+        )
         self._fill()
         self._checksums = [(buffer, buffer.checksum()) for buffer in self._buffers if buffer]
         kept_as = torch.float32 if problem.dtype in (torch.float32, *HALF_DTYPES) else torch.float64
@@ -183,7 +185,7 @@ def compare_function(
     operands: Sequence[Any],
     places: Iterable[int],
 ) -> Verdict:
-    """For formulas, pooling and norms on the CPU. The operands at `places` get new values."""
+    """For pointwise kernels, pooling and norms on a CPU. Operands at `places` get new values."""
     operands, buffers, generator = list(operands), [], torch.Generator().manual_seed(0x5EED)
     for place in places:
         like = operands[place]
@@ -200,7 +202,7 @@ def compare_function(
     expected = by_torch(*(t.double() if isinstance(t, torch.Tensor) else t for t in operands))
     allowed = torch.finfo(actual.dtype).eps * (32 if actual.dtype == torch.float32 else 1)
     error = distance(actual, expected)
-    # A formula may lose digits by its nature, and then torch's operators lose them too.
+    # An expression may lose digits by its nature, and then torch's operators lose them too.
     if error <= allowed or error <= 8 * distance(by_torch(*operands), expected):
         return Verdict(None, error)
     return Verdict(f"differs from float64 by {error:.1e}; the tolerance is {allowed:.1e}", error)

@@ -133,7 +133,7 @@ class Search:
         return is_open and not registry.is_for_any_size(trial.plan)  # of those, the rules know
 
     def _may_win_on_gpu(self, trial: Trial, start: float) -> bool:
-        """A lead over torch says little on a cliff, so a slow leader keeps the search going."""
+        """A lead over torch says little on a slow path, so a slow leader keeps the search going."""
         end = start + brief.budget(self._race.leading_time(), self.settings)
         return self._race.now() < end and not trial.attributes.compiled
 
@@ -186,7 +186,7 @@ class Search:
         most_seconds = math.inf if self._likely is None else brief.far_behind(leading)
         trial, call = self._verify(trial, most_seconds)
         if trial.seconds and trial.seconds > SLOW_CALL_SECONDS:
-            # One of its two runs is free, or it would crowd out the cure for a cliff.
+            # One of its two runs is free, or it would crowd out the rivals of a slow path.
             self._end_of_phase += trial.seconds
             self._deadline += trial.seconds
         self._race.enter(trial, call, self._deadline)
@@ -207,7 +207,7 @@ class Search:
 
     def _passes_pilot(self, trial: Trial, leading: float) -> bool:
         pieces = pilot.pieces(self.problem, leading)
-        if not pieces or registry.is_for_any_size(trial.plan):  # our kernels have no cliffs
+        if not pieces or registry.is_for_any_size(trial.plan):  # our kernels have no slow paths
             return True
         with self._crash_log.running(trial):
             hopeless = pilot.is_hopeless(

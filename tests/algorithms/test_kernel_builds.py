@@ -434,7 +434,7 @@ def check_hash(program):
 @pytest.fixture(autouse=True)
 def many_threads(monkeypatch):
     monkeypatch.setattr(blocking, "_PRODUCTS_PER_THREAD", 1)
-    monkeypatch.setattr(blocking, "_PRODUCTS_FOR_HELP", 1 << 14)
+    monkeypatch.setattr(blocking, "_PRODUCTS_FOR_STEALING", 1 << 14)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 import megapick as mp
 from megapick.algorithms.compiled.kernel import Configured
 from megapick.core import state
-from megapick.graph.execution import program, solvers
+from megapick.graph.execution import lowering, program
 from megapick.graph.execution.memory import KEPT_WEIGHTS
 from megapick.optimization import compiled_graph
 from megapick.runtime.devices.cpu import capabilities
@@ -97,12 +97,12 @@ def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
             optimized(torch.randn(2, 32, 28, 28))
         assert optimized.report.chosen == "optimized"
         served = []
-        solve = solvers.LayerSolver.solve
+        solve = lowering.LayerLowering.lower
         monkeypatch.setattr(
-            solvers.LayerSolver, "solve", lambda *args: served.append(solve(*args)) or served[-1]
+            lowering.LayerLowering, "lower", lambda *args: served.append(solve(*args)) or served[-1]
         )
         assert_near(optimized(x), model(x))
-    assert [type(way) for way in served] == [solvers.InPython]
+    assert [type(way) for way in served] == [lowering.InPython]
 
 
 @pytest.mark.parametrize(("image", "is_kept"), [((9, 14), True), ((2, 60), False), ((3, 3), False)])
@@ -336,7 +336,7 @@ class TestInC:
         assert rows(optimized)["f"].startswith(kernel.rstrip("*"))
 
     @pytest.mark.parametrize(
-        ("curve", "name"),
+        ("activation", "name"),
         [
             (lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), "gelu"),
             (
@@ -350,8 +350,8 @@ class TestInC:
             (lambda x: x * 0.5 * (1 + torch.erf(x / 1.41)), None),
         ],
     )
-    def test_an_activation_by_hand(self, curve, name):
-        optimized = check(Net(lambda m, x: curve(m.f(x)), f=nn.Linear(32, 24)), SENTENCES)
+    def test_an_activation_by_hand(self, activation, name):
+        optimized = check(Net(lambda m, x: activation(m.f(x)), f=nn.Linear(32, 24)), SENTENCES)
         assert [problem.activation for problem in problems(optimized)] == [name]
 
     def test_rms_norm_by_hand(self):

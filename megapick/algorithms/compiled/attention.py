@@ -22,15 +22,15 @@ def _readable(spec: TensorSpec) -> TensorSpec:
     return spec if spec.strides[3] == 1 or spec.shape[3] == 1 else TensorSpec.dense(spec.shape)
 
 
-def _steps(spec: TensorSpec | None) -> list[int]:
+def _strides(spec: TensorSpec | None) -> list[int]:
     """By batch, head and row. An axis of one element is broadcast."""
     return [spec.strides[axis] if spec and spec.shape[axis] > 1 else 0 for axis in range(3)]
 
 
 def _in_pairs(problem: Problem) -> bool:
     """Queries and keys are then read two numbers at a time."""
-    steps = (*_steps(_readable(problem.input)), *_steps(_readable(problem.weight)))
-    is_even = not any(size % 2 for size in (problem.input.shape[3], *steps))
+    strides = (*_strides(_readable(problem.input)), *_strides(_readable(problem.weight)))
+    is_even = not any(size % 2 for size in (problem.input.shape[3], *strides))
     return problem.dtype == torch.bfloat16 and has_pairs() and is_even
 
 
@@ -74,14 +74,14 @@ class FusedAttention(Algorithm):
         fields = {
             "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,
-            "helped": blocking.threads_helped(threads, work),
+            "steals_from": blocking.threads_to_steal_from(threads, work),
             "scratch_bytes": _scratch_bytes(problem),
         }
         details = struct.pack(
             "26qd",
             *(batch, heads, attention.sharers(problem)),
             *(queries, problem.weight.shape[2], depth, problem.output.shape[3]),
-            *(step for spec in (*specs, problem.output) for step in _steps(spec)),
+            *(step for spec in (*specs, problem.output) for step in _strides(spec)),
             *(
                 params.is_causal,
                 params.has_bool_mask,

@@ -9,16 +9,18 @@ from megapick.core.problem import Problem
 POINTER_BYTES = 8
 
 _PRODUCTS_PER_THREAD = 1 << 16  # below this, waking a thread costs more than it gives
-_PRODUCTS_FOR_HELP = 1 << 23  # a thread's. Below this, so does moving a task's data to another.
-_MOST_HELPED = 3
+_PRODUCTS_FOR_STEALING = 1 << 23  # a thread's. Below this, so does moving a task's data to another.
+_MOST_STOLEN_FROM = 3
 
 
 def threads_for(problem: Problem, products: int) -> int:
     return max(1, min(problem.flags.threads, products // _PRODUCTS_PER_THREAD))
 
 
-def threads_helped(threads: int, products: int) -> int:
-    return min(threads - 1, _MOST_HELPED) if products >= threads * _PRODUCTS_FOR_HELP else 0
+def threads_to_steal_from(threads: int, products: int) -> int:
+    return (
+        min(threads - 1, _MOST_STOLEN_FROM) if products >= threads * _PRODUCTS_FOR_STEALING else 0
+    )
 
 
 def round_up(count: int, step: int) -> int:
@@ -74,4 +76,4 @@ def in_spans(fields: dict[str, int], sums: int) -> list[dict[str, int]]:
         return [fields]
     fields = fields | {"shared_bytes": 4 * sums * fields["splits"]}
     is_brief = sums * fields["splits"] < _PRODUCTS_PER_THREAD
-    return [fields, fields | {"threads": 1, "helped": 0} if is_brief else fields]
+    return [fields, fields | {"threads": 1, "steals_from": 0} if is_brief else fields]

@@ -60,7 +60,7 @@ class DepthwiseLast(Depthwise):
     has_blocks = False
 
     def lower(self, problem: Problem) -> Lowered | None:
-        """In bfloat16 too. Its steps count elements, and its filters are packed as floats."""
+        """In bfloat16 too. Its strides count elements, and its filters are packed as floats."""
         is_narrow = problem.dtype == torch.bfloat16 and problem.is_conv
         return shapes.lower(replace(problem, dtype=torch.float32) if is_narrow else problem)
 

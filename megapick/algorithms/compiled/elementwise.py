@@ -1,4 +1,4 @@
-"""The work of elementwise.c: a formula of strided tensors, or a copy of one."""
+"""The work of elementwise.c: fused pointwise operators on strided tensors, or a copy of one."""
 
 import enum
 import functools
@@ -25,7 +25,8 @@ _WIDEST_TRANSPOSED_PATCH = 128
 
 Operation = enum.IntEnum(
     "Operation",
-    "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH CURVE",
+    "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH"
+    " ACTIVATION",
     start=0,
 )
 
@@ -35,7 +36,7 @@ class Instruction(NamedTuple):
 
     operation: int
     first: int = 0
-    second: int = 0  # or the activation of a CURVE
+    second: int = 0  # or for ACTIVATION, which one
     number: float = 0.0
 
 
@@ -60,7 +61,7 @@ def by_torch(program: Sequence[Instruction], inputs: list[torch.Tensor]) -> torc
     for operation, first, second, number in program:
         if operation == Operation.NUMBER:
             values.append(inputs[0].new_full((), number))
-        elif operation == Operation.CURVE:
+        elif operation == Operation.ACTIVATION:
             values.append(ACTIVATIONS[str(library.ACTIVATIONS[second])](values[first].clone()))
         else:
             operands = (first, second) if operation <= Operation.MINIMUM else (first,)
@@ -72,7 +73,9 @@ def is_valid(program: Sequence[Instruction], inputs: int) -> bool:
     """Whether each instruction reads only the values before it."""
     for known, (operation, first, second, _) in enumerate(program, start=inputs):
         seconds = (
-            range(3, len(library.ACTIVATIONS)) if operation == Operation.CURVE else range(known)
+            range(3, len(library.ACTIVATIONS))
+            if operation == Operation.ACTIVATION
+            else range(known)
         )
         if (
             operation not in range(len(Operation))
@@ -113,7 +116,7 @@ def bind(
             axes.insert(-1, along[0])
             rows, vectors, across = lanes, 1, min(width, _WIDEST_TRANSPOSED_PATCH)
             break
-    sizes, *steps = zip(*axes, strict=True)
+    sizes, *strides = zip(*axes, strict=True)
     down = blocking.round_up(max(1, _ELEMENTS_PER_TASK // across), rows)
     threads = threads_for(math.prod(sizes), threads)
     scratch_bytes = blocking.vector_bytes(_CHUNK * (MOST_INPUTS + len(program)))
@@ -128,7 +131,7 @@ def bind(
     details = struct.pack(
         "39q" + "3qd" * len(program),
         *sizes,
-        *(step for some in (*steps[:-1], unused * _AXES, steps[-1]) for step in some),
+        *(step for some in (*strides[:-1], unused * _AXES, strides[-1]) for step in some),
         *(*kinds[:-1], *unused, kinds[-1], len(specs) - 1, len(program), rows, vectors),
         *(field for instruction in program for field in instruction),
     )
@@ -143,11 +146,11 @@ def _axes(specs: tuple[TensorSpec, ...]) -> list[tuple[int, ...]]:
         length, back = output.shape[axis], axis - len(output.shape)
         if length == 1:
             continue
-        steps = [
+        strides = [
             s.strides[back] if len(s.shape) >= -back and s.shape[back] > 1 else 0 for s in specs
         ]
-        if axes and list(axes[-1][1:]) == [step * length for step in steps]:
+        if axes and list(axes[-1][1:]) == [step * length for step in strides]:
             length *= axes.pop()[0]
-        axes.append((length, *steps))
+        axes.append((length, *strides))
     is_dense = bool(axes) and axes[-1][-1] == 1
     return axes if is_dense else [*axes, (1,) + (0,) * len(specs)]

@@ -39,8 +39,8 @@ def _without_skipped(conv: Conv) -> Conv:
     sizes = tuple(
         math.ceil(n / stride) for n, stride in zip(conv.in_size, conv.stride, strict=True)
     )
-    steps = tuple(step * stride for step, stride in zip(conv.in_step, conv.stride, strict=True))
-    return conv._replace(in_size=sizes, in_step=steps, stride=(1, 1, 1))
+    strides = tuple(step * stride for step, stride in zip(conv.in_stride, conv.stride, strict=True))
+    return conv._replace(in_size=sizes, in_stride=strides, stride=(1, 1, 1))
 
 
 def _without_padding(conv: Conv) -> tuple[Conv, ...]:
@@ -54,7 +54,7 @@ def _without_padding(conv: Conv) -> tuple[Conv, ...]:
     if min(sizes) < 1 or 3 * math.prod(sizes) > 2 * math.prod(conv.out_size):
         return (conv,)
     inside = conv._replace(
-        out_start=conv.out_start + sum(map(operator.mul, firsts, conv.out_step)),
+        out_start=conv.out_start + sum(map(operator.mul, firsts, conv.out_stride)),
         out_size=tuple(sizes),
         padding=tuple(map(operator.sub, conv.padding, map(operator.mul, firsts, conv.stride))),
     )

@@ -216,7 +216,7 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
             "dtype": library.DTYPES.index(problem.dtype),
             "is_scaled": bool(problem.scaling),
             "threads": threads,
-            "helped": blocking.threads_helped(threads, products),
+            "steals_from": blocking.threads_to_steal_from(threads, products),
         }
         phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
         packed_start += kernel.packed_floats(conv)

@@ -41,7 +41,7 @@ class _Product(NamedTuple):
     rows: int
     depth: int
     columns: int
-    left: tuple[int, int]  # the steps from line to line, and from term to term
+    left: tuple[int, int]  # the strides from line to line, and from term to term
     right: tuple[int, int]
 
 
@@ -50,7 +50,7 @@ def _readable(spec: TensorSpec) -> TensorSpec:
     return spec if is_so else TensorSpec.dense(spec.shape)
 
 
-def _steps(line: int, terms: int, term: int) -> tuple[int, int]:
+def _strides(line: int, terms: int, term: int) -> tuple[int, int]:
     """An axis of one element may be said to have a step of 1."""
     if term == 1 or (terms == 1 and line != 1):
         return line, 1
@@ -63,7 +63,7 @@ def _lower(problem: Problem) -> _Product | None:
     left, right = _readable(problem.input), _readable(problem.weight)
     right = right.swapped() if problem.is_linear else right
     *batch, rows, columns = problem.output.shape
-    depth, row_step = left.shape[-1], left.strides[-2]
+    depth, row_stride = left.shape[-1], left.strides[-2]
 
     def step(spec: TensorSpec, axis: int) -> int:
         return spec.strides[axis] if len(spec.shape) >= -axis and spec.shape[axis] > 1 else 0
@@ -76,16 +76,16 @@ def _lower(problem: Problem) -> _Product | None:
         axes += [inner] if inner.size > 1 else []
     if axes and not axes[-1].right and left.strides[-1] == 1:
         # One right matrix serves these, so they are more rows.
-        merged = single_stride((axes[-1].size, rows), (axes[-1].left, row_step))
+        merged = single_stride((axes[-1].size, rows), (axes[-1].left, row_stride))
         if merged is not None:
-            rows, row_step = rows * axes.pop().size, merged
+            rows, row_stride = rows * axes.pop().size, merged
     if len(axes) > _BATCH_AXES:
         return None
     return _Product(
         [_Axis()] * (_BATCH_AXES - len(axes)) + axes,
         *(rows, depth, columns),
-        _steps(row_step, depth, left.strides[-1]),
-        _steps(right.strides[-1], depth, right.strides[-2]),
+        _strides(row_stride, depth, left.strides[-1]),
+        _strides(right.strides[-1], depth, right.strides[-2]),
     )
 
 
@@ -141,7 +141,7 @@ def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes
     fields = {
         "dtype": 0 if is_double else library.DTYPES.index(problem.dtype),
         "threads": threads,
-        "helped": blocking.threads_helped(threads, work),
+        "steals_from": blocking.threads_to_steal_from(threads, work),
         "blocks": blocks,
         "splits": spans,
         "scratch_bytes": blocking.scratch_bytes(*parts),

@@ -12,11 +12,11 @@ from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime.prepared import Operand
 
 _FEWEST_FILTERS = 4  # in a group: they share the work of packing
-_MOST_TERMS = 4096  # beyond it a single panel leaves the cache
+_LARGEST_K = 4096  # beyond it a single panel leaves the cache
 _PACKED_BYTES = 384 << 10  # of a patch
 _FEWEST_PIXELS, _MOST_PIXELS = 128, 1024
 _MOST_FILTERS = 96  # in a block
-_TERMS_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
+_K_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
 
 
 class Planar(Kernel):
@@ -29,7 +29,7 @@ class Planar(Kernel):
             and lowered.input.is_contiguous
             and problem.output.is_contiguous
             and conv.filters >= _FEWEST_FILTERS
-            and conv.channels * conv.filter_size <= _MOST_TERMS
+            and conv.channels * conv.filter_size <= _LARGEST_K
         )
 
     def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
@@ -44,8 +44,8 @@ class Planar(Kernel):
         return 0 if is_forward(problem) else super().packed_bytes(problem)
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        (depth, height, width), terms = conv.out_size, conv.channels * conv.filter_size
-        pixels = scale * min(max(_PACKED_BYTES / max(1, 4 * terms), _FEWEST_PIXELS), _MOST_PIXELS)
+        (depth, height, width), k_size = conv.out_size, conv.channels * conv.filter_size
+        pixels = scale * min(max(_PACKED_BYTES / max(1, 4 * k_size), _FEWEST_PIXELS), _MOST_PIXELS)
         planes = conv.images * depth * conv.groups
         sharing = threads // math.gcd(planes, threads)
         across = block_size(width, pixels, sharing if height == 1 else 1)
@@ -57,11 +57,11 @@ class Planar(Kernel):
             conv.filters, blocking.round_up(math.ceil(conv.filters / _MOST_FILTERS), splits)
         )
         rows, vectors = math.ceil(conv.filters / blocks), blocking.count_vectors(down * across)
-        at_once = max(1, _TERMS_AT_ONCE // max(1, conv.filter_size))
+        at_once = max(1, _K_AT_ONCE // max(1, conv.filter_size))
         seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across + 1)
         scratch_bytes = blocking.scratch_bytes(
             *[blocking.totals_bytes(rows), POINTER_BYTES * rows] * 2,
-            blocking.vector_bytes(vectors * terms),
+            blocking.vector_bytes(vectors * k_size),
             _PIECE_BYTES * (vectors + down),
             POINTER_BYTES * at_once * conv.filter_size,
             4 * at_once * seen,

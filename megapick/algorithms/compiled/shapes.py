@@ -38,9 +38,9 @@ class Conv(NamedTuple):
     stride: Triple
     padding: Triple
     dilation: Triple
-    in_step: Triple
-    out_step: Triple
-    weight_step: Triple
+    in_stride: Triple
+    out_stride: Triple
+    weight_stride: Triple
     spacing: Triple
 
     @property
@@ -59,8 +59,8 @@ class Conv(NamedTuple):
     def packed_by(self) -> tuple[object, ...]:
         """All that a packed weight depends on: no size of the input."""
         counts = (self.groups, self.channels, self.filters, self.kernel, self.stride)
-        steps = (self.weight_group, self.weight_filter, self.weight_channel, self.weight_step)
-        return (*counts, *steps, self.weight_start)
+        strides = (self.weight_group, self.weight_filter, self.weight_channel, self.weight_stride)
+        return (*counts, *strides, self.weight_start)
 
     def seen(self, axis: int, outputs: int) -> int:
         """The input that so many neighbouring outputs see."""
@@ -77,9 +77,9 @@ class _Axis(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
-    in_step: int = 0
-    out_step: int = 0
-    weight_step: int = 0
+    in_stride: int = 0
+    out_stride: int = 0
+    weight_stride: int = 0
     spacing: int = 1
 
 
@@ -162,15 +162,15 @@ def _phases(axis: _Axis) -> list[_Axis]:
         last = met[-1] if met else 0
         phases.append(
             axis._replace(
-                out_start=first * axis.out_step,
-                weight_start=last * axis.weight_step,
+                out_start=first * axis.out_stride,
+                weight_start=last * axis.weight_stride,
                 out_size=math.ceil((axis.out_size - first) / stride),
                 kernel=len(met),
                 stride=1,
                 padding=(last * axis.dilation - shift) // stride,
                 dilation=gap * axis.dilation // stride,
-                out_step=stride * axis.out_step,
-                weight_step=-gap * axis.weight_step,
+                out_stride=stride * axis.out_stride,
+                weight_stride=-gap * axis.weight_stride,
             )
         )
     return phases
@@ -189,5 +189,5 @@ def _from_product(problem: Problem) -> Lowered | None:
         return None
     rows, depth, columns = gemm
     common = (1, 1, depth, columns, 0, 1, 0, 1, 0, *matmul.right_spec(problem).strides[::-1])
-    axis = _Axis(in_size=rows, out_size=rows, in_step=depth, out_step=columns)
+    axis = _Axis(in_size=rows, out_size=rows, in_stride=depth, out_stride=columns)
     return Lowered((_conv(common, (axis,)),), (0, 1), TensorSpec.dense(problem.input.shape))

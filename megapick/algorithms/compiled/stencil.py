@@ -11,7 +11,7 @@ from megapick.core.problem import Problem
 from megapick.runtime.prepared import Operand
 
 _MOST_FILTERS = 7  # in a group. Each reads all that the group sees.
-_MOST_TERMS = 1 << 14
+_LARGEST_K = 1 << 14
 _SEEN_BYTES, _MOST_SEEN_BYTES = 24 << 10, 16 << 20  # of a patch's copy
 _FEWEST_PIXELS, _WIDEST_PATCH, _PIXELS_IN_A_TASK = 256, 2048, 1 << 14
 _GROUPS_AT_ONCE = 8
@@ -42,7 +42,7 @@ class Stencil(Kernel):
             and lowered.input.is_contiguous
             and problem.output.is_contiguous
             and conv.filters <= _MOST_FILTERS
-            and conv.channels * conv.filter_size <= _MOST_TERMS
+            and conv.channels * conv.filter_size <= _LARGEST_K
             and _seen_bytes(conv, *_patch(conv, 1)) <= _MOST_SEEN_BYTES
         )
 

@@ -24,7 +24,7 @@ from megapick.core.operators.convolution import known_operands
 from megapick.core.problem import Problem
 from megapick.runtime.prepared import Operand, PreparedCall
 
-_STRETCHES_IN_A_SPAN, _LONGEST_STRETCH = 128, 128
+_K_BLOCKS_IN_A_SPAN, _LONGEST_K_BLOCK = 128, 128
 _MOST_SCRATCH_BYTES = 32 << 20
 _FEWEST_DEPTHWISE = 4  # channels: they fill the lanes
 # Of a section, whose sums stay in the cache with what they are made from.
@@ -127,7 +127,7 @@ class WeightGradient(Algorithm):
         return _Division(
             _count_sections(conv, channels, filters),
             patches,
-            at_once * _STRETCHES_IN_A_SPAN // math.ceil(pixels / _LONGEST_STRETCH),
+            at_once * _K_BLOCKS_IN_A_SPAN // math.ceil(pixels / _LONGEST_K_BLOCK),
             scratch_bytes,
             (down, across),
             (channels, filters, at_once),
@@ -144,7 +144,7 @@ class WeightGradient(Algorithm):
         fields = conv._asdict() | {
             "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,
-            "helped": blocking.threads_helped(threads, work),
+            "steals_from": blocking.threads_to_steal_from(threads, work),
             "blocks": division.blocks,
             "splits": spans,
             "patch_height": division.patch[0],
@@ -190,7 +190,7 @@ class OfDepthwise(WeightGradient):
         return _Division(
             count_vectors(conv.groups),
             _count_patches(conv, down, across),
-            _STRETCHES_IN_A_SPAN // math.ceil(down * across / _LONGEST_STRETCH),
+            _K_BLOCKS_IN_A_SPAN // math.ceil(down * across / _LONGEST_K_BLOCK),
             blocking.scratch_bytes(*parts, POINTER_BYTES * elements),
             (down, across),
         )
@@ -223,7 +223,7 @@ class OfWinograd(WeightGradient):
         return _Division(
             _count_sections(conv, channels, filters),
             tiles,
-            _TILES_AT_ONCE * _STRETCHES_IN_A_SPAN // 2,
+            _TILES_AT_ONCE * _K_BLOCKS_IN_A_SPAN // 2,
             scratch_bytes,
             at_once=(channels, filters, at_once),
         )

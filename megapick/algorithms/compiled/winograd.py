@@ -10,7 +10,7 @@ from megapick.algorithms.compiled.shapes import Conv, Lowered, Triple
 from megapick.core.problem import Problem
 
 _FEWEST_CHANNELS = 16  # for each piece to have vectors of its own; as in winograd.c
-_FEWEST_TERMS = 12  # of all pieces
+_LEAST_K = 12  # of all pieces
 _LONGEST_RUN, _FILTERS_AT_ONCE, _CHANNELS_AT_ONCE, _MOST_CHUNKS = (
     16,
     128,
@@ -21,7 +21,7 @@ _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
 _MOST_OF_F43 = 1.2
-_LARGEST_STRIDE, _MOST_TERMS = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
+_LARGEST_STRIDE, _LARGEST_K = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
 
 def _has_few_channels(conv: Conv) -> bool:
@@ -83,13 +83,13 @@ class Winograd(Kernel):
         if conv.filters < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
             return False
         pieces = self._pieces(conv)
-        if _has_few_channels(conv) and (conv.groups > 1 or pieces * conv.channels < _FEWEST_TERMS):
+        if _has_few_channels(conv) and (conv.groups > 1 or pieces * conv.channels < _LEAST_K):
             return False
         is_row = self._tile[1] == conv.kernel[1] == 1
         is_cheap = is_row and min(conv.channels, conv.filters) >= _MANY_CHANNELS
         share = _MOST_WITH_MANY if is_cheap else _MOST_OF_DIRECT
         most = share * conv.filter_size * math.prod(self._tile)
-        is_small = pieces == 1 or pieces * conv.groups * conv.channels <= _MOST_TERMS
+        is_small = pieces == 1 or pieces * conv.groups * conv.channels <= _LARGEST_K
         return 0 < self._products(conv) <= most and is_small
 
     def is_promising(self, problem: Problem) -> bool:

@@ -134,13 +134,17 @@ class Decoder:
         return tuple(map(self.size, data))
 
     def _add_value(self, data: Any) -> None:
-        dtype, layout, lengths, steps = data
+        dtype, layout, lengths, strides = data
         lengths = self._sizes(lengths)
-        steps = None if steps is None else self._sizes(steps)
+        strides = None if strides is None else self._sizes(strides)
         spec = spec_from(as_list(layout))
-        if spec is None or len(lengths) != len(spec.shape) or len(steps or lengths) != len(lengths):
+        if (
+            spec is None
+            or len(lengths) != len(spec.shape)
+            or len(strides or lengths) != len(lengths)
+        ):
             raise ValueError("a value's sizes do not fit its shape")
-        self._values.append(Value(spec, _DTYPES[dtype], _CPU, lengths, steps))
+        self._values.append(Value(spec, _DTYPES[dtype], _CPU, lengths, strides))
 
     def value(self, number: Any) -> Value | None:
         return None if number is None else entry_of(self._values, number)

@@ -14,8 +14,8 @@ from megapick.graph import ir
 from megapick.graph.artifact.container import Writer
 from megapick.graph.artifact.interface import PLAIN_VALUES, CannotSave
 from megapick.graph.execution.decisions import Winner
+from megapick.graph.execution.lowering import LayerLowering
 from megapick.graph.execution.program import Program
-from megapick.graph.execution.solvers import LayerSolver
 from megapick.graph.ir import Trait, Value
 from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.ir.symbols import Expression, Size
@@ -108,8 +108,8 @@ class Encoder:
         return data
 
     def _layer(self, node: Node, program: Program) -> dict[str, Any]:
-        layer, solver = ir.known_layer(node), program.solvers[node]
-        assert isinstance(solver, LayerSolver)
+        layer, lowering = ir.known_layer(node), program.lowerings[node]
+        assert isinstance(lowering, LayerLowering)
         return {
             "op": "layer",
             "geometry": layer.params if layer.op == "conv" else None,
@@ -117,7 +117,9 @@ class Encoder:
             "bias": None if layer.bias is None else self.tensor(layer.bias),
             "activation": layer.activation,
             "is_channels_last_in_eager": layer.is_channels_last_in_eager,
-            "packed": {repr(way): self._file.add(packed) for way, packed in solver.packed.items()},
+            "packed": {
+                repr(way): self._file.add(packed) for way, packed in lowering.packed.items()
+            },
         }
 
     def _part(self, part: Part) -> list[Any]:
@@ -158,8 +160,8 @@ class Encoder:
         if value not in self._values:
             self._values[value] = len(self._values)
             sizes = self._sizes(value.sizes)
-            steps = None if value.steps is None else self._sizes(value.steps)
-            self.tables["values"].append([_name_of(value.dtype), value.spec, sizes, steps])
+            strides = None if value.strides is None else self._sizes(value.strides)
+            self.tables["values"].append([_name_of(value.dtype), value.spec, sizes, strides])
         return self._values[value]
 
     def tensor(self, tensor: Any) -> list[Any]:

@@ -72,9 +72,11 @@ class SizeReader:
         if not has_strides(tensor):
             return None
         numbers = (tensor.shape, tensor.stride())
-        sizes, steps = (tuple(map(self.size_of, some)) for some in numbers)
+        sizes, symbolic_strides = (tuple(map(self.size_of, some)) for some in numbers)
         shape, strides = (tuple(map(hint_of, some)) for some in numbers)
-        return Value(TensorSpec(shape, strides), tensor.dtype, tensor.device, sizes, steps)
+        return Value(
+            TensorSpec(shape, strides), tensor.dtype, tensor.device, sizes, symbolic_strides
+        )
 
     def sizes_of_input(self, input: Any) -> tuple[Size, ...]:
         """Call it before lowering, which may find two symbols equal and keep only one."""

@@ -12,12 +12,12 @@ from megapick.core.problem import TensorSpec
 from megapick.errors import warn_once
 from megapick.graph import ir
 from megapick.graph.execution.decisions import Decisions
-from megapick.graph.execution.solvers import Shape, Shared, Solver, spec_of
+from megapick.graph.execution.lowering import Lowering, Shape, Shared, spec_of
 from megapick.graph.ir.pointwise import Pointwise
 from megapick.runtime.prepared import Operand, PreparedCall
 
 
-def solver_for(node: Node, decisions: Decisions) -> Solver | None:
+def lowering_for(node: Node, decisions: Decisions) -> Lowering | None:
     is_pointwise = isinstance(node.target, Pointwise)
     kind = between.POINTWISE if is_pointwise else between.KINDS.get(ir.operator_name(node))
     if kind not in decisions.kinds_in_c or not ir.value_of(node):
@@ -32,7 +32,7 @@ def solver_for(node: Node, decisions: Decisions) -> Solver | None:
     return _OfOperator(node, decisions) if is_fixed and input.dtype in elementwise.DTYPES else None
 
 
-class _Verified(Solver):
+class _Verified(Lowering):
     """The verifier sees it at the example's shape. The kernels are the same at any other."""
 
     def __init__(self, node: Node, sources: Any, decisions: Decisions) -> None:
@@ -63,16 +63,16 @@ class _Verified(Solver):
 
 
 class _OfPointwise(_Verified):
-    def __init__(self, node: Node, formula: Pointwise, decisions: Decisions) -> None:
+    def __init__(self, node: Node, pointwise: Pointwise, decisions: Decisions) -> None:
         super().__init__(node, node.args, decisions)
-        self._formula, self._dtype = formula, formula.dtype
+        self._pointwise, self._dtype = pointwise, pointwise.dtype
         channels_last = ir.info(node).channels_last
-        self._inputs = [Operand(one) if isinstance(one, int) else one for one in formula.inputs]
+        self._inputs = [Operand(one) if isinstance(one, int) else one for one in pointwise.inputs]
         if channels_last is None and any(map(_reads_rows, node.users)):
             channels_last = False
         self._channels_last = channels_last
 
-    def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | None:
+    def lower(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | None:
         tensors = [operands[one.place] if isinstance(one, Operand) else one for one in self._inputs]
         specs = list(map(spec_of, tensors))
         output = TensorSpec.dense(shape, bool(self._channels_last))
@@ -81,7 +81,7 @@ class _OfPointwise(_Verified):
             output = TensorSpec.in_order(shape, whole[0].order) if whole else output
         if not all(map(functools.partial(_broadcasts_to, shape), specs)):
             return None
-        program, dtypes = self._formula.program, (*(t.dtype for t in tensors), self._dtype)
+        program, dtypes = self._pointwise.program, (*(t.dtype for t in tensors), self._dtype)
         if not set(dtypes).issubset(elementwise.DTYPES):
             return None
         threads = torch.get_num_threads()
@@ -114,7 +114,7 @@ class _OfOperator(_Verified):
             affine = (name for name in ("weight", "bias") if self._given.get(name) is not None)
             self._given |= {name: self._given[name].float().contiguous() for name in affine}
 
-    def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | None:
+    def lower(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | None:
         input, given = operands[0], self._given
         if self._is_sized:
             values = dict(zip(self.sources, operands, strict=True))

@@ -15,10 +15,10 @@ from megapick.errors import OutsideGuardsError, suppress
 from megapick.graph import ir
 from megapick.graph.execution import between, per_sample
 from megapick.graph.execution.decisions import Decisions
+from megapick.graph.execution.lowering import AttentionLowering, LayerLowering, Lowering, Shared
 from megapick.graph.execution.memory import Arena, Arenas, WeightBlock
 from megapick.graph.execution.schedule import Schedule
-from megapick.graph.execution.scheduler import Operation, Recording, constant
-from megapick.graph.execution.solvers import AttentionSolver, LayerSolver, Shared, Solver
+from megapick.graph.execution.scheduler import Operation, Scheduler, constant
 from megapick.graph.ir.symbols import Symbols
 from megapick.runtime import torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
@@ -44,7 +44,7 @@ class Program:
         self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
         self._kinds: dict[Hashable, Node] = {}
         self._operations = [self._operation(n) for n in graph.nodes if n.op == "call_function"]
-        self.solvers = {one.node: one.solver for one in self._operations if one.solver}
+        self.lowerings = {one.node: one.lowering for one in self._operations if one.lowering}
         self.first: Schedule | None = None
         self._schedules: dict[Hashable, Schedule] = {}  # the last one used comes last
         self._refusals: dict[Hashable, str] = {}
@@ -55,13 +55,13 @@ class Program:
         self._may_have_effects = is_opaque or ir.draws_random_numbers(graph)
 
     def _operation(self, node: Node) -> Operation:
-        solver: Solver | None
+        lowering: Lowering | None
         if ir.layer_of(node):
-            solver = LayerSolver(node, self.decisions, self._block)
+            lowering = LayerLowering(node, self.decisions, self._block)
         elif ir.info(node).attention:
-            solver = AttentionSolver(node, self.decisions)
+            lowering = AttentionLowering(node, self.decisions)
         else:
-            solver = between.solver_for(node, self.decisions)
+            lowering = between.lowering_for(node, self.decisions)
         name, channels_last = ir.operator_name(node), ir.info(node).channels_last
         function: Any = torch_internals.bare_operator(node.target) if name else node.target
         if self.decisions.limits.batch_invariant:
@@ -74,12 +74,12 @@ class Program:
             function,
             node.all_input_nodes,
             ir.sources_of_values(node),
-            None if solver or channels_last is not None else self._kind_of(node),
+            None if lowering or channels_last is not None else self._kind_of(node),
             [source for source in node.all_input_nodes if max(source.users) is node],
-            solver,
+            lowering,
             channels_last,
             list(ir.image_inputs(node)) if name and channels_last is not None else [],
-            solver is None and ir.reads_strides(node),
+            lowering is None and ir.reads_strides(node),
         )
 
     def _kind_of(self, node: Node) -> Node | None:
@@ -124,20 +124,20 @@ class Program:
         is_one_chain = self.first.closing_chain if self.first else self.decisions.is_one_chain
         if not is_one_chain or self._may_have_effects:
             return None
-        recording = Recording(self.symbols.at(inputs), Shared(), self._may_use_c, True, True)
+        scheduler = Scheduler(self.symbols.at(inputs), Shared(), self._may_use_c, True, True)
         with suppress(Exception):  # an error that is not due to that comes again
-            outputs, schedule = self._run_recording(recording, inputs)
+            outputs, schedule = self._run_scheduler(scheduler, inputs)
             if chain := schedule.closing_chain:
                 arena = self._arenas.take(schedule.arena_bytes)
-                chain(recording.values, arena)
+                chain(scheduler.values, arena)
                 self._arenas.give_back(arena)
                 return outputs, schedule
         return None
 
-    def rehearse(self, inputs: Sequence[Any]) -> list[Any]:
+    def dry_run(self, inputs: Sequence[Any]) -> list[Any]:
         """As a later call at this shape would answer, with no schedule kept."""
         shared = Shared()
-        shared.is_rehearsal = True
+        shared.is_dry_run = True
         self._arenas.clear()  # to make room; the next call allocates an arena again
         with returning_memory():
             _, schedule = self._record(inputs, shared)
@@ -146,15 +146,15 @@ class Program:
     def _record(
         self, inputs: Sequence[Any], shared: Shared, chains: bool = True
     ) -> tuple[list[Any], Schedule]:
-        recording = Recording(self.symbols.at(inputs), shared, self._may_use_c, chains)
-        return self._run_recording(recording, inputs)
+        scheduler = Scheduler(self.symbols.at(inputs), shared, self._may_use_c, chains)
+        return self._run_scheduler(scheduler, inputs)
 
-    def _run_recording(
-        self, recording: Recording, inputs: Sequence[Any]
+    def _run_scheduler(
+        self, scheduler: Scheduler, inputs: Sequence[Any]
     ) -> tuple[list[Any], Schedule]:
         leaves = dict(zip(self._inputs, inputs, strict=True))
-        outputs, schedule = recording.run(leaves, self._constants, self._operations, self._output)
-        schedule.meter = self.decisions.meter(recording.shared.untuned)
+        outputs, schedule = scheduler.run(leaves, self._constants, self._operations, self._output)
+        schedule.meter = self.decisions.meter(scheduler.shared.untuned)
         return outputs, schedule
 
     def _keep(self, key: Hashable, schedule: Schedule) -> None:

@@ -20,6 +20,7 @@ from megapick.algorithms.compiled import elementwise, library
 from megapick.core.problem import TensorSpec
 from megapick.errors import OutsideGuardsError
 from megapick.graph import ir
+from megapick.graph.execution.lowering import InPython, Lowering, Shared, spec_of
 from megapick.graph.execution.memory import Buffer
 from megapick.graph.execution.schedule import (
     Group,
@@ -31,7 +32,6 @@ from megapick.graph.execution.schedule import (
     Values,
     View,
 )
-from megapick.graph.execution.solvers import InPython, Shared, Solver, spec_of
 from megapick.graph.ir.symbols import Sizes
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
@@ -54,7 +54,7 @@ class Operation(NamedTuple):
     sources: list[Node]  # whose values it reads
     kind: Node | None  # the first node that does the same to its one tensor
     finished: list[Node]  # the nodes that nothing after it needs
-    solver: Solver | None
+    lowering: Lowering | None
     channels_last: bool | None  # None where the plan leaves the layout open
     images: list[Node]  # the inputs that have to be in that layout
     reads_strides: bool
@@ -77,7 +77,7 @@ def constant(value: Any) -> Known:
 _NOTHING = constant(None)
 
 
-class Recording:
+class Scheduler:
     def __init__(
         self, sizes: Sizes, shared: Shared, may_use_c: bool, chains: bool, defers_c: bool = False
     ) -> None:
@@ -122,7 +122,7 @@ class Recording:
         return [one.real for one in outputs], schedule
 
     def _record(self, operation: Operation) -> Known:
-        node, value, solver = operation.node, operation.value, operation.solver
+        node, value, lowering = operation.node, operation.value, operation.lowering
         info, known = operation.info, self._known
         if info.size is not None:
             return constant(self._sizes[info.size])
@@ -144,7 +144,7 @@ class Recording:
         for source in operation.images:
             dense = TensorSpec.dense(given[source].real.shape, bool(operation.channels_last))
             given[source] = self._laid_out(source, dense)
-        if solver and is_filled and (result := self._solved(operation, solver, given)):
+        if lowering and is_filled and (result := self._solved(operation, lowering, given)):
             return result
         if operation.reads_strides:
             given = {source: self._as_captured(source) for source in given}
@@ -178,11 +178,11 @@ class Recording:
         self._add(PythonStep(node, _uses(given.values()), operation.function, args, kwargs, slot))
         return Known(real, slot, owners)
 
-    def _solved(self, operation: Operation, solver: Solver, given: dict[Node, Known]) -> Any:
-        nodes, value = solver.sources, operation.value
+    def _solved(self, operation: Operation, lowering: Lowering, given: dict[Node, Known]) -> Any:
+        nodes, value = lowering.sources, operation.value
         operands = [_NOTHING if node is None else given[node] for node in nodes]
         assert value is not None
-        way = solver.solve([one.real for one in operands], self._sizes[value.sizes], self.shared)
+        way = lowering.lower([one.real for one in operands], self._sizes[value.sizes], self.shared)
         if isinstance(way, InPython):
             for place, (node, spec) in enumerate(zip(nodes, way.layouts, strict=False)):
                 operands[place] = self._laid_out(node, spec) if spec else operands[place]

@@ -31,7 +31,7 @@ class Value(NamedTuple):
     dtype: torch.dtype
     location: torch.device
     sizes: tuple[Size, ...]
-    steps: tuple[Size, ...] | None = None  # its strides; None if it is dense in the order of `spec`
+    strides: tuple[Size, ...] | None = None  # None if it is dense in the order of `spec`
 
     @classmethod
     def of(cls, tensor: Any) -> "Value | None":
@@ -58,8 +58,8 @@ class Value(NamedTuple):
 
     def at(self, sizes: Sizes) -> TensorSpec:
         shape = sizes[self.sizes]
-        if self.steps is not None:
-            spec = TensorSpec(shape, sizes[self.steps])
+        if self.strides is not None:
+            spec = TensorSpec(shape, sizes[self.strides])
             if self.spec.may_overlap or not spec.may_overlap:
                 return spec
         return (

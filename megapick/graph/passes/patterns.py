@@ -9,13 +9,13 @@ from torch.fx import Graph, Node, map_arg
 from megapick.graph import ir
 from megapick.graph.ir import Trait, aten
 
-_CURVES: list[tuple[Callable[..., torch.Tensor], dict[str, Any]]] = [
+_ACTIVATIONS: list[tuple[Callable[..., torch.Tensor], dict[str, Any]]] = [
     (aten.gelu.default, {"approximate": "none"}),
     (aten.gelu.default, {"approximate": "tanh"}),
     (aten.silu.default, {}),
     (aten.hardswish.default, {}),
 ]
-_LONGEST_CURVE = 12
+_LONGEST_ACTIVATION = 12
 _DIGITS_OF_CONSTANTS = 2e-7  # such as 0.7978845608, or 1.41421356
 
 
@@ -23,7 +23,7 @@ def recognise_patterns(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.users and ir.value_of(node) and not ir.info(node).follows_from_sizes:
             if ir.operator_name(node) in ("mul", "div"):
-                _name_curve(node)
+                _name_activation(node)
             if ir.operator_name(node) in ("mul", "div"):
                 _name_rms_norm(node)
     ir.drop_unused(graph)
@@ -39,24 +39,26 @@ def become(
     node.target, node.args, node.kwargs = target, args, kwargs
 
 
-def _name_curve(last: Node) -> None:
+def _name_activation(last: Node) -> None:
     """By its values and not its form, since there are dozens of ways to write GELU."""
     value, parts = ir.known_value(last), [last]
-    while len(parts) <= _LONGEST_CURVE:
+    while len(parts) <= _LONGEST_ACTIVATION:
         sources = {n for part in parts for n in part.all_input_nodes if ir.number_of(n) is None}
         sources -= set(parts)
         if not all(value.is_like(ir.value_of(source)) for source in sources) or not sources:
             return
         latest = max(sources)
-        if len(sources) == 1 and len(parts) > 1 and (curve := _curve_of(latest, parts)):
-            become(last, curve[0], parts, latest, **curve[1])
+        if len(sources) == 1 and len(parts) > 1 and (activation := _activation_of(latest, parts)):
+            become(last, activation[0], parts, latest, **activation[1])
             return
         if not ir.has(latest, Trait.IN_ACTIVATIONS) or not set(parts).issuperset(latest.users):
             return
         parts.insert(0, latest)
 
 
-def _curve_of(source: Node, parts: list[Node]) -> tuple[Callable[..., Any], dict[str, Any]] | None:
+def _activation_of(
+    source: Node, parts: list[Node]
+) -> tuple[Callable[..., Any], dict[str, Any]] | None:
     wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     far = torch.logspace(-12, 38, 101, **wide)
     points = torch.cat([torch.linspace(-12, 12, 1000, **wide), far, -far])
@@ -68,7 +70,7 @@ def _curve_of(source: Node, parts: list[Node]) -> tuple[Callable[..., Any], dict
     for part in parts:
         args, kwargs = map_arg((part.args, part.kwargs), value_of)
         values[part] = part.target(*args, **kwargs)  # type: ignore[operator]
-    for function, options in _CURVES:
+    for function, options in _ACTIVATIONS:
         errors = (values[parts[-1]] - function(points, **options)).abs()
         if (errors <= _DIGITS_OF_CONSTANTS * points.abs()).all():
             return function, options

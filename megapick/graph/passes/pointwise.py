@@ -1,4 +1,4 @@
-"""Making one formula of neighbouring elementwise operators, so that memory is passed once."""
+"""Fusing neighbouring pointwise operators, so that memory is passed once."""
 
 import math
 from typing import Any
@@ -27,10 +27,10 @@ _BOUNDS = {"relu": (0, None), "relu6": (0, 6)}
 
 
 class _Unfit(Exception):
-    """The operators are not a formula that the kernel can follow."""
+    """The kernel cannot run these operators as one."""
 
 
-class _Formula:
+class _Fusion:
     """Some operators, translated to the kernel's instructions."""
 
     def __init__(self, parts: list[Node]) -> None:
@@ -50,7 +50,7 @@ class _Formula:
             return ~value if value < 0 else value + count
 
         self.program = tuple(
-            Instruction(op, placed(a), b if op == Operation.CURVE else placed(b), number)
+            Instruction(op, placed(a), b if op == Operation.ACTIVATION else placed(b), number)
             for op, a, b, number in self._written
         )
 
@@ -103,8 +103,8 @@ class _Formula:
             is_cube = ir.number_of(given.get("exponent")) == 3
             return write(Operation.MULTIPLY, square, x) if is_cube else square
         if name in ("gelu", "silu", "hardswish"):
-            curve = f"{name}_tanh" if given.get("approximate") == "tanh" else name
-            return write(Operation.CURVE, x, library.ACTIVATIONS.index(curve))
+            activation = f"{name}_tanh" if given.get("approximate") == "tanh" else name
+            return write(Operation.ACTIVATION, x, library.ACTIVATIONS.index(activation))
         if name in ("clamp", "clamp_min", "clamp_max", "hardtanh", *_BOUNDS):
             bounds = (given.get(end, given.get(f"{end}_val")) for end in ("min", "max"))
             return self._clamped(x, *_BOUNDS.get(name, bounds))
@@ -129,25 +129,27 @@ class _Formula:
 def fuse(graph: Graph) -> None:
     for last in reversed(graph.nodes):
         parts = [last]
-        if not last.users or not _is_covered(last) or (formula := _formula_of(parts)) is None:
+        if not last.users or not _is_covered(last) or (pointwise := _fusion_of(parts)) is None:
             continue
         refused: set[Node] = set()
-        while len(parts) < _MOST_OPERATORS and (sources := set(formula.sources) - refused):
+        while len(parts) < _MOST_OPERATORS and (sources := set(pointwise.sources) - refused):
             source = max(sources)
-            larger = _may_join(source, parts) and _formula_of([source, *parts])
+            larger = _may_join(source, parts) and _fusion_of([source, *parts])
             if larger:
-                formula, parts = larger, [source, *parts]
+                pointwise, parts = larger, [source, *parts]
             refused.add(source)
         ir.info(last).origins = [name for part in parts for name in ir.info(part).origins]
-        last.target = Pointwise(formula.program, tuple(formula.inputs), ir.known_value(last).dtype)
-        last.args, last.kwargs = tuple(formula.sources), {}
+        last.target = Pointwise(
+            pointwise.program, tuple(pointwise.inputs), ir.known_value(last).dtype
+        )
+        last.args, last.kwargs = tuple(pointwise.sources), {}
         for part in reversed(parts[:-1]):
             graph.erase_node(part)
 
 
-def _formula_of(parts: list[Node]) -> _Formula | None:
+def _fusion_of(parts: list[Node]) -> _Fusion | None:
     try:
-        return None if ir.info(parts[0]).follows_from_sizes else _Formula(parts)
+        return None if ir.info(parts[0]).follows_from_sizes else _Fusion(parts)
     except _Unfit:
         return None
 

@@ -13,7 +13,7 @@ from megapick.core.problem import Problem, TensorSpec
 from megapick.core.state import Epoch
 from megapick.core.trial import REPLAY, Limits
 from megapick.graph import ir
-from megapick.graph.execution.solvers import problem_of
+from megapick.graph.execution.lowering import problem_of
 from megapick.graph.ir import Value
 from megapick.graph.passes import merging
 from megapick.selection import selector

@@ -19,17 +19,17 @@ from megapick.errors import NotTunedError, OutsideGuardsError, SettingError, sup
 from megapick.graph import ir
 from megapick.graph.execution.cuda_graph import CannotReplay, Function, Replay
 from megapick.graph.execution.decisions import Winner
+from megapick.graph.execution.lowering import problem_of
 from megapick.graph.execution.program import Program
-from megapick.graph.execution.solvers import problem_of
 from megapick.graph.passes import attention, fusion, layout, merging, patterns, pointwise, recognise
 from megapick.graph.passes.simplify import simplify
-from megapick.graph.planning import probes, shipment, summary
+from megapick.graph.planning import probes, summary, tuned_plan
 from megapick.graph.planning.comparison import Comparison, default_tolerance
 from megapick.graph.planning.plan import GraphPlan, Subject
 from megapick.graph.planning.reference import Captured
 from megapick.graph.planning.search import PlanSearch
 from megapick.graph.planning.selecting import Selecting
-from megapick.graph.planning.shipment import Shipment
+from megapick.graph.planning.tuned_plan import TunedPlan
 from megapick.report import GraphReport
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cpu import sharing_ballast
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     report: GraphReport
     warning: str | None = None
     why_one_shape: str = ""  # if the program is not trusted at others
-    shipment: Shipment | None = None
+    tuned_plan: TunedPlan | None = None
     replay: Replay | None = None  # at the example's shape
 
 
@@ -176,9 +176,9 @@ class Planner:
         return Replay(function, self.inputs)
 
     @sharing_ballast()
-    def solve(self, epoch: Epoch, shipments: Sequence[Shipment], is_saved: bool) -> Outcome:
-        """`is_saved`: the shipments came in a pickle, and were not made in this process."""
-        outcome = self._solve(epoch, shipments, is_saved)
+    def solve(self, epoch: Epoch, tuned_plans: Sequence[TunedPlan], is_saved: bool) -> Outcome:
+        """`is_saved`: the tuned plans came in a pickle, and were not made in this process."""
+        outcome = self._solve(epoch, tuned_plans, is_saved)
         if not self._options.cuda_graph:
             return outcome
         replay = self.plain_replay
@@ -192,29 +192,31 @@ class Planner:
         )
         return _warning_too(outcome._replace(replay=replay), why_not)
 
-    def shipments_among(self, shipments: Sequence[Shipment]) -> list[Shipment]:
+    def tuned_plans_among(self, tuned_plans: Sequence[TunedPlan]) -> list[TunedPlan]:
         """Those for this graph, the nearest in size first."""
-        if not shipments or not ir.layers(self.graph):
+        if not tuned_plans or not ir.layers(self.graph):
             return []
         keys = set(map(ir.key_of, self.graph.nodes))
         outline = Subject(self.name, self.graph, with_sizes=False)
-        own = (one for one in shipments if one.is_for(outline, keys))
-        return sorted(own, key=lambda one: shipment.distance(one.lengths, self.lengths))
+        own = (one for one in tuned_plans if one.is_for(outline, keys))
+        return sorted(own, key=lambda one: tuned_plan.distance(one.lengths, self.lengths))
 
-    def _solve(self, epoch: Epoch, shipments: Sequence[Shipment], is_saved: bool) -> Outcome:
+    def _solve(self, epoch: Epoch, tuned_plans: Sequence[TunedPlan], is_saved: bool) -> Outcome:
         if not ir.layers(self.graph):
             return Outcome(None, GraphReport(self.name, "plain", NO_LAYERS))
-        if not shipments:
+        if not tuned_plans:
             return self._solve_anew(epoch)
         subject = Subject(self.name, self.graph)
-        fitting = [one for one in shipments if not one.why_unlike(subject)]
+        fitting = [one for one in tuned_plans if not one.why_unlike(subject)]
         try:
             if not fitting:
-                raise shipment.DoesNotApply(f"it was made for {shipments[0].why_unlike(subject)}")
-            why = shipment.WHY if is_saved else "as planned before"
+                raise tuned_plan.DoesNotApply(
+                    f"it was made for {tuned_plans[0].why_unlike(subject)}"
+                )
+            why = tuned_plan.WHY if is_saved else "as planned before"
             outcome = self._attempt(epoch, fitting[0], why)
             return self._solve_anew(epoch) if outcome.warning and not is_saved else outcome
-        except shipment.DoesNotApply as error:
+        except tuned_plan.DoesNotApply as error:
             why = f"the plan that was saved with {self.name} does not serve here: {error}"
         if not is_saved:
             return self._solve_anew(epoch)
@@ -240,27 +242,27 @@ class Planner:
         )
         return second._replace(warning=second.warning or warning)
 
-    def _attempt(self, epoch: Epoch, shipped: Shipment | None = None, why: str = "") -> Outcome:
+    def _attempt(self, epoch: Epoch, known: TunedPlan | None = None, why: str = "") -> Outcome:
         subject = Subject(self.name, self.graph)
         mode = REPLAY if self.plain_replay else EAGER
         limits = epoch.limits(selector.wants_reproducible(epoch, subject.device), mode)
         search = PlanSearch(self, subject, epoch, limits)
-        plan, why = (shipped.plan, why) if shipped else search.choose()
+        plan, why = (known.plan, why) if known else search.choose()
         self._had_transforms = False
 
-        def ship(winners: dict[str, Winner]) -> Shipment | None:
+        def with_winners(winners: dict[str, Winner]) -> TunedPlan | None:
             """Nothing that HEURISTIC chose, since it chooses the same again."""
-            if shipped or Strategy.PROFILE not in epoch.strategy:
-                return shipped
+            if known or Strategy.PROFILE not in epoch.strategy:
+                return known
             digest = search.outline.as_data()["digest"]
-            return Shipment(shipment.conditions_of(subject), plan, winners, self.lengths, digest)
+            return TunedPlan(tuned_plan.conditions_of(subject), plan, winners, self.lengths, digest)
 
         if plan.keeps_plain:
             why = f"the optimized one was not faster; {why}"
             return Outcome(
-                None, summary.report(str(subject), plan, "plain", why), shipment=ship({})
+                None, summary.report(str(subject), plan, "plain", why), tuned_plan=with_winners({})
             )
-        program = search.build(plan, shipped.winners if shipped else {}, why)
+        program = search.build(plan, known.winners if known else {}, why)
         report = summary.report(str(subject), plan, "optimized", why, program)
         self._had_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
         # Never stored, since it depends on the weights.
@@ -269,7 +271,7 @@ class Planner:
             return Outcome(None, GraphReport(str(subject), "plain", mismatch), warning)
         assert isinstance(program.decisions, Selecting)
         winners = program.decisions.winners
-        return Outcome(program, report, None, self._why_one_shape(program), ship(winners))
+        return Outcome(program, report, None, self._why_one_shape(program), with_winners(winners))
 
     def accepts_example(self) -> bool:
         with suppress(Exception), self.reference.same_random_numbers():
@@ -289,7 +291,7 @@ class Planner:
     def _why_one_shape(self, program: Program) -> str:
         if probe := self._probes[1]:
             with suppress(OutsideGuardsError):
-                return self.comparison.difference(program.rehearse, [probe]) or ""
+                return self.comparison.difference(program.dry_run, [probe]) or ""
         return ""
 
 

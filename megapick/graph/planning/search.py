@@ -13,8 +13,8 @@ from megapick.core.trial import Limits
 from megapick.graph import ir
 from megapick.graph.execution.cuda_graph import Function
 from megapick.graph.execution.decisions import Winner
+from megapick.graph.execution.lowering import problem_of
 from megapick.graph.execution.program import Program
-from megapick.graph.execution.solvers import problem_of
 from megapick.graph.passes import layout, merging
 from megapick.graph.planning import plan, summary
 from megapick.graph.planning.costs import Costs, likely_channels_last
@@ -139,13 +139,13 @@ class PlanSearch:
             return costs.of_whole_calls([partial(one, planner.inputs) for one in rivals])
 
     def build(
-        self, chosen: GraphPlan, shipped: dict[str, Winner] | None = None, why: str = ""
+        self, chosen: GraphPlan, known: dict[str, Winner] | None = None, why: str = ""
     ) -> Program:
         key = repr([chosen.channels_last, chosen.merged, chosen.compiles])
         built = self._built.get(key)
         # Another process may have been first to store a plan, from other sizes.
         tuned = built and {k: c.problem.operands for k, c in summary.choices_of(built).items()}
         if built is None or chosen.operands not in ({}, tuned):
-            decisions = Selecting(chosen, self._epoch, self._limits, shipped or {}, why)
+            decisions = Selecting(chosen, self._epoch, self._limits, known or {}, why)
             built = self._built[key] = self._planner.build(chosen, decisions)
         return built

@@ -1,4 +1,4 @@
-"""The decisions of a live program: the selector's, or those that a shipment brings."""
+"""The decisions of a live program: the selector's, or those that a `TunedPlan` brings."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +18,8 @@ from megapick.core.trial import Limits
 from megapick.errors import NotTunedError, OutsideGuardsError, suppress
 from megapick.graph import ir
 from megapick.graph.execution.decisions import Decisions, Meter, Winner
-from megapick.graph.execution.solvers import plan_for_every_batch
-from megapick.graph.planning import shipment
+from megapick.graph.execution.lowering import plan_for_every_batch
+from megapick.graph.planning import tuned_plan
 from megapick.graph.planning.plan import GraphPlan
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
@@ -51,29 +51,29 @@ def _charge(accounts: list[_Account], seconds: float) -> bool:
 
 class Selecting(Decisions):
     def __init__(
-        self, plan: GraphPlan, epoch: Epoch, limits: Limits, shipped: dict[str, Winner], why: str
+        self, plan: GraphPlan, epoch: Epoch, limits: Limits, known: dict[str, Winner], why: str
     ) -> None:
-        """`why` is for the reports of the shipped winners."""
+        """`why` is for the reports of the known winners."""
         self.limits = limits
         self.kinds_in_c = between.allowed_kinds(limits) if plan.compiles else frozenset()
-        self._plan, self._epoch, self._shipped, self._why = plan, epoch, shipped, why
+        self._plan, self._epoch, self._given, self._why = plan, epoch, known, why
         self._known: dict[Any, tuple[Choice, Winner]] = {}  # repeated blocks ask the same
         self.choices: dict[str, Choice] = {}
         self.winners: dict[str, Winner] = {}
 
     def winner(self, node: Node, problem: Problem) -> Winner:
         name, layer = ir.key_of(node), ir.layer_of(node)
-        shipped = self._shipped.get(name)
-        operands = (shipped and shipped.operands) or self._plan.operands.get(name)
+        known = self._given.get(name)
+        operands = (known and known.operands) or self._plan.operands.get(name)
         if operands and list(map(bool, operands)) == list(map(bool, problem.operands)):
             problem = sizes.like(problem, list(operands))
         is_as_in_eager = not layer or layer.is_channels_last_in_eager == bool(
             ir.info(node).channels_last
         )
-        if (key := (problem, shipped, is_as_in_eager)) not in self._known:
-            choice = self._choice(problem, shipped)
+        if (key := (problem, known, is_as_in_eager)) not in self._known:
+            choice = self._choice(problem, known)
             lost = (t for t in choice.report.trials if t.is_disqualified or t.reason == FAR_BEHIND)
-            refused = shipped.refused if shipped else frozenset(t.plan[0].source for t in lost)
+            refused = known.refused if known else frozenset(t.plan[0].source for t in lost)
             is_checked = not self.limits.batch_invariant and (is_as_in_eager or _is_sound(choice))
             self._known[key] = (
                 choice,
@@ -82,9 +82,9 @@ class Selecting(Decisions):
         self.choices[name], self.winners[name] = self._known[key]
         return self.winners[name]
 
-    def _choice(self, problem: Problem, shipped: Winner | None) -> Choice:
-        if shipped:
-            return shipment.choice_of(problem, shipped.plan, self.limits, self._why)
+    def _choice(self, problem: Problem, known: Winner | None) -> Choice:
+        if known:
+            return tuned_plan.choice_of(problem, known.plan, self.limits, self._why)
         if not self.limits.batch_invariant:
             return selector.select(problem, self._epoch, self.limits.mode)
         trial = candidates.torch_trial(problem)

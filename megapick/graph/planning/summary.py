@@ -25,8 +25,8 @@ def _row_of(node: Node | None) -> str:
         return "layout changes"
     if node.target in (ir.layer, ir.attention):
         return ir.key_of(node)
-    is_formula = isinstance(node.target, Pointwise)
-    return "elementwise" if is_formula else ir.operator_name(node) or "other operators"
+    is_fused = isinstance(node.target, Pointwise)
+    return "elementwise" if is_fused else ir.operator_name(node) or "other operators"
 
 
 def times(

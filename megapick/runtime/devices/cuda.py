@@ -219,7 +219,7 @@ class CudaTimer:
 
     def sample(self, call: Callable[[], torch.Tensor]) -> Sample:
         host, whole = self._in_a_loop(call, 1)
-        # Even if it is all launches: repeating a cliff would spend the budget for its cure.
+        # Even if it is all launches: repeating a slow path would leave its rivals no budget.
         if whole > _CACHES_IRRELEVANT_SECONDS:
             return Sample(whole, whole, host)
         host, loop = self._in_a_loop(call, math.ceil(_SHORTEST_LOOP_SECONDS / whole) + 2)

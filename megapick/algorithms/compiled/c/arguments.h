@@ -1,16 +1,16 @@
 // What every kernel is told. Python reads the names from here, so all fields are longs.
 //
 // A problem is a forward convolution with three spatial axes: depth, height and width. A product is
-// one with a 1x1x1 filter, and its rows along the width. Steps and starts count elements.
+// one with a 1x1x1 filter, and its rows along the width. Strides and starts count elements.
 
 typedef struct {
     long images, groups, channels, filters;  // the last two for each group
     long in_size[3], out_size[3], kernel[3], stride[3], padding[3], dilation[3];
     long spacing[3];  // of the input's pixels, with zeros between them. Only `depthwise` takes any but 1.
-    long in_image, in_channel, in_step[3];
-    long out_start, out_image, out_channel, out_step[3];  // the residual's too
-    // The steps are negative where the filter is read flipped.
-    long weight_start, weight_group, weight_filter, weight_channel, weight_step[3];
+    long in_image, in_channel, in_stride[3];
+    long out_start, out_image, out_channel, out_stride[3];  // the residual's too
+    // The strides are negative where the filter is read flipped.
+    long weight_start, weight_group, weight_filter, weight_channel, weight_stride[3];
     long packed_start;
     long activation, dtype;
     long is_scaled;  // only in half precision: the bias is a row of float32 scales, and then one of shifts
@@ -18,7 +18,7 @@ typedef struct {
     // How the work is divided. None of it changes the order of a sum, except in a weight's gradient.
     long threads, scratch_bytes;  // for each thread
     long shared_bytes;            // of scratch for all threads, after their own
-    long helped;                  // how many other threads' tasks each may take, once its own are done
+    long steals_from;                  // how many other threads' tasks each may take, once its own are done
     long blocks;                  // of pixels, tiles or filters, near-equal in size
     long patch_height, patch_width, groups_at_once;
     long splits;  // among how many tasks the filters of a block or a patch are shared, or a long sum

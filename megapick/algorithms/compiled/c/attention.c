@@ -96,24 +96,24 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
     const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE), *adjacent = evenly(TAKE(scratch, long, longest), longest, 1);
     long apart[KEYS_AT_ONCE];
     float *room = (float *)scratch;
-    const long in_pairs = LANES == 16 && t->in_pairs, terms = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
+    const long in_pairs = LANES == 16 && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
     const long read_as = in_pairs ? FLOAT32 : dtype;  // a pair along the depth is moved as one float
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
 
     EACH(v, vectors) {
         largest[v] = splat(-__builtin_inff()), total[v] = (vec){0};
-        EACH_VECTOR(d, terms) {
+        EACH_VECTOR(d, k_size) {
             const long step = t->step[QUERY][2] >> in_pairs;
             get_transposed(read_as, o->input, (start[QUERY] >> in_pairs) + v * LANES * step + d, step, count - v * LANES, lanes, block);
             EACH(j, lanes) queries[(d + j) * vectors + v] = in_pairs ? block[j] : block[j] * (float)t->scale;
         }
     }
-    const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = stretch_of(seen, KEYS_AT_ONCE);
+    const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = block_length(seen, KEYS_AT_ONCE);
     for (long key = 0; key < seen; key += at_once) {
         const long keys = MIN(at_once, seen - key);
         long step = t->step[KEY][2] >> in_pairs;
-        const float *rows = as_floats(read_as, o->weight, (start[KEY] >> in_pairs) + key * step, &step, keys, terms, room);
-        multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, terms, products}, vectors, queries, NULL, scores);
+        const float *rows = as_floats(read_as, o->weight, (start[KEY] >> in_pairs) + key * step, &step, keys, k_size, room);
+        multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, k_size, products}, vectors, queries, NULL, scores);
         if (in_pairs) EACH(i, keys * vectors) scores[i] *= (float)t->scale;
         EACH(v, vectors) {
             const long query = first + v * LANES;

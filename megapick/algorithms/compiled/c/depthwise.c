@@ -13,11 +13,11 @@ typedef struct {
     const vec *filter;
     long left, step;  // where the window begins in each row, in pixels, and the numbers in a pixel
     long width;       // of a row: beyond it, and before 0, is padding
-    long lanes, outputs, channel, place, out_step;
+    long lanes, outputs, channel, place, out_stride;
 } Tiles;
 
 // A `size` of 0 stands for any width, stride and dilation. Otherwise each pixel is loaded once, and
-// meets every element that reaches it. An inner tile is whole, and sees no padding. In float32 the curve is left out.
+// meets every element that reaches it. An inner tile is whole, and sees no padding. In float32 a smooth activation is left out.
 INLINE void convolve(const int dtype, const int size, const int stride, const int is_inner, const Arguments *a, const Epilogue *given, const Tiles *tiles) {
     const Epilogue e = *given;
     const Tiles t = *tiles;
@@ -28,7 +28,7 @@ INLINE void convolve(const int dtype, const int size, const int stride, const in
     EACH(tile, t.count) {
         vec sums[TILE], grand[TILE], lost[TILE];
         UNROLLED for (int r = 0; r < TILE; r++) sums[r] = grand[r] = lost[r] = (vec){0};
-        long terms = 0;
+        long k_size = 0;
         EACH(line, t.lines) {
             const char *pixel = (const char *)t.pixels[line] + (t.left * t.step + tile * t.pixel_advance) * bytes_in(dtype);
             const vec *elements = t.filter + t.elements[line] + tile * t.filter_advance;
@@ -52,11 +52,11 @@ INLINE void convolve(const int dtype, const int size, const int stride, const in
                     if (is_inner || (0 <= t.left + i && t.left + i < t.width))
                         sums[r] = madd(get(dtype, pixel, i * t.step, lanes), elements[k], sums[r]);
                 }
-                if (!LIKELY(++terms % LONGEST_STRETCH))
+                if (!LIKELY(++k_size % LONGEST_K_BLOCK))
                     UNROLLED for (int r = 0; r < TILE; r++) lost[r] += sums[r], sums[r] = (vec){0}, carry(&grand[r], &lost[r]);
             }
         }
-        if (terms >= LONGEST_STRETCH) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = sums[r] + lost[r] + grand[r];
+        if (k_size >= LONGEST_K_BLOCK) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = sums[r] + lost[r] + grand[r];
         const long channel = t.channel + tile * t.bias_advance;
         if (dtype != FLOAT32 && e.scale) {
             const vec scale = load_some(e.scale + channel, lanes), shift = load_some(e.shift + channel, lanes);
@@ -68,14 +68,14 @@ INLINE void convolve(const int dtype, const int size, const int stride, const in
         long place = t.place + tile * t.out_advance;
         if (dtype == FLOAT32 && LIKELY(!e.residual)) {
             if (e.low == 0) UNROLLED for (int r = 0; r < TILE; r++) sums[r] = at_most(e.high, at_least(0, sums[r]));
-            UNROLLED for (int r = 0; r < TILE; r++, place += t.out_step)
+            UNROLLED for (int r = 0; r < TILE; r++, place += t.out_stride)
                 if (is_inner || r < t.outputs) store_some(e.output + place, sums[r], lanes);
         } else {  // through memory, since a call would take the registers
             vec stored[TILE];
             UNROLLED for (int r = 0; r < TILE; r++) stored[r] = sums[r];
-            if (e.residual) EACH(r, t.outputs) stored[r] += get(dtype, e.residual, place + r * t.out_step, lanes);
-            if (dtype != FLOAT32 && e.curve) curve_rows((float *)stored, (long[]){0}, 1, t.outputs * LANES, e.curve);
-            EACH(r, t.outputs) put(dtype, e.output, place + r * t.out_step, at_most(e.high, at_least(e.low, stored[r])), lanes);
+            if (e.residual) EACH(r, t.outputs) stored[r] += get(dtype, e.residual, place + r * t.out_stride, lanes);
+            if (dtype != FLOAT32 && e.smooth_activation) activate_rows((float *)stored, (long[]){0}, 1, t.outputs * LANES, e.smooth_activation);
+            EACH(r, t.outputs) put(dtype, e.output, place + r * t.out_stride, at_most(e.high, at_least(e.low, stored[r])), lanes);
         }
     }
 }
@@ -93,7 +93,7 @@ EACH_FILTER(DEFINE_CONVOLVERS)
 INLINE Convolver *convolver_for(const Arguments *a, int is_inner, int is_partial) {
 #define OF(size, by) (a->dtype == BFLOAT16 ? narrow_##size##_##by : is_inner ? inner_##size##_##by : outer_##size##_##by)
 #define MATCH(size, by) if (size && a->kernel[X] == size && a->stride[X] == by) return OF(size, by);
-    if (a->dilation[X] == 1 && filter_size(a) <= LONGEST_STRETCH && (!is_partial || ARE_MASKS_FREE(a->dtype))) { EACH_FILTER(MATCH) }
+    if (a->dilation[X] == 1 && filter_size(a) <= LONGEST_K_BLOCK && (!is_partial || ARE_MASKS_FREE(a->dtype))) { EACH_FILTER(MATCH) }
     return OF(0, 1);
 }
 
@@ -107,8 +107,8 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
     const long whole = a->groups / LANES, reach = seen_by(a, X, TILE);
     const vec *packed = (const vec *)(o->weight + a->packed_start);
     Convolver *inner = convolver_for(a, 1, 0), *outer = convolver_for(a, 0, 0), *partial = convolver_for(a, 0, 1);
-    Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_step[X],
-               .width = a->in_size[X], .lanes = LANES, .out_step = a->out_step[X]};
+    Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_stride[X],
+               .width = a->in_size[X], .lanes = LANES, .out_stride = a->out_stride[X]};
     EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
         const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
                                    at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
@@ -128,10 +128,10 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
             partial(a, &e, &rest);
             EACH(line, t.lines) pixels[line] -= rest.channel * bytes;
         }
-        if (e.curve && a->dtype == FLOAT32) {
+        if (e.smooth_activation && a->dtype == FLOAT32) {
             long places[TILE];
-            EACH(r, TILE) places[r] = t.place + r * t.out_step;
-            curve_rows(e.output, places, t.outputs, a->groups, e.curve);
+            EACH(r, TILE) places[r] = t.place + r * t.out_stride;
+            activate_rows(e.output, places, t.outputs, a->groups, e.smooth_activation);
         }
     }
 }
@@ -158,11 +158,11 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
     vec *sums = TAKE(scratch, vec, MAX(at.height * 2 * LANES, at.width) + TILE);
     const vec *filter = (const vec *)(o->weight + a->packed_start) + task % vectors * filter_size(a);
     Tiles t = {count, TILE * a->stride[X] * LANES, 0, TILE * LANES, 0, lines, pixels, elements, filter,
-               .step = LANES, .width = width, .lanes = LANES, .outputs = TILE, .out_step = LANES};
+               .step = LANES, .width = width, .lanes = LANES, .outputs = TILE, .out_stride = LANES};
     const Epilogue plain = epilogue_of(&(Operands){.output = (float *)sums}, NO_ACTIVATION);
     Convolver *inner = convolver_for(a, 1, 0);
     // Narrow rows that follow each other in the output are written as one, to fill the vectors.
-    const int is_one_run = at.width < 2 * LANES && a->out_step[Y] == at.width * a->out_step[X];
+    const int is_one_run = at.width < 2 * LANES && a->out_stride[Y] == at.width * a->out_stride[X];
     const long top = at.top * a->stride[Y] - a->padding[Y], down = a->spacing[Y];
     if (a->spacing[X] > 1) memset(ring, 0, sizeof(vec) * a->kernel[Z] * reach * width);
     for (long y = 0, read = 0; y < at.height; y++) {

@@ -4,7 +4,7 @@
 
 static void copy_row(const Arguments *a, float *to, const float *row, long x, long count) {
     const long channels = a->groups * a->channels;
-    if (row && a->in_channel == 1 && a->in_step[X] == channels) {
+    if (row && a->in_channel == 1 && a->in_stride[X] == channels) {
         const long first = MIN(MAX(-x, 0), count), end = MAX(MIN(a->in_size[X] - x, count), first);
         memset(to, 0, sizeof(float) * first * channels);
         if (first < end) memcpy(to + first * channels, row + (x + first) * channels, sizeof(float) * (end - first) * channels);
@@ -27,7 +27,7 @@ INLINE void pair_up(const long channels, float *to, const uint16_t *from, long a
 // From a dense bfloat16 image into pairs, which `a->channels` counts.
 static void copy_pairs(const Arguments *a, float *to, const uint16_t *row, long x, long count) {
     const long first = row ? MIN(MAX(-x, 0), count) : count, end = MAX(MIN(a->in_size[X] - x, count), first);
-    const long channels = a->in_image / (a->in_size[Z] * a->in_size[Y] * a->in_size[X]), across = a->in_step[X];
+    const long channels = a->in_image / (a->in_size[Z] * a->in_size[Y] * a->in_size[X]), across = a->in_stride[X];
     memset(to, 0, sizeof(float) * first * a->channels);
     memset(to + end * a->channels, 0, sizeof(float) * (count - end) * a->channels);
     if (first == end) return;
@@ -40,28 +40,28 @@ static void direct_task(const Arguments *a, const Operands *o, char *scratch, lo
     const Patch at = patch_at(a, task / a->splits);
     const long channels = a->groups * a->channels, count = at.height * at.width;
     const long seen_height = seen_by(a, Y, at.height), seen_width = seen_by(a, X, at.width);
-    const long row_step = seen_width * channels, plane_step = seen_height * row_step, pixel_step = a->stride[X] * channels;
+    const long row_stride = seen_width * channels, plane_stride = seen_height * row_stride, pixel_stride = a->stride[X] * channels;
     const long joined = a->groups == 1 && a->dilation[X] == 1 ? MAX(1, a->kernel[X]) : 1, segments = filter_size(a) / joined;
     vec *totals = TAKE(scratch, vec, count * MOST_VECTORS), *grand = TAKE(scratch, vec, count * MOST_VECTORS);
     long *places = TAKE(scratch, long, count);
     const float **pointers = TAKE(scratch, const float *, count * segments), **to = pointers;
-    float *seen = TAKE(scratch, float, a->kernel[Z] * plane_step + LANES);
+    float *seen = TAKE(scratch, float, a->kernel[Z] * plane_stride + LANES);
 
     EACH(kz, a->kernel[Z]) EACH(y, seen_height) {
         const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], at.top * a->stride[Y] - a->padding[Y] + y);
         const long x = at.left * a->stride[X] - a->padding[X];
-        float *copy = seen + kz * plane_step + y * row_step;
+        float *copy = seen + kz * plane_stride + y * row_stride;
         if (a->dtype == FLOAT32) copy_row(a, copy, row < 0 ? NULL : o->input + row, x, seen_width);
         else copy_pairs(a, copy, row < 0 ? NULL : (const uint16_t *)o->input + row, x, seen_width);
     }
     EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X] / joined) EACH(y, at.height) {
-        const float *row = seen + kz * plane_step + (y * a->stride[Y] + ky * a->dilation[Y]) * row_step + kx * a->dilation[X] * channels;
-        EACH(x, at.width) *to++ = row + x * pixel_step;
+        const float *row = seen + kz * plane_stride + (y * a->stride[Y] + ky * a->dilation[Y]) * row_stride + kx * a->dilation[X] * channels;
+        EACH(x, at.width) *to++ = row + x * pixel_stride;
     }
-    const long place = place_of(a, at.image, at.z, at.top, at.left), down = a->out_step[Y], across = a->out_step[X];
+    const long place = place_of(a, at.image, at.z, at.top, at.left), down = a->out_stride[Y], across = a->out_stride[X];
     EACH(y, at.height) EACH(x, at.width) places[y * at.width + x] = place + y * down + x * across;
 
-    const Block block = {count, segments, joined * a->channels, pointers, LONGEST_STRETCH, grand, a->out_channel == 1 ? places : NULL,
+    const Block block = {count, segments, joined * a->channels, pointers, LONGEST_K_BLOCK, grand, a->out_channel == 1 ? places : NULL,
                          .output_dtype = a->dtype};
     const long run = down == at.width * across ? count : at.width;  // whole rows are written as one
     const long start = PART(count_panels(a), task % a->splits, a->splits);

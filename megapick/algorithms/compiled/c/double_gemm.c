@@ -7,14 +7,14 @@
 
 typedef double Doubles __attribute__((vector_size(4 * LANES), aligned(8)));
 
-// sums[r][c] = the sum over i < terms of left[r * pitch + i] * panel[i][c]
-OUT_OF_LINE void multiply_doubles(const double *left, long pitch, long height, long terms, const Doubles *panel, Doubles *results) {
+// sums[r][c] = the sum over i < k_size of left[r * pitch + i] * panel[i][c]
+OUT_OF_LINE void multiply_doubles(const double *left, long pitch, long height, long k_size, const Doubles *panel, Doubles *results) {
     const int rows = TILE_ROWS, vectors = MOST_VECTORS;
     vec sums[TILE_ROWS][MOST_VECTORS];
     const double *row[TILE_ROWS];
     EACH_SUM sums[r][v] = (vec){0};
-    EACH_ROW row[r] = left + MIN(r, height - 1) * pitch + terms;
-    long i = -terms;
+    EACH_ROW row[r] = left + MIN(r, height - 1) * pitch + k_size;
+    long i = -k_size;
     do {
         vec columns[MOST_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) columns[v] = (vec)panel[v];
@@ -24,15 +24,15 @@ OUT_OF_LINE void multiply_doubles(const double *left, long pitch, long height, l
     EACH_SUM results[r * vectors + v] = (Doubles)sums[r][v];
 }
 
-static void pack_doubles(const Strides *s, const double *from, long columns, long terms, double *packed) {
+static void pack_doubles(const Strides *s, const double *from, long columns, long k_size, double *packed) {
     const long whole = s->line == 1 ? columns - columns % PANEL_WIDTH : 0;
-    if (columns % PANEL_WIDTH) memset(packed + (columns - columns % PANEL_WIDTH) * terms, 0, sizeof(double) * PANEL_WIDTH * terms);
-    EACH(i, terms) for (long c = 0; c < whole; c += PANEL_WIDTH)
-        memcpy(packed + c * terms + i * PANEL_WIDTH, from + i * s->term + c, sizeof(double) * PANEL_WIDTH);
+    if (columns % PANEL_WIDTH) memset(packed + (columns - columns % PANEL_WIDTH) * k_size, 0, sizeof(double) * PANEL_WIDTH * k_size);
+    EACH(i, k_size) for (long c = 0; c < whole; c += PANEL_WIDTH)
+        memcpy(packed + c * k_size + i * PANEL_WIDTH, from + i * s->term + c, sizeof(double) * PANEL_WIDTH);
     for (long c = whole; c < columns; c += DOUBLES) {
-        double *to = packed + c / PANEL_WIDTH * PANEL_WIDTH * terms + c % PANEL_WIDTH;
+        double *to = packed + c / PANEL_WIDTH * PANEL_WIDTH * k_size + c % PANEL_WIDTH;
         const long lanes = MIN(DOUBLES, columns - c), line = s->line, term = s->term;
-        EACH(i, terms) EACH(j, lanes) to[i * PANEL_WIDTH + j] = from[(c + j) * line + i * term];
+        EACH(i, k_size) EACH(j, lanes) to[i * PANEL_WIDTH + j] = from[(c + j) * line + i * term];
     }
 }
 
@@ -43,13 +43,13 @@ static void double_gemm_task(const Arguments *a, const Operands *o, char *scratc
     double *output = (double *)o->output + (b.matrix * t->rows + b.top) * t->columns + b.left;
     const double *bias = (const double *)o->bias;
     for (long done = 0; done < t->depth; done += t->chunk) {
-        const long terms = MIN(t->chunk, t->depth - done);
-        pack_doubles(&t->right, (const double *)o->weight + offset_in(t, &t->right, b.matrix, b.left, done), b.columns, terms, packed);
+        const long k_size = MIN(t->chunk, t->depth - done);
+        pack_doubles(&t->right, (const double *)o->weight + offset_in(t, &t->right, b.matrix, b.left, done), b.columns, k_size, packed);
         for (long first = 0; first < b.rows; first += t->rows_at_once) {
             const double *left = (const double *)o->input + offset_in(t, &t->left, b.matrix, b.top + first, done);
-            const long rows = MIN(t->rows_at_once, b.rows - first), step = t->left.term, pitch = step == 1 ? t->left.line : terms | 1;
-            if (step != 1) {
-                EACH(i, terms) EACH(r, rows) copied[r * pitch + i] = left[i * step + r];
+            const long rows = MIN(t->rows_at_once, b.rows - first), stride = t->left.term, pitch = stride == 1 ? t->left.line : k_size | 1;
+            if (stride != 1) {
+                EACH(i, k_size) EACH(r, rows) copied[r * pitch + i] = left[i * stride + r];
                 left = copied;
             }
             for (long c = 0; c < b.columns; c += PANEL_WIDTH) for (long row = 0; row < rows; row += TILE_ROWS) {
@@ -57,7 +57,7 @@ static void double_gemm_task(const Arguments *a, const Operands *o, char *scratc
                 union { Doubles vectors[TILE_ROWS][MOST_VECTORS]; double numbers[TILE_ROWS][PANEL_WIDTH]; } sums;
                 double *corner = output + (first + row) * t->columns + c;
                 EACH(r, height) for (long j = 0; j < width; j += 8) __builtin_prefetch(corner + r * t->columns + j, 1);
-                multiply_doubles(left + row * pitch, pitch, height, terms, (const Doubles *)(packed + c * terms), sums.vectors[0]);
+                multiply_doubles(left + row * pitch, pitch, height, k_size, (const Doubles *)(packed + c * k_size), sums.vectors[0]);
                 EACH(r, height) {
                     double *to = corner + r * t->columns;
                     const double *before = done ? to : bias ? bias + b.left + c : NULL;

@@ -1,19 +1,19 @@
-// A formula of up to four strided tensors, or with no instructions a copy of one. Each instruction
+// A fused pointwise operation of up to four strided tensors, or with no instructions a copy of one. Each instruction
 // runs over a chunk of vectors, so that reading it costs little and its result stays in the cache.
 // A task takes a patch of the last two axes.
 
 #define AXES 5
 #define CHUNK 32
 
-enum { NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, MAGNITUDE, ROOT, EXP, SIGMOID, TANH, CURVE };
+enum { NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, MAGNITUDE, ROOT, EXP, SIGMOID, TANH, ACTIVATION };
 
 typedef struct {
     long size[AXES], step[5][AXES], dtype[5];  // of the inputs, and then of the output
     long inputs, instructions;
     long chunk_rows, chunk_vectors;
-    // The inputs are the first values, and each instruction adds one. For CURVE, `second` is the activation.
+    // The inputs are the first values, and each instruction adds one. For ACTIVATION, `second` is the activation.
     struct { long operation, first, second; double number; } program[];
-} Formula;
+} Pointwise;
 
 // Over the whole range: in two factors, so that the result may be subnormal or infinite.
 INLINE vec exp_of(vec x) {
@@ -29,10 +29,10 @@ INLINE vec tanh_of(vec x) {
 
 typedef vec anywhere __attribute__((aligned(4)));
 
-static void follow(const Formula *f, anywhere *const *values, long count) {
+static void follow(const Pointwise *f, anywhere *const *values, long count) {
     EACH(n, f->instructions) {
         const long operation = f->program[n].operation, second = f->program[n].second;
-        const anywhere *x = values[f->program[n].first], *y = values[operation == CURVE ? 0 : second];
+        const anywhere *x = values[f->program[n].first], *y = values[operation == ACTIVATION ? 0 : second];
         const vec number = splat(f->program[n].number);
         anywhere *result = values[f->inputs + n];
 #define CASE(name, value) case name: EACH(i, count) result[i] = value; break
@@ -49,9 +49,9 @@ static void follow(const Formula *f, anywhere *const *values, long count) {
             CASE(EXP, exp_of(x[i]));
             CASE(SIGMOID, 1 / (1 + exp_of(-x[i])));
             CASE(TANH, tanh_of(x[i]));
-            case CURVE:
+            case ACTIVATION:
                 EACH(i, count) result[i] = x[i];
-                curve_rows((float *)result, (long[]){0}, 1, count * LANES, second);
+                activate_rows((float *)result, (long[]){0}, 1, count * LANES, second);
         }
     }
 }
@@ -70,13 +70,13 @@ INLINE void read_chunk(const int dtype, const void *tensor, long at, long down, 
 }
 
 // Whether a tensor's chunk is whole vectors of floats in one piece, and so needs no copy.
-INLINE int is_one_run(const Formula *f, long tensor, long rows, long columns) {
+INLINE int is_one_run(const Pointwise *f, long tensor, long rows, long columns) {
     const long *step = f->step[tensor] + AXES - 2;
     return f->dtype[tensor] == FLOAT32 && step[1] == 1 && columns % LANES == 0 && (rows == 1 || step[0] == columns);
 }
 
 static void elementwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const Formula *f = DETAILS(a);
+    const Pointwise *f = DETAILS(a);
     const void *tensors[4] = {o->input, o->weight, o->bias, o->residual};
     const long height = f->size[AXES - 2], width = f->size[AXES - 1];
     const long across = CEIL_DIV(width, a->patch_width), down = CEIL_DIV(height, a->patch_height);

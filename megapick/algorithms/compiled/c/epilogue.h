@@ -35,7 +35,7 @@ INLINE vec gated(vec v, vec x) {
     return v * (vec)((ivec)(1 / (1 + e)) & (x >= -64));
 }
 
-INLINE vec curve_of(vec v, long activation) {
+INLINE vec activation_of(vec v, long activation) {
     if (activation == HARDSWISH) return v * at_most(1, at_least(0, POLYNOMIAL(v, 1.0f / 6, 0.5f)));
     if (activation == SILU) return gated(v, v);
     if (activation == GELU_TANH) return gated(v, v * POLYNOMIAL(v * v, 0.0713548163f, 1.59576912f));
@@ -46,24 +46,24 @@ INLINE vec curve_of(vec v, long activation) {
     return v * choose(v < 0, tail, 1 - tail);
 }
 
-OUT_OF_LINE vec curved(vec v, long activation) { return curve_of(v, activation); }
+OUT_OF_LINE vec activated(vec v, long activation) { return activation_of(v, activation); }
 
-// Rows of numbers, in place. A loop for each curve keeps its constants in registers.
-OUT_OF_LINE void curve_rows(float *values, const long *places, long rows, long count, long activation) {
-#define CURVE_ROWS(name)                                                                           \
+// Rows of numbers, in place. A loop for each activation keeps its constants in registers.
+OUT_OF_LINE void activate_rows(float *values, const long *places, long rows, long count, long activation) {
+#define ACTIVATE_ROWS(name)                                                                           \
     if (activation == name) EACH(r, rows) {                                                        \
         float *at = values + places[r], *end = at + count;                                         \
-        for (; end - at >= LANES; at += LANES) store_some(at, curve_of(load(at), name), LANES);    \
-        if (at < end) store_some(at, curved(load_some(at, end - at), name), end - at);             \
+        for (; end - at >= LANES; at += LANES) store_some(at, activation_of(load(at), name), LANES);    \
+        if (at < end) store_some(at, activated(load_some(at, end - at), name), end - at);             \
     }
-    CURVE_ROWS(HARDSWISH) CURVE_ROWS(SILU) CURVE_ROWS(GELU) CURVE_ROWS(GELU_TANH)
+    ACTIVATE_ROWS(HARDSWISH) ACTIVATE_ROWS(SILU) ACTIVATE_ROWS(GELU) ACTIVATE_ROWS(GELU_TANH)
 }
 
 typedef struct {
     const float *bias, *residual;
     float *output;
     float low, high;  // ReLU, ReLU6 and no activation are all one clamp
-    long curve;       // any other activation
+    long smooth_activation;  // any other, such as GELU
     const float *scale, *shift;
 } Epilogue;
 
@@ -85,7 +85,7 @@ INLINE vec bias_at(const Epilogue *e, long filter, long lanes) {
 }
 
 INLINE vec activate(const Epilogue *e, vec v) {
-    return LIKELY(!e->curve) ? at_most(e->high, at_least(e->low, v)) : curved(v, e->curve);
+    return LIKELY(!e->smooth_activation) ? at_most(e->high, at_least(e->low, v)) : activated(v, e->smooth_activation);
 }
 
 // The sums include the bias.
@@ -94,9 +94,9 @@ INLINE void finish(const Epilogue *e, long at, vec sums, long lanes) {
     store_some(e->output + at, activate(e, sums), lanes);
 }
 
-// For outputs that lie `step` apart, as those of one phase of a transposed convolution do.
-INLINE void finish_spaced(const Epilogue *e, long at, long step, vec sums, long lanes) {
-    if (step == 1) return finish(e, at, sums, lanes);
-    if (e->residual) EACH(j, lanes) sums[j] += e->residual[at + j * step];
-    store_spaced(e->output + at, step, activate(e, sums), lanes);
+// For outputs that lie `stride` apart, as those of one phase of a transposed convolution do.
+INLINE void finish_spaced(const Epilogue *e, long at, long stride, vec sums, long lanes) {
+    if (stride == 1) return finish(e, at, sums, lanes);
+    if (e->residual) EACH(j, lanes) sums[j] += e->residual[at + j * stride];
+    store_spaced(e->output + at, stride, activate(e, sums), lanes);
 }

@@ -8,17 +8,17 @@
 #define FEW_ROWS (REGISTERS > 16 ? 6 : 2)
 #define COLUMNS 4  // of the register tile, and so bands. A single row has the registers for LANES.
 
-typedef void Dots(const char *input, long input_step, const char *const *filters, long first, long end, vec *totals);
+typedef void Dots(const char *input, long input_stride, const char *const *filters, long first, long end, vec *totals);
 
 // The microkernel: totals[r][c] += the products of input row r and filter c, lane by lane, for whole
 // vectors from the byte `first` to `end`.
-INLINE void dot(const int dtype, const int rows, const int columns, const char *input, long input_step,
+INLINE void dot(const int dtype, const int rows, const int columns, const char *input, long input_stride,
                 const char *const *filters, long first, long end, vec *totals) {
     vec sums[FEW_ROWS][LANES];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int c = 0; c < columns; c++) sums[r][c] = (vec){0};
     for (long k = first; k < end; k += LANES * bytes_in(dtype)) {
         vec inputs[FEW_ROWS];
-        UNROLLED for (int r = 0; r < rows; r++) inputs[r] = widen(dtype, input + r * input_step + k, LANES);
+        UNROLLED for (int r = 0; r < rows; r++) inputs[r] = widen(dtype, input + r * input_stride + k, LANES);
         UNROLLED for (int c = 0; c < columns; c++) {
             __builtin_prefetch(filters[c] + k + FETCH_DISTANCE);
             vec weight = widen(dtype, filters[c] + k, LANES);
@@ -37,25 +37,25 @@ INLINE void dot(const int dtype, const int rows, const int columns, const char *
 #endif
 #define EACH_DOT(DO) EACH_HEIGHT(DO, FLOAT32) EACH_HEIGHT(DO, BFLOAT16) EACH_HEIGHT(DO, FLOAT16)
 #define DEFINE_DOT(dtype, rows)                                                                           \
-    static void dot_##dtype##_##rows(const char *input, long step, const char *const *filters, long first, \
+    static void dot_##dtype##_##rows(const char *input, long stride, const char *const *filters, long first, \
                                      long end, vec *totals) {                                             \
-        dot(dtype, MAX(rows, 1), rows ? COLUMNS : LANES, input, step, filters, first, end, totals);       \
+        dot(dtype, MAX(rows, 1), rows ? COLUMNS : LANES, input, stride, filters, first, end, totals);       \
     }
 #define NAME_DOT(dtype, rows) [dtype][rows] = dot_##dtype##_##rows,
 EACH_DOT(DEFINE_DOT)
 static Dots *const DOTS[3][FEW_ROWS + 1] = {EACH_DOT(NAME_DOT)};
 
-// `count` elements of a tensor, from `at` on and `step` apart.
-INLINE vec gather(long dtype, const void *tensor, long at, long step, long count) {
+// `count` elements of a tensor, from `at` on and `stride` apart.
+INLINE vec gather(long dtype, const void *tensor, long at, long stride, long count) {
     union { vec floats; uint16_t halves[LANES]; } lanes = {0};
-    if (dtype == FLOAT32) EACH(i, count) lanes.floats[i] = ((const float *)tensor)[at + i * step];
-    else EACH(i, count) lanes.halves[i] = ((const uint16_t *)tensor)[at + i * step];
+    if (dtype == FLOAT32) EACH(i, count) lanes.floats[i] = ((const float *)tensor)[at + i * stride];
+    else EACH(i, count) lanes.halves[i] = ((const uint16_t *)tensor)[at + i * stride];
     return widen(dtype, (const char *)&lanes, LANES);
 }
 
-INLINE void scatter(long dtype, void *tensor, long at, long step, long count, vec v) {
-    if (dtype == FLOAT32) EACH(i, count) ((float *)tensor)[at + i * step] = v[i];
-    else EACH(i, count) ((uint16_t *)tensor)[at + i * step] = dtype == FLOAT16 ? to_float16(v[i]) : to_bfloat16(v[i]);
+INLINE void scatter(long dtype, void *tensor, long at, long stride, long count, vec v) {
+    if (dtype == FLOAT32) EACH(i, count) ((float *)tensor)[at + i * stride] = v[i];
+    else EACH(i, count) ((uint16_t *)tensor)[at + i * stride] = dtype == FLOAT16 ? to_float16(v[i]) : to_bfloat16(v[i]);
 }
 
 // In shorter bands too much of the wide tile would only repeat the last filter.
@@ -66,28 +66,28 @@ INLINE void multiply_filters(const int columns, const Arguments *a, const Operan
     const long band = band_length(a), first = task / band * band * columns + task % band;
     if (first >= a->filters) return;
     const long count = MIN(columns, CEIL_DIV(a->filters - first, band));
-    const long dtype = a->dtype, size = bytes_in(dtype), input_step = a->channels * size;
-    const long rest = a->channels % LANES, whole = input_step - rest * size, stretch = LONGEST_STRETCH * LANES * size;
+    const long dtype = a->dtype, size = bytes_in(dtype), input_stride = a->channels * size;
+    const long rest = a->channels % LANES, whole = input_stride - rest * size, k_block = LONGEST_K_BLOCK * LANES * size;
     const Epilogue e = scaling_epilogue(a, o);
     const vec scale = e.scale ? gather(FLOAT32, e.scale, first, band, count) : splat(1);
     const vec shift = e.scale ? gather(FLOAT32, e.shift, first, band, count) : e.bias ? gather(dtype, e.bias, first, band, count) : (vec){0};
     const char *filters[LANES];  // missing ones repeat the last
     EACH(c, columns) filters[c] = (const char *)o->weight + (first + MIN(c, count - 1) * band) * a->weight_filter * size;
     for (long row = 0, tiles = CEIL_DIV(a->out_size[X], FEW_ROWS), rows; tiles; tiles--, row += rows) {
-        const char *input = (const char *)o->input + row * input_step;
+        const char *input = (const char *)o->input + row * input_stride;
         vec totals[MAX(FEW_ROWS * COLUMNS, LANES)], grand[MAX(FEW_ROWS * COLUMNS, LANES)];
         rows = (a->out_size[X] - row) / tiles;
         EACH(i, rows * columns) totals[i] = (vec){0};
-        for (long k = 0; k < whole; k += stretch) {
-            if (k == stretch) EACH(i, rows * columns) grand[i] = (vec){0};
+        for (long k = 0; k < whole; k += k_block) {
+            if (k == k_block) EACH(i, rows * columns) grand[i] = (vec){0};
             if (k) EACH(i, rows * columns) carry(&grand[i], &totals[i]);
-            DOTS[dtype][columns == COLUMNS ? rows : 0](input, input_step, filters, k, MIN(k + stretch, whole), totals);
+            DOTS[dtype][columns == COLUMNS ? rows : 0](input, input_stride, filters, k, MIN(k + k_block, whole), totals);
         }
-        if (whole > stretch) EACH(i, rows * columns) totals[i] += grand[i];
+        if (whole > k_block) EACH(i, rows * columns) totals[i] += grand[i];
         EACH(r, rows) {
             const long at = (row + r) * a->filters + first;
             if (rest) {
-                const vec last = widen(dtype, input + r * input_step + whole, rest);
+                const vec last = widen(dtype, input + r * input_stride + whole, rest);
                 EACH(c, count) totals[r * columns + c] += last * widen(dtype, filters[c] + whole, rest);
             }
             vec sums = {0};

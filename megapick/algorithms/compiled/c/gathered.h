@@ -1,13 +1,13 @@
 // The microkernel for a left operand that lies anyhow: a table says where each row begins, and
 // another how far along each term is.
 //
-//     totals[r * vectors + v] = sum over i < terms of from[row_at[r] + term_at[i]] * panel[i * vectors + v],
+//     totals[r * vectors + v] = sum over i < k_size of from[row_at[r] + k_at[i]] * panel[i * vectors + v],
 // plus what was there times kept[v], if that is given. In bfloat16 a term is a pair in the place of one float.
 
 typedef struct {
     const float *from;
-    const long *row_at, *term_at;
-    long rows, terms, dtype;
+    const long *row_at, *k_at;
+    long rows, k_size, dtype;
 } Gathered;
 
 typedef void GatheredTile(const Gathered *, long first, const vec *panel, const vec *kept, vec *totals);
@@ -18,7 +18,7 @@ INLINE void gathered_tile(const int dtype, const int rows, const int vectors, co
     const float *row[8];
     EACH_SUM sums[r][v] = (vec){0};
     EACH_ROW row[r] = g->from + g->row_at[first + r];
-    const long *term = g->term_at, *end = term + g->terms;
+    const long *term = g->k_at, *end = term + g->k_size;
     do {
         const long at = *term;
         vec columns[MOST_VECTORS];
@@ -53,7 +53,7 @@ INLINE void add_gathered(const Gathered *g, long vectors, const vec *panel, int 
     multiply_gathered(g, vectors, panel, is_first ? NULL : ones, totals);
 }
 
-INLINE const long *evenly(long *table, long count, long step) {
-    EACH(i, count) table[i] = i * step;
+INLINE const long *evenly(long *table, long count, long stride) {
+    EACH(i, count) table[i] = i * stride;
     return table;
 }

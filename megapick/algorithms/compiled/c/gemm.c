@@ -5,14 +5,14 @@
 // Fills in where each pixel's segments begin, and where its outputs go.
 static void locate(const Arguments *a, const float *input, const float *zeros, long first, long count,
                    const float **pointers, long *places) {
-    const long width = a->in_size[X], stride = a->stride[X], step = a->in_step[X], out_step = a->out_step[X];
+    const long width = a->in_size[X], stride = a->stride[X], pitch = a->in_stride[X], out_stride = a->out_stride[X];
     for (long done = 0, run; done < count; done += run) {
         const long line = (first + done) / a->out_size[X], x = (first + done) % a->out_size[X];
         const long y = line % a->out_size[Y], z = line / a->out_size[Y] % a->out_size[Z], image = line / (a->out_size[Y] * a->out_size[Z]);
         const long place = place_of(a, image, z, y, x);
         const float **to = pointers + done;
         run = MIN(a->out_size[X] - x, count - done);
-        EACH(i, run) places[done + i] = place + i * out_step;
+        EACH(i, run) places[done + i] = place + i * out_stride;
         EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
             const float *row = row_of(a, input, image, z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
                                       y * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
@@ -21,7 +21,7 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
                 long i = 0, end = row ? run : 0;
                 for (; i < end && left + i * stride < 0; i++) to[i] = zeros;
                 while (end > i && left + (end - 1) * stride >= width) end--;
-                for (; i < end; i++) to[i] = row + (left + i * stride) * step;
+                for (; i < end; i++) to[i] = row + (left + i * stride) * pitch;
                 for (; i < run; i++) to[i] = zeros;
             }
         }
@@ -33,7 +33,7 @@ static void locate(const Arguments *a, const float *input, const float *zeros, l
 // The next task's input, if it follows this one's in one piece.
 static Ahead rows_after(const Arguments *a, const float *const *pointers, long count) {
     const int is_plain = filter_size(a) == 1 && a->splits == 1 && !(a->padding[Z] | a->padding[Y] | a->padding[X]);
-    const long floats = count * a->channels, run = MOST_ROWS(MOST_VECTORS) * stretch_of(a->channels, LONGEST_STRETCH);  // as a tile reads
+    const long floats = count * a->channels, run = MOST_ROWS(MOST_VECTORS) * block_length(a->channels, LONGEST_K_BLOCK);  // as a tile reads
     // A panel that outweighs the rows needs the fetching more.
     const int is_worth_it = a->blocks > a->threads && count > MOST_VECTORS * LANES && floats && floats <= MOST_FLOATS_FETCHED;
     if (!is_plain || !is_worth_it || pointers[count - 1] + a->channels != pointers[0] + floats) return (Ahead){0};
@@ -50,7 +50,7 @@ static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, 
     memset(zeros, 0, sizeof(float) * a->groups * a->channels);
     locate(a, o->input, zeros, first, count, pointers, places);
 
-    Block block = {count, filter_size(a), a->channels, pointers, LONGEST_STRETCH, grand, places, .output_dtype = output_dtype};
+    Block block = {count, filter_size(a), a->channels, pointers, LONGEST_K_BLOCK, grand, places, .output_dtype = output_dtype};
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     Ahead ahead = index + 1 < a->blocks ? rows_after(a, pointers, count) : (Ahead){0};

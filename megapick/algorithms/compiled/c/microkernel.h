@@ -3,9 +3,9 @@
 //
 // For each of `tiles` tiles from `row` on, with r among its rows and v < vectors:
 //     totals[r * vectors + v] (+)= sum over s < segments and i < length of
-//         pointers[s * pointer_step + r][offset + i] * panel[(s * length + i) * vectors + v]
+//         pointers[s * pointer_stride + r][offset + i] * panel[(s * length + i) * vectors + v]
 // The terms are added in that order, from zero, whatever the tile. `segments` may be 0.
-// With `places`, the result goes through the epilogue, less its curve, to the output instead.
+// With `places`, the result goes through the epilogue, less a smooth activation, to the output instead.
 // In bfloat16 a term is a pair of numbers in the place of one float, and the epilogue's tensors are bfloat16.
 
 #define MOST_VECTORS (REGISTERS > 16 ? 4 : 3)
@@ -13,25 +13,25 @@
 
 typedef struct {
     const float *const *pointers;
-    long segments, pointer_step, offset, length;
+    long segments, pointer_stride, offset, length;
     const vec *panel;
     vec *totals;
     long adds;  // to the totals, instead of setting them
     const char *fetch;
-    long fetch_step, fetch_jump;  // the bytes that the prefetch moves on with each term, and each tile
+    long fetch_stride, fetch_jump;  // the bytes that the prefetch moves on with each term, and each tile
     const long *places;
     Epilogue epilogue;
     const float *row_bias;
     long filter, last_lanes;
-} Stretch;
+} KBlock;
 
-typedef void Microkernel(Stretch *, long row, long tiles);
+typedef void Microkernel(KBlock *, long row, long tiles);
 
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
 #define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
-INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS], const Stretch *s,
+INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS], const KBlock *s,
                         long first, const long last_lanes) {
     const long *places = s->places + first;
     const Epilogue e = s->epilogue;
@@ -54,7 +54,7 @@ INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec 
     }
 }
 
-INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch *s, long first, long tiles) {
+INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock *s, long first, long tiles) {
     for (; tiles; tiles--, first += rows) {
         if (s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 64 / bytes_in(dtype)) {
             const long at = (s->filter + s->places[first + r] + k) * bytes_in(dtype);
@@ -65,9 +65,9 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch
         EACH_SUM sums[r][v] = (vec){0};
         const vec *panel = s->panel;
         const char *fetch = s->fetch;
-        const long fetch_step = s->fetch_step;
+        const long fetch_stride = s->fetch_stride;
         const float *const *pointers = s->pointers + first;
-        for (long left = s->segments; left; left--, pointers += s->pointer_step) {
+        for (long left = s->segments; left; left--, pointers += s->pointer_stride) {
             const float *row[8];
             EACH_ROW row[r] = pointers[r] + s->offset + s->length;
             // Counting up to zero takes one register. Unrolled, it would make gcc spill a sum.
@@ -78,7 +78,7 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch
                 UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
                 if (dtype == FLOAT32) EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
                 else EACH_SUM sums[r][v] = add_pairs(sums[r][v], splat(row[r][i]), weights[v]);
-                panel += vectors, fetch += fetch_step;
+                panel += vectors, fetch += fetch_stride;
             } while (++i);
         }
         s->fetch = fetch + s->fetch_jump;
@@ -100,10 +100,10 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, Stretch
 #endif
 
 #define DEFINE_TILE(rows, vectors) \
-    static void multiply_##rows##x##vectors(Stretch *s, long row, long tiles) { multiply(FLOAT32, rows, vectors, s, row, tiles); }
+    static void multiply_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(FLOAT32, rows, vectors, s, row, tiles); }
 #define NAME_TILE(rows, vectors) [FLOAT32][vectors][rows] = multiply_##rows##x##vectors,
 #define DEFINE_PAIRS(rows, vectors) \
-    static void pairs_##rows##x##vectors(Stretch *s, long row, long tiles) { multiply(BFLOAT16, rows, vectors, s, row, tiles); }
+    static void pairs_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(BFLOAT16, rows, vectors, s, row, tiles); }
 #define NAME_PAIRS(rows, vectors) [BFLOAT16][vectors][rows] = pairs_##rows##x##vectors,
 EACH_TILE(DEFINE_TILE)
 #if LANES == 16

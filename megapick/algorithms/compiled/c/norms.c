@@ -73,7 +73,7 @@ EXPORT(softmax, softmax_task, a->images)
 // With channels last, the lanes keep each channel's moments apart, and a group's are added up afterwards.
 static void normalise_columns(const Arguments *a, const Operands *o, char *scratch, long start, long first, long groups) {
     typedef Moments Unaligned __attribute__((aligned(8)));
-    const long count = groups * a->channels, vectors = CEIL_DIV(count, LANES), pixels = a->in_size[X], step = a->groups * a->channels, dtype = a->dtype;
+    const long count = groups * a->channels, vectors = CEIL_DIV(count, LANES), pixels = a->in_size[X], stride = a->groups * a->channels, dtype = a->dtype;
     Unaligned *moments = TAKE(scratch, Unaligned, vectors);
     float *origins = TAKE(scratch, float, vectors * LANES), *means = TAKE(scratch, float, count);
     float *rests = TAKE(scratch, float, count), *scales = TAKE(scratch, float, count);
@@ -82,7 +82,7 @@ static void normalise_columns(const Arguments *a, const Operands *o, char *scrat
     for (long pixel = 0; pixel < pixels; pixel += 8) EACH_VECTOR(c, count) {
         Moments m = moments[c / LANES];
         const Wide origin = in_float64(load(origins + c));
-        EACH(i, MIN(8, pixels - pixel)) add_distances(&m, get(dtype, o->input, start + (pixel + i) * step + c, lanes), origin);
+        EACH(i, MIN(8, pixels - pixel)) add_distances(&m, get(dtype, o->input, start + (pixel + i) * stride + c, lanes), origin);
         moments[c / LANES] = m;
     }
     for (long group = 0; group < count; group += a->channels) {
@@ -96,7 +96,7 @@ static void normalise_columns(const Arguments *a, const Operands *o, char *scrat
         EACH(c, a->channels) means[group + c] = s.mean, rests[group + c] = s.rest, scales[group + c] = s.scale;
     }
     EACH(pixel, pixels) EACH_VECTOR(c, count) {
-        const long at = start + pixel * step + c;
+        const long at = start + pixel * stride + c;
         const vec normal = (get(dtype, o->input, at, lanes) - load_some(means + c, lanes) - load_some(rests + c, lanes)) * load_some(scales + c, lanes);
         put(dtype, o->output, at, madd(normal, load_some(o->weight + first + c, lanes), load_some(o->bias + first + c, lanes)), lanes);
     }

@@ -54,9 +54,9 @@ INLINE void store_as(const int dtype, void *tensor, long at, vec v, long count) 
 }
 
 // Sets `block[j]` to the j-th number of each of `rows` rows. What is missing is zero.
-OUT_OF_LINE void get_transposed(long dtype, const void *tensor, long at, long step, long rows, long count, vec *block) {
+OUT_OF_LINE void get_transposed(long dtype, const void *tensor, long at, long stride, long rows, long count, vec *block) {
     vec lines[LANES];
-    UNROLLED for (int r = 0; r < LANES; r++) lines[r] = LIKELY(r < rows) ? get(dtype, tensor, at + r * step, count) : (vec){0};
+    UNROLLED for (int r = 0; r < LANES; r++) lines[r] = LIKELY(r < rows) ? get(dtype, tensor, at + r * stride, count) : (vec){0};
     transpose(lines);
     UNROLLED for (int j = 0; j < LANES; j++) block[j] = lines[j];
 }

@@ -13,24 +13,24 @@ typedef struct {
     long block_rows, block_columns, rows_at_once, chunk, in_pairs;
 } Product;
 
-typedef struct { const char *start; long line, term, terms, dtype, in_pairs; } Chunk;
+typedef struct { const char *start; long line, term, k_size, dtype, in_pairs; } Chunk;
 
 // Where so many lines go as a vector has lanes.
 typedef struct { vec *start; long step; } Strip;
 
 INLINE vec units_of_line(const Chunk *c, long line, long unit) {
-    if (!c->in_pairs) return get(c->dtype, c->start, line * c->line + unit, MIN(LANES, c->terms - unit));
+    if (!c->in_pairs) return get(c->dtype, c->start, line * c->line + unit, MIN(LANES, c->k_size - unit));
     const char *from = c->start + 2 * line * c->line + 4 * unit;
     vec pairs = {0};
-    if (LIKELY(c->terms - 2 * unit >= 2 * LANES)) memcpy(&pairs, from, sizeof pairs);
-    else memcpy(&pairs, from, 2 * c->terms - 4 * unit);
+    if (LIKELY(c->k_size - 2 * unit >= 2 * LANES)) memcpy(&pairs, from, sizeof pairs);
+    else memcpy(&pairs, from, 2 * c->k_size - 4 * unit);
     return pairs;
 }
 
 INLINE vec unit_of_lines(const Chunk *c, long line, long unit, long lanes) {
     if (!c->in_pairs) return get(c->dtype, c->start, line + unit * c->term, lanes);
     const long at = line + 2 * unit * c->term;
-    const vec second = 2 * unit + 1 < c->terms ? get(BFLOAT16, c->start, at + c->term, lanes) : (vec){0};
+    const vec second = 2 * unit + 1 < c->k_size ? get(BFLOAT16, c->start, at + c->term, lanes) : (vec){0};
     return paired(get(BFLOAT16, c->start, at, lanes), second);
 }
 
@@ -114,13 +114,13 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
     const float **pointers = TAKE(scratch, const float *, most);
     Strip *strips = TAKE(scratch, Strip, CEIL_DIV(MAX(most, columns), LANES));
     vec *copied = TAKE(scratch, vec, is_in_place ? 0 : most * pitch);
-    const long corner = (matrix * t->rows + top) * t->columns + left, row_step = is_rounded ? columns : t->columns;
+    const long corner = (matrix * t->rows + top) * t->columns + left, row_stride = is_rounded ? columns : t->columns;
     float *sums = is_rounded ? (float *)scratch : is_final ? (float *)((char *)o->output + corner * size) : (float *)o->shared + span * count_outputs(t) + corner;
     const Arguments plain = {.dtype = t->in_pairs ? BFLOAT16 : FLOAT32};
 
     for (long chunk = first; chunk < end; chunk++) {
         const Chunk right = chunk_of(a, t, o->weight, &t->right, matrix, left, chunk * t->chunk);
-        const long units = (right.terms + t->in_pairs) >> t->in_pairs;
+        const long units = (right.k_size + t->in_pairs) >> t->in_pairs;
         EACH(p, panels) {
             const Panel panel = panel_of(columns, p);
             EACH(v, panel.vectors) strips[panel.start + v] = (Strip){packed + panel.start * units + v, panel.vectors};
@@ -137,9 +137,9 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
             }
             EACH(r, rows) {
                 pointers[r] = is_in_place ? (const float *)(lines.start + r * lines.line * size) : (const float *)(copied + r * pitch);
-                places[r] = (row + r) * row_step;
+                places[r] = (row + r) * row_stride;
             }
-            const Block b = {rows, 1, units, pointers, LONGEST_STRETCH, NULL, rounds_now ? NULL : places, .output_dtype = is_final ? a->dtype : FLOAT32};
+            const Block b = {rows, 1, units, pointers, LONGEST_K_BLOCK, NULL, rounds_now ? NULL : places, .output_dtype = is_final ? a->dtype : FLOAT32};
             EACH(p, panels) {
                 const Panel panel = panel_of(columns, p);
                 const vec *own = packed + panel.start * units;

@@ -1,4 +1,4 @@
-// Blocking: a block of rows times one panel of packed filters, stretch by stretch. A stretch of the
+// Blocking: a block of rows times one panel of packed filters, K block by K block. A K block of the
 // panel stays in the nearest cache while all the rows pass, and the next is fetched meanwhile.
 //
 // A group's filters fill whole vectors, which are dealt into near-equal panels. A panel is packed
@@ -37,21 +37,21 @@ INLINE const float *filters_of(const Arguments *a, const float *weight, const Pa
 typedef struct { const char *start; long runs, bytes, step; } Ahead;
 
 // Each tile fetches a run, along the memory, and at most a cache line with each term.
-INLINE void fetch_ahead(Ahead *ahead, Stretch *s, long tiles) {
-    const uint32_t terms = MAX(1, s->segments * s->length);
-    s->fetch = ahead->start, s->fetch_step = MIN(64, CEIL_DIV((uint32_t)ahead->bytes, terms));
-    s->fetch_jump = ahead->step - terms * s->fetch_step;
+INLINE void fetch_ahead(Ahead *ahead, KBlock *s, long tiles) {
+    const uint32_t k_size = MAX(1, s->segments * s->length);
+    s->fetch = ahead->start, s->fetch_stride = MIN(64, CEIL_DIV((uint32_t)ahead->bytes, k_size));
+    s->fetch_jump = ahead->step - k_size * s->fetch_stride;
     ahead->start += tiles * ahead->step, ahead->runs -= tiles;
 }
 
 typedef struct {
     long rows, segments, length;
     const float **pointers;  // [segment][row]
-    long longest_stretch;
+    long longest_k_block;
     vec *grand;          // room for as many as the totals
     const long *places;  // of each row in an output with channels last; null to leave the totals
     const float *row_bias;  // null, unless the rows are the filters
-    long adds;           // to the totals, which hold the earlier terms of a sum of few stretches
+    long adds;           // to the totals, which hold the earlier terms of a sum of few K blocks
     long output_dtype;   // also of the bias and the residual; bfloat16 only where the terms are pairs
     Ahead *ahead;        // if any, it is fetched first, in the place of the panels
 } Block;
@@ -69,9 +69,9 @@ static void round_totals(const Epilogue e, const Block *b, const Panel panel, ve
     EACH(r, b->rows) EACH(v, vectors) {
         vec sums = madd(totals[r * vectors + v], scale[v], shift[v]);
         if (e.residual) sums += load_as(BFLOAT16, e.residual, b->places[r] + panel.filter + v * LANES, LANES_OF(v));
-        totals[r * vectors + v] = e.curve ? sums : activate(&e, sums);
+        totals[r * vectors + v] = e.smooth_activation ? sums : activate(&e, sums);
     }
-    if (e.curve) curve_rows((float *)totals, (long[]){0}, 1, b->rows * vectors * LANES, e.curve);
+    if (e.smooth_activation) activate_rows((float *)totals, (long[]){0}, 1, b->rows * vectors * LANES, e.smooth_activation);
     EACH(r, b->rows) EACH(v, vectors)
         store_as(BFLOAT16, e.output, b->places[r] + panel.filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
 }
@@ -82,34 +82,34 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long vectors = panel.vectors, count = b->rows * vectors;
     const uint32_t all_rows = b->rows, tallest = MOST_ROWS((int)vectors), tiles = CEIL_DIV(all_rows, tallest);
     const long rows = all_rows / tiles, taller = all_rows % tiles;
-    const long length = stretch_of(b->length, b->longest_stretch);
-    const long segments = b->segments > 1 ? stretch_of(b->segments, MAX(1, b->longest_stretch / b->length)) : 1;
+    const long length = block_length(b->length, b->longest_k_block);
+    const long segments = b->segments > 1 ? block_length(b->segments, MAX(1, b->longest_k_block / b->length)) : 1;
     const long share = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles);  // of a term's bytes, for a tile to fetch
-    Stretch s = {.pointer_step = b->rows, .panel = packed, .totals = totals, .adds = b->adds, .epilogue = scaling_epilogue(a, o),
+    KBlock s = {.pointer_stride = b->rows, .panel = packed, .totals = totals, .adds = b->adds, .epilogue = scaling_epilogue(a, o),
                  .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
-    // A curve is applied in the output, where bfloat16 would have been rounded already.
-    const int tiles_finish = a->dtype == b->output_dtype && (a->dtype == FLOAT32 || !s.epilogue.curve);
+    // A smooth activation is applied in the output, where bfloat16 would have been rounded already.
+    const int tiles_finish = a->dtype == b->output_dtype && (a->dtype == FLOAT32 || !s.epilogue.smooth_activation);
     long has_carried = 0;
-    for (long segment = 0, done = 0, stretches = 1;; stretches++, s.adds = 1) {
+    for (long segment = 0, done = 0, k_blocks = 1;; k_blocks++, s.adds = 1) {
         s.segments = MIN(segments, b->segments - segment), s.length = MIN(length, b->length - done);
         s.pointers = b->pointers + segment * b->rows, s.offset = offset + done;
         if ((done += s.length) == b->length) done = 0, segment += s.segments;
         const int is_last = segment == b->segments;
         const vec *following = is_last ? next : s.panel + s.segments * s.length * vectors;
-        s.fetch = (const char *)following, s.fetch_step = share, s.fetch_jump = 0;
+        s.fetch = (const char *)following, s.fetch_stride = share, s.fetch_jump = 0;
         if (b->ahead && b->ahead->runs > 0) fetch_ahead(b->ahead, &s, tiles);
         s.places = is_last && !has_carried && tiles_finish ? b->places : NULL;
         if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
         MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);
         if (is_last) break;
         s.panel = following;
-        if (stretches % STRETCHES_IN_A_TOTAL == 0) {
+        if (k_blocks % K_BLOCKS_IN_A_TOTAL == 0) {
             if (!has_carried++) EACH(i, count) b->grand[i] = (vec){0};
             EACH(i, count) carry(&b->grand[i], &totals[i]);
         }
     }
     if (has_carried) EACH(i, count) totals[i] += b->grand[i];
-    if (s.places && s.epilogue.curve) curve_rows(o->output + panel.filter, b->places, b->rows, panel.filters, s.epilogue.curve);
+    if (s.places && s.epilogue.smooth_activation) activate_rows(o->output + panel.filter, b->places, b->rows, panel.filters, s.epilogue.smooth_activation);
     if (b->places && !s.places) {
         if (LANES == 16 && b->output_dtype == BFLOAT16) return round_totals(s.epilogue, b, panel, totals);
         const Epilogue e = s.epilogue;

@@ -2,7 +2,7 @@
 // transposed, and the filters of a plain one are read as they lie: they are the rows, and the input is packed into
 // panels. A task takes a patch (whole rows, or a part of one), a group and a share of the filters.
 
-#define TERMS_AT_ONCE 16  // more rows of the input than this would defeat the prefetchers
+#define K_AT_ONCE 16  // more rows of the input than this would defeat the prefetchers
 
 // Neighbours in one row of the output, within one vector of a panel. All count floats.
 typedef struct { long from, to, step, lanes; } Piece;
@@ -22,14 +22,14 @@ INLINE long element_in_phases(const Arguments *a, const Steps *s, uint32_t i) {
     return i / (height * width) * s->plane + i / width % height * a->dilation[Y] * s->row + x % stride * s->phase + x / stride;
 }
 
-static long cut_into_pieces(const Patch *at, long terms, long row_step, Piece *pieces) {
+static long cut_into_pieces(const Patch *at, long k_size, long row_stride, Piece *pieces) {
     const long count = at->height * at->width;
     Piece *to = pieces;
     for (long p = 0, x = 0, y = 0; p < panels_of(count); p++) {
         const Panel panel = panel_of(count, p);
         for (long done = 0; done < panel.filters; to++) {
             const long lanes = MIN(LANES - done % LANES, at->width - x);
-            *to = (Piece){y * row_step + x, panel.start * terms * LANES + done, panel.vectors * LANES, lanes};
+            *to = (Piece){y * row_stride + x, panel.start * k_size * LANES + done, panel.vectors * LANES, lanes};
             done += lanes;
             if ((x += lanes) == at->width) x = 0, y++;
         }
@@ -59,9 +59,9 @@ static void copy_seen(const Arguments *a, const float *input, const Patch *at, l
 
 // The terms go by channel, and then by the filter's element, as in the weight.
 static void pack_patch(const Arguments *a, const float *input, const Patch *at, float *packed, char *scratch) {
-    const long size = filter_size(a), at_once = MAX(1, TERMS_AT_ONCE / size), stride = a->stride[X];
+    const long size = filter_size(a), at_once = MAX(1, K_AT_ONCE / size), stride = a->stride[X];
     const int is_copied = stride > 1 || a->padding[Z] || a->padding[Y] || a->padding[X];
-    const Steps s = is_copied ? steps_of_copy(a, at) : (Steps){a->in_channel, a->dilation[Z] * a->in_step[Z], a->in_step[Y], 0};
+    const Steps s = is_copied ? steps_of_copy(a, at) : (Steps){a->in_channel, a->dilation[Z] * a->in_stride[Z], a->in_stride[Y], 0};
     Piece *pieces = TAKE(scratch, Piece, CEIL_DIV(at->height * at->width, LANES) + at->height);
     long *offsets = TAKE(scratch, long, at_once * size), *offset = offsets;
     float *seen = (float *)scratch;
@@ -71,7 +71,7 @@ static void pack_patch(const Arguments *a, const float *input, const Patch *at, 
     if (is_copied) memset(seen, 0, sizeof(float) * at_once * s.channel);
 
     for (long c = 0; c < a->channels; c += at_once, input += at_once * a->in_channel) {
-        const long channels = MIN(at_once, a->channels - c), terms = channels * size;
+        const long channels = MIN(at_once, a->channels - c), k_size = channels * size;
         if (is_copied) copy_seen(a, input, at, channels, &s, seen);
         const float *source = is_copied ? seen : row_of(a, input, at->image, at->z * a->stride[Z], at->top * a->stride[Y]) + at->left;
         EACH(i, count) {
@@ -79,9 +79,9 @@ static void pack_patch(const Arguments *a, const float *input, const Patch *at, 
             const float *from = source + p.from;
             float *to = packed + p.to + c * size * p.step;
             // A vector's first piece clears the rest, where a subnormal left from before would be slow.
-            if (p.lanes == LANES) EACH(k, terms) *(vec *)(to + k * p.step) = load(from + offsets[k]);
-            else if (p.to % LANES == 0) EACH(k, terms) *(vec *)(to + k * p.step) = load_some(from + offsets[k], p.lanes);
-            else EACH(k, terms) store_some(to + k * p.step, load_some(from + offsets[k], p.lanes), p.lanes);
+            if (p.lanes == LANES) EACH(k, k_size) *(vec *)(to + k * p.step) = load(from + offsets[k]);
+            else if (p.to % LANES == 0) EACH(k, k_size) *(vec *)(to + k * p.step) = load_some(from + offsets[k], p.lanes);
+            else EACH(k, k_size) store_some(to + k * p.step, load_some(from + offsets[k], p.lanes), p.lanes);
         }
     }
 }
@@ -100,12 +100,12 @@ static Ahead next_input(const Arguments *a, const float *input, long task) {
 static void write_spaced(const Arguments *a, const Operands *o, const Patch *at, const Panel *panel, const Block *b,
                          const long *places, const float *totals) {
     const Epilogue e = epilogue_of(o, a->activation);
-    const long step = a->out_step[X];
+    const long step = a->out_stride[X];
     for (long done = 0, lanes, y = panel->filter / at->width, x = panel->filter % at->width; done < panel->filters; done += lanes) {
         lanes = MIN(MIN(LANES, at->width - x), panel->filters - done);
         EACH(r, b->rows) {
             const vec sums = load_some(totals + r * panel->vectors * LANES + done, lanes);
-            finish_spaced(&e, places[r] + y * a->out_step[Y] + x * step, step, b->row_bias ? sums + b->row_bias[r] : sums, lanes);
+            finish_spaced(&e, places[r] + y * a->out_stride[Y] + x * step, step, b->row_bias ? sums + b->row_bias[r] : sums, lanes);
         }
         if ((x += lanes) == at->width) x = 0, y++;
     }
@@ -114,37 +114,37 @@ static void write_spaced(const Arguments *a, const Operands *o, const Patch *at,
 INLINE void fill_patch(const Arguments *a, const Operands *o, const Patch *at, long place, float bias) {
     const Epilogue e = epilogue_of(o, a->activation);
     EACH(y, at->height) EACH_VECTOR(x, at->width)
-        finish_spaced(&e, place + y * a->out_step[Y] + x * a->out_step[X], a->out_step[X], splat(bias), lanes);
+        finish_spaced(&e, place + y * a->out_stride[Y] + x * a->out_stride[X], a->out_stride[X], splat(bias), lanes);
 }
 
 static void planar_task(const Arguments *a, const Operands *o, char *scratch, long task) {
     const long share = task % a->splits, group = task / a->splits % a->groups;
     const Patch at = patch_at(a, task / (a->splits * a->groups));
-    const long count = at.height * at.width, terms = a->channels * filter_size(a), most = CEIL_DIV(a->filters, a->blocks);
+    const long count = at.height * at.width, k_size = a->channels * filter_size(a), most = CEIL_DIV(a->filters, a->blocks);
     vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *grand = TAKE(scratch, vec, most * MOST_VECTORS);
     long *places = TAKE(scratch, long, most);
     const float **pointers = TAKE(scratch, const float *, most);
-    vec *packed = TAKE(scratch, vec, CEIL_DIV(count, LANES) * terms);
-    if (terms) pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, scratch);
+    vec *packed = TAKE(scratch, vec, CEIL_DIV(count, LANES) * k_size);
+    if (k_size) pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, scratch);
 
     const Operands unbiased = {.residual = o->residual, .output = o->output};
     const long place = place_of(a, at.image, at.z, at.top, at.left), panels = panels_of(count);
-    const int is_spaced = a->out_step[X] != 1 || (at.height > 1 && a->out_step[Y] != at.width);
+    const int is_spaced = a->out_stride[X] != 1 || (at.height > 1 && a->out_stride[Y] != at.width);
     const long end = PART(a->blocks, share + 1, a->splits);
     Ahead ahead = next_input(a, o->input, task);
     for (long b = PART(a->blocks, share, a->splits); b < end; b++) {
         const long start = PART(a->filters, b, a->blocks), rows = PART(a->filters, b + 1, a->blocks) - start;
         const long first = group * a->filters + start;
-        EACH(r, rows) pointers[r] = o->weight + a->packed_start + (first + r) * terms, places[r] = place + (first + r) * a->out_channel;
-        if (!terms) {
+        EACH(r, rows) pointers[r] = o->weight + a->packed_start + (first + r) * k_size, places[r] = place + (first + r) * a->out_channel;
+        if (!k_size) {
             EACH(r, rows) fill_patch(a, o, &at, places[r], o->bias ? o->bias[first + r] : 0);
             continue;
         }
-        const Block block = {rows, 1, terms, pointers, LONGEST_STRETCH, grand, is_spaced ? NULL : places, o->bias ? o->bias + first : NULL, .ahead = &ahead};
+        const Block block = {rows, 1, k_size, pointers, LONGEST_K_BLOCK, grand, is_spaced ? NULL : places, o->bias ? o->bias + first : NULL, .ahead = &ahead};
         EACH(p, panels) {
             const Panel panel = panel_of(count, p);
-            const vec *own = packed + panel.start * terms;
-            multiply_block(a, &unbiased, &block, 0, panel, own, p + 1 < panels ? own + panel.vectors * terms : packed, totals);
+            const vec *own = packed + panel.start * k_size;
+            multiply_block(a, &unbiased, &block, 0, panel, own, p + 1 < panels ? own + panel.vectors * k_size : packed, totals);
             if (is_spaced) write_spaced(a, o, &at, &panel, &block, places, (const float *)totals);
         }
     }
@@ -154,16 +154,16 @@ EXPORT(planar, planar_task, count_patches(a) * a->groups * a->splits)
 // A transposed convolution's filters as dense rows, a vector of them in each task.
 static void pack_rows(const Arguments *a, const Operands *o, char *scratch, long task) {
     const long group = task / vectors_in_group(a), filter = task % vectors_in_group(a) * LANES, size = filter_size(a);
-    const long filters = MIN(LANES, a->filters - filter), terms = a->channels * size;
+    const long filters = MIN(LANES, a->filters - filter), k_size = a->channels * size;
     const float *from = o->weight + group * a->weight_group + filter * a->weight_filter;
-    float *to = o->output + a->packed_start + (group * a->filters + filter) * terms;
-    if (size == 1 && a->weight_filter == 1) EACH_VECTOR(c, terms) {
+    float *to = o->output + a->packed_start + (group * a->filters + filter) * k_size;
+    if (size == 1 && a->weight_filter == 1) EACH_VECTOR(c, k_size) {
         vec block[LANES];
         get_transposed(FLOAT32, from, a->weight_start + c * a->weight_channel, a->weight_channel, lanes, filters, block);
-        EACH(f, filters) store_some(to + f * terms + c, block[f], lanes);
+        EACH(f, filters) store_some(to + f * k_size + c, block[f], lanes);
     } else EACH(i, size) {
         const float *element = from + element_at(a, i);
-        EACH(c, a->channels) EACH(f, filters) to[f * terms + c * size + i] = element[f * a->weight_filter + c * a->weight_channel];
+        EACH(c, a->channels) EACH(f, filters) to[f * k_size + c * size + i] = element[f * a->weight_filter + c * a->weight_channel];
     }
 }
 EXPORT(pack_rows, pack_rows, count_vectors(a))

@@ -25,12 +25,12 @@ INLINE int is_doubtful(vec magnitude, vec largest_product) {
 INLINE unsigned lanes_hushed(vec larger_of_two, vec largest_product) { return lanes_less(larger_of_two, HUSHED * largest_product); }
 
 // Whether any filter has only whole numbers of 256ths, or one magnitude besides zero. Programs compare
-// the sums of such a filter for equality. Its taps lie `step` vectors apart.
-static int any_filter_counts(const vec *taps, long step, long count) {
+// the sums of such a filter for equality. Its taps lie `stride` vectors apart.
+static int any_filter_counts(const vec *taps, long stride, long count) {
     unsigned whole = ALL_LANES, uniform = ALL_LANES, alive = 0;
     vec largest = {0};
     for (long i = 0; i < count && (whole | uniform); i++) {
-        const vec tap = magnitude_of(taps[i * step]), parts = at_most(0x1p23f, 256 * tap);
+        const vec tap = magnitude_of(taps[i * stride]), parts = at_most(0x1p23f, 256 * tap);
         whole &= ~lanes_not_zero(parts + 0x1p23f - 0x1p23f - parts);
         uniform &= ~(alive & lanes_not_zero(tap) & lanes_not_zero(tap - largest));
         alive |= lanes_not_zero(tap), largest = larger(largest, tap);
@@ -44,7 +44,7 @@ typedef struct { long image, z, y, x; } Pixel;
 INLINE const float *met_by(const Arguments *a, const float *input, const Pixel *at, long kz, long ky, long kx) {
     const float *row = row_of(a, input, at->image, at->z * a->stride[Z] - a->padding[Z] + kz, at->y * a->stride[Y] - a->padding[Y] + ky);
     const long x = at->x * a->stride[X] - a->padding[X] + kx;
-    return row && 0 <= x && x < a->in_size[X] ? row + x * a->in_step[X] : NULL;
+    return row && 0 <= x && x < a->in_size[X] ? row + x * a->in_stride[X] : NULL;
 }
 
 #define EACH_ELEMENT EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X])
@@ -62,17 +62,17 @@ static int sees_only_zeros(const Arguments *a, const float *input, const Pixel *
     return 1;
 }
 
-// For one vector of filters of a packed panel, whose terms lie `step` vectors apart.
-static vec sum_directly(const Arguments *a, const float *input, const Pixel *at, const vec *filters, long step) {
+// For one vector of filters of a packed panel, whose terms lie `stride` vectors apart.
+static vec sum_directly(const Arguments *a, const float *input, const Pixel *at, const vec *filters, long stride) {
     vec total = {0};
     EACH_ELEMENT {
         const float *pixel = met_by(a, input, at, kz, ky, kx);
         vec sums[4] = {0};
         for (long c = 0; pixel && c < a->channels; c += 4)
             UNROLLED for (int i = 0; i < 4; i++)
-                if (LIKELY(c + i < a->channels)) sums[i] = madd(splat(pixel[(c + i) * a->in_channel]), filters[(c + i) * step], sums[i]);
+                if (LIKELY(c + i < a->channels)) sums[i] = madd(splat(pixel[(c + i) * a->in_channel]), filters[(c + i) * stride], sums[i]);
         total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        filters += a->channels * step;
+        filters += a->channels * stride;
     }
     return total;
 }

@@ -5,8 +5,8 @@
 INLINE int is_adding_spans(const Arguments *a) { return a->splits > 1 && !a->has_next; }
 INLINE const void *details_of(const Arguments *a) { return DETAILS(a + a->has_next); }
 
-INLINE vec sum_of_spans(const Arguments *a, const float *first, long step, long lanes) {
+INLINE vec sum_of_spans(const Arguments *a, const float *first, long stride, long lanes) {
     vec grand = {0}, total = {0};
-    EACH(span, a->splits) total += load_some(first + span * step, lanes), carry(&grand, &total);
+    EACH(span, a->splits) total += load_some(first + span * stride, lanes), carry(&grand, &total);
     return grand + total;
 }

@@ -9,16 +9,16 @@ typedef struct { long seen, weight; } Term;
 typedef struct { const char *next; long step; } Fetch;  // of the input that will be copied next
 
 // Of one filter. A piece's `to` is its place in the output.
-static void apply_stencil(const Epilogue *given, Fetch *fetch, long out_step, const float *seen, const float *weight, const Term *terms, long count,
+static void apply_stencil(const Epilogue *given, Fetch *fetch, long out_stride, const float *seen, const float *weight, const Term *terms, long count,
                           const Piece *pieces, const Piece *end, long place, float bias) {
     const Epilogue e = *given;
     for (; pieces < end; pieces += PIECES_AT_ONCE) {
         const float *from[PIECES_AT_ONCE];
         vec totals[PIECES_AT_ONCE];
         UNROLLED for (int r = 0; r < PIECES_AT_ONCE; r++) from[r] = seen + pieces[r].from, totals[r] = splat(bias);
-        for (long done = 0; done < count; done += LONGEST_STRETCH) {
+        for (long done = 0; done < count; done += LONGEST_K_BLOCK) {
             vec sums[PIECES_AT_ONCE] = {0};
-            for (const Term *term = terms + done, *last = terms + MIN(count, done + LONGEST_STRETCH); term < last; term++) {
+            for (const Term *term = terms + done, *last = terms + MIN(count, done + LONGEST_K_BLOCK); term < last; term++) {
                 const vec factor = splat(weight[term->weight]);
                 UNROLLED for (int r = 0; r < PIECES_AT_ONCE; r++) sums[r] = madd(load(from[r] + term->seen), factor, sums[r]);
             }
@@ -28,7 +28,7 @@ static void apply_stencil(const Epilogue *given, Fetch *fetch, long out_step, co
         fetch->next += fetch->step;
         EACH(r, MIN(PIECES_AT_ONCE, end - pieces)) {
             __builtin_prefetch(e.output + place + pieces[r].to + OUTPUTS_AHEAD, 1, 2);
-            finish_spaced(&e, place + pieces[r].to, out_step, totals[r], pieces[r].lanes);
+            finish_spaced(&e, place + pieces[r].to, out_stride, totals[r], pieces[r].lanes);
         }
     }
 }
@@ -43,7 +43,7 @@ static void stencil_task(const Arguments *a, const Operands *o, char *scratch, l
     Piece *pieces = TAKE(scratch, Piece, count + PIECES_AT_ONCE), *piece = pieces;
     Term *terms = TAKE(scratch, Term, a->channels * size);
     float *seen = memset(scratch, 0, sizeof(float) * (at_once * a->channels * s.channel + LANES));
-    EACH(y, at.height) EACH_VECTOR(x, at.width) *piece++ = (Piece){y * a->stride[Y] * s.row + x, y * a->out_step[Y] + x * a->out_step[X], 0, lanes};
+    EACH(y, at.height) EACH_VECTOR(x, at.width) *piece++ = (Piece){y * a->stride[Y] * s.row + x, y * a->out_stride[Y] + x * a->out_stride[X], 0, lanes};
     EACH(r, PIECES_AT_ONCE) piece[r] = (Piece){0};
     EACH(i, size) {
         const Term term = {element_in_phases(a, &s, i), element_at(a, i)};
@@ -54,13 +54,13 @@ static void stencil_task(const Arguments *a, const Operands *o, char *scratch, l
     for (long first = PART(a->groups, block, a->blocks); first < end; first += at_once) {
         const long groups = MIN(at_once, end - first);
         if (size) copy_seen(a, o->input + first * a->channels * a->in_channel, &at, groups * a->channels, &s, seen);
-        const long down = a->stride[Y] * a->in_step[Y], floats = groups * at.height * MAX(down, a->in_size[X]);
-        const float *next = o->input + at.image * a->in_image + first * a->channels * a->in_channel + at.z * a->stride[Z] * a->in_step[Z] + at.top * down + floats;
+        const long down = a->stride[Y] * a->in_stride[Y], floats = groups * at.height * MAX(down, a->in_size[X]);
+        const float *next = o->input + at.image * a->in_image + first * a->channels * a->in_channel + at.z * a->stride[Z] * a->in_stride[Z] + at.top * down + floats;
         Fetch fetch = {(const char *)next, sizeof(float) * floats / (groups * a->filters * CEIL_DIV(count, PIECES_AT_ONCE))};
         if (a->channels > 1 || at.width < a->out_size[X]) fetch.step = 0;
         EACH(g, groups) EACH(f, a->filters) {
             const long filter = (first + g) * a->filters + f;
-            apply_stencil(&e, &fetch, a->out_step[X], seen + g * a->channels * s.channel, o->weight + (first + g) * a->weight_group + f * a->weight_filter,
+            apply_stencil(&e, &fetch, a->out_stride[X], seen + g * a->channels * s.channel, o->weight + (first + g) * a->weight_group + f * a->weight_filter,
                           terms, a->channels * size, pieces, piece, place + filter * a->out_channel, o->bias ? o->bias[filter] : 0);
         }
     }

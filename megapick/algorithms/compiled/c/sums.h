@@ -1,12 +1,12 @@
 // Long sums. Adding term after term loses a digit for each tenfold of their number, so registers
-// sum a short stretch from zero, and the stretches are added to a total. That is carried into a
+// sum a short K block from zero, and the K blocks are added to a total. That is carried into a
 // grand total before it grows long itself. The order depends on the number of terms alone.
 
-#define LONGEST_STRETCH 128
-#define STRETCHES_IN_A_TOTAL 32
+#define LONGEST_K_BLOCK 128
+#define K_BLOCKS_IN_A_TOTAL 32
 
-// The length of near-equal stretches of `count` steps.
-INLINE long stretch_of(long count, long longest) {
+// The length of near-equal blocks of `count` terms.
+INLINE long block_length(long count, long longest) {
     return count <= longest ? count : CEIL_DIV(count, CEIL_DIV(count, longest));
 }
 

@@ -33,10 +33,10 @@ static const Arguments constant_arguments = CONSTANT_ARGUMENTS;
 typedef void Task(const Arguments *, const Operands *, char *scratch, long task);
 
 INLINE void work(Task *task, const Job *job, const Arguments *a, long tasks, long thread) {
-    EACH(turn, 1 + a->helped) {
+    EACH(turn, 1 + a->steals_from) {
         const long owner = (thread + turn) % a->threads;
         const long first = PART(tasks, owner, a->threads), end = PART(tasks, owner + 1, a->threads);
-        const long bite = 1 + (end - first) / (a->helped ? BITES_IN_A_SHARE : 1);
+        const long bite = 1 + (end - first) / (a->steals_from ? BITES_IN_A_SHARE : 1);
         for (long at; (at = first + __atomic_fetch_add(&job->shares[owner].taken, bite, __ATOMIC_RELAXED)) < end;)
             EACH(i, MIN(bite, end - at)) task(a, &job->operands, job->scratch + thread * a->scratch_bytes, at + i);
     }

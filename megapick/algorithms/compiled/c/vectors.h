@@ -94,18 +94,18 @@ INLINE void store_some(float *to, vec v, long count) {
 #endif
 }
 
-// The first `count` lanes, to places `step` apart. What lies between them stays.
-INLINE void store_spaced(float *to, long step, vec v, long count) {
+// The first `count` lanes, to places `stride` apart. What lies between them stays.
+INLINE void store_spaced(float *to, long stride, vec v, long count) {
 #if LANES == 16 && !defined(SANITIZED)
-    if (step == 2) {
+    if (stride == 2) {
         const uint32_t places = 0x55555555ul >> 2 * (LANES - count);
         _mm512_mask_storeu_ps(to, places, INTERLEAVE(v, v, LOW_HALVES));
         return _mm512_mask_storeu_ps(to + LANES, places >> LANES, INTERLEAVE(v, v, HIGH_HALVES));
     }
 #endif
     const union { vec whole; float lane[LANES]; } parts = {v};
-    if (LIKELY(count == LANES)) UNROLLED for (int i = 0; i < LANES; i++) to[i * step] = parts.lane[i];
-    else EACH(i, count) to[i * step] = parts.lane[i];
+    if (LIKELY(count == LANES)) UNROLLED for (int i = 0; i < LANES; i++) to[i * stride] = parts.lane[i];
+    else EACH(i, count) to[i * stride] = parts.lane[i];
 }
 
 // Every fused multiply-add is written out, and the compiler may make no other. So the bits follow

@@ -42,11 +42,11 @@ static void add_spans(const Arguments *a, const Operands *o, long task) {
     }                                                                                             \
     EXPORT(name, name##_task, is_adding_spans(a) ? CEIL_DIV(count_weights(a), SUMS_IN_A_TASK) : a->blocks * a->splits)
 
-// `count` neighbouring pixels of so many channels, as vectors that go `step` apart. A tensor's pixels lie
+// `count` neighbouring pixels of so many channels, as vectors that go `stride` apart. A tensor's pixels lie
 // `across` apart and its channels `down`, and one of those is 1.
-static void get_pixels(long dtype, const void *tensor, long at, long across, long down, long channels, long count, vec *to, long step) {
+static void get_pixels(long dtype, const void *tensor, long at, long across, long down, long channels, long count, vec *to, long stride) {
     if (down == 1) {
-        EACH(i, count) to[i * step] = get(dtype, tensor, at + i * across, channels);
+        EACH(i, count) to[i * stride] = get(dtype, tensor, at + i * across, channels);
         return;
     }
     EACH_VECTOR(i, count) {
@@ -54,14 +54,14 @@ static void get_pixels(long dtype, const void *tensor, long at, long across, lon
         // The processor's own prefetcher does not follow so many planes at once.
         EACH(c, channels) __builtin_prefetch((const char *)tensor + (at + c * down + i + 4 * LANES) * bytes_in(dtype), 0, 2);
         get_transposed(dtype, tensor, at + i, down, channels, lanes, block);
-        EACH(j, lanes) to[(i + j) * step] = block[j];
+        EACH(j, lanes) to[(i + j) * stride] = block[j];
     }
 }
 
 // The output's gradient on a patch, which is whole rows or a part of one, for a vector of filters.
-INLINE void get_patch(const Arguments *a, const Operands *o, const Patch *at, long filter, long lanes, vec *to, long step) {
+INLINE void get_patch(const Arguments *a, const Operands *o, const Patch *at, long filter, long lanes, vec *to, long stride) {
     const long place = place_of(a, at->image, at->z, at->top, at->left) + filter * a->out_channel;
-    get_pixels(a->dtype, o->weight, place, a->out_step[X], a->out_channel, lanes, at->height * at->width, to, step);
+    get_pixels(a->dtype, o->weight, place, a->out_stride[X], a->out_channel, lanes, at->height * at->width, to, stride);
 }
 
 // Where a row of what a patch sees lies in the image, and which of its pixels do. None, in the padding.
@@ -71,7 +71,7 @@ INLINE Inside inside_of(const Arguments *a, const Patch *at, long kz, long y) {
     const long z = at->z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], row = at->top * a->stride[Y] - a->padding[Y] + y;
     const long x = at->left * a->stride[X] - a->padding[X], width = seen_by(a, X, at->width), first = MIN(MAX(-x, 0), width);
     if (z < 0 || z >= a->in_size[Z] || row < 0 || row >= a->in_size[Y]) return (Inside){0};
-    return (Inside){at->image * a->in_image + z * a->in_step[Z] + row * a->in_step[Y] + (x + first) * a->in_step[X], first,
+    return (Inside){at->image * a->in_image + z * a->in_stride[Z] + row * a->in_stride[Y] + (x + first) * a->in_stride[X], first,
                     MAX(MIN(a->in_size[X] - x, width), first)};
 }
 
@@ -82,12 +82,12 @@ INLINE long element_in_copy(const Arguments *a, long i, long plane, long row, lo
 }
 
 // `count` neighbouring weights of each of `filters` filters. The sums' lanes run along the filters.
-static void put_weights(const Gradients *g, long at, long filter_step, long filters, const vec *sums, long step, long count) {
+static void put_weights(const Gradients *g, long at, long filter_stride, long filters, const vec *sums, long stride, long count) {
     EACH_VECTOR(i, count) {
         vec block[LANES];
-        UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < lanes) ? sums[(i + j) * step] : (vec){0};
+        UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < lanes) ? sums[(i + j) * stride] : (vec){0};
         transpose(block);
-        EACH(f, filters) put(g->dtype, g->weight, at + f * filter_step + i, block[f], lanes);
+        EACH(f, filters) put(g->dtype, g->weight, at + f * filter_stride + i, block[f], lanes);
     }
 }
 
@@ -99,15 +99,15 @@ INLINE long row_of_weight(const Arguments *a, const Section *s, long channel, lo
 }
 
 // For one vector of its filters.
-static void put_section(const Arguments *a, const Gradients *g, const Section *s, long filter, const vec *sums, long step) {
+static void put_section(const Arguments *a, const Gradients *g, const Section *s, long filter, const vec *sums, long stride) {
     const long runs = count_runs(a), length = s->channels * filter_size(a) / runs, per_filter = a->channels * filter_size(a);
     const long at = (s->group * a->filters + s->filter + filter) * per_filter + s->channel * (filter_size(a) / runs);
     EACH(run, runs)
-        put_weights(g, at + run * a->channels, per_filter, MIN(LANES, s->filters - filter), sums + run * length * step, step, length);
+        put_weights(g, at + run * a->channels, per_filter, MIN(LANES, s->filters - filter), sums + run * length * stride, stride, length);
 }
 
-INLINE vec sum_of_vectors(const vec *from, long step, long count) {
+INLINE vec sum_of_vectors(const vec *from, long stride, long count) {
     vec sums[2] = {0};
-    for (; count > 1; count -= 2, from += 2 * step) sums[0] += from[0], sums[1] += from[step];
+    for (; count > 1; count -= 2, from += 2 * stride) sums[0] += from[0], sums[1] += from[stride];
     return count ? sums[0] + sums[1] + from[0] : sums[0] + sums[1];
 }

@@ -20,8 +20,8 @@ static const float INTO[2][6][6] = {
      {0, 25. / 357, -50. / 1071, -64. / 357, 128. / 1071, 0},
      {0, 225. / 256, 0, -169. / 64, 0, 1}}};
 #define POWERS(x) {1, x, x * x, x * x * x, x * x * x * x}
-#define AT_4_POINTS(terms) {POWERS(0), POWERS(1), POWERS(-1), {[terms - 1] = 1}}
-#define AT_6_POINTS(terms) {POWERS(0), POWERS(0.625), POWERS(-0.625), POWERS(1.5), POWERS(-1.5), {[terms - 1] = 1}}
+#define AT_4_POINTS(k_size) {POWERS(0), POWERS(1), POWERS(-1), {[k_size - 1] = 1}}
+#define AT_6_POINTS(k_size) {POWERS(0), POWERS(0.625), POWERS(-0.625), POWERS(1.5), POWERS(-1.5), {[k_size - 1] = 1}}
 // A polynomial's values, the last at infinity. It transforms a filter, and its transpose the products.
 static const float VALUES[2][6][6][6] = {
     {[2] = AT_4_POINTS(2), [3] = AT_4_POINTS(3)},
@@ -44,9 +44,9 @@ typedef struct { int tall, tile, taps; } Form;  // constants, in all but the exp
 #define apply(...) apply_either(0, __VA_ARGS__)
 #define apply_transposed(...) apply_either(1, __VA_ARGS__)
 INLINE void apply_either(const int is_transposed, const float matrix[6][6], const int rows, const int columns,
-                         const vec *from, long from_step, vec *to, long to_step) {
+                         const vec *from, long from_stride, vec *to, long to_stride) {
     vec values[6];
-    UNROLLED for (int j = 0; j < columns; j++) values[j] = from[j * from_step];
+    UNROLLED for (int j = 0; j < columns; j++) values[j] = from[j * from_stride];
     UNROLLED for (int i = 0; i < rows; i++) {
         vec sum = {0};
         int is_first = 1;
@@ -59,7 +59,7 @@ INLINE void apply_either(const int is_transposed, const float matrix[6][6], cons
             sum = is_first ? m * value : m == 1 || m == -1 ? sum + m * value : madd(splat(m), value, sum);
             is_first = 0;
         }
-        to[i * to_step] = sum;
+        to[i * to_stride] = sum;
     }
 }
 
@@ -77,7 +77,7 @@ INLINE int has_few_channels(const Arguments *a) { return a->channels < 16; }
 // With few filters the products are smaller than the spectra, so they stay in the cache while the channels pass in chunks.
 INLINE long channels_at_once(const Form f, const Arguments *a) {
     const int is_chunked = a->groups == 1 && count_pieces(f, a) == 1 && a->filters <= FILTERS_AT_ONCE &&
-                           a->channels > 2 * CHANNELS_AT_ONCE && a->channels <= CHANNELS_AT_ONCE * STRETCHES_IN_A_TOTAL;
+                           a->channels > 2 * CHANNELS_AT_ONCE && a->channels <= CHANNELS_AT_ONCE * K_BLOCKS_IN_A_TOTAL;
     return is_chunked ? CHANNELS_AT_ONCE : a->channels;
 }
 
@@ -90,11 +90,11 @@ INLINE int is_zero_at(const Form f, const Arguments *a, long point, long ky, lon
 
 // Fills in where each tile's spectrum begins, for the pieces that count at a point. Returns how many do.
 static long point_at_pieces(const Form f, const Arguments *a, long point, const vec *spectra,
-                            long count, long tile_step, const float **pointers) {
+                            long count, long tile_stride, const float **pointers) {
     long pieces = 0;
     EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) EACH_PIECE(kx, X, f.tile) {
         if (!is_zero_at(f, a, point, ky, kx)) {
-            EACH(i, count) *pointers++ = (const float *)(spectra + i * tile_step);
+            EACH(i, count) *pointers++ = (const float *)(spectra + i * tile_stride);
             pieces++;
         }
         if (has_few_channels(a)) return 1;
@@ -126,9 +126,9 @@ INLINE long strip_width(const Form f, const Arguments *a, long tiles) {
 
 // One vector of channels. The spectra lie as [point][tile][piece][channel], and the strip as [x][y].
 INLINE void transform_run(const Form f, const Arguments *a, const float *input, const Run run, long channel,
-                          vec *strip, vec *to, long piece_step, long tile_step, long point_step) {
+                          vec *strip, vec *to, long piece_stride, long tile_stride, long point_stride) {
     const int rows = SIDE(f.tall), side = SIDE(f.tile);
-    const long step = a->stride[X] * rows, width = strip_width(f, a, run.count);
+    const long pitch = a->stride[X] * rows, width = strip_width(f, a, run.count);
     EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) {
         EACH(y, rows)
             read_pixels(a, (float *)(strip + y), rows * LANES,
@@ -139,22 +139,22 @@ INLINE void transform_run(const Form f, const Arguments *a, const float *input, 
         if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
         EACH_PIECE(kx, X, f.tile) {
             EACH(i, run.count) EACH(y, rows)
-                apply(TO_SPECTRUM, side, side, strip + kx * rows + i * f.tile * step + y, step,
-                      to + i * tile_step + y * side * point_step, point_step);
-            to += piece_step;
+                apply(TO_SPECTRUM, side, side, strip + kx * rows + i * f.tile * pitch + y, pitch,
+                      to + i * tile_stride + y * side * point_stride, point_stride);
+            to += piece_stride;
         }
     }
 }
 
 // A small image with channels first is transposed whole, since its rows would not fill the vectors, and runs share rows.
 INLINE void transform_input(const Form f, const Arguments *a, const float *input, long first, long end, long channel, long vectors,
-                            vec *strip, vec *spectra, long tile_step, long point_step) {
+                            vec *strip, vec *spectra, long tile_stride, long point_stride) {
     const long pixels = a->in_size[Y] * a->in_size[X], tiles = count_tiles(f, a) / a->images;
     const int is_small = f.tall > 1 && a->in_channel != 1 && a->in_size[Z] == 1 && pixels <= SMALL_IMAGE;
     vec image[SMALL_IMAGE];
     Arguments as_row = *a, transposed = *a;
-    as_row.in_size[X] = pixels, as_row.in_step[Y] = LANES * a->in_channel;  // so that the next channels are prefetched
-    transposed.in_image = 0, transposed.in_channel = 1, transposed.in_step[Y] = LANES * a->in_size[X], transposed.in_step[X] = LANES;
+    as_row.in_size[X] = pixels, as_row.in_stride[Y] = LANES * a->in_channel;  // so that the next channels are prefetched
+    transposed.in_image = 0, transposed.in_channel = 1, transposed.in_stride[Y] = LANES * a->in_size[X], transposed.in_stride[X] = LANES;
     for (long start = first, stop; start < end; start = stop) {
         const Run leading = run_at(f, a, start, end);
         stop = is_small ? MIN(end, (leading.image + 1) * tiles) : start + leading.count;
@@ -163,7 +163,7 @@ INLINE void transform_input(const Form f, const Arguments *a, const float *input
             Run run = leading;
             for (long index = start;; run = run_at(f, a, index, stop)) {
                 transform_run(f, is_small ? &transposed : a, is_small ? (float *)image : input, run, is_small ? 0 : channel + c * LANES,
-                              strip, spectra + (index - first) * tile_step + c, vectors, tile_step, point_step);
+                              strip, spectra + (index - first) * tile_stride + c, vectors, tile_stride, point_stride);
                 if ((index += run.count) == stop) break;
             }
         }
@@ -174,8 +174,8 @@ INLINE void transform_input(const Form f, const Arguments *a, const float *input
 typedef struct { const float *channel; long z, y, x; } Lane;
 
 // One row of a strip. Each lane's pixels are lined up, and then all are transposed.
-static void read_lanes(const Arguments *a, const Lane *from, long count, const Run *run, long y, long width, vec *to, long to_step) {
-    const long stride = a->stride[X], step = stride * a->in_step[X];
+static void read_lanes(const Arguments *a, const Lane *from, long count, const Run *run, long y, long width, vec *to, long to_stride) {
+    const long stride = a->stride[X], pitch = stride * a->in_stride[X];
     vec lines[LANES][CEIL_DIV(LONGEST_RUN * 4 + 2, LANES)];
     EACH(k, count) {
         const float *row = row_of(a, from[k].channel, run->image, run->z * a->stride[Z] + from[k].z, (run->y + y) * a->stride[Y] + from[k].y);
@@ -184,20 +184,20 @@ static void read_lanes(const Arguments *a, const Lane *from, long count, const R
         while (first < end && x + first * stride < 0) first++;
         while (first < end && x + (end - 1) * stride >= a->in_size[X]) end--;
         if (end - first < width) EACH(i, CEIL_DIV(width, LANES)) lines[k][i] = (vec){0};
-        if (first < end) copy_every(MAX(step, 1), (float *)lines[k] + first, row + (x + first * stride) * a->in_step[X], end - first);
+        if (first < end) copy_every(MAX(pitch, 1), (float *)lines[k] + first, row + (x + first * stride) * a->in_stride[X], end - first);
     }
     EACH_VECTOR(x, width) {
         vec block[LANES];
         UNROLLED for (int k = 0; k < LANES; k++) block[k] = k < count ? lines[k][x / LANES] : (vec){0};
         transpose(block);
         UNROLLED for (int j = 0; j < LANES; j++)
-            if (LIKELY(j < lanes)) to[(x + j) * to_step] = block[j];
+            if (LIKELY(j < lanes)) to[(x + j) * to_stride] = block[j];
     }
 }
 
 // The input transform for few channels: a vector's lanes run along [piece][channel].
 INLINE void transform_few_channels(const Form f, const Arguments *a, const float *input, long first, long end,
-                                   vec *strip, vec *spectra, long tile_step, long point_step) {
+                                   vec *strip, vec *spectra, long tile_stride, long point_stride) {
     const int rows = SIDE(f.tall), side = SIDE(f.tile);
     Lane lanes[LANES];
     long count = 0, left = count_pieces(f, a) * a->channels;
@@ -211,7 +211,7 @@ INLINE void transform_few_channels(const Form f, const Arguments *a, const float
             if (f.tall > 1) EACH(x, width) apply(TO_SPECTRUM, side, side, strip + x * rows, 1, strip + x * rows, 1);
             EACH(i, run.count) EACH(y, rows)
                 apply(TO_SPECTRUM, side, side, strip + i * f.tile * rows + y, rows,
-                      spectra + (index - first + i) * tile_step + y * side * point_step, point_step);
+                      spectra + (index - first + i) * tile_stride + y * side * point_stride, point_stride);
             index += run.count;
         }
         spectra++, count = 0;
@@ -252,14 +252,14 @@ OUT_OF_LINE void redo_tile(const Form f, const Arguments *a, const Operands *o, 
 }
 
 // From one vector's products to the outputs of `count` tiles. Returns a bit for each tile that is doubtful.
-INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *largest_product) {
+INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_stride, long point_stride, long count, Outputs strip, vec *largest_product) {
     const int rows = SIDE(f.tall), side = SIDE(f.tile), last = f.tile - 1;
     unsigned doubtful = 0;
-    for (long i = 0; i < count; i++, from += tile_step) {
+    for (long i = 0; i < count; i++, from += tile_stride) {
         vec half[4][6], largest = {0}, least, least_pair, corners = {0};
         UNROLLED for (int x = 0; x < side; x++) {
             vec column[6];
-            UNROLLED for (int y = 0; y < rows; y++) column[y] = from[(y * side + x) * point_step];
+            UNROLLED for (int y = 0; y < rows; y++) column[y] = from[(y * side + x) * point_stride];
             UNROLLED for (int y = 0; y < rows; y++) largest = larger_magnitude(largest, column[y]);
             if (f.tall == 1) half[0][x] = column[0];
             else apply_transposed(OF_TILE, f.tile, side, column, 1, &half[0][x], 6);
@@ -282,17 +282,17 @@ INLINE unsigned transform_tiles(const Form f, const vec *from, long tile_step, l
 }
 
 // That function for one form, out of line: inside a task, gcc would keep the products on the stack.
-typedef unsigned TransformTiles(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *largest_product);
+typedef unsigned TransformTiles(const vec *from, long tile_stride, long point_stride, long count, Outputs strip, vec *largest_product);
 
 // A panel's products lie as [point][tile][vector].
 INLINE void transform_output(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, long first, long end,
-                             Outputs strip, const Panel *panel, const vec *products, long point_step) {
+                             Outputs strip, const Panel *panel, const vec *products, long point_stride) {
     for (long index = first; index < end;) {
         const Run run = run_at(f, a, index, end);
         Zeros zeros = {0};
         EACH(v, panel->vectors) {
             vec largest_product[LONGEST_RUN];
-            unsigned doubtful = transform(products + (index - first) * panel->vectors + v, panel->vectors, point_step, run.count, strip, largest_product);
+            unsigned doubtful = transform(products + (index - first) * panel->vectors + v, panel->vectors, point_stride, run.count, strip, largest_product);
             for (long i = 0; doubtful; i++, doubtful >>= 1)
                 if (doubtful & 1) redo_tile(f, a, o, &run, i, panel, v, largest_product[i], &zeros, strip);
             EACH(y, MIN(f.tall, a->out_size[Y] - run.y))
@@ -305,15 +305,15 @@ INLINE void transform_output(const Form f, TransformTiles *transform, const Argu
 
 INLINE void winograd_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, char *scratch, long task) {
     const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a);
-    const long pieces = count_pieces(f, a), terms = pieces * a->channels, is_few = has_few_channels(a), chunk = channels_at_once(f, a);
+    const long pieces = count_pieces(f, a), k_size = pieces * a->channels, is_few = has_few_channels(a), chunk = channels_at_once(f, a);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
     const long start = PART(count_panels(a), task % a->splits, a->splits), stop = PART(count_panels(a), task % a->splits + 1, a->splits);
     const long at_once = chunk < a->channels ? stop - start : PANELS_AT_ONCE;
     const long vectors = MIN(panel_at(a, stop).start - panel_at(a, start).start, at_once * MOST_VECTORS);
-    // Odd steps keep neighbours from falling into the same cache set.
-    const long tile_step = (is_few ? CEIL_DIV(terms, LANES) : pieces * CEIL_DIV(a->groups * chunk, LANES)) | 1;
-    const long spectra_step = count * tile_step | 1, products_step = count * vectors | 1;
-    vec *spectra = TAKE(scratch, vec, points * spectra_step), *products = TAKE(scratch, vec, points * products_step);
+    // Odd strides keep neighbours from falling into the same cache set.
+    const long tile_stride = (is_few ? CEIL_DIV(k_size, LANES) : pieces * CEIL_DIV(a->groups * chunk, LANES)) | 1;
+    const long spectra_stride = count * tile_stride | 1, products_stride = count * vectors | 1;
+    vec *spectra = TAKE(scratch, vec, points * spectra_stride), *products = TAKE(scratch, vec, points * products_stride);
     vec *grand = TAKE(scratch, vec, count * MOST_VECTORS);
     const float **pointers = TAKE(scratch, const float *, pieces * count);
     void *strip = scratch;
@@ -321,23 +321,23 @@ INLINE void winograd_task(const Form f, TransformTiles *transform, const Argumen
 
     for (long channel = 0; channel < a->channels; channel += chunk) {
         const long channels = MIN(chunk, a->channels - channel);
-        if (is_few) transform_few_channels(f, a, o->input, first, end, strip, spectra, tile_step, spectra_step);
-        else transform_input(f, a, o->input, first, end, channel, CEIL_DIV(a->groups * channels, LANES), strip, spectra, tile_step, spectra_step);
-        // A larger tile magnifies the sums' errors more, so its stretches are shorter.
-        Block block = {count, pieces, is_few ? terms : channels, pointers, LONGEST_STRETCH / (SIDE(f.tall) == 6 ? 2 : 1), grand, .adds = channel > 0};
+        if (is_few) transform_few_channels(f, a, o->input, first, end, strip, spectra, tile_stride, spectra_stride);
+        else transform_input(f, a, o->input, first, end, channel, CEIL_DIV(a->groups * channels, LANES), strip, spectra, tile_stride, spectra_stride);
+        // A larger tile magnifies the sums' errors more, so its K blocks are shorter.
+        Block block = {count, pieces, is_few ? k_size : channels, pointers, LONGEST_K_BLOCK / (SIDE(f.tall) == 6 ? 2 : 1), grand, .adds = channel > 0};
         for (long from = start; from < stop; from += at_once) {
             const long to = MIN(from + at_once, stop), before = panel_at(a, from).start;
             EACH(point, points) for (long p = from; p < to; p++) {
-                if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(f, a, point, spectra, count, tile_step, pointers);
+                if (p == from && (!point || has_zeros)) block.segments = point_at_pieces(f, a, point, spectra, count, tile_stride, pointers);
                 const Panel panel = panel_at(a, p);
-                const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * terms + channel * panel.vectors;
+                const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * k_size + channel * panel.vectors;
                 const long ahead = p + 1 < to ? panel.vectors : count_vectors(a) - panel.start + before;
-                multiply_block(a, o, &block, point * spectra_step * LANES + panel.group * a->channels, panel, packed, packed + ahead * terms,
-                               products + point * products_step + (panel.start - before) * count);
+                multiply_block(a, o, &block, point * spectra_stride * LANES + panel.group * a->channels, panel, packed, packed + ahead * k_size,
+                               products + point * products_stride + (panel.start - before) * count);
             }
             for (long p = from; p < to && channel + channels == a->channels; p++) {
                 const Panel panel = panel_at(a, p);
-                transform_output(f, transform, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_step);
+                transform_output(f, transform, a, o, first, end, strip, &panel, products + (panel.start - before) * count, products_stride);
             }
         }
     }
@@ -346,20 +346,20 @@ INLINE void winograd_task(const Form f, TransformTiles *transform, const Argumen
 INLINE void pack_winograd(const Form f, const Arguments *a, const Operands *o, long index) {
     const Panel panel = panel_at(a, index);
     const int side = SIDE(f.tile), rows = f.tall > 1 ? f.taps : 1;
-    const long terms = count_pieces(f, a) * a->channels, point_step = count_vectors(a) * terms;
+    const long k_size = count_pieces(f, a) * a->channels, point_stride = count_vectors(a) * k_size;
     vec *to[6 * 6], *plain = (vec *)plain_panels(f, a, o->output) + panel.start * filter_size(a) * a->channels;
-    EACH(point, SIDE(f.tall) * side) to[point] = (vec *)o->output + panel.start * terms + point * point_step;
+    EACH(point, SIDE(f.tall) * side) to[point] = (vec *)o->output + panel.start * k_size + point * point_stride;
     // The points' places often share a cache set, so each gets a run of vectors at a time.
     vec runs[6 * 6][PACKED_RUN + 1];
     long filled = 0;
     EACH(kz, a->kernel[Z]) EACH_PIECE(ky, Y, f.tall) EACH_PIECE(kx, X, f.tile) EACH(c, a->channels) EACH(v, panel.vectors) {
-        const float *from = filters_of(a, o->weight, &panel, v) + c * a->weight_channel + a->weight_start + kz * a->weight_step[Z];
+        const float *from = filters_of(a, o->weight, &panel, v) + c * a->weight_channel + a->weight_start + kz * a->weight_stride[Z];
         vec filter[5][5], half[6][5];
         EACH(i, rows) EACH(j, f.taps) {
             const long y = ky + i * a->stride[Y], x = kx + j * a->stride[X];
             filter[i][j] = (vec){0};
             if (y >= a->kernel[Y] || x >= a->kernel[X]) continue;
-            filter[i][j] = read_filters(from + y * a->weight_step[Y] + x * a->weight_step[X], a->weight_filter, MIN(LANES, panel.filters - v * LANES));
+            filter[i][j] = read_filters(from + y * a->weight_stride[Y] + x * a->weight_stride[X], a->weight_filter, MIN(LANES, panel.filters - v * LANES));
             plain[(((kz * a->kernel[Y] + y) * a->kernel[X] + x) * a->channels + c) * panel.vectors + v] = filter[i][j];
         }
         if (f.tall > 1) EACH(x, f.taps) apply(OF_FILTER, side, f.taps, &filter[0][x], 5, &half[0][x], 5);
@@ -380,8 +380,8 @@ static int any_panel_counts(const Form f, const Arguments *a, const void *packed
 }
 
 #define EXPORT_WINOGRAD(name, ...)                                                                                                     \
-    OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_step, long point_step, long count, Outputs strip, vec *largest_product) { \
-        return transform_tiles((Form){__VA_ARGS__}, from, tile_step, point_step, count, strip, largest_product);                           \
+    OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_stride, long point_stride, long count, Outputs strip, vec *largest_product) { \
+        return transform_tiles((Form){__VA_ARGS__}, from, tile_stride, point_stride, count, strip, largest_product);                           \
     }                                                                                                                                  \
     static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
         winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                         \

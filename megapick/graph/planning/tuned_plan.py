@@ -22,7 +22,7 @@ class DoesNotApply(Exception):
     """What was saved is for another machine, model or settings."""
 
 
-class Shipment(NamedTuple):
+class TunedPlan(NamedTuple):
     made_for: dict[str, Any]
     plan: GraphPlan
     winners: dict[str, Winner]  # by the key of their node

@@ -36,7 +36,7 @@ _MANY_ROWS = 256  # so that the rule picks the kernel that large batches need
 class Shared(dict[Hashable, Any]):
     """What a model's repeated blocks work out once for each shape."""
 
-    is_rehearsal = False  # then no problem is tuned, recorded or missed
+    is_dry_run = False  # then no problem is tuned, recorded or missed
 
     def __init__(self) -> None:
         self.untuned = Counter[Problem]()  # of the layers in C that are not at their tuned size
@@ -48,12 +48,12 @@ class InPython(NamedTuple):
     overwriting: Callable[..., Tensor] | None = None  # for a residual that nothing else needs
 
 
-class Solver(ABC):
+class Lowering(ABC):
     def __init__(self, node: Node, sources: Sequence[Any]) -> None:
         self.node, self.sources = node, sources
 
     @abstractmethod
-    def solve(
+    def lower(
         self, operands: list[Any], shape: Shape, shared: Shared
     ) -> PreparedCall | InPython | None:
         """A C function, another function, or None to leave it to the node's own operator."""
@@ -85,7 +85,7 @@ def _in_c(runner: Runner) -> PreparedCall | None:
     return runner if isinstance(runner, PreparedCall) and runner.is_c_function else None
 
 
-class _OfProblem(Solver):
+class _OfProblem(Lowering):
     def __init__(self, node: Node, decisions: Decisions) -> None:
         super().__init__(node, node.args)
         self._decisions, self._limits = decisions, decisions.limits
@@ -167,7 +167,7 @@ def plan_for_every_batch(problem: Problem, limits: Limits) -> Plan:
     return candidates.by_rule(sizes.like(problem, [spec, *problem.operands[1:3]]), limits).plan
 
 
-class LayerSolver(_OfProblem):
+class LayerLowering(_OfProblem):
     def __init__(self, node: Node, decisions: Decisions, block: WeightBlock) -> None:
         super().__init__(node, decisions)
         self._layer, self._channels_last = ir.known_layer(node), bool(ir.info(node).channels_last)
@@ -178,7 +178,7 @@ class LayerSolver(_OfProblem):
         self._bias = None if bias is None else block.own(bias.contiguous())
         self._at_example: InPython | None = None
 
-    def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
+    def lower(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
         layer, input = self._layer, operands[0]
         if any(operand.dtype != layer.weight.dtype for operand in operands):
             raise OutsideGuardsError(f"{self.node} is given another dtype than its weight's")
@@ -192,7 +192,7 @@ class LayerSolver(_OfProblem):
         self._decide(problem)
         if (key, self._winner) not in shared:
             shared[key, self._winner] = self._c_function(problem)
-            if shared[key, self._winner] and problem.is_conv and not shared.is_rehearsal:
+            if shared[key, self._winner] and problem.is_conv and not shared.is_dry_run:
                 self._warn_if_under_filter(problem)
         if any(operand.shape != problem.output.shape for operand in operands[1:]):
             raise OutsideGuardsError("a residual is broadcast")
@@ -241,7 +241,7 @@ class LayerSolver(_OfProblem):
     def _in_python(self, problem: Problem, shared: Shared) -> InPython:
         if not self._is_tuned(problem):
             ours = self._around_our_kernel(problem)
-            return ours or self._as_in_eager(problem, shared.is_rehearsal)
+            return ours or self._as_in_eager(problem, shared.is_dry_run)
         if self._at_example is None:
             plan = self._winner.plan
             into = problem.residual and prepared.build_overwriting(problem, plan)
@@ -260,13 +260,13 @@ class LayerSolver(_OfProblem):
         choice.avoids_slow_path = rules.is_slow_path(alone)
         return self._with_constants(problem, epilogue.after(choice.run, problem), None)
 
-    def _as_in_eager(self, planned: Problem, is_rehearsal: bool) -> InPython:
+    def _as_in_eager(self, planned: Problem, is_dry_run: bool) -> InPython:
         """As a converted layer runs. In another layout, torch may meet a fault of oneDNN's."""
         layer = self._layer
         problem = problem_of(layer, self.node, layer.is_channels_last_in_eager, planned.input.shape)
         weights: Weights = "frozen" if problem.device.kind == "cpu" else "changing"
         alone = replace(problem.unfused, weights=weights, in_graph=False)
-        run = operators.torch_runner(alone) if is_rehearsal else self._decisions.runner(alone)
+        run = operators.torch_runner(alone) if is_dry_run else self._decisions.runner(alone)
         finished = epilogue.after(run, problem)
         if self._limits.batch_invariant and problem.activation not in (None, "relu", "relu6"):
             unfinished = epilogue.after(run, replace(problem, activation=None))
@@ -293,8 +293,8 @@ def _second(operand: Operand) -> Operand:
     return Operand(1, operand.layout)
 
 
-class AttentionSolver(_OfProblem):
-    def solve(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
+class AttentionLowering(_OfProblem):
+    def lower(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | InPython:
         params: Any = ir.info(self.node).attention
         query, mask = operands[0], operands[3]
         if mask is not None and self._hides_nothing(mask, shared):
