@@ -16,7 +16,7 @@ from megapick.optimization.variant import Variant
 from megapick.optimization.watching import Trust, WeightWatch
 from megapick.runtime import packing
 
-_MOST_SETS = 256
+_MOST_SETS = 256  # of weights that one graph serves, as a model's repeated blocks are
 
 
 @dataclass

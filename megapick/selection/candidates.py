@@ -11,7 +11,7 @@ from megapick.core.trial import Limits, Trial, matches
 from megapick.errors import reraise_if_fatal, summarise, warn_once
 from megapick.runtime import registry
 
-DEEPEST_REWRITE = 3
+DEEPEST_REWRITE = 3  # each level multiplies the candidates
 
 # The rewrites that led to a sub-problem. None is applied twice, so there are no cycles.
 Ancestors = tuple[str, ...]

@@ -27,6 +27,9 @@ from megapick.tuning.tuner import Search
 from megapick.tuning.variations import LEADERS_VARIED, REWRITES_WITHIN_ON_GPU, Variations
 from megapick.tuning.verify import UnexpectedLayout
 
+# Of the time that is left, for a rewrite's sub-problem. The rest is for trying the result.
+_SHARE_INSIDE = 0.7
+
 
 class Profile:
     """One problem's entry in the store, seen under one set of limits."""
@@ -339,9 +342,10 @@ class Profile:
         variations = Variations(search, self._sources, set(self.entry.trials))
         for rewrite in variations.leading_rewrites():
             if search.seconds_left:
-                # Most of what is left; the rest is for trying the result in its place.
                 try:
-                    trial = self._tuned_inside(rewrite, 0.7 * search.seconds_left, progress)
+                    trial = self._tuned_inside(
+                        rewrite, _SHARE_INSIDE * search.seconds_left, progress
+                    )
                 except Exception as error:
                     reraise_if_fatal(error)
                     logger.info("tuning inside %s failed", rewrite.name, exc_info=True)

@@ -15,7 +15,7 @@ from megapick.errors import logger, reraise_if_fatal, suppress
 
 # A holder that has sent no heartbeat for so long is taken to hang, and is not waited for.
 SILENCE_SECONDS = 15.0
-_LONGEST_WAIT_SECONDS = 900.0
+_LONGEST_WAIT_SECONDS = 900.0  # for a holder that is alive; a job must not wait for ever
 
 # By process and device: the heartbeat file of each lock that is held.
 _HELD = state.Slot(dict[tuple[int, str], Path | None])

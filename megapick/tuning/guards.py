@@ -20,7 +20,7 @@ _POISON_FOR_THE_REST = (torch.uint8, 0xFF)
 
 # Multiples of 256, so that what lies between is as aligned as a fresh allocation.
 _GUARD_BYTES = {"cpu": 1 << 12, "cuda": 1 << 20}
-_HELD_UNCHECKED = 32 << 20
+_HELD_UNCHECKED = 32 << 20  # bytes of temporaries, which then are checked and let go
 _ROW = 1 << 10  # words
 
 

@@ -19,11 +19,11 @@ from megapick.tuning.closeness import distance, largest_error, tolerance
 from megapick.tuning.guards import GuardedAllocations, GuardedBuffer
 from megapick.tuning.windows import Windows
 
-_FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)
-_FEWEST_SAMPLED_CHANNELS = 16
+_FACTORS = (1, -8, 2, -4, -1, 8, -2, 4)  # powers of two, so exact; unlike their neighbours
+_FEWEST_SAMPLED_CHANNELS = 16  # a vector's worth, so that swapped lanes show
 _OUTPUT_SIZE = 1 / 8  # standard deviation of the sampled channels, and of the bias
 _SIZE_FOR_ACTIVATIONS = 3  # the same, where it has to reach the bends of an activation
-_LARGEST_INTEGER = 15
+_LARGEST_INTEGER = 15  # so that float64 holds any sum exactly
 
 
 class Verdict(NamedTuple):

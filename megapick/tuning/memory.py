@@ -6,8 +6,8 @@ from megapick.core.trial import Limits, Trial
 
 TOO_LARGE = "would take over three times torch's memory; workspace_limit admits it"
 
-_LEAST_ALLOWANCE = 256 << 20
-_NEGLIGIBLE = 16 << 20
+_LEAST_ALLOWANCE = 256 << 20  # so that a small problem's candidates all fit
+_NEGLIGIBLE = 16 << 20  # for less, asking the system for its free memory is not worth it
 _LARGEST_PACKED_FORM = 12  # Winograd's, in weights, where most of its pieces are zeros
 
 

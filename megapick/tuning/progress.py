@@ -9,7 +9,7 @@ from typing import Any
 from megapick.core import state
 from megapick.core.problem import Problem
 
-QUIET_SECONDS = 1.0
+QUIET_SECONDS = 1.0  # a shorter wait needs no explaining
 
 
 @contextlib.contextmanager

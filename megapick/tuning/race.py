@@ -18,12 +18,14 @@ from megapick.tuning.disturbance import LONGEST_STALL, Steady
 from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
-SLOW_CALL_SECONDS = 1.0
+SLOW_CALL_SECONDS = 1.0  # one such call is a time; rounds of them would outlast any budget
 
 # How far behind the leader a candidate's best round may be, by the number of rounds it has had.
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
+_HOPELESS_AT_ONCE = 6.0  # going by the rough time of its verification
+_LEAST_ROUGH_SECONDS = 2e-3  # a shorter one is mostly the timer's own overhead
 _TORCH_HOPELESS = 3.0  # later, because every margin is measured against it
-_FEWEST_FOR_NOISE = 3
+_FEWEST_FOR_NOISE = 3  # samples; of two, either may be the outlier
 _SCATTERED = 1.5  # between a candidate's best and worst time, as after a virtual machine's stall
 _ERROR_OF_MEDIAN = 1.25 * 1.48  # standard error of a median, from the median absolute deviation
 
@@ -92,12 +94,11 @@ class Race:
         if call is None:
             return
         assert trial.seconds is not None
-        # A rough time includes the timer's own overhead, so it only condemns long calls.
         if self._timer.was_disturbed and not registry.runs_users_code(trial.plan):
             self._measure(candidate, deadline)  # the rough time says nothing
             self._drop_hopeless()
         elif trial.seconds > max(
-            2 * _HOPELESS[1] * self.leading_time(), _doubt_in(candidate), 2e-3
+            _HOPELESS_AT_ONCE * self.leading_time(), _doubt_in(candidate), _LEAST_ROUGH_SECONDS
         ):
             self._drop(candidate, trial.seconds)
         elif candidate.is_slow:

@@ -9,15 +9,17 @@ from megapick.core.trial import PROXY_SECONDS, Limits, Mode, Trial
 from megapick.migrations import store as migrations
 from megapick.runtime import registry
 
-LEAST_MARGIN = 0.03
+LEAST_MARGIN = 0.03  # over torch; a smaller lead seldom repeats
 _MOST_MARGIN = 0.5  # page faults make some times scatter so widely that no lead would count
 _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of torch's call
 _LONGEST_LAUNCH_SECONDS = 50e-6  # torch spends more only on many launches, which one could replace
-_TIE = 1.02
+_TIE = 1.02  # times this close are equal, and less memory wins
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
 _LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
-_LARGE_BATCH = 64
-MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2
+_LARGE_BATCH = 64  # under `batch_invariant` the winner must suit such a batch too
+# A program takes so many more bytes only for so much more speed.
+_MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2
+CONTENDING = 1.5  # times the best; a second search can overturn so much
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
 
@@ -40,7 +42,7 @@ def pick(problem: Problem, limits: Limits, trials: list[Trial]) -> Trial | None:
 def _wastes_memory(trial: Trial, rivals: list[Trial]) -> bool:
     """Memory sets the pace on a huge weight, so a packed copy of it leads by chance or not much."""
     return any(
-        rival.workspace_bytes + MUCH_MEMORY < trial.workspace_bytes
+        rival.workspace_bytes + _MUCH_MEMORY < trial.workspace_bytes
         and _time_in_graph(rival) < _time_in_graph(trial) * _WORTH_MUCH_MEMORY
         for rival in rivals
     )
@@ -98,7 +100,7 @@ def is_too_short(baseline: Trial, mode: Mode) -> bool:
     return time_of(baseline) <= _LAUNCH_FROM_PYTHON * launch + mode.node_seconds
 
 
-def contenders(trials: list[Trial], within: float = 1.5) -> list[Trial]:
+def contenders(trials: list[Trial], within: float = CONTENDING) -> list[Trial]:
     """Those near enough to the best that more care could put them first, fastest first."""
     ranked = sorted((trial for trial in trials if trial.is_verified), key=time_of)
     return [trial for trial in ranked if time_of(trial) <= within * time_of(ranked[0])]

@@ -21,7 +21,7 @@ from megapick.tuning.race import SLOW_CALL_SECONDS, Race
 from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import STRAYED, Call, verify
 
-WORTH_COMPILING_SECONDS = 100e-6
+WORTH_COMPILING_SECONDS = 100e-6  # a shorter call would need a million runs to repay it
 TOO_QUICK = "under 100 us, so compiled only with op_compile=True"
 OUTCLASSED = "it cannot beat the kernel of ours that leads"
 

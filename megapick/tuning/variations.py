@@ -1,6 +1,5 @@
 """Candidates beyond those listed: variations on whichever are leading the race."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from megapick.core.algorithm import Plan, Rewrite, Source
@@ -11,11 +10,9 @@ from megapick.tuning import ranking
 from megapick.tuning.best_first import best_first
 from megapick.tuning.tuner import Search
 
-_REWRITES_VARIED = 3
-REWRITES_WITHIN_ON_GPU = 2.5  # of the leader's time
+_REWRITES_VARIED = 3  # each is a search of its own
+REWRITES_WITHIN_ON_GPU = 2.5  # of the leader's time, since torch's kernel inside may be far off
 LEADERS_VARIED = 8  # many have no valid neighbour
-_COMPILED_VARIATIONS = 4  # each costs a run of the compiler
-_WORTH_VARYING_SECONDS = 50e-6  # below this, a call on a CPU is mostly overhead
 
 
 class Variations:
@@ -24,18 +21,13 @@ class Variations:
         self._problem, self._limits = search.problem, search.limits
         self._on_cpu = self._problem.device.kind == "cpu"
         self._found: dict[Plan, Trial] = {}
-        self._compiled = 0
-        results = search.results()
-        is_settled = any(trial.name == self._limits.force for trial in results)
-        is_quick = self._on_cpu and min(map(ranking.time_of, results)) < _WORTH_VARYING_SECONDS
-        self._are_wanted = not is_settled and (not is_quick or self._limits.op_compile)
+        self._are_wanted = not any(trial.name == self._limits.force for trial in search.results())
 
     def is_new(self, trial: Trial) -> bool:
         return trial.plan not in self._known and self._limits.objection(trial) is None
 
     def leading_rewrites(self) -> list[Rewrite]:
-        """From further behind than other leaders: they ran with an untuned algorithm inside."""
-        within = 1.5 if self._on_cpu else REWRITES_WITHIN_ON_GPU
+        within = ranking.CONTENDING if self._on_cpu else REWRITES_WITHIN_ON_GPU
         leaders = self._leaders(within) if self._are_wanted else []
         sources = (self._sources[name] for name in dict.fromkeys(t.plan[0].source for t in leaders))
         rewrites = [source for source in sources if isinstance(source, Rewrite)]
@@ -47,7 +39,6 @@ class Variations:
             return
         try:
             for plan in best_first(self._direct_leaders, self._neighbours_of, self._known):
-                self._compiled += self._found[plan].attributes.compiled
                 yield self._found[plan]
         except Exception as error:
             reraise_if_fatal(error)
@@ -60,15 +51,10 @@ class Variations:
         return [trial for trial in ranking.contenders(admitted, within) if not trial.is_torch]
 
     def _direct_leaders(self) -> list[Plan]:
-        insists = self._limits.op_compile
-        may_compile = self._compiled < _COMPILED_VARIATIONS or insists
-        # A kernel that is behind is not worth compiling again, as a listed engine is worth trying.
-        close = [t for t in self._leaders(1.1) if may_compile and t.attributes.compiled]
-        if not insists and not self._problem.in_graph:
-            times = (ranking.time_of(t) for t in self._search.results() if t.is_torch)
-            torchs = min(times, default=math.inf)
-            close = [t for t in close if ranking.time_of(t) * (1 + ranking.LEAST_MARGIN) < torchs]
-        trials = [t for t in self._leaders(1.5) if not t.attributes.compiled or t in close[:1]]
+        """A compiled one is built anew for each, so it must lead, and the user must have asked."""
+        leaders = self._leaders(ranking.CONTENDING)
+        recompiled = leaders[:1] if self._limits.op_compile else []
+        trials = [t for t in leaders if not t.attributes.compiled or t in recompiled]
         return [trial.plan for trial in trials if not trial.plan[1:]][:LEADERS_VARIED]
 
     def _neighbours_of(self, plan: Plan) -> Iterator[Plan]:

@@ -35,7 +35,7 @@ Call = Callable[[], torch.Tensor]
 
 STRAYED = "changed its inputs, or wrote beside them"
 
-_SMALL_WORKSPACE = 64 << 20
+_SMALL_WORKSPACE = 64 << 20  # for less, the free memory is not asked for
 # Faults of the hardware, and of the caller's own kernels, such as an index out of range.
 _FAULTS_OF_OTHERS = re.compile(r"\b(ECC|NVLink)\b|busy or unavailable|shutting down|side assert")
 

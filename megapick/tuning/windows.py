@@ -16,7 +16,7 @@ from megapick.core.problem import Problem
 from megapick.core.trial import Trial
 from megapick.runtime import layouts, prepared, registry
 
-_MOST_MARKS = 1 << 16
+_MOST_MARKS = 1 << 16  # more would find no more, and take long to place
 
 
 def applies(problem: Problem, trial: Trial) -> bool:

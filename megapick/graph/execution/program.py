@@ -23,7 +23,8 @@ from megapick.graph.ir.symbols import Symbols
 from megapick.runtime import torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
 
-_MOST_SHAPES = 256
+_MOST_SHAPES = 256  # whose schedules are kept; each takes memory, and milliseconds to make again
+# Only a report shows the steps' times, so they get little of a search.
 _MOST_RUNS_FOR_STEPS, _SECONDS_FOR_STEPS = 3, 0.1
 _MOST_HELD_BYTES = 64 << 20  # of the constants that follow from shapes, such as masks
 

@@ -10,7 +10,7 @@ import torch
 
 from megapick.errors import OutsideGuardsError, reraise_if_fatal
 
-_LARGEST_EXPONENT = 64
+_LARGEST_EXPONENT = 64  # so that a file cannot ask for a number that fills the memory
 
 
 class Expression(NamedTuple):

@@ -16,7 +16,7 @@ from megapick.graph.passes.patterns import become, inner
 from megapick.graph.passes.recognise import FLOATS
 from megapick.runtime.devices import DEVICES
 
-_AS_GOOD_AS_MASKED = -1e9
+_AS_GOOD_AS_MASKED = -1e9  # models mask with this or less, and softmax then gives exactly 0
 
 
 def recognise_attention(graph: Graph) -> None:

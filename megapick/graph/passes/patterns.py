@@ -15,7 +15,7 @@ _ACTIVATIONS: list[tuple[Callable[..., torch.Tensor], dict[str, Any]]] = [
     (aten.silu.default, {}),
     (aten.hardswish.default, {}),
 ]
-_LONGEST_ACTIVATION = 12
+_LONGEST_ACTIVATION = 12  # in operators; GELU by tanh, written out, takes up to nine
 _DIGITS_OF_CONSTANTS = 2e-7  # such as 0.7978845608, or 1.41421356
 
 

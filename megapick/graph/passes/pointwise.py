@@ -12,7 +12,7 @@ from megapick.graph import ir
 from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.passes import fusion
 
-_MOST_OPERATORS = 16
+_MOST_OPERATORS = 16  # in one kernel, which keeps a row of each one's results in the cache
 _DIRECT = {
     "mul": Operation.MULTIPLY,
     "maximum": Operation.MAXIMUM,

@@ -20,7 +20,7 @@ _TIMES_THE_MODELS_ERROR = 8
 _MOST_TOLERANCES, _MOST_ERROR = 100, 0.25
 # An element is measured against its own size plus the median's, with so many times the tolerance.
 _ROOM_FOR_AN_ELEMENT = 30
-_MOST_COMPARED = 1 << 18
+_MOST_COMPARED = 1 << 18  # elements of an output, which bounds the time and the memory
 
 
 def default_tolerance(dtype: torch.dtype, precision: str) -> float:

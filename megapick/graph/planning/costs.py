@@ -23,7 +23,7 @@ from megapick.tuning.disturbance import BUSY, Steady
 
 # Of `time_budget`, for the layout that seldom wins. A layer that takes it is then tuned in full.
 _SHARE_FOR_A_QUICK_SEARCH = 0.1
-_UNKNOWN_SECONDS = 1e3
+_UNKNOWN_SECONDS = 1e3  # for a layer with no time, so that any other layout is cheaper
 _LONG_RACE_SECONDS = 0.25  # no stall could have made a clear lead over so long
 
 
