@@ -18,17 +18,16 @@ from setuptools.errors import CompileError
 OLDEST_GLIBC = 17  # manylinux2014, the first for Arm
 PACKAGE = "megapick.algorithms.compiled"
 targets = runpy.run_path(str(Path(*PACKAGE.split("."), "targets.py")))
-extensions = runpy.run_path(str(Path("megapick", "runtime", "extensions.py")))
+launch = runpy.run_path(str(Path("megapick", "runtime", "launch_extension.py")))
 # Each with its source and its own flags.
 LIBRARIES = {
     f"{PACKAGE}.c.{Path(target.file_name).stem}": (targets["source"](), target.flags)
     for target in targets["of_this_architecture"]()
 }
-for path in (extensions["FIND"], extensions["LAUNCH"]):
-    LIBRARIES[f"megapick.{path.parent.name}.{extensions['built'](path).stem}"] = (
-        extensions["source"](path),
-        ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else (),
-    )
+LIBRARIES[f"megapick.runtime.{launch['binary']().stem}"] = (
+    launch["SOURCE"].read_text("utf-8"),
+    ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else (),
+)
 
 
 class BuildLibraries(build_ext):

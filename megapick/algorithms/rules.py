@@ -168,11 +168,6 @@ def is_slow_path(problem: Problem) -> bool:
     return any(_workarounds(problem, sizes.work(problem)))
 
 
-def prefers_torch(problem: Problem) -> bool:
-    """For an eager call, whether or not its weight is being trained."""
-    return not (is_slow_path(problem) or _spares_reordering(problem, sizes.work(problem)))
-
-
 def _repeats_a_matrix(problem: Problem) -> bool:
     """Whether torch would copy or read one operand over and over, for little work each time."""
     if not fold_broadcast.FoldBroadcast().supports(problem):

@@ -14,10 +14,9 @@ from megapick.algorithms.cpu.libraries import has_mkl
 from megapick.cli.common import Failure, count, differences, show, store
 from megapick.core import state
 from megapick.core.settings import Settings
-from megapick.dispatch import proxy
 from megapick.errors import summarise
 from megapick.report import format_table
-from megapick.runtime import c_compiler, extensions, prepared
+from megapick.runtime import c_compiler, launch_extension, prepared
 from megapick.runtime.bindings import cublaslt, cudnn
 from megapick.runtime.devices.cpu import capabilities
 from megapick.runtime.torch_internals import WHY_UNSUPPORTED
@@ -28,7 +27,7 @@ def doctor(parsed: argparse.Namespace) -> None:
     found = {
         "devices": _devices(),
         "libraries": _libraries(),
-        "kernels": _kernels() | {"cache hits": _cache_hits()},
+        "kernels": _kernels() | {"launch": _launch()},
         "compiler": _compiler(),
         "store": _store(),
         "settings": {name: str(value) for name, value in settings.items() if value != usual[name]},
@@ -80,9 +79,9 @@ def _kernels() -> dict[str, Any]:
     return {"library": _attempt(lambda: library.load() and f"{target.name}, {where}")}
 
 
-def _cache_hits() -> str:
-    if proxy.find is proxy.find_in_python or not prepared.launch_in_c:
-        is_built = all(extensions.built(c).exists() for c in (extensions.FIND, extensions.LAUNCH))
+def _launch() -> str:
+    if not prepared.launch_in_c:
+        is_built = launch_extension.binary().exists()
         can_be_mended = c_compiler.is_supported() and not is_built
         advice = "; install again with a C compiler at hand" if can_be_mended else ""
         return f"in Python, some microseconds slower{advice}"

@@ -50,7 +50,7 @@ class Epoch:
 
     strategy: Strategy
     settings: "Settings"
-    # The call cache, by the devices, dtypes, sizes and strides of a call's operands. C reads it.
+    # The call cache, by the devices, dtypes, sizes and strides of a call's operands.
     calls: dict[Hashable, Any] = field(default_factory=dict)
     caches: Scope = field(default_factory=Scope)  # they outlast a change of REPRODUCIBLE alone
 

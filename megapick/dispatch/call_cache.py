@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
     signature: OpSignature
     arguments: tuple[Any, ...]
-    guard: Callable[..., bool] | None  # of the operands; None if the key says enough
+    guard: Callable[..., bool]  # of the operands
     # What the guard cannot see: torch's flags, each with its value; whether the second operand is a
     # view of a Parameter; and the operands' addresses under a mask. None or 0 if it cannot matter.
     flags: tuple[tuple[Reader, Any], ...]

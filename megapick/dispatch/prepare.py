@@ -7,7 +7,7 @@ import torch
 
 from megapick.core import state
 from megapick.core.algorithm import Runner
-from megapick.core.device import DETERMINISM_READERS, Device, Reader
+from megapick.core.device import Device, Reader
 from megapick.core.operators.signatures import Call, OpSignature
 from megapick.core.problem import Geometry, Weights
 from megapick.core.state import Epoch
@@ -50,17 +50,10 @@ def prepare(
     with torch_internals.unrouted():
         _choose(cached, epoch, device, operands, reproducible)
 
-    guard, views_parameter, mask = None, None, 0
-    is_torchs = cached.run is None and not (_is_autocast() or _is_routed())
-    if is_torchs and cached.choice and selector.is_torchs_anyway(cached.choice, epoch):
-        # torch is right for any tensor, so only what would bring another choice is checked.
-        flags, modes = flags[:DETERMINISM_READERS], [(_is_autocast, False)]
-    else:
-        guard = call_cache.guard_for(tensors)
-        if signature.constant == "parameter" and type(operands[1]) is Tensor:
-            views_parameter = _is_parameter(operands[1])
-        if reproducible or device.kind != "cpu":
-            mask = device.alignment - 1
+    guard = call_cache.guard_for(tensors)
+    may_be_view = signature.constant == "parameter" and type(operands[1]) is Tensor
+    views_parameter = _is_parameter(operands[1]) if may_be_view else None
+    mask = device.alignment - 1 if reproducible or device.kind != "cpu" else 0
     addresses = tuple(0 if t is None else t.data_ptr() & mask for t in operands) if mask else ()
     if _is_routed() and not cached.why_not_covered:
         cached.run = partial(_unrouted, cached.run or cached.torchs)

@@ -4,7 +4,7 @@ A real model evicts this code from the processor's caches between calls, so ever
 torch costs a microsecond or more. Add nothing to a hit without running `benchmarks/overhead.py`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,15 +14,12 @@ from megapick.core.operators.signatures import OpSignature, are_well_typed, of_l
 from megapick.dispatch import arrays, call_cache, tracing
 from megapick.dispatch.call_cache import CachedCall
 from megapick.dispatch.prepare import prepare
-from megapick.errors import reraise_if_fatal, suppress
-from megapick.runtime import extensions, torch_internals
+from megapick.errors import reraise_if_fatal
+from megapick.runtime import torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.observation import left_to_torch
 from megapick.runtime.torch_internals import (
-    BASE,
-    IMPL,
     PLAIN_TYPES,
-    address_of,
     base_of,
     has_function_mode,
 )
@@ -47,7 +44,7 @@ def dispatch(
     return (cached.run or cached.torchs)(first, second, bias)
 
 
-def find_in_python(
+def find(
     signature: OpSignature, first: Any, second: Any, bias: Any, arguments: tuple[Any, ...]
 ) -> CachedCall | None:
     """The entry of the call cache, which is made on a miss. None if the call is not covered."""
@@ -66,7 +63,7 @@ def find_in_python(
             its_signature, its_arguments, guard, flags, views, mask, addresses, cached = entry
             if its_signature is not signature:
                 continue
-            if guard and not (guard(first, second) if bias is None else guard(first, second, bias)):
+            if not (guard(first, second) if bias is None else guard(first, second, bias)):
                 continue
             if its_arguments != arguments:
                 continue
@@ -116,20 +113,6 @@ def _miss(
     why_not = why_not or f"megapick has no algorithms for the device {first.device}"
     call_cache.tell_listeners(signature.is_routed, why_not=why_not)
     return None
-
-
-def _find_in_c() -> Callable[..., CachedCall | None] | None:
-    """None unless it was built at install, from the source as it is now."""
-    read = ("layout", "dtype", "device_type", "device_index", "dim", "sizes", "strides")
-    functions = [*(f"aoti_torch_get_{name}" for name in read), "aoti_torch_layout_strided"]
-    names = ("current", "calls", "is_nested", "nbytes", "data_ptr", BASE, IMPL)
-    with suppress(OSError):
-        objects = (torch.Tensor, Parameter, state, _miss, *names)
-        return extensions.load(extensions.FIND, objects, list(map(address_of, functions)))
-    return None
-
-
-find = _find_in_c() or find_in_python
 
 
 def _under_function_mode(

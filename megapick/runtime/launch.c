@@ -1,5 +1,37 @@
 // `PreparedCall.launch_in_python` of prepared.py, for a kernel of ours whose operands need no copy.
 // It gives None for anything else, and Python then does the work or raises the error.
+// Python is slow on cold caches: without this, a routed transformer takes 3% to 4% longer.
+
+#include <stddef.h>
+#include <stdint.h>
+
+// The little that it needs of Python's and torch's stable ABIs. It looks into no object, so it builds
+// with no header of theirs, and one binary serves all their versions.
+typedef struct PyObject PyObject;
+typedef struct {
+    const char *name;
+    PyObject *(*function)(PyObject *, PyObject *const *, ptrdiff_t);
+    int flags;
+    const char *doc;
+} PyMethodDef;
+enum { METH_FASTCALL = 0x80 };
+
+extern PyObject _Py_NoneStruct;
+#define None (&_Py_NoneStruct)
+void Py_IncRef(PyObject *), Py_DecRef(PyObject *);
+void *PyLong_AsVoidPtr(PyObject *);
+long PyLong_AsLong(PyObject *);
+PyObject *PyErr_Occurred(void);
+int PyErr_BadArgument(void);
+ptrdiff_t PyTuple_Size(PyObject *);
+PyObject *PyTuple_GetItem(PyObject *, ptrdiff_t);  // the only one whose result is borrowed
+PyObject *PyObject_Type(PyObject *), *PyObject_GetAttr(PyObject *, PyObject *);
+PyObject *PyObject_CallNoArgs(PyObject *), *PyObject_CallFunctionObjArgs(PyObject *, ...);
+void *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
+PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
+
+// A handle points to a Tensor, which is nothing but a pointer to its TensorImpl.
+typedef void *const *AtenTensorHandle;
 
 static struct {
     int32_t (*dim)(AtenTensorHandle, int64_t *), (*strides)(AtenTensorHandle, int64_t **);
@@ -20,7 +52,20 @@ void free(void *);
 
 static PyObject *bound[BOUND_COUNT];
 
-static PyObject *none_or_error(void) { return PyErr_Occurred() ? NULL : none(); }
+static PyObject *none_or_error(void) { return PyErr_Occurred() ? NULL : (Py_IncRef(None), None); }
+
+static PyObject *type_of(PyObject *object) {
+    PyObject *type = PyObject_Type(object);
+    Py_DecRef(type);
+    return type;
+}
+
+// It lets go of `number`.
+static void *as_pointer(PyObject *number) {
+    void *pointer = number ? PyLong_AsVoidPtr(number) : NULL;
+    Py_DecRef(number);
+    return pointer;
+}
 
 static int has_strides(PyObject *tensor, PyObject *expected) {
     void *impl = as_pointer(PyObject_GetAttr(tensor, bound[IMPL]));
@@ -85,4 +130,10 @@ static PyObject *launch(PyObject *self, PyObject *const *call, ptrdiff_t count) 
     return output;
 }
 
-BIND(launch)
+// Fills in `bound` and `torch`, and returns `launch` as a Python function.
+PyObject *megapick_bind(PyObject *objects, const void *functions) {
+    static PyMethodDef method = {"launch", launch, METH_FASTCALL, NULL};
+    for (int i = 0; i < BOUND_COUNT; i++) Py_IncRef(bound[i] = PyTuple_GetItem(objects, i));
+    __builtin_memcpy(&torch, functions, sizeof torch);
+    return PyCFunction_NewEx(&method, NULL, NULL);
+}

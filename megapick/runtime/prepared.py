@@ -23,7 +23,7 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.report import Report
-from megapick.runtime import extensions, layouts, packing, registry
+from megapick.runtime import launch_extension, layouts, packing, registry
 from megapick.runtime.devices import host_memory
 from megapick.runtime.observation import observed
 from megapick.runtime.torch_internals import (
@@ -79,7 +79,7 @@ def _launch_in_c() -> Callable[[Launch, tuple[Any, ...]], torch.Tensor | None] |
         f"aoti_torch_get_{name}" for name in ("dim", "strides", "data_ptr", "storage_size")
     )
     with suppress(OSError):
-        return extensions.load(extensions.LAUNCH, (Operand, IMPL), list(map(address_of, functions)))
+        return launch_extension.load((Operand, IMPL), list(map(address_of, functions)))
     return None
 
 

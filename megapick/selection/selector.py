@@ -3,13 +3,11 @@
 import logging
 from fnmatch import fnmatchcase
 
-from megapick.algorithms.rules import prefers_torch
 from megapick.core import state
 from megapick.core.device import Device
-from megapick.core.operators import onednn_faults
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
-from megapick.core.trial import EAGER, PROXY_SECONDS, Limits, Mode
+from megapick.core.trial import EAGER, Limits, Mode
 from megapick.errors import (
     SettingError,
     logger,
@@ -24,25 +22,10 @@ from megapick.selection.winner import CHOICES
 from megapick.strategy import Strategy
 from megapick.workload import recording
 
-_UNBEATABLE = 2 * PROXY_SECONDS  # the checks and the allocation alone take as long
-
 
 def wants_reproducible(epoch: Epoch, device: Device) -> bool:
     is_asked = Strategy.REPRODUCIBLE in epoch.strategy or epoch.settings.batch_invariant
     return is_asked or device.wants_determinism()
-
-
-def is_torchs_anyway(choice: Choice, epoch: Epoch) -> bool:
-    """Whether torch would keep the call in any grad mode, under any flag but determinism."""
-    settings = epoch.settings
-    if choice.reproducible or settings.force or settings.deny or settings.record:
-        return False
-    if onednn_faults.in_training(choice.problem):
-        return False
-    if Strategy.PROFILE in epoch.strategy:
-        seconds = choice.report.torch_seconds
-        return bool(choice.problem.device.kind == "cpu" and seconds and seconds < _UNBEATABLE)
-    return prefers_torch(choice.problem)
 
 
 def select(problem: Problem, epoch: Epoch, mode: Mode = EAGER) -> Choice:

@@ -1,4 +1,4 @@
-"""What a cache hit must notice, by the steps in C and by those in Python."""
+"""What a cache hit must notice, with the launch in C and in Python."""
 
 import contextlib
 import gc
@@ -15,18 +15,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
-from megapick.dispatch import call_cache, proxy, routing
-from megapick.runtime import extensions, prepared, torch_internals
+from megapick.dispatch import call_cache
+from megapick.runtime import launch_extension, prepared, torch_internals
 
 
 @pytest.fixture(autouse=True, params=["C", "Python"])
-def lookup(request, monkeypatch):
+def launch(request, monkeypatch):
     if request.param == "C":
-        assert proxy.find is not proxy.find_in_python, "install again, to build find.c"
         assert prepared.launch_in_c, "install again, to build launch.c"
     else:
-        monkeypatch.setattr(proxy, "find", proxy.find_in_python)
-        monkeypatch.setattr(routing, "find", proxy.find_in_python)
         monkeypatch.setattr(prepared, "launch_in_c", None)
 
 
@@ -199,9 +196,9 @@ def test_no_reference_is_kept_or_lost(force, conv):
     assert after - before < 1000 * 24  # the smallest object, once a round
 
 
-def test_an_edited_source_does_not_run_the_installed_lookup(tmp_path, monkeypatch):
-    built = extensions.built(extensions.FIND)
-    (tmp_path / "find.c").write_text(extensions.FIND.read_text() + "// edited")
+def test_an_edited_source_does_not_run_the_installed_launch(tmp_path, monkeypatch):
+    built = launch_extension.binary()
+    (tmp_path / "launch.c").write_text(launch_extension.SOURCE.read_text() + "// edited")
     (tmp_path / built.name).write_bytes(built.read_bytes())
-    monkeypatch.setattr(extensions, "FIND", tmp_path / "find.c")
-    assert proxy._find_in_c() is None
+    monkeypatch.setattr(launch_extension, "SOURCE", tmp_path / "launch.c")
+    assert prepared._launch_in_c() is None

@@ -74,7 +74,7 @@ def test_a_hit_on_a_c_kernel_crosses_four_files(
             sys.setprofile(None)
     entry = {"function": "functional", "layer": "nn", "routed": "routing"}[way]
     crossed = {path.stem for path in files if PACKAGE in path.parents}
-    assert crossed | {"proxy"} == {entry, "proxy", "prepared", "packing"}  # its lookup is in C
+    assert crossed == {entry, "proxy", "prepared", "packing"}
 
 
 @pytest.mark.parametrize("name", mp.__all__)

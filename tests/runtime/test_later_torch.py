@@ -8,7 +8,6 @@ import torch
 from support import ROOT, run_python
 
 import megapick as mp
-from megapick.dispatch import proxy
 from megapick.runtime import prepared, torch_names
 
 PACKAGE = ROOT / "megapick"
@@ -188,8 +187,8 @@ def test_a_name_that_only_a_trace_needs_costs_only_the_graph():
     ids=["a number", "another object", "no way to tell"],
 )
 def test_the_c_is_not_used_unless_cdata_makes_a_handle(owner, name, value, monkeypatch):
-    assert proxy.find is not proxy.find_in_python
+    assert prepared.launch_in_c
     monkeypatch.setattr(owner, name, value)
-    with pytest.warns(mp.MegapickWarning, match="cache hits run in Python") as caught:
-        loaded = proxy._find_in_c(), prepared._launch_in_c()
-    assert (loaded, len(caught)) == ((None, None), 1)
+    with pytest.warns(mp.MegapickWarning, match="kernels are launched from Python") as caught:
+        loaded = prepared._launch_in_c()
+    assert (loaded, len(caught)) == (None, 1)

@@ -42,7 +42,7 @@ _forward_ad = _torch.autograd.forward_ad
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
-BASE, IMPL = "_base", "_cdata"
+IMPL = "_cdata"
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 to_dlpack: Callable[[Tensor], object] = dlpack.to_dlpack  # type: ignore[attr-defined]
@@ -316,7 +316,8 @@ def address_of(name: str) -> int | None:
         raise OSError(f"torch's function {name} cannot be found on this system") from None
     if name.startswith("aoti_torch_get_") and not _handles_point_to_cdata():  # these take one
         why = f"torch {torch.__version__} has changed its tensor handles"
-        warn_once("handles", f"cache hits run in Python, some microseconds slower, since {why}")
+        slower = "kernels are launched from Python, some microseconds slower"
+        warn_once("handles", f"{slower}, since {why}")
         raise OSError(why)
     return ctypes.cast(function, ctypes.c_void_p).value
 
