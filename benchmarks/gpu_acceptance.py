@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from acceptance import targets
 from acceptance.journal import Journal
@@ -27,27 +27,33 @@ TOTAL_SECONDS = 460
 LAST_ROW_SECONDS = 10
 SKIPPED = 77
 
-# Where each part lives, and the seconds kept for it. An earlier part may borrow a third of them.
+
+class Part(NamedTuple):
+    module: str
+    seconds: float  # kept for it. An earlier part may borrow a third of them.
+    about: str
+
+
 # The most telling come first.
 PARTS = {
-    "cliffs": ("cliffs", 80),
-    "replay": ("models", 35),
-    "fixtures": ("fixtures", 10),
-    "candidates": ("checks", 55),
-    "host_cost": ("speed", 10),
-    "convolutions": ("speed", 70),
-    "products": ("speed", 40),
-    "attention": ("speed", 15),
-    "routing": ("training", 25),
-    "capture": ("checks", 15),
-    "autocast": ("checks", 10),
-    "training": ("training", 35),
-    "streams": ("checks", 10),
-    "processes": ("checks", 25),
-    "arrays": ("checks", 15),
-    "tune_kernel": ("checks", 10),
-    "reported": ("cliffs", 40),
-    "models": ("models", TOTAL_SECONDS),
+    "slow_paths": Part("slow_paths", 80, "calls that users reported as slow, against torch"),
+    "replay": Part("models", 35, "ResNet-50 as a CUDA graph, against cudnn.benchmark in one"),
+    "fixtures": Part("fixtures", 10, "the libraries' answers, for tests without a GPU to replay"),
+    "candidates": Part("checks", 55, "every listed candidate against float64"),
+    "host_cost": Part("speed", 10, "the smallest calls, against torch"),
+    "convolutions": Part("speed", 70, "ResNet-50's layers, against cudnn.benchmark"),
+    "products": Part("speed", 40, "transformer layers, against torch and TunableOp"),
+    "attention": Part("speed", 15, "against the back end that torch picks"),
+    "routing": Part("training", 25, "an unedited training step: its losses and its time"),
+    "capture": Part("checks", 15, "forward and backward under a graph capture"),
+    "autocast": Part("checks", 10, "the same under autocast"),
+    "training": Part("training", 35, "a converted model's step, against cudnn.benchmark"),
+    "streams": Part("checks", 10, "threads on side streams"),
+    "processes": Part("checks", 25, "equal bits across processes, and no timing on a second start"),
+    "arrays": Part("checks", 15, "CuPy arrays"),
+    "tune_kernel": Part("checks", 10, "examples/tune_cuda_kernel.py"),
+    "reported": Part("slow_paths", 40, "the CUDA rows of --cases"),
+    "models": Part("models", TOTAL_SECONDS, "optimize against Inductor; only if named by --only"),
 }
 # Compiling its peers takes a whole run, so it has one to itself: --only models.
 USUAL = [name for name in PARTS if name != "models"]
@@ -59,7 +65,7 @@ def run_here(args: argparse.Namespace) -> None:
 
     from acceptance.common import Run, Skip
 
-    module = importlib.import_module(f"acceptance.{PARTS[args.part][0]}")
+    module = importlib.import_module(f"acceptance.{PARTS[args.part].module}")
     try:
         run = Run(args.device, args.cases, args.models, args.until)
         for row in getattr(module, args.part)(run):
@@ -119,8 +125,13 @@ def summary_of(part: dict[str, Any]) -> list[str]:
 
 
 def main() -> None:
+    parts = (f"  {name:14}{part.about}" for name, part in PARTS.items())
+    aims = (f"  {name:14}{gain}x, as a geometric mean" for name, gain in targets.TARGETS.items())
+    epilog = ["parts:", *parts, "targets:", *aims, f"  and no row under {targets.FLOOR}x"]
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        epilog="\n".join(epilog),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--output", type=Path, default=Path("gpu-acceptance.json"))
@@ -137,10 +148,10 @@ def main() -> None:
     results, deadline = {}, time.monotonic() + args.seconds
     for index, name in enumerate(args.only):
         later = [other for other in args.only[index + 1 :] if args.cases or other != "reported"]
-        reserved = sum(PARTS[other][1] for other in later if other in USUAL) * 2 / 3
-        reserved *= min(1, args.seconds / sum(PARTS[other][1] for other in args.only))
+        reserved = sum(PARTS[other].seconds for other in later if other in USUAL) * 2 / 3
+        reserved *= min(1, args.seconds / sum(PARTS[other].seconds for other in args.only))
         left = deadline - time.monotonic()
-        share = left * PARTS[name][1] / sum(PARTS[other][1] for other in (name, *later))
+        share = left * PARTS[name].seconds / sum(PARTS[other].seconds for other in (name, *later))
         until = min(args.until, time.time() + min(share, left - reserved - LAST_ROW_SECONDS))
         command = [sys.executable, __file__, *sys.argv[1:], "--part", name, "--until", str(until)]
         part = results[name] = run_part(command, left - reserved)

@@ -4,7 +4,7 @@ import statistics
 from typing import Any
 
 # For the rows that name it: the geometric mean of megapick's speed-up over their first contender.
-TARGETS = {"cliffs": 10.0, "convolutions": 1.1, "products": 1.05}
+TARGETS = {"slow_paths": 10.0, "convolutions": 1.1, "products": 1.05}
 FLOOR = 0.97  # for every row, except where an algorithm is forced
 
 

@@ -98,7 +98,7 @@ def _setting(default: object, parse: Callable[[object], object]) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """One value for each setting; docs/settings.md says what they do."""
+    """One value for each setting; docs/reference/settings.md says what they do."""
 
     cache_dir: Path | None = _setting(None, _path)
     workspace_limit: int | None = _setting(None, _size)

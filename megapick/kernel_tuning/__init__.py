@@ -45,7 +45,7 @@ def tune_kernel(
     simulation_mode: bool = False,
     quiet: bool = False,
 ) -> tuple[list[Result], dict[str, Any]]:
-    """Time a kernel under each configuration that the strategy picks; see docs/kernels.md.
+    """Time a kernel in each configuration that the strategy picks: docs/reference/tune-kernel.md.
 
     Returns the results (parameters, ``time`` in milliseconds, metrics) of those that compiled,
     ran and were right, and a dict that describes the run and lists the failures.

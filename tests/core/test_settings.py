@@ -89,5 +89,7 @@ def test_a_misspelt_algorithm_is_reported(conv):
 
 
 def test_the_manual_lists_every_setting():
-    documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    documented = re.findall(
+        r"^\| `(\w+)` \|", (ROOT / "docs/reference/settings.md").read_text(), re.M
+    )
     assert documented == [field.name for field in dataclasses.fields(Settings)]

@@ -98,7 +98,7 @@ def test_a_full_search_tunes_inside_a_rewrite_that_the_brief_one_timed(gpu, laye
     assert mp.explain(mp.conv2d, x, w).chosen.startswith("other_layout>cudnn:")
 
 
-def test_the_search_goes_on_past_a_modest_lead_to_the_cure_for_a_cliff(gpu, layer):
+def test_the_search_goes_on_past_a_modest_lead_to_the_workaround_for_a_slow_path(gpu, layer):
     operands = (*layer[:2], None)
     listing = engines(gpu, operands)
     turns = brief.turns([trial for trial, _ in listing])
@@ -108,7 +108,7 @@ def test_the_search_goes_on_past_a_modest_lead_to_the_cure_for_a_cliff(gpu, laye
     assert first_call(mp.conv2d, *operands).chosen == cure.name
 
 
-def test_under_reproducible_a_rewrite_cures_a_gradients_cliff(gpu, layer):
+def test_under_reproducible_a_rewrite_avoids_a_gradients_slow_path(gpu, layer):
     registry.add(OtherLayout())
     mp.set_execution_strategy("PROFILE_REPRODUCIBLE")
     output = mp.conv2d(layer[0].requires_grad_(), layer[1])

@@ -53,7 +53,7 @@ def test_the_script_in_cpu_mode_carries_on_past_a_failing_part(tmp_path):
     assert statuses.pop("reported") == "failed"
     assert statuses.pop("capture") == "skipped"
     assert set(statuses.values()) == {"passed"}, result.stdout
-    assert (result.returncode, list(parts)[:2]) == (1, ["cliffs", "replay"])
+    assert (result.returncode, list(parts)[:2]) == (1, ["slow_paths", "replay"])
     assert "no bias, over torch, megapick: " in result.stdout
     assert "not measured" not in result.stdout
     assert parts["attention"]["rows"][0]["problem"].startswith("attention")
@@ -75,8 +75,8 @@ def script(monkeypatch):
     return importlib.import_module
 
 
-def test_every_stated_cliff_is_a_valid_call(script):
-    cases = script("acceptance.cliffs").CLIFFS
+def test_every_stated_slow_path_is_a_valid_call(script):
+    cases = script("acceptance.slow_paths").SLOW_PATHS
     calls = [script("reported").calls_of(case | {"device": "meta"}) for case in cases]
     assert len(calls) > 5
     assert all(ours().shape == theirs().shape for theirs, ours in calls)
@@ -86,9 +86,9 @@ def test_each_target_is_met_missed_or_not_measured(script):
     def row(gain, **more):
         return {"problem": "p", "group": "g", "speed-ups": {"megapick": gain, "peer": 0.1}} | more
 
-    rows = [row(4, target="cliffs"), row(100, target="cliffs"), row(0.9, target="products")]
+    rows = [row(4, target="slow_paths"), row(100, target="slow_paths"), row(0.9, target="products")]
     assert script("acceptance.targets").verdicts([*rows, row(0.5, forced=True), {"ok": True}]) == [
-        "cliffs, 10.0x: met, with 20.000x on 2 rows",
+        "slow_paths, 10.0x: met, with 20.000x on 2 rows",
         "convolutions, 1.1x: not measured",
         "products, 1.05x: MISSED, with 0.900x on 1 rows",
         "nothing under 0.97x: MISSED, with 0.900x on p (g)",

@@ -79,7 +79,7 @@ def test_a_hit_on_a_c_kernel_crosses_four_files(
 
 @pytest.mark.parametrize("name", mp.__all__)
 def test_a_public_name_is_listed_and_has_a_docstring_of_its_own(name):
-    assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()
+    assert f"`{name}" in (ROOT / "docs" / "reference" / "api.md").read_text()
     value = getattr(mp, name)
     text = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
     assert text

@@ -233,7 +233,7 @@ def test_whether_a_weight_is_constant_follows_from_the_call():
 
 
 @pytest.mark.parametrize("force", [None, "pretransposed"])
-def test_a_full_cache_never_brings_back_a_cliff(force, monkeypatch):
+def test_a_full_cache_never_brings_back_a_slow_path(force, monkeypatch):
     monkeypatch.setattr(rules, "capabilities", lambda: {"architecture": "x86_64"})
     x, w = torch.randn(64, 128).half(), torch.randn(96, 128).half()
     mp.configure(packed_limit=0, force=force)

@@ -111,7 +111,7 @@ def test_a_hopeless_candidate_is_dropped_early(conv, clock):
     assert clock.calls["hopeless"] == 5 < 12 < clock.calls["close"]
 
 
-def test_a_call_of_seconds_is_timed_once_and_the_cliff_is_still_cured(conv, clock):
+def test_a_call_of_seconds_is_timed_once_and_its_rivals_are_still_tried(conv, clock):
     clock.torch_seconds = 60
     clock.candidate("also_slow", 2)
     clock.candidate("cure", 1e-3)

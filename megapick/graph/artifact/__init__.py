@@ -1,1 +1,1 @@
-"""Programs as a file: a header of JSON, and their weights. docs/formats.md describes it."""
+"""Programs as a file: a header of JSON, and their weights. See docs/reference/formats.md."""

@@ -18,7 +18,7 @@ def _case(name: str, op: str, dtype: str, input: list[int], weight: list[int], *
 
 
 # From the trackers of PyTorch and Transformers. The patch embedding's report gives no batch size.
-CLIFFS = [
+SLOW_PATHS = [
     _case(
         "a long transposed convolution",
         "conv_transpose1d",
@@ -104,10 +104,12 @@ def _row(run: Run, target: str | None, case: Row) -> Row:
     return row | {"target": target if is_slow else None}
 
 
-def cliffs(run: Run) -> Rows:
+def slow_paths(run: Run) -> Rows:
     """With the brief search that a first call gets."""
     mp.set_execution_strategy("PROFILE")
-    return run.steps(partial(_row, run, "cliffs"), zip(CLIFFS if run.on_gpu else CLIFFS[:1]))
+    return run.steps(
+        partial(_row, run, "slow_paths"), zip(SLOW_PATHS if run.on_gpu else SLOW_PATHS[:1])
+    )
 
 
 def reported(run: Run) -> Rows:
