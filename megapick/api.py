@@ -89,9 +89,9 @@ def clear_algorithm_cache() -> None:
 def configure(**settings: object) -> None:
     """Change settings for the whole process, and empty the algorithm cache.
 
-    `get_settings` shows them all, and docs/reference/settings.md says what they do. Each can also be
-    set by a variable, such as ``MEGAPICK_CACHE_DIR``. If any is refused, with a `SettingError`, none
-    changes.
+    `get_settings` shows them all, and docs/reference/settings.md says what they do. Each can also
+    be set by a variable, such as ``MEGAPICK_CACHE_DIR``. If any is refused, with a `SettingError`,
+    none changes.
 
     >>> mp.configure(frozen_weights=True, workspace_limit="512MiB")
     """

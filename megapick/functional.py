@@ -218,7 +218,7 @@ def scaled_dot_product_attention(
     if not torch.compiler.is_dynamo_compiling():
         if not isinstance(query, Tensor) and (library := arrays.library_of(operands)):
             is_bool = getattr(attn_mask, "dtype", None) == "bool"  # and must stay so
-            with arrays.as_tensors(library, operands[: 4 - is_bool]) as tensors:
+            with arrays.as_tensors(library, operands[:3] if is_bool else operands) as tensors:
                 mask = arrays.as_tensor(attn_mask) if is_bool else tensors[3]
                 given = (tensors[0], tensors[1], tensors[2], mask, dropout_p, is_causal)
                 return arrays.from_tensor(library, scaled_dot_product_attention(*given, **options))

@@ -21,7 +21,7 @@ from megapick.core.problem import Geometry, MatmulParams, Op, Params
 from megapick.core.trial import REPLAY
 from megapick.dispatch import call_cache
 from megapick.runtime.devices import DEVICES
-from megapick.tuning import ranking
+from megapick.tuning import picking
 
 from acceptance.common import Row, Rows, Run
 
@@ -108,7 +108,7 @@ def _search(report: mp.Report, start: float) -> Row:
     row["untried"] = sum(trial.status == "untried" for trial in report.trials)
     row["kernel and host us"] = {
         trial.name: [round(1e6 * (t or 0), 1) for t in (trial.kernel_seconds, trial.host_seconds)]
-        for trial in [*report.trials[:1], *ranking.contenders(list(report.trials))[:2]]
+        for trial in [*report.trials[:1], *picking.contenders(list(report.trials))[:2]]
     }
     return row
 

@@ -22,7 +22,9 @@ _NATIVE_ARITHMETIC = {
 _FEWEST_PRODUCTS, _FEWEST_PRODUCTS_FOR_KERNEL = 1 << 18, 1 << 21
 # Products for each element that has to be converted. Emulated bfloat16 is far less slow.
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
-_LEAST_REPETITION = 8
+_LEAST_REPETITION = 8  # with less, folding costs about what it saves
+# On larger filters and wider layers the arithmetic, not the reordering, is most of torch's time.
+_LARGEST_LIGHT_FILTER, _MOST_LIGHT_CHANNELS = 5, 256
 _LEAST_WIDTH = 6  # the depthwise kernels compute eight pixels of a row at a time
 _LEAST_SIDE_FOR_DEPTHWISE = 10  # on smaller images, transposing short rows costs as much
 _LANES = 16  # of the widest vectors
@@ -90,11 +92,19 @@ def _spares_reordering(problem: Problem, products: int) -> str | None:
     (filters, channels, *kernel), geometry = problem.weight.shape, problem.geometry
     if min(problem.output.shape[2:]) < _LEAST_WIDTH or max(geometry.dilation) > 1:
         return None
-    if channels == 1 and filters == geometry.groups >= _LANES and max(kernel) <= 5:
+    if (
+        channels == 1
+        and filters == geometry.groups >= _LANES
+        and max(kernel) <= _LARGEST_LIGHT_FILTER
+    ):
         return "c_depthwise" if min(problem.output.shape[2:]) >= _LEAST_SIDE_FOR_DEPTHWISE else None
     # On one thread torch calls BLAS for these, and reorders nothing.
     is_pointwise = kernel == [1, 1] and geometry == Geometry.plain(2) and problem.flags.threads > 1
-    return "c_planar" if is_pointwise and _LANES <= min(filters, channels) <= 256 else None
+    return (
+        "c_planar"
+        if is_pointwise and _LANES <= min(filters, channels) <= _MOST_LIGHT_CHANNELS
+        else None
+    )
 
 
 def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:

@@ -13,7 +13,7 @@ from megapick.report import format_gain, format_seconds, format_table
 from megapick.runtime.prepared import TOO_SHORT
 from megapick.store.entry import Entry
 from megapick.store.files import Key
-from megapick.tuning import ranking
+from megapick.tuning import picking
 
 
 def report(parsed: argparse.Namespace) -> None:
@@ -46,7 +46,7 @@ def _row(key: Key, entry: Entry) -> dict[str, Any]:
     pins = entry.pins.get(replace(limits, reproducible=True).key) or [
         plan for plans in entry.pins.values() for plan in plans
     ]
-    winner = None if is_graph else ranking.winner(limits.admitted(trials), is_in_graph)
+    winner = None if is_graph else picking.winner(limits.admitted(trials), is_in_graph)
     if pins and (winner is None or replace(limits, reproducible=True).key in entry.pins):
         plan, winner = pins[0], baseline if pins[0] == TOO_SHORT else entry.trials.get(pins[0])
         why = "the stored plan" if is_graph else f"pinned; {_why(winner, baseline, trials)}"

@@ -60,6 +60,7 @@ class Source(ABC):
     takes_scaling = False  # whether what it fuses may include `Problem.scaling`
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.
+    # Just our own C kernels are.
     is_for_any_size = False
     # Whether it only rearranges the work for torch's kernels, and so cannot beat one of ours that
     # beats torch. Measured by `benchmarks/wins.py`; in float64 it can.

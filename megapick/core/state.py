@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # they warn through this module
     from megapick.core.settings import Settings
     from megapick.report import Report
 
-MOST_CACHED = 2048
+MOST_CACHED = 2048  # more than a large model has problems; each takes some kilobytes
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -18,7 +18,7 @@ from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import Choice
 from megapick.selection import selector
 
-_MOST_OF_ONE_SIZE = 32
+_MOST_OF_ONE_SIZE = 32  # entries under one key, which a lookup tries in turn
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +31,7 @@ class CachedCall:
     why_not_covered: str | None = None
 
 
-class Entry(NamedTuple):
+class GuardedCall(NamedTuple):
     """What a call must be like for `cached` to answer it."""
 
     signature: OpSignature
@@ -53,7 +53,7 @@ def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: all(guard(one) for guard, one in zip(guards, given, strict=True))
 
 
-def add(epoch: Epoch, key: Hashable, entry: Entry) -> None:
+def add(epoch: Epoch, key: Hashable, entry: GuardedCall) -> None:
     others = epoch.calls.pop(key, ())[: _MOST_OF_ONE_SIZE - 1]
     state.remember(epoch.calls, key, (entry, *others))
 

@@ -13,7 +13,7 @@ from megapick.core.problem import Geometry, Weights
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER
 from megapick.dispatch import alignment, autograd, call_cache, gradients, training_cost
-from megapick.dispatch.call_cache import CachedCall, Entry
+from megapick.dispatch.call_cache import CachedCall, GuardedCall
 from megapick.dispatch.operands import arranged, autocast_dtype, cast, why_not_covered
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.observation import observed
@@ -38,7 +38,7 @@ def prepare(
     signature: OpSignature,
     operands: Operands,
     arguments: tuple[Any, ...],
-) -> tuple[Entry, str | None]:
+) -> tuple[GuardedCall, str | None]:
     """The call cache's entry for calls like this one, and why it is not covered, if it is not."""
     tensors = [tensor for tensor in operands if tensor is not None]
     arguments = tuple(list(a) if isinstance(a, list) else a for a in arguments)  # it may change
@@ -59,7 +59,9 @@ def prepare(
         cached.run = partial(_unrouted, cached.run or cached.torchs)
     checked = state.shared((*flags, *modes, *(_NOBODY_ELSE_INVOLVED if cached.run else ())))
     answer = None if cached.why_not_covered else cached
-    entry = Entry(signature, arguments, guard, checked, views_parameter, mask, addresses, answer)
+    entry = GuardedCall(
+        signature, arguments, guard, checked, views_parameter, mask, addresses, answer
+    )
     return entry, cached.why_not_covered
 
 
@@ -148,9 +150,9 @@ def _choose(
         if cast_to:
             # Autograd can keep the Parameter itself, where each call would keep a cast of it.
             keeps_weight = is_recorded and not is_hooked and _is_parameter(operands[1])
-            run = partial(_casting, run, cast_to, keeps_weight)
+            run = partial(_casting, run, dtype=cast_to, keeps_weight=keeps_weight)
         elif _is_autocast():
-            run = partial(_casting, run, None, True)
+            run = partial(_casting, run)
     if reproducible and needs_grad:
         run = alignment.with_aligned_gradient(run, device)
     if must_align:
@@ -173,7 +175,7 @@ def _choose_gradients(
     elif state.process.observers or not all(choice.is_native for choice in choices if choice):
         cached.run = backward
     if cached.run and _is_autocast():
-        cached.run = partial(_casting, cached.run, None, True)
+        cached.run = partial(_casting, cached.run)
 
 
 def _cast_for(device: Device, signature: OpSignature) -> torch.dtype | None:
@@ -228,8 +230,14 @@ def _unrouted(run: Runner, first: Tensor, second: Tensor, bias: Tensor | None) -
 
 
 def _casting(
-    run: Runner, dtype: torch.dtype | None, keeps_weight: bool, input: Any, weight: Any, bias: Any
+    run: Runner,
+    input: Any,
+    weight: Any,
+    bias: Any,
+    dtype: torch.dtype | None = None,
+    keeps_weight: bool = True,
 ) -> Tensor:
+    """With autocast off, and with its casts if a dtype is given."""
     with torch_internals.autocast_disabled():
         input, bias = cast((input, bias), dtype)
         return run(input, weight if keeps_weight else cast((weight,), dtype)[0], bias)

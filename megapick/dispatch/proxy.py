@@ -50,15 +50,16 @@ def find(
     """The entry of the call cache, which is made on a miss. None if the call is not covered."""
     if not (type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES and type(bias) in _BIASES):
         return _miss(signature, first, second, bias, arguments, None)
-    key = None
+    key = None  # a call whose facts cannot be read or hashed is not cached
     try:
         # `stride` raises for the sparse and nested tensors that a guard must not be given.
         facts = (
-            *(first.device, first.dtype, first.shape, first.stride()),
-            *(second.device, second.dtype, second.shape, second.stride()),
+            (first.device, first.dtype, first.shape, first.stride()),
+            (second.device, second.dtype, second.shape, second.stride()),
             None if bias is None else (bias.device, bias.dtype, bias.shape, bias.stride()),
         )
-        entries, key = state.current.calls.get(facts, ()), facts
+        entries = state.current.calls.get(facts, ())
+        key = facts
         for entry in entries:
             its_signature, its_arguments, guard, flags, views, mask, addresses, cached = entry
             if its_signature is not signature:

@@ -10,8 +10,8 @@ from torch.fx import GraphModule
 from megapick.core import state
 from megapick.errors import OutsideGuardsError, logger, reraise_if_fatal, summarise, warn_once
 from megapick.graph import ir
-from megapick.graph.capture.lowering import NothingToGain, lower
 from megapick.graph.capture.sizes import CannotLower
+from megapick.graph.capture.to_aten import NothingToGain, lower
 from megapick.graph.planning import reference, tuned_plan
 from megapick.graph.planning.planner import NO_LAYERS, Outcome, Planner, lengths_of
 from megapick.optimization.owner import Declined, Owner

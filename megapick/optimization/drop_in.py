@@ -17,7 +17,7 @@ from megapick.migrations import optimized_models
 from megapick.optimization import examples, snapshot
 from megapick.optimization.calls import Call
 from megapick.optimization.owner import KnownPlan, Owner
-from megapick.optimization.runner import Runner
+from megapick.optimization.runner import ModelRunner
 from megapick.report import GraphReport
 from megapick.runtime import torch_internals
 
@@ -203,7 +203,7 @@ def stand_in_for(model: nn.Module, owner: Owner) -> OptimizedModule:
     return module
 
 
-def runner_of(module: OptimizedModule) -> Runner:
+def runner_of(module: OptimizedModule) -> ModelRunner:
     return object.__getattribute__(module, "_megapick_runner")
 
 
@@ -218,7 +218,7 @@ def _exposed_model(module: OptimizedModule) -> nn.Module:
 
 
 def _become(module: OptimizedModule, model: nn.Module, owner: Owner) -> None:
-    runner = Runner(model, owner)
+    runner = ModelRunner(model, owner)
     for name, value in {
         "__class__": _class_for(type(model)),
         "__dict__": vars(model),
@@ -239,7 +239,7 @@ def _class_for(kind: type) -> type:
     return made
 
 
-def _forward_of(runner: Runner) -> Callable[..., Any]:
+def _forward_of(runner: ModelRunner) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch_internals.WHY_UNSUPPORTED or torch_internals.is_tracing_for_compiler():
             return runner.model.forward(*args, **kwargs)

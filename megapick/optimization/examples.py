@@ -20,7 +20,7 @@ from megapick.graph.planning import probes
 from megapick.optimization import snapshot
 from megapick.optimization.calls import Arguments, Call, Purpose
 from megapick.optimization.owner import Declined
-from megapick.optimization.runner import Runner
+from megapick.optimization.runner import ModelRunner
 from megapick.optimization.tracing import Traced
 from megapick.runtime import layouts
 from megapick.runtime.torch_internals import dynamo, pytree
@@ -39,7 +39,7 @@ def as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
     return args, dict(kwargs or {})
 
 
-def prepare(runner: Runner, example: Arguments, dynamic_shapes: Any) -> None:
+def prepare(runner: ModelRunner, example: Arguments, dynamic_shapes: Any) -> None:
     """For the example, and for the batch that Dynamo tells from it: one, or more than one."""
     leaves, structure = pytree.tree_flatten(example)
     with state.optimizing_lock:
@@ -56,7 +56,7 @@ def prepare(runner: Runner, example: Arguments, dynamic_shapes: Any) -> None:
         runner.owner.fallbacks = fallbacks
 
 
-def _prepare_example(runner: Runner, example: Arguments, dynamic_shapes: Any) -> None:
+def _prepare_example(runner: ModelRunner, example: Arguments, dynamic_shapes: Any) -> None:
     if dynamic_shapes is not None:
         try:
             dynamo.mark_axes(runner.model, *example, dynamic_shapes)
@@ -75,7 +75,7 @@ def _prepare_example(runner: Runner, example: Arguments, dynamic_shapes: Any) ->
 
 
 def _plan(
-    runner: Runner, example: Arguments, purpose: Purpose, has_marked_axes: bool = False
+    runner: ModelRunner, example: Arguments, purpose: Purpose, has_marked_axes: bool = False
 ) -> str | None:
     """Returns the warning that its program has."""
 

@@ -20,7 +20,7 @@ from megapick.report import GraphReport, TraceReport
 from megapick.runtime import torch_internals
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: nn.Module, owner: Owner) -> None:
         self.model, self.owner = model, owner
         self.signature = Signature(model.forward)

@@ -22,7 +22,7 @@ from megapick.optimization import snapshot
 from megapick.optimization.calls import Arguments, Call, Purpose
 from megapick.optimization.drop_in import OptimizedModule, runner_of, wrapper_of
 from megapick.optimization.owner import Declined
-from megapick.optimization.runner import Runner
+from megapick.optimization.runner import ModelRunner
 from megapick.optimization.tracing import Traced
 from megapick.optimization.variant import undisturbed
 from megapick.runtime import layouts, registry, torch_internals
@@ -65,7 +65,7 @@ def save(model: OptimizedModule, path: str | os.PathLike[str]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _write(runner: Runner, path: Path) -> None:
+def _write(runner: ModelRunner, path: Path) -> None:
     entries = _entries_of(runner)
     file = Writer()
     encoder = Encoder(file)
@@ -89,7 +89,7 @@ def _write(runner: Runner, path: Path) -> None:
         entry.validate(loaded)
 
 
-def _entries_of(runner: Runner) -> list["_Entry"]:
+def _entries_of(runner: ModelRunner) -> list["_Entry"]:
     """One for each program that answers an example now."""
     model = runner.model
     if torch_internals.forward_hooks(model) or torch_internals.forward_pre_hooks(model):
@@ -135,7 +135,7 @@ def _kernel_versions(entries: list["_Entry"]) -> dict[str, str]:
     return versions
 
 
-def _defaults(runner: Runner) -> dict[str, Any]:
+def _defaults(runner: ModelRunner) -> dict[str, Any]:
     parameters = inspect.signature(runner.model.forward).parameters.values()
     return {p.name: p.default for p in parameters if type(p.default) in interface.PLAIN_VALUES}
 
@@ -147,7 +147,7 @@ class _Entry:
     which arguments are the graph's inputs, and which parts of the result are its outputs.
     """
 
-    def __init__(self, runner: Runner, traced: Traced) -> None:
+    def __init__(self, runner: ModelRunner, traced: Traced) -> None:
         self._runner, self._call = runner, _copy_of_example(traced)
         with traced.autocast.entered(), torch.no_grad():
             self._autocast = interface.autocast_dtype()

@@ -15,7 +15,7 @@ from torch import nn
 from megapick.core import state
 from megapick.errors import logger, reraise_if_fatal, warn_once
 from megapick.graph.capture.autocast import Autocast
-from megapick.graph.capture.lowering import TurnsGradientsOn
+from megapick.graph.capture.to_aten import TurnsGradientsOn
 from megapick.optimization import snapshot
 from megapick.optimization.calls import Arguments, Call, Signature
 from megapick.optimization.compiled_graph import CompiledGraph

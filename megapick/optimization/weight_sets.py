@@ -9,7 +9,7 @@ import torch
 
 from megapick.core import state
 from megapick.graph import ir
-from megapick.graph.capture.lowering import Lowered
+from megapick.graph.capture.to_aten import Lowered
 from megapick.graph.execution.memory import LARGEST_OWNED
 from megapick.optimization.owner import Declined, Owner
 from megapick.optimization.variant import Variant

@@ -25,9 +25,9 @@ from megapick.runtime.devices import host_memory
 Pack = Callable[[torch.Tensor], torch.Tensor]
 
 _ASSUMED_MEMORY = 8 << 30  # on Windows
-_IDLE_SECONDS = 60.0
-_SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 1.0
-_MOST_STEPPED = 1 << 16
+_IDLE_SECONDS = 60.0  # longer than any model's pass, so that its own weights never evict each other
+_SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 1.0  # each walks all the copies
+_MOST_STEPPED = 1 << 16  # addresses of stepped parameters that are remembered
 
 # Assigning to `.data` advances no counter, and a view keeps the address.
 _MARKS: tuple[Callable[[torch.Tensor], object], ...] = (

@@ -39,7 +39,7 @@ from megapick.runtime.torch_internals import (
 TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
 _CPU = torch.device("cpu")
-_NOTICEABLE_PRODUCTS = 1 << 24
+_NOTICEABLE_PRODUCTS = 1 << 24  # on fewer, a wider dtype costs under a millisecond
 _BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
@@ -51,7 +51,7 @@ class CCall(partial[None]):
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
-        """Of the function and of its arguments, as `megapick_chain` reads them."""
+        """Of the function and of its arguments, as `megapick_chain` reads them: base and offset."""
         function, sizes = (ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, *self.args))  # type: ignore[arg-type]
         return 0, function or 0, 0, sizes or 0
 
@@ -268,16 +268,21 @@ class Choice:
         return torch_runner(self.problem)(*operands)
 
     def run_with_sums(self, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The output and `PreparedCall.sums`, if the kernel gives both."""
+        """The output and `PreparedCall.sums`, if the kernel gives both and does not fail."""
         runner = self.runner
         if not (isinstance(runner, PreparedCall) and runner.sums):
             return None
         counters.seconds_saved += self.saving
         sums = operands[0].new_empty(runner.sums)
         runner = runner.with_inputs((*runner.inputs[:2], sums, runner.inputs[3]))
-        if state.process.observers or is_profiler_on():
-            return observed(self.report, runner, *operands), sums
-        return runner(*operands), sums
+        try:
+            if state.process.observers or is_profiler_on():
+                return observed(self.report, runner, *operands), sums
+            return runner(*operands), sums
+        except Exception as error:
+            reraise_if_fatal(error)
+            self._note_failure(error)
+            return None
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"

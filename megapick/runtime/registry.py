@@ -51,6 +51,11 @@ def all_sources() -> list[Source]:
     return [source for _, source in ranked]
 
 
+def versions() -> set[tuple[str, str]]:
+    """Each source's name and version."""
+    return {(source.name, source.version) for source in all_sources()}
+
+
 def sources_for(problem: Problem) -> dict[str, Source]:
     return {source.name: source for source in all_sources() if _supports(source, problem)}
 

@@ -21,20 +21,19 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     if profile.request.is_left_to_rule:
         return by_rule.choose(problem, limits, "the rule chose first, and its bits must stay")
 
-    rule = SizeRule(profile, epoch)
-    # A program's layers are tuned at the size that it is planned on.
-    may_reuse = not problem.in_graph
-    wants_search = settings.may_tune and (is_explaining or rule.is_among_first_sizes)
+    by_size = SizeRule(profile, epoch)
+    may_reuse = not problem.in_graph  # a program's layers are tuned at the size of its plan
+    wants_search = settings.may_tune and (is_explaining or by_size.is_among_first_sizes)
 
-    ranking = rule.ranking() if may_reuse else None  # before its own entry: see `rankings`
-    # Under REPRODUCIBLE the class's ranking is a pin, and yields only to the size's own.
-    is_pinned = ranking and limits.reproducible and limits.key not in profile.entry.pins
-    if not is_pinned and (choice := winner.stored(profile, not settings.may_tune)):
-        return rule.lend(choice)
-    if may_reuse and not is_pinned and (choice := _from_shared_batch(rule)):
+    ranking = by_size.ranking() if may_reuse else None  # before its own entry: see `rankings`
+    if ranking and limits.reproducible and limits.key not in profile.entry.pins:
+        return reused.choice(by_size, ranking)  # it is a pin, and yields only to the size's own
+    if choice := winner.stored(profile, accepts_unfinished=not settings.may_tune):
+        return by_size.lend(choice)
+    if may_reuse and (choice := _from_shared_batch(by_size)):
         return choice
-    if ranking and (is_pinned or not wants_search):
-        return reused.choice(rule, ranking)
+    if ranking and not wants_search:
+        return reused.choice(by_size, ranking)
 
     if settings.on_miss == "error":
         raise NotTunedError(f"no result is stored for {problem}, and on_miss is 'error'")
@@ -43,16 +42,16 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
     if settings.on_miss == "heuristic":
         return winner.sticky_fallback(profile, "nothing is stored, and on_miss is 'heuristic'")
 
-    if may_reuse and not wants_search and (choice := _from_nearest(rule)):
+    if may_reuse and not wants_search and (choice := _from_nearest(by_size)):
         return choice
     if winner.has_time_left(settings):
-        return rule.lend(winner.tuned(profile))
+        return by_size.lend(winner.tuned(profile))
     return winner.sticky_fallback(profile, "total_time_budget is spent")
 
 
-def _from_nearest(rule: SizeRule) -> Choice | None:
+def _from_nearest(by_size: SizeRule) -> Choice | None:
     """The class keeps what it borrows, in the store too."""
-    profile, ranking = rule.profile, rule.borrow(size_rule.REACH)
+    profile, ranking = by_size.profile, by_size.borrow(size_rule.REACH)
     if not (ranking and ranking.plans):
         return None
     standing = None if ranking.is_in_doubt else rankings.save(profile, ranking)
@@ -62,12 +61,12 @@ def _from_nearest(rule: SizeRule) -> Choice | None:
         profile.reload()  # another process may have pinned this size just before its class
         if profile.pinned() and (own := winner.stored(profile, accepts_unfinished=True)):
             return own
-    return reused.choice(rule, rule.adopt(standing or ranking))
+    return reused.choice(by_size, by_size.adopt(standing or ranking))
 
 
-def _from_shared_batch(rule: SizeRule) -> Choice | None:
+def _from_shared_batch(by_size: SizeRule) -> Choice | None:
     """`shared_batch_size`: the problem borrows from itself at that batch, however far, for good."""
-    profile, epoch = rule.profile, rule.epoch
+    profile, epoch = by_size.profile, by_size.epoch
     problem, limits = profile.problem, profile.limits
     shared = sizes.at_batch(problem, epoch.settings.shared_batch_size)
     if shared is None:
@@ -80,11 +79,11 @@ def _from_shared_batch(rule: SizeRule) -> Choice | None:
         ranking = rankings.from_times(problem, limits, source)
     elif source.is_provisional:  # it runs a ranking itself
         ranking = rankings.Ranking(
-            [source.plan, rankings.TORCH_PLAN], f"reused from {shared}", True
+            [source.plan, rankings.TORCH_PLAN], f"reused from {shared}", is_timed=True
         )
     else:
         return None
     ranking.is_timed = True
-    return (
-        reused.pinned_choice(rule, ranking) if limits.reproducible else reused.choice(rule, ranking)
-    )
+    if limits.reproducible:
+        return reused.pinned_choice(by_size, ranking)
+    return reused.choice(by_size, ranking)

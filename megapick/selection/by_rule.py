@@ -7,7 +7,7 @@ from megapick.core import state
 from megapick.core.algorithm import TORCH, Attributes
 from megapick.core.problem import Problem
 from megapick.core.trial import LOSES_NANS, Limits, Trial
-from megapick.errors import warn_once
+from megapick.errors import logger, summarise, warn_once
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
 from megapick.selection import candidates
@@ -35,6 +35,15 @@ def choose(problem: Problem, limits: Limits, why: str, may_run: bool = True) -> 
     choice = Choice(problem, pick.plan, limits.reproducible, why, trials)
     choice.avoids_slow_path = is_slow_path(problem)
     return choice
+
+
+def after_failure(problem: Problem, reproducible: bool, error: Exception) -> Choice:
+    """torch, for a problem whose choosing has raised an error that is not fatal."""
+    problem.device.raise_if_lost()
+    why = f"choosing raised {summarise(error)}"
+    logger.info("choosing for %s failed", problem, exc_info=error)
+    warn_once("choosing", f"torch answers {problem}, because {why}")
+    return Choice(problem, candidates.torch_trial(problem).plan, reproducible, why)
 
 
 def _needs_verifying(problem: Problem, pick: Trial) -> bool:

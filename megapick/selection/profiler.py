@@ -19,7 +19,7 @@ from megapick.selection import candidates, pins
 from megapick.store.crash_log import CrashLog
 from megapick.store.entry import Entry
 from megapick.store.files import open_store
-from megapick.tuning import brief, device_lock, disturbance, ranking, tuner
+from megapick.tuning import brief, device_lock, disturbance, picking, tuner
 from megapick.tuning.isolation import isolated
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS
@@ -72,7 +72,7 @@ class Profile:
 
     @cached_property
     def _versions(self) -> set[tuple[str, str]]:
-        return {(source.name, source.version) for source in registry.all_sources()}
+        return registry.versions()
 
     def _is_current(self, plan: Plan) -> bool:
         root = self._sources.get(plan[0].source)
@@ -94,7 +94,7 @@ class Profile:
     def is_too_short(self) -> bool:
         """Whether torch keeps the call with no search, since any launch would cost more."""
         baseline = self._baseline_to_go_by()
-        return baseline is not None and ranking.is_too_short(baseline, self.limits.mode)
+        return baseline is not None and picking.is_too_short(baseline, self.limits.mode)
 
     def _baseline_to_go_by(self) -> Trial | None:
         """torch's trial, where its time alone may show that a search is of no use."""
@@ -112,7 +112,7 @@ class Profile:
 
     @property
     def winner(self) -> Trial | None:
-        return ranking.pick(self.problem, self.limits, self.trials)
+        return picking.pick(self.problem, self.limits, self.trials)
 
     @property
     def doubt(self) -> str | None:
@@ -145,15 +145,13 @@ class Profile:
     def outdated_winners(self) -> Iterator[tuple[Trial, Plan]]:
         """Those of built-in algorithms that have a new version, each with its untried successor."""
         known = self.entry.trials
-        best = ranking.pick(self.problem, self.limits, list(known.values()))
+        best = picking.pick(self.problem, self.limits, list(known.values()))
         pins = self.entry.pins.get(self.limits.key, [])
         for old in filter(None, [*map(known.get, pins), best]):
             if old.is_verified and not registry.runs_users_code(old.plan):
                 plan = registry.successor(old.plan)
-                if plan not in known or (known[plan].status, known[plan].is_postponed) == (
-                    "untried",
-                    False,
-                ):
+                new = known.get(plan)
+                if new is None or (new.status == "untried" and not new.is_postponed):
                     yield old, plan
 
     def record(self, trial: Trial) -> None:
@@ -198,19 +196,20 @@ class Profile:
         admitted = self.limits.admitted(self.trials)
         if not self._needs_rivals():
             return [trial for trial in admitted if trial.is_torch and not trial.is_verified]
-        has_searched = [self.entry.budgets.get(key, -1.0) >= self._budget for key in self._searches]
-        if self.is_brief and not has_searched[0]:
+        done = {key for key, spent in self.entry.budgets.items() if spent >= self._budget}
+        has_searched = self.limits.key in done
+        if self.is_brief and not has_searched:
             # Another brief search would find the same leader, if these limits admit it.
-            leader = ranking.contenders(self.trials)[:1]
+            leader = picking.contenders(self.trials)[:1]
             is_new = any(trial.status == "untried" and not trial.reason for trial in admitted)
             is_known = bool(leader) and leader[0] in admitted and not is_new
-            has_searched = [is_known or self._brief_search in self.entry.budgets]
-        wanted = ranking.missing(admitted, self.trials, has_searched[0])
-        if not has_searched[-1] and len(has_searched) > 1:
+            has_searched = is_known or self._brief_search in self.entry.budgets
+        wanted = picking.missing(admitted, self.trials, has_searched)
+        if self._full_search in self._searches and self._full_search not in done:
             # The leaders race again, for the neighbours that an earlier search left alone.
-            leaders = [t for t in ranking.contenders(admitted) if self._has_untested_neighbours(t)]
+            leaders = [t for t in picking.contenders(admitted) if self._has_untested_neighbours(t)]
             # So do the rewrites, which a brief search does not tune inside.
-            near = ranking.contenders(admitted, REWRITES_WITHIN_ON_GPU)
+            near = picking.contenders(admitted, REWRITES_WITHIN_ON_GPU)
             rewrites = [trial for trial in near if trial.plan[1:]]
             wanted += [t for t in leaders[:LEADERS_VARIED] + rewrites if t not in wanted]
         if c_compiler.recent_fault():
@@ -229,7 +228,11 @@ class Profile:
     def _searches(self) -> list[str]:
         """This search's names in the store. A full one does the work of an ordinary one too."""
         is_full = self.settings.effort == "full" and self.problem.device.kind != "cpu"
-        return [self.limits.key, f"{self.limits.key} in full"] if is_full else [self.limits.key]
+        return [self.limits.key, self._full_search] if is_full else [self.limits.key]
+
+    @property
+    def _full_search(self) -> str:
+        return f"{self.limits.key} in full"
 
     @property
     def _brief_search(self) -> str:
@@ -241,7 +244,7 @@ class Profile:
 
     @property
     def _budget(self) -> float:
-        return min(self.settings.time_budget, 1e9)
+        return min(self.settings.time_budget, 1e9)  # JSON has no infinity
 
     def reload(self) -> None:
         """Take in what other processes have stored meanwhile."""
@@ -311,7 +314,7 @@ class Profile:
         if baseline not in wanted and baseline in self._unforced():
             if baseline.status == "untried":
                 wanted.append(baseline)
-            elif ranking.time_of(baseline) < SLOW_CALL_SECONDS / 4:
+            elif picking.time_of(baseline) < SLOW_CALL_SECONDS / 4:  # it would run several times
                 stored_baseline = self.entry.trials[baseline.plan]
         if not wanted:
             return

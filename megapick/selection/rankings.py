@@ -22,7 +22,7 @@ from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import candidates
 from megapick.selection.profiler import Profile
 from megapick.store.entry import Entry
-from megapick.tuning.ranking import is_too_short, pick, time_of
+from megapick.tuning.picking import is_too_short, pick, time_of
 
 TORCH_PLAN: Plan = (Step(TORCH, "1", TORCH),)
 
@@ -47,7 +47,7 @@ def from_times(problem: Problem, limits: Limits, tuned: Choice) -> Ranking:
     baseline = next((trial for trial in remaining if trial.is_torch), None)
     if baseline and is_too_short(baseline, limits.mode):
         why = f"too short to make up for a launch from Python, going by {tuned.problem}"
-        return Ranking([TOO_SHORT], why, True)
+        return Ranking([TOO_SHORT], why, is_timed=True)
     seconds, plans = min(map(time_of, remaining), default=0.0), list[Plan]()
     while best := pick(problem, limits, remaining):
         if best.is_torch:
@@ -81,13 +81,9 @@ def load(profile: Profile) -> Ranking | None:
 def _in_entry(entry: Entry, limits: Limits) -> Ranking | None:
     plans = entry.pins.get(limits.key)
     # A new or edited algorithm gets its trial, unless the bits must stay.
-    if not plans or not (limits.reproducible or entry.listed >= _sources()):
+    if not plans or not (limits.reproducible or entry.listed >= registry.versions()):
         return None
     return Ranking(plans, "stored for its class of sizes", limits.key in entry.budgets)
-
-
-def _sources() -> set[tuple[str, str]]:
-    return {(source.name, source.version) for source in registry.all_sources()}
 
 
 def save(profile: Profile, ranking: Ranking) -> Ranking | None:
@@ -97,8 +93,10 @@ def save(profile: Profile, ranking: Ranking) -> Ranking | None:
     def offer(entry: Entry) -> None:
         if _in_entry(entry, limits) is None or (ranking.is_timed and not limits.reproducible):
             entry.pins[limits.key] = ranking.plans
-            entry.listed |= set() if limits.reproducible else _sources()
-            entry.budgets |= {limits.key: 0.0} if ranking.is_timed else {}
+            if not limits.reproducible:
+                entry.listed |= registry.versions()
+            if ranking.is_timed:
+                entry.budgets[limits.key] = 0.0  # the format's mark for it
 
     with locked(profile) as is_locked:
         entry = profile.store.update(subject, offer) if is_locked else None

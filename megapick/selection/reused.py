@@ -11,7 +11,7 @@ from megapick.core import state
 from megapick.core.device import FetchedFlag
 from megapick.core.operators import torch_runner
 from megapick.core.trial import Trial
-from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
+from megapick.errors import reraise_if_fatal, suppress
 from megapick.report import Report
 from megapick.runtime import prepared, registry
 from megapick.runtime.prepared import Choice
@@ -27,20 +27,20 @@ Tensor = torch.Tensor
 Operands = tuple[Tensor | None, ...]
 
 
-def choice(rule: SizeRule, ranking: Ranking) -> Choice:
-    found = _checked_first(rule.profile, ranking)
-    if not (ranking.is_timed or rule.profile.limits.reproducible):
-        found = _Borrowed(found, rule, ranking)
+def choice(by_size: SizeRule, ranking: Ranking) -> Choice:
+    found = _checked_first(by_size.profile, ranking)
+    if not (ranking.is_timed or by_size.profile.limits.reproducible):
+        found = _Borrowed(found, by_size, ranking)
     found.is_provisional = True
     return found
 
 
-def pinned_choice(rule: SizeRule, ranking: Ranking) -> Choice:
+def pinned_choice(by_size: SizeRule, ranking: Ranking) -> Choice:
     """Stored as this size's own. A pin runs with no further check, so it is verified in full."""
-    found = _first_fitting(rule.profile, ranking)
+    found = _first_fitting(by_size.profile, ranking)
     if _needs_check(found):
         found = _verified(found)
-    return winner.pinned(rule.profile, found)
+    return winner.pinned(by_size.profile, found)
 
 
 def _checked_first(profile: Profile, ranking: Ranking) -> Choice:
@@ -94,9 +94,9 @@ class _Wrapper(Choice):
 class _Borrowed(_Wrapper):
     """Charges its time to its class, and follows the class's new ranking once there is one."""
 
-    def __init__(self, inner: Choice, rule: SizeRule, ranking: Ranking) -> None:
+    def __init__(self, inner: Choice, by_size: SizeRule, ranking: Ranking) -> None:
         super().__init__(inner)
-        self._rule, self._ranking, self._plans = rule, ranking, ranking.plans
+        self._by_size, self._ranking, self._plans = by_size, ranking, ranking.plans
 
     def run(self, *operands: Tensor | None) -> Tensor:
         start = time.perf_counter()
@@ -113,11 +113,11 @@ class _Borrowed(_Wrapper):
     def _charge(self, seconds: float) -> None:
         ranking = self._ranking
         # The clock sees only the launch of a GPU's kernel.
-        own = self._rule.charge(ranking, max(seconds, ranking.seconds))
+        own = self._by_size.charge(ranking, max(seconds, ranking.seconds))
         if own or (ranking.plans is not self._plans and not self.problem.device.is_capturing()):
             with state.tuning_lock:
                 self._plans = ranking.plans
-                self._run_instead(own or _checked_first(self._rule.profile, ranking))
+                self._run_instead(own or _checked_first(self._by_size.profile, ranking))
 
 
 class _Unchecked(_Wrapper):
@@ -156,10 +156,7 @@ class _Unchecked(_Wrapper):
                 return self._check.survivor() if is_over else None
         except Exception as error:
             reraise_if_fatal(error)
-            self.problem.device.raise_if_lost()
-            why = f"choosing raised {summarise(error)}"
-            warn_once("choosing", f"torch answers {self.problem}, because {why}")
-            return _torch_choice(self, why)
+            return by_rule.after_failure(self.problem, self.reproducible, error)
 
 
 class _SpotCheck:

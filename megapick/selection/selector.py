@@ -12,12 +12,11 @@ from megapick.errors import (
     SettingError,
     logger,
     reraise_if_fatal,
-    summarise,
     warn_once,
 )
 from megapick.runtime import registry
 from megapick.runtime.prepared import Choice
-from megapick.selection import batch_invariance, by_profile, by_rule, candidates, winner
+from megapick.selection import batch_invariance, by_profile, by_rule, winner
 from megapick.selection.winner import CHOICES
 from megapick.strategy import Strategy
 from megapick.workload import recording
@@ -75,11 +74,7 @@ def _by_strategy(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
         return by_rule.choose(problem, limits, "HEURISTIC")
     except Exception as error:
         reraise_if_fatal(error)
-        problem.device.raise_if_lost()
-        why = f"choosing raised {summarise(error)}"
-        logger.info("choosing for %s failed", problem, exc_info=True)
-        warn_once("choosing", f"torch answers {problem}, because {why}")
-        return Choice(problem, candidates.torch_trial(problem).plan, limits.reproducible, why)
+        return by_rule.after_failure(problem, limits.reproducible, error)
 
 
 def check_names(limits: Limits) -> None:

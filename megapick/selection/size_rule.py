@@ -14,13 +14,13 @@ from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.state import Epoch
-from megapick.errors import reraise_if_fatal, summarise, warn_once
+from megapick.errors import logger, reraise_if_fatal, summarise, warn_once
 from megapick.runtime.prepared import Choice
 from megapick.selection import rankings, winner
 from megapick.selection.profiler import Profile
 from megapick.selection.rankings import Ranking
 
-# In doublings of the size. Farther away other algorithms win, and under REPRODUCIBLE a borrowed
+# In doublings of the work. Farther away other algorithms win, and under REPRODUCIBLE a borrowed
 # ranking stays for good.
 REACH = 4
 # A class runs this many times as long as its search will take, and the process then pauses as
@@ -31,7 +31,7 @@ _SEARCH_SECONDS, _SEARCH_CALLS = 0.1, 50
 # A right operand that is not constant may be another layer's weight, which deserves its own search,
 # or may grow with the sequence. After so many shapes it is taken to grow.
 _SIZES_OF_A_GROWING_PRODUCT = 4
-_MOST_TUNED_SIZES = 64  # of one layer, in memory
+_MOST_TUNED_SIZES = 64  # of one layer in memory, for each of `tuned_sizes`
 
 
 @dataclass(slots=True)
@@ -77,7 +77,7 @@ class SizeRule:
         known = self._layer.rankings.copy().values()
         loaded = {one.loaded_for: one for one in known if one.loaded_for}
         if size := self._nearest(loaded, reach):
-            return Ranking(loaded[size].plans, "reused from another class of sizes", False)
+            return Ranking(loaded[size].plans, "reused from another class of sizes", is_timed=False)
         return None
 
     def _nearest(self, others: Iterable[Problem], reach: float) -> Problem | None:
@@ -95,7 +95,8 @@ class SizeRule:
         """Let other sizes borrow from this problem's own choice, if it rests on timings."""
         if choice.report.seconds:
             self._layer.tuned.pop(choice.problem, None)
-            state.remember(self._layer.tuned, choice.problem, choice, _MOST_TUNED_SIZES)
+            most = _MOST_TUNED_SIZES * self.epoch.settings.tuned_sizes
+            state.remember(self._layer.tuned, choice.problem, choice, most)
         return choice
 
     @property
@@ -138,7 +139,8 @@ class SizeRule:
         except Exception as error:
             reraise_if_fatal(error)
             problem.device.raise_if_lost()
-            warn_once("choosing", f"the search for {problem} raised {summarise(error)}")
+            logger.info("the search for %s failed", problem, exc_info=True)
+            warn_once("search", f"the search for {problem} raised {summarise(error)}")
             return None
         timed = rankings.from_times(problem, limits, choice)
         if timed.plans:

@@ -21,7 +21,7 @@ from megapick.runtime.prepared import TOO_SHORT, Choice
 from megapick.selection import by_rule, candidates, rankings
 from megapick.selection.profiler import Profile
 from megapick.tuning import memory, windows
-from megapick.tuning.ranking import OUT_OF_TIME
+from megapick.tuning.picking import OUT_OF_TIME
 
 UNSTORED = "no winner could be stored or rebuilt"
 
@@ -109,7 +109,7 @@ def _lacks_window_check(problem: Problem, trial: Trial) -> bool:
 
 
 def _verify_windows(profile: Profile) -> bool:
-    """Run the window check on a winner that was stored without it. False if it cannot run now."""
+    """Run the window check on a winner that a release before it stored. False if it cannot now."""
     while True:
         pin = profile.limits.reproducible and profile.pinned()
         best = next((t for t in profile.trials if t.plan == pin), None) if pin else profile.winner

@@ -13,12 +13,12 @@ from megapick.tuning.disturbance import LONGEST_STALL
 
 LEFT_OUT = "left to a full search"
 FAR_BEHIND = "far behind the leader, so verified only by a full search"
-ROUNDS = 3  # the fewest that have a median
+ROUNDS = 3  # the fewest that outvote one outlier
 CLEAR_LEAD = 1.3  # over torch. With that, the unlikely candidates are not tried.
 
 _CALLS = 25  # of torch's, or on a GPU of the leader's: the budget
 _LEAST_SECONDS = 0.02  # so that a tiny problem still has its rivals tried
-_FAR = 1.8  # times the leader's time; more than any noise
+_FAR = 1.8  # times the leader's time, which further rounds seldom overturn
 _LEAST_SIDE_AT_PEAK = 128  # from here on packing is a small part of a product's time
 
 

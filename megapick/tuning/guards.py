@@ -35,6 +35,7 @@ class GuardedBuffer:
         span = self.bytes[self._start : self._end].view(dtype)
         self.tensor = span.as_strided(spec.shape, spec.strides).detach()
         # The wide gaps of a slice are never touched, so that a CPU gives them no memory.
+        # A stray write into one goes unseen.
         self._has_wide_gaps = spec.span > 2 * spec.numel + guard
         self.elements = layouts.distinct(self.tensor) if self._has_wide_gaps else span
         self.poison()

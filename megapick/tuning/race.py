@@ -15,7 +15,7 @@ from megapick.errors import reraise_if_fatal
 from megapick.runtime import registry
 from megapick.store.crash_log import CrashLog
 from megapick.tuning.disturbance import LONGEST_STALL, Steady
-from megapick.tuning.ranking import OUT_OF_TIME, pick, time_of
+from megapick.tuning.picking import OUT_OF_TIME, pick, time_of
 from megapick.tuning.verify import Call, after_exception
 
 SLOW_CALL_SECONDS = 1.0  # one such call is a time; rounds of them would outlast any budget
@@ -23,7 +23,7 @@ SLOW_CALL_SECONDS = 1.0  # one such call is a time; rounds of them would outlast
 # How far behind the leader a candidate's best round may be, by the number of rounds it has had.
 _HOPELESS = {1: 3.0, 2: 1.8, 3: 1.4, 5: 1.2}
 _HOPELESS_AT_ONCE = 6.0  # going by the rough time of its verification
-_LEAST_ROUGH_SECONDS = 2e-3  # a shorter one is mostly the timer's own overhead
+_LEAST_ROUGH_SECONDS = 2e-3  # a shorter one may be mostly page faults, or a GPU's launch
 _TORCH_HOPELESS = 3.0  # later, because every margin is measured against it
 _FEWEST_FOR_NOISE = 3  # samples; of two, either may be the outlier
 _SCATTERED = 1.5  # between a candidate's best and worst time, as after a virtual machine's stall
@@ -113,9 +113,9 @@ class Race:
         """Time those still racing, until each has had its rounds or the deadline passes."""
         for rounds in range(1, self._most_rounds):
             racing = self._racing()
-            if rounds >= self._timed_runs and not any(e.is_scattered for e in racing):
+            if rounds >= self._timed_runs and not any(one.is_scattered for one in racing):
                 return
-            if len(racing) < 2 and all(len(e.samples) >= _FEWEST_FOR_NOISE for e in racing):
+            if len(racing) < 2 and all(len(one.samples) >= _FEWEST_FOR_NOISE for one in racing):
                 return
             self._round += 1
             for candidate in self._shuffler.sample(racing, len(racing)):
@@ -128,7 +128,9 @@ class Race:
         """Whatever the deadline, give the winner and torch the samples that a verdict needs."""
         fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
         while winner := pick(self._problem, self._limits, self.results()):
-            pair = [e for e in self._racing() if e.trial.is_torch or e.trial.plan == winner.plan]
+            pair = [
+                one for one in self._racing() if one.trial.is_torch or one.trial.plan == winner.plan
+            ]
             if all(len(candidate.samples) >= fewest for candidate in pair):
                 break
             self._round += 1
@@ -142,7 +144,7 @@ class Race:
     def retire_rivals(self) -> None:
         """Give all but torch the samples that a verdict needs, and let go of their memory."""
         fewest = min(_FEWEST_FOR_NOISE, self._timed_runs)
-        while any(len(e.samples) < fewest and not e.trial.is_torch for e in self._racing()):
+        while any(len(one.samples) < fewest and not one.trial.is_torch for one in self._racing()):
             self._round += 1
             for candidate in self._racing():
                 self._measure(candidate, math.inf)
@@ -180,7 +182,7 @@ class Race:
     @property
     def is_disturbed(self) -> bool:
         """Whether some candidate's median is a time that other work has made."""
-        return any(0 < len(e.samples) <= 2 * e.disturbed for e in self._candidates)
+        return any(0 < len(one.samples) <= 2 * one.disturbed for one in self._candidates)
 
     def now(self) -> float:
         """The clock of the budget, which stands still while the machine is busy."""
@@ -189,9 +191,11 @@ class Race:
     def leading_time(self) -> float:
         """Among those that may win. One that verification rules out races on, for the report."""
         eligible = (
-            e for e in self._candidates if e.trial.is_torch or not self._limits.objection(e.trial)
+            one
+            for one in self._candidates
+            if one.trial.is_torch or not self._limits.objection(one.trial)
         )
-        return min((median(e.times) for e in eligible if e.samples), default=math.inf)
+        return min((median(one.times) for one in eligible if one.samples), default=math.inf)
 
     def _drop_hopeless(self) -> None:
         leading = self.leading_time()
@@ -214,7 +218,7 @@ class Race:
         )
 
     def results(self) -> list[Trial]:
-        baseline = next((e for e in self._candidates if e.trial.is_torch), None)
+        baseline = next((one for one in self._candidates if one.trial.is_torch), None)
         return [_summarise(candidate, baseline) for candidate in self._candidates]
 
 

@@ -6,7 +6,7 @@ from megapick.core.algorithm import Plan, Rewrite, Source
 from megapick.core.trial import Trial
 from megapick.errors import logger, reraise_if_fatal
 from megapick.runtime import registry
-from megapick.tuning import ranking
+from megapick.tuning import picking
 from megapick.tuning.best_first import best_first
 from megapick.tuning.tuner import Search
 
@@ -27,7 +27,7 @@ class Variations:
         return trial.plan not in self._known and self._limits.objection(trial) is None
 
     def leading_rewrites(self) -> list[Rewrite]:
-        within = ranking.CONTENDING if self._on_cpu else REWRITES_WITHIN_ON_GPU
+        within = picking.CONTENDING if self._on_cpu else REWRITES_WITHIN_ON_GPU
         leaders = self._leaders(within) if self._are_wanted else []
         sources = (self._sources[name] for name in dict.fromkeys(t.plan[0].source for t in leaders))
         rewrites = [source for source in sources if isinstance(source, Rewrite)]
@@ -48,11 +48,11 @@ class Variations:
         admitted = self._limits.admitted(
             list(map(self._limits.mode.priced, self._search.results()))
         )
-        return [trial for trial in ranking.contenders(admitted, within) if not trial.is_torch]
+        return [trial for trial in picking.contenders(admitted, within) if not trial.is_torch]
 
     def _direct_leaders(self) -> list[Plan]:
         """A compiled one is built anew for each, so it must lead, and the user must have asked."""
-        leaders = self._leaders(ranking.CONTENDING)
+        leaders = self._leaders(picking.CONTENDING)
         recompiled = leaders[:1] if self._limits.op_compile else []
         trials = [t for t in leaders if not t.attributes.compiled or t in recompiled]
         return [trial.plan for trial in trials if not trial.plan[1:]][:LEADERS_VARIED]

@@ -29,7 +29,7 @@ from megapick.tuning import brief, row_invariance, windows
 from megapick.tuning.closeness import same_bits
 from megapick.tuning.guards import GuardedAllocations, checksum
 from megapick.tuning.known_answer import KnownAnswer, Verdict
-from megapick.tuning.ranking import ROUGH_NOISE
+from megapick.tuning.picking import ROUGH_NOISE
 
 Call = Callable[[], torch.Tensor]
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import megapick as mp
 from megapick.dispatch import batch_norm
+from megapick.runtime.prepared import PreparedCall
 
 OURS = "_BatchNormBackward"
 
@@ -197,3 +198,16 @@ def test_so_can_one_that_was_lazy():
     expected = model(x)
     assert type(model[0]) is mp.BatchNorm1d
     assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
+
+
+def test_torch_answers_if_the_kernel_that_gives_the_statistics_raises(monkeypatch):
+    mp.configure(force="c_batch_norm")
+    x = torch.randn(4, 5, 6, 6)
+    assert_trains_alike(*layers(), x)
+
+    def failing(*operands):
+        raise MemoryError
+
+    monkeypatch.setattr(PreparedCall, "__call__", failing)
+    with pytest.warns(mp.MegapickWarning, match="c_batch_norm raised"):
+        assert_trains_alike(*layers(), x)

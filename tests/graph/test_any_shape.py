@@ -29,7 +29,7 @@ from megapick.graph.execution.memory import KEPT_WEIGHTS
 from megapick.optimization import compiled_graph
 from megapick.runtime.devices.cpu import capabilities
 from megapick.selection import size_rule
-from megapick.tuning import brief, ranking
+from megapick.tuning import brief, picking
 
 IMAGES = [(1, 16, 12, 12), (3, 16, 9, 14), (1, 16, 21, 6), (2, 16, 12, 12)]
 SENTENCES = [(1, 9, 32), (3, 20, 32), (2, 2, 32), (1, 70, 32)]
@@ -108,7 +108,7 @@ def test_a_kernel_that_did_not_pass_at_the_example_serves_no_other_shape(
 @pytest.mark.parametrize(("image", "is_kept"), [((9, 14), True), ((2, 60), False), ((3, 3), False)])
 def test_winograd_is_not_kept_for_images_that_leave_its_tiles_empty(image, is_kept, monkeypatch):
     prepared, prepare = [], Configured.prepare
-    monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "f43" not in trial.name)
+    monkeypatch.setattr(picking, "_time_in_graph", lambda trial: "f43" not in trial.name)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv())), torch.randn(2, 16, *image)
     with mp.execution_strategy("PROFILE"):
@@ -134,7 +134,7 @@ def test_a_class_of_sizes_that_has_paid_for_it_gets_a_search(
     def time_in_graph(trial):
         return best not in trial.name
 
-    monkeypatch.setattr(ranking, "_time_in_graph", time_in_graph)
+    monkeypatch.setattr(picking, "_time_in_graph", time_in_graph)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(conv())), torch.randn(2, 16, 40, 40)
     mp.set_execution_strategy(strategy)
@@ -164,7 +164,7 @@ def test_a_class_of_sizes_that_has_paid_for_it_gets_a_search(
 )
 def test_the_kernel_for_few_rows_gives_way_on_more(count, kernel, monkeypatch):
     prepared, prepare = [], Configured.prepare
-    monkeypatch.setattr(ranking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
+    monkeypatch.setattr(picking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(nn.Linear(1024, 300))), torch.randn(count, 1024)
     with mp.execution_strategy("PROFILE"):

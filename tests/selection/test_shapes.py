@@ -21,7 +21,7 @@ from megapick.core import state
 from megapick.runtime import packing, prepared, registry
 from megapick.selection import size_rule
 from megapick.store import files
-from megapick.tuning import ranking
+from megapick.tuning import picking
 
 WEIGHT = torch.randn(8, 4, 3, 3, generator=torch.Generator().manual_seed(1))
 
@@ -243,7 +243,7 @@ def test_one_row_is_tuned_on_its_own(clock, kernels_take):
 def test_all_sizes_share_one_packed_weight(algorithm, strategy, clock, monkeypatch):
     mp.set_execution_strategy(strategy)
     registry.add(algorithm())
-    monkeypatch.setattr(ranking, "_beats", lambda trial, baseline: not trial.is_torch)
+    monkeypatch.setattr(picking, "_beats", lambda trial, baseline: not trial.is_torch)
     is_conv = algorithm is OnednnPackedConv
     layer = mp.Conv1d(16, 16, 3) if is_conv else mp.Linear(16, 16)
     sizes = []

@@ -19,7 +19,7 @@ from megapick.core.algorithm import Rewrite
 from megapick.core.trial import Limits
 from megapick.runtime import registry
 from megapick.selection.pins import LEFT_TO_RULE
-from megapick.tuning import progress, ranking
+from megapick.tuning import picking, progress
 
 
 def chosen(conv):
@@ -101,7 +101,7 @@ def test_a_graph_takes_much_memory_only_for_a_clear_gain(conv, clock, seconds, m
     report = mp.explain(mp.conv2d, *conv)
     assert report.chosen == "greedy"
     in_graph = replace(report.problem, in_graph=True)
-    assert ranking.pick(in_graph, Limits(), list(report.trials)).name == expected
+    assert picking.pick(in_graph, Limits(), list(report.trials)).name == expected
 
 
 def test_a_hopeless_candidate_is_dropped_early(conv, clock):

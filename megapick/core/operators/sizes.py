@@ -11,7 +11,7 @@ from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights, para
 
 
 class SizeClass(NamedTuple):
-    """The sizes of one layer that lie within a factor of two. The store knows it as a subject."""
+    """The sizes of one layer whose work is within a factor of two. It is a subject of the store."""
 
     op: Op
     params: Params
@@ -21,7 +21,7 @@ class SizeClass(NamedTuple):
     weights: Weights
     activation: str | None
     weight: TensorSpec | None  # None where it changes its size too
-    layouts: tuple[int | None, ...]
+    kind: tuple[int | None, ...]  # the operands' alignments, and then `Sizing.kind`
     octaves: tuple[int, ...]  # of the work, or of the batch, rows, depth and columns
 
     @property
@@ -44,7 +44,7 @@ class SizeClass(NamedTuple):
             "weights": self.weights,
             "activation": self.activation,
             "weight": self.weight and self.weight._asdict(),
-            "layouts": self.layouts,
+            "layouts": self.kind,
             "octaves": self.octaves,
         }
 

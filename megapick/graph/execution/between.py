@@ -47,7 +47,7 @@ class _Verified(Lowering):
             places = [one.place for one in call.inputs if isinstance(one, Operand)]
             key = (kind, call.output, *((spec_of(operands[p]), operands[p].dtype) for p in places))
             if key not in shared:
-                shared[key] = self._decisions.complaint(call, self.by_torch, operands, places)
+                shared[key] = self._decisions.verify_between(call, self.by_torch, operands, places)
             if complaint := shared[key]:
                 where = (
                     f"{ir.operator_name(self.node) or 'a pointwise node'} on {call.output.shape}"

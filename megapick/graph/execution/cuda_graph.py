@@ -9,7 +9,6 @@ import torch
 from megapick.errors import reraise_if_fatal, summarise
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
-from megapick.runtime.devices.cuda_graph import CaptureFailed
 from megapick.runtime.torch_internals import TorchDispatchMode, pytree
 
 Function = Callable[[Sequence[Any]], list[Any]]
@@ -19,10 +18,6 @@ _MASKS = (torch.bool, torch.uint8)
 
 class CannotReplay(Exception):
     """A replay would leave out something that the function does."""
-
-    @property
-    def has_spoiled_a_capture(self) -> bool:
-        return isinstance(self.__cause__, CaptureFailed)
 
 
 class Replay:

@@ -67,12 +67,12 @@ class Decisions(ABC):
         """If it need not be packed again."""
         return None
 
-    def complaint(
+    def verify_between(
         self,
         kernel: Runner,
         by_torch: Callable[..., Any],
         operands: Sequence[Any],
         places: list[int],
     ) -> str | None:
-        """Of the verifier, on a kernel between the layers."""
+        """What is wrong with a kernel between the layers, if anything."""
         return None

@@ -111,7 +111,7 @@ class _OfProblem(Lowering):
         return False
 
     def _c_function(self, problem: Problem) -> PreparedCall | None:
-        """At another size nothing is timed or verified, so only kernels for any size may serve."""
+        """Another size has not been verified, so only kernels for any size may serve it."""
         if self._is_tuned(problem):
             return _in_c(prepared.build(problem, self._winner.plan))
         if problem.device.kind != "cpu":
@@ -128,7 +128,9 @@ class _OfProblem(Lowering):
         source = state.process.sources.get((None, step.source))
         if inner or not (source and source.is_for_any_size and source.supports(problem)):
             return None
-        for algorithm in source.algorithms(problem):
+        if step.source in self._winner.refused and step.source != self._winner.plan[0].source:
+            return None
+        for algorithm in source.algorithms(problem):  # none where it cannot win
             # The tuned size has met every other limit.
             if self._limits.workspace_limit is None or not self._limits.objection(
                 registry.new_trial(problem, algorithm)
@@ -280,10 +282,12 @@ class LayerLowering(_OfProblem):
         if bias is not None and problem.bias:
             bias = fit(bias, problem.bias)
 
-        def call(solve: Runner, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        def call(function: Runner, input: Tensor, residual: Tensor | None = None) -> Tensor:
             if residual is None:
-                return solve(fit(input, problem.input), weight, bias)
-            return solve(fit(input, problem.input), weight, bias, fit(residual, problem.operand(3)))
+                return function(fit(input, problem.input), weight, bias)
+            return function(
+                fit(input, problem.input), weight, bias, fit(residual, problem.operand(3))
+            )
 
         specs = (problem.input, problem.residual)
         return InPython(partial(call, run), specs, into and partial(call, into))
@@ -309,8 +313,9 @@ class AttentionLowering(_OfProblem):
             shapes: Any = [spec and spec.shape for spec in specs]
             if why := operators.attention.why_unfit(*shapes):
                 raise OutsideGuardsError(f"in an attention, {why}")
-            details = (query.dtype, device, "fixed", None, True)
-            shared[key] = operators.make_problem("attention", params, specs, *details)  # type: ignore[arg-type]
+            shared[key] = operators.make_problem(
+                "attention", params, specs, query.dtype, device, "fixed", in_graph=True
+            )
         problem = shared[key]
         if any(dtype not in (None, problem.dtype_of(i)) for i, dtype in enumerate(dtypes)):
             raise OutsideGuardsError("in an attention, the operands have different dtypes")
@@ -323,7 +328,8 @@ class AttentionLowering(_OfProblem):
         """Under a trace, models spell out such a mask."""
         if (source := self.sources[3]) not in shared:
             is_fixed = ir.is_constant(source) or ir.info(source).follows_from_sizes
-            shared[source] = is_fixed and bool((mask == (mask.dtype == torch.bool)).all())
+            visible = True if mask.dtype == torch.bool else 0
+            shared[source] = is_fixed and bool((mask == visible).all())
         return shared[source]
 
     def _in_python(self, problem: Problem) -> InPython:
@@ -334,5 +340,6 @@ class AttentionLowering(_OfProblem):
             run = per_sample.by_rows(operators.torch_runner(one), splits_all=True)
         else:
             run = operators.torch_runner(problem)
-        count = 3 + (problem.mask is not None)
-        return InPython(lambda *operands: run(*(*operands[:count], None)[:4]), ())
+        if problem.mask:
+            return InPython(run, ())
+        return InPython(lambda query, key, value, *_: run(query, key, value, None), ())

@@ -68,19 +68,19 @@ class Program:
         if self.decisions.limits.batch_invariant:
             function = per_sample.invariant(node, function)
         return Operation(
-            node,
-            ir.info(node),
-            ir.value_of(node),
-            name,
-            function,
-            node.all_input_nodes,
-            ir.sources_of_values(node),
-            None if lowering or channels_last is not None else self._kind_of(node),
-            [source for source in node.all_input_nodes if max(source.users) is node],
-            lowering,
-            channels_last,
-            list(ir.image_inputs(node)) if name and channels_last is not None else [],
-            lowering is None and ir.reads_strides(node),
+            node=node,
+            info=ir.info(node),
+            value=ir.value_of(node),
+            name=name,
+            function=function,
+            inputs=node.all_input_nodes,
+            sources=ir.sources_of_values(node),
+            kind=None if lowering or channels_last is not None else self._kind_of(node),
+            finished=[source for source in node.all_input_nodes if max(source.users) is node],
+            lowering=lowering,
+            channels_last=channels_last,
+            images=list(ir.image_inputs(node)) if name and channels_last is not None else [],
+            reads_strides=lowering is None and ir.reads_strides(node),
         )
 
     def _kind_of(self, node: Node) -> Node | None:
@@ -122,10 +122,12 @@ class Program:
 
     def _deferring_c(self, inputs: Sequence[Any]) -> tuple[list[Any], Schedule] | None:
         """None if Python reads a C function's result, and so has met memory that nothing wrote."""
-        is_one_chain = self.first.closing_chain if self.first else self.decisions.is_one_chain
+        is_one_chain = bool(self.first.closing_chain) if self.first else self.decisions.is_one_chain
         if not is_one_chain or self._may_have_effects:
             return None
-        scheduler = Scheduler(self.symbols.at(inputs), Shared(), self._may_use_c, True, True)
+        scheduler = Scheduler(
+            self.symbols.at(inputs), Shared(), self._may_use_c, chains=True, defers_c=True
+        )
         with suppress(Exception):  # an error that is not due to that comes again
             outputs, schedule = self._run_scheduler(scheduler, inputs)
             if chain := schedule.closing_chain:
@@ -147,7 +149,7 @@ class Program:
     def _record(
         self, inputs: Sequence[Any], shared: Shared, chains: bool = True
     ) -> tuple[list[Any], Schedule]:
-        scheduler = Scheduler(self.symbols.at(inputs), shared, self._may_use_c, chains)
+        scheduler = Scheduler(self.symbols.at(inputs), shared, self._may_use_c, chains=chains)
         return self._run_scheduler(scheduler, inputs)
 
     def _run_scheduler(

@@ -20,7 +20,7 @@ from megapick.runtime.prepared import CCall
 # A schedule finds a value by one of the next three. Anything else is a constant.
 
 
-class Slot:
+class Register:
     """An input, or the result of a step in Python. Each call has its own."""
 
     __slots__ = ()
@@ -39,15 +39,15 @@ class View(NamedTuple):
 
 
 class Several(list[Any]):
-    """A list with a slot or a view in it."""
+    """A list with a register or a view in it."""
 
 
-Values = dict[Slot, Any]
+Values = dict[Register, Any]
 
 
 def fetch(source: Any, values: Values, arena: Arena) -> Any:
     kind = type(source)
-    if kind is Slot:
+    if kind is Register:
         return values[source]
     if kind is View:
         return arena.view(source.spec, source.dtype, source.in_arena)
@@ -59,7 +59,7 @@ class Row:
     """A call of a C function."""
 
     node: Node | None  # None for a copy
-    uses: set[Any]  # the slots and buffers that must be alive
+    uses: set[Any]  # the registers and buffers that must be alive
     function: CCall
     operands: list[tuple[Any, TensorSpec | None]]  # four inputs and the output, as they must lie
     scratch_bytes: int
@@ -72,7 +72,7 @@ class PythonStep:
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    result: Slot
+    result: Register
 
     def __call__(self, values: Values, arena: Arena) -> None:
         args = [fetch(source, values, arena) for source in self.args]
@@ -86,8 +86,8 @@ class Chain:
     def __init__(self, rows: list[Row]) -> None:
         """An address is a base and an offset.
 
-        The bases are zero, the arena, the constants' storages and the slots. A storage is asked for
-        its address on every call, since `share_memory` and `resize_` move it.
+        The bases are zero, the arena, the constants' storages and the registers. A storage is asked
+        for its address on every call, since `share_memory` and `resize_` move it.
         """
         sources = (source for row in rows for source, _ in row.operands)
         storages = (t.untyped_storage() for t in sources if isinstance(t, torch.Tensor))
@@ -101,7 +101,7 @@ class Chain:
                 source = operand[0]
                 if type(source) is View:
                     table += (1, source.in_arena)
-                elif type(source) is Slot:
+                elif type(source) is Register:
                     table += (bases.setdefault(operand, 2 + len(bases)), 0)
                 elif source is None:
                     table += (0, 0)
@@ -109,13 +109,13 @@ class Chain:
                     offset = source.storage_offset() * source.itemsize
                     table += (bases[source.untyped_storage()], offset)
             table += (1, 0)
-        self._slots = list(bases)[len(self._storages) :]
+        self._registers = list(bases)[len(self._storages) :]
         self._table, self._rows = array("q", table).tobytes(), len(rows)
         self._run = library.load().megapick_chain
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_char_p]
 
     def __call__(self, values: Values, arena: Arena) -> None:
-        tensors = [_as_recorded(values[slot], spec) for slot, spec in self._slots]
+        tensors = [_as_recorded(values[register], spec) for register, spec in self._registers]
         constants = list(map(torch.UntypedStorage.data_ptr, self._storages))
         if 0 in constants:
             raise RuntimeError("a weight's storage has been freed")
@@ -135,7 +135,12 @@ class Schedule:
     meter: Meter | None = None
 
     def __init__(
-        self, inputs: list[Slot], groups: list[Group], outputs: Several, uses: set[Any], held: int
+        self,
+        inputs: list[Register],
+        groups: list[Group],
+        outputs: Several,
+        uses: set[Any],
+        held: int,
     ) -> None:
         """`uses` is what the outputs need, and `held` the bytes of this shape's constants."""
         self._inputs, self._outputs, self.held_bytes = inputs, outputs, held
@@ -147,12 +152,12 @@ class Schedule:
             for one in _work_of(group):
                 for used in one.uses:
                     last_use[used] = index
-        finished: list[list[Slot]] = [[] for _ in groups]
+        finished: list[list[Register]] = [[] for _ in groups]
         for used, index in last_use.items():
-            if type(used) is Slot and used not in uses:
+            if type(used) is Register and used not in uses:
                 finished[index].append(used)
         steps = [Chain(group) if isinstance(group, list) else group for group in groups]
-        self.steps: list[tuple[Any, list[Slot]]] = list(zip(steps, finished, strict=True))
+        self.steps: list[tuple[Any, list[Register]]] = list(zip(steps, finished, strict=True))
         chains = [step for step in steps if type(step) is Chain]
         # The only chain, if no step in Python comes after it.
         self.closing_chain = chains[0] if chains and chains[0] is steps[-1] else None
@@ -163,8 +168,8 @@ class Schedule:
         values = dict(zip(self._inputs, inputs, strict=True))
         for step, finished in self.steps:
             step(values, arena)
-            for slot in finished:
-                del values[slot]
+            for register in finished:
+                del values[register]
         return fetch(self._outputs, values, arena)
 
 

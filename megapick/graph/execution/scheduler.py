@@ -25,10 +25,10 @@ from megapick.graph.execution.memory import Buffer
 from megapick.graph.execution.schedule import (
     Group,
     PythonStep,
+    Register,
     Row,
     Schedule,
     Several,
-    Slot,
     Values,
     View,
 )
@@ -63,7 +63,7 @@ class Operation(NamedTuple):
 class Known(NamedTuple):
     real: Any  # in this call
     source: Any  # where a schedule finds it
-    owners: frozenset[Any] = _FOREIGN  # the buffers and slots whose memory it may share
+    owners: frozenset[Any] = _FOREIGN  # the buffers and registers whose memory it may share
 
     @property
     def is_constant(self) -> bool:
@@ -79,7 +79,7 @@ _NOTHING = constant(None)
 
 class Scheduler:
     def __init__(
-        self, sizes: Sizes, shared: Shared, may_use_c: bool, chains: bool, defers_c: bool = False
+        self, sizes: Sizes, shared: Shared, may_use_c: bool, *, chains: bool, defers_c: bool = False
     ) -> None:
         self._sizes, self._may_use_c, self._chains = sizes, may_use_c, chains
         self._defers_c = defers_c
@@ -103,7 +103,7 @@ class Scheduler:
         operations: list[Operation],
         output: Node,
     ) -> tuple[list[Any], Schedule]:
-        known = self._known = {node: Known(leaf, Slot()) for node, leaf in inputs.items()}
+        known = self._known = {node: Known(leaf, Register()) for node, leaf in inputs.items()}
         leaves = list(known.values())
         known.update(constants)
         for operation in operations:
@@ -144,7 +144,7 @@ class Scheduler:
         for source in operation.images:
             dense = TensorSpec.dense(given[source].real.shape, bool(operation.channels_last))
             given[source] = self._laid_out(source, dense)
-        if lowering and is_filled and (result := self._solved(operation, lowering, given)):
+        if lowering and is_filled and (result := self._by_lowering(operation, lowering, given)):
             return result
         if operation.reads_strides:
             given = {source: self._as_captured(source) for source in given}
@@ -168,33 +168,37 @@ class Scheduler:
             is_copy = is_reshape and operation.value and not _shares(real, first.real)
             if is_copy and (copy := self._in_c(first, TensorSpec.dense(first.real.shape), real)):
                 return Known(real, copy.source._replace(spec=spec_of(real)), copy.owners)
-        slot, own = Slot(), ir.storages(real)
+        register, own = Register(), ir.storages(real)
         # Without a value its shape depends on the data, and with that whether it is a view.
         is_unsure = operation.value is None and bool(operation.name)
         shared = [one for one in given.values() if is_unsure or own & ir.storages(one.real)]
-        owners = frozenset([slot]).union(*(one.owners for one in shared))
+        owners = frozenset([register]).union(*(one.owners for one in shared))
         args = [_source_of(argument, given) for argument in node.args]
         kwargs = {name: _source_of(argument, given) for name, argument in node.kwargs.items()}
-        self._add(PythonStep(node, _uses(given.values()), operation.function, args, kwargs, slot))
-        return Known(real, slot, owners)
+        self._add(
+            PythonStep(node, _uses(given.values()), operation.function, args, kwargs, register)
+        )
+        return Known(real, register, owners)
 
-    def _solved(self, operation: Operation, lowering: Lowering, given: dict[Node, Known]) -> Any:
+    def _by_lowering(
+        self, operation: Operation, lowering: Lowering, given: dict[Node, Known]
+    ) -> Any:
         nodes, value = lowering.sources, operation.value
         operands = [_NOTHING if node is None else given[node] for node in nodes]
         assert value is not None
-        way = lowering.lower([one.real for one in operands], self._sizes[value.sizes], self.shared)
-        if isinstance(way, InPython):
-            for place, (node, spec) in enumerate(zip(nodes, way.layouts, strict=False)):
+        call = lowering.lower([one.real for one in operands], self._sizes[value.sizes], self.shared)
+        if isinstance(call, InPython):
+            for place, (node, spec) in enumerate(zip(nodes, call.layouts, strict=False)):
                 operands[place] = self._laid_out(node, spec) if spec else operands[place]
-            function = way.function
-            if way.overwriting and self._may_overwrite(nodes[1], operation, operands[1]):
-                function = way.overwriting
+            function = call.function
+            if call.overwriting and self._may_overwrite(nodes[1], operation, operands[1]):
+                function = call.overwriting
                 self._close_chain()  # which may have yet to read the residual
             return self._in_python(operation.node, function, *operands)
-        if way is None:
+        if call is None:
             return None
         inputs = []
-        for input in way.inputs:
+        for input in call.inputs:
             if type(input) is not Operand:
                 inputs.append(constant(input))
                 continue
@@ -205,11 +209,11 @@ class Scheduler:
                 one = self._in_python(None, _resolved, one)
             operands[input.place] = one
             inputs.append(one)
-        real = self._blank(way) if self._defers_c else way(*[one.real for one in operands])
-        result = _in_new_buffer(real, way.output)
-        assert isinstance(way.function, CCall)
-        row = self._add_row(operation.node, (way.function, way.scratch_bytes), inputs, result)
-        self._makers[result.source.buffer] = row, way
+        real = self._blank(call) if self._defers_c else call(*[one.real for one in operands])
+        result = _in_new_buffer(real, call.output)
+        assert isinstance(call.function, CCall)
+        row = self._add_row(operation.node, (call.function, call.scratch_bytes), inputs, result)
+        self._makers[result.source.buffer] = row, call
         return result
 
     def _blank(self, call: PreparedCall) -> Tensor:
@@ -221,7 +225,7 @@ class Scheduler:
 
     def _may_overwrite(self, residual: Node, operation: Operation, known: Known) -> bool:
         """Whether it is an earlier layer's own result, which only layers have read."""
-        is_own = known is self._known[residual] and type(known.source) is Slot
+        is_own = known is self._known[residual] and type(known.source) is Register
         is_last = residual in operation.finished and residual is not operation.node.args[0]
         return is_own and is_last and all(map(ir.layer_of, [residual, *residual.users]))
 
@@ -367,9 +371,11 @@ class Scheduler:
 
     def _in_python(self, node: Node | None, function: Callable[..., Any], *given: Known) -> Known:
         """For a function whose result is its own."""
-        slot = Slot()
-        self._add(PythonStep(node, _uses(given), function, [one.source for one in given], {}, slot))
-        return Known(function(*[one.real for one in given]), slot, frozenset([slot]))
+        register = Register()
+        self._add(
+            PythonStep(node, _uses(given), function, [one.source for one in given], {}, register)
+        )
+        return Known(function(*[one.real for one in given]), register, frozenset([register]))
 
     def _add(self, step: PythonStep) -> None:
         """It goes before the open chain, unless it needs one of that chain's results."""
@@ -382,8 +388,8 @@ class Scheduler:
         given = [*inputs, *[_NOTHING] * (4 - len(inputs)), output]
         operands: list[tuple[Any, TensorSpec | None]] = []
         for real, source, _ in given:
-            operands.append((source, spec_of(real) if type(source) is Slot else None))
-            if self._defers_c and type(source) is Slot:
+            operands.append((source, spec_of(real) if type(source) is Register else None))
+            if self._defers_c and type(source) is Register:
                 self.values[source] = real
         self._chain.append(row := Row(node, _uses(given), call[0], operands, call[1]))
         self._written |= output.owners
@@ -437,13 +443,13 @@ def _source_of(argument: Any, given: dict[Node, Known]) -> Any:
     if not isinstance(argument, list | tuple):
         return argument
     parts = [_source_of(part, given) for part in argument]
-    return Several(parts) if any(type(p) in (Slot, View, Several) for p in parts) else parts
+    return Several(parts) if any(type(p) in (Register, View, Several) for p in parts) else parts
 
 
 def _uses(values: Any) -> set[Any]:
     uses: set[Any] = set()
     for _, source, owners in values:
-        if type(source) is Slot:
+        if type(source) is Register:
             uses.add(source)
         for owner in owners:
             if type(owner) is Buffer:

@@ -114,10 +114,9 @@ class Planner:
     def _probes(self) -> tuple[list[probes.Probe], probes.Probe | None]:
         """The reference runs on all of them at once, before any packed weight takes memory."""
         found = probes.like(self.example, self.reference, self._may_vary)
-        symbols = self.captured.symbols
-        return found, probes.at_another_shape(
-            found[0], self.reference, symbols
-        ) if self._may_vary else None
+        if not self._may_vary:
+            return found, None
+        return found, probes.at_another_shape(found[0], self.reference, self.captured.symbols)
 
     @property
     def inputs(self) -> list[Any]:

@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from megapick.errors import suppress
 from megapick.graph import ir
-from megapick.graph.capture.lowering import Lowered
+from megapick.graph.capture.to_aten import Lowered
 from megapick.graph.ir.symbols import Symbols
 from megapick.graph.planning.sound_reference import SoundConvolutions
 from megapick.runtime.torch_internals import TorchDispatchMode, pytree

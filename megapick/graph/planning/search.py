@@ -25,7 +25,7 @@ from megapick.selection import pins, winner
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
 from megapick.tuning import brief, progress
-from megapick.tuning.ranking import LEAST_MARGIN
+from megapick.tuning.picking import LEAST_MARGIN
 
 if TYPE_CHECKING:
     from megapick.graph.planning.planner import Planner
@@ -55,7 +55,7 @@ class PlanSearch:
         if request.is_left_to_rule:
             return self.by_rule(), _UNSTORED
         stored = plan.load(store, subject, limits)
-        if not stored and self._planner.is_example:  # the only kind of call that had a plan then
+        if not stored and self._planner.is_example:  # releases up to 0.2.0 planned only on one
             stored = plan.load_released(store, subject, limits, self._graph)
         if stored:
             counters.store_hits += 1
@@ -105,9 +105,11 @@ class PlanSearch:
         uniform = replace(self.by_rule(), merged=[ir.key_of(group[0]) for group in groups])
         planner, plans = self._planner, [uniform]
         # A brief search times the other layout only if the rule's loses.
-        is_brief = brief.is_wanted(self._epoch.settings)
-        before, *times = self._race(plans, costs) if is_brief else [0.0]
-        if not times or times[0] * (1 + LEAST_MARGIN) > before:
+        is_settled = False
+        if brief.is_wanted(self._epoch.settings):
+            before, *times = self._race(plans, costs)
+            is_settled = times[0] * (1 + LEAST_MARGIN) <= before
+        if not is_settled:
             last = layout.cheapest_layouts(self._graph, costs.of_node, costs.of_conversion)
             # The cut trusts many noisy times, so the rule's layouts get their turn too.
             if last != set(uniform.channels_last):

@@ -36,7 +36,7 @@ from megapick.tuning.verify import UnexpectedLayout
 class _Account(NamedTuple):
     """Of the equal layers of a schedule, which run a borrowed ranking."""
 
-    rule: SizeRule
+    by_size: SizeRule
     ranking: Ranking
     plans: list[Plan]  # as the schedule has them
     layers: int
@@ -44,47 +44,47 @@ class _Account(NamedTuple):
 
 
 def _charge(accounts: list[_Account], seconds: float) -> bool:
-    for rule, ranking, _, layers, share in accounts:
-        rule.charge(ranking, seconds * share, layers)
+    for by_size, ranking, _, layers, share in accounts:
+        by_size.charge(ranking, seconds * share, layers)
     return any(account.ranking.plans is not account.plans for account in accounts)
 
 
 class Selecting(Decisions):
     def __init__(
-        self, plan: GraphPlan, epoch: Epoch, limits: Limits, known: dict[str, Winner], why: str
+        self, plan: GraphPlan, epoch: Epoch, limits: Limits, given: dict[str, Winner], why: str
     ) -> None:
-        """`why` is for the reports of the known winners."""
+        """`why` is for the reports of the given winners."""
         self.limits = limits
         self.kinds_in_c = between.allowed_kinds(limits) if plan.compiles else frozenset()
-        self._plan, self._epoch, self._given, self._why = plan, epoch, known, why
-        self._known: dict[Any, tuple[Choice, Winner]] = {}  # repeated blocks ask the same
+        self._plan, self._epoch, self._given, self._why = plan, epoch, given, why
+        self._decided: dict[Any, tuple[Choice, Winner]] = {}  # repeated blocks ask the same
         self.choices: dict[str, Choice] = {}
         self.winners: dict[str, Winner] = {}
 
     def winner(self, node: Node, problem: Problem) -> Winner:
         name, layer = ir.key_of(node), ir.layer_of(node)
-        known = self._given.get(name)
-        operands = (known and known.operands) or self._plan.operands.get(name)
+        given = self._given.get(name)
+        operands = (given and given.operands) or self._plan.operands.get(name)
         if operands and list(map(bool, operands)) == list(map(bool, problem.operands)):
             problem = sizes.like(problem, list(operands))
         is_as_in_eager = not layer or layer.is_channels_last_in_eager == bool(
             ir.info(node).channels_last
         )
-        if (key := (problem, known, is_as_in_eager)) not in self._known:
-            choice = self._choice(problem, known)
+        if (key := (problem, given, is_as_in_eager)) not in self._decided:
+            choice = self._choice(problem, given)
             lost = (t for t in choice.report.trials if t.is_disqualified or t.reason == FAR_BEHIND)
-            refused = known.refused if known else frozenset(t.plan[0].source for t in lost)
+            refused = given.refused if given else frozenset(t.plan[0].source for t in lost)
             is_checked = not self.limits.batch_invariant and (is_as_in_eager or _is_sound(choice))
-            self._known[key] = (
+            self._decided[key] = (
                 choice,
                 Winner(choice.plan, refused, problem.operands if is_checked else None),
             )
-        self.choices[name], self.winners[name] = self._known[key]
+        self.choices[name], self.winners[name] = self._decided[key]
         return self.winners[name]
 
-    def _choice(self, problem: Problem, known: Winner | None) -> Choice:
-        if known:
-            return tuned_plan.choice_of(problem, known.plan, self.limits, self._why)
+    def _choice(self, problem: Problem, given: Winner | None) -> Choice:
+        if given:
+            return tuned_plan.choice_of(problem, given.plan, self.limits, self._why)
         if not self.limits.batch_invariant:
             return selector.select(problem, self._epoch, self.limits.mode)
         trial = candidates.torch_trial(problem)
@@ -96,18 +96,18 @@ class Selecting(Decisions):
     def plans(self, problem: Problem, tuned: Problem, winner: Winner) -> list[Plan]:
         """By the rule for sizes. No request waits for a far size, so it borrows at any distance."""
         own = super().plans(problem, tuned, winner)
-        if not (rule := self._size_rule(problem)):
+        if not (by_size := self._size_rule(problem)):
             return own
-        ranking = rule.ranking() or rule.adopt(rule.borrow(math.inf) or Ranking(own, "", False))
-        return ranking.plans
+        ranking = by_size.ranking() or by_size.borrow(math.inf) or Ranking(own, "", is_timed=False)
+        return by_size.adopt(ranking).plans
 
     def meter(self, problems: Mapping[Problem, int]) -> Meter | None:
         total = sum(sizes.work(problem) * count for problem, count in problems.items())
         accounts = [
-            _Account(rule, ranking, ranking.plans, count, sizes.work(problem) / total)
+            _Account(by_size, ranking, ranking.plans, count, sizes.work(problem) / total)
             for problem, count in problems.items()
-            if (rule := self._size_rule(problem))
-            and (ranking := rule.ranking())
+            if (by_size := self._size_rule(problem))
+            and (ranking := by_size.ranking())
             and not ranking.is_timed
         ]
         return partial(_charge, accounts) if accounts else None
@@ -125,7 +125,7 @@ class Selecting(Decisions):
         except NotTunedError as error:  # the model may find its own layers tuned
             raise OutsideGuardsError(str(error)) from None
 
-    def complaint(
+    def verify_between(
         self,
         kernel: Runner,
         by_torch: Callable[..., Any],
