@@ -1,6 +1,6 @@
 """From a call of `scaled_dot_product_attention` to what runs it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,12 @@ Tensor = torch.Tensor
 
 _FEWEST_QUERIES = 8  # a decoder's steps are brief, and each has one more key than the last
 _FEWEST_PRODUCTS = 1 << 20
+
+
+class _MaskKind(NamedTuple):
+    spec: TensorSpec
+    dtype: torch.dtype
+    requires_grad: bool
 
 
 def attend(
@@ -49,13 +55,19 @@ def attend(
     cast_to = autocast_dtype(device.location.type)
     with torch_internals.unrouted(), torch_internals.autocast_disabled():
         query, key, value, mask = cast(operands, cast_to)
-        if mask is not None and 2 <= mask.dim() < 4:
-            mask = mask[(None,) * (4 - mask.dim())]
         # The call cache knows three tensors, so the mask counts among the arguments.
-        mask_kind = None if mask is None else (layouts.spec_of(mask, device), mask.dtype)
+        mask_kind = None
+        if mask is not None:
+            mask_kind = _MaskKind(layouts.spec_of(mask, device), mask.dtype, mask.requires_grad)
         arguments = (mask_kind, is_causal, scale, enable_gqa, disabled)
         cached = find(_ROUTED if is_routed else _OWN, query, key, value, arguments)
-        return cached.run(query, key, value, mask) if cached and cached.run else None
+        if not (cached and cached.run):
+            return None
+        return cached.run(query, key, value, None if mask is None else _with_four_axes(mask))
+
+
+def _with_four_axes(mask: Tensor) -> Tensor:
+    return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
 
 
 def _why_not_covered(
@@ -89,23 +101,31 @@ def _normalise(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask_kind: tuple[TensorSpec, torch.dtype] | None,
+    mask_kind: _MaskKind | None,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
     disabled: tuple[str, ...],
 ) -> Call | None:
-    spec, dtype = mask_kind or (None, query.dtype)
+    mask = spec = None
+    if mask_kind:
+        given, dtype, requires_grad = mask_kind
+        if not 2 <= len(given.shape) <= 4 or dtype not in (query.dtype, torch.bool):
+            return None
+        # Just like the caller's, since torch picks its back end by it.
+        mask = query.new_empty_strided(*given[:2], dtype=dtype).requires_grad_(requires_grad)
+        expanded = _with_four_axes(mask)
+        spec = TensorSpec(tuple(expanded.shape), expanded.stride(), given.alignment)
     if attention.why_unfit(query.shape, key.shape, value.shape, spec and spec.shape):
         return None
-    if not query.is_floating_point() or dtype not in (query.dtype, torch.bool):
+    is_grouped = query.shape[1] != key.shape[1]
+    if not query.is_floating_point() or (is_causal and spec) or (is_grouped and not enable_gqa):
         return None
-    if (is_causal and spec) or (query.shape[1] != key.shape[1] and not enable_gqa):
-        return None
-    mask = spec and query.new_empty_strided(spec.shape, spec.strides, dtype=dtype)
-    order = _order_of_result((query, key, value, mask), is_causal, enable_gqa)
     params = AttentionParams(
-        is_causal, None if scale is None else float(scale), dtype == torch.bool, order
+        is_causal,
+        None if scale is None else float(scale),
+        mask is not None and mask.dtype == torch.bool,
+        _order_of_result((query, key, value, mask), is_causal, enable_gqa),
     )
     return Call("attention", params, more_operands=(spec,))
 

@@ -73,15 +73,17 @@ def _grown(trial: Trial, factor: float) -> Trial:
 
 
 def load(profile: Profile) -> Ranking | None:
-    stored = _in_entry(profile.store.load(sizes.class_of(profile.problem)), profile.limits)
+    stored = _in_entry(profile.store.load(sizes.class_of(profile.problem)), profile)
     counters.store_hits += bool(stored)
     return stored and replace(stored, loaded_for=profile.problem)
 
 
-def _in_entry(entry: Entry, limits: Limits) -> Ranking | None:
+def _in_entry(entry: Entry, profile: Profile) -> Ranking | None:
+    limits = profile.limits
     plans = entry.pins.get(limits.key)
-    # A new or edited algorithm gets its trial, unless the bits must stay.
-    if not plans or not (limits.reproducible or entry.listed >= registry.versions()):
+    # A new or edited algorithm gets its trial, unless the bits must stay or nothing may be tuned.
+    must_stay = limits.reproducible or not profile.settings.may_tune
+    if not plans or not (must_stay or entry.listed >= registry.versions()):
         return None
     return Ranking(plans, "stored for its class of sizes", limits.key in entry.budgets)
 
@@ -91,7 +93,7 @@ def save(profile: Profile, ranking: Ranking) -> Ranking | None:
     subject, limits = sizes.class_of(profile.problem), profile.limits
 
     def offer(entry: Entry) -> None:
-        if _in_entry(entry, limits) is None or (ranking.is_timed and not limits.reproducible):
+        if _in_entry(entry, profile) is None or (ranking.is_timed and not limits.reproducible):
             entry.pins[limits.key] = ranking.plans
             if not limits.reproducible:
                 entry.listed |= registry.versions()
@@ -100,7 +102,7 @@ def save(profile: Profile, ranking: Ranking) -> Ranking | None:
 
     with locked(profile) as is_locked:
         entry = profile.store.update(subject, offer) if is_locked else None
-    standing = None if entry is None else _in_entry(entry, limits)
+    standing = None if entry is None else _in_entry(entry, profile)
     return ranking if standing and standing.plans == ranking.plans else standing
 
 

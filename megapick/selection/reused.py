@@ -115,9 +115,8 @@ class _Borrowed(_Wrapper):
         # The clock sees only the launch of a GPU's kernel.
         own = self._by_size.charge(ranking, max(seconds, ranking.seconds))
         if own or (ranking.plans is not self._plans and not self.problem.device.is_capturing()):
-            with state.tuning_lock:
-                self._plans = ranking.plans
-                self._run_instead(own or _checked_first(self._by_size.profile, ranking))
+            self._plans = ranking.plans
+            self._run_instead(own or _checked_first(self._by_size.profile, ranking))
 
 
 class _Unchecked(_Wrapper):

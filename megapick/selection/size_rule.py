@@ -114,20 +114,30 @@ class SizeRule:
         search = min(_SEARCH_SECONDS + _SEARCH_CALLS * seconds, self.epoch.settings.time_budget)
         if ranking.is_timed or ranking.used_seconds < _PAYBACK * search:
             return None
-        with state.tuning_lock:
+        # The call has its answer, so it does not wait for another thread's search.
+        lock = state.tuning_lock
+        if not (self._may_search() and lock.acquire(blocking=False)):
+            return None
+        try:
             start = time.monotonic()
-            if ranking.is_timed or start < state.process[_NEXT_SEARCH] or not self._may_search():
+            if ranking.is_timed or start < state.process[_NEXT_SEARCH]:
                 return None
             ranking.is_timed = True
             choice = self._search(ranking)
             end = time.monotonic()
             state.process[_NEXT_SEARCH] = end + _PAYBACK * (end - start)
             return choice
+        finally:
+            lock.release()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the strategy or a setting has changed since, as a program outlasts them."""
+        return state.current.caches is not self.epoch.caches
 
     def _may_search(self) -> bool:
         settings = self.epoch.settings
-        is_current = state.current.caches is self.epoch.caches  # a program outlasts its settings
-        if not (is_current and settings.may_tune) or self.profile.problem.device.is_capturing():
+        if self.is_outdated or not settings.may_tune or self.profile.problem.device.is_capturing():
             return False
         return winner.has_time_left(settings)
 

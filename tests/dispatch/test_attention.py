@@ -280,3 +280,19 @@ def test_on_a_cpu_sdpa_kernel_is_obeyed_and_cudnns_flag_is_of_no_account(forced)
         assert chosen(*operands) == "torch"
         assert_near(optimized(*operands), exact(*operands))
     assert "c_attention" not in [layer.chosen for layer in optimized.report.layers]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("shape", [(), (70, 70), (4, 70, 70), (2, 1, 70, 70)], ids=str)
+def test_any_kind_of_mask_gives_torchs_values_and_strides(forced, shape, requires_grad):
+    query = torch.randn(2, 70, 4, 32).transpose(1, 2)
+    operands = (query, query, query, torch.randn(shape).requires_grad_(requires_grad))
+    try:
+        expected = F.scaled_dot_product_attention(*operands)
+    except IndexError:
+        with pytest.raises(IndexError):
+            mp.scaled_dot_product_attention(*operands)
+    else:
+        actual = mp.scaled_dot_product_attention(*operands)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0, check_stride=True)

@@ -146,9 +146,10 @@ def test_a_class_of_sizes_that_has_paid_for_it_gets_a_search(
         optimized(x)
     assert change.profiled == 0
 
+    mp.configure(time_budget=4)  # the program outlasts its settings
     monkeypatch.setattr(size_rule, "_PAYBACK", 0)
     with counting() as change:
-        optimized(x)
+        optimized(x), optimized(x)
     assert change.profiled == is_searched
     monkeypatch.setattr(
         Configured, "prepare", lambda one, *rest: prepared.append(one) or prepare(one, *rest)

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -210,6 +211,26 @@ def test_a_new_algorithm_gets_its_trial_in_a_stored_class(clock):
     at(10), at(40)
     clock.candidate("new", 1e-4)
     assert at(41).chosen == "new"
+
+
+def test_a_stored_class_outlasts_a_new_algorithm_where_nothing_may_be_tuned(clock):
+    clock.candidate("old", 1e-4)
+    at(10), at(40)
+    clock.candidate("new", 1e-5)
+    mp.configure(on_miss="error")
+    assert at(41).chosen == "old"
+
+
+def test_a_call_that_has_paid_for_a_search_does_not_wait_for_another_threads(clock, monkeypatch):
+    x = torch.ones(1, 4, 6, 40)
+    at(10), mp.conv2d(x, WEIGHT)
+    monkeypatch.setattr(size_rule, "_PAYBACK", 0)
+    with ThreadPoolExecutor(1) as other, counting() as change, state.tuning_lock:
+        other.submit(mp.conv2d, x, WEIGHT).result(timeout=60)
+    assert change.profiled == 0
+    with counting() as change:
+        mp.conv2d(x, WEIGHT)
+    assert change.profiled == 1
 
 
 def test_explain_tunes_a_size_that_has_reused_another(clock):

@@ -15,7 +15,7 @@ from megapick.graph import ir
 from megapick.runtime.packing import Once
 from megapick.store.fields import whole
 
-# It is told each call's seconds, and says whether `plans` has a new answer for any of its layers.
+# It is told each call's seconds, and says whether `plans` may answer anew for any of its layers.
 Meter = Callable[[float], bool]
 
 

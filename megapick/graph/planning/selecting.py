@@ -46,7 +46,8 @@ class _Account(NamedTuple):
 def _charge(accounts: list[_Account], seconds: float) -> bool:
     for by_size, ranking, _, layers, share in accounts:
         by_size.charge(ranking, seconds * share, layers)
-    return any(account.ranking.plans is not account.plans for account in accounts)
+    has_new_plans = any(account.ranking.plans is not account.plans for account in accounts)
+    return has_new_plans or accounts[0].by_size.is_outdated
 
 
 class Selecting(Decisions):
