@@ -22,6 +22,7 @@ _MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2
 CONTENDING = 1.5  # times the best; a second search can overturn so much
 ROUGH_NOISE = 0.1  # assumed for a time that rests on too few samples to tell
 OUT_OF_TIME = "time_budget ran out"
+OUTCLASSED = "not worth trying beside our kernel"
 
 
 def time_of(trial: Trial) -> float:
@@ -114,7 +115,9 @@ def missing(admitted: list[Trial], known: list[Trial], searched: bool) -> list[T
     if len(close) > 1:
         wanted += filter(migrations.was_timed_once, close)
     if not searched:
-        wanted += [trial for trial in admitted if trial.status == "untried"]
+        has_our_kernel = any(t.is_verified and registry.is_for_any_size(t.plan) for t in admitted)
+        untried = (trial for trial in admitted if trial.status == "untried")
+        wanted += [t for t in untried if not (t.reason == OUTCLASSED and has_our_kernel)]
         wanted += [trial for trial in close if trial.reason == OUT_OF_TIME]
         if len(close) > 1 and (
             close[0].status == "dropped" or min(map(time_of, known)) < time_of(close[0])

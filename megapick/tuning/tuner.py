@@ -16,14 +16,13 @@ from megapick.runtime import packing, registry
 from megapick.store.crash_log import CrashLog
 from megapick.tuning import brief, device_lock, memory, pilot
 from megapick.tuning.known_answer import KnownAnswer
-from megapick.tuning.picking import OUT_OF_TIME, pick, time_of
+from megapick.tuning.picking import OUT_OF_TIME, OUTCLASSED, pick, time_of
 from megapick.tuning.progress import Progress
 from megapick.tuning.race import SLOW_CALL_SECONDS, Race
 from megapick.tuning.verify import STRAYED, Call, verify
 
 WORTH_COMPILING_SECONDS = 100e-6  # a shorter call would need a million runs to repay it
 TOO_QUICK = f"under {WORTH_COMPILING_SECONDS * 1e6:.0f} us, so compiled only with op_compile=True"
-OUTCLASSED = "it cannot beat the kernel of ours that leads"
 
 # Shares of the remaining budget; the rest is kept for the rounds.
 _SHARE_FOR_VERIFYING = 0.7

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import megapick as mp
 from megapick.dispatch import proxy
+from megapick.tuning.picking import OUTCLASSED
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -169,7 +170,7 @@ def test_a_default_device_or_dtype_does_not_switch_megapick_off(conv):
     finally:
         torch.set_default_dtype(torch.float32)
     assert len(report.trials) > 2
-    assert all(trial.status in ("ok", "dropped") for trial in report.trials)
+    assert all(trial.is_verified or trial.reason == OUTCLASSED for trial in report.trials)
 
 
 def test_without_transforms_zeros_and_nans_stay_in_place():

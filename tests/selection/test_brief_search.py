@@ -150,5 +150,10 @@ def test_a_rearrangement_for_torch_is_tried_unless_our_kernel_leads(
     registry.add(Gemm())
     registry.add(Swapped())
     kernels_take(share * clock.torch_seconds)
-    report = mp.explain(mp.linear, torch.ones(24, 128), torch.ones(128, 128))
-    assert trials(report)["swapped"].is_verified == is_tried
+    call = (mp.linear, torch.ones(24, 128), torch.ones(128, 128))
+    assert trials(mp.explain(*call))["swapped"].is_verified == is_tried
+    with mp.execution_strategy("PROFILE_REPRODUCIBLE"), counting() as change:
+        mp.explain(*call)
+    assert change.profiled == 0
+    mp.configure(deny="c_*")
+    assert trials(mp.explain(*call))["swapped"].is_verified
