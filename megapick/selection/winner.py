@@ -34,6 +34,8 @@ CHOICES = state.Slot(dict[tuple[Problem, bool, Mode], Choice])
 
 
 def stored(profile: Profile, accepts_unfinished: bool) -> Choice | None:
+    if not (profile.entry.trials or profile.entry.pins):
+        return None  # at once, since every new size asks
     found = _stored_plan(profile, accepts_unfinished)
     counters.store_hits += bool(found)
     return _built(profile, *found) if found else None
