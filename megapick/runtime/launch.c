@@ -46,7 +46,7 @@ enum { OPERAND, IMPL, BOUND_COUNT };
 
 enum { INPUT_COUNT = 4, CACHE_LINE = 64 };
 
-typedef void Kernel(void *, void *, void *, void *, void *, void *, void *);
+typedef void Kernel(void *, void *, void *, void *, void *, void *, void *, void *);
 int posix_memalign(void **, size_t, size_t);
 void free(void *);
 
@@ -114,7 +114,7 @@ static PyObject *run(PyObject *launch, void **at) {
     void *to = output ? address_of(output) : NULL;
     if (!to || (scratch_bytes && posix_memalign(&scratch, CACHE_LINE, scratch_bytes))) return Py_DecRef(output), none_or_error();
     void *thread = PyEval_SaveThread();
-    kernel(sizes, at[0], at[1], at[2], at[3], to, scratch);
+    kernel(NULL, sizes, at[0], at[1], at[2], at[3], to, scratch);
     free(scratch);
     PyEval_RestoreThread(thread);
     return output;

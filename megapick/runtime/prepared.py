@@ -47,12 +47,12 @@ Resize = Callable[[Problem], "PreparedCall | None"]
 
 
 class CCall(partial[None]):
-    """A function of the kernel library, bound to its sizes."""
+    """A function of the kernel library, bound to no team and to its sizes."""
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
         """Of the function and of its arguments, as `megapick_chain` reads them: base and offset."""
-        function, sizes = (ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, *self.args))  # type: ignore[arg-type]
+        function, sizes = (ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, self.args[1]))  # type: ignore[arg-type]
         return 0, function or 0, 0, sizes or 0
 
 

@@ -6,11 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-typedef void Exported(const Arguments *, const void *, const void *, const void *, const void *, void *, char *);
 #define NAMED(name) {#name, megapick_##name},
-static const struct { const char *name; Exported *function; } EXPORTED[] = {EACH_EXPORTED(NAMED)};
+static const struct { const char *name; Kernel *function; } EXPORTED[] = {EACH_EXPORTED(NAMED)};
 
-static Exported *named(const char *name) {
+static Kernel *named(const char *name) {
     for (int i = 0;; i++)
         if (!strcmp(EXPORTED[i].name, name)) return EXPORTED[i].function;
 }
@@ -34,7 +33,7 @@ int main(int count, char **names) {
     void *buffers[8];
     EACH(i, 8) buffers[i] = next_buffer(i < 5);
     megapick_parallel_for = in_turn;
-    if (count > 2) named(names[2])(buffers[0], NULL, buffers[2], NULL, NULL, buffers[5], NULL);
-    named(names[1])(buffers[0], buffers[1], buffers[count > 2 ? 5 : 2], buffers[3], buffers[4], buffers[7], buffers[6]);
+    if (count > 2) named(names[2])(NULL, buffers[0], NULL, buffers[2], NULL, NULL, buffers[5], NULL);
+    named(names[1])(NULL, buffers[0], buffers[1], buffers[count > 2 ? 5 : 2], buffers[3], buffers[4], buffers[7], buffers[6]);
     return fwrite(buffers[7], size, 1, stdout) != 1;
 }

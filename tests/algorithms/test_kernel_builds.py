@@ -86,7 +86,7 @@ class Program:
             yield
 
     def run(self, names, function, tensors, output, dtype, packed=0, scratch=0, shortfall=0):
-        given = [bytes(function.args[0])]
+        given = [bytes(function.args[1])]
         given += [b"" if t is None else bytes(packing.bytes_of(t)) for t in tensors]
         data = b"".join(struct.pack("q", len(part)) + part for part in given)
         data += struct.pack("3q", packed, scratch, output.numel * dtype.itemsize - shortfall)
@@ -124,6 +124,7 @@ class Program:
         return self.run(names, function, tensors, problem.output, problem.dtype, *sizes)
 
 
+THREADS = st.integers(1, 7) | st.integers(8, 64)
 COUNTS = st.sampled_from([1, 3, 4, 8, 15, 16, 17, 33, 48, 64, 70, 131, 150])
 
 
@@ -217,7 +218,7 @@ def problems(draw, name):
     if draw(st.booleans()):
         operands.append(layouts.allocate(problem, problem.output).normal_())
         problem = replace(problem, operands=(*problem.operands, problem.output))
-    problem = replace(problem, flags=problem.flags._replace(threads=draw(st.integers(1, 7))))
+    problem = replace(problem, flags=problem.flags._replace(threads=draw(THREADS)))
     if name == ROUNDING:
         problem = replace(problem, flags=problem.flags._replace(precision="bf16"))
     assume(KERNELS[name].supports(problem) and operators.sizes.work(problem) < 3e7)
@@ -257,7 +258,7 @@ DTYPES = st.sampled_from(elementwise.DTYPES)
 def on_threads(draw, op, params, operands):
     specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
     problem = operators.make_problem(op, params, specs, operands[0].dtype, CPU, "changing")
-    return replace(problem, flags=problem.flags._replace(threads=draw(st.integers(1, 7))))
+    return replace(problem, flags=problem.flags._replace(threads=draw(THREADS)))
 
 
 def check_weight_gradients(name, program):

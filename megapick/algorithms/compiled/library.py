@@ -23,7 +23,7 @@ ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _PARALLEL_FOR = "torch_parallel_for"
-_CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)
+_CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)
 
 BUILT = state.Slot(dict[Hashable, Any])  # libraries, by cache folder
 
@@ -166,7 +166,7 @@ def bind(
             longs[places[field]] = value
         longs[places["has_next"]] = index < len(phases)  # type: ignore[index]
         packed += struct.pack(f"{count}q", *longs)
-    return CCall(_function(library or load(), name), packed + details)
+    return CCall(_function(library or load(), name), None, packed + details)
 
 
 def scratch_bytes(phases: Sequence[Fields]) -> int:

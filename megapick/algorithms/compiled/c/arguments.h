@@ -18,7 +18,7 @@ typedef struct {
     // How the work is divided. None of it changes the order of a sum, except in a weight's gradient.
     long threads, scratch_bytes;  // for each thread
     long shared_bytes;            // of scratch for all threads, after their own
-    long steals_from;                  // how many other threads' tasks each may take, once its own are done
+    long steals_from;             // how many neighbours' shares each goes on to at once, in small bites
     long blocks;                  // of pixels, tiles or filters, near-equal in size
     long patch_height, patch_width, groups_at_once;
     long splits;  // among how many tasks the filters of a block or a patch are shared, or a long sum

@@ -2,64 +2,156 @@
 // and Apple's compiler can build the kernels.
 //
 // Every kernel, and every packer, is exported as
-//     void name(const Arguments *, input, weight, bias, residual, output, scratch)
+//     void name(Member *, const Arguments *, input, weight, bias, residual, output, scratch)
 // and is written as one task: function(const Arguments *, const Operands *, char *scratch, long task).
+// Python passes no member.
+//
+// A team is forked once, for one kernel or for a whole chain. Each member passes through all their
+// phases. Any member may take any task, and a phase ends when its tasks are finished, not when all
+// members have arrived. So nothing waits for a thread that has no core, or that the pool runs later.
+
+#include <time.h>
 
 // The loader sets it to torch_parallel_for, of torch's stable C interface.
-typedef void Worker(int64_t first, int64_t end, void *job);
-int32_t (*megapick_parallel_for)(int64_t first, int64_t end, int64_t grain, Worker *, void *job);
+typedef void Worker(int64_t first, int64_t end, void *team);
+int32_t (*megapick_parallel_for)(int64_t first, int64_t end, int64_t grain, Worker *, void *team);
 
-typedef struct { long taken __attribute__((aligned(64))); } Share;
+// A kernel's function and its seven addresses, each as one of the bases and an offset.
+// So one table of rows serves any arena, and many calls at once.
+typedef long Row[8][2];
+
+typedef struct { long value __attribute__((aligned(64))); } Counter;
 
 typedef struct {
-    const Arguments *arguments;
-    Operands operands;
-    char *scratch;
-    Share *shares;  // of the tasks, one for each thread
-} Job;
+    const Row *rows;
+    long count;
+    const long *bases;
+    Counter *shares;   // for each rank: the latest phase, and how many of its tasks are taken there
+    Counter finished;  // tasks, of all phases
+    Counter leader;    // 0 until a member has taken rank 0, and then its former rank + 1
+} Team;
+
+typedef struct {
+    Team *team;
+    long rank;          // which share it starts on, and which scratch is its own
+    long phase, tasks;  // so far, the present phase included
+    long is_crowded;    // whether it was late for the last phase, or another member was
+} Member;
+
+typedef void Kernel(Member *, const Arguments *, const void *, const void *, const void *, const void *, void *, char *);
+typedef void Tasks(const Arguments *, const Operands *, char *scratch, long first, long end);
+
+#define TASK_BITS 40  // of a share's counter
+#define BITES_IN_A_SHARE 32
+// In spins, of some tens of nanoseconds each.
+#define SPINS_BEFORE_STEALING 256    // from members that are not its neighbours: they may have no core
+#define SPINS_IF_CROWDED 1024        // before sleeping, which gives the core to the member that it waits for
+#define SPINS_BEFORE_SLEEPING 65536  // otherwise, since a sleeper is late for the next phase
+
+// Where the next bite of a share begins; at `size` or beyond if none is left.
+INLINE long take_bite(Counter *share, long phase, long size, long bite) {
+    long seen = __atomic_load_n(&share->value, __ATOMIC_RELAXED), first;
+    do {
+        if (seen >> TASK_BITS > phase) return size;
+        first = seen >> TASK_BITS == phase ? seen - (phase << TASK_BITS) : 0;
+    } while (first < size && !__atomic_compare_exchange_n(&share->value, &seen, (phase << TASK_BITS) + first + bite, 1,
+                                                          __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return first;
+}
+
+// A member starts on its own share, so that it takes the same tasks on every call and keeps their data
+// in its cache. Then it goes on to its neighbours', since cores are seldom equally fast or free.
+// Returns how many tasks it has run.
+static long run_shares(Tasks *run, Member *m, const Arguments *a, const Operands *o, char *scratch, long tasks, long shares) {
+    long done = 0;
+    if (m->rank >= a->threads) return 0;  // it has no scratch
+    EACH(turn, shares) {
+        const long owner = (m->rank + turn) % a->threads, start = PART(tasks, owner, a->threads);
+        const long size = PART(tasks, owner + 1, a->threads) - start, bite = 1 + size / (a->steals_from ? BITES_IN_A_SHARE : 1);
+        for (long first; (first = take_bite(&m->team->shares[owner], m->phase, size, bite)) < size; done += MIN(bite, size - first))
+            run(a, o, scratch + m->rank * a->scratch_bytes, start + first, start + MIN(first + bite, size));
+    }
+    if (done) __atomic_fetch_add(&m->team->finished.value, done, __ATOMIC_RELEASE);
+    return done;
+}
+
+// Rank 0 has a scratch in every phase, so some member must hold it. Returns what `leader` was.
+static long try_to_lead(Member *m) {
+    long former = 0;
+    if (__atomic_compare_exchange_n(&m->team->leader.value, &former, m->rank + 1, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) m->rank = 0;
+    return former;
+}
+
+static void run_phase(Tasks *run, Member *m, const Arguments *a, const Operands *o, char *scratch, long tasks) {
+    m->phase++, m->tasks += tasks;
+    const long done = run_shares(run, m, a, o, scratch, tasks, m->is_crowded ? a->threads : 1 + a->steals_from);
+    if (m->rank < a->threads && tasks >= a->threads) m->is_crowded = !done || done >= 2 * (tasks / a->threads);
+    for (long spins = 0; __atomic_load_n(&m->team->finished.value, __ATOMIC_ACQUIRE) < m->tasks; spins++) {
+        if (spins == SPINS_BEFORE_STEALING) {
+            if (m->rank >= a->threads) try_to_lead(m);
+            if (run_shares(run, m, a, o, scratch, tasks, a->threads)) m->is_crowded = 1;
+        }
+        if (spins < (m->is_crowded ? SPINS_IF_CROWDED : SPINS_BEFORE_SLEEPING)) spin();
+        else nanosleep(&(struct timespec){0, 50000}, NULL);
+    }
+}
+
+INLINE void *address_in(const Team *team, long row, int place) {
+    return (void *)(team->bases[team->rows[row][place][0]] + team->rows[row][place][1]);
+}
+
+// If the pool gives it several ranks, the others' shares are stolen like those of any absent member.
+static void run_member(int64_t rank, int64_t end, void *team) {
+    Member m = {team, rank};
+    if (rank == 0) m.rank = MAX(try_to_lead(&m), 1) - 1;  // if another was first, the two swap
+    EACH(row, m.team->count) {
+        void *at[8];
+        EACH(place, 8) at[place] = address_in(team, row, place);
+        ((Kernel *)at[0])(&m, at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
+    }
+}
+
+// Runs consecutive kernels, such as those of a graph.
+void megapick_chain(const Row *rows, long count, const long *bases) {
+    Team team = {rows, count, bases};
+    long size = 1;
+    EACH(row, count) {
+        const Arguments *a = address_in(&team, row, 1);
+        do size = MAX(size, a->threads);
+        while (a++->has_next);
+    }
+    Counter shares[size];
+    EACH(rank, size) shares[rank].value = 0;
+    team.shares = shares;
+    if (size == 1) run_member(0, 1, &team);
+    else megapick_parallel_for(0, size, 1, run_member, &team);
+}
+
+static void run_alone(const void *const addresses[8]) {
+    Row row;
+    EACH(place, 8) row[place][0] = 0, row[place][1] = (long)addresses[place];
+    megapick_chain(&row, 1, (long[]){0});
+}
 
 // For op_compile=True. The compiler then carries the values through the task.
 #ifdef CONSTANT_ARGUMENTS
 static const Arguments constant_arguments = CONSTANT_ARGUMENTS;
-#define ARGUMENTS_OF(job) (&constant_arguments)
+#define KNOWN(arguments) (&constant_arguments)
 #else
-#define ARGUMENTS_OF(job) ((job)->arguments)
+#define KNOWN(arguments) (arguments)
 #endif
 
-// A thread starts on its own share, so that it takes the same tasks on every call and keeps their data
-// in its cache. Then it may help its neighbours, since cores are seldom equally fast or free.
-#define BITES_IN_A_SHARE 32
-
-typedef void Task(const Arguments *, const Operands *, char *scratch, long task);
-
-INLINE void work(Task *task, const Job *job, const Arguments *a, long tasks, long thread) {
-    EACH(turn, 1 + a->steals_from) {
-        const long owner = (thread + turn) % a->threads;
-        const long first = PART(tasks, owner, a->threads), end = PART(tasks, owner + 1, a->threads);
-        const long bite = 1 + (end - first) / (a->steals_from ? BITES_IN_A_SHARE : 1);
-        for (long at; (at = first + __atomic_fetch_add(&job->shares[owner].taken, bite, __ATOMIC_RELAXED)) < end;)
-            EACH(i, MIN(bite, end - at)) task(a, &job->operands, job->scratch + thread * a->scratch_bytes, at + i);
-    }
-}
-
-static void run_phases(Worker *worker, const Arguments *a, Operands operands, char *scratch) {
-    operands.shared = a->shared_bytes ? scratch + a->threads * a->scratch_bytes : NULL;
-    do {
-        Share shares[a->threads];
-        EACH(thread, a->threads) shares[thread].taken = 0;
-        megapick_parallel_for(0, a->threads, 1, worker, &(Job){a, operands, scratch, shares});
-    } while (a++->has_next);
-}
-
 // `count` is the number of tasks, in terms of the arguments `a`.
-#define EXPORT(name, task, count)                                                                     \
-    static void name##_worker(int64_t first, int64_t end, void *job) {                                \
-        const Arguments *a = ARGUMENTS_OF((Job *)job);                                                \
-        for (long thread = first; thread < end; thread++) work(task, job, a, count, thread);          \
-    }                                                                                                 \
-    void megapick_##name(const Arguments *a, const void *input, const void *weight, const void *bias, \
-                         const void *residual, void *output, char *scratch) {                         \
-        run_phases(name##_worker, a, (Operands){input, weight, bias, residual, output}, scratch);     \
+#define EXPORT(name, task, count)                                                                                     \
+    static void name##_tasks(const Arguments *a, const Operands *o, char *scratch, long first, long end) {            \
+        for (long index = first; index < end; index++) task(KNOWN(a), o, scratch, index);                             \
+    }                                                                                                                 \
+    void megapick_##name(Member *member, const Arguments *a, const void *input, const void *weight, const void *bias, \
+                         const void *residual, void *output, char *scratch) {                                         \
+        if (!member) return run_alone((const void *[]){megapick_##name, a, input, weight, bias, residual, output, scratch}); \
+        const Operands o = {input, weight, bias, residual, output, a->shared_bytes ? scratch + a->threads * a->scratch_bytes : NULL}; \
+        do run_phase(name##_tasks, member, a, &o, scratch, count);                                                    \
+        while (a++->has_next);                                                                                        \
     }
 
 // The next part of a thread's scratch, in whole cache lines.
@@ -68,14 +160,4 @@ INLINE void *take_bytes(char **scratch, long bytes) {
     char *part = *scratch;
     *scratch += CEIL_DIV(bytes, 64) * 64;
     return part;
-}
-
-// Runs the consecutive kernels of a graph. A row is the function and its seven addresses, each as
-// one of the bases and an offset. So one table serves any arena, and many calls at once.
-void megapick_chain(const long (*row)[2], long rows, const long *bases) {
-    typedef void Kernel(const Arguments *, const void *, const void *, const void *, const void *, void *, char *);
-    for (void *at[8]; rows--; row += 8) {
-        EACH(i, 8) at[i] = (void *)(bases[row[i][0]] + row[i][1]);
-        ((Kernel *)at[0])(at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
-    }
 }

@@ -233,3 +233,12 @@ INLINE float sum_of_lanes(vec v) {
         v = INTERLEAVE(v, v, LOW_HALVES) + INTERLEAVE(v, v, HIGH_HALVES);
     return v[0];
 }
+
+// One turn of a busy wait.
+INLINE void spin(void) {
+#if LANES == 4
+    __asm__ volatile("isb");  // `yield` takes no time on most cores
+#else
+    _mm_pause();
+#endif
+}

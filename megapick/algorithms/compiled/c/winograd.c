@@ -390,11 +390,11 @@ static int any_panel_counts(const Form f, const Arguments *a, const void *packed
         pack_winograd((Form){__VA_ARGS__}, a, o, task);                                                                                \
     }                                                                                                                                  \
     EXPORT(transformed_##name, task_##name, a->blocks * a->splits)                                                                     \
-    void megapick_winograd_##name(const Arguments *a, const void *input, const void *weight, const void *bias,                         \
+    void megapick_winograd_##name(Member *m, const Arguments *a, const void *input, const void *weight, const void *bias,              \
                                   const void *residual, void *output, char *scratch) {                                                 \
         const Form f = {__VA_ARGS__};                                                                                                  \
-        if (any_panel_counts(f, a, weight)) megapick_direct(a, input, plain_panels(f, a, weight), bias, residual, output, scratch);    \
-        else megapick_transformed_##name(a, input, weight, bias, residual, output, scratch);                                           \
+        if (any_panel_counts(f, a, weight)) megapick_direct(m, a, input, plain_panels(f, a, weight), bias, residual, output, scratch); \
+        else megapick_transformed_##name(m, a, input, weight, bias, residual, output, scratch);                                        \
     }                                                                                                                                  \
     EXPORT(pack_winograd_##name, pack_##name, count_panels(a))
 EXPORT_WINOGRAD(f23, 2, 2, 3)
