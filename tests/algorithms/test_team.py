@@ -44,5 +44,3 @@ def test_each_task_runs_once_and_after_the_phase_before(program, pool, threads):
 def test_the_sanitizer_sees_a_fault(right, wrong, tmp_path):
     program = built(targets.source(()).replace(right, wrong), tmp_path / "program")
     assert "data race" in run(program, "threads", 16).stderr
-
-

@@ -1,6 +1,8 @@
 """Dividing a problem among caches and threads."""
 
+import functools
 import math
+from typing import NamedTuple
 
 from megapick.algorithms.compiled.library import known_target
 from megapick.algorithms.compiled.shapes import Conv
@@ -11,6 +13,17 @@ POINTER_BYTES = 8
 _PRODUCTS_PER_THREAD = 1 << 16  # below this, waking a thread costs more than it gives
 _PRODUCTS_FOR_STEALING = 1 << 23  # a thread's. Below this, so does moving a task's data to another.
 _MOST_STOLEN_FROM = 3
+# A task's time is counted in products of one row by one panel. Fetching a panel into the core takes
+# so many, which also keeps a block from shrinking below a register tile.
+_FETCHING_A_PANEL = 16
+FETCHING_A_ROW = 0.25  # likewise; it has a sixty-fourth of a panel's bytes
+
+
+class Grid(NamedTuple):
+    """A task is one of the blocks of rows, by one of the splits of the panels."""
+
+    blocks: int
+    splits: int
 
 
 def threads_for(problem: Problem, products: int) -> int:
@@ -63,6 +76,46 @@ def count_blocks(total: int, most: float, threads: int) -> int:
 
 def block_size(total: int, most: float, threads: int = 1) -> int:
     return math.ceil(total / count_blocks(total, most, threads))
+
+
+def divide(
+    rows: int, most_rows: float, panels: int, threads: int, row_cost: float = FETCHING_A_ROW
+) -> Grid:
+    """The grid whose slowest thread is done first. It may leave threads idle.
+
+    A block has at most `most_rows`, for the caches' sake. `row_cost` is what each task spends on a
+    row before it multiplies, such as to copy or to transform it.
+    """
+    fewest = math.ceil(rows / max(1, int(most_rows)))
+    best, least = Grid(fewest, 1), math.inf
+    for splits in _useful_splits(panels, threads):
+        turns = math.ceil(fewest * splits / threads)  # the most tasks that a thread gets
+        blocks = min(rows, turns * threads // splits)
+        cost = turns * _task_cost(math.ceil(rows / blocks), math.ceil(panels / splits), row_cost)
+        if cost < least:
+            best, least = Grid(blocks, splits), cost
+    return best
+
+
+def splits_of(blocks: int, rows: int, panels: int, threads: int, row_cost: float) -> int:
+    """The same, for so many blocks of `rows` each, as the patches of an image are."""
+
+    def cost(splits: int) -> float:
+        turns = math.ceil(blocks * splits / threads)
+        return turns * _task_cost(rows, math.ceil(panels / splits), row_cost)
+
+    return min(_useful_splits(panels, threads), key=cost)
+
+
+def _task_cost(rows: int, panels: int, row_cost: float) -> float:
+    return panels * (rows + _FETCHING_A_PANEL) + rows * row_cost
+
+
+@functools.lru_cache(256)
+def _useful_splits(panels: int, threads: int) -> tuple[int, ...]:
+    """Of those that give the largest share one size, the fewest."""
+    sizes = {math.ceil(panels / splits) for splits in range(1, min(panels, threads) + 1)}
+    return tuple(sorted(math.ceil(panels / size) for size in sizes))
 
 
 def filter_splits(blocks: int, panels: int, threads: int) -> int:

@@ -18,6 +18,7 @@ _INPUT_BYTES = 384 << 10  # of a block, which is read again for each panel
 _FEWEST_ROWS, _MOST_ROWS = 48, 144
 _MOST_ROWS_IN_PATCH = 288  # neighbouring patches copy their common border twice
 _MOST_POINTERS = 1 << 15
+_COPYING_A_ROW = 2 * blocking.FETCHING_A_ROW
 
 
 def _rows_in_block(conv: Conv, scale: float, most: int = _MOST_ROWS) -> float:
@@ -85,15 +86,11 @@ class Gemm(_OnPanels):
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         pixels, panels, most = conv.pixels, count_panels(conv), _rows_in_block(conv, scale)
-        # Threads that divide the pixels must each read all the filters, and the other way round.
-        is_uneven = panels % threads and panels < 4 * threads
-        if is_uneven or pixels > conv.filters * conv.filter_size:
-            most = min(most, max(8, math.ceil(pixels / threads)))
-        blocks = blocking.count_blocks(pixels, most, threads)
+        blocks, splits = blocking.divide(pixels, most, panels, threads)
         parts = _block_bytes(conv, math.ceil(pixels / blocks))
         return {
             "blocks": blocks,
-            "splits": blocking.filter_splits(blocks, panels, threads),
+            "splits": splits,
             "scratch_bytes": blocking.scratch_bytes(*parts, 4 * conv.groups * conv.channels),
         }
 
@@ -116,15 +113,17 @@ class Direct(_OnPanels):
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         depth, height, width = conv.out_size
         planes, pixels = conv.images * depth, _rows_in_block(conv, scale, _MOST_ROWS_IN_PATCH)
-        # Only a single row is divided among the threads along its width.
-        across = block_size(width, pixels, threads if planes == height == 1 else 1)
-        down = block_size(height, pixels / across, threads if planes == 1 else 1)
+        panels = count_panels(conv)
+        blocks = blocking.divide(conv.pixels, pixels, panels, threads, _COPYING_A_ROW).blocks
+        in_plane = math.ceil(blocks / planes)
+        across = block_size(width, min(pixels, math.ceil(width / math.ceil(in_plane / height))))
+        down = block_size(height, min(pixels / across, math.ceil(height / in_plane)))
         patches = planes * math.ceil(height / down) * math.ceil(width / across)
         seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across)
         copy = 4 * seen * conv.groups * conv.channels + blocking.vector_bytes(1)
         return {
             "patch_height": down,
             "patch_width": across,
-            "splits": blocking.filter_splits(patches, count_panels(conv), threads),
+            "splits": blocking.splits_of(patches, down * across, panels, threads, _COPYING_A_ROW),
             "scratch_bytes": blocking.scratch_bytes(*_block_bytes(conv, down * across), copy),
         }

@@ -21,6 +21,7 @@ _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
 _MOST_OF_F43 = 1.2
+_TRANSFORMING_A_ROW = 0.75  # in products by a panel; each split of a block repeats it
 _LARGEST_STRIDE, _LARGEST_K = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
 
@@ -122,9 +123,8 @@ class Winograd(Kernel):
         room = _CACHED_SPECTRA_BYTES if are_cached else _MOST_SPECTRA_BYTES
         spectrum_bytes = 4 * self._points * pieces * channels
         most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
-        if blocking.count_panels(conv) < threads:
-            most = min(most, max(4, math.ceil(tiles / threads)))
-        blocks = blocking.count_blocks(tiles, most, threads)
+        panels = blocking.count_panels(conv)
+        blocks, splits = blocking.divide(tiles, most, panels, threads, _TRANSFORMING_A_ROW)
         rows = math.ceil(tiles / blocks)
         per_tile = pieces * count_vectors(channels)
         per_tile = count_vectors(pieces * conv.channels) if _has_few_channels(conv) else per_tile
@@ -139,7 +139,6 @@ class Winograd(Kernel):
             blocking.POINTER_BYTES * rows * pieces,
             vector_bytes(strip),
         )
-        splits = blocking.filter_splits(blocks, blocking.count_panels(conv), threads)
         direct = gemm.Direct().divide(conv, threads, scale)  # for a filter that counts
         scratch_bytes = max(scratch_bytes, direct["scratch_bytes"])
         return direct | {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}
