@@ -15,7 +15,7 @@ _PRODUCTS_FOR_STEALING = 1 << 23  # a thread's. Below this, so does moving a tas
 _MOST_STOLEN_FROM = 3
 # A task's time is counted in products of one row by one panel. Fetching a panel into the core takes
 # so many, which also keeps a block from shrinking below a register tile.
-_FETCHING_A_PANEL = 16
+FETCHING_A_PANEL = 16
 FETCHING_A_ROW = 0.25  # likewise; it has a sixty-fourth of a panel's bytes
 
 
@@ -87,14 +87,14 @@ def divide(
     row before it multiplies, such as to copy or to transform it.
     """
     fewest = math.ceil(rows / max(1, int(most_rows)))
-    best, least = Grid(fewest, 1), math.inf
-    for splits in _useful_splits(panels, threads):
-        turns = math.ceil(fewest * splits / threads)  # the most tasks that a thread gets
-        blocks = min(rows, turns * threads // splits)
-        cost = turns * _task_cost(math.ceil(rows / blocks), math.ceil(panels / splits), row_cost)
-        if cost < least:
-            best, least = Grid(blocks, splits), cost
-    return best
+
+    def filled(splits: int) -> Grid:
+        """With as many blocks as give no thread one more task."""
+        turns = math.ceil(fewest * splits / threads)
+        return Grid(min(rows, turns * threads // splits), splits)
+
+    grids = map(filled, _useful_splits(panels, threads))
+    return min(grids, key=lambda grid: cost_of(grid, rows, panels, threads, row_cost))
 
 
 def splits_of(blocks: int, rows: int, panels: int, threads: int, row_cost: float) -> int:
@@ -102,13 +102,21 @@ def splits_of(blocks: int, rows: int, panels: int, threads: int, row_cost: float
 
     def cost(splits: int) -> float:
         turns = math.ceil(blocks * splits / threads)
-        return turns * _task_cost(rows, math.ceil(panels / splits), row_cost)
+        return turns * task_cost(rows, math.ceil(panels / splits), row_cost)
 
     return min(_useful_splits(panels, threads), key=cost)
 
 
-def _task_cost(rows: int, panels: int, row_cost: float) -> float:
-    return panels * (rows + _FETCHING_A_PANEL) + rows * row_cost
+def cost_of(grid: Grid, rows: int, panels: int, threads: int, row_cost: float) -> float:
+    """The slowest thread's."""
+    turns = math.ceil(grid.blocks * grid.splits / threads)
+    return turns * task_cost(
+        math.ceil(rows / grid.blocks), math.ceil(panels / grid.splits), row_cost
+    )
+
+
+def task_cost(rows: int, panels: int, row_cost: float) -> float:
+    return panels * (rows + FETCHING_A_PANEL) + rows * row_cost
 
 
 @functools.lru_cache(256)

@@ -39,7 +39,6 @@ class GemmRounding(GemmBfloat16):
     """For float32 tensors, where torch's precision flags allow products in bfloat16."""
 
     name = "c_gemm_rounding"
-    prepares_input = True
 
     def lower(self, problem: Problem) -> Lowered | None:
         is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"
@@ -47,6 +46,10 @@ class GemmRounding(GemmBfloat16):
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return super().for_packer(problem, weight.bfloat16())
+
+    def stages(self, conv: Conv, fields: dict[str, int]) -> list[dict[str, int]]:
+        """The first rounds the input."""
+        return [fields | {"stage": 1}, fields | {"stage": 2}]
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         pairs = conv.images * math.prod(conv.in_size) * conv.groups * conv.channels

@@ -49,7 +49,6 @@ class Kernel(Source):
     transform = False
     has_blocks = True
     writes_with_gaps = False
-    prepares_input = False  # in a phase of its own
     is_for_any_size = takes_scaling = True
 
     @abstractmethod
@@ -58,6 +57,10 @@ class Kernel(Source):
     @abstractmethod
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         """The arguments that divide the work, and the scratch that the C file then takes."""
+
+    def stages(self, conv: Conv, fields: dict[str, int]) -> list[dict[str, int]]:
+        """The arguments of each phase, if it does parts of its work in phases of their own."""
+        return [fields]
 
     def lower(self, problem: Problem) -> Lowered | None:
         return shapes.lower(problem)
@@ -95,7 +98,7 @@ class Kernel(Source):
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         knobs = _knobs_of(step)
-        if len(self.lowered(problem).phases) == 1 and not self.prepares_input:
+        if len(Configured(self, knobs).arguments(problem)) == 1:
             yield Configured(self, knobs._replace(compiled=1))
         if self.has_blocks and not knobs.compiled:
             yield from (Configured(self, Knobs(blocks)) for blocks in _OTHER_BLOCKS)
@@ -103,7 +106,8 @@ class Kernel(Source):
     def weight_operand(self, problem: Problem, phases: list[library.Fields]) -> Operand:
         lowered = self.lowered(problem)
         assert self.packer is not None
-        pack_in_c, nbytes = library.bind(self.packer, phases), self.packed_bytes(problem)
+        once = [fields for fields in phases if fields.get("stage", 0) <= 1]
+        pack_in_c, nbytes = library.bind(self.packer, once), self.packed_bytes(problem)
 
         def pack(weight: torch.Tensor) -> torch.Tensor:
             weight = self.for_packer(problem, weight)
@@ -218,6 +222,6 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
             "threads": threads,
             "steals_from": blocking.threads_to_steal_from(threads, products),
         }
-        phases.append(conv._asdict() | own | kernel.divide(conv, threads, scale))
+        phases += kernel.stages(conv, conv._asdict() | own | kernel.divide(conv, threads, scale))
         packed_start += kernel.packed_floats(conv)
-    return phases[:1] * kernel.prepares_input + phases
+    return phases

@@ -4,7 +4,7 @@ import functools
 import math
 
 from megapick.algorithms.compiled import blocking, gemm
-from megapick.algorithms.compiled.blocking import count_vectors, vector_bytes
+from megapick.algorithms.compiled.blocking import Grid, count_vectors, vector_bytes
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered, Triple
 from megapick.core.problem import Problem
@@ -21,6 +21,8 @@ _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
 _MOST_OF_F43 = 1.2
+_GAIN_FOR_STAGES = 1.25  # they take two more barriers, and pass their data between cores
+_MOST_TILES_IN_STAGE = 144  # of a block, as in a GEMM
 _TRANSFORMING_A_ROW = 0.75  # in products by a panel; each split of a block repeats it
 _LARGEST_STRIDE, _LARGEST_K = 8, 1 << 13  # beyond them, a strip or a tile's spectrum is too large
 
@@ -131,14 +133,55 @@ class Winograd(Kernel):
         spectra = rows * (per_tile | 1) + 1
         vectors = conv.groups * count_vectors(conv.filters)
         products = rows * min(vectors, count_vectors(_FILTERS_AT_ONCE)) + 1
-        strip = self._side(self._tile[1]) * conv.seen(2, 4 * _LONGEST_RUN + self._taps - 1)
         scratch_bytes = blocking.scratch_bytes(
             vector_bytes(self._points * spectra),
             vector_bytes(self._points * products),
             blocking.totals_bytes(rows),
             blocking.POINTER_BYTES * rows * pieces,
-            vector_bytes(strip),
+            self._strip_bytes(conv),
         )
         direct = gemm.Direct().divide(conv, threads, scale)  # for a filter that counts
         scratch_bytes = max(scratch_bytes, direct["scratch_bytes"])
         return direct | {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}
+
+    def _strip_bytes(self, conv: Conv) -> int:
+        width = conv.seen(2, 4 * _LONGEST_RUN + self._taps - 1)
+        return vector_bytes(self._side(self._tile[1]) * width)
+
+    def stages(self, conv: Conv, fields: dict[str, int]) -> list[dict[str, int]]:
+        threads, tiles, panels = fields["threads"], self._tiles(conv), blocking.count_panels(conv)
+        if not self._gains_by_stages(conv, Grid(fields["blocks"], fields["splits"]), threads):
+            return [fields]
+        vectors, most = count_vectors(conv.channels), _MOST_TILES_IN_STAGE
+        grids = (
+            blocking.divide(tiles, most, vectors, threads, row_cost=0),
+            # Each point is a GEMM of its own, so the points share the threads out.
+            blocking.divide(tiles, most, panels, threads // math.gcd(threads, self._points)),
+            blocking.divide(tiles, most, panels, threads, row_cost=0),
+        )
+        spectra = tiles * (vectors | 1) | 1
+        products = tiles * count_vectors(conv.filters) | 1
+        for_products = blocking.totals_bytes(most) + blocking.POINTER_BYTES * most
+        direct = gemm.Direct().divide(conv, threads, 1)  # for a filter that counts
+        own = blocking.scratch_bytes(max(for_products, self._strip_bytes(conv)))
+        fields = (
+            fields
+            | direct
+            | {
+                "scratch_bytes": max(own, direct["scratch_bytes"]),
+                "shared_bytes": vector_bytes(self._points * (spectra + products)),
+            }
+        )
+        return [fields | grid._asdict() | {"stage": i} for i, grid in enumerate(grids, start=1)]
+
+    def _gains_by_stages(self, conv: Conv, whole: Grid, threads: int) -> bool:
+        if conv.groups > 1 or self._pieces(conv) > 1 or _has_few_channels(conv):
+            return False
+        tiles, panels = self._tiles(conv), blocking.count_panels(conv)
+        blocks = math.ceil(tiles / _MOST_TILES_IN_STAGE)
+        row_cost = _TRANSFORMING_A_ROW + blocking.FETCHING_A_ROW
+        work = blocks * blocking.task_cost(math.ceil(tiles / blocks), panels, row_cost)
+        # A row's products for a panel are as large as one term of that panel, and move twice.
+        work += tiles * panels * 2 * blocking.FETCHING_A_PANEL / conv.channels
+        as_one = blocking.cost_of(whole, tiles, panels, threads, _TRANSFORMING_A_ROW)
+        return as_one > _GAIN_FOR_STAGES * work / threads

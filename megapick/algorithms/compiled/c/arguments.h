@@ -22,6 +22,7 @@ typedef struct {
     long blocks;                  // of pixels, tiles or filters, near-equal in size
     long patch_height, patch_width, groups_at_once;
     long splits;  // among how many tasks the filters of a block or a patch are shared, or a long sum
+    long stage;   // which part of its work this phase does, if the kernel has several
 
     long has_next;  // a strided transposed convolution is one of these for each phase
 } Arguments;

@@ -1,6 +1,7 @@
 // Winograd F(tile, taps): F(2, 3), F(4, 3), F(3, 4) and F(2, 5). A tile is as `tall` as it is wide, or one row
 // tall, and then nothing is transformed along the height. A task takes a block of tiles and a share of the panels
 // from the input transform, through one GEMM for each point, to the output transform, all within its cache.
+// Where that leaves many threads too few tiles, the three are phases instead, with the same sums.
 //
 // Along a transformed axis, a filter is cut into pieces of so many taps that lie a stride apart, filled up
 // with zeros. Along any other axis each tap is a piece. Every piece is then a plain filter on
@@ -303,6 +304,48 @@ INLINE void transform_output(const Form f, TransformTiles *transform, const Argu
     }
 }
 
+// A larger tile magnifies the sums' errors more, so its K blocks are shorter.
+INLINE long longest_k_block(const Form f) { return LONGEST_K_BLOCK / (SIDE(f.tall) == 6 ? 2 : 1); }
+
+enum { ALL_STAGES, INPUT_STAGE, PRODUCT_STAGE, OUTPUT_STAGE };
+
+// For one group and one piece. The spectra and the products of all tiles lie in the shared scratch, so no tile is transformed
+// twice, and the points divide the products: each thread reads only its own part of the filters.
+INLINE void stage_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, char *scratch, long task) {
+    const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a), vectors = CEIL_DIV(a->channels, LANES);
+    const long tile_stride = vectors | 1, spectra_stride = tiles * tile_stride | 1, products_stride = tiles * count_vectors(a) | 1;
+    const long index = task / a->splits % a->blocks, split = task % a->splits;
+    const long first = PART(tiles, index, a->blocks), end = PART(tiles, index + 1, a->blocks);
+    vec *spectra = (vec *)o->shared + first * tile_stride, *products = (vec *)o->shared + points * spectra_stride;
+    if (a->stage == INPUT_STAGE) {
+        const long start = PART(vectors, split, a->splits), count = PART(vectors, split + 1, a->splits) - start;
+        return transform_input(f, a, o->input, first, end, start * LANES, count, (vec *)scratch, spectra + start, tile_stride, spectra_stride);
+    }
+    const long point = task / (a->splits * a->blocks), chunk = channels_at_once(f, a);
+    for (long p = PART(count_panels(a), split, a->splits); p < PART(count_panels(a), split + 1, a->splits); p++) {
+        const Panel panel = panel_at(a, p);
+        vec *own = products + panel.start * tiles + first * panel.vectors;
+        if (a->stage == OUTPUT_STAGE) {
+            transform_output(f, transform, a, o, first, end, (void *)scratch, &panel, own, products_stride);
+            continue;
+        }
+        char *room = scratch;
+        vec *grand = TAKE(room, vec, (end - first) * MOST_VECTORS);
+        const float **pointers = (const float **)room;
+        const long segments = point_at_pieces(f, a, point, spectra, end - first, tile_stride, pointers);
+        for (long channel = 0; channel < a->channels; channel += chunk) {
+            const Block block = {end - first, segments, MIN(chunk, a->channels - channel), pointers, longest_k_block(f), grand, .adds = channel > 0};
+            const vec *packed = (const vec *)o->weight + (point * count_vectors(a) + panel.start) * a->channels + channel * panel.vectors;
+            multiply_block(a, o, &block, point * spectra_stride * LANES + channel, panel, packed, packed + block.length * panel.vectors,
+                           own + point * products_stride);
+        }
+    }
+}
+
+INLINE long count_winograd_tasks(const Form f, const Arguments *a) {
+    return a->blocks * a->splits * (a->stage == PRODUCT_STAGE ? SIDE(f.tall) * SIDE(f.tile) : 1);
+}
+
 INLINE void winograd_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, char *scratch, long task) {
     const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a);
     const long pieces = count_pieces(f, a), k_size = pieces * a->channels, is_few = has_few_channels(a), chunk = channels_at_once(f, a);
@@ -323,8 +366,7 @@ INLINE void winograd_task(const Form f, TransformTiles *transform, const Argumen
         const long channels = MIN(chunk, a->channels - channel);
         if (is_few) transform_few_channels(f, a, o->input, first, end, strip, spectra, tile_stride, spectra_stride);
         else transform_input(f, a, o->input, first, end, channel, CEIL_DIV(a->groups * channels, LANES), strip, spectra, tile_stride, spectra_stride);
-        // A larger tile magnifies the sums' errors more, so its K blocks are shorter.
-        Block block = {count, pieces, is_few ? k_size : channels, pointers, LONGEST_K_BLOCK / (SIDE(f.tall) == 6 ? 2 : 1), grand, .adds = channel > 0};
+        Block block = {count, pieces, is_few ? k_size : channels, pointers, longest_k_block(f), grand, .adds = channel > 0};
         for (long from = start; from < stop; from += at_once) {
             const long to = MIN(from + at_once, stop), before = panel_at(a, from).start;
             EACH(point, points) for (long p = from; p < to; p++) {
@@ -383,17 +425,22 @@ static int any_panel_counts(const Form f, const Arguments *a, const void *packed
     OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_stride, long point_stride, long count, Outputs strip, vec *largest_product) { \
         return transform_tiles((Form){__VA_ARGS__}, from, tile_stride, point_stride, count, strip, largest_product);                           \
     }                                                                                                                                  \
+    OUT_OF_LINE void stage_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                   \
+        stage_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                            \
+    }                                                                                                                                  \
     static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
-        winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                         \
+        if (a->stage) stage_##name(a, o, scratch, task);                                                                               \
+        else winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                    \
     }                                                                                                                                  \
     static void pack_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
         pack_winograd((Form){__VA_ARGS__}, a, o, task);                                                                                \
     }                                                                                                                                  \
-    EXPORT(transformed_##name, task_##name, a->blocks * a->splits)                                                                     \
+    EXPORT(transformed_##name, task_##name, count_winograd_tasks((Form){__VA_ARGS__}, a))                                              \
     void megapick_winograd_##name(Member *m, const Arguments *a, const void *input, const void *weight, const void *bias,              \
                                   const void *residual, void *output, char *scratch) {                                                 \
         const Form f = {__VA_ARGS__};                                                                                                  \
-        if (any_panel_counts(f, a, weight)) megapick_direct(m, a, input, plain_panels(f, a, weight), bias, residual, output, scratch); \
+        const Arguments *last = a->stage ? a + (OUTPUT_STAGE - INPUT_STAGE) : a;                                                       \
+        if (any_panel_counts(f, a, weight)) megapick_direct(m, last, input, plain_panels(f, a, weight), bias, residual, output, scratch);\
         else megapick_transformed_##name(m, a, input, weight, bias, residual, output, scratch);                                        \
     }                                                                                                                                  \
     EXPORT(pack_winograd_##name, pack_##name, count_panels(a))
