@@ -1,6 +1,7 @@
 """Every kernel on random problems against float64: sanitized, by clang, and for each processor."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import struct
@@ -506,3 +507,29 @@ def test_a_square_weight_and_its_transpose_are_packed_apart():
         for ours, theirs in (mp.linear, F.linear), (mp.matmul, torch.matmul):
             assert mp.explain(ours, x, weight).chosen.startswith(PAIRS[0])
             assert_near(ours(x, weight), theirs(x.double(), weight.double()))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("layout", ["contiguous", "last"])
+def test_a_transposed_layers_last_outputs_see_nothing_past_the_input(rank, layout):
+    """With no padding, the last outputs of a phase can still lie beyond the input's reach."""
+    served = set()
+    shapes = [(16, 16, 1), (2, 2, 1), (1, 1, 16)]  # channels and filters in a group, and groups
+    for taps, stride, extra, (channels, filters, groups) in itertools.product(
+        (1, 2, 3, 4), (2, 3), (0, 1), shapes
+    ):
+        geometry = Geometry.plain(rank)._replace(
+            stride=(stride,) * rank, transposed=True, output_padding=(extra,) * rank, groups=groups
+        )
+        operands = [
+            make_tensor((2, groups * channels, *[5] * rank), layout, torch.float32),
+            make_tensor((groups * channels, filters, *[taps] * rank), layout, torch.float32),
+            None,
+        ]
+        specs = [t if t is None else layouts.spec_of(t, CPU) for t in operands]
+        problem = operators.make_problem("conv", geometry, specs, torch.float32, CPU)
+        for source in (one for one in KERNELS.values() if one.supports(problem)):
+            run = kernel.Configured(source, kernel.Knobs()).prepare(problem)
+            assert_near(run(*operands), in_float64(problem, operands))
+            served.add(source.name)
+    assert "c_direct" in served

@@ -57,10 +57,13 @@ static void copy_seen(const Arguments *a, const float *input, const Patch *at, l
     }
 }
 
+// A phase of a transposed convolution may see past the input's end, though it has no padding before its start.
+INLINE int sees_padding(const Arguments *a, int axis) { return a->padding[axis] || seen_by(a, axis, a->out_size[axis]) > a->in_size[axis]; }
+
 // The terms go by channel, and then by the filter's element, as in the weight.
 static void pack_patch(const Arguments *a, const float *input, const Patch *at, float *packed, char *scratch) {
     const long size = filter_size(a), at_once = MAX(1, K_AT_ONCE / size), stride = a->stride[X];
-    const int is_copied = stride > 1 || a->padding[Z] || a->padding[Y] || a->padding[X];
+    const int is_copied = stride > 1 || sees_padding(a, Z) || sees_padding(a, Y) || sees_padding(a, X);
     const Steps s = is_copied ? steps_of_copy(a, at) : (Steps){a->in_channel, a->dilation[Z] * a->in_stride[Z], a->in_stride[Y], 0};
     Piece *pieces = TAKE(scratch, Piece, CEIL_DIV(at->height * at->width, LANES) + at->height);
     long *offsets = TAKE(scratch, long, at_once * size), *offset = offsets;
