@@ -533,3 +533,23 @@ def test_a_transposed_layers_last_outputs_see_nothing_past_the_input(rank, layou
             assert_near(run(*operands), in_float64(problem, operands))
             served.add(source.name)
     assert "c_direct" in served
+
+
+@pytest.mark.parametrize("filter_kind", ["random", "counting"])
+@pytest.mark.parametrize("layout", ["contiguous", "last"])
+@pytest.mark.parametrize(("channels", "filters"), [(24, 40), (200, 100), (150, 270)])
+@pytest.mark.parametrize("name", ["c_winograd_f23", "c_winograd_f43"])
+def test_winograd_in_stages_gives_the_same_bits(name, channels, filters, layout, filter_kind):
+    input = make_tensor((2, channels, 9, 11), layout, torch.float32)
+    input[1, 3, 4, 5] = torch.nan
+    weight = torch.randn(filters, channels, 3, 3)
+    operands = [input, weight if filter_kind == "random" else weight.sign(), torch.randn(filters)]
+    geometry = Geometry.plain(2)._replace(padding=(1, 1))
+    specs = [layouts.spec_of(t, CPU) for t in operands]
+    problem = operators.make_problem("conv", geometry, specs, torch.float32, CPU, "hashed", "gelu")
+    algorithm = kernel.Configured(KERNELS[name], kernel.Knobs())
+    one, many = (replace(problem, flags=problem.flags._replace(threads=n)) for n in (1, 64))
+    assert [len(algorithm.arguments(each)) for each in (one, many)] == [1, 3]
+    expected, actual = (algorithm.prepare(each)(*operands) for each in (one, many))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert_near(actual[0], in_float64(problem, operands)[0])
