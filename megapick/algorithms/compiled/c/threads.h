@@ -10,6 +10,7 @@
 // phases. Any member may take any task, and a phase ends when its tasks are finished, not when all
 // members have arrived. So nothing waits for a thread that has no core, or that the pool runs later.
 
+#include <sched.h>
 #include <time.h>
 
 // The loader sets it to torch_parallel_for, of torch's stable C interface.
@@ -44,9 +45,10 @@ typedef void Tasks(const Arguments *, const Operands *, char *scratch, long firs
 #define TASK_BITS 40  // of a share's counter
 #define BITES_IN_A_SHARE 32
 // In spins, of some tens of nanoseconds each.
-#define SPINS_BEFORE_STEALING 256    // from members that are not its neighbours: they may have no core
-#define SPINS_IF_CROWDED 1024        // before sleeping, which gives the core to the member that it waits for
-#define SPINS_BEFORE_SLEEPING 65536  // otherwise, since a sleeper is late for the next phase
+#define SPINS_BEFORE_STEALING 256  // from members that are not its neighbours: they may have no core
+#define SPINS_BEFORE_YIELDING 512  // to the member that it waits for, or to another request's
+// Not every scheduler heeds a yield. But a sleeper is late for the next phase, so it sleeps soon only in a crowd.
+#define YIELDS_BEFORE_SLEEPING(is_crowded) ((is_crowded) ? 4 : 1024)
 
 // Where the next bite of a share begins; at `size` or beyond if none is left.
 INLINE long take_bite(Counter *share, long phase, long size, long bite) {
@@ -85,13 +87,14 @@ static long try_to_lead(Member *m) {
 static void run_phase(Tasks *run, Member *m, const Arguments *a, const Operands *o, char *scratch, long tasks) {
     m->phase++, m->tasks += tasks;
     const long done = run_shares(run, m, a, o, scratch, tasks, m->is_crowded ? a->threads : 1 + a->steals_from);
-    if (m->rank < a->threads && tasks >= a->threads) m->is_crowded = !done || done >= 2 * (tasks / a->threads);
+    if (m->rank < a->threads && tasks >= a->threads) m->is_crowded = !done || done >= 2 * CEIL_DIV(tasks, a->threads);
     for (long spins = 0; __atomic_load_n(&m->team->finished.value, __ATOMIC_ACQUIRE) < m->tasks; spins++) {
         if (spins == SPINS_BEFORE_STEALING) {
             if (m->rank >= a->threads) try_to_lead(m);
             if (run_shares(run, m, a, o, scratch, tasks, a->threads)) m->is_crowded = 1;
         }
-        if (spins < (m->is_crowded ? SPINS_IF_CROWDED : SPINS_BEFORE_SLEEPING)) spin();
+        if (spins < SPINS_BEFORE_YIELDING) spin();
+        else if (spins < SPINS_BEFORE_YIELDING + YIELDS_BEFORE_SLEEPING(m->is_crowded)) sched_yield();
         else nanosleep(&(struct timespec){0, 50000}, NULL);
     }
 }
