@@ -47,7 +47,7 @@ class GemmRounding(GemmBfloat16):
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return super().for_packer(problem, weight.bfloat16())
 
-    def stages(self, conv: Conv, fields: dict[str, int]) -> list[dict[str, int]]:
+    def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         """The first rounds the input."""
         return [fields | {"stage": 1}, fields | {"stage": 2}]
 

@@ -58,8 +58,11 @@ class Kernel(Source):
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         """The arguments that divide the work, and the scratch that the C file then takes."""
 
-    def stages(self, conv: Conv, fields: dict[str, int]) -> list[dict[str, int]]:
-        """The arguments of each phase, if it does parts of its work in phases of their own."""
+    def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
+        """The arguments of each phase, if it does parts of its work in phases of their own.
+
+        A kernel can be compiled for one size only with a single phase.
+        """
         return [fields]
 
     def lower(self, problem: Problem) -> Lowered | None:
@@ -98,8 +101,9 @@ class Kernel(Source):
 
     def neighbours(self, problem: Problem, step: Step) -> Iterator[Algorithm]:
         knobs = _knobs_of(step)
-        if len(Configured(self, knobs).arguments(problem)) == 1:
-            yield Configured(self, knobs._replace(compiled=1))
+        compiled = Configured(self, knobs._replace(compiled=1))
+        if len(compiled.arguments(problem)) == 1:
+            yield compiled
         if self.has_blocks and not knobs.compiled:
             yield from (Configured(self, Knobs(blocks)) for blocks in _OTHER_BLOCKS)
 
@@ -147,7 +151,7 @@ class Configured(Algorithm):
         return Attributes(True, self._kernel.transform, is_compiled, is_compiled, is_compiled)
 
     def arguments(self, problem: Problem) -> list[library.Fields]:
-        return _arguments(self._kernel, self._knobs.blocks / 100, problem, library.target())
+        return _arguments(self._kernel, self._knobs, problem, library.target())
 
     def workspace_bytes(self, problem: Problem) -> int:
         lowered = self._kernel.lowered(problem)
@@ -207,7 +211,7 @@ class Configured(Algorithm):
 
 
 @functools.lru_cache(16)
-def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> list[library.Fields]:
+def _arguments(kernel: Kernel, knobs: Knobs, problem: Problem, _: object) -> list[library.Fields]:
     """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
     phases: list[library.Fields] = []
     packed_start = 0
@@ -222,6 +226,7 @@ def _arguments(kernel: Kernel, scale: float, problem: Problem, _: object) -> lis
             "threads": threads,
             "steals_from": blocking.threads_to_steal_from(threads, products),
         }
-        phases += kernel.stages(conv, conv._asdict() | own | kernel.divide(conv, threads, scale))
+        fields = conv._asdict() | own | kernel.divide(conv, threads, knobs.blocks / 100)
+        phases += kernel.stages(conv, fields, bool(knobs.compiled))
         packed_start += kernel.packed_floats(conv)
     return phases

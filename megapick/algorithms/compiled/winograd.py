@@ -148,9 +148,10 @@ class Winograd(Kernel):
         width = conv.seen(2, 4 * _LONGEST_RUN + self._taps - 1)
         return vector_bytes(self._side(self._tile[1]) * width)
 
-    def stages(self, conv: Conv, fields: dict[str, int]) -> list[dict[str, int]]:
+    def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         threads, tiles, panels = fields["threads"], self._tiles(conv), blocking.count_panels(conv)
-        if not self._gains_by_stages(conv, Grid(fields["blocks"], fields["splits"]), threads):
+        whole = Grid(fields["blocks"], fields["splits"])
+        if is_compiled or not self._gains_by_stages(conv, whole, threads):
             return [fields]
         vectors, most = count_vectors(conv.channels), _MOST_TILES_IN_STAGE
         grids = (
