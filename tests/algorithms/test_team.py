@@ -20,7 +20,10 @@ def built(source, path):
 
 def run(program, pool, threads):
     # ThreadSanitizer cannot map its memory under the widest randomisation of addresses.
-    command = ["setarch", "-R", program, pool, str(threads)]
+    # A container may forbid turning that off.
+    unrandomised = ["setarch", "-R"]
+    may_turn_off = subprocess.run([*unrandomised, "true"], capture_output=True).returncode == 0
+    command = [*(unrandomised if may_turn_off else []), program, pool, str(threads)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
