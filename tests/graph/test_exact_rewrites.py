@@ -161,3 +161,20 @@ def test_a_score_under_the_fill_loses_to_the_hidden_keys_as_in_eager(in_c):
     optimized = mp.optimize(model, (x, keys, values, hidden))
     keys[:, :, 0] = -1e12 * model.q(x).detach()[:, :, 0]
     assert_near(*(run(x, keys, values, hidden)[:, :, 0] for run in (optimized, model)))
+
+
+def test_a_filled_row_whose_only_visible_score_is_minus_infinity_is_nan_as_in_eager(in_c):
+    def attend(self, x, key, hidden):
+        scores = (self.query(x) @ key.mT).masked_fill(hidden, -math.inf)
+        return scores.softmax(-1) @ x
+
+    model = Net(attend, query=nn.Linear(16, 16)).eval().requires_grad_(False)
+    model.query.weight.abs_(), model.query.bias.abs_()
+    x, key = torch.rand(2, 2, 20, 16), torch.rand(2, 2, 20, 16)
+    hidden = torch.ones(20, 20, dtype=torch.bool).triu(1)
+    fast = mp.optimize(model, (x, key, hidden))
+    assert "c_attention" in str(fast.report)
+    key[0, 0, 0, 0] = -math.inf
+    expected = model(x, key, hidden)
+    assert expected[0, 0, 0].isnan().all()
+    torch.testing.assert_close(fast(x, key, hidden), expected, equal_nan=True, atol=1e-4, rtol=0)

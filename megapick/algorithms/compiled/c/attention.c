@@ -134,7 +134,8 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
         multiply_gathered(&values, vectors, scores, key ? kept : NULL, attended);
     }
     EACH(v, vectors) {
-        const vec share = 1 / choose(total[v] == 0, splat(1), total[v]);  // a query that sees nothing gets zeros
+        // A query that sees nothing gets zeros, as from torch's attention, but NaN after `masked_fill`, as from its softmax.
+        const vec share = 1 / (t->mask_replaces ? total[v] : choose(total[v] == 0, splat(1), total[v]));
         EACH_VECTOR(d, t->width) {
             UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < lanes) ? attended[(d + j) * vectors + v] * share : share;
             transpose(block);
