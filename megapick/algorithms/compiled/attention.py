@@ -7,7 +7,6 @@ import struct
 import torch
 
 from megapick.algorithms.compiled import blocking, library
-from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import attention, sizes
@@ -31,7 +30,7 @@ def _in_pairs(problem: Problem) -> bool:
     """Queries and keys are then read two numbers at a time."""
     strides = (*_strides(_readable(problem.input)), *_strides(_readable(problem.weight)))
     is_even = not any(size % 2 for size in (problem.input.shape[3], *strides))
-    return problem.dtype == torch.bfloat16 and has_pairs() and is_even
+    return problem.dtype == torch.bfloat16 and library.has("pairs") and is_even
 
 
 def _scratch_bytes(problem: Problem) -> int:

@@ -13,7 +13,6 @@ from megapick.core.operators import matmul
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
 from megapick.runtime import layouts
-from megapick.runtime.devices.cpu import capabilities
 
 
 class GemmBfloat16(gemm.Gemm):
@@ -22,7 +21,9 @@ class GemmBfloat16(gemm.Gemm):
     modules = (*gemm.Gemm.modules, gemm.__name__)
 
     def lower(self, problem: Problem) -> Lowered | None:
-        return _in_pairs(problem) if problem.dtype == torch.bfloat16 and has_pairs() else None
+        return (
+            _in_pairs(problem) if problem.dtype == torch.bfloat16 and library.has("pairs") else None
+        )
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         if problem.op == "matmul":
@@ -42,7 +43,7 @@ class GemmRounding(GemmBfloat16):
 
     def lower(self, problem: Problem) -> Lowered | None:
         is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"
-        return _in_pairs(problem) if is_allowed and has_pairs() else None
+        return _in_pairs(problem) if is_allowed and library.has("pairs") else None
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return super().for_packer(problem, weight.bfloat16())
@@ -66,7 +67,7 @@ class DirectBfloat16(gemm.Direct):
 
     def lower(self, problem: Problem) -> Lowered | None:
         is_plain = problem.op == "conv" and is_forward(problem) and problem.geometry.groups == 1
-        if not (is_plain and problem.dtype == torch.bfloat16 and has_pairs()):
+        if not (is_plain and problem.dtype == torch.bfloat16 and library.has("pairs")):
             return None
         pairs = _halved(problem.weight, 1)
         operands = (problem.input, pairs, *problem.operands[2:])
@@ -89,10 +90,6 @@ class DirectBfloat16(gemm.Direct):
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return F.pad(weight.movedim(1, -1), (0, weight.shape[1] % 2)).contiguous()
-
-
-def has_pairs() -> bool:
-    return library.target() == targets.AVX512 and bool(capabilities().get("avx512_bf16"))
 
 
 @functools.lru_cache(64)

@@ -14,6 +14,7 @@ from megapick.algorithms.compiled.targets import Target
 from megapick.core import state
 from megapick.errors import reraise_if_fatal, suppress, warn_once
 from megapick.runtime import c_compiler, torch_internals
+from megapick.runtime.devices.cpu import capabilities
 from megapick.runtime.prepared import CCall
 
 Fields = Mapping[str, Any]
@@ -48,6 +49,13 @@ def known_target() -> Target:
     found = target()
     assert found is not None
     return found
+
+
+def has(feature: str) -> bool:
+    """One of `targets.FEATURES`, in both the library and this processor."""
+    built_for, needed = target(), targets.FEATURES[feature]
+    is_built = built_for is not None and feature in built_for.features
+    return is_built and (needed is None or bool(capabilities().get(needed)))
 
 
 @functools.cache

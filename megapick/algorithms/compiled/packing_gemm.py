@@ -10,7 +10,6 @@ import torch
 from megapick.algorithms.common import single_stride
 from megapick.algorithms.compiled import blocking, library
 from megapick.algorithms.compiled.blocking import POINTER_BYTES, round_up, vector_bytes
-from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import matmul, sizes
@@ -117,7 +116,7 @@ def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes
     product, work = _lower(problem), sizes.work(problem)
     assert product is not None
     is_narrow, is_double = problem.dtype == torch.bfloat16, problem.dtype == torch.float64
-    in_pairs, threads = is_narrow and has_pairs(), blocking.threads_for(problem, work)
+    in_pairs, threads = is_narrow and library.has("pairs"), blocking.threads_for(problem, work)
     longest = _LONGEST_DOUBLE_CHUNK if is_double else _LONGEST_CHUNK << in_pairs
     chunk = round_up(blocking.block_size(product.depth, longest), 2)
     chunks, matrices = math.ceil(product.depth / chunk), math.prod(a.size for a in product.batch)

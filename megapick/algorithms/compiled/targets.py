@@ -26,10 +26,24 @@ KERNELS = (
 
 
 class Target(NamedTuple):
+    """An instruction set. The C is told all of this as macros, and asks for a feature by name."""
+
     name: str
     lanes: int
-    most_vectors: int  # in a panel; as in microkernel.h
-    flags: tuple[str, ...]
+    registers: int
+    most_vectors: int  # in a panel
+    features: tuple[str, ...]
+    instructions: tuple[str, ...]  # the compiler's flags
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        sizes = {
+            "LANES": self.lanes,
+            "REGISTERS": self.registers,
+            "MOST_VECTORS": self.most_vectors,
+        }
+        macros = sizes | {f"HAS_{name.upper()}": int(name in self.features) for name in FEATURES}
+        return (*self.instructions, *(f"-D{name}={value}" for name, value in macros.items()))
 
     @property
     def file_name(self) -> str:
@@ -37,10 +51,17 @@ class Target(NamedTuple):
         return f"kernels-{self.name}-{digest(source(), *FLAGS, *self.flags)}.so"
 
 
+# Each with the capability, as torch names it, that a processor needs besides its instruction set.
+FEATURES = {
+    "masks": None,  # part of a vector is loaded and stored at no extra cost
+    "pairs": "avx512_bf16",  # bfloat16 numbers are multiplied two by two
+}
+
 _AVX = ("-mavx2", "-mfma", "-mf16c")
-AVX512 = Target("avx512", 16, 4, (*_AVX, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"))
-AVX2 = Target("avx2", 8, 3, _AVX)
-NEON = Target("neon", 4, 4, ())
+_AVX512 = (*_AVX, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
+AVX512 = Target("avx512", 16, 32, 4, ("masks", "pairs"), _AVX512)
+AVX2 = Target("avx2", 8, 16, 3, (), _AVX)
+NEON = Target("neon", 4, 32, 4, (), ())
 
 
 def of_this_architecture() -> tuple[Target, ...]:

@@ -8,7 +8,6 @@ import torch
 from torch.fx import Node
 
 from megapick.algorithms.compiled import between, library
-from megapick.algorithms.compiled.gemm_bfloat16 import has_pairs
 from megapick.core.problem import TensorSpec
 from megapick.graph import ir
 from megapick.graph.artifact.container import Writer
@@ -30,7 +29,7 @@ def instruction_set() -> str:
     target = None if library.why_missing() else library.target()
     if not target:
         return "none"
-    return f"{target.name}+bfloat16" if has_pairs() else target.name
+    return f"{target.name}+bfloat16" if library.has("pairs") else target.name
 
 
 class Encoder:

@@ -96,7 +96,7 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
     const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE), *adjacent = evenly(TAKE(scratch, long, longest), longest, 1);
     long apart[KEYS_AT_ONCE];
     float *room = (float *)scratch;
-    const long in_pairs = LANES == 16 && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
+    const long in_pairs = HAS_PAIRS && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
     const long read_as = in_pairs ? FLOAT32 : dtype;  // a pair along the depth is moved as one float
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
 

@@ -2,7 +2,7 @@
 // to feed it. The filters are packed as [vector of channels][element].
 
 #define TILE 8
-#define ARE_MASKS_FREE(dtype) (LANES == 16 && dtype == FLOAT32)  // if not, a partial vector takes the general code
+#define ARE_MASKS_FREE(dtype) (HAS_MASKS && dtype == FLOAT32)  // if not, a partial vector takes the general code
 
 // A series of tiles. From one to the next, the pixels, the filters and the output move on by `*_advance`.
 typedef struct {

@@ -23,28 +23,26 @@ INLINE void gathered_tile(const int dtype, const int rows, const int vectors, co
         const long at = *term;
         vec columns[MOST_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) columns[v] = panel[v];
-        if (dtype == FLOAT32) EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][at]), columns[v]);
-        else EACH_SUM sums[r][v] = add_pairs(sums[r][v], splat(row[r][at]), columns[v]);
+        EACH_SUM sums[r][v] = add_term(dtype, sums[r][v], splat(row[r][at]), columns[v]);
         panel += vectors;
     } while (++term < end);
     if (kept) EACH_SUM sums[r][v] = madd(totals[r * vectors + v], kept[v], sums[r][v]);
     EACH_SUM totals[r * vectors + v] = sums[r][v];
 }
 
-#define DEFINE_GATHERED(rows, vectors)                                                                                      \
-    static void gathered_##rows##x##vectors(const Gathered *g, long first, const vec *panel, const vec *kept, vec *totals) { \
-        if (LANES == 16 && g->dtype == BFLOAT16) gathered_tile(BFLOAT16, rows, vectors, g, first, panel, kept, totals);     \
-        else gathered_tile(FLOAT32, rows, vectors, g, first, panel, kept, totals);                                          \
+#define DEFINE_GATHERED(rows, vectors, dtype)                                                                                         \
+    static void gathered_##dtype##_##rows##x##vectors(const Gathered *g, long first, const vec *panel, const vec *kept, vec *totals) { \
+        gathered_tile(dtype, rows, vectors, g, first, panel, kept, totals);                                                           \
     }
-#define NAME_GATHERED(rows, vectors) [vectors][rows] = gathered_##rows##x##vectors,
-EACH_TILE(DEFINE_GATHERED)
-static GatheredTile *const GATHERED_TILES[MOST_VECTORS + 1][9] = {EACH_TILE(NAME_GATHERED)};
+#define NAME_GATHERED(rows, vectors, dtype) [dtype][vectors][rows] = gathered_##dtype##_##rows##x##vectors,
+EACH_ARITHMETIC(DEFINE_GATHERED)
+static GatheredTile *const GATHERED_TILES[][MOST_VECTORS + 1][9] = {EACH_ARITHMETIC(NAME_GATHERED)};
 
 static void multiply_gathered(const Gathered *g, long vectors, const vec *panel, const vec *kept, vec *totals) {
     const uint32_t tiles = CEIL_DIV((uint32_t)g->rows, (uint32_t)MOST_ROWS((int)vectors));
     const long shorter = (uint32_t)g->rows / tiles, taller = (uint32_t)g->rows % tiles;
     for (long tile = 0, row = 0, height; height = shorter + (tile < taller), tile < tiles; tile++, row += height)
-        GATHERED_TILES[vectors][height](g, row, panel, kept, totals + row * vectors);
+        GATHERED_TILES[g->dtype][vectors][height](g, row, panel, kept, totals + row * vectors);
 }
 
 // Adds to the totals, unless these are the first terms of their sums.

@@ -68,7 +68,7 @@ EXPORT(gemm_bfloat16, gemm_task, a->blocks * a->splits)
 
 // Float32 tensors with bfloat16 products. The first phase rounds the input into the shared scratch.
 static void gemm_rounding_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-#if LANES == 16
+#if HAS_PAIRS
     if (a->has_next) {
         const long numbers = a->shared_bytes / 2, first = PART(numbers, task, a->threads), count = PART(numbers, task + 1, a->threads) - first;
         EACH_VECTOR(c, count) store_some_bfloat16((uint16_t *)o->shared + first + c, load_some(o->input + first + c, lanes), lanes);

@@ -8,7 +8,6 @@
 // With `places`, the result goes through the epilogue, less a smooth activation, to the output instead.
 // In bfloat16 a term is a pair of numbers in the place of one float, and the epilogue's tensors are bfloat16.
 
-#define MOST_VECTORS (REGISTERS > 16 ? 4 : 3)
 #define MOST_ROWS(vectors) MIN(8, (REGISTERS - 1) / (vectors) - 1)  // each takes a pointer's register
 
 typedef struct {
@@ -26,6 +25,15 @@ typedef struct {
 } KBlock;
 
 typedef void Microkernel(KBlock *, long row, long tiles);
+
+// The dtypes that are multiplied. A new one is an entry here, and a case of `add_term`.
+#if HAS_PAIRS
+#define EACH_ARITHMETIC(DO) EACH_TILE(DO, FLOAT32) EACH_TILE(DO, BFLOAT16)
+#else
+#define EACH_ARITHMETIC(DO) EACH_TILE(DO, FLOAT32)
+#endif
+
+INLINE vec add_term(const int dtype, vec sum, vec a, vec b) { return dtype == FLOAT32 ? add_product(sum, a, b) : add_pairs(sum, a, b); }
 
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
 #define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
@@ -76,8 +84,7 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock 
                 __builtin_prefetch(fetch, 0, 2);
                 vec weights[MOST_VECTORS];
                 UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
-                if (dtype == FLOAT32) EACH_SUM sums[r][v] = add_product(sums[r][v], splat(row[r][i]), weights[v]);
-                else EACH_SUM sums[r][v] = add_pairs(sums[r][v], splat(row[r][i]), weights[v]);
+                EACH_SUM sums[r][v] = add_term(dtype, sums[r][v], splat(row[r][i]), weights[v]);
                 panel += vectors, fetch += fetch_stride;
             } while (++i);
         }
@@ -85,30 +92,22 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock 
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
         if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
-        else if (LANES < 16 && s->last_lanes == LANES) finish_tile(dtype, rows, vectors, sums, s, first, LANES);
+        else if (!HAS_MASKS && s->last_lanes == LANES) finish_tile(dtype, rows, vectors, sums, s, first, LANES);
         else finish_tile(dtype, rows, vectors, sums, s, first, s->last_lanes);
     }
 }
 
-#define UP_TO_4(DO, vectors) DO(1, vectors) DO(2, vectors) DO(3, vectors) DO(4, vectors)
-#define UP_TO_6(DO, vectors) UP_TO_4(DO, vectors) DO(5, vectors) DO(6, vectors)
-#define UP_TO_8(DO, vectors) UP_TO_6(DO, vectors) DO(7, vectors) DO(8, vectors)
+#define UP_TO_4(DO, ...) DO(1, __VA_ARGS__) DO(2, __VA_ARGS__) DO(3, __VA_ARGS__) DO(4, __VA_ARGS__)
+#define UP_TO_6(DO, ...) UP_TO_4(DO, __VA_ARGS__) DO(5, __VA_ARGS__) DO(6, __VA_ARGS__)
+#define UP_TO_8(DO, ...) UP_TO_6(DO, __VA_ARGS__) DO(7, __VA_ARGS__) DO(8, __VA_ARGS__)
 #if MOST_VECTORS == 4
-#define EACH_TILE(DO) UP_TO_8(DO, 1) UP_TO_8(DO, 2) UP_TO_8(DO, 3) UP_TO_6(DO, 4)
+#define EACH_TILE(DO, dtype) UP_TO_8(DO, 1, dtype) UP_TO_8(DO, 2, dtype) UP_TO_8(DO, 3, dtype) UP_TO_6(DO, 4, dtype)
 #else
-#define EACH_TILE(DO) UP_TO_8(DO, 1) UP_TO_6(DO, 2) UP_TO_4(DO, 3)
+#define EACH_TILE(DO, dtype) UP_TO_8(DO, 1, dtype) UP_TO_6(DO, 2, dtype) UP_TO_4(DO, 3, dtype)
 #endif
 
-#define DEFINE_TILE(rows, vectors) \
-    static void multiply_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(FLOAT32, rows, vectors, s, row, tiles); }
-#define NAME_TILE(rows, vectors) [FLOAT32][vectors][rows] = multiply_##rows##x##vectors,
-#define DEFINE_PAIRS(rows, vectors) \
-    static void pairs_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(BFLOAT16, rows, vectors, s, row, tiles); }
-#define NAME_PAIRS(rows, vectors) [BFLOAT16][vectors][rows] = pairs_##rows##x##vectors,
-EACH_TILE(DEFINE_TILE)
-#if LANES == 16
-EACH_TILE(DEFINE_PAIRS)
-static Microkernel *const MICROKERNELS[2][MOST_VECTORS + 1][9] = {EACH_TILE(NAME_TILE) EACH_TILE(NAME_PAIRS)};
-#else
-static Microkernel *const MICROKERNELS[1][MOST_VECTORS + 1][9] = {EACH_TILE(NAME_TILE)};
-#endif
+#define DEFINE_TILE(rows, vectors, dtype) \
+    static void multiply_##dtype##_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(dtype, rows, vectors, s, row, tiles); }
+#define NAME_TILE(rows, vectors, dtype) [dtype][vectors][rows] = multiply_##dtype##_##rows##x##vectors,
+EACH_ARITHMETIC(DEFINE_TILE)
+static Microkernel *const MICROKERNELS[][MOST_VECTORS + 1][9] = {EACH_ARITHMETIC(NAME_TILE)};

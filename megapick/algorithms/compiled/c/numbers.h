@@ -40,14 +40,14 @@ INLINE void put(long dtype, void *tensor, long at, vec v, long count) {
 
 // As `get` and `put`, for kernels that multiply pairs, whose processors have instructions for this.
 INLINE vec load_as(const int dtype, const void *tensor, long at, long count) {
-#if LANES == 16
+#if HAS_PAIRS
     if (dtype == BFLOAT16) return load_some_bfloat16((const uint16_t *)tensor + at, count);
 #endif
     return load_some((const float *)tensor + at, count);
 }
 
 INLINE void store_as(const int dtype, void *tensor, long at, vec v, long count) {
-#if LANES == 16
+#if HAS_PAIRS
     if (dtype == BFLOAT16) return store_some_bfloat16((uint16_t *)tensor + at, v, count);
 #endif
     store_some((float *)tensor + at, v, count);

@@ -111,7 +111,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     if (has_carried) EACH(i, count) totals[i] += b->grand[i];
     if (s.places && s.epilogue.smooth_activation) activate_rows(o->output + panel.filter, b->places, b->rows, panel.filters, s.epilogue.smooth_activation);
     if (b->places && !s.places) {
-        if (LANES == 16 && b->output_dtype == BFLOAT16) return round_totals(s.epilogue, b, panel, totals);
+        if (HAS_PAIRS && b->output_dtype == BFLOAT16) return round_totals(s.epilogue, b, panel, totals);
         const Epilogue e = s.epilogue;
         const long last_lanes = s.last_lanes;
         EACH(r, b->rows) EACH(v, vectors) {

@@ -17,23 +17,6 @@ INLINE void carry(vec *grand, vec *total) {
     *total = choose(lost - lost == 0, lost, (vec){0});  // an infinity stays one
 }
 
-// A vector in float64, in which no sum of floats overflows or loses their digits.
-typedef float floats __attribute__((vector_size(2 * LANES)));
-typedef double doubles __attribute__((vector_size(4 * LANES)));
-typedef union { vec whole; struct { floats low, high; }; } Halves;
-typedef struct { doubles low, high; } Wide;
-
-INLINE Wide in_float64(vec v) {
-    Halves halves = {v};
-#if LANES == 16  // gcc would convert each half in two pieces
-    return (Wide){_mm512_cvtps_pd(halves.low), _mm512_cvtps_pd(halves.high)};
-#elif LANES == 8
-    return (Wide){_mm256_cvtps_pd(halves.low), _mm256_cvtps_pd(halves.high)};
-#else
-    return (Wide){__builtin_convertvector(halves.low, doubles), __builtin_convertvector(halves.high, doubles)};
-#endif
-}
-
 INLINE double total_of(Wide v) {
     double total = 0;
     UNROLLED for (int i = 0; i < LANES / 2; i++) total += v.low[i] + v.high[i];

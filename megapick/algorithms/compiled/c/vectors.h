@@ -1,23 +1,18 @@
-// Vectors of LANES floats: the one file that knows AVX-512, AVX2 and NEON apart.
+// Vectors of LANES floats: the one file that knows AVX-512, AVX2 and NEON apart. The others ask
+// for a feature, such as HAS_PAIRS. targets.py defines those, with LANES, REGISTERS and MOST_VECTORS.
 
 #include <stdint.h>
 #include <string.h>
 
 #if defined(__AVX512F__)
-#define LANES 16
-#define REGISTERS 32
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #elif defined(__AVX2__)
-#define LANES 8
-#define REGISTERS 16
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
 #elif defined(__aarch64__)
-#define LANES 4
-#define REGISTERS 32
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
 #define EVEN_LANES 0, 2, 4, 6
@@ -25,7 +20,7 @@
 #error "the kernels need AVX2, AVX-512 or NEON"
 #endif
 
-#if LANES == 4
+#if defined(__aarch64__)
 #include <arm_neon.h>
 #define VECTOR_REGISTER "w"  // the constraint in an `asm` statement
 #else
@@ -67,11 +62,11 @@ INLINE ivec first_lanes(long count) {
 
 // The first `count` lanes, and zeros. No memory past them is touched. A sanitizer sees no masks.
 INLINE vec load_some(const float *from, long count) {
-#if LANES == 16 && !defined(SANITIZED)
+#if defined(__AVX512F__) && !defined(SANITIZED)
     return _mm512_maskz_loadu_ps((1u << count) - 1, from);
 #else
     if (LIKELY(count == LANES)) return load(from);
-#if LANES == 8 && !defined(SANITIZED)
+#if defined(__AVX2__) && !defined(SANITIZED)
     return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
 #else
     vec v = {0};
@@ -82,11 +77,11 @@ INLINE vec load_some(const float *from, long count) {
 }
 
 INLINE void store_some(float *to, vec v, long count) {
-#if LANES == 16 && !defined(SANITIZED)
+#if defined(__AVX512F__) && !defined(SANITIZED)
     _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
 #else
     if (LIKELY(count == LANES)) *(vec *)to = v;
-#if LANES == 8 && !defined(SANITIZED)
+#if defined(__AVX2__) && !defined(SANITIZED)
     else _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
 #else
     else EACH(i, MIN(count, LANES - 1)) to[i] = v[i];
@@ -96,7 +91,7 @@ INLINE void store_some(float *to, vec v, long count) {
 
 // The first `count` lanes, to places `stride` apart. What lies between them stays.
 INLINE void store_spaced(float *to, long stride, vec v, long count) {
-#if LANES == 16 && !defined(SANITIZED)
+#if defined(__AVX512F__) && !defined(SANITIZED)
     if (stride == 2) {
         const uint32_t places = 0x55555555ul >> 2 * (LANES - count);
         _mm512_mask_storeu_ps(to, places, INTERLEAVE(v, v, LOW_HALVES));
@@ -111,7 +106,7 @@ INLINE void store_spaced(float *to, long stride, vec v, long count) {
 // Every fused multiply-add is written out, and the compiler may make no other. So the bits follow
 // from the source, whichever compiler builds it.
 // In `larger` and `at_most` a NaN in `v` stays: x86 returns the second operand if either is one.
-#if LANES == 16
+#if defined(__AVX512F__)
 INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec larger(vec low, vec v) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(float high, vec v) { return _mm512_min_ps(splat(high), v); }
@@ -119,7 +114,7 @@ INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE wide_vec multiply_neighbours(uvec v) { return (wide_vec)_mm512_mul_epu32((__m512i)v, (__m512i)((wide_vec)v >> 32)); }
 INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vec load_bfloat16(const void *from) { return (vec)((ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
-#elif LANES == 8
+#elif defined(__AVX2__)
 INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec low, vec v) { return _mm256_max_ps(low, v); }
 INLINE vec at_most(float high, vec v) { return _mm256_min_ps(splat(high), v); }
@@ -137,7 +132,7 @@ INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16
 INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
 #endif
 
-#if LANES == 4
+#if defined(__aarch64__)
 INLINE uint16_t to_float16(float value) { return vreinterpret_u16_f16(vcvt_f16_f32(splat(value)))[0]; }
 #else
 INLINE uint16_t to_float16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
@@ -145,7 +140,7 @@ INLINE uint16_t to_float16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_
 
 // `madd` in place. With nearly all registers taken, gcc would move the sums about, and spill them.
 INLINE vec add_product(vec sum, vec a, vec b) {
-#if LANES == 4
+#if defined(__aarch64__)
     return madd(a, b, sum);
 #else
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -155,7 +150,7 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 
 // The same, where the vectors hold half as many doubles.
 INLINE vec add_doubles(vec sum, vec a, vec b) {
-#if LANES == 4
+#if defined(__aarch64__)
     return (vec)vfmaq_f64((float64x2_t)sum, (float64x2_t)a, (float64x2_t)b);
 #else
     __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -168,13 +163,13 @@ INLINE vec magnitude_of(vec v) { return (vec)((ivec)v & INT32_MAX); }
 
 // The magnitudes of a NaN and a number may come out as either. `lanes_less` gives a bit for each lane.
 #define ALL_LANES ((1u << LANES) - 1)
-#if LANES == 16
+#if defined(__AVX512F__)
 INLINE vec larger_magnitude(vec a, vec b) { return _mm512_range_ps(a, b, 11); }
 INLINE vec smaller_magnitude(vec a, vec b) { return _mm512_range_ps(a, b, 10); }
 INLINE unsigned lanes_less(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 #else
 INLINE vec larger_magnitude(vec a, vec b) { return larger(magnitude_of(a), magnitude_of(b)); }
-#if LANES == 8
+#if defined(__AVX2__)
 INLINE vec smaller_magnitude(vec a, vec b) { return _mm256_min_ps(magnitude_of(a), magnitude_of(b)); }
 INLINE unsigned lanes_less(vec a, vec b) { return _mm256_movemask_ps((__m256)(a < b)); }
 #else
@@ -183,8 +178,8 @@ INLINE unsigned lanes_less(vec a, vec b) { return vaddvq_u32((uint32x4_t)((a < b
 #endif
 #endif
 
-#if LANES == 16
-// For processors with AVX-512 BF16 alone. In assembly, so that the one build serves the others too.
+#if HAS_PAIRS
+// In assembly, so that the one build serves processors that lack these instructions too.
 // Each lane of `a` and `b` holds two bfloat16 numbers. As in oneDNN, subnormals count as zero.
 INLINE vec add_pairs(vec sum, vec a, vec b) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -216,6 +211,23 @@ INLINE uint16_t to_bfloat16(float value) {
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
 }
 
+// A vector in float64, in which no sum of floats overflows or loses their digits.
+typedef float floats __attribute__((vector_size(2 * LANES)));
+typedef double doubles __attribute__((vector_size(4 * LANES)));
+typedef union { vec whole; struct { floats low, high; }; } Halves;
+typedef struct { doubles low, high; } Wide;
+
+INLINE Wide in_float64(vec v) {
+    Halves halves = {v};
+#if defined(__AVX512F__)  // gcc would convert each half in two pieces
+    return (Wide){_mm512_cvtps_pd(halves.low), _mm512_cvtps_pd(halves.high)};
+#elif defined(__AVX2__)
+    return (Wide){_mm256_cvtps_pd(halves.low), _mm256_cvtps_pd(halves.high)};
+#else
+    return (Wide){__builtin_convertvector(halves.low, doubles), __builtin_convertvector(halves.high, doubles)};
+#endif
+}
+
 // A perfect shuffle, done log2(LANES) times, is a transposition.
 INLINE void transpose(vec rows[LANES]) {
     UNROLLED for (int done = 0; done < __builtin_ctz(LANES); done++) {
@@ -236,7 +248,7 @@ INLINE float sum_of_lanes(vec v) {
 
 // One turn of a busy wait.
 INLINE void spin(void) {
-#if LANES == 4
+#if defined(__aarch64__)
     __asm__ volatile("isb");  // `yield` takes no time on most cores
 #else
     _mm_pause();
