@@ -1,13 +1,14 @@
 """Builds the C. It uses no header of Python's or torch's, so one wheel serves all."""
 
+import importlib
 import os
 import platform
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -17,15 +18,20 @@ from setuptools.errors import CompileError
 
 OLDEST_GLIBC = 17  # manylinux2014, the first for Arm
 PACKAGE = "megapick.algorithms.compiled"
-targets = runpy.run_path(str(Path(*PACKAGE.split("."), "targets.py")))
-launch = runpy.run_path(str(Path("megapick", "runtime", "launch_extension.py")))
+# These two import torch, which a build lacks. So empty packages stand in for them.
+for package in ("megapick", "megapick.algorithms"):
+    empty = types.ModuleType(package)
+    empty.__path__ = [str(Path(*package.split(".")).resolve())]
+    sys.modules.setdefault(package, empty)
+targets = importlib.import_module(f"{PACKAGE}.targets")
+launch = importlib.import_module("megapick.runtime.launch_extension")
 # Each with its source and its own flags.
 LIBRARIES = {
-    f"{PACKAGE}.c.{Path(target.file_name).stem}": (targets["source"](), target.flags)
-    for target in targets["of_this_architecture"]()
+    f"{PACKAGE}.c.{Path(target.file_name).stem}": (targets.source(), target.flags)
+    for target in targets.of_this_architecture()
 }
-LIBRARIES[f"megapick.runtime.{launch['binary']().stem}"] = (
-    launch["SOURCE"].read_text("utf-8"),
+LIBRARIES[f"megapick.runtime.{launch.binary().stem}"] = (
+    launch.SOURCE.read_text("utf-8"),
     ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else (),
 )
 
@@ -41,7 +47,7 @@ class BuildLibraries(build_ext):
             outdated.unlink()
         compiler = shlex.split(os.environ.get("CC") or "cc")
         source, own_flags = LIBRARIES[extension.name]
-        flags = [*targets["FLAGS"], *own_flags, "-shared", "-fPIC"]
+        flags = [*targets.FLAGS, *own_flags, "-shared", "-fPIC"]
         command = [*compiler, *flags, "-o", str(output), "-x", "c", "-"]
         try:
             subprocess.run(command, input=source, encoding="utf-8", check=True)

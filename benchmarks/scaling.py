@@ -43,7 +43,8 @@ static void time_shares(Tasks *run, Member *m, const Arguments *a, const Operand
     double longest = 0;
     EACH(rank, a->threads) {
         const double start = now();
-        run(a, o, scratch, PART(tasks, rank, a->threads), PART(tasks, rank + 1, a->threads));
+        const Scratch room = {(uintptr_t)scratch + a->shared_bytes, (uintptr_t)scratch};
+        run(a, o, room, PART(tasks, rank, a->threads), PART(tasks, rank + 1, a->threads));
         const double seconds = now() - start;
         total_seconds += seconds, longest = MAX(longest, seconds);
     }

@@ -6,7 +6,8 @@ from megapick.core import state
 from megapick.core.algorithm import TORCH, Algorithm, Plan, Rewrite, Source
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
-from megapick.errors import reraise_if_fatal, summarise, warn_once
+from megapick.errors import reraise_if_fatal, summarise, suppress, warn_once
+from megapick.runtime.c_compiler import CompilerFault
 
 
 class CannotRebuild(Exception):
@@ -96,7 +97,9 @@ def walk(problem: Problem, plan: Plan) -> Iterator[tuple[Problem, Problem, Algor
 def new_trial(problem: Problem, algorithm: Algorithm, inner: Trial | None = None) -> Trial:
     """An untried candidate; a rewrite takes on the attributes and memory of its `inner`."""
     plan, attributes = (algorithm.step,), algorithm.attributes(problem)
-    workspace = algorithm.workspace_bytes(problem)
+    workspace = 0
+    with suppress(CompilerFault):  # a kernel that cannot be built now does not run either
+        workspace = algorithm.workspace_bytes(problem)
     if inner is None:
         return Trial(plan, attributes, workspace)
     return Trial(

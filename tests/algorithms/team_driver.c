@@ -11,8 +11,8 @@ enum { ROWS = 60, CELLS = 97, MOST_THREADS = 64 };
 static long mixed(const long *cells, long index) { return (3 * cells[index] + cells[(index + 41) % CELLS] + 1) % 1000003; }
 
 // It adds, so that a task that runs twice shows.
-static void mix_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    volatile long *own = (long *)scratch;
+static void mix_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
+    volatile long *own = TAKE(scratch, long, 1);
     *own = mixed((const long *)o->input, task);
     if (task % 16 == 0) nanosleep(&(struct timespec){0, 10000}, NULL);  // or one thread would take them all
     ((long *)o->output)[task] += *own;

@@ -23,6 +23,7 @@ from megapick.algorithms.compiled import (
     batch_norm,
     between,
     blocking,
+    contract,
     elementwise,
     hashing,
     kernel,
@@ -70,8 +71,9 @@ class Program:
         names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
         names |= {"batch_norm", "batch_norm_grad", "hash"}
-        names |= {k.packer for k in KERNELS.values() if k.packer}
-        listing = "#define EACH_EXPORTED(DO) " + " ".join(f"DO({name})" for name in names)
+        entries = {f"KERNEL({name})" for name in names}
+        entries |= {f"PACKER({k.packer})" for k in KERNELS.values() if k.packer}
+        listing = "#define EACH_EXPORTED " + " ".join(entries)
         driver = Path(__file__).with_name("kernel_driver.c").read_text()
         flags = [*targets.FLAGS, *self.target.flags, *flags, "-o", folder / "program"]
         source = f"{targets.source()}{listing}\n{driver}"
@@ -86,11 +88,11 @@ class Program:
             patch.setattr(library, "load", lambda: installed)
             yield
 
-    def run(self, names, function, tensors, output, dtype, packed=0, scratch=0, shortfall=0):
+    def run(self, names, function, tensors, output, dtype, shortfall=0):
         given = [bytes(function.args[1])]
         given += [b"" if t is None else bytes(packing.bytes_of(t)) for t in tensors]
         data = b"".join(struct.pack("q", len(part)) + part for part in given)
-        data += struct.pack("3q", packed, scratch, output.numel * dtype.itemsize - shortfall)
+        data += struct.pack("q", output.numel * dtype.itemsize - shortfall)
         environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
         done = subprocess.run(
             [*self._command, *names], input=data, env=environment, capture_output=True
@@ -103,7 +105,7 @@ class Program:
             call = algorithm.prepare(problem)
         tensors = [one and layouts.laid_out(operands[one.place], one.layout) for one in call.inputs]
         tensors[2] = tensors[2] if bias is None else bias
-        sizes = call.output, call.dtype, 0, call.scratch_bytes
+        sizes = call.output, call.dtype
         return self.run([name or algorithm.name[2:]], call.function, tensors, *sizes)
 
     def solve(self, source, algorithm, problem, operands, shortfall=0):
@@ -119,10 +121,8 @@ class Program:
         bias, residual = [*operands[2:], None][:2]
         tensors = layouts.laid_out(input, lowered.input), weight, bias, residual
         names = [source.name[2:], *filter(None, [packed and source.packer])]
-        scratch = library.scratch_bytes(phases)
-        sizes = packed, scratch, shortfall
-        function = library.bind(names[0], phases)
-        return self.run(names, function, tensors, problem.output, problem.dtype, *sizes)
+        function = library.bind(names[0], phases).function
+        return self.run(names, function, tensors, problem.output, problem.dtype, shortfall)
 
 
 THREADS = st.integers(1, 7) | st.integers(8, 64)
@@ -324,7 +324,7 @@ def check_changing_products(program):
 
 
 def check_between(program):
-    @given(st.sampled_from(BETWEEN), COUNTS, st.integers(3, 12), st.integers(1, 7), st.data())
+    @given(st.sampled_from(BETWEEN), COUNTS, st.integers(3, 12), THREADS, st.data())
     def check(name, channels, width, threads, data):
         layouts_ = ["contiguous"] * (name not in BETWEEN[:3]) + ["last"] * (
             name not in BETWEEN[3:5]
@@ -355,29 +355,29 @@ def check_between(program):
             recipe = between.OPERATORS[operator](
                 spec, expected.shape, given | {"operator": function}
             )
-        bound, scratch = recipe.bind(threads, x.dtype)
+        bound, _ = recipe.bind(threads, x.dtype)
         tensors = x, recipe.weight, recipe.bias, None
-        actual = program.run([name], bound, tensors, recipe.output, x.dtype, 0, scratch)
+        actual = program.run([name], bound, tensors, recipe.output, x.dtype)
         assert_near(actual, expected)
 
     check()
 
 
 def check_formulas(program):
-    step, kinds = elementwise.Instruction, elementwise.Operation
+    step, kinds = elementwise.Instruction, contract.Operation
     formula = (step(kinds.TANH, 0), step(kinds.SIGMOID, 1), step(kinds.MULTIPLY, 2, 3))
 
     @settings(max_examples=settings().max_examples // 3)
-    @given(st.permutations(range(3)), st.tuples(COUNTS, COUNTS), st.integers(0, 2), DTYPES)
-    def check(order, sizes, broadcast, dtype):
+    @given(st.permutations(range(3)), st.tuples(COUNTS, COUNTS), st.integers(0, 2), DTYPES, THREADS)
+    def check(order, sizes, broadcast, dtype, threads):
         x = torch.randn(3, *sizes).to(dtype).permute(order)
         y = torch.randn(x.shape).narrow(broadcast, 0, 1).contiguous()
         output = TensorSpec.dense(x.shape)
         specs = (*(TensorSpec(t.shape, t.stride()) for t in (x, y)), output)
         with program.targeted():
             dtypes = (dtype, y.dtype, dtype)
-            bound, scratch = elementwise.bind(formula, specs, dtypes, 3, program.target)
-        actual = program.run(["elementwise"], bound, (x, y, None, None), output, dtype, 0, scratch)
+            bound, _ = elementwise.bind(formula, specs, dtypes, threads, program.target)
+        actual = program.run(["elementwise"], bound, (x, y, None, None), output, dtype)
         assert_near(actual, x.double().tanh() * y.double().sigmoid())
 
     check()
@@ -385,18 +385,22 @@ def check_formulas(program):
 
 def check_attention(program):
     @settings(max_examples=settings().max_examples // 3)
-    @given(st.tuples(*[COUNTS] * 4), st.sampled_from(["", "causal", "bool", "added"]), DTYPES)
-    def check(sizes, masking, dtype):
+    @given(
+        st.tuples(*[COUNTS] * 4),
+        st.sampled_from(["", "causal", "bool", "added"]),
+        DTYPES,
+        st.data(),
+    )
+    def check(sizes, masking, dtype, data):
         queries, keys, depth, width = sizes
         shapes = (queries, depth), (keys, depth), (keys, width), (queries, keys)
         *operands, mask = (torch.randn(1, 2, *shape).to(dtype) for shape in shapes)
         operands.append({"bool": mask > -1, "added": mask}.get(masking))
         params = AttentionParams(masking == "causal", None, masking == "bool")
-        specs = [None if t is None else layouts.spec_of(t, CPU) for t in operands]
-        problem = operators.make_problem("attention", params, specs, dtype, CPU, "changing")
+        problem = on_threads(data.draw, "attention", params, operands)
         with program.targeted():
             call = attention.FusedAttention().prepare(problem)
-        sizes = call.output, dtype, 0, call.scratch_bytes
+        sizes = call.output, dtype
         wide = [t if t is None or t.dtype == torch.bool else t.double() for t in operands]
         expected = F.scaled_dot_product_attention(*wide, is_causal=params.is_causal)
         assert_near(program.run(["attention"], call.function, operands, *sizes), expected)
@@ -437,6 +441,7 @@ def check_hash(program):
 def many_threads(monkeypatch):
     monkeypatch.setattr(blocking, "_PRODUCTS_PER_THREAD", 1)
     monkeypatch.setattr(blocking, "_PRODUCTS_FOR_STEALING", 1 << 14)
+    monkeypatch.setattr(elementwise, "_ELEMENTS_PER_THREAD", 1)
 
 
 @pytest.mark.parametrize("name", KERNELS)

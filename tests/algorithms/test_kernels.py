@@ -417,8 +417,8 @@ def test_winograds_scratch_does_not_grow_with_the_image(filters):
         problem = operators.make_problem(
             "conv", Geometry.plain(2), [*specs, None], F32, cpu, "hashed"
         )
-        (fields,) = kernel.Configured(winograd.Winograd(4, 4), kernel.Knobs()).arguments(problem)
-        return fields["scratch_bytes"]
+        algorithm = kernel.Configured(winograd.Winograd(4, 4), kernel.Knobs())
+        return algorithm.bound(problem).scratch_bytes / problem.flags.threads
 
     cpu = DEVICES[torch.device("cpu")]
     assert max(map(scratch_bytes, (32, 84, 300))) < 16 << 20

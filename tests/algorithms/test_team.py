@@ -41,7 +41,7 @@ def test_each_task_runs_once_and_after_the_phase_before(program, pool, threads):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("scratch + m->rank * a->scratch_bytes", "scratch"), ("__ATOMIC_RELEASE", "__ATOMIC_RELAXED")],
+    [(" + m->rank * a->scratch_bytes", ""), ("__ATOMIC_RELEASE", "__ATOMIC_RELAXED")],
     ids=["a shared scratch", "a barrier that orders nothing"],
 )
 def test_the_sanitizer_sees_a_fault(right, wrong, tmp_path):

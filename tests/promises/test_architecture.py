@@ -29,6 +29,7 @@ def test_one_module_has_torchs_private_names():
         return name.startswith("_") and not name.endswith("__") and "megapick" not in name
 
     ours = {"_replace", "_asdict", "_fields", "_getframe", "_value_", "_GeneratorContextManager"}
+    ours |= {"_fields_", "_length_", "_type_"}  # of ctypes
     for tree in SOURCES.values():
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef):

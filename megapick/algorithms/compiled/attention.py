@@ -1,19 +1,15 @@
 """The work of attention.c."""
 
 import functools
-import math
-import struct
 
 import torch
 
-from megapick.algorithms.compiled import blocking, library
+from megapick.algorithms.compiled import blocking, contract, library
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import attention, sizes
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime.prepared import Operand, PreparedCall
-
-_KEYS_AT_ONCE = 96  # as in attention.c
 
 
 def _readable(spec: TensorSpec) -> TensorSpec:
@@ -21,9 +17,9 @@ def _readable(spec: TensorSpec) -> TensorSpec:
     return spec if spec.strides[3] == 1 or spec.shape[3] == 1 else TensorSpec.dense(spec.shape)
 
 
-def _strides(spec: TensorSpec | None) -> list[int]:
+def _strides(spec: TensorSpec | None) -> tuple[int, ...]:
     """By batch, head and row. An axis of one element is broadcast."""
-    return [spec.strides[axis] if spec and spec.shape[axis] > 1 else 0 for axis in range(3)]
+    return tuple(spec.strides[axis] if spec and spec.shape[axis] > 1 else 0 for axis in range(3))
 
 
 def _in_pairs(problem: Problem) -> bool:
@@ -33,12 +29,32 @@ def _in_pairs(problem: Problem) -> bool:
     return problem.dtype == torch.bfloat16 and library.has("pairs") and is_even
 
 
-def _scratch_bytes(problem: Problem) -> int:
-    depth, width = problem.input.shape[3], problem.output.shape[3]
-    panels = map(blocking.totals_bytes, (depth, _KEYS_AT_ONCE, width))
-    widened = 4 * _KEYS_AT_ONCE * max(depth, width) * (problem.dtype != torch.float32)
-    table = blocking.POINTER_BYTES * max(depth, width, _KEYS_AT_ONCE)
-    return blocking.scratch_bytes(*panels, table, widened)
+def _bound(problem: Problem) -> library.Bound:
+    params, work = attention.params_of(problem), sizes.work(problem)
+    batch, heads, queries, depth = problem.input.shape
+    threads = blocking.threads_for(problem, work)
+    fields = {
+        "dtype": library.DTYPES.index(problem.dtype),
+        "threads": threads,
+        "steals_from": blocking.threads_to_steal_from(threads, work),
+    }
+    specs = [*(spec and _readable(spec) for spec in problem.operands), problem.output]
+    details = contract.Attention(
+        batch=batch,
+        heads=heads,
+        sharers=attention.sharers(problem),
+        queries=queries,
+        keys=problem.weight.shape[2],
+        depth=depth,
+        width=problem.output.shape[3],
+        step=tuple(map(_strides, specs)),
+        is_causal=params.is_causal,
+        is_bool_mask=params.has_bool_mask,
+        mask_replaces=params.mask_replaces,
+        in_pairs=_in_pairs(problem),
+        scale=attention.scale_of(problem),
+    )
+    return library.bind("attention", [fields], details)
 
 
 class FusedAttention(Algorithm):
@@ -62,38 +78,15 @@ class FusedAttention(Algorithm):
 
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (spec for spec in problem.operands if spec and _readable(spec) != spec)
-        return problem.flags.threads * _scratch_bytes(problem) + problem.nbytes(*copied)
+        return _bound(problem).scratch_bytes + problem.nbytes(*copied)
 
     def prepare(self, problem: Problem) -> PreparedCall:
-        params, work = attention.params_of(problem), sizes.work(problem)
-        specs = [spec and _readable(spec) for spec in problem.operands]
-        batch, heads, queries, depth = problem.input.shape
-        panels = math.ceil(blocking.count_vectors(queries) / library.known_target().most_vectors)
-        threads = min(blocking.threads_for(problem, work), batch * heads * panels)
-        fields = {
-            "dtype": library.DTYPES.index(problem.dtype),
-            "threads": threads,
-            "steals_from": blocking.threads_to_steal_from(threads, work),
-            "scratch_bytes": _scratch_bytes(problem),
-        }
-        details = struct.pack(
-            "26qd",
-            *(batch, heads, attention.sharers(problem)),
-            *(queries, problem.weight.shape[2], depth, problem.output.shape[3]),
-            *(step for spec in (*specs, problem.output) for step in _strides(spec)),
-            *(
-                params.is_causal,
-                params.has_bool_mask,
-                params.mask_replaces,
-                _in_pairs(problem),
-                attention.scale_of(problem),
-            ),
-        )
+        function, scratch_bytes = _bound(problem)
         return PreparedCall(
-            library.bind("attention", [fields], details=details),
-            tuple(spec and Operand(place, spec) for place, spec in enumerate(specs)),
+            function,
+            tuple(spec and Operand(i, _readable(spec)) for i, spec in enumerate(problem.operands)),
             problem.output,
-            threads * fields["scratch_bytes"],
+            scratch_bytes,
             problem.dtype,
             problem.device.location,
             lambda other: self.prepare(other) if self.supports(other) else None,

@@ -2,11 +2,10 @@
 
 import functools
 import math
-import struct
 
 import torch
 
-from megapick.algorithms.compiled import blocking, library
+from megapick.algorithms.compiled import blocking, contract, library
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import batch_norm
@@ -32,7 +31,7 @@ class BatchNorm(Algorithm):
 
     def prepare(self, problem: Problem) -> PreparedCall:
         images, channels, *image = problem.input.shape
-        threads = min(blocking.threads_for(problem, problem.input.numel), channels)
+        threads = blocking.threads_for(problem, problem.input.numel)
         fields = {
             "images": images,
             "channels": channels,
@@ -40,9 +39,9 @@ class BatchNorm(Algorithm):
             "threads": threads,
         }
         input, weight, last = (Operand(place, problem.operand(place)) for place in range(3))
-        eps = struct.pack("d", batch_norm.eps_of(problem))
+        eps = contract.Norm(batch_norm.eps_of(problem))
         return PreparedCall(
-            library.bind(problem.op, [fields], details=eps),
+            library.bind(problem.op, [fields], eps).function,
             (input, weight, None, last),
             problem.output,
             0,

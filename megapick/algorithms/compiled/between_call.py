@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megapick.algorithms.compiled import library
+from megapick.algorithms.compiled.contract import Norm, Stage
 from megapick.core.problem import TensorSpec
-from megapick.runtime.prepared import CCall
 
 Shape = tuple[int, ...]
 Given = dict[str, Any]  # an operator's arguments by name
@@ -20,12 +20,15 @@ class BetweenCall(NamedTuple):
     output: TensorSpec
     weight: Tensor | None = None
     bias: Tensor | None = None
-    details: bytes = b""
+    epsilon: float = 0.0
+    is_staged: bool = False  # then from what the threads have prepared, one makes the output
 
-    def bind(self, threads: int, dtype: torch.dtype) -> tuple[CCall, int]:
-        """The function, and the bytes of its scratch."""
+    def bind(self, threads: int, dtype: torch.dtype) -> library.Bound:
         fields = self.fields | {"threads": threads, "dtype": library.DTYPES.index(dtype)}
-        # From what the threads have left in a shared scratch, one of them makes the output.
-        phases = [fields, fields | {"threads": 1}] if "shared_bytes" in fields else [fields]
-        function = library.bind(self.function, phases, details=self.details)
-        return function, library.scratch_bytes(phases)
+        phases = [fields]
+        if self.is_staged:
+            phases = [
+                fields | {"stage": Stage.PREPARING},
+                fields | {"stage": Stage.FINISHING, "threads": 1},
+            ]
+        return library.bind(self.function, phases, Norm(self.epsilon))

@@ -6,24 +6,19 @@ from dataclasses import replace
 import torch
 
 from megapick.algorithms.compiled import blocking, shapes
-from megapick.algorithms.compiled.blocking import block_size, round_up, vector_bytes
+from megapick.algorithms.compiled.blocking import block_size, round_up
+from megapick.algorithms.compiled.contract import Constant
 from megapick.algorithms.compiled.kernel import Kernel
-from megapick.algorithms.compiled.library import known_target
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
 from megapick.runtime import layouts
 
-_TILE = 8
 _WIDEST_PATCH = 256
 _FEWEST_CHANNELS = 4
 
 
-def _lines_bytes(conv: Conv) -> list[int]:
-    return [blocking.POINTER_BYTES * conv.kernel[0] * conv.kernel[1]] * 2
-
-
 def _patch_width(conv: Conv) -> int:
-    return round_up(block_size(conv.out_size[2], _WIDEST_PATCH), _TILE)
+    return round_up(block_size(conv.out_size[2], _WIDEST_PATCH), Constant.DEPTHWISE_TILE)
 
 
 class Depthwise(Kernel):
@@ -36,23 +31,13 @@ class Depthwise(Kernel):
         conv = lowered.phases[0]
         return conv.channels == conv.filters == 1 and conv.groups >= _FEWEST_CHANNELS
 
-    def packed_floats(self, conv: Conv) -> int:
-        return round_up(conv.groups, known_target().lanes) * conv.filter_size
-
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         (depth, height, _), across = conv.out_size, _patch_width(conv)
         tasks = conv.images * depth * blocking.count_vectors(conv.groups)
         # With channels last, a short patch stays cached while its channels take their turns.
         band = scale * (16 if conv.in_channel == 1 else 128)
         down = block_size(height, min(band, math.ceil(height * math.gcd(tasks, threads) / threads)))
-        ring = conv.kernel[0] * conv.seen(1, 1) * conv.seen(2, across)
-        sums = max(down * 2 * known_target().lanes, across) + _TILE
-        parts = (*_lines_bytes(conv), vector_bytes(ring), vector_bytes(sums))
-        return {
-            "patch_height": down,
-            "patch_width": across,
-            "scratch_bytes": blocking.scratch_bytes(*parts),
-        }
+        return {"patch_height": down, "patch_width": across}
 
 
 class DepthwiseLast(Depthwise):
@@ -75,8 +60,4 @@ class DepthwiseLast(Depthwise):
         return is_last and super().covers(problem, lowered)
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        return {
-            "patch_height": 1,
-            "patch_width": _patch_width(conv),
-            "scratch_bytes": blocking.scratch_bytes(*_lines_bytes(conv)),
-        }
+        return {"patch_height": 1, "patch_width": _patch_width(conv)}

@@ -1,42 +1,32 @@
 """The work of elementwise.c: fused pointwise operators on strided tensors, or a copy of one."""
 
-import enum
 import functools
 import math
-import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from megapick.algorithms.compiled import blocking, library
+from megapick.algorithms.compiled import blocking, contract, library
+from megapick.algorithms.compiled.contract import Constant, Operation
 from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import TensorSpec
-from megapick.runtime.prepared import CCall
 
 DTYPES = (torch.float32, torch.bfloat16)
-MOST_INPUTS = 4
+MOST_INPUTS = Constant.MOST_INPUTS
 
-_AXES, _CHUNK = 5, 32  # as in elementwise.c
 _LONGEST_PROGRAM = 128
 _ELEMENTS_PER_TASK = 1 << 13
 _ELEMENTS_PER_THREAD = 1 << 13
 _WIDEST_TRANSPOSED_PATCH = 128
 
-Operation = enum.IntEnum(
-    "Operation",
-    "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH"
-    " ACTIVATION",
-    start=0,
-)
-
 
 class Instruction(NamedTuple):
-    """The inputs are the first values, and each instruction adds one."""
+    """The contract's, as a value that can be compared and saved."""
 
     operation: int
     first: int = 0
-    second: int = 0  # or for ACTIVATION, which one
+    second: int = 0
     number: float = 0.0
 
 
@@ -97,18 +87,18 @@ def bind(
     dtypes: tuple[torch.dtype, ...],
     threads: int,
     _: object,
-) -> tuple[CCall, int] | None:
-    """The function and its scratch, if the axes are few enough. The output comes last.
+) -> library.Bound | None:
+    """None if the axes are too many. The output comes last.
 
     Kept for each target.
     """
     axes, lanes = _axes(specs), library.known_target().lanes
-    if len(axes) > _AXES:
+    if len(axes) > Constant.AXES:
         return None
-    axes = [(1,) + (0,) * len(specs)] * (_AXES - len(axes)) + axes
+    axes = [(1,) + (0,) * len(specs)] * (Constant.AXES - len(axes)) + axes
     width = axes[-1][0]
-    vectors = min(_CHUNK, math.ceil(width / lanes))
-    rows, across = _CHUNK // vectors, min(width, _ELEMENTS_PER_TASK)
+    vectors = min(Constant.CHUNK, math.ceil(width / lanes))
+    rows, across = Constant.CHUNK // vectors, min(width, _ELEMENTS_PER_TASK)
     for input in range(1, len(specs)):
         along = [axis for axis in axes[:-1] if axis[input] == 1]
         if axes[-1][input] > 1 and along:
@@ -118,24 +108,23 @@ def bind(
             break
     sizes, *strides = zip(*axes, strict=True)
     down = blocking.round_up(max(1, _ELEMENTS_PER_TASK // across), rows)
-    threads = threads_for(math.prod(sizes), threads)
-    scratch_bytes = blocking.vector_bytes(_CHUNK * (MOST_INPUTS + len(program)))
     fields = {
         "patch_height": down,
         "patch_width": across,
-        "blocks": math.prod(sizes[:-2]) * math.ceil(sizes[-2] / down) * math.ceil(width / across),
-        "threads": threads,
-        "scratch_bytes": scratch_bytes,
+        "threads": threads_for(math.prod(sizes), threads),
     }
-    unused, kinds = [0] * (MOST_INPUTS + 1 - len(specs)), list(map(library.DTYPES.index, dtypes))
-    details = struct.pack(
-        "39q" + "3qd" * len(program),
-        *sizes,
-        *(step for some in (*strides[:-1], unused * _AXES, strides[-1]) for step in some),
-        *(*kinds[:-1], *unused, kinds[-1], len(specs) - 1, len(program), rows, vectors),
-        *(field for instruction in program for field in instruction),
+    unused, kinds = MOST_INPUTS + 1 - len(specs), list(map(library.DTYPES.index, dtypes))
+    details = contract.Pointwise(
+        size=sizes,
+        step=(*strides[:-1], *[()] * unused, strides[-1]),
+        dtype=(*kinds[:-1], *[0] * unused, kinds[-1]),
+        inputs=len(specs) - 1,
+        instructions=len(program),
+        chunk_rows=rows,
+        chunk_vectors=vectors,
     )
-    return library.bind("elementwise", [fields], details=details), threads * scratch_bytes
+    instructions = (contract.Instruction(*instruction) for instruction in program)
+    return library.bind("elementwise", [fields], details, *instructions)
 
 
 def _axes(specs: tuple[TensorSpec, ...]) -> list[tuple[int, ...]]:

@@ -34,7 +34,7 @@ class FewRows(Kernel):
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         step = conv.weight_filter if conv.weight_channel == 1 else conv.channels
-        return {"weight_filter": step, "scratch_bytes": 0}
+        return {"weight_filter": step}
 
     def packed_bytes(self, problem: Problem) -> int:
         return 0 if _lies_by_rows(problem) else problem.nbytes(problem.weight)

@@ -6,7 +6,7 @@ import operator
 import torch
 
 from megapick.algorithms.compiled import blocking
-from megapick.algorithms.compiled.blocking import POINTER_BYTES, block_size, count_panels
+from megapick.algorithms.compiled.blocking import block_size, count_panels
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
@@ -26,11 +26,6 @@ def _rows_in_block(conv: Conv, scale: float, most: int = _MOST_ROWS) -> float:
     fitting = _INPUT_BYTES / (4 * conv.channels * math.prod(conv.stride))
     rows = scale * min(max(fitting, _FEWEST_ROWS), most)
     return min(rows, max(8, _MOST_POINTERS / max(1, conv.filter_size)))
-
-
-def _block_bytes(conv: Conv, rows: int) -> list[int]:
-    totals = blocking.totals_bytes(rows)
-    return [totals, totals, POINTER_BYTES * rows, POINTER_BYTES * rows * conv.filter_size]
 
 
 def _without_skipped(conv: Conv) -> Conv:
@@ -66,9 +61,6 @@ class _OnPanels(Kernel):
     packer = "pack_panels"
     writes_with_gaps = True
 
-    def packed_floats(self, conv: Conv) -> int:
-        return blocking.panel_floats(conv)
-
 
 class Gemm(_OnPanels):
     name, files = "c_gemm", ("gemm.c",)
@@ -86,13 +78,7 @@ class Gemm(_OnPanels):
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         pixels, panels, most = conv.pixels, count_panels(conv), _rows_in_block(conv, scale)
-        blocks, splits = blocking.divide(pixels, most, panels, threads)
-        parts = _block_bytes(conv, math.ceil(pixels / blocks))
-        return {
-            "blocks": blocks,
-            "splits": splits,
-            "scratch_bytes": blocking.scratch_bytes(*parts, 4 * conv.groups * conv.channels),
-        }
+        return blocking.divide(pixels, most, panels, threads)._asdict()
 
 
 class Direct(_OnPanels):
@@ -119,11 +105,8 @@ class Direct(_OnPanels):
         across = block_size(width, min(pixels, math.ceil(width / math.ceil(in_plane / height))))
         down = block_size(height, min(pixels / across, math.ceil(height / in_plane)))
         patches = planes * math.ceil(height / down) * math.ceil(width / across)
-        seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across)
-        copy = 4 * seen * conv.groups * conv.channels + blocking.vector_bytes(1)
         return {
             "patch_height": down,
             "patch_width": across,
             "splits": blocking.splits_of(patches, down * across, panels, threads, _COPYING_A_ROW),
-            "scratch_bytes": blocking.scratch_bytes(*_block_bytes(conv, down * across), copy),
         }

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from megapick.algorithms.compiled import gemm, library, shapes, targets
+from megapick.algorithms.compiled.contract import Dtype, Stage
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.operators import matmul
 from megapick.core.operators.convolution import is_forward
@@ -50,12 +51,10 @@ class GemmRounding(GemmBfloat16):
 
     def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         """The first rounds the input."""
-        return [fields | {"stage": 1}, fields | {"stage": 2}]
+        return [fields | {"stage": stage} for stage in (Stage.PREPARING, Stage.MULTIPLYING)]
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        pairs = conv.images * math.prod(conv.in_size) * conv.groups * conv.channels
-        own = {"dtype": library.DTYPES.index(torch.bfloat16), "shared_bytes": 4 * pairs}
-        return super().divide(conv, threads, scale) | own
+        return super().divide(conv, threads, scale) | {"dtype": Dtype.BFLOAT16}
 
 
 class DirectBfloat16(gemm.Direct):

@@ -9,11 +9,12 @@ import torch
 import xxhash
 
 from megapick.algorithms.compiled import library
+from megapick.algorithms.compiled.contract import Constant
 from megapick.core.problem import Problem
 from megapick.runtime import packing
 from megapick.runtime.prepared import CCall
 
-BLOCK_BYTES, SUM_BYTES = 4096, 16  # as in hash.c
+BLOCK_BYTES = Constant.HASHED_BYTES
 _BLOCKS_PER_THREAD = 64  # fewer do not repay waking it
 LARGE_BYTES = 2 * _BLOCKS_PER_THREAD * BLOCK_BYTES
 _KEYS = os.urandom(2 * BLOCK_BYTES)
@@ -28,7 +29,7 @@ def hash_of(weight: torch.Tensor) -> bytes:
     """It does not depend on the number of threads, and means nothing to another process."""
     data = packing.bytes_of(weight)
     blocks = len(data) // BLOCK_BYTES
-    sums = ctypes.create_string_buffer(blocks * SUM_BYTES)
+    sums = (ctypes.c_uint64 * (2 * blocks))()  # one with each key
     threads = min(torch.get_num_threads(), 1 + blocks // _BLOCKS_PER_THREAD)
     bound(blocks, threads)(data, _KEYS, 0, 0, sums, 0)
     hasher = xxhash.xxh3_128(sums)
@@ -38,4 +39,4 @@ def hash_of(weight: torch.Tensor) -> bytes:
 
 @functools.lru_cache(256)
 def bound(blocks: int, threads: int) -> CCall:
-    return library.bind("hash", [{"blocks": blocks, "threads": threads}])
+    return library.bind("hash", [{"blocks": blocks, "threads": threads}]).function

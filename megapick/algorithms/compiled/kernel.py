@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from megapick.algorithms.compiled import blocking, hashing, library, shapes
+from megapick.algorithms.compiled.contract import Stage
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
@@ -56,7 +57,7 @@ class Kernel(Source):
 
     @abstractmethod
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        """The arguments that divide the work, and the scratch that the C file then takes."""
+        """The arguments that divide the work."""
 
     def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         """The arguments of each phase, if it does parts of its work in phases of their own.
@@ -75,7 +76,7 @@ class Kernel(Source):
         return lowered
 
     def packed_floats(self, conv: Conv) -> int:
-        return 0
+        return library.packed_floats(self.packer, conv._asdict()) if self.packer else 0
 
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return weight
@@ -110,8 +111,8 @@ class Kernel(Source):
     def weight_operand(self, problem: Problem, phases: list[library.Fields]) -> Operand:
         lowered = self.lowered(problem)
         assert self.packer is not None
-        once = [fields for fields in phases if fields.get("stage", 0) <= 1]
-        pack_in_c, nbytes = library.bind(self.packer, once), self.packed_bytes(problem)
+        once = [fields for fields in phases if fields.get("stage", 0) <= Stage.PREPARING]
+        pack_in_c, nbytes = library.bind(self.packer, once).function, self.packed_bytes(problem)
 
         def pack(weight: torch.Tensor) -> torch.Tensor:
             weight = self.for_packer(problem, weight)
@@ -153,15 +154,14 @@ class Configured(Algorithm):
     def arguments(self, problem: Problem) -> list[library.Fields]:
         return _arguments(self._kernel, self._knobs, problem, library.target())
 
+    def bound(self, problem: Problem) -> library.Bound:
+        return library.bind(self._kernel.name.removeprefix("c_"), self.arguments(problem))
+
     def workspace_bytes(self, problem: Problem) -> int:
         lowered = self._kernel.lowered(problem)
         is_copied = not problem.operand(lowered.operands[0]).has_strides(lowered.input.strides)
         copy = problem.nbytes(lowered.input) if is_copied else 0
-        return (
-            library.scratch_bytes(self.arguments(problem))
-            + self._kernel.packed_bytes(problem)
-            + copy
-        )
+        return self.bound(problem).scratch_bytes + self._kernel.packed_bytes(problem) + copy
 
     def prepare(self, problem: Problem) -> PreparedCall:
         third = problem.bias or problem.scaling
@@ -185,14 +185,15 @@ class Configured(Algorithm):
     def _call(
         self, problem: Problem, constants: Operands, resize: Resize | None = None
     ) -> PreparedCall:
-        kernel, phases = self._kernel, self.arguments(problem)
+        kernel, (function, scratch_bytes) = self._kernel, self.bound(problem)
         lowered = kernel.lowered(problem)
-        built = library.for_one_size(kernel.files, *phases) if self._knobs.compiled else None
+        if self._knobs.compiled:
+            function = library.for_one_size(kernel.name.removeprefix("c_"), kernel.files, function)
         return PreparedCall(
-            library.bind(kernel.name.removeprefix("c_"), phases, built),
+            function,
             (Operand(lowered.operands[0], lowered.input), *constants),
             problem.output,
-            library.scratch_bytes(phases),
+            scratch_bytes,
             problem.dtype,
             problem.device.location,
             resize,
@@ -206,8 +207,7 @@ class Configured(Algorithm):
         pixels = TensorSpec.dense(place.shape[2:]).strides
         if place.strides[2:] != tuple(step * place.strides[-1] for step in pixels):
             return None  # the kernels may count the pixels of an image as one row
-        phases = self.arguments(replace(problem, output=place))
-        return library.bind(self._kernel.name.removeprefix("c_"), phases)
+        return self.bound(replace(problem, output=place)).function
 
 
 @functools.lru_cache(16)

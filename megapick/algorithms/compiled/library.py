@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
-import re
-import struct
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from megapick.algorithms.compiled import targets
+from megapick.algorithms.compiled import contract, targets
+from megapick.algorithms.compiled.contract import Activation, Arguments, Dtype
 from megapick.algorithms.compiled.targets import Target
 from megapick.core import state
 from megapick.errors import reraise_if_fatal, suppress, warn_once
@@ -19,12 +18,13 @@ from megapick.runtime.prepared import CCall
 
 Fields = Mapping[str, Any]
 
-# As in arguments.h.
-ACTIVATIONS = (None, "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# By their numbers in the contract.
+ACTIVATIONS = tuple(one.name.lower() if one else None for one in Activation)
+DTYPES = tuple(getattr(torch, one.name.lower()) for one in Dtype)
 
 _PARALLEL_FOR = "torch_parallel_for"
 _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)
+_Question: Any = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p)
 
 BUILT = state.Slot(dict[Hashable, Any])  # libraries, by cache folder
 
@@ -130,57 +130,40 @@ def _from_cache(may_build: bool) -> ctypes.CDLL | str | None:
     return known[key]
 
 
-def for_one_size(files: tuple[str, ...], fields: Fields) -> ctypes.CDLL:
-    """One kernel's source, built with its arguments as constants."""
-    values = (f".{name} = {_in_c(value)}" for name, value in fields.items())
-    macros = {"CONSTANT_ARGUMENTS": "{" + ", ".join(values) + "}"}
-    source = c_compiler.with_macros(targets.source(files), macros)
-    library = c_compiler.load(source, [*targets.FLAGS, *known_target().flags])
-    assert library is not None
-    return _on_torchs_threads(library)
-
-
-def _in_c(value: int | tuple[int, ...]) -> str:
-    return "{" + ", ".join(map(_in_c, value)) + "}" if isinstance(value, tuple) else f"{value:d}"
-
-
 def _on_torchs_threads(library: ctypes.CDLL) -> ctypes.CDLL:
     parallel_for = torch_internals.address_of(_PARALLEL_FOR)
     ctypes.c_void_p.in_dll(library, "megapick_parallel_for").value = parallel_for
     return library
 
 
-@functools.cache
-def _declared_arguments() -> tuple[dict[str, int | slice], int]:
-    """Where each field of `Arguments` in arguments.h stands, and how many longs they make."""
-    header = re.sub("//.*", "", (targets.FOLDER / "arguments.h").read_text("utf-8"))
-    declared = re.findall(r"(\w+)(\[3\])?", " ".join(re.findall(r"long ([^;]*);", header)))
-    places: dict[str, int | slice] = {}
-    count = 0
-    for name, is_triple in declared:
-        places[name] = slice(count, count + 3) if is_triple else count
-        count += 3 if is_triple else 1
-    return places, count
+class Bound(NamedTuple):
+    function: CCall
+    scratch_bytes: int
 
 
-def bind(
-    name: str, phases: Sequence[Fields], library: ctypes.CDLL | None = None, details: bytes = b""
-) -> CCall:
+def bind(name: str, phases: Sequence[Fields], *details: ctypes.Structure) -> Bound:
     """`details` is what a kernel that is no convolution is told besides."""
-    (places, count), packed = _declared_arguments(), b""
-    for index, fields in enumerate(phases, start=1):
-        longs: list[Any] = [0] * count
-        for field, value in fields.items():
-            longs[places[field]] = value
-        longs[places["has_next"]] = index < len(phases)  # type: ignore[index]
-        packed += struct.pack(f"{count}q", *longs)
-    return CCall(_function(library or load(), name), None, packed + details)
+    library, last = load(), len(phases) - 1
+    parts = [Arguments(**fields, has_next=i < last) for i, fields in enumerate(phases)]
+    data = b"".join([*parts, *details])
+    planned = ctypes.create_string_buffer(data, len(data))
+    scratch_bytes = _symbol(_Question, library, f"plan_{name}")(planned)
+    return Bound(CCall(_symbol(_CFunction, library, name), None, planned.raw), scratch_bytes)
 
 
-def scratch_bytes(phases: Sequence[Fields]) -> int:
-    return max(f["threads"] * f.get("scratch_bytes", 0) + f.get("shared_bytes", 0) for f in phases)
+def for_one_size(name: str, files: tuple[str, ...], function: CCall) -> CCall:
+    """The same function of one phase, built from these files with its arguments as constants."""
+    arguments = contract.initializer(Arguments.from_buffer_copy(function.args[1]))
+    source = c_compiler.with_macros(targets.source(files), {"CONSTANT_ARGUMENTS": arguments})
+    library = c_compiler.load(source, [*targets.FLAGS, *known_target().flags])
+    assert library is not None
+    return CCall(_symbol(_CFunction, _on_torchs_threads(library), name), *function.args)
+
+
+def packed_floats(packer: str, fields: Fields) -> int:
+    return _symbol(_Question, load(), f"floats_of_{packer}")(bytes(Arguments(**fields)))
 
 
 @functools.lru_cache(256)
-def _function(library: ctypes.CDLL, name: str) -> Any:
-    return _CFunction((f"megapick_{name}", library))
+def _symbol(prototype: Any, library: ctypes.CDLL, name: str) -> Any:
+    return prototype((f"megapick_{name}", library))

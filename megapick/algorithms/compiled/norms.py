@@ -2,13 +2,11 @@
 
 import functools
 import math
-import struct
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from megapick.algorithms.compiled import blocking
 from megapick.algorithms.compiled.between_call import BetweenCall, Given, Shape
 from megapick.core.problem import TensorSpec
 
@@ -29,7 +27,7 @@ def _of_rows(function: str, spec: TensorSpec, shape: Shape, given: Given) -> Bet
     if shape != spec.shape or spec.numel % width or {weight.numel(), bias.numel()} != {width}:
         return None
     fields = {"images": spec.numel // width, "channels": width}
-    return BetweenCall(function, fields, dense, dense, weight, bias, struct.pack("d", epsilon))
+    return BetweenCall(function, fields, dense, dense, weight, bias, epsilon)
 
 
 def _softmax(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:
@@ -38,11 +36,8 @@ def _softmax(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None
         return None
     axis = given["dim"] % len(shape)
     dense = TensorSpec.in_order(shape, [*(a for a in spec.order if a != axis), axis])
-    scratch_bytes = blocking.scratch_bytes(
-        blocking.vector_bytes(blocking.count_vectors(shape[axis]))
-    )
     fields = {"images": spec.numel // shape[axis], "channels": shape[axis]}
-    return BetweenCall("softmax", fields | {"scratch_bytes": scratch_bytes}, dense, dense)
+    return BetweenCall("softmax", fields, dense, dense)
 
 
 def _group_norm(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:
@@ -54,15 +49,11 @@ def _group_norm(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | N
     fields |= {"in_image": channels * pixels, "in_channel": dense.strides[1]}
     # With channels last, a task takes as many groups as fill some cache lines.
     at_once = max(1, _CHANNELS_AT_ONCE * groups // channels) if dense.strides[1] == 1 else 1
-    vectors = blocking.count_vectors(at_once * channels // groups)
     fields |= {"in_size": (1, 1, pixels), "blocks": math.ceil(groups / at_once)}
-    fields |= {"scratch_bytes": blocking.scratch_bytes(*[blocking.vector_bytes(vectors)] * 8)}
     weight, bias = _floats(given, "weight", channels), _floats(given, "bias", channels)
     if {weight.numel(), bias.numel()} != {channels}:
         return None
-    return BetweenCall(
-        "group_norm", fields, dense, dense, weight, bias, struct.pack("d", given["eps"])
-    )
+    return BetweenCall("group_norm", fields, dense, dense, weight, bias, given["eps"])
 
 
 OPERATORS: dict[str, Callable[[TensorSpec, Shape, Given], BetweenCall | None]] = {

@@ -2,14 +2,13 @@
 
 import functools
 import math
-import struct
 from typing import NamedTuple
 
 import torch
 
 from megapick.algorithms.common import single_stride
-from megapick.algorithms.compiled import blocking, library
-from megapick.algorithms.compiled.blocking import POINTER_BYTES, round_up, vector_bytes
+from megapick.algorithms.compiled import blocking, contract, library
+from megapick.algorithms.compiled.blocking import round_up
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import matmul, sizes
@@ -24,7 +23,6 @@ _MOST_ROWS_TO_ROUND = 576  # whose sums wait in the scratch
 _ROWS_AT_ONCE = 96
 _FEWEST_ROWS = 8  # that repay packing the right operand, unless a race at that size says otherwise
 _PACKING_COST = 12  # of a number, in multiplications
-_STRIP_BYTES = 16
 
 
 class _Axis(NamedTuple):
@@ -111,7 +109,7 @@ def _block(product: _Product, most_rows: int, others: int, threads: int) -> tupl
 
 
 @functools.lru_cache(16)
-def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes]:
+def _bound(name: str, problem: Problem, _: object) -> library.Bound:
     """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
     product, work = _lower(problem), sizes.work(problem)
     assert product is not None
@@ -124,35 +122,28 @@ def _arguments(problem: Problem, _: object) -> tuple[list[dict[str, int]], bytes
     sums_wait = is_narrow and chunks > 1
     most_rows = _MOST_ROWS_TO_ROUND if sums_wait else _MOST_ROWS
     rows, columns = _block(product, most_rows, matrices * spans, threads)
-    at_once, units = min(rows, _ROWS_AT_ONCE), chunk >> in_pairs
-    blocks = matrices * math.ceil(product.rows / rows) * math.ceil(product.columns / columns)
-    threads = min(threads, blocks * spans)
-    parts = [
-        blocking.totals_bytes(at_once),
-        vector_bytes(blocking.count_vectors(columns) * units),
-        *[POINTER_BYTES * at_once] * 2,
-        _STRIP_BYTES * blocking.count_vectors(max(at_once, columns)),
-        vector_bytes(at_once * (blocking.count_vectors(units) | 1)),
-        4 * sums_wait * columns * rows,
-    ]
-    if is_double:
-        parts = [round_up(8 * columns, blocking.totals_bytes(1)) * chunk, 8 * at_once * (chunk | 1)]
     fields = {
         "dtype": 0 if is_double else library.DTYPES.index(problem.dtype),
         "threads": threads,
         "steals_from": blocking.threads_to_steal_from(threads, work),
-        "blocks": blocks,
         "splits": spans,
-        "scratch_bytes": blocking.scratch_bytes(*parts),
     }
     counts, lefts, rights = zip(*product.batch, strict=True)
-    details = struct.pack(
-        "21q",
-        *(*counts, product.rows, product.depth, product.columns),
-        *(*product.left, *lefts, *product.right, *rights),
-        *(rows, columns, at_once, chunk, in_pairs),
+    details = contract.Product(
+        batch=counts,
+        rows=product.rows,
+        depth=product.depth,
+        columns=product.columns,
+        left=contract.Strides(*product.left, lefts),
+        right=contract.Strides(*product.right, rights),
+        block_rows=rows,
+        block_columns=columns,
+        rows_at_once=min(rows, _ROWS_AT_ONCE),
+        chunk=chunk,
+        in_pairs=in_pairs,
     )
-    return blocking.in_spans(fields, problem.output.numel), details
+    phases = blocking.in_spans(fields, problem.output.numel)
+    return library.bind(name.removeprefix("c_"), phases, details)
 
 
 class PackingGemm(Algorithm):
@@ -188,13 +179,12 @@ class PackingGemm(Algorithm):
 
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (spec for spec in (problem.input, problem.weight) if _readable(spec) != spec)
-        phases, _ = _arguments(problem, library.target())
-        return library.scratch_bytes(phases) + problem.nbytes(*copied)
+        return _bound(self.name, problem, library.target()).scratch_bytes + problem.nbytes(*copied)
 
     def prepare(self, problem: Problem) -> PreparedCall:
-        phases, details = _arguments(problem, library.target())
+        function, scratch_bytes = _bound(self.name, problem, library.target())
         return PreparedCall(
-            library.bind(self.name.removeprefix("c_"), phases, details=details),
+            function,
             (
                 Operand(0, _readable(problem.input)),
                 Operand(1, _readable(problem.weight)),
@@ -202,7 +192,7 @@ class PackingGemm(Algorithm):
                 None,
             ),
             problem.output,
-            library.scratch_bytes(phases),
+            scratch_bytes,
             problem.dtype,
             problem.device.location,
             self._resized,

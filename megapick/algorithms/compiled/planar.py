@@ -3,7 +3,7 @@
 import math
 
 from megapick.algorithms.compiled import blocking
-from megapick.algorithms.compiled.blocking import POINTER_BYTES, block_size
+from megapick.algorithms.compiled.blocking import block_size
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import Fields, known_target
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -16,7 +16,6 @@ _LARGEST_K = 4096  # beyond it a single panel leaves the cache
 _PACKED_BYTES = 384 << 10  # of a patch
 _FEWEST_PIXELS, _MOST_PIXELS = 128, 1024
 _MOST_FILTERS = 96  # in a block
-_K_AT_ONCE, _PIECE_BYTES = 16, 32  # as in planar.c
 
 
 class Planar(Kernel):
@@ -37,9 +36,6 @@ class Planar(Kernel):
             return Operand(1, TensorSpec.dense(problem.weight.shape))
         return super().weight_operand(problem, phases)
 
-    def packed_floats(self, conv: Conv) -> int:
-        return conv.weights
-
     def packed_bytes(self, problem: Problem) -> int:
         return 0 if is_forward(problem) else super().packed_bytes(problem)
 
@@ -56,20 +52,4 @@ class Planar(Kernel):
         blocks = min(
             conv.filters, blocking.round_up(math.ceil(conv.filters / _MOST_FILTERS), splits)
         )
-        rows, vectors = math.ceil(conv.filters / blocks), blocking.count_vectors(down * across)
-        at_once = max(1, _K_AT_ONCE // max(1, conv.filter_size))
-        seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across + 1)
-        scratch_bytes = blocking.scratch_bytes(
-            *[blocking.totals_bytes(rows), POINTER_BYTES * rows] * 2,
-            blocking.vector_bytes(vectors * k_size),
-            _PIECE_BYTES * (vectors + down),
-            POINTER_BYTES * at_once * conv.filter_size,
-            4 * at_once * seen,
-        )
-        return {
-            "patch_height": down,
-            "patch_width": across,
-            "blocks": blocks,
-            "splits": splits,
-            "scratch_bytes": scratch_bytes,
-        }
+        return {"patch_height": down, "patch_width": across, "blocks": blocks, "splits": splits}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megapick.algorithms.compiled import blocking
 from megapick.algorithms.compiled.between_call import BetweenCall, Given, Shape
 from megapick.core.problem import TensorSpec
 
@@ -50,9 +49,7 @@ def _mean(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:
         return None
     # Not by the threads, so that their number changes no sum.
     blocks = min(math.ceil(pixels / _PIXELS_IN_A_SUM), _MOST_SUMS)
-    sums = shape[0] * blocks * blocking.count_vectors(shape[1])
-    fields = {"blocks": blocks, "shared_bytes": blocking.vector_bytes(2 * sums)}
-    return recipe._replace(fields=recipe.fields | fields)
+    return recipe._replace(fields=recipe.fields | {"blocks": blocks}, is_staged=True)
 
 
 def _resample(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:

@@ -17,7 +17,7 @@ _MOST_PHASES, _MOST_SPACING = 64, 4
 
 
 class Conv(NamedTuple):
-    """The part of arguments.h that describes the problem."""
+    """The part of the contract's `Arguments` that describes the problem."""
 
     images: int
     groups: int

@@ -15,7 +15,6 @@ _LARGEST_K = 1 << 14
 _SEEN_BYTES, _MOST_SEEN_BYTES = 24 << 10, 16 << 20  # of a patch's copy
 _FEWEST_PIXELS, _WIDEST_PATCH, _PIXELS_IN_A_TASK = 256, 2048, 1 << 14
 _GROUPS_AT_ONCE = 8
-_PIECES_AT_ONCE, _PIECE_BYTES, _TERM_BYTES = 8, 32, 16  # as in stencil.c
 
 
 def _seen_bytes(conv: Conv, height: int, width: int) -> int:
@@ -61,15 +60,9 @@ class Stencil(Kernel):
         seen_bytes = _seen_bytes(conv, down, across)
         fitting = min(_SEEN_BYTES // max(1, seen_bytes), math.ceil(conv.groups / blocks))
         at_once = max(1, min(_GROUPS_AT_ONCE, fitting))
-        scratch_bytes = blocking.scratch_bytes(
-            _PIECE_BYTES * (down * blocking.count_vectors(across) + _PIECES_AT_ONCE),
-            _TERM_BYTES * conv.channels * conv.filter_size,
-            at_once * seen_bytes + blocking.vector_bytes(1),
-        )
         return {
             "patch_height": down,
             "patch_width": across,
             "blocks": blocks,
             "groups_at_once": at_once,
-            "scratch_bytes": scratch_bytes,
         }

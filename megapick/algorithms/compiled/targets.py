@@ -1,6 +1,6 @@
 """The kernel library for each processor, as it is built at install.
 
-`setup.py` reads this before torch is installed, so it imports nothing of megapick's.
+`setup.py` reads this before torch is installed, so it imports only the contract.
 """
 
 import functools
@@ -9,12 +9,14 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
+from megapick.algorithms.compiled import contract
+
 FOLDER = Path(__file__).with_name("c")
 FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-falign-loops=64")
 
 # Joined in this order, they make one translation unit.
 HEADERS = (
-    *("vectors.h", "arguments.h", "threads.h", "sums.h", "numbers.h"),
+    *("vectors.h", "tasks.h", "threads.h", "sums.h", "numbers.h"),
     *("epilogue.h", "pixels.h", "microkernel.h", "panels.h"),
 )
 KERNELS = (
@@ -72,7 +74,8 @@ def of_this_architecture() -> tuple[Target, ...]:
 @functools.cache
 def source(kernels: tuple[str, ...] = KERNELS) -> str:
     texts = ((name, (FOLDER / name).read_text("utf-8")) for name in (*HEADERS, *kernels))
-    return "".join(f'#line 1 "{name}"\n{text}' for name, text in texts)
+    files = (f'#line 1 "{name}"\n{text}' for name, text in texts)
+    return contract.declarations() + "".join(files)
 
 
 @functools.cache

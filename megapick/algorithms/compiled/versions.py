@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from megapick.algorithms.compiled import targets
+from megapick.algorithms.compiled import contract, targets
 
 # Each matches a string too, as its group, so that what looks like a comment inside one stays.
 _COMMENTS_IN_C = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*')
@@ -19,7 +19,7 @@ def version_of(files: tuple[str, ...], modules: Iterable[str]) -> str:
     """Other C, or other Python around it, makes a kernel that must be verified anew."""
     paths = [targets.FOLDER / name for name in (*targets.HEADERS, *files)]
     paths += [Path(inspect.getfile(sys.modules[name])) for name in modules]
-    return targets.digest(*map(_digest_of_code, paths))
+    return targets.digest(contract.declarations(), *map(_digest_of_code, paths))
 
 
 @functools.cache

@@ -2,19 +2,17 @@
 
 import functools
 import math
-import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from megapick.algorithms.compiled import blocking, library, shapes
 from megapick.algorithms.compiled.blocking import (
-    POINTER_BYTES,
     block_size,
     count_vectors,
     round_up,
-    vector_bytes,
 )
+from megapick.algorithms.compiled.contract import AtOnce, Constant
 from megapick.algorithms.compiled.library import known_target
 from megapick.algorithms.compiled.shapes import Conv
 from megapick.algorithms.compiled.versions import version_of
@@ -24,24 +22,23 @@ from megapick.core.operators.convolution import known_operands
 from megapick.core.problem import Problem
 from megapick.runtime.prepared import Operand, PreparedCall
 
-_K_BLOCKS_IN_A_SPAN, _LONGEST_K_BLOCK = 128, 128
-_MOST_SCRATCH_BYTES = 32 << 20
+_K_BLOCKS_IN_A_SPAN = 128
+_MOST_SEEN_BYTES = 32 << 20  # of the copy of a patch
 _FEWEST_DEPTHWISE = 4  # channels: they fill the lanes
 # Of a section, whose sums stay in the cache with what they are made from.
 _MOST_ROWS, _MOST_FILTERS, _PIXELS_AT_ONCE, _COPY_BYTES = 288, 256, 256, 512 << 10
-_PIXELS_IN_DEPTHWISE_PATCH, _ELEMENTS_AT_ONCE = 1024, 9
+_PIXELS_IN_DEPTHWISE_PATCH = 1024
 _WINOGRAD_CHANNELS, _WINOGRAD_FILTERS, _TILES_AT_ONCE = 64, 96, 32
 _FEWEST_FOR_WINOGRAD = 16
-_POINTS, _LONGEST_RUN = 36, 16  # as in winograd.c
 
 
 class _Division(NamedTuple):
     blocks: int  # sections of the weight
     patches: int  # of all the images; or Winograd's tiles
     patches_in_span: int  # at most
-    scratch_bytes: int
+    seen_bytes: int = 0
     patch: tuple[int, int] = (1, 1)
-    at_once: tuple[int, int, int] = (1, 1, 1)  # as in weight_gradient.h
+    at_once: tuple[int, int, int] = (1, 1, 1)  # the contract's `AtOnce`
 
 
 def _inputs(problem: Problem) -> tuple[Operand, Operand]:
@@ -102,7 +99,7 @@ class WeightGradient(Algorithm):
             and len(problem.geometry.stride) <= 3
             and not library.why_missing()
             and self._covers(problem, _conv(problem))
-            and self._divide(_conv(problem)).scratch_bytes <= _MOST_SCRATCH_BYTES
+            and self._divide(_conv(problem)).seen_bytes <= _MOST_SEEN_BYTES
         )
 
     def _covers(self, problem: Problem, conv: Conv) -> bool:
@@ -116,31 +113,23 @@ class WeightGradient(Algorithm):
         fitting = min(_MOST_ROWS // conv.filter_size, _COPY_BYTES // (4 * seen * at_once))
         channels = block_size(conv.channels, fitting)
         filters = _in_vectors(conv.filters, _MOST_FILTERS)
-        rows, vectors = channels * conv.filter_size, count_vectors(filters)
         pixels = at_once * down * across
-        # Either axis may be filled up to an odd number of cache lines.
-        copy = max(seen * (channels + 32 * (channels >= 64)), (seen + 32) * channels)
-        scratch_bytes = blocking.scratch_bytes(
-            *(vector_bytes(count * vectors) for count in (rows, 1, pixels)),
-            *(POINTER_BYTES * rows, POINTER_BYTES * pixels, 4 * at_once * copy),
-        )
         return _Division(
             _count_sections(conv, channels, filters),
             patches,
-            at_once * _K_BLOCKS_IN_A_SPAN // math.ceil(pixels / _LONGEST_K_BLOCK),
-            scratch_bytes,
+            at_once * _K_BLOCKS_IN_A_SPAN // math.ceil(pixels / Constant.LONGEST_K_BLOCK),
+            4 * at_once * seen * channels,
             (down, across),
             (channels, filters, at_once),
         )
 
-    def _phases(self, problem: Problem) -> list[dict[str, Any]]:
+    def _bound(self, problem: Problem) -> library.Bound:
         conv = _conv(problem)
         division, work = self._divide(conv), conv.pixels * conv.weights
         threads = blocking.threads_for(problem, work)
         sharing = blocking.filter_splits(division.blocks, division.patches, threads)
         spans = round_up(math.ceil(division.patches / division.patches_in_span), sharing)
         spans = min(spans, division.patches)
-        threads = min(threads, division.blocks * spans)
         fields = conv._asdict() | {
             "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,
@@ -149,9 +138,9 @@ class WeightGradient(Algorithm):
             "splits": spans,
             "patch_height": division.patch[0],
             "patch_width": division.patch[1],
-            "scratch_bytes": division.scratch_bytes,
         }
-        return blocking.in_spans(fields, conv.weights + conv.groups * conv.filters)
+        phases = blocking.in_spans(fields, conv.weights + conv.groups * conv.filters)
+        return library.bind(self.name.removeprefix("c_"), phases, AtOnce(*division.at_once))
 
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (
@@ -159,16 +148,15 @@ class WeightGradient(Algorithm):
             for place, layout, _ in _inputs(problem)
             if layout and not problem.operand(place).has_strides(layout.strides)
         )
-        return library.scratch_bytes(self._phases(problem)) + problem.nbytes(*copied)
+        return self._bound(problem).scratch_bytes + problem.nbytes(*copied)
 
     def prepare(self, problem: Problem) -> PreparedCall:
-        phases = self._phases(problem)
-        details = struct.pack("3q", *self._divide(_conv(problem)).at_once)
+        function, scratch_bytes = self._bound(problem)
         return PreparedCall(
-            library.bind(self.name.removeprefix("c_"), phases, details=details),
+            function,
             (*_inputs(problem), None, None),
             problem.output,
-            library.scratch_bytes(phases),
+            scratch_bytes,
             problem.dtype,
             problem.device.location,
             lambda other: self.prepare(other) if self.supports(other) else None,
@@ -184,14 +172,12 @@ class OfDepthwise(WeightGradient):
 
     def _divide(self, conv: Conv) -> _Division:
         down, across = _patch(conv, _PIXELS_IN_DEPTHWISE_PATCH)
-        elements = round_up(conv.filter_size, _ELEMENTS_AT_ONCE)
         seen = conv.kernel[0] * conv.seen(1, down) * conv.seen(2, across)
-        parts = map(vector_bytes, (elements, down * across, seen))
         return _Division(
             count_vectors(conv.groups),
             _count_patches(conv, down, across),
-            _K_BLOCKS_IN_A_SPAN // math.ceil(down * across / _LONGEST_K_BLOCK),
-            blocking.scratch_bytes(*parts, POINTER_BYTES * elements),
+            _K_BLOCKS_IN_A_SPAN // math.ceil(down * across / Constant.LONGEST_K_BLOCK),
+            4 * seen * known_target().lanes,
             (down, across),
         )
 
@@ -208,22 +194,12 @@ class OfWinograd(WeightGradient):
         )
 
     def _divide(self, conv: Conv) -> _Division:
-        target, tiles = known_target(), _count_patches(conv, 4, 4)
+        tiles = _count_patches(conv, 4, 4)
         channels = _in_vectors(conv.channels, _WINOGRAD_CHANNELS)
         filters = _in_vectors(conv.filters, _WINOGRAD_FILTERS)
-        at_once, vectors = min(tiles, _TILES_AT_ONCE), count_vectors(filters)
-        of_image = at_once * (count_vectors(channels) | 1)
-        spectra = channels * vectors, of_image, at_once * target.most_vectors
-        scratch_bytes = blocking.scratch_bytes(
-            *(vector_bytes(_POINTS * (count | 1)) for count in spectra),
-            *map(vector_bytes, (9 * channels, vectors)),
-            *(POINTER_BYTES * channels, POINTER_BYTES * at_once),
-            vector_bytes(6 * conv.seen(2, 4 * _LONGEST_RUN + 2)),
-        )
         return _Division(
             _count_sections(conv, channels, filters),
             tiles,
             _TILES_AT_ONCE * _K_BLOCKS_IN_A_SPAN // 2,
-            scratch_bytes,
-            at_once=(channels, filters, at_once),
+            at_once=(channels, filters, min(tiles, _TILES_AT_ONCE)),
         )

@@ -4,19 +4,15 @@ import functools
 import math
 
 from megapick.algorithms.compiled import blocking, gemm
-from megapick.algorithms.compiled.blocking import Grid, count_vectors, vector_bytes
+from megapick.algorithms.compiled.blocking import Grid, count_vectors
+from megapick.algorithms.compiled.contract import Constant, Stage
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered, Triple
 from megapick.core.problem import Problem
 
-_FEWEST_CHANNELS = 16  # for each piece to have vectors of its own; as in winograd.c
+_FEWEST_FILTERS = 16  # in a group
 _LEAST_K = 12  # of all pieces
-_LONGEST_RUN, _FILTERS_AT_ONCE, _CHANNELS_AT_ONCE, _MOST_CHUNKS = (
-    16,
-    128,
-    64,
-    32,
-)  # as in winograd.c
+_FEW_FILTERS = 128
 _CACHED_SPECTRA_BYTES, _MOST_SPECTRA_BYTES, _FEWEST_TILES = 600 << 10, 8 << 20, 16  # of a block
 _MOST_OF_DIRECT = 2 / 3  # of the multiplications. With more, the transforms take what is saved.
 _MANY_CHANNELS, _MOST_WITH_MANY = 256, 0.85  # beside their GEMM, one axis's transforms are cheap
@@ -28,7 +24,7 @@ _LARGEST_STRIDE, _LARGEST_K = 8, 1 << 13  # beyond them, a strip or a tile's spe
 
 
 def _has_few_channels(conv: Conv) -> bool:
-    return conv.channels < _FEWEST_CHANNELS
+    return conv.channels < Constant.FEW_CHANNELS
 
 
 @functools.lru_cache(256)
@@ -68,13 +64,6 @@ class Winograd(Kernel):
         pieces, products = _cut(self._tile, self._taps, conv.kernel, conv.stride)
         return self._points * pieces if _has_few_channels(conv) else products
 
-    def _channels_at_once(self, conv: Conv) -> int:
-        """Of all groups, as in winograd.c."""
-        is_plain = conv.groups == self._pieces(conv) == 1 and conv.filters <= _FILTERS_AT_ONCE
-        if is_plain and 2 < conv.channels / _CHANNELS_AT_ONCE <= _MOST_CHUNKS:
-            return _CHANNELS_AT_ONCE
-        return conv.groups * conv.channels
-
     def _tiles(self, conv: Conv) -> int:
         counts = (math.ceil(n / tile) for n, tile in zip(conv.out_size, self._tile, strict=True))
         return conv.images * math.prod(counts)
@@ -83,7 +72,7 @@ class Winograd(Kernel):
         conv, *others = lowered.phases
         if others or max(conv.dilation) > 1:
             return False
-        if conv.filters < _FEWEST_CHANNELS or conv.stride[2] > _LARGEST_STRIDE:
+        if conv.filters < _FEWEST_FILTERS or conv.stride[2] > _LARGEST_STRIDE:
             return False
         pieces = self._pieces(conv)
         if _has_few_channels(conv) and (conv.groups > 1 or pieces * conv.channels < _LEAST_K):
@@ -110,43 +99,19 @@ class Winograd(Kernel):
             return conv.kernel[1] == 1 or 128 <= conv.pixels <= 1024
         return conv.kernel[1] > 1 and (conv.pixels >= 128 if height == 4 else conv.pixels <= 256)
 
-    def packed_floats(self, conv: Conv) -> int:
-        plain = blocking.panel_floats(conv)
-        transformed = plain // conv.filter_size * self._pieces(conv) * self._points
-        return transformed + plain + blocking.count_panels(conv)
-
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         tiles, pieces = self._tiles(conv), self._pieces(conv)
-        channels = self._channels_at_once(conv)
         # Each block reads all the filters, so larger filters call for larger blocks.
         most = scale * (30 if pieces * conv.channels * conv.filters <= 128 * 128 else 60)
         # With few filters in pieces, the spectra are the larger, and had better stay in the cache.
-        are_cached = pieces > 1 and conv.filters <= _FILTERS_AT_ONCE
+        are_cached = pieces > 1 and conv.filters <= _FEW_FILTERS
         room = _CACHED_SPECTRA_BYTES if are_cached else _MOST_SPECTRA_BYTES
-        spectrum_bytes = 4 * self._points * pieces * channels
+        spectrum_bytes = 4 * self._points * pieces * conv.groups * conv.channels
         most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
         panels = blocking.count_panels(conv)
-        blocks, splits = blocking.divide(tiles, most, panels, threads, _TRANSFORMING_A_ROW)
-        rows = math.ceil(tiles / blocks)
-        per_tile = pieces * count_vectors(channels)
-        per_tile = count_vectors(pieces * conv.channels) if _has_few_channels(conv) else per_tile
-        spectra = rows * (per_tile | 1) + 1
-        vectors = conv.groups * count_vectors(conv.filters)
-        products = rows * min(vectors, count_vectors(_FILTERS_AT_ONCE)) + 1
-        scratch_bytes = blocking.scratch_bytes(
-            vector_bytes(self._points * spectra),
-            vector_bytes(self._points * products),
-            blocking.totals_bytes(rows),
-            blocking.POINTER_BYTES * rows * pieces,
-            self._strip_bytes(conv),
-        )
+        grid = blocking.divide(tiles, most, panels, threads, _TRANSFORMING_A_ROW)
         direct = gemm.Direct().divide(conv, threads, scale)  # for a filter that counts
-        scratch_bytes = max(scratch_bytes, direct["scratch_bytes"])
-        return direct | {"blocks": blocks, "splits": splits, "scratch_bytes": scratch_bytes}
-
-    def _strip_bytes(self, conv: Conv) -> int:
-        width = conv.seen(2, 4 * _LONGEST_RUN + self._taps - 1)
-        return vector_bytes(self._side(self._tile[1]) * width)
+        return direct | grid._asdict()
 
     def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         threads, tiles, panels = fields["threads"], self._tiles(conv), blocking.count_panels(conv)
@@ -154,26 +119,15 @@ class Winograd(Kernel):
         if is_compiled or not self._gains_by_stages(conv, whole, threads):
             return [fields]
         vectors, most = count_vectors(conv.channels), _MOST_TILES_IN_STAGE
-        grids = (
-            blocking.divide(tiles, most, vectors, threads, row_cost=0),
+        grids = {
+            Stage.PREPARING: blocking.divide(tiles, most, vectors, threads, row_cost=0),
             # Each point is a GEMM of its own, so the points share the threads out.
-            blocking.divide(tiles, most, panels, threads // math.gcd(threads, self._points)),
-            blocking.divide(tiles, most, panels, threads, row_cost=0),
-        )
-        spectra = tiles * (vectors | 1) | 1
-        products = tiles * count_vectors(conv.filters) | 1
-        for_products = blocking.totals_bytes(most) + blocking.POINTER_BYTES * most
-        direct = gemm.Direct().divide(conv, threads, 1)  # for a filter that counts
-        own = blocking.scratch_bytes(max(for_products, self._strip_bytes(conv)))
-        fields = (
-            fields
-            | direct
-            | {
-                "scratch_bytes": max(own, direct["scratch_bytes"]),
-                "shared_bytes": vector_bytes(self._points * (spectra + products)),
-            }
-        )
-        return [fields | grid._asdict() | {"stage": i} for i, grid in enumerate(grids, start=1)]
+            Stage.MULTIPLYING: blocking.divide(
+                tiles, most, panels, threads // math.gcd(threads, self._points)
+            ),
+            Stage.FINISHING: blocking.divide(tiles, most, panels, threads, row_cost=0),
+        }
+        return [fields | grid._asdict() | {"stage": stage} for stage, grid in grids.items()]
 
     def _gains_by_stages(self, conv: Conv, whole: Grid, threads: int) -> bool:
         if conv.groups > 1 or self._pieces(conv) > 1 or _has_few_channels(conv):

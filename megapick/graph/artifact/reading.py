@@ -10,7 +10,6 @@ from torch.fx import Graph, Node
 from megapick.algorithms.compiled import between, elementwise
 from megapick.algorithms.compiled.elementwise import Instruction
 from megapick.core.algorithm import Step
-from megapick.core.operators import sizes
 from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import (
     HALF_DTYPES,
@@ -21,7 +20,7 @@ from megapick.core.problem import (
     TensorSpec,
 )
 from megapick.core.trial import Limits
-from megapick.errors import FileError, suppress
+from megapick.errors import FileError
 from megapick.graph import ir
 from megapick.graph.artifact.container import Reader
 from megapick.graph.artifact.parsers import as_bool, as_dict, as_list, each, entry_of
@@ -81,12 +80,8 @@ class FromFile(Decisions):
         saved = self.winners[node]
         plan = registry.successor(saved.plan)
         is_same = self._is_same_machine and plan == saved.plan
-        if saved.operands and (is_same or registry.is_for_any_size(plan)):
-            with suppress(registry.CannotRebuild):
-                tuned = sizes.like(problem, list(saved.operands))
-                trial = registry.trial_of(tuned, plan)
-                if trial.is_torch or not self.limits.objection(trial):
-                    return saved._replace(plan=plan)
+        if is_same or registry.is_for_any_size(plan):
+            return saved._replace(plan=plan)
         return Winner(plan, saved.refused)
 
     def plain_weight(self, node: Node) -> torch.Tensor:

@@ -124,7 +124,7 @@ class _OfOperator(_Verified):
         if (recipe := self._make(spec_of(input), shape, given)) is None:
             return None
         threads = elementwise.threads_for(input.numel(), torch.get_num_threads())
-        key = (recipe.function, repr(recipe.fields), recipe.details, threads, input.dtype)
+        key = (recipe.function, repr(recipe.fields), recipe.epsilon, threads, input.dtype)
         if key not in shared:
             shared[key] = recipe.bind(threads, input.dtype)
         function, scratch = shared[key]

@@ -106,8 +106,9 @@ class _OfProblem(Lowering):
         if problem.operands != winner.operands:
             return False
         with suppress(registry.CannotRebuild):
-            is_compiled = registry.trial_of(problem, winner.plan).attributes.compiled
-            return problem == tuned or not is_compiled
+            trial = registry.trial_of(problem, winner.plan)
+            is_allowed = trial.is_torch or not self._limits.objection(trial)
+            return is_allowed and (problem == tuned or not trial.attributes.compiled)
         return False
 
     def _c_function(self, problem: Problem) -> PreparedCall | None:

@@ -17,6 +17,7 @@ import torch
 from torch.fx import Node
 
 from megapick.algorithms.compiled import elementwise, library
+from megapick.algorithms.compiled.library import Bound
 from megapick.core.problem import TensorSpec
 from megapick.errors import OutsideGuardsError
 from megapick.graph import ir
@@ -37,7 +38,6 @@ from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
 
 Tensor = torch.Tensor
-Bound = tuple[CCall, int]  # a C function, and the bytes of its scratch
 
 _FOREIGN = frozenset(["an input or a constant"])
 
@@ -212,7 +212,9 @@ class Scheduler:
         real = self._blank(call) if self._defers_c else call(*[one.real for one in operands])
         result = _in_new_buffer(real, call.output)
         assert isinstance(call.function, CCall)
-        row = self._add_row(operation.node, (call.function, call.scratch_bytes), inputs, result)
+        row = self._add_row(
+            operation.node, Bound(call.function, call.scratch_bytes), inputs, result
+        )
         self._makers[result.source.buffer] = row, call
         return result
 

@@ -7,7 +7,8 @@ import torch
 from torch.fx import Graph, Node
 
 from megapick.algorithms.compiled import elementwise, library
-from megapick.algorithms.compiled.elementwise import Instruction, Operation
+from megapick.algorithms.compiled.contract import Operation
+from megapick.algorithms.compiled.elementwise import Instruction
 from megapick.graph import ir
 from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.passes import fusion

@@ -7,14 +7,6 @@
 
 enum { QUERY, KEY, VALUE, MASK, ATTENDED };
 
-typedef struct {
-    long batch, heads, sharers;  // so many heads have the same keys and values
-    long queries, keys, depth, width;
-    long step[5][3];  // of each tensor: by batch, head and row. A row has no gaps.
-    long is_causal, is_bool_mask, mask_replaces, in_pairs;
-    double scale;
-} Attention;
-
 // Rows of keys or values as floats: where they lie, or else widened into `room`.
 INLINE const float *as_floats(long dtype, const void *tensor, long at, long *step, long rows, long count, float *room) {
     if (dtype == FLOAT32) return (const float *)tensor + at;
@@ -84,8 +76,8 @@ INLINE vec weigh(vec *scores, long keys, long vectors, vec *largest, vec *total)
     return kept;
 }
 
-static void attention_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const Attention *t = DETAILS(a);
+static void attention_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
+    const Attention *t = details_of(a);
     const long panels = panels_of(t->queries), head = task / panels % t->heads, sample = task / panels / t->heads, dtype = a->dtype;
     const Panel panel = panel_of(t->queries, task % panels);
     const long vectors = panel.vectors, first = panel.filter, count = panel.filters;
@@ -93,9 +85,12 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
     EACH(i, 5) start[i] = sample * t->step[i][0] + (i == KEY || i == VALUE ? head / t->sharers * t->step[i][1] : head * t->step[i][1] + first * t->step[i][2]);
     vec *queries = TAKE(scratch, vec, t->depth * MOST_VECTORS), *scores = TAKE(scratch, vec, KEYS_AT_ONCE * MOST_VECTORS);
     vec *attended = TAKE(scratch, vec, t->width * MOST_VECTORS);
-    const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE), *adjacent = evenly(TAKE(scratch, long, longest), longest, 1);
-    long apart[KEYS_AT_ONCE];
-    float *room = (float *)scratch;
+    const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE);
+    long *adjacent = TAKE(scratch, long, longest), apart[KEYS_AT_ONCE];
+    float *room = TAKE(scratch, float, dtype == FLOAT32 ? 0 : KEYS_AT_ONCE * MAX(t->depth, t->width));
+    if (is_measuring(o)) return;
+
+    evenly(adjacent, longest, 1);
     const long in_pairs = HAS_PAIRS && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
     const long read_as = in_pairs ? FLOAT32 : dtype;  // a pair along the depth is moved as one float
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
@@ -145,4 +140,4 @@ static void attention_task(const Arguments *a, const Operands *o, char *scratch,
 }
 
 INLINE long count_attention_tasks(const Attention *t) { return t->batch * t->heads * panels_of(t->queries); }
-EXPORT(attention, attention_task, count_attention_tasks(DETAILS(a)))
+EXPORT_WITH_SCRATCH(attention, attention_task, count_attention_tasks(details_of(a)))

@@ -10,7 +10,7 @@
 #define FETCH_NEXT_PLANE(address, for_writing) __builtin_prefetch((address) + a->channels * a->in_size[X], for_writing, 2)
 
 // The bias is in the place of the residual. The rows are the mean, the scale and the unbiased variance.
-static void batch_norm_task(const Arguments *a, const Operands *o, char *scratch, long channel) {
+static void batch_norm_task(const Arguments *a, const Operands *o, Scratch *scratch, long channel) {
     const long count = a->images * a->in_size[X], channels = a->channels;
     const float *input = o->input, origin = input[channel * a->in_size[X]];
     float *output = o->output, *rows = (float *)o->bias;
@@ -29,7 +29,7 @@ static void batch_norm_task(const Arguments *a, const Operands *o, char *scratch
 EXPORT(batch_norm, batch_norm_task, a->channels)
 
 // The output's gradient is in the place of the residual. The rows are the weight's gradient and the bias's.
-static void batch_norm_grad_task(const Arguments *a, const Operands *o, char *scratch, long channel) {
+static void batch_norm_grad_task(const Arguments *a, const Operands *o, Scratch *scratch, long channel) {
     const long count = a->images * a->in_size[X], channels = a->channels;
     const float *input = o->input, *grad = o->residual;
     const float weight = o->weight[channel], mean = o->weight[channels + channel], scale = o->weight[2 * channels + channel];

@@ -1,7 +1,7 @@
 // Depthwise convolution: a microkernel for TILE pixels of one row and LANES channels, and two ways
 // to feed it. The filters are packed as [vector of channels][element].
 
-#define TILE 8
+#define TILE DEPTHWISE_TILE
 #define ARE_MASKS_FREE(dtype) (HAS_MASKS && dtype == FLOAT32)  // if not, a partial vector takes the general code
 
 // A series of tiles. From one to the next, the pixels, the filters and the output move on by `*_advance`.
@@ -84,7 +84,7 @@ typedef void Convolver(const Arguments *, const Epilogue *, const Tiles *);
 
 #define EACH_FILTER(DO) DO(0, 1) DO(3, 1) DO(3, 2) DO(5, 1) DO(5, 2) DO(7, 1)
 #define CONVOLVER(name, ...) static void name(const Arguments *a, const Epilogue *e, const Tiles *t) { convolve(__VA_ARGS__, a, e, t); }
-#define DEFINE_CONVOLVERS(size, stride)                         \
+#define DEFINE_CONVOLVERS(size, stride)                          \
     CONVOLVER(inner_##size##_##stride, FLOAT32, size, stride, 1) \
     CONVOLVER(outer_##size##_##stride, FLOAT32, size, stride, 0) \
     CONVOLVER(narrow_##size##_##stride, BFLOAT16, size, stride, 0)
@@ -98,13 +98,14 @@ INLINE Convolver *convolver_for(const Arguments *a, int is_inner, int is_partial
 }
 
 // With channels last, straight from the input. A task takes a part of a row of the output.
-static void depthwise_last_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const Patch at = patch_at(a, task);
-    const Epilogue e = scaling_epilogue(a, o);
-    const long bytes = bytes_in(a->dtype);
+static void depthwise_last_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const void **pixels = TAKE(scratch, const void *, a->kernel[Z] * a->kernel[Y]);
     long *elements = TAKE(scratch, long, a->kernel[Z] * a->kernel[Y]);
-    const long whole = a->groups / LANES, reach = seen_by(a, X, TILE);
+    if (is_measuring(o)) return;
+
+    const Patch at = patch_at(a, task);
+    const Epilogue e = scaling_epilogue(a, o);
+    const long bytes = bytes_in(a->dtype), whole = a->groups / LANES, reach = seen_by(a, X, TILE);
     const vec *packed = (const vec *)(o->weight + a->packed_start);
     Convolver *inner = convolver_for(a, 1, 0), *outer = convolver_for(a, 0, 0), *partial = convolver_for(a, 0, 1);
     Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_stride[X],
@@ -135,7 +136,7 @@ static void depthwise_last_task(const Arguments *a, const Operands *o, char *scr
         }
     }
 }
-EXPORT(depthwise_last, depthwise_last_task, count_patches(a))
+EXPORT_WITH_SCRATCH(depthwise_last, depthwise_last_task, count_patches(a))
 
 // A row of the input with its pixels spaced out. The zeros between them are there already.
 INLINE void read_spaced(const Arguments *a, vec *to, const float *row, long channel, long x, long count) {
@@ -147,15 +148,17 @@ INLINE void read_spaced(const Arguments *a, vec *to, const float *row, long chan
 
 // In either layout. A task takes a patch and one vector of channels. The rows that it needs pass
 // through a ring, so each is read and transposed once.
-static void depthwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void depthwise_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long vectors = CEIL_DIV(a->groups, LANES), channel = task % vectors * LANES, lanes = MIN(LANES, a->groups - channel);
     const Patch at = patch_at(a, task / vectors);
     const long count = CEIL_DIV(at.width, TILE), width = seen_by(a, X, count * TILE), reach = seen_by(a, Y, 1);
     const long lines = a->kernel[Z] * a->kernel[Y];
     const void **pixels = TAKE(scratch, const void *, lines);
     long *elements = TAKE(scratch, long, lines);
-    vec *ring = TAKE(scratch, vec, a->kernel[Z] * reach * width);
-    vec *sums = TAKE(scratch, vec, MAX(at.height * 2 * LANES, at.width) + TILE);
+    vec *ring = TAKE(scratch, vec, a->kernel[Z] * reach * seen_by(a, X, CEIL_DIV(a->patch_width, TILE) * TILE));
+    vec *sums = TAKE(scratch, vec, MAX(a->patch_height * 2 * LANES, a->patch_width) + TILE);
+    if (is_measuring(o)) return;
+
     const vec *filter = (const vec *)(o->weight + a->packed_start) + task % vectors * filter_size(a);
     Tiles t = {count, TILE * a->stride[X] * LANES, 0, TILE * LANES, 0, lines, pixels, elements, filter,
                .step = LANES, .width = width, .lanes = LANES, .outputs = TILE, .out_stride = LANES};
@@ -184,12 +187,12 @@ static void depthwise_task(const Arguments *a, const Operands *o, char *scratch,
     }
     if (is_one_run) write_pixels(a, o, sums, 1, place_of(a, at.image, at.z, at.top, at.left), channel, lanes, at.height * at.width);
 }
-EXPORT(depthwise, depthwise_task, count_patches(a) * CEIL_DIV(a->groups, LANES))
+EXPORT_WITH_SCRATCH(depthwise, depthwise_task, count_patches(a) * CEIL_DIV(a->groups, LANES))
 
-static void pack_channels(const Arguments *a, const Operands *o, char *scratch, long vector) {
+static void pack_channels(const Arguments *a, const Operands *o, Scratch *scratch, long vector) {
     vec *packed = (vec *)(o->output + a->packed_start) + vector * filter_size(a);
     EACH(i, filter_size(a))
         packed[i] = read_filters(o->weight + vector * LANES * a->weight_group + element_at(a, i), a->weight_group,
                                  MIN(LANES, a->groups - vector * LANES));
 }
-EXPORT(pack_depthwise, pack_channels, CEIL_DIV(a->groups, LANES))
+EXPORT_PACKER(pack_depthwise, pack_channels, CEIL_DIV(a->groups, LANES), CEIL_DIV(a->groups, LANES) * LANES * filter_size(a))

@@ -18,14 +18,16 @@ static void correlate(const Arguments *a, const Patch *at, const vec *gradient, 
     }
 }
 
-static void depthwise_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
+static void depthwise_gradient(const Arguments *a, const Operands *o, const AtOnce *most, Scratch *scratch, float *spans, long task) {
     const long span = task / a->blocks, channel = task % a->blocks * LANES, lanes = MIN(LANES, a->groups - channel);
     const long size = filter_size(a), rounded = CEIL_DIV(size, ELEMENTS_AT_ONCE) * ELEMENTS_AT_ONCE;
     const long row = seen_by(a, X, a->patch_width), plane = row * seen_by(a, Y, a->patch_height);
     vec *totals = TAKE(scratch, vec, rounded), *gradient = TAKE(scratch, vec, a->patch_height * a->patch_width), bias = {0};
     long *elements = TAKE(scratch, long, rounded);
-    vec *seen = (vec *)scratch;
-    const Gradients g = gradients_of_span(a, o, span);
+    vec *seen = TAKE(scratch, vec, a->kernel[Z] * plane);
+    if (is_measuring(o)) return;
+
+    const Gradients g = gradients_of_span(a, o, spans, span);
     EACH(i, rounded) totals[i] = (vec){0}, elements[i] = element_in_copy(a, MIN(i, size - 1), plane, row, 1);
 
     for (long index = PART(count_patches(a), span, a->splits); index < PART(count_patches(a), span + 1, a->splits); index++) {

@@ -36,16 +36,18 @@ static void copy_pairs(const Arguments *a, float *to, const uint16_t *row, long 
     else pair_up(channels, to, row, across, a->in_channel, end - first);
 }
 
-static void direct_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void direct_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Patch at = patch_at(a, task / a->splits);
     const long channels = a->groups * a->channels, count = at.height * at.width;
     const long seen_height = seen_by(a, Y, at.height), seen_width = seen_by(a, X, at.width);
     const long row_stride = seen_width * channels, plane_stride = seen_height * row_stride, pixel_stride = a->stride[X] * channels;
     const long joined = a->groups == 1 && a->dilation[X] == 1 ? MAX(1, a->kernel[X]) : 1, segments = filter_size(a) / joined;
-    vec *totals = TAKE(scratch, vec, count * MOST_VECTORS), *grand = TAKE(scratch, vec, count * MOST_VECTORS);
-    long *places = TAKE(scratch, long, count);
-    const float **pointers = TAKE(scratch, const float *, count * segments), **to = pointers;
-    float *seen = TAKE(scratch, float, a->kernel[Z] * plane_stride + LANES);
+    const long most = a->patch_height * a->patch_width;
+    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *grand = TAKE(scratch, vec, most * MOST_VECTORS);
+    long *places = TAKE(scratch, long, most);
+    const float **pointers = TAKE(scratch, const float *, most * segments), **to = pointers;
+    float *seen = TAKE(scratch, float, a->kernel[Z] * seen_by(a, Y, a->patch_height) * seen_by(a, X, a->patch_width) * channels + LANES);
+    if (is_measuring(o)) return;
 
     EACH(kz, a->kernel[Z]) EACH(y, seen_height) {
         const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], at.top * a->stride[Y] - a->padding[Y] + y);
@@ -76,5 +78,5 @@ static void direct_task(const Arguments *a, const Operands *o, char *scratch, lo
                              MIN(LANES, panel.filters - v * LANES), run);
     }
 }
-EXPORT(direct, direct_task, count_patches(a) * a->splits)
-EXPORT(direct_bfloat16, direct_task, count_patches(a) * a->splits)
+EXPORT_WITH_SCRATCH(direct, direct_task, count_patches(a) * a->splits)
+EXPORT_WITH_SCRATCH(direct_bfloat16, direct_task, count_patches(a) * a->splits)

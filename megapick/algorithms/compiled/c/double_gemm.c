@@ -36,10 +36,13 @@ static void pack_doubles(const Strides *s, const double *from, long columns, lon
     }
 }
 
-static void double_gemm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const Product *t = DETAILS(a);
+static void double_gemm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
+    const Product *t = details_of(a);
     const OutputBlock b = output_block(t, task);
-    double *packed = TAKE(scratch, double, CEIL_DIV(b.columns, PANEL_WIDTH) * PANEL_WIDTH * t->chunk), *copied = (double *)scratch;
+    double *packed = TAKE(scratch, double, CEIL_DIV(t->block_columns, PANEL_WIDTH) * PANEL_WIDTH * t->chunk);
+    double *copied = TAKE(scratch, double, t->rows_at_once * (t->chunk | 1));
+    if (is_measuring(o)) return;
+
     double *output = (double *)o->output + (b.matrix * t->rows + b.top) * t->columns + b.left;
     const double *bias = (const double *)o->bias;
     for (long done = 0; done < t->depth; done += t->chunk) {
@@ -70,4 +73,4 @@ static void double_gemm_task(const Arguments *a, const Operands *o, char *scratc
         }
     }
 }
-EXPORT(double_gemm, double_gemm_task, a->blocks)
+EXPORT_WITH_SCRATCH(double_gemm, double_gemm_task, count_blocks(details_of(a)))

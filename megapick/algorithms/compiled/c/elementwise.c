@@ -2,18 +2,7 @@
 // runs over a chunk of vectors, so that reading it costs little and its result stays in the cache.
 // A task takes a patch of the last two axes.
 
-#define AXES 5
-#define CHUNK 32
-
-enum { NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, MAGNITUDE, ROOT, EXP, SIGMOID, TANH, ACTIVATION };
-
-typedef struct {
-    long size[AXES], step[5][AXES], dtype[5];  // of the inputs, and then of the output
-    long inputs, instructions;
-    long chunk_rows, chunk_vectors;
-    // The inputs are the first values, and each instruction adds one. For ACTIVATION, `second` is the activation.
-    struct { long operation, first, second; double number; } program[];
-} Pointwise;
+INLINE const Instruction *program_of(const Pointwise *f) { return (const Instruction *)(f + 1); }
 
 // Over the whole range: in two factors, so that the result may be subnormal or infinite.
 INLINE vec exp_of(vec x) {
@@ -31,9 +20,9 @@ typedef vec anywhere __attribute__((aligned(4)));
 
 static void follow(const Pointwise *f, anywhere *const *values, long count) {
     EACH(n, f->instructions) {
-        const long operation = f->program[n].operation, second = f->program[n].second;
-        const anywhere *x = values[f->program[n].first], *y = values[operation == ACTIVATION ? 0 : second];
-        const vec number = splat(f->program[n].number);
+        const long operation = program_of(f)[n].operation, second = program_of(f)[n].second;
+        const anywhere *x = values[program_of(f)[n].first], *y = values[operation == ACTIVATION ? 0 : second];
+        const vec number = splat(program_of(f)[n].number);
         anywhere *result = values[f->inputs + n];
 #define CASE(name, value) case name: EACH(i, count) result[i] = value; break
         switch (operation) {
@@ -75,9 +64,12 @@ INLINE int is_one_run(const Pointwise *f, long tensor, long rows, long columns) 
     return f->dtype[tensor] == FLOAT32 && step[1] == 1 && columns % LANES == 0 && (rows == 1 || step[0] == columns);
 }
 
-static void elementwise_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-    const Pointwise *f = DETAILS(a);
-    const void *tensors[4] = {o->input, o->weight, o->bias, o->residual};
+static void elementwise_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
+    const Pointwise *f = details_of(a);
+    vec *chunks = TAKE(scratch, vec, CHUNK * (f->inputs + f->instructions));
+    if (is_measuring(o)) return;
+
+    const void *tensors[MOST_INPUTS] = {o->input, o->weight, o->bias, o->residual};
     const long height = f->size[AXES - 2], width = f->size[AXES - 1];
     const long across = CEIL_DIV(width, a->patch_width), down = CEIL_DIV(height, a->patch_height);
     const long top = task / across % down * a->patch_height, left = task % across * a->patch_width;
@@ -86,13 +78,13 @@ static void elementwise_task(const Arguments *a, const Operands *o, char *scratc
     for (int axis = AXES - 3; axis >= 0 && outer; outer /= f->size[axis--]) EACH(i, 5) start[i] += outer % f->size[axis] * f->step[i][axis];
     const long last = f->inputs + f->instructions - 1;
     anywhere *values[last + 1];
-    EACH(n, last + 1) values[n] = (vec *)scratch + n * CHUNK;
+    EACH(n, last + 1) values[n] = chunks + n * CHUNK;
     for (long y = top; y < bottom; y += f->chunk_rows)
         for (long x = left; x < right; x += f->chunk_vectors * LANES) {
             const long rows = MIN(f->chunk_rows, bottom - y), columns = MIN(f->chunk_vectors * LANES, right - x);
             EACH(i, f->inputs) {
                 const long *step = f->step[i] + AXES - 2, at = start[i] + y * step[0] + x * step[1];
-                vec *copy = (vec *)scratch + i * CHUNK;
+                vec *copy = chunks + i * CHUNK;
                 if (y > top && !step[0] && columns == right - left && values[i] == copy) continue;  // the same rows again
                 values[i] = copy;
                 if (is_one_run(f, i, rows, columns)) values[i] = (anywhere *)((float *)tensors[i] + at);
@@ -102,10 +94,17 @@ static void elementwise_task(const Arguments *a, const Operands *o, char *scratc
             const long step = f->step[4][AXES - 2], at = start[4] + y * step + x, dtype = f->dtype[4];
             const int is_in_place = f->instructions && is_one_run(f, 4, rows, columns);
             float *output = o->output;
-            if (f->instructions) values[last] = is_in_place ? (anywhere *)(output + at) : (vec *)scratch + last * CHUNK;
+            if (f->instructions) values[last] = is_in_place ? (anywhere *)(output + at) : chunks + last * CHUNK;
             follow(f, values, rows * CEIL_DIV(columns, LANES));
             const anywhere *result = values[last];
             if (!is_in_place) EACH(r, rows) EACH_VECTOR(c, columns) put(dtype, output, at + r * step + c, *result++, lanes);
         }
 }
-EXPORT(elementwise, elementwise_task, a->blocks)
+
+INLINE long count_pointwise_tasks(const Arguments *a) {
+    const long *size = ((const Pointwise *)details_of(a))->size;
+    long tasks = CEIL_DIV(size[AXES - 2], a->patch_height) * CEIL_DIV(size[AXES - 1], a->patch_width);
+    EACH(axis, AXES - 2) tasks *= size[axis];
+    return tasks;
+}
+EXPORT_WITH_SCRATCH(elementwise, elementwise_task, count_pointwise_tasks(a))

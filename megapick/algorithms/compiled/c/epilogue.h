@@ -50,11 +50,11 @@ OUT_OF_LINE vec activated(vec v, long activation) { return activation_of(v, acti
 
 // Rows of numbers, in place. A loop for each activation keeps its constants in registers.
 OUT_OF_LINE void activate_rows(float *values, const long *places, long rows, long count, long activation) {
-#define ACTIVATE_ROWS(name)                                                                           \
-    if (activation == name) EACH(r, rows) {                                                        \
-        float *at = values + places[r], *end = at + count;                                         \
-        for (; end - at >= LANES; at += LANES) store_some(at, activation_of(load(at), name), LANES);    \
-        if (at < end) store_some(at, activated(load_some(at, end - at), name), end - at);             \
+#define ACTIVATE_ROWS(name)                                                                          \
+    if (activation == name) EACH(r, rows) {                                                          \
+        float *at = values + places[r], *end = at + count;                                           \
+        for (; end - at >= LANES; at += LANES) store_some(at, activation_of(load(at), name), LANES); \
+        if (at < end) store_some(at, activated(load_some(at, end - at), name), end - at);            \
     }
     ACTIVATE_ROWS(HARDSWISH) ACTIVATE_ROWS(SILU) ACTIVATE_ROWS(GELU) ACTIVATE_ROWS(GELU_TANH)
 }

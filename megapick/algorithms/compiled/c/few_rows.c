@@ -36,10 +36,10 @@ INLINE void dot(const int dtype, const int rows, const int columns, const char *
 #define EACH_HEIGHT(DO, dtype) DO(dtype, 0) DO(dtype, 1) DO(dtype, 2)
 #endif
 #define EACH_DOT(DO) EACH_HEIGHT(DO, FLOAT32) EACH_HEIGHT(DO, BFLOAT16) EACH_HEIGHT(DO, FLOAT16)
-#define DEFINE_DOT(dtype, rows)                                                                           \
+#define DEFINE_DOT(dtype, rows)                                                                              \
     static void dot_##dtype##_##rows(const char *input, long stride, const char *const *filters, long first, \
-                                     long end, vec *totals) {                                             \
-        dot(dtype, MAX(rows, 1), rows ? COLUMNS : LANES, input, stride, filters, first, end, totals);       \
+                                     long end, vec *totals) {                                                \
+        dot(dtype, MAX(rows, 1), rows ? COLUMNS : LANES, input, stride, filters, first, end, totals);        \
     }
 #define NAME_DOT(dtype, rows) [dtype][rows] = dot_##dtype##_##rows,
 EACH_DOT(DEFINE_DOT)
@@ -99,7 +99,7 @@ INLINE void multiply_filters(const int columns, const Arguments *a, const Operan
     }
 }
 
-static void few_rows_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void few_rows_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     if (is_wide(a)) multiply_filters(LANES, a, o, task);
     else multiply_filters(COLUMNS, a, o, task);
 }

@@ -30,9 +30,9 @@ INLINE void gathered_tile(const int dtype, const int rows, const int vectors, co
     EACH_SUM totals[r * vectors + v] = sums[r][v];
 }
 
-#define DEFINE_GATHERED(rows, vectors, dtype)                                                                                         \
+#define DEFINE_GATHERED(rows, vectors, dtype)                                                                                          \
     static void gathered_##dtype##_##rows##x##vectors(const Gathered *g, long first, const vec *panel, const vec *kept, vec *totals) { \
-        gathered_tile(dtype, rows, vectors, g, first, panel, kept, totals);                                                           \
+        gathered_tile(dtype, rows, vectors, g, first, panel, kept, totals);                                                            \
     }
 #define NAME_GATHERED(rows, vectors, dtype) [dtype][vectors][rows] = gathered_##dtype##_##rows##x##vectors,
 EACH_ARITHMETIC(DEFINE_GATHERED)

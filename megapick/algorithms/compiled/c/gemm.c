@@ -40,13 +40,16 @@ static Ahead rows_after(const Arguments *a, const float *const *pointers, long c
     return (Ahead){(const char *)(pointers[0] + floats), CEIL_DIV(floats, run), sizeof(float) * run, sizeof(float) * run};
 }
 
-static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, long task, long output_dtype) {
+static void multiply_rows(const Arguments *a, const Operands *o, Scratch *scratch, long task, long output_dtype) {
     const long pixels = a->images * a->out_size[Z] * a->out_size[Y] * a->out_size[X], index = task / a->splits;
     const long first = PART(pixels, index, a->blocks), count = PART(pixels, index + 1, a->blocks) - first;
-    vec *totals = TAKE(scratch, vec, count * MOST_VECTORS), *grand = TAKE(scratch, vec, count * MOST_VECTORS);
-    long *places = TAKE(scratch, long, count);
-    const float **pointers = TAKE(scratch, const float *, count * filter_size(a));
+    const long most = CEIL_DIV(pixels, a->blocks);
+    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *grand = TAKE(scratch, vec, most * MOST_VECTORS);
+    long *places = TAKE(scratch, long, most);
+    const float **pointers = TAKE(scratch, const float *, most * filter_size(a));
     float *zeros = TAKE(scratch, float, a->groups * a->channels);
+    if (is_measuring(o)) return;
+
     memset(zeros, 0, sizeof(float) * a->groups * a->channels);
     locate(a, o->input, zeros, first, count, pointers, places);
 
@@ -62,19 +65,19 @@ static void multiply_rows(const Arguments *a, const Operands *o, char *scratch, 
     }
 }
 
-static void gemm_task(const Arguments *a, const Operands *o, char *scratch, long task) { multiply_rows(a, o, scratch, task, a->dtype); }
-EXPORT(gemm, gemm_task, a->blocks * a->splits)
-EXPORT(gemm_bfloat16, gemm_task, a->blocks * a->splits)
+static void gemm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) { multiply_rows(a, o, scratch, task, a->dtype); }
+EXPORT_WITH_SCRATCH(gemm, gemm_task, a->blocks * a->splits)
+EXPORT_WITH_SCRATCH(gemm_bfloat16, gemm_task, a->blocks * a->splits)
 
 // Float32 tensors with bfloat16 products. The first phase rounds the input into the shared scratch.
-static void gemm_rounding_task(const Arguments *a, const Operands *o, char *scratch, long task) {
-#if HAS_PAIRS
-    if (a->has_next) {
-        const long numbers = a->shared_bytes / 2, first = PART(numbers, task, a->threads), count = PART(numbers, task + 1, a->threads) - first;
-        EACH_VECTOR(c, count) store_some_bfloat16((uint16_t *)o->shared + first + c, load_some(o->input + first + c, lanes), lanes);
-    } else {
-        multiply_rows(a, &(Operands){o->shared, o->weight, o->bias, o->residual, o->output}, scratch, task, FLOAT32);
-    }
-#endif
+static void gemm_rounding_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
+    const long numbers = 2 * a->images * a->in_size[Z] * a->in_size[Y] * a->in_size[X] * a->groups * a->channels;
+    float *rounded = (float *)TAKE_SHARED(scratch, uint16_t, numbers);
+    if (a->stage == MULTIPLYING)
+        return multiply_rows(a, is_measuring(o) ? NULL : &(Operands){rounded, o->weight, o->bias, o->residual, o->output}, scratch, task, FLOAT32);
+    if (is_measuring(o)) return;
+
+    const long first = PART(numbers, task, a->threads), count = PART(numbers, task + 1, a->threads) - first;
+    EACH_VECTOR(c, count) store_as(BFLOAT16, rounded, first + c, load_some(o->input + first + c, lanes), lanes);
 }
-EXPORT(gemm_rounding, gemm_rounding_task, a->has_next ? a->threads : a->blocks * a->splits)
+EXPORT_WITH_SCRATCH(gemm_rounding, gemm_rounding_task, a->stage == PREPARING ? a->threads : a->blocks * a->splits)

@@ -2,10 +2,10 @@
 // keys, two different blocks give the same with a chance of at most 2^-64, whatever they hold.
 // The keys are in `weight`, each as long as a block.
 
-#define VECTORS_IN_A_BLOCK (4096 / (long)sizeof(vec))  // as in hashing.py
+#define VECTORS_IN_A_BLOCK (HASHED_BYTES / (long)sizeof(vec))
 #define HASH_BANDS 8  // a task takes the next block of each, for the reason that few_rows.c gives
 
-static void hash_task(const Arguments *a, const Operands *o, char *scratch, long first) {
+static void hash_task(const Arguments *a, const Operands *o, Scratch *scratch, long first) {
     const long band = CEIL_DIV(a->blocks, HASH_BANDS), count = CEIL_DIV(a->blocks - first, band);
     const uvec *keys = (const uvec *)o->weight, *words[HASH_BANDS];  // missing ones repeat the last
     wide_vec sums[HASH_BANDS][2] = {0};

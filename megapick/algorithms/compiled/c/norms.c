@@ -25,10 +25,10 @@ INLINE Spread spread_of(const Moments *m, long count, float origin, double epsil
 }
 
 INLINE vec normalised(vec values, Spread s) { return (values - s.mean - s.rest) * s.scale; }
-INLINE double epsilon_of(const Arguments *a) { return *(const double *)DETAILS(a); }
+INLINE double epsilon_of(const Arguments *a) { return ((const Norm *)details_of(a))->epsilon; }
 
 // In these three a task takes a row. The rows are counted as images.
-static void layer_norm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void layer_norm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long channels = a->channels, row = task * channels, dtype = a->dtype;
     const float *input = o->input, *weight = o->weight, *bias = o->bias, origin = get_one(dtype, input, row);
     float *output = o->output;
@@ -42,7 +42,7 @@ static void layer_norm_task(const Arguments *a, const Operands *o, char *scratch
 }
 EXPORT(layer_norm, layer_norm_task, a->images)
 
-static void rms_norm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void rms_norm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long channels = a->channels, row = task * channels, dtype = a->dtype;
     Moments moments = {0};
     EACH_VECTOR(c, channels) add_moments(&moments, get(dtype, o->input, row + c, lanes), lanes, 0);
@@ -51,9 +51,11 @@ static void rms_norm_task(const Arguments *a, const Operands *o, char *scratch, 
 }
 EXPORT(rms_norm, rms_norm_task, a->images)
 
-static void softmax_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void softmax_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long channels = a->channels, row = task * channels, dtype = a->dtype;
-    vec *powers = (vec *)scratch, most = splat(-__builtin_inff());
+    vec *powers = TAKE(scratch, vec, CEIL_DIV(channels, LANES)), most = splat(-__builtin_inff());
+    if (is_measuring(o)) return;
+
     EACH_VECTOR(c, channels) {
         const vec v = powers[c / LANES] = choose(first_lanes(lanes), get(dtype, o->input, row + c, lanes), splat(-__builtin_inff()));
         most = choose(v > most, v, most);
@@ -68,15 +70,18 @@ static void softmax_task(const Arguments *a, const Operands *o, char *scratch, l
     const float share = 1 / total_of(total);
     EACH_VECTOR(c, channels) put(dtype, o->output, row + c, powers[c / LANES] * share, lanes);
 }
-EXPORT(softmax, softmax_task, a->images)
+EXPORT_WITH_SCRATCH(softmax, softmax_task, a->images)
 
 // With channels last, the lanes keep each channel's moments apart, and a group's are added up afterwards.
-static void normalise_columns(const Arguments *a, const Operands *o, char *scratch, long start, long first, long groups) {
+static void normalise_columns(const Arguments *a, const Operands *o, Scratch *scratch, long start, long first, long groups) {
     typedef Moments Unaligned __attribute__((aligned(8)));
     const long count = groups * a->channels, vectors = CEIL_DIV(count, LANES), pixels = a->in_size[X], stride = a->groups * a->channels, dtype = a->dtype;
-    Unaligned *moments = TAKE(scratch, Unaligned, vectors);
-    float *origins = TAKE(scratch, float, vectors * LANES), *means = TAKE(scratch, float, count);
-    float *rests = TAKE(scratch, float, count), *scales = TAKE(scratch, float, count);
+    const long most = CEIL_DIV(CEIL_DIV(a->groups, a->blocks) * a->channels, LANES) * LANES;
+    Unaligned *moments = TAKE(scratch, Unaligned, most / LANES);
+    float *origins = TAKE(scratch, float, most), *means = TAKE(scratch, float, most);
+    float *rests = TAKE(scratch, float, most), *scales = TAKE(scratch, float, most);
+    if (is_measuring(o)) return;
+
     EACH(c, vectors * LANES) origins[c] = c < count ? get_one(dtype, o->input, start + c - c % a->channels) : 0;
     EACH(v, vectors) moments[v] = (Moments){0};
     for (long pixel = 0; pixel < pixels; pixel += 8) EACH_VECTOR(c, count) {
@@ -103,10 +108,12 @@ static void normalise_columns(const Arguments *a, const Operands *o, char *scrat
 }
 
 // A task takes a block of one image's groups. With channels first that is one group.
-static void group_norm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void group_norm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long group = PART(a->groups, task % a->blocks, a->blocks), first = group * a->channels, pixels = a->in_size[X], dtype = a->dtype;
     const long start = task / a->blocks * a->in_image + first * a->in_channel;
     if (a->in_channel == 1) return normalise_columns(a, o, scratch, start, first, PART(a->groups, task % a->blocks + 1, a->blocks) - group);
+    if (is_measuring(o)) return;
+
     const float *input = o->input, origin = get_one(dtype, input, start);
     float *output = o->output;
     Moments moments = {0};
@@ -120,4 +127,4 @@ static void group_norm_task(const Arguments *a, const Operands *o, char *scratch
         }
     }
 }
-EXPORT(group_norm, group_norm_task, a->images * a->blocks)
+EXPORT_WITH_SCRATCH(group_norm, group_norm_task, a->images * a->blocks)

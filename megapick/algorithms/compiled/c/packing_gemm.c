@@ -5,14 +5,6 @@
 // The left operand's rows and the right one's columns are both lines. A unit is what the microkernel takes
 // for one float: a term, or a pair of terms in bfloat16.
 
-typedef struct { long line, term, batch[3]; } Strides;  // one of the first two is 1
-
-typedef struct {
-    long batch[3], rows, depth, columns;
-    Strides left, right;
-    long block_rows, block_columns, rows_at_once, chunk, in_pairs;
-} Product;
-
 typedef struct { const char *start; long line, term, k_size, dtype, in_pairs; } Chunk;
 
 // Where so many lines go as a vector has lanes.
@@ -82,7 +74,9 @@ INLINE Chunk chunk_of(const Arguments *a, const Product *t, const void *operand,
     return (Chunk){(const char *)operand + at * bytes_in(a->dtype), s->line, s->term, MIN(t->chunk, t->depth - term), a->dtype, t->in_pairs};
 }
 
-INLINE long count_outputs(const Product *t) { return t->batch[0] * t->batch[1] * t->batch[2] * t->rows * t->columns; }
+INLINE long count_matrices(const Product *t) { return t->batch[0] * t->batch[1] * t->batch[2]; }
+INLINE long count_outputs(const Product *t) { return count_matrices(t) * t->rows * t->columns; }
+INLINE long count_blocks(const Product *t) { return count_matrices(t) * CEIL_DIV(t->rows, t->block_rows) * CEIL_DIV(t->columns, t->block_columns); }
 
 // From the last chunk's totals, and the sums before them if there are any, to bfloat16.
 static void round_panel(const Operands *o, const Product *t, const Panel *panel, const vec *totals, long rows,
@@ -100,7 +94,7 @@ static void round_panel(const Operands *o, const Product *t, const Panel *panel,
     }
 }
 
-static void multiply_span(const Arguments *a, const Operands *o, const Product *t, char *scratch, long task) {
+static void multiply_span(const Arguments *a, const Operands *o, const Product *t, Scratch *scratch, long task) {
     const OutputBlock at = output_block(t, task / a->splits);
     const long span = task % a->splits, matrix = at.matrix, left = at.left, top = at.top, columns = at.columns, height = at.rows;
     const long chunks = CEIL_DIV(t->depth, t->chunk), first = PART(chunks, span, a->splits), end = PART(chunks, span + 1, a->splits);
@@ -109,13 +103,16 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
     const int is_final = a->splits == 1 && (a->dtype == FLOAT32 || (t->in_pairs && chunks == 1)), is_rounded = a->splits == 1 && !is_final;
     const long size = bytes_in(a->dtype);
 
-    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *packed = TAKE(scratch, vec, CEIL_DIV(columns, LANES) * (t->chunk >> t->in_pairs));
+    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *packed = TAKE(scratch, vec, CEIL_DIV(t->block_columns, LANES) * (t->chunk >> t->in_pairs));
     long *places = TAKE(scratch, long, most);
     const float **pointers = TAKE(scratch, const float *, most);
-    Strip *strips = TAKE(scratch, Strip, CEIL_DIV(MAX(most, columns), LANES));
+    Strip *strips = TAKE(scratch, Strip, CEIL_DIV(MAX(most, t->block_columns), LANES));
     vec *copied = TAKE(scratch, vec, is_in_place ? 0 : most * pitch);
+    float *waiting = TAKE(scratch, float, is_rounded && chunks > 1 ? t->block_rows * t->block_columns : 0), *spans = take_spans(a, scratch, count_outputs(t));
+    if (is_measuring(o)) return;
+
     const long corner = (matrix * t->rows + top) * t->columns + left, row_stride = is_rounded ? columns : t->columns;
-    float *sums = is_rounded ? (float *)scratch : is_final ? (float *)((char *)o->output + corner * size) : (float *)o->shared + span * count_outputs(t) + corner;
+    float *sums = is_rounded ? waiting : is_final ? (float *)((char *)o->output + corner * size) : spans + span * count_outputs(t) + corner;
     const Arguments plain = {.dtype = t->in_pairs ? BFLOAT16 : FLOAT32};
 
     for (long chunk = first; chunk < end; chunk++) {
@@ -150,18 +147,21 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
     }
 }
 
-static void packing_gemm_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void packing_gemm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Product *t = details_of(a);
-    if (!is_adding_spans(a)) return multiply_span(a, o, t, scratch, task);
+    if (a->stage != FINISHING) return multiply_span(a, o, t, scratch, task);
+    const float *spans = take_spans(a, scratch, count_outputs(t));
+    if (is_measuring(o)) return;
+
     EACH_VECTOR(c, t->columns) {
         const long at = task * t->columns + c;
-        const vec sums = sum_of_spans(a, (const float *)o->shared + at, count_outputs(t), lanes);
+        const vec sums = sum_of_spans(a, spans + at, count_outputs(t), lanes);
         put(a->dtype, o->output, at, o->bias ? sums + get(a->dtype, o->bias, c, lanes) : sums, lanes);
     }
 }
 
 INLINE long count_product_tasks(const Arguments *a) {
     const Product *t = details_of(a);
-    return is_adding_spans(a) ? count_outputs(t) / t->columns : a->blocks * a->splits;
+    return a->stage == FINISHING ? count_outputs(t) / t->columns : count_blocks(t) * a->splits;
 }
-EXPORT(packing_gemm, packing_gemm_task, count_product_tasks(a))
+EXPORT_WITH_SCRATCH(packing_gemm, packing_gemm_task, count_product_tasks(a))

@@ -127,7 +127,7 @@ INLINE const vec *packed_panel(const Arguments *a, const Operands *o, const Pane
 }
 
 // The terms of a panel go by the filter's element, and then by channel.
-static void pack_panel(const Arguments *a, const Operands *o, char *scratch, long index) {
+static void pack_panel(const Arguments *a, const Operands *o, Scratch *scratch, long index) {
     const Panel panel = panel_at(a, index);
     const long channels = a->channels, along = a->weight_channel, step = a->weight_filter;
     vec *packed = (vec *)(o->output + a->packed_start) + panel.start * filter_size(a) * channels;
@@ -145,4 +145,4 @@ static void pack_panel(const Arguments *a, const Operands *o, char *scratch, lon
         for (; c < channels; c++) to[c * panel.vectors] = read_filters(from + c * along, step, lanes);
     }
 }
-EXPORT(pack_panels, pack_panel, count_panels(a))
+EXPORT_PACKER(pack_panels, pack_panel, count_panels(a), LANES * count_vectors(a) * filter_size(a) * a->channels)

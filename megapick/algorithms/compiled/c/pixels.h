@@ -23,6 +23,8 @@ INLINE long seen_by(const Arguments *a, int axis, long count) {
 // A rectangle in one plane of the output.
 typedef struct { long image, z, top, left, height, width; } Patch;
 
+INLINE Patch largest_patch(const Arguments *a) { return (Patch){.height = a->patch_height, .width = a->patch_width}; }
+
 INLINE long count_patches(const Arguments *a) {
     return a->images * a->out_size[Z] * CEIL_DIV(a->out_size[Y], a->patch_height) * CEIL_DIV(a->out_size[X], a->patch_width);
 }

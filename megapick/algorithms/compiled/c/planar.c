@@ -10,9 +10,9 @@ typedef struct { long from, to, step, lanes; } Piece;
 // Where a patch's input lies. Along the width it is split into phases, one for each step of the stride.
 typedef struct { long channel, plane, row, phase; } Steps;
 
-INLINE Steps steps_of_copy(const Arguments *a, const Patch *at) {
-    const long stride = a->stride[X], phase = at->width + MAX(0, seen_by(a, X, 1) - 1) / stride;
-    const long row = phase * MIN(stride, seen_by(a, X, 1)), plane = row * seen_by(a, Y, at->height);
+INLINE Steps steps_of_copy(const Arguments *a, const Patch at) {
+    const long stride = a->stride[X], phase = at.width + MAX(0, seen_by(a, X, 1) - 1) / stride;
+    const long row = phase * MIN(stride, seen_by(a, X, 1)), plane = row * seen_by(a, Y, at.height);
     return (Steps){plane * a->kernel[Z], plane, row, phase};
 }
 
@@ -60,14 +60,14 @@ static void copy_seen(const Arguments *a, const float *input, const Patch *at, l
 // A phase of a transposed convolution may see past the input's end, though it has no padding before its start.
 INLINE int sees_padding(const Arguments *a, int axis) { return a->padding[axis] || seen_by(a, axis, a->out_size[axis]) > a->in_size[axis]; }
 
+INLINE long channels_in_a_copy(const Arguments *a) { return MAX(1, K_AT_ONCE / MAX(1, filter_size(a))); }
+
 // The terms go by channel, and then by the filter's element, as in the weight.
-static void pack_patch(const Arguments *a, const float *input, const Patch *at, float *packed, char *scratch) {
-    const long size = filter_size(a), at_once = MAX(1, K_AT_ONCE / size), stride = a->stride[X];
+static void pack_patch(const Arguments *a, const float *input, const Patch *at, float *packed, Piece *pieces, long *offsets, float *seen) {
+    const long size = filter_size(a), at_once = channels_in_a_copy(a), stride = a->stride[X];
     const int is_copied = stride > 1 || sees_padding(a, Z) || sees_padding(a, Y) || sees_padding(a, X);
-    const Steps s = is_copied ? steps_of_copy(a, at) : (Steps){a->in_channel, a->dilation[Z] * a->in_stride[Z], a->in_stride[Y], 0};
-    Piece *pieces = TAKE(scratch, Piece, CEIL_DIV(at->height * at->width, LANES) + at->height);
-    long *offsets = TAKE(scratch, long, at_once * size), *offset = offsets;
-    float *seen = (float *)scratch;
+    const Steps s = is_copied ? steps_of_copy(a, *at) : (Steps){a->in_channel, a->dilation[Z] * a->in_stride[Z], a->in_stride[Y], 0};
+    long *offset = offsets;
     const long count = cut_into_pieces(at, a->channels * size, a->stride[Y] * s.row, pieces);
     EACH(i, size) *offset++ = element_in_phases(a, &s, i);
     for (; offset < offsets + at_once * size; offset++) *offset = offset[-size] + s.channel;
@@ -120,16 +120,21 @@ INLINE void fill_patch(const Arguments *a, const Operands *o, const Patch *at, l
         finish_spaced(&e, place + y * a->out_stride[Y] + x * a->out_stride[X], a->out_stride[X], splat(bias), lanes);
 }
 
-static void planar_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void planar_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long share = task % a->splits, group = task / a->splits % a->groups;
     const Patch at = patch_at(a, task / (a->splits * a->groups));
     const long count = at.height * at.width, k_size = a->channels * filter_size(a), most = CEIL_DIV(a->filters, a->blocks);
     vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *grand = TAKE(scratch, vec, most * MOST_VECTORS);
     long *places = TAKE(scratch, long, most);
     const float **pointers = TAKE(scratch, const float *, most);
-    vec *packed = TAKE(scratch, vec, CEIL_DIV(count, LANES) * k_size);
-    if (k_size) pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, scratch);
+    const long most_vectors = CEIL_DIV(a->patch_height * a->patch_width, LANES);
+    vec *packed = TAKE(scratch, vec, most_vectors * k_size);
+    Piece *pieces = TAKE(scratch, Piece, most_vectors + a->patch_height);
+    long *offsets = TAKE(scratch, long, channels_in_a_copy(a) * filter_size(a));
+    float *seen = TAKE(scratch, float, channels_in_a_copy(a) * steps_of_copy(a, largest_patch(a)).channel);
+    if (is_measuring(o)) return;
 
+    if (k_size) pack_patch(a, o->input + group * a->channels * a->in_channel, &at, (float *)packed, pieces, offsets, seen);
     const Operands unbiased = {.residual = o->residual, .output = o->output};
     const long place = place_of(a, at.image, at.z, at.top, at.left), panels = panels_of(count);
     const int is_spaced = a->out_stride[X] != 1 || (at.height > 1 && a->out_stride[Y] != at.width);
@@ -152,10 +157,10 @@ static void planar_task(const Arguments *a, const Operands *o, char *scratch, lo
         }
     }
 }
-EXPORT(planar, planar_task, count_patches(a) * a->groups * a->splits)
+EXPORT_WITH_SCRATCH(planar, planar_task, count_patches(a) * a->groups * a->splits)
 
 // A transposed convolution's filters as dense rows, a vector of them in each task.
-static void pack_rows(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void pack_rows(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long group = task / vectors_in_group(a), filter = task % vectors_in_group(a) * LANES, size = filter_size(a);
     const long filters = MIN(LANES, a->filters - filter), k_size = a->channels * size;
     const float *from = o->weight + group * a->weight_group + filter * a->weight_filter;
@@ -169,4 +174,4 @@ static void pack_rows(const Arguments *a, const Operands *o, char *scratch, long
         EACH(c, a->channels) EACH(f, filters) to[f * k_size + c * size + i] = element[f * a->weight_filter + c * a->weight_channel];
     }
 }
-EXPORT(pack_rows, pack_rows, count_vectors(a))
+EXPORT_PACKER(pack_rows, pack_rows, count_vectors(a), a->groups * a->filters * a->channels * filter_size(a))

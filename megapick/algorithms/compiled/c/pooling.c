@@ -1,7 +1,7 @@
 // Pooling and upsampling, with channels last.
 
 // A task takes a row of the output.
-static void max_pool_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void max_pool_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long channels = a->channels, width = a->in_size[X], top = task % a->out_size[Y] * a->stride[Y] - a->padding[Y];
     const long first_y = MAX(top, 0), end_y = MIN(top + a->kernel[Y], a->in_size[Y]), dtype = a->dtype;
     const long image = task / a->out_size[Y] * a->in_size[Y] * width * channels;
@@ -24,7 +24,7 @@ EXPORT(max_pool, max_pool_task, a->images * a->out_size[Y])
 // Each output is a weighted sum over a window: average pooling, and every kind of upsampling.
 // The weight has a line for each row of the output, and the bias for each column: where its window
 // starts, how long it is, and then `kernel` shares. A task takes a row of the output.
-static void resample_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void resample_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long channels = a->channels, width = a->in_size[X], dtype = a->dtype;
     const float *down = o->weight + task % a->out_size[Y] * (2 + a->kernel[Y]);
     const long top = task / a->out_size[Y] * a->in_size[Y] + (long)down[0], rows = down[1];
@@ -46,12 +46,14 @@ EXPORT(resample, resample_task, a->images * a->out_size[Y])
 
 // Over each image, in two phases. First a task sums a block of pixels, which
 // its thread has most likely just written. Then a task adds up the blocks of a vector of channels.
-static void mean_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void mean_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     typedef Wide Unaligned __attribute__((aligned(8)));
     const long channels = a->channels, vectors = CEIL_DIV(channels, LANES), pixels = a->in_size[X], blocks = a->blocks, dtype = a->dtype;
-    Unaligned *sums = o->shared;
-    const long image = task / (a->has_next ? blocks : vectors);
-    if (a->has_next) {
+    Unaligned *sums = TAKE_SHARED(scratch, Unaligned, a->images * blocks * vectors);
+    if (is_measuring(o)) return;
+
+    const long image = task / (a->stage == PREPARING ? blocks : vectors);
+    if (a->stage == PREPARING) {
         const long first = PART(pixels, task % blocks, blocks), end = PART(pixels, task % blocks + 1, blocks);
         sums += task * vectors;
         EACH(v, vectors) sums[v] = (Wide){0};
@@ -73,4 +75,4 @@ static void mean_task(const Arguments *a, const Operands *o, char *scratch, long
                     .high = __builtin_convertvector(total.high / (double)pixels, floats)};
     put(dtype, o->output, image * channels + c, means.whole, MIN(LANES, channels - c));
 }
-EXPORT(mean, mean_task, a->images * (a->has_next ? a->blocks : CEIL_DIV(a->channels, LANES)))
+EXPORT_WITH_SCRATCH(mean, mean_task, a->images * (a->stage == PREPARING ? a->blocks : CEIL_DIV(a->channels, LANES)))

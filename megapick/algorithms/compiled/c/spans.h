@@ -2,8 +2,8 @@
 // them up in order. So a small output keeps all the threads busy, and no sum runs long enough to lose digits.
 // `splits` is the number of spans. With one there is no second phase.
 
-INLINE int is_adding_spans(const Arguments *a) { return a->splits > 1 && !a->has_next; }
-INLINE const void *details_of(const Arguments *a) { return DETAILS(a + a->has_next); }
+// For so many sums in each span.
+INLINE float *take_spans(const Arguments *a, Scratch *scratch, long sums) { return TAKE_SHARED(scratch, float, a->splits > 1 ? a->splits * sums : 0); }
 
 INLINE vec sum_of_spans(const Arguments *a, const float *first, long stride, long lanes) {
     vec grand = {0}, total = {0};

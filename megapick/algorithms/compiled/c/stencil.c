@@ -33,16 +33,19 @@ static void apply_stencil(const Epilogue *given, Fetch *fetch, long out_stride, 
     }
 }
 
-static void stencil_task(const Arguments *a, const Operands *o, char *scratch, long task) {
+static void stencil_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     // A thread's tasks follow each other down a plane.
     const long patches = count_patches(a) / a->images, block = task / patches % a->blocks;
     const Patch at = patch_at(a, task / (patches * a->blocks) * patches + task % patches);
     const long size = filter_size(a), count = at.height * CEIL_DIV(at.width, LANES), at_once = a->groups_at_once;
-    const Steps s = steps_of_copy(a, &at);
-    const Epilogue e = epilogue_of(o, a->activation);
-    Piece *pieces = TAKE(scratch, Piece, count + PIECES_AT_ONCE), *piece = pieces;
+    Piece *pieces = TAKE(scratch, Piece, a->patch_height * CEIL_DIV(a->patch_width, LANES) + PIECES_AT_ONCE), *piece = pieces;
     Term *terms = TAKE(scratch, Term, a->channels * size);
-    float *seen = memset(scratch, 0, sizeof(float) * (at_once * a->channels * s.channel + LANES));
+    float *seen = TAKE(scratch, float, at_once * a->channels * steps_of_copy(a, largest_patch(a)).channel + LANES);
+    if (is_measuring(o)) return;
+
+    const Steps s = steps_of_copy(a, at);
+    const Epilogue e = epilogue_of(o, a->activation);
+    memset(seen, 0, sizeof(float) * (at_once * a->channels * s.channel + LANES));
     EACH(y, at.height) EACH_VECTOR(x, at.width) *piece++ = (Piece){y * a->stride[Y] * s.row + x, y * a->out_stride[Y] + x * a->out_stride[X], 0, lanes};
     EACH(r, PIECES_AT_ONCE) piece[r] = (Piece){0};
     EACH(i, size) {
@@ -65,4 +68,4 @@ static void stencil_task(const Arguments *a, const Operands *o, char *scratch, l
         }
     }
 }
-EXPORT(stencil, stencil_task, count_patches(a) * a->blocks)
+EXPORT_WITH_SCRATCH(stencil, stencil_task, count_patches(a) * a->blocks)

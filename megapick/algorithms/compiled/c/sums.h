@@ -2,7 +2,6 @@
 // sum a short K block from zero, and the K blocks are added to a total. That is carried into a
 // grand total before it grows long itself. The order depends on the number of terms alone.
 
-#define LONGEST_K_BLOCK 128
 #define K_BLOCKS_IN_A_TOTAL 32
 
 // The length of near-equal blocks of `count` terms.

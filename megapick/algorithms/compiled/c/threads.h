@@ -3,8 +3,8 @@
 //
 // Every kernel, and every packer, is exported as
 //     void name(Member *, const Arguments *, input, weight, bias, residual, output, scratch)
-// and is written as one task: function(const Arguments *, const Operands *, char *scratch, long task).
-// Python passes no member.
+//     long plan_name(Arguments *)
+// and is written as one `Task`. Python passes no member.
 //
 // A team is forked once, for one kernel or for a whole chain. Each member passes through all their
 // phases. Any member may take any task, and a phase ends when its tasks are finished, not when all
@@ -40,7 +40,7 @@ typedef struct {
 } Member;
 
 typedef void Kernel(Member *, const Arguments *, const void *, const void *, const void *, const void *, void *, char *);
-typedef void Tasks(const Arguments *, const Operands *, char *scratch, long first, long end);
+typedef void Tasks(const Arguments *, const Operands *, Scratch, long first, long end);
 
 #define TASK_BITS 40  // of a share's counter
 #define BITES_IN_A_SHARE 32
@@ -67,11 +67,12 @@ INLINE long take_bite(Counter *share, long phase, long size, long bite) {
 static long run_shares(Tasks *run, Member *m, const Arguments *a, const Operands *o, char *scratch, long tasks, long shares) {
     long done = 0;
     if (m->rank >= a->threads) return 0;  // it has no scratch
+    const Scratch room = {(uintptr_t)scratch + a->shared_bytes + m->rank * a->scratch_bytes, (uintptr_t)scratch};
     EACH(turn, shares) {
         const long owner = (m->rank + turn) % a->threads, start = PART(tasks, owner, a->threads);
         const long size = PART(tasks, owner + 1, a->threads) - start, bite = 1 + size / (a->steals_from ? BITES_IN_A_SHARE : 1);
         for (long first; (first = take_bite(&m->team->shares[owner], m->phase, size, bite)) < size; done += MIN(bite, size - first))
-            run(a, o, scratch + m->rank * a->scratch_bytes, start + first, start + MIN(first + bite, size));
+            run(a, o, room, start + first, start + MIN(first + bite, size));
     }
     if (done) __atomic_fetch_add(&m->team->finished.value, done, __ATOMIC_RELEASE);
     return done;
@@ -145,22 +146,23 @@ static const Arguments constant_arguments = CONSTANT_ARGUMENTS;
 #endif
 
 // `count` is the number of tasks, in terms of the arguments `a`.
-#define EXPORT(name, task, count)                                                                                     \
-    static void name##_tasks(const Arguments *a, const Operands *o, char *scratch, long first, long end) {            \
-        for (long index = first; index < end; index++) task(KNOWN(a), o, scratch, index);                             \
-    }                                                                                                                 \
-    void megapick_##name(Member *member, const Arguments *a, const void *input, const void *weight, const void *bias, \
-                         const void *residual, void *output, char *scratch) {                                         \
-        if (!member) return run_alone((const void *[]){megapick_##name, a, input, weight, bias, residual, output, scratch}); \
-        const Operands o = {input, weight, bias, residual, output, a->shared_bytes ? scratch + a->threads * a->scratch_bytes : NULL}; \
-        do run_phase(name##_tasks, member, a, &o, scratch, count);                                                    \
-        while (a++->has_next);                                                                                        \
+#define EXPORT(name, task, count) EXPORT_MEASURED(name, task, count, NULL)
+#define EXPORT_WITH_SCRATCH(name, task, count) EXPORT_MEASURED(name, task, count, task)
+#define EXPORT_MEASURED(name, task, count, measured)                                                                                  \
+    static long name##_count(const Arguments *a) { return count; }                                                                    \
+    __attribute__((nonnull)) static void name##_tasks(const Arguments *a, const Operands *o, Scratch scratch, long first, long end) { \
+        for (long index = first; index < end; index++) task(KNOWN(a), o, &(Scratch){scratch.own, scratch.shared}, index);             \
+    }                                                                                                                                 \
+    long megapick_plan_##name(Arguments *a) { return plan(a, measured, name##_count); }                                               \
+    void megapick_##name(Member *member, const Arguments *a, const void *input, const void *weight, const void *bias,                 \
+                         const void *residual, void *output, char *scratch) {                                                         \
+        if (!member) return run_alone((const void *[]){megapick_##name, a, input, weight, bias, residual, output, scratch});          \
+        const Operands o = {input, weight, bias, residual, output};                                                                   \
+        do run_phase(name##_tasks, member, a, &o, scratch, name##_count(a));                                                          \
+        while (a++->has_next);                                                                                                        \
     }
 
-// The next part of a thread's scratch, in whole cache lines.
-#define TAKE(scratch, type, count) ((type *)take_bytes(&(scratch), sizeof(type) * (count)))
-INLINE void *take_bytes(char **scratch, long bytes) {
-    char *part = *scratch;
-    *scratch += CEIL_DIV(bytes, 64) * 64;
-    return part;
-}
+// A packer also says how many `floats` it writes.
+#define EXPORT_PACKER(name, task, count, floats) \
+    EXPORT(name, task, count)                    \
+    long megapick_floats_of_##name(const Arguments *a) { return floats; }

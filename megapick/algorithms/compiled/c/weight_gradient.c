@@ -4,6 +4,15 @@
 
 typedef struct { long channel, plane, row, pixel, patch; } CopyStrides;
 
+// An odd number of cache lines keeps neighbours from falling into the same cache set.
+static CopyStrides strides_of_copy(const Arguments *a, long channels) {
+    CopyStrides strides = {.pixel = a->in_channel != 1 ? 1 : channels < 64 ? channels : (CEIL_DIV(channels, 16) | 1) * 16};
+    strides.row = strides.pixel * seen_by(a, X, a->patch_width), strides.plane = strides.row * seen_by(a, Y, a->patch_height);
+    strides.channel = a->in_channel == 1 ? 1 : (CEIL_DIV(strides.plane * a->kernel[Z], 16) | 1) * 16;
+    strides.patch = a->in_channel == 1 ? strides.plane * a->kernel[Z] : strides.channel * channels;
+    return strides;
+}
+
 INLINE void copy_floats(long dtype, float *to, const void *tensor, long at, long count) {
     EACH_VECTOR(i, count) store_some(to + i, get(dtype, tensor, at + i, lanes), lanes);
 }
@@ -28,20 +37,18 @@ static void copy_patch(const Arguments *a, const Operands *o, const Section *s, 
         }
 }
 
-static void weight_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
+static void weight_gradient(const Arguments *a, const Operands *o, const AtOnce *most, Scratch *scratch, float *spans, long task) {
     const Section s = section_at(a, most, task);
     const long rows = s.channels * filter_size(a), vectors = CEIL_DIV(s.filters, LANES), panels = panels_of(s.filters);
     const long pixels = most->patches * a->patch_height * a->patch_width, filter = s.group * a->filters + s.filter;
-    // An odd number of cache lines keeps neighbours from falling into the same cache set.
-    CopyStrides strides = {.pixel = a->in_channel != 1 ? 1 : s.channels < 64 ? s.channels : (CEIL_DIV(s.channels, 16) | 1) * 16};
-    strides.row = strides.pixel * seen_by(a, X, a->patch_width), strides.plane = strides.row * seen_by(a, Y, a->patch_height);
-    strides.channel = a->in_channel == 1 ? 1 : (CEIL_DIV(strides.plane * a->kernel[Z], 16) | 1) * 16;
-    strides.patch = a->in_channel == 1 ? strides.plane * a->kernel[Z] : strides.channel * s.channels;
+    const long most_rows = most->channels * filter_size(a), most_vectors = CEIL_DIV(most->filters, LANES);
+    vec *totals = TAKE(scratch, vec, most_rows * most_vectors), *biases = TAKE(scratch, vec, most_vectors), *packed = TAKE(scratch, vec, pixels * most_vectors);
+    long *row_at = TAKE(scratch, long, most_rows), *k_at = TAKE(scratch, long, pixels);
+    float *copy = TAKE(scratch, float, most->patches * strides_of_copy(a, most->channels).patch);
+    if (is_measuring(o)) return;
 
-    vec *totals = TAKE(scratch, vec, rows * vectors), *biases = TAKE(scratch, vec, vectors), *packed = TAKE(scratch, vec, pixels * vectors);
-    long *row_at = TAKE(scratch, long, rows), *k_at = TAKE(scratch, long, pixels);
-    float *copy = (float *)scratch;
-    const Gradients g = gradients_of_span(a, o, s.span);
+    const CopyStrides strides = strides_of_copy(a, s.channels);
+    const Gradients g = gradients_of_span(a, o, spans, s.span);
     const int has_bias = g.bias && s.channel == 0;
     EACH(i, filter_size(a)) {
         const long element = element_in_copy(a, i, strides.plane, strides.row, strides.pixel);

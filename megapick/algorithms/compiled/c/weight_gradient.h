@@ -4,8 +4,6 @@
 
 #define SUMS_IN_A_TASK 4096  // of the second phase
 
-typedef struct { long channels, filters, patches; } AtOnce;  // patches, or Winograd's tiles
-
 INLINE long count_weights(const Arguments *a) { return a->groups * a->filters * a->channels * filter_size(a); }
 
 // A task's share of the weight, and its span.
@@ -20,15 +18,14 @@ INLINE Section section_at(const Arguments *a, const AtOnce *most, long task) {
 
 typedef struct { void *weight, *bias; long dtype; } Gradients;
 
-INLINE Gradients gradients_of_span(const Arguments *a, const Operands *o, long span) {
+INLINE Gradients gradients_of_span(const Arguments *a, const Operands *o, float *spans, long span) {
     if (a->splits == 1) return (Gradients){o->output, (void *)o->bias, a->dtype};
-    float *sums = (float *)o->shared + span * (count_weights(a) + a->groups * a->filters);
+    float *sums = spans + span * (count_weights(a) + a->groups * a->filters);
     return (Gradients){sums, o->bias ? sums + count_weights(a) : NULL, FLOAT32};
 }
 
-static void add_spans(const Arguments *a, const Operands *o, long task) {
+static void add_spans(const Arguments *a, const Operands *o, const float *sums, long task) {
     const long weights = count_weights(a), filters = a->groups * a->filters, first = task * SUMS_IN_A_TASK;
-    const float *sums = o->shared;
     EACH_VECTOR(i, MIN(SUMS_IN_A_TASK, weights - first))
         put(a->dtype, o->output, first + i, sum_of_spans(a, sums + first + i, weights + filters, lanes), lanes);
     if (o->bias && task == 0) EACH_VECTOR(i, filters)
@@ -36,11 +33,12 @@ static void add_spans(const Arguments *a, const Operands *o, long task) {
 }
 
 #define EXPORT_WEIGHT_GRADIENT(name)                                                              \
-    static void name##_task(const Arguments *a, const Operands *o, char *scratch, long task) {    \
-        if (is_adding_spans(a)) add_spans(a, o, task);                                            \
-        else name(a, o, details_of(a), scratch, task);                                            \
+    static void name##_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) { \
+        float *spans = take_spans(a, scratch, count_weights(a) + a->groups * a->filters);         \
+        if (a->stage != FINISHING) name(a, o, details_of(a), scratch, spans, task);               \
+        else if (!is_measuring(o)) add_spans(a, o, spans, task);                                  \
     }                                                                                             \
-    EXPORT(name, name##_task, is_adding_spans(a) ? CEIL_DIV(count_weights(a), SUMS_IN_A_TASK) : a->blocks * a->splits)
+    EXPORT_WITH_SCRATCH(name, name##_task, a->stage == FINISHING ? CEIL_DIV(count_weights(a), SUMS_IN_A_TASK) : a->blocks * a->splits)
 
 // `count` neighbouring pixels of so many channels, as vectors that go `stride` apart. A tensor's pixels lie
 // `across` apart and its channels `down`, and one of those is 1.

@@ -73,7 +73,7 @@ INLINE long count_pieces(const Form f, const Arguments *a) {
     return a->kernel[Z] * count;
 }
 
-INLINE int has_few_channels(const Arguments *a) { return a->channels < 16; }
+INLINE int has_few_channels(const Arguments *a) { return a->channels < FEW_CHANNELS; }
 
 // With few filters the products are smaller than the spectra, so they stay in the cache while the channels pass in chunks.
 INLINE long channels_at_once(const Form f, const Arguments *a) {
@@ -219,13 +219,11 @@ INLINE void transform_few_channels(const Form f, const Arguments *a, const float
     }
 }
 
-INLINE const vec *plain_panels(const Form f, const Arguments *a, const void *packed) {
-    return (const vec *)packed + SIDE(f.tall) * SIDE(f.tile) * count_vectors(a) * count_pieces(f, a) * a->channels;
-}
+// In a packed weight, in floats.
+INLINE long plain_start(const Form f, const Arguments *a) { return SIDE(f.tall) * SIDE(f.tile) * LANES * count_vectors(a) * count_pieces(f, a) * a->channels; }
+INLINE long flags_start(const Form f, const Arguments *a) { return plain_start(f, a) + LANES * count_vectors(a) * filter_size(a) * a->channels; }
 
-INLINE const float *counting_flags(const Form f, const Arguments *a, const void *packed) {
-    return (const float *)(plain_panels(f, a, packed) + count_vectors(a) * filter_size(a) * a->channels);
-}
+INLINE const vec *plain_panels(const Form f, const Arguments *a, const float *packed) { return (const vec *)(packed + plain_start(f, a)); }
 
 typedef vec Outputs[][LONGEST_RUN * 4];  // a run's outputs, as [y][x]
 
@@ -307,31 +305,37 @@ INLINE void transform_output(const Form f, TransformTiles *transform, const Argu
 // A larger tile magnifies the sums' errors more, so its K blocks are shorter.
 INLINE long longest_k_block(const Form f) { return LONGEST_K_BLOCK / (SIDE(f.tall) == 6 ? 2 : 1); }
 
-enum { ALL_STAGES, INPUT_STAGE, PRODUCT_STAGE, OUTPUT_STAGE };
+// For the pixels of a run of tiles, on their way in or out.
+INLINE void *take_strip(const Form f, const Arguments *a, Scratch *scratch) {
+    return TAKE(scratch, vec, SIDE(f.tall) * seen_by(a, X, 4 * LONGEST_RUN + f.taps - 1));
+}
 
 // For one group and one piece. The spectra and the products of all tiles lie in the shared scratch, so no tile is transformed
 // twice, and the points divide the products: each thread reads only its own part of the filters.
-INLINE void stage_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, char *scratch, long task) {
+INLINE void stage_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a), vectors = CEIL_DIV(a->channels, LANES);
     const long tile_stride = vectors | 1, spectra_stride = tiles * tile_stride | 1, products_stride = tiles * count_vectors(a) | 1;
     const long index = task / a->splits % a->blocks, split = task % a->splits;
     const long first = PART(tiles, index, a->blocks), end = PART(tiles, index + 1, a->blocks);
-    vec *spectra = (vec *)o->shared + first * tile_stride, *products = (vec *)o->shared + points * spectra_stride;
-    if (a->stage == INPUT_STAGE) {
+    vec *spectra = TAKE_SHARED(scratch, vec, points * spectra_stride), *products = TAKE_SHARED(scratch, vec, points * products_stride);
+    vec *grand = TAKE(scratch, vec, CEIL_DIV(tiles, a->blocks) * MOST_VECTORS);
+    const float **pointers = TAKE(scratch, const float *, CEIL_DIV(tiles, a->blocks));
+    void *strip = take_strip(f, a, scratch);
+    if (is_measuring(o)) return;
+
+    spectra += first * tile_stride;
+    if (a->stage == PREPARING) {
         const long start = PART(vectors, split, a->splits), count = PART(vectors, split + 1, a->splits) - start;
-        return transform_input(f, a, o->input, first, end, start * LANES, count, (vec *)scratch, spectra + start, tile_stride, spectra_stride);
+        return transform_input(f, a, o->input, first, end, start * LANES, count, strip, spectra + start, tile_stride, spectra_stride);
     }
     const long point = task / (a->splits * a->blocks), chunk = channels_at_once(f, a);
     for (long p = PART(count_panels(a), split, a->splits); p < PART(count_panels(a), split + 1, a->splits); p++) {
         const Panel panel = panel_at(a, p);
         vec *own = products + panel.start * tiles + first * panel.vectors;
-        if (a->stage == OUTPUT_STAGE) {
-            transform_output(f, transform, a, o, first, end, (void *)scratch, &panel, own, products_stride);
+        if (a->stage == FINISHING) {
+            transform_output(f, transform, a, o, first, end, strip, &panel, own, products_stride);
             continue;
         }
-        char *room = scratch;
-        vec *grand = TAKE(room, vec, (end - first) * MOST_VECTORS);
-        const float **pointers = (const float **)room;
         const long segments = point_at_pieces(f, a, point, spectra, end - first, tile_stride, pointers);
         for (long channel = 0; channel < a->channels; channel += chunk) {
             const Block block = {end - first, segments, MIN(chunk, a->channels - channel), pointers, longest_k_block(f), grand, .adds = channel > 0};
@@ -343,10 +347,10 @@ INLINE void stage_task(const Form f, TransformTiles *transform, const Arguments 
 }
 
 INLINE long count_winograd_tasks(const Form f, const Arguments *a) {
-    return a->blocks * a->splits * (a->stage == PRODUCT_STAGE ? SIDE(f.tall) * SIDE(f.tile) : 1);
+    return a->blocks * a->splits * (a->stage == MULTIPLYING ? SIDE(f.tall) * SIDE(f.tile) : 1);
 }
 
-INLINE void winograd_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, char *scratch, long task) {
+INLINE void winograd_task(const Form f, TransformTiles *transform, const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long points = SIDE(f.tall) * SIDE(f.tile), tiles = count_tiles(f, a);
     const long pieces = count_pieces(f, a), k_size = pieces * a->channels, is_few = has_few_channels(a), chunk = channels_at_once(f, a);
     const long first = PART(tiles, task / a->splits, a->blocks), end = PART(tiles, task / a->splits + 1, a->blocks), count = end - first;
@@ -356,10 +360,13 @@ INLINE void winograd_task(const Form f, TransformTiles *transform, const Argumen
     // Odd strides keep neighbours from falling into the same cache set.
     const long tile_stride = (is_few ? CEIL_DIV(k_size, LANES) : pieces * CEIL_DIV(a->groups * chunk, LANES)) | 1;
     const long spectra_stride = count * tile_stride | 1, products_stride = count * vectors | 1;
-    vec *spectra = TAKE(scratch, vec, points * spectra_stride), *products = TAKE(scratch, vec, points * products_stride);
-    vec *grand = TAKE(scratch, vec, count * MOST_VECTORS);
-    const float **pointers = TAKE(scratch, const float *, pieces * count);
-    void *strip = scratch;
+    const long most = CEIL_DIV(tiles, a->blocks), most_vectors = MIN(count_vectors(a), FILTERS_AT_ONCE / LANES);
+    vec *spectra = TAKE(scratch, vec, points * (most * tile_stride | 1)), *products = TAKE(scratch, vec, points * (most * most_vectors | 1));
+    vec *grand = TAKE(scratch, vec, most * MOST_VECTORS);
+    const float **pointers = TAKE(scratch, const float *, pieces * most);
+    void *strip = take_strip(f, a, scratch);
+    if (is_measuring(o)) return;
+
     const int has_zeros = !is_few && (a->kernel[X] % (f.taps * a->stride[X]) || (f.tall > 1 && a->kernel[Y] % (f.taps * a->stride[Y])));
 
     for (long channel = 0; channel < a->channels; channel += chunk) {
@@ -413,37 +420,43 @@ INLINE void pack_winograd(const Form f, const Arguments *a, const Operands *o, l
     }
     int counts = 0;
     EACH(v, panel.vectors) counts |= any_filter_counts(plain + v, panel.vectors, filter_size(a) * a->channels);
-    ((float *)counting_flags(f, a, o->output))[index] = counts;
+    o->output[flags_start(f, a) + index] = counts;
 }
 
-static int any_panel_counts(const Form f, const Arguments *a, const void *packed) {
-    EACH(panel, count_panels(a)) if (counting_flags(f, a, packed)[panel]) return 1;
+static int any_panel_counts(const Form f, const Arguments *a, const float *packed) {
+    EACH(panel, count_panels(a)) if (packed[flags_start(f, a) + panel]) return 1;
     return 0;
 }
 
-#define EXPORT_WINOGRAD(name, ...)                                                                                                     \
+#define EXPORT_WINOGRAD(name, ...)                                                                                                             \
     OUT_OF_LINE unsigned tiles_##name(const vec *from, long tile_stride, long point_stride, long count, Outputs strip, vec *largest_product) { \
         return transform_tiles((Form){__VA_ARGS__}, from, tile_stride, point_stride, count, strip, largest_product);                           \
-    }                                                                                                                                  \
-    OUT_OF_LINE void stage_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                   \
-        stage_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                            \
-    }                                                                                                                                  \
-    static void task_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
-        if (a->stage) stage_##name(a, o, scratch, task);                                                                               \
-        else winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                    \
-    }                                                                                                                                  \
-    static void pack_##name(const Arguments *a, const Operands *o, char *scratch, long task) {                                         \
-        pack_winograd((Form){__VA_ARGS__}, a, o, task);                                                                                \
-    }                                                                                                                                  \
-    EXPORT(transformed_##name, task_##name, count_winograd_tasks((Form){__VA_ARGS__}, a))                                              \
-    void megapick_winograd_##name(Member *m, const Arguments *a, const void *input, const void *weight, const void *bias,              \
-                                  const void *residual, void *output, char *scratch) {                                                 \
-        const Form f = {__VA_ARGS__};                                                                                                  \
-        const Arguments *last = a->stage ? a + (OUTPUT_STAGE - INPUT_STAGE) : a;                                                       \
-        if (any_panel_counts(f, a, weight)) megapick_direct(m, last, input, plain_panels(f, a, weight), bias, residual, output, scratch);\
-        else megapick_transformed_##name(m, a, input, weight, bias, residual, output, scratch);                                        \
-    }                                                                                                                                  \
-    EXPORT(pack_winograd_##name, pack_##name, count_panels(a))
+    }                                                                                                                                          \
+    OUT_OF_LINE void stage_##name(const Arguments *a, const Operands *o, Scratch *scratch, long task) {                                        \
+        stage_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                                    \
+    }                                                                                                                                          \
+    static void task_##name(const Arguments *a, const Operands *o, Scratch *scratch, long task) {                                              \
+        if (a->stage) stage_##name(a, o, scratch, task);                                                                                       \
+        else winograd_task((Form){__VA_ARGS__}, tiles_##name, a, o, scratch, task);                                                            \
+    }                                                                                                                                          \
+    static void pack_##name(const Arguments *a, const Operands *o, Scratch *scratch, long task) {                                              \
+        pack_winograd((Form){__VA_ARGS__}, a, o, task);                                                                                        \
+    }                                                                                                                                          \
+    static void measure_##name(const Arguments *a, const Operands *o, Scratch *scratch, long task) {                                           \
+        Scratch direct = *scratch;                                                                                                             \
+        direct_task(a, o, &direct, task), task_##name(a, o, scratch, task);                                                                    \
+        scratch->own = MAX(scratch->own, direct.own);                                                                                          \
+    }                                                                                                                                          \
+    EXPORT_MEASURED(transformed_##name, task_##name, count_winograd_tasks((Form){__VA_ARGS__}, a), measure_##name)                             \
+    long megapick_plan_winograd_##name(Arguments *a) { return megapick_plan_transformed_##name(a); }                                           \
+    void megapick_winograd_##name(Member *m, const Arguments *a, const void *input, const void *weight, const void *bias,                      \
+                                  const void *residual, void *output, char *scratch) {                                                         \
+        const Form f = {__VA_ARGS__};                                                                                                          \
+        const Arguments *last = a->stage ? a + (FINISHING - PREPARING) : a;                                                                    \
+        if (any_panel_counts(f, a, weight)) megapick_direct(m, last, input, plain_panels(f, a, weight), bias, residual, output, scratch);      \
+        else megapick_transformed_##name(m, a, input, weight, bias, residual, output, scratch);                                                \
+    }                                                                                                                                          \
+    EXPORT_PACKER(pack_winograd_##name, pack_##name, count_panels(a), flags_start((Form){__VA_ARGS__}, a) + count_panels(a))
 EXPORT_WINOGRAD(f23, 2, 2, 3)
 EXPORT_WINOGRAD(f43, 4, 4, 3)
 EXPORT_WINOGRAD(f25, 2, 2, 5)

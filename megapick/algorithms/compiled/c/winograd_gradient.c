@@ -59,16 +59,19 @@ OUT_OF_LINE void correlate_directly(const Arguments *a, const Operands *o, const
     EACH(i, 9) weights[i * stride] = grand[i] + totals[i];
 }
 
-static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnce *most, char *scratch, long task) {
+static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnce *most, Scratch *scratch, float *spans, long task) {
     const Section s = section_at(a, most, task);
     const long vectors = CEIL_DIV(s.filters, LANES), tiles = count_tiles(F43, a), tile_stride = CEIL_DIV(s.channels, LANES) | 1;
     const long image_stride = most->patches * tile_stride | 1, gradient_stride = most->patches * MOST_VECTORS | 1, totals_stride = s.channels * vectors | 1;
-    vec *totals = TAKE(scratch, vec, 36 * totals_stride), *weights = TAKE(scratch, vec, 9 * s.channels);
-    vec *of_image = TAKE(scratch, vec, 36 * image_stride), *of_gradient = TAKE(scratch, vec, 36 * gradient_stride);
-    vec *biases = TAKE(scratch, vec, vectors);
-    const long *row_at = evenly(TAKE(scratch, long, s.channels), s.channels, 1);
-    const long *k_at = evenly(TAKE(scratch, long, most->patches), most->patches, tile_stride * LANES);
-    const Gradients g = gradients_of_span(a, o, s.span);
+    const long most_vectors = CEIL_DIV(most->filters, LANES), most_stride = CEIL_DIV(most->channels, LANES) | 1;
+    vec *totals = TAKE(scratch, vec, 36 * (most->channels * most_vectors | 1)), *weights = TAKE(scratch, vec, 9 * most->channels);
+    vec *of_image = TAKE(scratch, vec, 36 * (most->patches * most_stride | 1)), *of_gradient = TAKE(scratch, vec, 36 * gradient_stride);
+    vec *biases = TAKE(scratch, vec, most_vectors), *strip = take_strip(F43, a, scratch);
+    long *row_at = TAKE(scratch, long, most->channels), *k_at = TAKE(scratch, long, most->patches);
+    if (is_measuring(o)) return;
+
+    evenly(row_at, s.channels, 1), evenly(k_at, most->patches, tile_stride * LANES);
+    const Gradients g = gradients_of_span(a, o, spans, s.span);
     const int has_bias = g.bias && s.channel == 0;
     EACH(v, vectors) biases[v] = (vec){0};
     Arguments narrowed = *a;
@@ -78,7 +81,7 @@ static void winograd_gradient(const Arguments *a, const Operands *o, const AtOnc
     const long first = PART(tiles, s.span, a->splits), end = PART(tiles, s.span + 1, a->splits);
     for (long index = first, count = block_length(end - first, most->patches); index < end; index += count) {
         const long stop = MIN(index + count, end);
-        transform_input(F43, &narrowed, image, index, stop, 0, CEIL_DIV(s.channels, LANES), (vec *)scratch, of_image, tile_stride, image_stride);
+        transform_input(F43, &narrowed, image, index, stop, 0, CEIL_DIV(s.channels, LANES), strip, of_image, tile_stride, image_stride);
         EACH(p, panels_of(s.filters)) {
             const Panel panel = panel_of(s.filters, p);
             const Section own = panel_in(s, &panel);

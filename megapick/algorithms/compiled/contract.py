@@ -1,0 +1,213 @@
+"""All that Python tells the kernels. The C's declarations are written from this file.
+
+Python chooses how the work is divided. Each kernel then says how many tasks that makes and how
+much scratch they take (`library.bind`), and each packer how large its result is.
+
+`setup.py` reads this before torch is installed, so it imports nothing of megapick's.
+"""
+
+import ctypes
+import enum
+import functools
+from ctypes import Structure, c_double, c_long
+from typing import Annotated, Any, TypeVar, get_args
+
+_S = TypeVar("_S", bound=type[Structure])
+
+
+class Constant(enum.IntEnum):
+    AXES = 5  # of a pointwise operation
+    MOST_INPUTS = 4  # likewise
+    CHUNK = 32  # the vectors that each of its instructions runs over
+    DEPTHWISE_TILE = 8  # pixels of a row
+    FEW_CHANNELS = 16  # with fewer, the pieces of a Winograd filter share their vectors
+    HASHED_BYTES = 4096  # in a block
+    LONGEST_K_BLOCK = 128  # terms that registers add up from zero
+
+
+def _numbered(name: str, members: str) -> Any:
+    return enum.IntEnum(name, members, start=0, module=__name__)
+
+
+Activation = _numbered("Activation", "NO_ACTIVATION RELU RELU6 HARDSWISH SILU GELU GELU_TANH")
+Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16")
+# A kernel may prepare its operands, multiply and finish in phases of their own.
+Stage = _numbered("Stage", "ALL_STAGES PREPARING MULTIPLYING FINISHING")
+Operation = _numbered(
+    "Operation",
+    "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH"
+    " ACTIVATION",
+)
+_ENUMS = (Activation, Dtype, Stage, Operation)
+
+# An array is a tuple with its lengths.
+Triple = Annotated[tuple[int, ...], 3]
+
+
+def _struct(cls: _S) -> _S:
+    def c_type(annotation: Any) -> Any:
+        if lengths := get_args(annotation)[1:]:
+            return functools.reduce(lambda inner, length: inner * length, lengths[::-1], c_long)
+        return {int: c_long, float: c_double}.get(annotation, annotation)
+
+    cls._fields_ = [(name, c_type(kind)) for name, kind in cls.__annotations__.items()]
+    return cls
+
+
+@_struct
+class Arguments(Structure):
+    """One phase of a kernel's work. The structures below follow the last phase, as its details.
+
+    A problem is a forward convolution with three spatial axes: depth, height and width. A product
+    is one with a 1x1x1 filter, and its rows along the width. Strides and starts count elements.
+    """
+
+    images: int
+    groups: int
+    channels: int  # in each group
+    filters: int  # likewise
+    in_size: Triple
+    out_size: Triple
+    kernel: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    spacing: Triple  # of the input's pixels, with zeros between them; only `depthwise` takes any
+    in_image: int
+    in_channel: int
+    in_stride: Triple
+    out_start: int  # these four are the residual's too
+    out_image: int
+    out_channel: int
+    out_stride: Triple
+    weight_start: int
+    weight_group: int
+    weight_filter: int
+    weight_channel: int
+    weight_stride: Triple  # negative where the filter is read flipped
+    packed_start: int
+    activation: int
+    dtype: int
+    is_scaled: int  # only in half precision: the bias is a row of float32 scales, and one of shifts
+
+    # The division. None of it changes the order of a sum, except in a weight's gradient.
+    threads: int
+    steals_from: int  # how many neighbours' shares each goes on to at once, in small bites
+    blocks: int  # of pixels, tiles or filters, near-equal in size
+    splits: int  # among how many tasks a block's filters are shared, or a long sum
+    patch_height: int
+    patch_width: int
+    groups_at_once: int
+    stage: int
+    has_next: int  # a strided transposed convolution, too, has several phases
+
+    # The kernel's own answer.
+    scratch_bytes: int  # for each thread
+    shared_bytes: int  # for all of them, through all phases
+
+
+@_struct
+class Norm(Structure):
+    epsilon: float
+
+
+@_struct
+class Attention(Structure):
+    batch: int
+    heads: int
+    sharers: int  # so many heads have the same keys and values
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    # Of the query, key, value, mask and output: by batch, head and row. A row has no gaps.
+    step: Annotated[tuple[Triple, ...], 5, 3]
+    is_causal: int
+    is_bool_mask: int
+    mask_replaces: int
+    in_pairs: int
+    scale: float
+
+
+@_struct
+class Strides(Structure):
+    """Of a product's operand. Its rows or its columns are lines. One of the first two is 1."""
+
+    line: int
+    term: int
+    batch: Triple
+
+
+@_struct
+class Product(Structure):
+    batch: Triple
+    rows: int
+    depth: int
+    columns: int
+    left: Strides
+    right: Strides
+    block_rows: int
+    block_columns: int
+    rows_at_once: int
+    chunk: int  # terms that are packed at a time
+    in_pairs: int
+
+
+@_struct
+class AtOnce(Structure):
+    """The most that a task of a weight's gradient takes."""
+
+    channels: int
+    filters: int
+    patches: int  # or Winograd's tiles
+
+
+@_struct
+class Pointwise(Structure):
+    """Its instructions follow it."""
+
+    size: Annotated[tuple[int, ...], Constant.AXES]
+    # Of the inputs, and then of the output.
+    step: Annotated[tuple[tuple[int, ...], ...], Constant.MOST_INPUTS + 1, Constant.AXES]
+    dtype: Annotated[tuple[int, ...], Constant.MOST_INPUTS + 1]
+    inputs: int
+    instructions: int
+    chunk_rows: int
+    chunk_vectors: int
+
+
+@_struct
+class Instruction(Structure):
+    """The inputs are the first values, and each instruction adds one."""
+
+    operation: int
+    first: int
+    second: int  # or for ACTIVATION, which one
+    number: float
+
+
+_STRUCTS = (Arguments, Norm, Attention, Strides, Product, AtOnce, Pointwise, Instruction)
+
+
+@functools.cache
+def declarations() -> str:
+    """The header that comes before all the C."""
+
+    def field(name: str, kind: Any) -> str:
+        if issubclass(kind, ctypes.Array):
+            return field(f"{name}[{kind._length_}]", kind._type_)
+        return f"{kind.__name__.removeprefix('c_')} {name};"
+
+    lines = [f"#define {name} {value:d}" for name, value in Constant.__members__.items()]
+    lines += ["enum { " + ", ".join(one.__members__) + " };" for one in _ENUMS]
+    for struct in _STRUCTS:
+        fields = " ".join(field(*one[:2]) for one in struct._fields_)
+        lines.append(f"typedef struct {{ {fields} }} {struct.__name__};")
+    return "\n".join(lines) + "\n"
+
+
+def initializer(value: Any) -> str:
+    """A structure of whole numbers, as C spells it."""
+    if isinstance(value, Structure):
+        value = [getattr(value, field[0]) for field in value._fields_]
+    return str(value) if isinstance(value, int) else "{" + ", ".join(map(initializer, value)) + "}"
