@@ -236,6 +236,10 @@ def in_float64(problem, operands):
     return ACTIVATIONS[problem.activation](sums) if problem.activation else sums
 
 
+def on_one_thread(problem):
+    return replace(problem, flags=problem.flags._replace(threads=1))
+
+
 def check_layers(name, program):
     @settings(max_examples=settings().max_examples // (2 if program else 1))
     @given(problems(name))
@@ -243,6 +247,7 @@ def check_layers(name, program):
         problem, operands, knobs = drawn
         algorithm = kernel.Configured(KERNELS[name], knobs)
         actual = installed = algorithm.prepare(problem)(*operands)
+        assert torch.equal(algorithm.prepare(on_one_thread(problem))(*operands), actual)
         if program:
             actual = program.solve(KERNELS[name], algorithm, problem, operands)
             assert program.target != library.target() or torch.equal(actual, installed)
@@ -315,8 +320,7 @@ def check_changing_products(program):
             packing_gemm.DoubleGemm if dtype == torch.float64 else packing_gemm.PackingGemm
         )()
         actual = algorithm.prepare(problem)(*operands)
-        alone = replace(problem, flags=problem.flags._replace(threads=1))
-        assert torch.equal(algorithm.prepare(alone)(*operands), actual)
+        assert torch.equal(algorithm.prepare(on_one_thread(problem))(*operands), actual)
         actual = program.call(algorithm, problem, operands) if program else actual
         assert_near(actual, in_float64(problem, operands))
 
@@ -398,6 +402,8 @@ def check_attention(program):
         operands.append({"bool": mask > -1, "added": mask}.get(masking))
         params = AttentionParams(masking == "causal", None, masking == "bool")
         problem = on_threads(data.draw, "attention", params, operands)
+        both = (attention.FusedAttention().prepare(p) for p in (problem, on_one_thread(problem)))
+        assert torch.equal(*(call(*operands) for call in both))
         with program.targeted():
             call = attention.FusedAttention().prepare(problem)
         sizes = call.output, dtype
@@ -512,6 +518,31 @@ def test_a_square_weight_and_its_transpose_are_packed_apart():
         for ours, theirs in (mp.linear, F.linear), (mp.matmul, torch.matmul):
             assert mp.explain(ours, x, weight).chosen.startswith(PAIRS[0])
             assert_near(ours(x, weight), theirs(x.double(), weight.double()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["contiguous", "reversed"])
+@pytest.mark.parametrize("depth", [70, 2101, 40_001])
+def test_a_right_operand_that_is_packed_first_gives_the_same_bits(
+    depth, layout, dtype, monkeypatch
+):
+    monkeypatch.setattr(packing_gemm, "_GAIN_FOR_SHARING", 0)
+    operands = [
+        make_tensor((2, 40, depth), layout, dtype),
+        make_tensor((2, depth, 83), layout, dtype),
+        None,
+    ]
+    problem = on_threads(lambda _: 9, "matmul", MatmulParams(), operands)
+    packing_gemm._bound.cache_clear()
+    shared = packing_gemm.PackingGemm().prepare(problem)
+    assert (
+        contract.Arguments.from_buffer_copy(shared.function.args[1]).stage
+        == contract.Stage.PREPARING
+    )
+    monkeypatch.setattr(packing_gemm, "_GAIN_FOR_SHARING", 100)
+    alone = packing_gemm.PackingGemm().prepare(on_one_thread(problem))
+    assert torch.equal(shared(*operands), alone(*operands))
+    assert_near(shared(*operands), in_float64(problem, operands))
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

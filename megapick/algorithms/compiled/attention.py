@@ -33,10 +33,13 @@ def _bound(problem: Problem) -> library.Bound:
     params, work = attention.params_of(problem), sizes.work(problem)
     batch, heads, queries, depth = problem.input.shape
     threads = blocking.threads_for(problem, work)
+    # Each block of queries reads all the keys and values.
+    vectors = blocking.Axis(blocking.count_vectors(queries), library.known_target().most_vectors, 1)
     fields = {
         "dtype": library.DTYPES.index(problem.dtype),
         "threads": threads,
         "steals_from": blocking.threads_to_steal_from(threads, work),
+        "blocks": blocking.divide(threads, vectors, copies=batch * heads).blocks,
     }
     specs = [*(spec and _readable(spec) for spec in problem.operands), problem.output]
     details = contract.Attention(
@@ -63,7 +66,7 @@ class FusedAttention(Algorithm):
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
-        return version_of(("gathered.h", "attention.c"), [__name__])
+        return version_of(("gathered.h", "attention.c"), [__name__, blocking.__name__])
 
     def supports(self, problem: Problem) -> bool:
         mask = problem.mask

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megapick.algorithms.compiled import library
+from megapick.algorithms.compiled import blocking, library
 from megapick.algorithms.compiled.contract import Norm, Stage
 from megapick.core.problem import TensorSpec
 
@@ -22,9 +22,12 @@ class BetweenCall(NamedTuple):
     bias: Tensor | None = None
     epsilon: float = 0.0
     is_staged: bool = False  # then from what the threads have prepared, one makes the output
+    split: blocking.Axis = blocking.WHOLE  # what may be divided further
+    copies: int = 1  # the tasks, before it is
 
     def bind(self, threads: int, dtype: torch.dtype) -> library.Bound:
         fields = self.fields | {"threads": threads, "dtype": library.DTYPES.index(dtype)}
+        fields["splits"] = blocking.divide(threads, self.split, copies=self.copies).blocks
         phases = [fields]
         if self.is_staged:
             phases = [

@@ -12,17 +12,34 @@ from megapick.core.problem import Problem
 _PRODUCTS_PER_THREAD = 1 << 16  # below this, waking a thread costs more than it gives
 _PRODUCTS_FOR_STEALING = 1 << 23  # a thread's. Below this, so does moving a task's data to another.
 _MOST_STOLEN_FROM = 3
-# A task's time is counted in products of one row by one panel. Fetching a panel into the core takes
-# so many, which also keeps a block from shrinking below a register tile.
-FETCHING_A_PANEL = 16
-FETCHING_A_ROW = 0.25  # likewise; it has a sixty-fourth of a panel's bytes
+# Beside products of one row by one panel: to fetch a panel into the core, and to fetch a row.
+# The first also keeps a block from shrinking below a register tile.
+FETCHING_A_PANEL, FETCHING_A_ROW = 16, 0.25
+
+
+class Axis(NamedTuple):
+    """One dimension of the work. A task costs the product of its sizes, each with its overhead."""
+
+    length: int
+    most: float = math.inf  # in one task, for the caches' sake
+    overhead: float = 0  # what each part of it costs besides, as if it were so much longer
+
+    @property
+    def fewest_parts(self) -> int:
+        return math.ceil(self.length / int(max(1, min(self.most, self.length))))
+
+    def cost(self, parts: int) -> float:
+        return math.ceil(self.length / parts) + self.overhead
 
 
 class Grid(NamedTuple):
-    """A task is one of the blocks of rows, by one of the splits of the panels."""
+    """A task is one of the blocks of the first axis, by one of the splits of the second."""
 
     blocks: int
     splits: int
+
+
+WHOLE = Axis(1)
 
 
 def threads_for(problem: Problem, products: int) -> int:
@@ -47,67 +64,82 @@ def count_panels(conv: Conv) -> int:
     return conv.groups * math.ceil(count_vectors(conv.filters) / known_target().most_vectors)
 
 
-def count_blocks(total: int, most: float, threads: int) -> int:
-    """How many near-equal blocks of at most `most`; if several, as many for each thread."""
-    blocks = math.ceil(total / max(1, int(most)))
-    return min(total, round_up(blocks, threads)) if blocks > 1 else 1
+def block_size(total: int, most: float) -> int:
+    """Of near-equal blocks."""
+    return math.ceil(total / Axis(total, most).fewest_parts)
 
 
-def block_size(total: int, most: float, threads: int = 1) -> int:
-    return math.ceil(total / count_blocks(total, most, threads))
-
-
-def divide(
-    rows: int, most_rows: float, panels: int, threads: int, row_cost: float = FETCHING_A_ROW
-) -> Grid:
+@functools.lru_cache(1024)
+def divide(threads: int, first: Axis, second: Axis = WHOLE, copies: int = 1) -> Grid:
     """The grid whose slowest thread is done first. It may leave threads idle.
 
-    A block has at most `most_rows`, for the caches' sake. `row_cost` is what each task spends on a
-    row before it multiplies, such as to copy or to transform it.
+    There are so many `copies` of the work, such as images, heads or groups.
     """
-    fewest = math.ceil(rows / max(1, int(most_rows)))
-
-    def filled(splits: int) -> Grid:
-        """With as many blocks as give no thread one more task."""
-        turns = math.ceil(fewest * splits / threads)
-        return Grid(min(rows, turns * threads // splits), splits)
-
-    grids = map(filled, _useful_splits(panels, threads))
-    return min(grids, key=lambda grid: cost_of(grid, rows, panels, threads, row_cost))
-
-
-def splits_of(blocks: int, rows: int, panels: int, threads: int, row_cost: float) -> int:
-    """The same, for so many blocks of `rows` each, as the patches of an image are."""
-
-    def cost(splits: int) -> float:
-        turns = math.ceil(blocks * splits / threads)
-        return turns * task_cost(rows, math.ceil(panels / splits), row_cost)
-
-    return min(_useful_splits(panels, threads), key=cost)
+    fewest, grids = first.fewest_parts, []
+    for splits in _useful_parts(second, threads):
+        others = copies * splits
+        # As many blocks as give no thread one more task, or else as give each the same number.
+        filled = round_up(others * fewest, threads) // others
+        even = round_up(fewest, threads // math.gcd(others, threads))
+        grids += [Grid(min(blocks, first.length), splits) for blocks in (filled, even)]
+    return min(grids, key=lambda grid: cost_of(grid, threads, first, second, copies))
 
 
-def cost_of(grid: Grid, rows: int, panels: int, threads: int, row_cost: float) -> float:
+def cost_of(grid: Grid, threads: int, first: Axis, second: Axis, copies: int = 1) -> float:
     """The slowest thread's."""
-    turns = math.ceil(grid.blocks * grid.splits / threads)
-    return turns * task_cost(
-        math.ceil(rows / grid.blocks), math.ceil(panels / grid.splits), row_cost
-    )
-
-
-def task_cost(rows: int, panels: int, row_cost: float) -> float:
-    return panels * (rows + FETCHING_A_PANEL) + rows * row_cost
+    turns = math.ceil(copies * grid.blocks * grid.splits / threads)
+    return turns * first.cost(grid.blocks) * second.cost(grid.splits)
 
 
 @functools.lru_cache(256)
-def _useful_splits(panels: int, threads: int) -> tuple[int, ...]:
-    """Of those that give the largest share one size, the fewest."""
-    sizes = {math.ceil(panels / splits) for splits in range(1, min(panels, threads) + 1)}
-    return tuple(sorted(math.ceil(panels / size) for size in sizes))
+def _useful_parts(axis: Axis, threads: int) -> tuple[int, ...]:
+    """Of the counts that give the largest part one size, the least."""
+    counts = range(axis.fewest_parts, min(axis.length, axis.fewest_parts + threads - 1) + 1)
+    sizes = {math.ceil(axis.length / parts) for parts in counts}
+    return tuple(sorted(math.ceil(axis.length / size) for size in sizes))
 
 
-def filter_splits(blocks: int, panels: int, threads: int) -> int:
-    """Among how many tasks a block's filters are shared, where blocks alone leave threads idle."""
-    return min(panels, threads // math.gcd(blocks, threads)) if blocks < 4 * threads else 1
+class Patches(NamedTuple):
+    """Rectangles in the planes of the output."""
+
+    patch_height: int
+    patch_width: int
+    splits: int
+
+
+def divide_into_patches(
+    threads: int,
+    conv: Conv,
+    most: float,
+    overhead: float,
+    second: Axis,
+    copies: int = 1,
+    step: int = 1,
+) -> Patches:
+    """As `divide`, where the first axis is a plane's pixels, with that `most` and `overhead`.
+
+    A patch is whole rows, or else a part of one whose width is a multiple of `step`.
+    """
+    depth, height, width = conv.out_size
+    planes = copies * conv.images * depth
+
+    rows, in_row = Axis(height, most / width, overhead / width), Axis(width, most, overhead)
+    whole = divide(threads, rows, second, planes)
+    cut = divide(threads, in_row, second, planes * height)
+    as_whole = width * cost_of(whole, threads, rows, second, planes)
+    if width <= most and as_whole <= cost_of(cut, threads, in_row, second, planes * height):
+        return Patches(math.ceil(height / whole.blocks), width, whole.splits)
+    return Patches(1, min(width, round_up(math.ceil(width / cut.blocks), step)), cut.splits)
+
+
+def rows_axis(rows: int, most: float) -> Axis:
+    """Of a GEMM on packed panels."""
+    return Axis(rows, most, FETCHING_A_PANEL)
+
+
+def panels_axis(conv: Conv, row_cost: float = FETCHING_A_ROW) -> Axis:
+    """`row_cost` is what each task spends on a row before it multiplies, such as to copy it."""
+    return Axis(count_panels(conv), overhead=row_cost)
 
 
 def in_spans(fields: dict[str, int], sums: int) -> list[dict[str, int]]:

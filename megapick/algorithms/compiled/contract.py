@@ -151,6 +151,7 @@ class Product(Structure):
     rows_at_once: int
     chunk: int  # terms that are packed at a time
     in_pairs: int
+    is_packed_first: int  # the right operand, in a phase of its own
 
 
 @_struct

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from megapick.algorithms.compiled import blocking, shapes
-from megapick.algorithms.compiled.blocking import block_size, round_up
+from megapick.algorithms.compiled.blocking import Axis, block_size, round_up
 from megapick.algorithms.compiled.contract import Constant
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -15,6 +15,7 @@ from megapick.runtime import layouts
 
 _WIDEST_PATCH = 256
 _FEWEST_CHANNELS = 4
+_STARTING_A_ROW = 8  # as long as so many vectors of channels take; other cores wrote the rest
 
 
 def _patch_width(conv: Conv) -> int:
@@ -32,12 +33,14 @@ class Depthwise(Kernel):
         return conv.channels == conv.filters == 1 and conv.groups >= _FEWEST_CHANNELS
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        (depth, height, _), across = conv.out_size, _patch_width(conv)
-        tasks = conv.images * depth * blocking.count_vectors(conv.groups)
         # With channels last, a short patch stays cached while its channels take their turns.
-        band = scale * (16 if conv.in_channel == 1 else 128)
-        down = block_size(height, min(band, math.ceil(height * math.gcd(tasks, threads) / threads)))
-        return {"patch_height": down, "patch_width": across}
+        band, across = scale * (16 if conv.in_channel == 1 else 128), _patch_width(conv)
+        depth, height, width = conv.out_size
+        strips = (
+            conv.images * depth * math.ceil(width / across) * blocking.count_vectors(conv.groups)
+        )
+        grid = blocking.divide(threads, Axis(height, band, conv.seen(1, 1)), copies=strips)
+        return {"patch_height": math.ceil(height / grid.blocks), "patch_width": across}
 
 
 class DepthwiseLast(Depthwise):
@@ -60,4 +63,8 @@ class DepthwiseLast(Depthwise):
         return is_last and super().covers(problem, lowered)
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        return {"patch_height": 1, "patch_width": _patch_width(conv)}
+        (depth, height, width), across = conv.out_size, _patch_width(conv)
+        rows = conv.images * depth * height * math.ceil(width / across)
+        vectors = Axis(blocking.count_vectors(conv.groups), overhead=_STARTING_A_ROW)
+        splits = blocking.divide(threads, blocking.WHOLE, vectors, rows).splits
+        return {"patch_height": 1, "patch_width": across, "splits": splits}

@@ -6,7 +6,6 @@ import operator
 import torch
 
 from megapick.algorithms.compiled import blocking
-from megapick.algorithms.compiled.blocking import block_size, count_panels
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.core.problem import Problem
@@ -77,8 +76,8 @@ class Gemm(_OnPanels):
         )
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        pixels, panels, most = conv.pixels, count_panels(conv), _rows_in_block(conv, scale)
-        return blocking.divide(pixels, most, panels, threads)._asdict()
+        rows = blocking.rows_axis(conv.pixels, _rows_in_block(conv, scale))
+        return blocking.divide(threads, rows, blocking.panels_axis(conv))._asdict()
 
 
 class Direct(_OnPanels):
@@ -97,16 +96,10 @@ class Direct(_OnPanels):
         return problem.op != "matmul" and conv.filters >= _FEWEST_FILTERS and not is_too_wide
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        depth, height, width = conv.out_size
-        planes, pixels = conv.images * depth, _rows_in_block(conv, scale, _MOST_ROWS_IN_PATCH)
-        panels = count_panels(conv)
-        blocks = blocking.divide(conv.pixels, pixels, panels, threads, _COPYING_A_ROW).blocks
-        in_plane = math.ceil(blocks / planes)
-        across = block_size(width, min(pixels, math.ceil(width / math.ceil(in_plane / height))))
-        down = block_size(height, min(pixels / across, math.ceil(height / in_plane)))
-        patches = planes * math.ceil(height / down) * math.ceil(width / across)
-        return {
-            "patch_height": down,
-            "patch_width": across,
-            "splits": blocking.splits_of(patches, down * across, panels, threads, _COPYING_A_ROW),
-        }
+        most, panels = (
+            _rows_in_block(conv, scale, _MOST_ROWS_IN_PATCH),
+            blocking.panels_axis(conv, _COPYING_A_ROW),
+        )
+        return blocking.divide_into_patches(
+            threads, conv, most, blocking.FETCHING_A_PANEL, panels
+        )._asdict()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from megapick.algorithms.compiled import blocking
 from megapick.algorithms.compiled.between_call import BetweenCall, Given, Shape
 from megapick.core.problem import TensorSpec
 
@@ -48,12 +49,15 @@ def _group_norm(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | N
     fields = {"images": images, "groups": groups, "channels": channels // groups}
     fields |= {"in_image": channels * pixels, "in_channel": dense.strides[1]}
     # With channels last, a task takes as many groups as fill some cache lines.
-    at_once = max(1, _CHANNELS_AT_ONCE * groups // channels) if dense.strides[1] == 1 else 1
-    fields |= {"in_size": (1, 1, pixels), "blocks": math.ceil(groups / at_once)}
+    at_once = _CHANNELS_AT_ONCE * groups / channels if dense.strides[1] == 1 else 1
+    split = blocking.Axis(groups, at_once, overhead=at_once / 4)
+    fields |= {"in_size": (1, 1, pixels)}
     weight, bias = _floats(given, "weight", channels), _floats(given, "bias", channels)
     if {weight.numel(), bias.numel()} != {channels}:
         return None
-    return BetweenCall("group_norm", fields, dense, dense, weight, bias, given["eps"])
+    return BetweenCall(
+        "group_norm", fields, dense, dense, weight, bias, given["eps"], split=split, copies=images
+    )
 
 
 OPERATORS: dict[str, Callable[[TensorSpec, Shape, Given], BetweenCall | None]] = {

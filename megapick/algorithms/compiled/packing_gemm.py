@@ -8,7 +8,7 @@ import torch
 
 from megapick.algorithms.common import single_stride
 from megapick.algorithms.compiled import blocking, contract, library
-from megapick.algorithms.compiled.blocking import round_up
+from megapick.algorithms.compiled.blocking import Axis, round_up
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
 from megapick.core.operators import matmul, sizes
@@ -22,10 +22,14 @@ _MOST_ROWS, _MOST_COLUMNS = 1536, 512  # in a block
 _MOST_ROWS_TO_ROUND = 576  # whose sums wait in the scratch
 _ROWS_AT_ONCE = 96
 _FEWEST_ROWS = 8  # that repay packing the right operand, unless a race at that size says otherwise
-_PACKING_COST = 12  # of a number, in multiplications
+_PACKING_COST, _FETCHING_COST = 24, 8  # of a number, in multiplications
+_GAIN_FOR_SHARING, _MOST_SHARED_BYTES = (
+    1.05,
+    32 << 20,
+)  # of a phase that packs the right operand once
 
 
-class _Axis(NamedTuple):
+class _BatchAxis(NamedTuple):
     """Of the batch."""
 
     size: int = 1
@@ -34,7 +38,7 @@ class _Axis(NamedTuple):
 
 
 class _Product(NamedTuple):
-    batch: list[_Axis]
+    batch: list[_BatchAxis]
     rows: int
     depth: int
     columns: int
@@ -65,9 +69,9 @@ def _lower(problem: Problem) -> _Product | None:
     def step(spec: TensorSpec, axis: int) -> int:
         return spec.strides[axis] if len(spec.shape) >= -axis and spec.shape[axis] > 1 else 0
 
-    axes: list[_Axis] = []
+    axes: list[_BatchAxis] = []
     for axis, size in enumerate(batch, start=-2 - len(batch)):
-        inner = _Axis(size, step(left, axis), step(right, axis))
+        inner = _BatchAxis(size, step(left, axis), step(right, axis))
         if axes and axes[-1][1:] == (size * inner.left, size * inner.right):
             inner = inner._replace(size=size * axes.pop().size)
         axes += [inner] if inner.size > 1 else []
@@ -79,7 +83,7 @@ def _lower(problem: Problem) -> _Product | None:
     if len(axes) > _BATCH_AXES:
         return None
     return _Product(
-        [_Axis()] * (_BATCH_AXES - len(axes)) + axes,
+        [_BatchAxis()] * (_BATCH_AXES - len(axes)) + axes,
         *(rows, depth, columns),
         _strides(row_stride, depth, left.strides[-1]),
         _strides(right.strides[-1], depth, right.strides[-2]),
@@ -91,21 +95,28 @@ def rows_for_each_packing(problem: Problem) -> int:
     return product.rows if product else 0
 
 
-def _block(product: _Product, most_rows: int, others: int, threads: int) -> tuple[int, int]:
-    """The rows and columns of a task. There are `others` matrices and spans to share out too."""
-    target, rows, columns = library.known_target(), product.rows, product.columns
-    fewest_down, fewest_across = math.ceil(rows / most_rows), math.ceil(columns / _MOST_COLUMNS)
-
-    def longest_thread(block: tuple[int, int]) -> int:
-        tasks = others * math.ceil(rows / block[0]) * math.ceil(columns / block[1])
-        return math.ceil(tasks / threads) * (math.prod(block) + _PACKING_COST * sum(block))
-
-    blocks = [
-        (math.ceil(rows / down), round_up(math.ceil(columns / across), target.lanes))
-        for down in range(fewest_down, fewest_down + threads)
-        for across in range(fewest_across, fewest_across + threads)
-    ]
-    return min(blocks, key=longest_thread)
+def _block(product: _Product, most_rows: int, copies: int, threads: int) -> tuple[int, int, bool]:
+    """The rows and columns of a task, and whether the right operand is best packed beforehand."""
+    lanes = library.known_target().lanes
+    columns = Axis(
+        blocking.count_vectors(product.columns), _MOST_COLUMNS / lanes, _PACKING_COST / lanes
+    )
+    packing, fetching = (
+        Axis(product.rows, most_rows, cost) for cost in (_PACKING_COST, _FETCHING_COST)
+    )
+    alone, shared = (
+        blocking.divide(threads, rows, columns, copies) for rows in (packing, fetching)
+    )
+    once = copies * _PACKING_COST * columns.length / threads
+    is_shared = blocking.cost_of(alone, threads, packing, columns, copies) > _GAIN_FOR_SHARING * (
+        blocking.cost_of(shared, threads, fetching, columns, copies) + once
+    )
+    grid = shared if is_shared else alone
+    return (
+        math.ceil(product.rows / grid.blocks),
+        lanes * math.ceil(columns.length / grid.splits),
+        is_shared,
+    )
 
 
 @functools.lru_cache(16)
@@ -121,7 +132,10 @@ def _bound(name: str, problem: Problem, _: object) -> library.Bound:
     spans = 1 if is_double else math.ceil(chunks / _CHUNKS_IN_A_SPAN)
     sums_wait = is_narrow and chunks > 1
     most_rows = _MOST_ROWS_TO_ROUND if sums_wait else _MOST_ROWS
-    rows, columns = _block(product, most_rows, matrices * spans, threads)
+    rows, columns, is_shared = _block(product, most_rows, matrices * spans, threads)
+    is_shared &= (
+        not is_double and 4 * matrices * product.depth * product.columns <= _MOST_SHARED_BYTES
+    )
     fields = {
         "dtype": 0 if is_double else library.DTYPES.index(problem.dtype),
         "threads": threads,
@@ -141,8 +155,11 @@ def _bound(name: str, problem: Problem, _: object) -> library.Bound:
         rows_at_once=min(rows, _ROWS_AT_ONCE),
         chunk=chunk,
         in_pairs=in_pairs,
+        is_packed_first=is_shared,
     )
     phases = blocking.in_spans(fields, problem.output.numel)
+    if is_shared:
+        phases.insert(0, fields | {"stage": contract.Stage.PREPARING})
     return library.bind(name.removeprefix("c_"), phases, details)
 
 

@@ -3,7 +3,6 @@
 import math
 
 from megapick.algorithms.compiled import blocking
-from megapick.algorithms.compiled.blocking import block_size
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import Fields, known_target
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -16,6 +15,7 @@ _LARGEST_K = 4096  # beyond it a single panel leaves the cache
 _PACKED_BYTES = 384 << 10  # of a patch
 _FEWEST_PIXELS, _MOST_PIXELS = 128, 1024
 _MOST_FILTERS = 96  # in a block
+_PACKING_A_PIXEL = 16  # as long as so many filters take
 
 
 class Planar(Kernel):
@@ -40,16 +40,14 @@ class Planar(Kernel):
         return 0 if is_forward(problem) else super().packed_bytes(problem)
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        (depth, height, width), k_size = conv.out_size, conv.channels * conv.filter_size
-        pixels = scale * min(max(_PACKED_BYTES / max(1, 4 * k_size), _FEWEST_PIXELS), _MOST_PIXELS)
-        planes = conv.images * depth * conv.groups
-        sharing = threads // math.gcd(planes, threads)
-        across = block_size(width, pixels, sharing if height == 1 else 1)
-        across = min(width, blocking.round_up(across, known_target().lanes))
-        down = block_size(height, pixels / width, sharing) if across == width else 1
-        patches = planes * math.ceil(height / down) * math.ceil(width / across)
-        splits = blocking.filter_splits(patches, conv.filters, threads)
-        blocks = min(
-            conv.filters, blocking.round_up(math.ceil(conv.filters / _MOST_FILTERS), splits)
+        k_size = conv.channels * conv.filter_size
+        most = scale * min(max(_PACKED_BYTES / max(1, 4 * k_size), _FEWEST_PIXELS), _MOST_PIXELS)
+        filters, lanes = (
+            blocking.Axis(conv.filters, overhead=_PACKING_A_PIXEL),
+            known_target().lanes,
         )
-        return {"patch_height": down, "patch_width": across, "blocks": blocks, "splits": splits}
+        patches = blocking.divide_into_patches(
+            threads, conv, most, lanes, filters, conv.groups, step=lanes
+        )
+        blocks = blocking.round_up(math.ceil(conv.filters / _MOST_FILTERS), patches.splits)
+        return patches._asdict() | {"blocks": min(conv.filters, blocks)}

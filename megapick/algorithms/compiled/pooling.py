@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megapick.algorithms.compiled import blocking
 from megapick.algorithms.compiled.between_call import BetweenCall, Given, Shape
 from megapick.core.problem import TensorSpec
 
 _PIXELS_IN_A_SUM, _MOST_SUMS = 32, 16
+_STARTING_A_TASK = 8  # as long as so many pixels, or vectors of channels
 _LARGEST_WINDOW = 1 << 16
 _LONGEST_RESAMPLED = 2048  # its table is read off a square of this side
 
@@ -28,7 +30,11 @@ def _of_image(
     sizes = {"in_size": spec.shape[2:], "out_size": shape[2:]} | sizes
     fields: Given = {name: (0, *size) for name, size in sizes.items()}
     fields |= {"images": shape[0], "channels": shape[1]}
-    return BetweenCall(function, fields, spec, TensorSpec.dense(shape, len(shape) == 4), *tables)
+    call = BetweenCall(function, fields, spec, TensorSpec.dense(shape, len(shape) == 4), *tables)
+    _, rows, columns = fields["out_size"]
+    return call._replace(
+        split=blocking.Axis(columns, overhead=_STARTING_A_TASK), copies=shape[0] * rows
+    )
 
 
 def _max_pool(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:
@@ -49,7 +55,9 @@ def _mean(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:
         return None
     # Not by the threads, so that their number changes no sum.
     blocks = min(math.ceil(pixels / _PIXELS_IN_A_SUM), _MOST_SUMS)
-    return recipe._replace(fields=recipe.fields | {"blocks": blocks}, is_staged=True)
+    vectors = blocking.Axis(blocking.count_vectors(shape[1]), overhead=_STARTING_A_TASK)
+    fields = recipe.fields | {"blocks": blocks}
+    return recipe._replace(fields=fields, is_staged=True, split=vectors, copies=shape[0] * blocks)
 
 
 def _resample(spec: TensorSpec, shape: Shape, given: Given) -> BetweenCall | None:

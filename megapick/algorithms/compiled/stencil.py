@@ -3,7 +3,7 @@
 import math
 
 from megapick.algorithms.compiled import blocking
-from megapick.algorithms.compiled.blocking import block_size
+from megapick.algorithms.compiled.blocking import Axis, block_size
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import Fields, known_target
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -50,13 +50,15 @@ class Stencil(Kernel):
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         (down, across), (depth, height, width) = _patch(conv, scale), conv.out_size
-        if conv.images * depth * conv.groups < threads:
-            down = min(down, math.ceil(height / threads))
-        patches = conv.images * depth * math.ceil(height / down) * math.ceil(width / across)
         # Whole planes go in blocks, since a task first makes its tables.
         most = _PIXELS_IN_A_TASK / (down * across) if (down, across) == (height, width) else 1
-        sharing = threads // math.gcd(patches, threads)
-        blocks = min(conv.groups, max(sharing, blocking.count_blocks(conv.groups, most, sharing)))
+        groups, rows = (
+            Axis(conv.groups, most, overhead=0.5),
+            Axis(height, down, conv.seen(1, 1) / 2),
+        )
+        strips = conv.images * depth * math.ceil(width / across)
+        blocks, bands = blocking.divide(threads, groups, rows, strips)
+        down = math.ceil(height / bands)
         seen_bytes = _seen_bytes(conv, down, across)
         fitting = min(_SEEN_BYTES // max(1, seen_bytes), math.ceil(conv.groups / blocks))
         at_once = max(1, min(_GROUPS_AT_ONCE, fitting))

@@ -23,6 +23,7 @@ from megapick.core.problem import Problem
 from megapick.runtime.prepared import Operand, PreparedCall
 
 _K_BLOCKS_IN_A_SPAN = 128
+_PIXELS_FOR_A_SPAN = 256  # one more span takes as long as so many
 _MOST_SEEN_BYTES = 32 << 20  # of the copy of a patch
 _FEWEST_DEPTHWISE = 4  # channels: they fill the lanes
 # Of a section, whose sums stay in the cache with what they are made from.
@@ -127,9 +128,10 @@ class WeightGradient(Algorithm):
         conv = _conv(problem)
         division, work = self._divide(conv), conv.pixels * conv.weights
         threads = blocking.threads_for(problem, work)
-        sharing = blocking.filter_splits(division.blocks, division.patches, threads)
-        spans = round_up(math.ceil(division.patches / division.patches_in_span), sharing)
-        spans = min(spans, division.patches)
+        # Each span's sums are written, and read again.
+        overhead = _PIXELS_FOR_A_SPAN * division.patches / conv.pixels
+        patches = blocking.Axis(division.patches, division.patches_in_span, overhead)
+        spans = blocking.divide(threads, patches, copies=division.blocks).blocks
         fields = conv._asdict() | {
             "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,

@@ -4,7 +4,7 @@ import functools
 import math
 
 from megapick.algorithms.compiled import blocking, gemm
-from megapick.algorithms.compiled.blocking import Grid, count_vectors
+from megapick.algorithms.compiled.blocking import Axis, Grid, count_vectors
 from megapick.algorithms.compiled.contract import Constant, Stage
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.shapes import Conv, Lowered, Triple
@@ -108,35 +108,33 @@ class Winograd(Kernel):
         room = _CACHED_SPECTRA_BYTES if are_cached else _MOST_SPECTRA_BYTES
         spectrum_bytes = 4 * self._points * pieces * conv.groups * conv.channels
         most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
-        panels = blocking.count_panels(conv)
-        grid = blocking.divide(tiles, most, panels, threads, _TRANSFORMING_A_ROW)
+        panels = blocking.panels_axis(conv, _TRANSFORMING_A_ROW)
+        grid = blocking.divide(threads, blocking.rows_axis(tiles, most), panels)
         direct = gemm.Direct().divide(conv, threads, scale)  # for a filter that counts
         return direct | grid._asdict()
 
     def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
-        threads, tiles, panels = fields["threads"], self._tiles(conv), blocking.count_panels(conv)
-        whole = Grid(fields["blocks"], fields["splits"])
+        threads, whole = fields["threads"], Grid(fields["blocks"], fields["splits"])
         if is_compiled or not self._gains_by_stages(conv, whole, threads):
             return [fields]
-        vectors, most = count_vectors(conv.channels), _MOST_TILES_IN_STAGE
+        tiles, panels = (
+            blocking.rows_axis(self._tiles(conv), _MOST_TILES_IN_STAGE),
+            blocking.panels_axis(conv),
+        )
         grids = {
-            Stage.PREPARING: blocking.divide(tiles, most, vectors, threads, row_cost=0),
-            # Each point is a GEMM of its own, so the points share the threads out.
-            Stage.MULTIPLYING: blocking.divide(
-                tiles, most, panels, threads // math.gcd(threads, self._points)
-            ),
-            Stage.FINISHING: blocking.divide(tiles, most, panels, threads, row_cost=0),
+            Stage.PREPARING: blocking.divide(threads, tiles, Axis(count_vectors(conv.channels))),
+            Stage.MULTIPLYING: blocking.divide(threads, tiles, panels, copies=self._points),
+            Stage.FINISHING: blocking.divide(threads, tiles, Axis(panels.length)),
         }
         return [fields | grid._asdict() | {"stage": stage} for stage, grid in grids.items()]
 
     def _gains_by_stages(self, conv: Conv, whole: Grid, threads: int) -> bool:
         if conv.groups > 1 or self._pieces(conv) > 1 or _has_few_channels(conv):
             return False
-        tiles, panels = self._tiles(conv), blocking.count_panels(conv)
-        blocks = math.ceil(tiles / _MOST_TILES_IN_STAGE)
-        row_cost = _TRANSFORMING_A_ROW + blocking.FETCHING_A_ROW
-        work = blocks * blocking.task_cost(math.ceil(tiles / blocks), panels, row_cost)
+        tiles = blocking.rows_axis(self._tiles(conv), _MOST_TILES_IN_STAGE)
+        panels = blocking.panels_axis(conv, _TRANSFORMING_A_ROW)
+        work = blocking.cost_of(Grid(tiles.fewest_parts, 1), 1, tiles, panels)
         # A row's products for a panel are as large as one term of that panel, and move twice.
-        work += tiles * panels * 2 * blocking.FETCHING_A_PANEL / conv.channels
-        as_one = blocking.cost_of(whole, tiles, panels, threads, _TRANSFORMING_A_ROW)
-        return as_one > _GAIN_FOR_STAGES * work / threads
+        moving = 2 * panels.length * blocking.FETCHING_A_PANEL / conv.channels
+        work += tiles.length * (blocking.FETCHING_A_ROW + moving)
+        return blocking.cost_of(whole, threads, tiles, panels) > _GAIN_FOR_STAGES * work / threads

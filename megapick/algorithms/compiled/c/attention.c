@@ -78,9 +78,9 @@ INLINE vec weigh(vec *scores, long keys, long vectors, vec *largest, vec *total)
 
 static void attention_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Attention *t = details_of(a);
-    const long panels = panels_of(t->queries), head = task / panels % t->heads, sample = task / panels / t->heads, dtype = a->dtype;
-    const Panel panel = panel_of(t->queries, task % panels);
-    const long vectors = panel.vectors, first = panel.filter, count = panel.filters;
+    const long head = task / a->blocks % t->heads, sample = task / a->blocks / t->heads, dtype = a->dtype, all = CEIL_DIV(t->queries, LANES);
+    const long first = PART(all, task % a->blocks, a->blocks) * LANES, vectors = PART(all, task % a->blocks + 1, a->blocks) - first / LANES;
+    const long count = MIN(vectors * LANES, t->queries - first);
     long start[5];
     EACH(i, 5) start[i] = sample * t->step[i][0] + (i == KEY || i == VALUE ? head / t->sharers * t->step[i][1] : head * t->step[i][1] + first * t->step[i][2]);
     vec *queries = TAKE(scratch, vec, t->depth * MOST_VECTORS), *scores = TAKE(scratch, vec, KEYS_AT_ONCE * MOST_VECTORS);
@@ -103,7 +103,8 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
             EACH(j, lanes) queries[(d + j) * vectors + v] = in_pairs ? block[j] : block[j] * (float)t->scale;
         }
     }
-    const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = block_length(seen, KEYS_AT_ONCE);
+    // The blocks of keys are the same for all queries, so that the division changes no sum.
+    const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = block_length(t->keys, KEYS_AT_ONCE);
     for (long key = 0; key < seen; key += at_once) {
         const long keys = MIN(at_once, seen - key);
         long step = t->step[KEY][2] >> in_pairs;
@@ -139,5 +140,5 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
     }
 }
 
-INLINE long count_attention_tasks(const Attention *t) { return t->batch * t->heads * panels_of(t->queries); }
-EXPORT_WITH_SCRATCH(attention, attention_task, count_attention_tasks(details_of(a)))
+INLINE long count_heads(const Attention *t) { return t->batch * t->heads; }
+EXPORT_WITH_SCRATCH(attention, attention_task, count_heads(details_of(a)) * a->blocks)

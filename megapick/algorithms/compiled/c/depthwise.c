@@ -97,46 +97,48 @@ INLINE Convolver *convolver_for(const Arguments *a, int is_inner, int is_partial
     return OF(0, 1);
 }
 
-// With channels last, straight from the input. A task takes a part of a row of the output.
+// With channels last, straight from the input. A task takes a part of a row of the output, and a share of the channels.
 static void depthwise_last_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const void **pixels = TAKE(scratch, const void *, a->kernel[Z] * a->kernel[Y]);
     long *elements = TAKE(scratch, long, a->kernel[Z] * a->kernel[Y]);
     if (is_measuring(o)) return;
 
-    const Patch at = patch_at(a, task);
+    const Patch at = patch_at(a, task / a->splits);
     const Epilogue e = scaling_epilogue(a, o);
-    const long bytes = bytes_in(a->dtype), whole = a->groups / LANES, reach = seen_by(a, X, TILE);
-    const vec *packed = (const vec *)(o->weight + a->packed_start);
+    const long bytes = bytes_in(a->dtype), vectors = CEIL_DIV(a->groups, LANES), reach = seen_by(a, X, TILE);
+    const long first = PART(vectors, task % a->splits, a->splits) * LANES;
+    const long channels = MIN(a->groups, PART(vectors, task % a->splits + 1, a->splits) * LANES) - first, whole = channels / LANES;
+    const vec *packed = (const vec *)(o->weight + a->packed_start) + first / LANES * filter_size(a);
     Convolver *inner = convolver_for(a, 1, 0), *outer = convolver_for(a, 0, 0), *partial = convolver_for(a, 0, 1);
     Tiles t = {whole, LANES, filter_size(a), LANES, LANES, 0, pixels, elements, packed, .step = a->in_stride[X],
-               .width = a->in_size[X], .lanes = LANES, .out_stride = a->out_stride[X]};
+               .width = a->in_size[X], .lanes = LANES, .channel = first, .out_stride = a->out_stride[X]};
     EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) {
         const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z],
                                    at.top * a->stride[Y] - a->padding[Y] + ky * a->dilation[Y]);
         if (row < 0) continue;
-        pixels[t.lines] = (const char *)o->input + row * bytes;
+        pixels[t.lines] = (const char *)o->input + (row + first) * bytes;
         elements[t.lines++] = (kz * a->kernel[Y] + ky) * a->kernel[X];
     }
     for (long x = at.left, end = at.left + at.width; x < end; x += TILE) {
         t.left = x * a->stride[X] - a->padding[X], t.outputs = MIN(TILE, end - x);
-        t.place = place_of(a, at.image, at.z, at.top, x);
+        t.place = place_of(a, at.image, at.z, at.top, x) + first;
         (t.outputs == TILE && t.left >= 0 && t.left + reach <= t.width ? inner : outer)(a, &e, &t);
-        if (a->groups % LANES) {
+        if (channels % LANES) {
             Tiles rest = t;
-            rest.count = 1, rest.lanes = a->groups % LANES, rest.channel = whole * LANES;
-            rest.place += rest.channel, rest.filter += whole * filter_size(a);
-            EACH(line, t.lines) pixels[line] += rest.channel * bytes;
+            rest.count = 1, rest.lanes = channels % LANES, rest.channel += whole * LANES;
+            rest.place += whole * LANES, rest.filter += whole * filter_size(a);
+            EACH(line, t.lines) pixels[line] += whole * LANES * bytes;
             partial(a, &e, &rest);
-            EACH(line, t.lines) pixels[line] -= rest.channel * bytes;
+            EACH(line, t.lines) pixels[line] -= whole * LANES * bytes;
         }
         if (e.smooth_activation && a->dtype == FLOAT32) {
             long places[TILE];
             EACH(r, TILE) places[r] = t.place + r * t.out_stride;
-            activate_rows(e.output, places, t.outputs, a->groups, e.smooth_activation);
+            activate_rows(e.output, places, t.outputs, channels, e.smooth_activation);
         }
     }
 }
-EXPORT_WITH_SCRATCH(depthwise_last, depthwise_last_task, count_patches(a))
+EXPORT_WITH_SCRATCH(depthwise_last, depthwise_last_task, count_patches(a) * a->splits)
 
 // A row of the input with its pixels spaced out. The zeros between them are there already.
 INLINE void read_spaced(const Arguments *a, vec *to, const float *row, long channel, long x, long count) {

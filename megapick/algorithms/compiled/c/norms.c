@@ -76,7 +76,7 @@ EXPORT_WITH_SCRATCH(softmax, softmax_task, a->images)
 static void normalise_columns(const Arguments *a, const Operands *o, Scratch *scratch, long start, long first, long groups) {
     typedef Moments Unaligned __attribute__((aligned(8)));
     const long count = groups * a->channels, vectors = CEIL_DIV(count, LANES), pixels = a->in_size[X], stride = a->groups * a->channels, dtype = a->dtype;
-    const long most = CEIL_DIV(CEIL_DIV(a->groups, a->blocks) * a->channels, LANES) * LANES;
+    const long most = CEIL_DIV(CEIL_DIV(a->groups, a->splits) * a->channels, LANES) * LANES;
     Unaligned *moments = TAKE(scratch, Unaligned, most / LANES);
     float *origins = TAKE(scratch, float, most), *means = TAKE(scratch, float, most);
     float *rests = TAKE(scratch, float, most), *scales = TAKE(scratch, float, most);
@@ -109,9 +109,9 @@ static void normalise_columns(const Arguments *a, const Operands *o, Scratch *sc
 
 // A task takes a block of one image's groups. With channels first that is one group.
 static void group_norm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
-    const long group = PART(a->groups, task % a->blocks, a->blocks), first = group * a->channels, pixels = a->in_size[X], dtype = a->dtype;
-    const long start = task / a->blocks * a->in_image + first * a->in_channel;
-    if (a->in_channel == 1) return normalise_columns(a, o, scratch, start, first, PART(a->groups, task % a->blocks + 1, a->blocks) - group);
+    const long group = PART(a->groups, task % a->splits, a->splits), first = group * a->channels, pixels = a->in_size[X], dtype = a->dtype;
+    const long start = task / a->splits * a->in_image + first * a->in_channel;
+    if (a->in_channel == 1) return normalise_columns(a, o, scratch, start, first, PART(a->groups, task % a->splits + 1, a->splits) - group);
     if (is_measuring(o)) return;
 
     const float *input = o->input, origin = get_one(dtype, input, start);
@@ -127,4 +127,4 @@ static void group_norm_task(const Arguments *a, const Operands *o, Scratch *scra
         }
     }
 }
-EXPORT_WITH_SCRATCH(group_norm, group_norm_task, a->images * a->blocks)
+EXPORT_WITH_SCRATCH(group_norm, group_norm_task, a->images * a->splits)

@@ -1,6 +1,7 @@
 // A GEMM on operands that change, which it packs as it goes. Each lies by rows or by columns, and there
 // may be a batch of them. A task takes a block of one output matrix, and a span of the sum. It packs the
 // right operand a chunk of terms at a time, and the left one too unless the microkernel can read it in place.
+// Where many tasks would pack the same right operand, a first phase packs all of it.
 //
 // The left operand's rows and the right one's columns are both lines. A unit is what the microkernel takes
 // for one float: a term, or a pair of terms in bfloat16.
@@ -94,7 +95,36 @@ static void round_panel(const Operands *o, const Product *t, const Panel *panel,
     }
 }
 
-static void multiply_span(const Arguments *a, const Operands *o, const Product *t, Scratch *scratch, long task) {
+// A block of the right operand's columns, for one chunk, is packed as so many vectors.
+INLINE long vectors_in_chunk(const Product *t) { return CEIL_DIV(t->block_columns, LANES) * (t->chunk >> t->in_pairs); }
+INLINE long count_chunks(const Product *t) { return count_matrices(t) * CEIL_DIV(t->columns, t->block_columns) * CEIL_DIV(t->depth, t->chunk); }
+INLINE long units_of(const Chunk *c) { return (c->k_size + c->in_pairs) >> c->in_pairs; }
+
+// Of a block of so many columns, the panels from `first` to `end`.
+static void pack_right(Chunk right, long columns, long first, long end, Strip *strips, vec *packed) {
+    const long units = units_of(&right), start = panel_of(columns, first).filter;
+    long lines = 0;
+    for (long p = first; p < end; p++) {
+        const Panel panel = panel_of(columns, p);
+        EACH(v, panel.vectors) strips[lines / LANES + v] = (Strip){packed + panel.start * units + v, panel.vectors};
+        lines += panel.filters;
+    }
+    right.start += start * right.line * bytes_in(right.dtype);
+    pack_chunk(&right, lines, units, strips, 1);
+}
+
+// A task takes one panel of a chunk. The chunks lie by matrix, by block of columns and then along the sum.
+static void pack_first(const Arguments *a, const Operands *o, const Product *t, vec *all_packed, long task) {
+    const long index = task / panels_of(t->block_columns), panel = task % panels_of(t->block_columns);
+    const long chunks = CEIL_DIV(t->depth, t->chunk), across = CEIL_DIV(t->columns, t->block_columns);
+    const long left = index / chunks % across * t->block_columns, columns = MIN(t->block_columns, t->columns - left);
+    Strip strips[MOST_VECTORS];
+    if (panel < panels_of(columns))
+        pack_right(chunk_of(a, t, o->weight, &t->right, index / (chunks * across), left, index % chunks * t->chunk), columns, panel, panel + 1,
+                   strips, all_packed + index * vectors_in_chunk(t));
+}
+
+static void multiply_span(const Arguments *a, const Operands *o, const Product *t, Scratch *scratch, float *spans, vec *all_packed, long task) {
     const OutputBlock at = output_block(t, task / a->splits);
     const long span = task % a->splits, matrix = at.matrix, left = at.left, top = at.top, columns = at.columns, height = at.rows;
     const long chunks = CEIL_DIV(t->depth, t->chunk), first = PART(chunks, span, a->splits), end = PART(chunks, span + 1, a->splits);
@@ -103,12 +133,12 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
     const int is_final = a->splits == 1 && (a->dtype == FLOAT32 || (t->in_pairs && chunks == 1)), is_rounded = a->splits == 1 && !is_final;
     const long size = bytes_in(a->dtype);
 
-    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *packed = TAKE(scratch, vec, CEIL_DIV(t->block_columns, LANES) * (t->chunk >> t->in_pairs));
+    vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *packed = TAKE(scratch, vec, t->is_packed_first ? 0 : vectors_in_chunk(t));
     long *places = TAKE(scratch, long, most);
     const float **pointers = TAKE(scratch, const float *, most);
     Strip *strips = TAKE(scratch, Strip, CEIL_DIV(MAX(most, t->block_columns), LANES));
     vec *copied = TAKE(scratch, vec, is_in_place ? 0 : most * pitch);
-    float *waiting = TAKE(scratch, float, is_rounded && chunks > 1 ? t->block_rows * t->block_columns : 0), *spans = take_spans(a, scratch, count_outputs(t));
+    float *waiting = TAKE(scratch, float, is_rounded && chunks > 1 ? t->block_rows * t->block_columns : 0);
     if (is_measuring(o)) return;
 
     const long corner = (matrix * t->rows + top) * t->columns + left, row_stride = is_rounded ? columns : t->columns;
@@ -117,12 +147,9 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
 
     for (long chunk = first; chunk < end; chunk++) {
         const Chunk right = chunk_of(a, t, o->weight, &t->right, matrix, left, chunk * t->chunk);
-        const long units = (right.k_size + t->in_pairs) >> t->in_pairs;
-        EACH(p, panels) {
-            const Panel panel = panel_of(columns, p);
-            EACH(v, panel.vectors) strips[panel.start + v] = (Strip){packed + panel.start * units + v, panel.vectors};
-        }
-        pack_chunk(&right, columns, units, strips, 1);
+        const long units = units_of(&right);
+        if (!t->is_packed_first) pack_right(right, columns, 0, panels, strips, packed);
+        else packed = all_packed + ((matrix * CEIL_DIV(t->columns, t->block_columns) + left / t->block_columns) * chunks + chunk) * vectors_in_chunk(t);
         const Operands into = {.bias = is_final && chunk == first && o->bias ? (const float *)((const char *)o->bias + left * size) : NULL,
                                .residual = chunk > first ? sums : NULL, .output = sums};
         for (long row = 0; row < height; row += most) {
@@ -149,10 +176,12 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
 
 static void packing_gemm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Product *t = details_of(a);
-    if (a->stage != FINISHING) return multiply_span(a, o, t, scratch, task);
-    const float *spans = take_spans(a, scratch, count_outputs(t));
+    float *spans = take_spans(a, scratch, count_outputs(t));
+    vec *all_packed = TAKE_SHARED(scratch, vec, t->is_packed_first ? count_chunks(t) * vectors_in_chunk(t) : 0);
+    if (a->stage == ALL_STAGES) return multiply_span(a, o, t, scratch, spans, all_packed, task);
     if (is_measuring(o)) return;
 
+    if (a->stage == PREPARING) return pack_first(a, o, t, all_packed, task);
     EACH_VECTOR(c, t->columns) {
         const long at = task * t->columns + c;
         const vec sums = sum_of_spans(a, spans + at, count_outputs(t), lanes);
@@ -162,6 +191,7 @@ static void packing_gemm_task(const Arguments *a, const Operands *o, Scratch *sc
 
 INLINE long count_product_tasks(const Arguments *a) {
     const Product *t = details_of(a);
+    if (a->stage == PREPARING) return count_chunks(t) * panels_of(t->block_columns);
     return a->stage == FINISHING ? count_outputs(t) / t->columns : count_blocks(t) * a->splits;
 }
 EXPORT_WITH_SCRATCH(packing_gemm, packing_gemm_task, count_product_tasks(a))
