@@ -106,6 +106,7 @@ class PreparedCall:
     # The shape of the sums over each channel that it can write to the third address on its way:
     # the bias's gradient beside the weight's, or a BatchNorm's statistics.
     sums: tuple[int, ...] = ()
+    runs_in_bands: bool = False  # a graph may run it a few rows at a time, between its neighbours
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         # A mode, such as the verifier's, must see the allocations.
@@ -162,9 +163,9 @@ class PreparedCall:
         return isinstance(self.function, CCall)
 
     def with_inputs(self, inputs: tuple[Operand | torch.Tensor | None, ...]) -> "PreparedCall":
-        output, scratch = self.output, self.scratch_bytes
+        kept = (self.output, self.scratch_bytes, self.dtype, self.location)
         return PreparedCall(
-            self.function, inputs, output, scratch, self.dtype, self.location, None, self.into
+            self.function, inputs, *kept, into=self.into, runs_in_bands=self.runs_in_bands
         )
 
 

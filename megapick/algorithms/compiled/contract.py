@@ -76,6 +76,7 @@ class Arguments(Structure):
     in_image: int
     in_channel: int
     in_stride: Triple
+    in_ring: int  # a power of two, if only so many rows of the input are held, in turn
     out_start: int  # these four are the residual's too
     out_image: int
     out_channel: int
@@ -187,7 +188,19 @@ class Instruction(Structure):
     number: float
 
 
-_STRUCTS = (Arguments, Norm, Attention, Strides, Product, AtOnce, Pointwise, Instruction)
+@_struct
+class Band(Structure):
+    """One of the layers that run a few rows at a time."""
+
+    arguments: Arguments  # for one image and one thread
+    rows: int  # of its output, at a time
+    most_pixels: int  # in a block, which its scratch has room for
+    ring: int  # the rows of its output that are held; 0 for all
+    row_bytes: int  # of its output
+    image_bytes: int  # of its input
+
+
+_STRUCTS = (Arguments, Norm, Attention, Strides, Product, AtOnce, Pointwise, Instruction, Band)
 
 
 @functools.cache

@@ -46,6 +46,7 @@ class Depthwise(Kernel):
 class DepthwiseLast(Depthwise):
     name = "c_depthwise_last"
     has_blocks = False
+    runs_in_bands = True
 
     def lower(self, problem: Problem) -> Lowered | None:
         """In bfloat16 too. Its strides count elements, and its filters are packed as floats."""

@@ -58,7 +58,7 @@ def _without_padding(conv: Conv) -> tuple[Conv, ...]:
 
 class _OnPanels(Kernel):
     packer = "pack_panels"
-    writes_with_gaps = True
+    writes_with_gaps = runs_in_bands = True
 
 
 class Gemm(_OnPanels):

@@ -41,6 +41,7 @@ class GemmRounding(GemmBfloat16):
     """For float32 tensors, where torch's precision flags allow products in bfloat16."""
 
     name = "c_gemm_rounding"
+    runs_in_bands = False
 
     def lower(self, problem: Problem) -> Lowered | None:
         is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"

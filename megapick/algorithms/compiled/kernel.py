@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -50,6 +51,7 @@ class Kernel(Source):
     transform = False
     has_blocks = True
     writes_with_gaps = False
+    runs_in_bands = False  # it reads its input only by `row_start`, as bands.c needs
     is_for_any_size = takes_scaling = True
 
     @abstractmethod
@@ -198,7 +200,16 @@ class Configured(Algorithm):
             problem.device.location,
             resize,
             functools.partial(self._into, problem) if kernel.writes_with_gaps else None,
+            runs_in_bands=self._runs_in_bands(problem),
         )
+
+    def _runs_in_bands(self, problem: Problem) -> bool:
+        if not self._kernel.runs_in_bands or self._knobs.compiled or not is_forward(problem):
+            return False
+        conv, *others = self._kernel.lowered(problem).phases
+        is_as_given = math.prod(conv.in_size) == math.prod(problem.input.shape[2:])
+        is_image = len(problem.output.shape) == 4 and conv.out_channel == 1
+        return is_image and is_as_given and not others
 
     def _into(self, problem: Problem, place: TensorSpec) -> CCall | None:
         is_alike = place.order == problem.output.order and place.strides[place.order[-1]] == 1

@@ -23,7 +23,7 @@ KERNELS = (
     *("gemm.c", "direct.c", "planar.c", "redo.h", "winograd.c", "depthwise.c", "few_rows.c"),
     *("stencil.c", "spans.h", "packing_gemm.c", "double_gemm.c", "gathered.h", "attention.c"),
     *("weight_gradient.h", "weight_gradient.c", "depthwise_gradient.c", "winograd_gradient.c"),
-    *("elementwise.c", "pooling.c", "norms.c", "batch_norm.c", "hash.c"),
+    *("elementwise.c", "pooling.c", "norms.c", "batch_norm.c", "hash.c", "bands.c"),
 )
 
 

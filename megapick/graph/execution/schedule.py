@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from megapick.algorithms.compiled import library
+from megapick.algorithms.compiled import bands, library
 from megapick.core.problem import TensorSpec
 from megapick.graph.execution import memory
 from megapick.graph.execution.decisions import Meter
@@ -63,6 +63,8 @@ class Row:
     function: CCall
     operands: list[tuple[Any, TensorSpec | None]]  # four inputs and the output, as they must lie
     scratch_bytes: int
+    layer: bands.Layer | None = None  # if it can run in bands
+    members: Sequence["Row"] = ()  # the layers that it runs in bands
 
 
 @dataclass(eq=False, slots=True)
@@ -89,6 +91,7 @@ class Chain:
         The bases are zero, the arena, the constants' storages and the registers. A storage is asked
         for its address on every call, since `share_memory` and `resize_` move it.
         """
+        rows = [one for row in rows for one in (row, *row.members)]
         sources = (source for row in rows for source, _ in row.operands)
         storages = (t.untyped_storage() for t in sources if isinstance(t, torch.Tensor))
         self._storages = list(dict.fromkeys(storages))
@@ -144,12 +147,12 @@ class Schedule:
     ) -> None:
         """`uses` is what the outputs need, and `held` the bytes of this shape's constants."""
         self._inputs, self._outputs, self.held_bytes = inputs, outputs, held
-        work = [one for group in groups for one in _work_of(group)]
+        work = [one for group in groups for one in work_of(group)]
         scratch_bytes = max((one.scratch_bytes for one in work if type(one) is Row), default=0)
         self.arena_bytes = memory.place(_lifetimes([*(w.uses for w in work), uses]), scratch_bytes)
         last_use: dict[Any, int] = {}
         for index, group in enumerate(groups):
-            for one in _work_of(group):
+            for one in work_of(group):
                 for used in one.uses:
                     last_use[used] = index
         finished: list[list[Register]] = [[] for _ in groups]
@@ -162,7 +165,8 @@ class Schedule:
         # The only chain, if no step in Python comes after it.
         self.closing_chain = chains[0] if chains and chains[0] is steps[-1] else None
         # With whether it is ours. A step with no arguments only allocates an output.
-        self.work = [(one.node, isinstance(one, Row) or not one.args) for one in work]
+        parts = [part for one in work for part in _parts_of(one)]
+        self.work = [(one.node, isinstance(one, Row) or not one.args) for one in parts]
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Any]:
         values = dict(zip(self._inputs, inputs, strict=True))
@@ -173,8 +177,12 @@ class Schedule:
         return fetch(self._outputs, values, arena)
 
 
-def _work_of(group: Group) -> Sequence[Row | PythonStep]:
+def work_of(group: Group) -> Sequence[Row | PythonStep]:
     return group if isinstance(group, list) else (group,)
+
+
+def _parts_of(work: Row | PythonStep) -> Sequence[Row | PythonStep]:
+    return work.members if isinstance(work, Row) and work.members else (work,)
 
 
 def _lifetimes(uses: Iterable[set[Any]]) -> list[Buffer]:

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from megapick.algorithms.compiled import elementwise, library
+from megapick.algorithms.compiled import bands, elementwise, library
 from megapick.algorithms.compiled.library import Bound
 from megapick.core.problem import TensorSpec
 from megapick.errors import OutsideGuardsError
 from megapick.graph import ir
+from megapick.graph.execution.banding import in_bands
 from megapick.graph.execution.lowering import InPython, Lowering, Shared, spec_of
 from megapick.graph.execution.memory import Buffer
 from megapick.graph.execution.schedule import (
@@ -116,9 +117,8 @@ class Scheduler:
         outputs = self._outputs(output, leaves)
         self._close_chain()
         found, uses = Several(one.source for one in outputs), _uses(outputs)
-        schedule = Schedule(
-            [one.source for one in leaves], self._groups, found, uses, self._held_bytes
-        )
+        groups = in_bands(self._groups, uses)
+        schedule = Schedule([one.source for one in leaves], groups, found, uses, self._held_bytes)
         return [one.real for one in outputs], schedule
 
     def _record(self, operation: Operation) -> Known:
@@ -216,6 +216,9 @@ class Scheduler:
             operation.node, Bound(call.function, call.scratch_bytes), inputs, result
         )
         self._makers[result.source.buffer] = row, call
+        if call.runs_in_bands:
+            sizes = spec_of(inputs[0].real), call.output, real.itemsize, inputs[1].real.nbytes
+            row.layer = bands.Layer(call.function, *sizes)
         return result
 
     def _blank(self, call: PreparedCall) -> Tensor:
@@ -266,7 +269,7 @@ class Scheduler:
         row, call = self._makers[part.source.buffer]
         if not (function := call.into and call.into(target.spec)):
             return False
-        row.function = function
+        row.function, row.layer = function, None
         part.source.buffer.whole, part.source.buffer.offset = target.buffer, target.offset
         return True
 

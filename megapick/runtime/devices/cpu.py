@@ -197,7 +197,7 @@ def _eviction_bytes(weight_bytes: int, is_one_row: bool) -> int:
     """How much to read between calls: as much as is worth it for a weight of this size."""
     if not _MIB // 16 <= weight_bytes < 4 * _last_level_bytes():  # a huge one evicts itself
         return 0
-    private = 2 * int(capabilities().get("l2_cache_size") or _MIB) * torch.get_num_threads()
+    private = 2 * l2_bytes() * torch.get_num_threads()
     if weight_bytes < _MIB and not is_one_row:
         return min(private, 64 * _MIB)
     return min(max(private, _last_level_bytes()), 64 * _MIB)
@@ -211,3 +211,8 @@ def _last_level_bytes() -> int:
     except (OSError, ValueError) as error:
         reraise_if_fatal(error)
         return 32 * _MIB
+
+
+def l2_bytes() -> int:
+    """Of the largest cache that a core has to itself."""
+    return int(capabilities().get("l2_cache_size") or _MIB)

@@ -3,7 +3,7 @@
 // Where a row of the input begins, or -1 if it lies in the padding.
 INLINE long row_start(const Arguments *a, long image, long z, long y) {
     if (z < 0 || z >= a->in_size[Z] || y < 0 || y >= a->in_size[Y]) return -1;
-    return image * a->in_image + z * a->in_stride[Z] + y * a->in_stride[Y];
+    return image * a->in_image + z * a->in_stride[Z] + (y & (a->in_ring - 1)) * a->in_stride[Y];
 }
 
 INLINE const float *row_of(const Arguments *a, const float *input, long image, long z, long y) {

@@ -36,6 +36,7 @@ typedef struct {
     Team *team;
     long rank;          // which share it starts on, and which scratch is its own
     long phase, tasks;  // so far, the present phase included
+    long row;           // of the chain
     long is_crowded;    // whether it was late for the last phase, or another member was
 } Member;
 
@@ -108,9 +109,9 @@ INLINE void *address_in(const Team *team, long row, int place) {
 static void run_member(int64_t rank, int64_t end, void *team) {
     Member m = {team, rank};
     if (rank == 0) m.rank = MAX(try_to_lead(&m), 1) - 1;  // if another was first, the two swap
-    EACH(row, m.team->count) {
+    for (; m.row < m.team->count; m.row++) {
         void *at[8];
-        EACH(place, 8) at[place] = address_in(team, row, place);
+        EACH(place, 8) at[place] = address_in(team, m.row, place);
         ((Kernel *)at[0])(&m, at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
     }
 }
