@@ -15,7 +15,8 @@ _LAUNCH_FROM_PYTHON = 2.0  # what one costs the host at least, as a multiple of 
 _LONGEST_LAUNCH_SECONDS = 50e-6  # torch spends more only on many launches, which one could replace
 _TIE = 1.02  # times this close are equal, and less memory wins
 _OUTSIDE_CHAIN = 1.15  # a fresh output each time, which a timing loop gets for nothing
-_LEAVING_CHAIN_SECONDS = 30e-6  # of Python, on cold caches
+# Python on cold caches, and another fork. A kernel's time also has a launch that a chain spares.
+_LEAVING_CHAIN_SECONDS = 100e-6
 _LARGE_BATCH = 64  # under `batch_invariant` the winner must suit such a batch too
 # A program takes so many more bytes only for so much more speed.
 _MUCH_MEMORY, _WORTH_MUCH_MEMORY = 64 << 20, 1.2

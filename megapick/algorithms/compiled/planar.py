@@ -31,6 +31,10 @@ class Planar(Kernel):
             and conv.channels * conv.filter_size <= _LARGEST_K
         )
 
+    def is_promising(self, problem: Problem) -> bool:
+        """The lanes run along a plane's pixels."""
+        return math.prod(problem.output.shape[2:]) >= known_target().lanes / 2
+
     def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
         if is_forward(problem):
             return Operand(1, TensorSpec.dense(problem.weight.shape))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,6 +129,7 @@ class Buffer:
     nbytes: int
     offset: int = 0  # in the arena, or else in the whole
     whole: "Buffer | None" = None  # the concatenation that it is written into
+    inputs: Sequence["Buffer"] = ()  # that it may overwrite, if nothing later needs them
     first: int = -1
     last: int = -1
 
@@ -148,7 +149,10 @@ def place(buffers: Iterable[Buffer], scratch_bytes: int) -> int:
         for begin, end, _ in live:
             if begin - offset >= size:
                 break
-            offset = end
+            offset = max(offset, end)
+        # Better still, over an input: its cache lines are there already.
+        if dead := next((one for one in buffer.inputs if one.last == buffer.first), None):
+            offset = dead.offset
         live.append((offset, offset + size, buffer.last))
         buffer.offset, total = offset, max(total, offset + size)
     return total

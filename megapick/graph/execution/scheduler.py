@@ -34,6 +34,7 @@ from megapick.graph.execution.schedule import (
     Values,
     View,
 )
+from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.ir.symbols import Sizes
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
@@ -216,6 +217,8 @@ class Scheduler:
             operation.node, Bound(call.function, call.scratch_bytes), inputs, result
         )
         self._makers[result.source.buffer] = row, call
+        if isinstance(operation.node.target, Pointwise):
+            result.source.buffer.inputs = _overwritable(inputs, result.source)
         if call.runs_in_bands:
             sizes = spec_of(inputs[0].real), call.output, real.itemsize, inputs[1].real.nbytes
             row.layer = bands.Layer(call.function, *sizes)
@@ -465,6 +468,18 @@ def _uses(values: Any) -> set[Any]:
 def _in_new_buffer(real: Tensor, spec: TensorSpec) -> Known:
     buffer = Buffer(real.nbytes)
     return Known(real, View(buffer, 0, spec, real.dtype), frozenset([buffer]))
+
+
+def _overwritable(inputs: list[Known], output: View) -> list[Buffer]:
+    """The inputs of a pointwise kernel that lie just as its output does, in every use of them."""
+
+    def lies_alike(one: Known, buffer: Buffer) -> bool:
+        return (
+            one.source == output._replace(buffer=buffer) and buffer.nbytes == output.buffer.nbytes
+        )
+
+    buffers = [one.source.buffer for one in inputs if type(one.source) is View]
+    return [b for b in buffers if all(lies_alike(one, b) for one in inputs if b in one.owners)]
 
 
 def _shares(one: Tensor, other: Tensor) -> bool:
