@@ -40,7 +40,10 @@ static double now(void) {
 
 static void time_shares(Tasks *run, Member *m, const Arguments *a, const Operands *o, char *scratch,
                         long tasks) {
+    static int is_timing;
+    if (is_timing) return run_phase(run, m, a, o, scratch, tasks);  // a layer inside a band
     double longest = 0;
+    is_timing = 1;
     EACH(rank, a->threads) {
         const double start = now();
         const Scratch room = {(uintptr_t)scratch + a->shared_bytes, (uintptr_t)scratch};
@@ -48,7 +51,7 @@ static void time_shares(Tasks *run, Member *m, const Arguments *a, const Operand
         const double seconds = now() - start;
         total_seconds += seconds, longest = MAX(longest, seconds);
     }
-    critical_seconds += longest;
+    critical_seconds += longest, is_timing = 0;
 }
 #define run_phase time_shares
 

@@ -163,18 +163,28 @@ def test_a_score_under_the_fill_loses_to_the_hidden_keys_as_in_eager(in_c):
     assert_near(*(run(x, keys, values, hidden)[:, :, 0] for run in (optimized, model)))
 
 
-def test_a_filled_row_whose_only_visible_score_is_minus_infinity_is_nan_as_in_eager(in_c):
+@pytest.mark.parametrize("deny", [(), ("c_*",)], ids=["ours", "torch"])
+@pytest.mark.parametrize("masking", ["filled", "added", "none"])
+def test_a_row_with_no_finite_score_is_nan_as_in_eager(masking, deny, tmp_path):
     def attend(self, x, key, hidden):
-        scores = (self.query(x) @ key.mT).masked_fill(hidden, -math.inf)
+        scores = self.query(x) @ key.mT
+        if masking == "filled":
+            scores = scores.masked_fill(hidden, -math.inf)
+        elif masking == "added":
+            scores = scores + torch.zeros(20, 20).masked_fill(hidden, -math.inf)
         return scores.softmax(-1) @ x
 
+    mp.configure(deny=deny, force=None if deny else "c_*")
     model = Net(attend, query=nn.Linear(16, 16)).eval().requires_grad_(False)
     model.query.weight.abs_(), model.query.bias.abs_()
     x, key = torch.rand(2, 2, 20, 16), torch.rand(2, 2, 20, 16)
     hidden = torch.ones(20, 20, dtype=torch.bool).triu(1)
     fast = mp.optimize(model, (x, key, hidden))
-    assert "c_attention" in str(fast.report)
-    key[0, 0, 0, 0] = -math.inf
+    assert ("c_attention" in str(fast.report)) != bool(deny)
+    mp.save(fast, tmp_path / "model")
+    key[0, 0, : 20 if masking == "none" else 1, 0] = -math.inf
+    hidden[7] = True
     expected = model(x, key, hidden)
     assert expected[0, 0, 0].isnan().all()
-    torch.testing.assert_close(fast(x, key, hidden), expected, equal_nan=True, atol=1e-4, rtol=0)
+    for run in fast, mp.load(tmp_path / "model"):
+        torch.testing.assert_close(run(x, key, hidden), expected, equal_nan=True, atol=1e-4, rtol=0)

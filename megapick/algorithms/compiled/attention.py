@@ -29,7 +29,7 @@ def _in_pairs(problem: Problem) -> bool:
     return problem.dtype == torch.bfloat16 and library.has("pairs") and is_even
 
 
-def _bound(problem: Problem) -> library.Bound:
+def _bound(problem: Problem, is_softmax: bool = False) -> library.Bound:
     params, work = attention.params_of(problem), sizes.work(problem)
     batch, heads, queries, depth = problem.input.shape
     threads = blocking.threads_for(problem, work)
@@ -54,6 +54,7 @@ def _bound(problem: Problem) -> library.Bound:
         is_causal=params.is_causal,
         is_bool_mask=params.has_bool_mask,
         mask_replaces=params.mask_replaces,
+        is_softmax=is_softmax or params.mask_replaces,
         in_pairs=_in_pairs(problem),
         scale=attention.scale_of(problem),
     )
@@ -83,8 +84,9 @@ class FusedAttention(Algorithm):
         copied = (spec for spec in problem.operands if spec and _readable(spec) != spec)
         return _bound(problem).scratch_bytes + problem.nbytes(*copied)
 
-    def prepare(self, problem: Problem) -> PreparedCall:
-        function, scratch_bytes = _bound(problem)
+    def prepare(self, problem: Problem, is_softmax: bool = False) -> PreparedCall:
+        """`is_softmax`: for a graph's node that was written with one."""
+        function, scratch_bytes = _bound(problem, is_softmax)
         return PreparedCall(
             function,
             tuple(spec and Operand(i, _readable(spec)) for i, spec in enumerate(problem.operands)),

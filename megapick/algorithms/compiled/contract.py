@@ -126,6 +126,7 @@ class Attention(Structure):
     is_causal: int
     is_bool_mask: int
     mask_replaces: int
+    is_softmax: int  # a query with no finite score gets NaN, and not zeros
     in_pairs: int
     scale: float
 

@@ -75,6 +75,16 @@ def without_blind_queries(output: Tensor, mask: Any) -> Tensor:
     return output.masked_fill(~is_seen.any(-1, keepdim=True), 0)
 
 
+def as_from_softmax(run: Runner, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
+    """With NaN for a query whose scores are all -inf, to which torch's attention gives zeros."""
+    output = run(query, key, value, mask)
+    has_infinity = query.isinf().any(-1, keepdim=True) | key.isinf().any((-2, -1), keepdim=True)
+    is_blind = has_infinity & ~output.any(-1, keepdim=True)
+    if mask is not None:
+        is_blind |= mask.isneginf().all(-1, keepdim=True)
+    return output.masked_fill_(is_blind, math.nan)
+
+
 def _with_replaced_scores(
     scale: float, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> Tensor:

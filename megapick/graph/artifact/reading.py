@@ -211,6 +211,7 @@ class Decoder:
             return ir.layer
         if op == "attention":
             info.attention = part(data, "params", _attention_params)
+            info.is_softmax = part(data, "is_softmax", bool)
             return ir.attention
         if op == "pointwise":
             return self._pointwise(data, argument_count, info.value)

@@ -75,7 +75,11 @@ class Encoder:
         elif info.layer:
             data = common | self._layer(node, program) | _winner(node, winners)
         elif info.attention:
-            data = common | {"op": "attention", "params": info.attention} | _winner(node, winners)
+            data = (
+                common
+                | {"op": "attention", "params": info.attention, "is_softmax": info.is_softmax}
+                | _winner(node, winners)
+            )
         elif isinstance(node.target, Pointwise):
             data = common | self._pointwise(node.target)
         elif node.target is operator.getitem:

@@ -321,9 +321,13 @@ class AttentionLowering(_OfProblem):
         if any(dtype not in (None, problem.dtype_of(i)) for i, dtype in enumerate(dtypes)):
             raise OutsideGuardsError("in an attention, the operands have different dtypes")
         self._decide(problem)
-        if (problem, self._winner) not in shared:
-            shared[problem, self._winner] = self._c_function(problem) or self._in_python(problem)
-        return shared[problem, self._winner]
+        is_softmax = ir.info(self.node).is_softmax
+        if (chosen := (problem, self._winner, is_softmax)) not in shared:
+            call = self._c_function(problem)
+            if call and is_softmax:
+                call = FusedAttention().prepare(problem, is_softmax)
+            shared[chosen] = call or self._in_python(problem)
+        return shared[chosen]
 
     def _hides_nothing(self, mask: Tensor, shared: Shared) -> bool:
         """Under a trace, models spell out such a mask."""
@@ -341,6 +345,8 @@ class AttentionLowering(_OfProblem):
             run = per_sample.by_rows(operators.torch_runner(one), splits_all=True)
         else:
             run = operators.torch_runner(problem)
+        if ir.info(self.node).is_softmax:
+            run = partial(operators.attention.as_from_softmax, run)
         if problem.mask:
             return InPython(run, ())
         return InPython(lambda query, key, value, *_: run(query, key, value, None), ())

@@ -143,6 +143,7 @@ class Info:
     follows_from_sizes: bool = False  # then it is a constant at each shape
     layer: Layer | None = None
     attention: AttentionParams | None = None
+    is_softmax: bool = False  # that attention was written by hand, and so has its NaNs
     channels_last: bool | None = None  # None where the plan leaves the layout open
 
 

@@ -88,15 +88,12 @@ def _by_hand(node: Node, masks: dict[Any, Node]) -> None:
     key = ir.insert(node, aten.transpose.int, swapped, columns, -2, -1)
     operands = [query, key, node.args[1], mask]
     if _fit(node, operands, may_share_keys=False):
-        if mask and (name := (mask, scores.dtype, fill)) not in masks:
-            masks[name] = _filled(node, mask, fill) if fill else _added(node, mask)
-        operands[3] = mask and masks[name]
-        _make(
-            node,
-            operands,
-            AttentionParams(False, scale, mask_replaces=bool(fill)),
-            [*parts, product],
-        )
+        if fill:
+            if (name := (mask, scores.dtype, fill)) not in masks:
+                masks[name] = _filled(node, mask, fill)
+            operands[3] = masks[name]
+        params = AttentionParams(False, scale, mask_replaces=bool(fill))
+        ir.info(_make(node, operands, params, [*parts, product])).is_softmax = True
 
 
 def _leads_to_scores(node: Any) -> bool:
@@ -112,22 +109,12 @@ def _sum(user: Node, one: Any, other: Any) -> Node:
     return ir.insert(user, aten.add.Tensor, ir.known_value(one).with_axes(axes[::-1]), one, other)
 
 
-def _added(user: Node, mask: Any) -> Node:
-    """A softmax of nothing but -inf is NaN, where torch's attention gives zeros."""
-    value = ir.known_value(mask)
-    rows = value.with_axes([*value.axes[:-1], (1, 1)])
-    most = ir.insert(user, aten.amax.default, rows, mask, [-1], True)
-    zero_or_nan = ir.insert(user, aten.mul.Tensor, rows, most, 0)
-    return ir.insert(user, aten.add.Tensor, value.with_axes(value.axes), mask, zero_or_nan)
-
-
 def _filled(user: Node, is_masked: Any, fill: float) -> Node:
     """Zero for a key that is seen, and for one that is hidden the score that it gets."""
     value, dtype = ir.known_value(is_masked), ir.known_value(user).dtype
     value = value.with_axes(value.axes)._replace(dtype=dtype)
     zeros = ir.insert(user, aten.to.dtype, value, is_masked, dtype)
-    mask = ir.insert(user, aten.masked_fill.Scalar, value, zeros, is_masked, fill)
-    return _added(user, mask) if math.isinf(fill) else mask
+    return ir.insert(user, aten.masked_fill.Scalar, value, zeros, is_masked, fill)
 
 
 def _fit(node: Node, operands: list[Any], may_share_keys: bool) -> bool:
@@ -145,7 +132,7 @@ def _fit(node: Node, operands: list[Any], may_share_keys: bool) -> bool:
     return is_fit and len(result.sizes) > 2 and (may_share_keys or query[1] == key[1])
 
 
-def _make(node: Node, operands: list[Any], params: AttentionParams, parts: list[Node]) -> None:
+def _make(node: Node, operands: list[Any], params: AttentionParams, parts: list[Node]) -> Node:
     """With three axes, the first counts as the heads."""
     result = ir.known_value(node)
     whole = node
@@ -161,3 +148,4 @@ def _make(node: Node, operands: list[Any], params: AttentionParams, parts: list[
     become(whole, ir.attention, parts, *operands)
     has_bool_mask = bool(operands[3]) and ir.known_value(operands[3]).dtype == torch.bool
     ir.info(whole).attention = params._replace(has_bool_mask=has_bool_mask, order=HEADS_INSIDE)
+    return whole

@@ -130,8 +130,7 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
         multiply_gathered(&values, vectors, scores, key ? kept : NULL, attended);
     }
     EACH(v, vectors) {
-        // A query that sees nothing gets zeros, as from torch's attention, but NaN after `masked_fill`, as from its softmax.
-        const vec share = 1 / (t->mask_replaces ? total[v] : choose(total[v] == 0, splat(1), total[v]));
+        const vec share = 1 / (t->is_softmax ? total[v] : choose(total[v] == 0, splat(1), total[v]));
         EACH_VECTOR(d, t->width) {
             UNROLLED for (int j = 0; j < LANES; j++) block[j] = LIKELY(j < lanes) ? attended[(d + j) * vectors + v] * share : share;
             transpose(block);
