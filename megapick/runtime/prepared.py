@@ -49,10 +49,16 @@ Resize = Callable[[Problem], "PreparedCall | None"]
 class CCall(partial[None]):
     """A function of the kernel library, bound to no team and to its sizes."""
 
+    @property
+    def arguments(self) -> bytes:
+        return self.args[1]
+
     @cached_property
     def addresses(self) -> tuple[int, ...]:
         """Of the function and of its arguments, as `megapick_chain` reads them: base and offset."""
-        function, sizes = (ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, self.args[1]))  # type: ignore[arg-type]
+        function, sizes = (
+            ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, self.arguments)
+        )  # type: ignore[arg-type]
         return 0, function or 0, 0, sizes or 0
 
 

@@ -50,7 +50,7 @@ static int32_t run_pool(int64_t first, int64_t end, int64_t grain, Worker *work,
 int main(int count, char **names) {
     static long cells[ROWS + 1][CELLS], scratch[MOST_THREADS];
     static Arguments arguments[ROWS];
-    static Row rows[ROWS];
+    static Call rows[ROWS];
     const long most = atol(names[2]);
     pool = names[1], megapick_parallel_for = run_pool;
     EACH(i, CELLS) cells[0][i] = i;

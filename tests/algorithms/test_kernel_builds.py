@@ -89,7 +89,7 @@ class Program:
             yield
 
     def run(self, names, function, tensors, output, dtype, shortfall=0):
-        given = [bytes(function.args[1])]
+        given = [bytes(function.arguments)]
         given += [b"" if t is None else bytes(packing.bytes_of(t)) for t in tensors]
         data = b"".join(struct.pack("q", len(part)) + part for part in given)
         data += struct.pack("q", output.numel * dtype.itemsize - shortfall)
@@ -536,7 +536,7 @@ def test_a_right_operand_that_is_packed_first_gives_the_same_bits(
     packing_gemm._bound.cache_clear()
     shared = packing_gemm.PackingGemm().prepare(problem)
     assert (
-        contract.Arguments.from_buffer_copy(shared.function.args[1]).stage
+        contract.Arguments.from_buffer_copy(shared.function.arguments).stage
         == contract.Stage.PREPARING
     )
     monkeypatch.setattr(packing_gemm, "_GAIN_FOR_SHARING", 100)

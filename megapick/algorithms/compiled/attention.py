@@ -39,7 +39,7 @@ def _bound(problem: Problem, is_softmax: bool = False) -> library.Bound:
         "dtype": library.DTYPES.index(problem.dtype),
         "threads": threads,
         "steals_from": blocking.threads_to_steal_from(threads, work),
-        "blocks": blocking.divide(threads, vectors, copies=batch * heads).blocks,
+        "blocks": blocking.count_parts(threads, vectors, batch * heads),
     }
     specs = [*(spec and _readable(spec) for spec in problem.operands), problem.output]
     details = contract.Attention(

@@ -1,4 +1,7 @@
-"""The work of bands.c: which layers can run a few rows at a time, and how."""
+"""The work of bands.c: which layers can run a few rows at a time, and how.
+
+It changes no bit of any result, so it has no version.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,9 +14,8 @@ from megapick.runtime.devices import cpu
 from megapick.runtime.prepared import CCall
 
 _PIXELS_IN_A_BAND = 96  # enough to repay a call of a kernel, and a pass over its weight
-_SHARE_OF_CACHE = (
-    1 / 4
-)  # for a result, and for the weights; the rings and the neighbours need the rest
+# For a result, and for the weights. The rings and the other operands need the rest.
+_SHARE_OF_CACHE = 1 / 4
 
 
 class Layer(NamedTuple):
@@ -39,6 +41,7 @@ def bind(run: Sequence[Layer], threads: int) -> library.Bound:
     for layer in reversed(run):
         bands.insert(0, band := _band(layer, ring))
         arguments = band.arguments
+        # The ring before this layer holds all the rows that one of its bands reads.
         reach = (arguments.kernel[1] - 1) * arguments.dilation[1] + 1
         seen = (band.rows - 1) * arguments.stride[1] + reach
         ring = 1 << (seen - 1).bit_length()
@@ -47,14 +50,15 @@ def bind(run: Sequence[Layer], threads: int) -> library.Bound:
             halo += (reach - 1) / layer.input.shape[2]
     images, _, height, _ = run[-1].output.shape
     # A block of rows computes its border again.
-    rows = blocking.Axis(height, overhead=halo * height / 2)
-    blocks = blocking.divide(threads, rows, copies=images).blocks
-    fields = {"images": images, "groups": len(run), "blocks": blocks, "threads": threads}
+    blocks = blocking.count_parts(
+        threads, blocking.Axis(height, overhead=halo * height / 2), images
+    )
+    fields = {"images": images, "layers": len(run), "blocks": blocks, "threads": threads}
     return library.bind("bands", [fields], *bands)
 
 
 def _band(layer: Layer, ring: int) -> Band:
-    arguments = Arguments.from_buffer_copy(layer.function.args[1])
+    arguments = Arguments.from_buffer_copy(layer.function.arguments)
     images, channels, height, width = layer.output.shape
     most_pixels = math.ceil(images * height * width / max(1, arguments.blocks))
     if tuple(arguments.out_size) != (1, height, width):  # a 1x1 filter sees one long row

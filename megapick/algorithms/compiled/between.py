@@ -8,7 +8,14 @@ import functools
 from collections.abc import Iterable
 from types import ModuleType
 
-from megapick.algorithms.compiled import elementwise, library, norms, pooling
+from megapick.algorithms.compiled import (
+    between_call,
+    blocking,
+    elementwise,
+    library,
+    norms,
+    pooling,
+)
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
 from megapick.core.problem import Problem
@@ -31,7 +38,11 @@ _SOURCES: dict[str, tuple[tuple[str, ...], ModuleType]] = {
 @functools.cache
 def step_of(kind: str) -> Step:
     files, module = _SOURCES[kind]
-    return Step(NAME, version_of(files, [module.__name__]), f"{NAME}:{kind}")
+    return Step(
+        NAME,
+        version_of(files, [m.__name__ for m in (module, between_call, blocking)]),
+        f"{NAME}:{kind}",
+    )
 
 
 def allowed_kinds(limits: Limits) -> frozenset[str]:

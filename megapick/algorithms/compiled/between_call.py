@@ -21,13 +21,13 @@ class BetweenCall(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     epsilon: float = 0.0
-    is_staged: bool = False  # then from what the threads have prepared, one makes the output
+    is_staged: bool = False  # the threads make partial sums, and then one finishes
     split: blocking.Axis = blocking.WHOLE  # what may be divided further
-    copies: int = 1  # the tasks, before it is
+    copies: int = 1  # the tasks, before that is cut
 
     def bind(self, threads: int, dtype: torch.dtype) -> library.Bound:
         fields = self.fields | {"threads": threads, "dtype": library.DTYPES.index(dtype)}
-        fields["splits"] = blocking.divide(threads, self.split, copies=self.copies).blocks
+        fields["splits"] = blocking.count_parts(threads, self.split, self.copies)
         phases = [fields]
         if self.is_staged:
             phases = [

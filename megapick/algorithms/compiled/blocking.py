@@ -12,8 +12,8 @@ from megapick.core.problem import Problem
 _PRODUCTS_PER_THREAD = 1 << 16  # below this, waking a thread costs more than it gives
 _PRODUCTS_FOR_STEALING = 1 << 23  # a thread's. Below this, so does moving a task's data to another.
 _MOST_STOLEN_FROM = 3
-# Beside products of one row by one panel: to fetch a panel into the core, and to fetch a row.
-# The first also keeps a block from shrinking below a register tile.
+# Fetching a panel into the core costs as much as 16 more rows, and fetching a row as a quarter of
+# a panel. The first also keeps a block from shrinking below a register tile.
 FETCHING_A_PANEL, FETCHING_A_ROW = 16, 0.25
 
 
@@ -85,6 +85,11 @@ def divide(threads: int, first: Axis, second: Axis = WHOLE, copies: int = 1) -> 
     return min(grids, key=lambda grid: cost_of(grid, threads, first, second, copies))
 
 
+def count_parts(threads: int, axis: Axis, copies: int) -> int:
+    """For work that is cut along one axis."""
+    return divide(threads, axis, copies=copies).blocks
+
+
 def cost_of(grid: Grid, threads: int, first: Axis, second: Axis, copies: int = 1) -> float:
     """The slowest thread's."""
     turns = math.ceil(copies * grid.blocks * grid.splits / threads)
@@ -93,7 +98,7 @@ def cost_of(grid: Grid, threads: int, first: Axis, second: Axis, copies: int = 1
 
 @functools.lru_cache(256)
 def _useful_parts(axis: Axis, threads: int) -> tuple[int, ...]:
-    """Of the counts that give the largest part one size, the least."""
+    """The counts worth trying: the least for each size of the largest part."""
     counts = range(axis.fewest_parts, min(axis.length, axis.fewest_parts + threads - 1) + 1)
     sizes = {math.ceil(axis.length / parts) for parts in counts}
     return tuple(sorted(math.ceil(axis.length / size) for size in sizes))

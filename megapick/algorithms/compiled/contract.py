@@ -32,13 +32,15 @@ def _numbered(name: str, members: str) -> Any:
 Activation = _numbered("Activation", "NO_ACTIVATION RELU RELU6 HARDSWISH SILU GELU GELU_TANH")
 Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16")
 # A kernel may prepare its operands, multiply and finish in phases of their own.
-Stage = _numbered("Stage", "ALL_STAGES PREPARING MULTIPLYING FINISHING")
+Stage = _numbered("Stage", "MAIN PREPARING MULTIPLYING FINISHING")
+# The addresses of a call in a chain.
+Slot = _numbered("Slot", "FUNCTION ARGUMENTS INPUT WEIGHT BIAS RESIDUAL OUTPUT SCRATCH SLOTS")
 Operation = _numbered(
     "Operation",
     "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH"
     " ACTIVATION",
 )
-_ENUMS = (Activation, Dtype, Stage, Operation)
+_ENUMS = (Activation, Dtype, Stage, Slot, Operation)
 
 # An array is a tuple with its lengths.
 Triple = Annotated[tuple[int, ...], 3]
@@ -76,7 +78,7 @@ class Arguments(Structure):
     in_image: int
     in_channel: int
     in_stride: Triple
-    in_ring: int  # a power of two, if only so many rows of the input are held, in turn
+    in_ring: int  # row y of the input lies at y % in_ring: a power of two, or 0 for no ring
     out_start: int  # these four are the residual's too
     out_image: int
     out_channel: int
@@ -91,14 +93,16 @@ class Arguments(Structure):
     dtype: int
     is_scaled: int  # only in half precision: the bias is a row of float32 scales, and one of shifts
 
-    # The division. None of it changes the order of a sum, except in a weight's gradient.
+    # The division. Where it cuts a sum, it follows from the sizes alone, so that the number of
+    # threads changes no bit. Only a weight's gradient cuts its sums by the threads.
     threads: int
-    steals_from: int  # how many neighbours' shares each goes on to at once, in small bites
+    steals_from: int  # how many others' shares a thread helps with; with 0 it takes its own whole
     blocks: int  # of pixels, tiles or filters, near-equal in size
     splits: int  # among how many tasks a block's filters are shared, or a long sum
     patch_height: int
     patch_width: int
     groups_at_once: int
+    layers: int  # that run in bands
     stage: int
     has_next: int  # a strided transposed convolution, too, has several phases
 

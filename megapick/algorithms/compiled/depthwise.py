@@ -29,18 +29,18 @@ class Depthwise(Kernel):
         return shapes.lower(problem, may_space_out=not problem.output.is_channels_last)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv = lowered.phases[0]
+        conv = lowered.convs[0]
         return conv.channels == conv.filters == 1 and conv.groups >= _FEWEST_CHANNELS
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
         # With channels last, a short patch stays cached while its channels take their turns.
-        band, across = scale * (16 if conv.in_channel == 1 else 128), _patch_width(conv)
+        most, across = scale * (16 if conv.in_channel == 1 else 128), _patch_width(conv)
         depth, height, width = conv.out_size
         strips = (
             conv.images * depth * math.ceil(width / across) * blocking.count_vectors(conv.groups)
         )
-        grid = blocking.divide(threads, Axis(height, band, conv.seen(1, 1)), copies=strips)
-        return {"patch_height": math.ceil(height / grid.blocks), "patch_width": across}
+        blocks = blocking.count_parts(threads, Axis(height, most, conv.seen(1, 1)), strips)
+        return {"patch_height": math.ceil(height / blocks), "patch_width": across}
 
 
 class DepthwiseLast(Depthwise):
@@ -67,5 +67,5 @@ class DepthwiseLast(Depthwise):
         (depth, height, width), across = conv.out_size, _patch_width(conv)
         rows = conv.images * depth * height * math.ceil(width / across)
         vectors = Axis(blocking.count_vectors(conv.groups), overhead=_STARTING_A_ROW)
-        splits = blocking.divide(threads, blocking.WHOLE, vectors, rows).splits
+        splits = blocking.count_parts(threads, vectors, rows)
         return {"patch_height": 1, "patch_width": across, "splits": splits}

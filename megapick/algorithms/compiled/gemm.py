@@ -67,7 +67,7 @@ class Gemm(_OnPanels):
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         if problem.op == "matmul":
             return problem.dtype == torch.float32 and problem.has_constant_weight
-        conv = lowered.phases[0]
+        conv = lowered.convs[0]
         return (
             lowered.input.is_channels_last
             and problem.output.is_channels_last
@@ -85,13 +85,13 @@ class Direct(_OnPanels):
 
     def lower(self, problem: Problem) -> Lowered | None:
         lowered = super().lower(problem)
-        if lowered is None or any(conv.filter_size != 1 for conv in lowered.phases):
+        if lowered is None or any(conv.filter_size != 1 for conv in lowered.convs):
             return lowered
-        phases = (part for conv in lowered.phases for part in _without_padding(conv))
-        return lowered._replace(phases=tuple(map(_without_skipped, phases)))
+        parts = (part for conv in lowered.convs for part in _without_padding(conv))
+        return lowered._replace(convs=tuple(map(_without_skipped, parts)))
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv = max(lowered.phases, key=lambda phase: phase.filter_size)
+        conv = max(lowered.convs, key=lambda conv: conv.filter_size)
         is_too_wide = conv.channels * conv.filter_size > _LARGEST_WINDOW
         return problem.op != "matmul" and conv.filters >= _FEWEST_FILTERS and not is_too_wide
 

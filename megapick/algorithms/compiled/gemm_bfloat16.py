@@ -41,7 +41,6 @@ class GemmRounding(GemmBfloat16):
     """For float32 tensors, where torch's precision flags allow products in bfloat16."""
 
     name = "c_gemm_rounding"
-    runs_in_bands = False
 
     def lower(self, problem: Problem) -> Lowered | None:
         is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"
@@ -50,7 +49,7 @@ class GemmRounding(GemmBfloat16):
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return super().for_packer(problem, weight.bfloat16())
 
-    def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
+    def phases(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         """The first rounds the input."""
         return [fields | {"stage": stage} for stage in (Stage.PREPARING, Stage.MULTIPLYING)]
 
@@ -74,16 +73,16 @@ class DirectBfloat16(gemm.Direct):
         lowered = shapes.lower(replace(problem, dtype=torch.float32, operands=operands))
         if lowered is None:
             return None
-        (conv,) = lowered.phases
-        return lowered._replace(phases=(conv._replace(channels=pairs.shape[1]),))
+        (conv,) = lowered.convs
+        return lowered._replace(convs=(conv._replace(channels=pairs.shape[1]),))
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        is_last = lowered.phases[0].out_channel == 1
+        is_last = lowered.convs[0].out_channel == 1
         return is_last and super().covers(problem, lowered)
 
     def is_promising(self, problem: Problem) -> bool:
         """The copy goes number by number, so each pixel must be small, and be met many times."""
-        (conv,) = self.lowered(problem).phases
+        (conv,) = self.lowered(problem).convs
         is_dense = max(conv.dilation) == 1 and conv.filter_size >= max(2, math.prod(conv.stride))
         fills_lanes = conv.filters >= targets.AVX512.lanes
         return is_dense and fills_lanes and conv.channels < gemm.FEWEST_CHANNELS

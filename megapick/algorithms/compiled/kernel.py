@@ -51,7 +51,9 @@ class Kernel(Source):
     transform = False
     has_blocks = True
     writes_with_gaps = False
-    runs_in_bands = False  # it reads its input only by `row_start`, as bands.c needs
+    # For bands.c: it finds its input only by `row_start`, takes a negative padding, and needs no
+    # more scratch for fewer rows.
+    runs_in_bands = False
     is_for_any_size = takes_scaling = True
 
     @abstractmethod
@@ -59,9 +61,12 @@ class Kernel(Source):
 
     @abstractmethod
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        """The arguments that divide the work."""
+        """The `Arguments` that divide the work, and any others that it sets itself.
 
-    def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
+        `scale` is the size of a block, over the usual one.
+        """
+
+    def phases(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         """The arguments of each phase, if it does parts of its work in phases of their own.
 
         A kernel can be compiled for one size only with a single phase.
@@ -125,17 +130,15 @@ class Kernel(Source):
 
         # After `for_packer`, only this tells a square weight from its transpose.
         way = problem.op == "matmul" and problem.params
-        recipe = (self.packer, way, *(conv.packed_by for conv in lowered.phases))
+        recipe = (self.packer, way, *(conv.packed_by for conv in lowered.convs))
         kept = packing.packer(problem, recipe, pack, nbytes, hashing.hasher_for(problem))
         return Operand(lowered.operands[1], convert=kept)
 
     def packed_bytes(self, problem: Problem) -> int:
-        return 4 * sum(map(self.packed_floats, self.lowered(problem).phases))
+        return 4 * sum(map(self.packed_floats, self.lowered(problem).convs))
 
 
 class Configured(Algorithm):
-    is_for_any_size = True
-
     def __init__(self, kernel: Kernel, knobs: Knobs) -> None:
         words = [f"blocks{knobs.blocks}"] * (knobs.blocks != 100) + ["compiled"] * knobs.compiled
         self.name = f"{kernel.name}:{'_'.join(words) or 'any_size'}"
@@ -206,10 +209,10 @@ class Configured(Algorithm):
     def _runs_in_bands(self, problem: Problem) -> bool:
         if not self._kernel.runs_in_bands or self._knobs.compiled or not is_forward(problem):
             return False
-        conv, *others = self._kernel.lowered(problem).phases
+        conv = self._kernel.lowered(problem).convs[0]
         is_as_given = math.prod(conv.in_size) == math.prod(problem.input.shape[2:])
         is_image = len(problem.output.shape) == 4 and conv.out_channel == 1
-        return is_image and is_as_given and not others
+        return is_image and is_as_given and len(self.arguments(problem)) == 1
 
     def _into(self, problem: Problem, place: TensorSpec) -> CCall | None:
         is_alike = place.order == problem.output.order and place.strides[place.order[-1]] == 1
@@ -222,11 +225,13 @@ class Configured(Algorithm):
 
 
 @functools.lru_cache(16)
-def _arguments(kernel: Kernel, knobs: Knobs, problem: Problem, _: object) -> list[library.Fields]:
+def _arguments(
+    kernel: Kernel, knobs: Knobs, problem: Problem, target: object
+) -> list[library.Fields]:
     """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
     phases: list[library.Fields] = []
     packed_start = 0
-    for conv in kernel.lowered(problem).phases:
+    for conv in kernel.lowered(problem).convs:
         products = conv.pixels * (conv.weights or conv.groups * conv.filters)
         threads = blocking.threads_for(problem, products)
         own = {
@@ -238,6 +243,6 @@ def _arguments(kernel: Kernel, knobs: Knobs, problem: Problem, _: object) -> lis
             "steals_from": blocking.threads_to_steal_from(threads, products),
         }
         fields = conv._asdict() | own | kernel.divide(conv, threads, knobs.blocks / 100)
-        phases += kernel.stages(conv, fields, bool(knobs.compiled))
+        phases += kernel.phases(conv, fields, bool(knobs.compiled))
         packed_start += kernel.packed_floats(conv)
     return phases

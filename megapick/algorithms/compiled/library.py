@@ -40,7 +40,7 @@ def target() -> Target | None:
 
 @functools.cache
 def _widest() -> Target | None:
-    """That torch itself uses, so `ATEN_CPU_CAPABILITY` governs both."""
+    """That torch itself uses, so `ATEN_CPU_CAPABILITY` governs both on x86."""
     names = (torch.backends.cpu.get_cpu_capability().lower(), targets.NEON.name)
     return next((one for one in targets.of_this_architecture() if one.name in names), None)
 
@@ -153,7 +153,7 @@ def bind(name: str, phases: Sequence[Fields], *details: ctypes.Structure) -> Bou
 
 def for_one_size(name: str, files: tuple[str, ...], function: CCall) -> CCall:
     """The same function of one phase, built from these files with its arguments as constants."""
-    arguments = contract.initializer(Arguments.from_buffer_copy(function.args[1]))
+    arguments = contract.initializer(Arguments.from_buffer_copy(function.arguments))
     source = c_compiler.with_macros(targets.source(files), {"CONSTANT_ARGUMENTS": arguments})
     library = c_compiler.load(source, [*targets.FLAGS, *known_target().flags])
     assert library is not None

@@ -23,10 +23,8 @@ _MOST_ROWS_TO_ROUND = 576  # whose sums wait in the scratch
 _ROWS_AT_ONCE = 96
 _FEWEST_ROWS = 8  # that repay packing the right operand, unless a race at that size says otherwise
 _PACKING_COST, _FETCHING_COST = 24, 8  # of a number, in multiplications
-_GAIN_FOR_SHARING, _MOST_SHARED_BYTES = (
-    1.05,
-    32 << 20,
-)  # of a phase that packs the right operand once
+# For a phase that packs the right operand once.
+_GAIN_FOR_SHARING, _MOST_SHARED_BYTES = 1.05, 32 << 20
 
 
 class _BatchAxis(NamedTuple):
@@ -95,32 +93,28 @@ def rows_for_each_packing(problem: Problem) -> int:
     return product.rows if product else 0
 
 
-def _block(product: _Product, most_rows: int, copies: int, threads: int) -> tuple[int, int, bool]:
+def _block(
+    product: _Product, most_rows: int, copies: int, threads: int, may_share: bool
+) -> tuple[int, int, bool]:
     """The rows and columns of a task, and whether the right operand is best packed beforehand."""
     lanes = library.known_target().lanes
-    columns = Axis(
-        blocking.count_vectors(product.columns), _MOST_COLUMNS / lanes, _PACKING_COST / lanes
-    )
-    packing, fetching = (
-        Axis(product.rows, most_rows, cost) for cost in (_PACKING_COST, _FETCHING_COST)
-    )
-    alone, shared = (
-        blocking.divide(threads, rows, columns, copies) for rows in (packing, fetching)
-    )
-    once = copies * _PACKING_COST * columns.length / threads
-    is_shared = blocking.cost_of(alone, threads, packing, columns, copies) > _GAIN_FOR_SHARING * (
-        blocking.cost_of(shared, threads, fetching, columns, copies) + once
-    )
-    grid = shared if is_shared else alone
-    return (
-        math.ceil(product.rows / grid.blocks),
-        lanes * math.ceil(columns.length / grid.splits),
-        is_shared,
-    )
+    vectors = blocking.count_vectors(product.columns)
+    columns = Axis(vectors, _MOST_COLUMNS / lanes, _PACKING_COST / lanes)
+
+    def best(cost_of_right: int) -> tuple[blocking.Grid, float]:
+        rows = Axis(product.rows, most_rows, cost_of_right)
+        grid = blocking.divide(threads, rows, columns, copies)
+        return grid, blocking.cost_of(grid, threads, rows, columns, copies)
+
+    (alone, cost_alone), (shared, cost_shared) = best(_PACKING_COST), best(_FETCHING_COST)
+    cost_shared += copies * _PACKING_COST * vectors / threads
+    is_shared = may_share and cost_alone > _GAIN_FOR_SHARING * cost_shared
+    blocks, splits = shared if is_shared else alone
+    return math.ceil(product.rows / blocks), lanes * math.ceil(vectors / splits), is_shared
 
 
 @functools.lru_cache(16)
-def _bound(name: str, problem: Problem, _: object) -> library.Bound:
+def _bound(name: str, problem: Problem, target: object) -> library.Bound:
     """Kept for each target, since a new size asks twice: for its memory, and to be prepared."""
     product, work = _lower(problem), sizes.work(problem)
     assert product is not None
@@ -132,10 +126,9 @@ def _bound(name: str, problem: Problem, _: object) -> library.Bound:
     spans = 1 if is_double else math.ceil(chunks / _CHUNKS_IN_A_SPAN)
     sums_wait = is_narrow and chunks > 1
     most_rows = _MOST_ROWS_TO_ROUND if sums_wait else _MOST_ROWS
-    rows, columns, is_shared = _block(product, most_rows, matrices * spans, threads)
-    is_shared &= (
-        not is_double and 4 * matrices * product.depth * product.columns <= _MOST_SHARED_BYTES
-    )
+    right_bytes = 4 * matrices * product.depth * product.columns
+    may_share = not is_double and right_bytes <= _MOST_SHARED_BYTES
+    rows, columns, is_shared = _block(product, most_rows, matrices * spans, threads, may_share)
     fields = {
         "dtype": 0 if is_double else library.DTYPES.index(problem.dtype),
         "threads": threads,

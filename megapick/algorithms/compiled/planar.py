@@ -22,7 +22,7 @@ class Planar(Kernel):
     name, files, packer = "c_planar", ("planar.c",), "pack_rows"
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv = max(lowered.phases, key=lambda phase: phase.filter_size)
+        conv = max(lowered.convs, key=lambda conv: conv.filter_size)
         return (
             problem.is_conv
             and lowered.input.is_contiguous

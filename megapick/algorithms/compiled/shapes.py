@@ -84,7 +84,7 @@ class _Axis(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    phases: tuple[Conv, ...]
+    convs: tuple[Conv, ...]  # a strided transposed convolution is several
     operands: tuple[int, int]  # where the input and the weight stand among the problem's
     input: TensorSpec  # the layout that the kernels read
 

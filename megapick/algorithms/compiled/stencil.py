@@ -35,7 +35,7 @@ class Stencil(Kernel):
     name, files = "c_stencil", ("planar.c", "stencil.c")
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv = max(lowered.phases, key=lambda phase: phase.filter_size)
+        conv = max(lowered.convs, key=lambda conv: conv.filter_size)
         return (
             problem.is_conv
             and lowered.input.is_contiguous
@@ -57,8 +57,8 @@ class Stencil(Kernel):
             Axis(height, down, conv.seen(1, 1) / 2),
         )
         strips = conv.images * depth * math.ceil(width / across)
-        blocks, bands = blocking.divide(threads, groups, rows, strips)
-        down = math.ceil(height / bands)
+        blocks, splits = blocking.divide(threads, groups, rows, strips)
+        down = math.ceil(height / splits)
         seen_bytes = _seen_bytes(conv, down, across)
         fitting = min(_SEEN_BYTES // max(1, seen_bytes), math.ceil(conv.groups / blocks))
         at_once = max(1, min(_GROUPS_AT_ONCE, fitting))

@@ -131,7 +131,7 @@ class WeightGradient(Algorithm):
         # Each span's sums are written, and read again.
         overhead = _PIXELS_FOR_A_SPAN * division.patches / conv.pixels
         patches = blocking.Axis(division.patches, division.patches_in_span, overhead)
-        spans = blocking.divide(threads, patches, copies=division.blocks).blocks
+        spans = blocking.count_parts(threads, patches, division.blocks)
         fields = conv._asdict() | {
             "dtype": library.DTYPES.index(problem.dtype),
             "threads": threads,

@@ -69,7 +69,7 @@ class Winograd(Kernel):
         return conv.images * math.prod(counts)
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
-        conv, *others = lowered.phases
+        conv, *others = lowered.convs
         if others or max(conv.dilation) > 1:
             return False
         if conv.filters < _FEWEST_FILTERS or conv.stride[2] > _LARGEST_STRIDE:
@@ -86,7 +86,7 @@ class Winograd(Kernel):
 
     def is_promising(self, problem: Problem) -> bool:
         """The larger the tile, the larger the packed filters, and the more pixels they need."""
-        (conv,), height = self.lowered(problem).phases, self._tile[1]
+        (conv,), height = self.lowered(problem).convs, self._tile[1]
         if self._taps > 3:
             # Fewer pieces spare input transforms and packed filters, which is worth some products.
             usual = Winograd(4, 4)
@@ -110,10 +110,11 @@ class Winograd(Kernel):
         most = min(most, scale * max(room / spectrum_bytes, _FEWEST_TILES))
         panels = blocking.panels_axis(conv, _TRANSFORMING_A_ROW)
         grid = blocking.divide(threads, blocking.rows_axis(tiles, most), panels)
-        direct = gemm.Direct().divide(conv, threads, scale)  # for a filter that counts
+        # For direct.c, which takes over where a filter's sums must be exact (redo.h).
+        direct = gemm.Direct().divide(conv, threads, scale)
         return direct | grid._asdict()
 
-    def stages(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
+    def phases(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
         threads, whole = fields["threads"], Grid(fields["blocks"], fields["splits"])
         if is_compiled or not self._gains_by_stages(conv, whole, threads):
             return [fields]

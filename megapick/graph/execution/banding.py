@@ -38,7 +38,7 @@ def _layers(run: list[Row]) -> list[bands.Layer]:
 
 
 def _only_feeds(row: Row, following: Row, uses: Counter[Any]) -> bool:
-    output = row.operands[-1][0]
+    output = row.output
     if row.layer is None or type(output) is not View or output.buffer.whole:
         return False
     input, *others = (source for source, _ in following.operands)
@@ -50,7 +50,7 @@ def _only_feeds(row: Row, following: Row, uses: Counter[Any]) -> bool:
 
 def _as_one(run: list[Row], threads: int) -> Row:
     """The results between the layers take no place in the arena."""
-    inner = {row.operands[-1][0].buffer for row in run[:-1]}
+    inner = {row.output.buffer for row in run[:-1]}
     uses = set[Any]().union(*(row.uses for row in run)) - inner
     function, scratch_bytes = bands.bind(_layers(run), threads)
     return Row(run[-1].node, uses, function, [(None, None)] * 5, scratch_bytes, members=run)

@@ -66,6 +66,10 @@ class Row:
     layer: bands.Layer | None = None  # if it can run in bands
     members: Sequence["Row"] = ()  # the layers that it runs in bands
 
+    @property
+    def output(self) -> Any:
+        return self.operands[-1][0]
+
 
 @dataclass(eq=False, slots=True)
 class PythonStep:

@@ -1,12 +1,13 @@
 // Consecutive layers with channels last, a few rows at a time. What lies between two of them passes
 // through a ring of rows in the thread's own scratch, and so stays in its cache.
 //
-// In a chain, the layers are the rows after this one. A task takes a block of one image's last rows,
+// It runs only inside a chain, where the layers are the calls after its own.
+// A task takes a block of one image's last rows,
 // and pulls from each earlier layer just the rows that it needs next. No sum changes.
 
 typedef struct {
     const Band *band;
-    void *const *addresses;  // of its row in the chain
+    void *const *addresses;  // of its call in the chain
     const char *input, *residual;
     char *output;
     long done;  // rows of its output
@@ -19,7 +20,7 @@ static void run_rows(const BandedLayer *layer, long end, char *scratch) {
     a.blocks = CEIL_DIV(a.out_size[Y] * a.out_size[X], layer->band->most_pixels);
     Counter share = {0};
     Team team = {.shares = &share};
-    ((Kernel *)layer->addresses[0])(&(Member){&team}, &a, layer->input, layer->addresses[3], layer->addresses[4],
+    ((Kernel *)layer->addresses[FUNCTION])(&(Member){&team}, &a, layer->input, layer->addresses[WEIGHT], layer->addresses[BIAS],
                                     layer->residual ? layer->residual + first * row_bytes : NULL,
                                     layer->output + (first & (layer->band->ring - 1)) * row_bytes, scratch);
 }
@@ -36,10 +37,10 @@ static void pull_rows(BandedLayer *layers, long index, long until, char *scratch
     }
 }
 
-// `a->groups` counts the layers, and `o->input` has their addresses.
+// `o->input` has the layers' addresses.
 static void bands_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Band *bands = details_of(a);
-    const long count = a->groups, image = task / a->blocks, height = bands[count - 1].arguments.out_size[Y];
+    const long count = a->layers, image = task / a->blocks, height = bands[count - 1].arguments.out_size[Y];
     BandedLayer layers[count];
     long most_bytes = 0;
     EACH(i, count) {
@@ -53,10 +54,10 @@ static void bands_task(const Arguments *a, const Operands *o, Scratch *scratch, 
         BandedLayer *layer = &layers[i];
         const Arguments *own = &bands[i].arguments;
         const long start = image * own->out_size[Y] * bands[i].row_bytes;
-        char *const *at = (char *const *)(layer->addresses = (void *const *)o->input + 8 * i);
-        layer->input = i ? layers[i - 1].output : at[2] + image * bands[i].image_bytes;
-        layer->residual = at[5] ? at[5] + start : NULL;
-        if (!bands[i].ring) layer->output = at[6] + start;
+        char *const *at = (char *const *)(layer->addresses = (void *const *)o->input + SLOTS * i);
+        layer->input = i ? layers[i - 1].output : at[INPUT] + image * bands[i].image_bytes;
+        layer->residual = at[RESIDUAL] ? at[RESIDUAL] + start : NULL;
+        if (!bands[i].ring) layer->output = at[OUTPUT] + start;
         layer->done = first, first = MAX(0, first * own->stride[Y] - own->padding[Y]);
     }
     pull_rows(layers, count - 1, PART(height, task % a->blocks + 1, a->blocks), for_kernels);
@@ -67,8 +68,8 @@ long megapick_plan_bands(Arguments *a) { return megapick_plan_banded_layers(a); 
 
 void megapick_bands(Member *m, const Arguments *a, const void *input, const void *weight, const void *bias, const void *residual,
                     void *output, char *scratch) {
-    void *addresses[a->groups][8];
-    EACH(i, a->groups) EACH(place, 8) addresses[i][place] = address_in(m->team, m->row + 1 + i, place);
-    m->row += a->groups;
+    void *addresses[a->layers][SLOTS];
+    EACH(i, a->layers) EACH(place, SLOTS) addresses[i][place] = address_in(m->team, m->call + 1 + i, place);
+    m->call += a->layers;
     megapick_banded_layers(m, a, addresses, NULL, NULL, NULL, NULL, scratch);
 }

@@ -4,7 +4,7 @@
 // For each of `tiles` tiles from `row` on, with r among its rows and v < vectors:
 //     totals[r * vectors + v] (+)= sum over s < segments and i < length of
 //         pointers[s * pointer_stride + r][offset + i] * panel[(s * length + i) * vectors + v]
-// The terms are added in that order, from zero, whatever the tile. `segments` may be 0.
+// The terms are added in that order, from zero, whatever the tile. `segments` may be 0, but `length` not.
 // With `places`, the result goes through the epilogue, less a smooth activation, to the output instead.
 // In bfloat16 a term is a pair of numbers in the place of one float, and the epilogue's tensors are bfloat16.
 
@@ -101,8 +101,10 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock 
 #define UP_TO_6(DO, ...) UP_TO_4(DO, __VA_ARGS__) DO(5, __VA_ARGS__) DO(6, __VA_ARGS__)
 #define UP_TO_8(DO, ...) UP_TO_6(DO, __VA_ARGS__) DO(7, __VA_ARGS__) DO(8, __VA_ARGS__)
 #if MOST_VECTORS == 4
+_Static_assert(MOST_ROWS(3) == 8 && MOST_ROWS(4) == 6, "the table must have every tile");
 #define EACH_TILE(DO, dtype) UP_TO_8(DO, 1, dtype) UP_TO_8(DO, 2, dtype) UP_TO_8(DO, 3, dtype) UP_TO_6(DO, 4, dtype)
 #else
+_Static_assert(MOST_ROWS(2) == 6 && MOST_ROWS(3) == 4, "the table must have every tile");
 #define EACH_TILE(DO, dtype) UP_TO_8(DO, 1, dtype) UP_TO_6(DO, 2, dtype) UP_TO_4(DO, 3, dtype)
 #endif
 

@@ -178,7 +178,7 @@ static void packing_gemm_task(const Arguments *a, const Operands *o, Scratch *sc
     const Product *t = details_of(a);
     float *spans = take_spans(a, scratch, count_outputs(t));
     vec *all_packed = TAKE_SHARED(scratch, vec, t->is_packed_first ? count_chunks(t) * vectors_in_chunk(t) : 0);
-    if (a->stage == ALL_STAGES) return multiply_span(a, o, t, scratch, spans, all_packed, task);
+    if (a->stage == MAIN) return multiply_span(a, o, t, scratch, spans, all_packed, task);
     if (is_measuring(o)) return;
 
     if (a->stage == PREPARING) return pack_first(a, o, t, all_packed, task);

@@ -2,7 +2,8 @@
 
 enum { Z, Y, X };
 
-// The bias and the residual may be null. A kernel writes all of the output.
+// The bias and the residual may be null. A kernel writes all of the output. The elements are `a->dtype`'s,
+// or the kernel's own. Gradients and BatchNorm write their sums over each channel through `bias`.
 typedef struct {
     const float *input, *weight, *bias, *residual;
     float *output;

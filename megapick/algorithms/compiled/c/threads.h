@@ -18,13 +18,13 @@ typedef void Worker(int64_t first, int64_t end, void *team);
 int32_t (*megapick_parallel_for)(int64_t first, int64_t end, int64_t grain, Worker *, void *team);
 
 // A kernel's function and its seven addresses, each as one of the bases and an offset.
-// So one table of rows serves any arena, and many calls at once.
-typedef long Row[8][2];
+// So one table of calls serves any arena, and many calls at once.
+typedef long Call[SLOTS][2];
 
 typedef struct { long value __attribute__((aligned(64))); } Counter;
 
 typedef struct {
-    const Row *rows;
+    const Call *calls;
     long count;
     const long *bases;
     Counter *shares;   // for each rank: the latest phase, and how many of its tasks are taken there
@@ -36,8 +36,8 @@ typedef struct {
     Team *team;
     long rank;          // which share it starts on, and which scratch is its own
     long phase, tasks;  // so far, the present phase included
-    long row;           // of the chain
-    long is_crowded;    // whether it was late for the last phase, or another member was
+    long call;          // of the chain
+    long is_crowded;    // it ran none of the last phase's tasks, or twice its share, or stole after waiting
 } Member;
 
 typedef void Kernel(Member *, const Arguments *, const void *, const void *, const void *, const void *, void *, char *);
@@ -101,27 +101,28 @@ static void run_phase(Tasks *run, Member *m, const Arguments *a, const Operands 
     }
 }
 
-INLINE void *address_in(const Team *team, long row, int place) {
-    return (void *)(team->bases[team->rows[row][place][0]] + team->rows[row][place][1]);
+INLINE void *address_in(const Team *team, long call, int place) {
+    return (void *)(team->bases[team->calls[call][place][0]] + team->calls[call][place][1]);
 }
 
 // If the pool gives it several ranks, the others' shares are stolen like those of any absent member.
 static void run_member(int64_t rank, int64_t end, void *team) {
     Member m = {team, rank};
-    if (rank == 0) m.rank = MAX(try_to_lead(&m), 1) - 1;  // if another was first, the two swap
-    for (; m.row < m.team->count; m.row++) {
-        void *at[8];
-        EACH(place, 8) at[place] = address_in(team, m.row, place);
-        ((Kernel *)at[0])(&m, at[1], at[2], at[3], at[4], at[5], at[6], at[7]);
+    const long leader = rank == 0 ? try_to_lead(&m) : 0;
+    if (leader) m.rank = leader - 1;  // another was first, so the two swap
+    for (; m.call < m.team->count; m.call++) {
+        void *at[SLOTS];
+        EACH(place, SLOTS) at[place] = address_in(team, m.call, place);
+        ((Kernel *)at[FUNCTION])(&m, at[ARGUMENTS], at[INPUT], at[WEIGHT], at[BIAS], at[RESIDUAL], at[OUTPUT], at[SCRATCH]);
     }
 }
 
 // Runs consecutive kernels, such as those of a graph.
-void megapick_chain(const Row *rows, long count, const long *bases) {
-    Team team = {rows, count, bases};
+void megapick_chain(const Call *calls, long count, const long *bases) {
+    Team team = {calls, count, bases};
     long size = 1;
-    EACH(row, count) {
-        const Arguments *a = address_in(&team, row, 1);
+    EACH(call, count) {
+        const Arguments *a = address_in(&team, call, ARGUMENTS);
         do size = MAX(size, a->threads);
         while (a++->has_next);
     }
@@ -132,10 +133,10 @@ void megapick_chain(const Row *rows, long count, const long *bases) {
     else megapick_parallel_for(0, size, 1, run_member, &team);
 }
 
-static void run_alone(const void *const addresses[8]) {
-    Row row;
-    EACH(place, 8) row[place][0] = 0, row[place][1] = (long)addresses[place];
-    megapick_chain(&row, 1, (long[]){0});
+static void run_alone(const void *const addresses[SLOTS]) {
+    Call call;
+    EACH(place, SLOTS) call[place][0] = 0, call[place][1] = (long)addresses[place];
+    megapick_chain(&call, 1, (long[]){0});
 }
 
 // For op_compile=True. The compiler then carries the values through the task.
