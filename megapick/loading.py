@@ -3,13 +3,14 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from megapick.core.caching import cached_property
 from megapick.core.problem import TensorSpec
 from megapick.core.trial import Limits
 from megapick.errors import FileError, OutsideGuardsError, reraise_if_fatal, summarise, warn_once

@@ -14,6 +14,7 @@ import torch
 from megapick.algorithms.common import without_gaps
 from megapick.algorithms.user import code_identity
 from megapick.core import state
+from megapick.core.caching import cached_property
 from megapick.core.device import Device
 from megapick.core.problem import TensorSpec
 from megapick.dispatch import arrays
@@ -92,7 +93,7 @@ class Evaluator:
         checked = [index for index, right in enumerate(self._answer or ()) if right is not None]
         return f"answer {checked}, atol {self._atol}" if checked else None
 
-    @functools.cached_property
+    @cached_property
     def _device(self) -> Device:
         location = self._kernel.location([t for t in self._tensors if t is not None])
         device = DEVICES[location]

@@ -3,13 +3,14 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from megapick.core import state
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Runner, Step, plan_name
+from megapick.core.caching import cached_property
 from megapick.core.operators import epilogue, onednn_faults, sizes, torch_runner
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.state import counters
@@ -56,9 +57,8 @@ class CCall(partial[None]):
     @cached_property
     def addresses(self) -> tuple[int, ...]:
         """Of the function and of its arguments, as `megapick_chain` reads them: base and offset."""
-        function, sizes = (
-            ctypes.cast(p, ctypes.c_void_p).value for p in (self.func, self.arguments)
-        )  # type: ignore[arg-type]
+        parts: tuple[Any, ...] = (self.func, self.arguments)
+        function, sizes = (ctypes.cast(part, ctypes.c_void_p).value for part in parts)
         return 0, function or 0, 0, sizes or 0
 
 

@@ -4,11 +4,11 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from megapick.algorithms import rules
 from megapick.algorithms.compiled import library
 from megapick.core.algorithm import TORCH, Plan, Rewrite, Source
+from megapick.core.caching import cached_property
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.state import counters

@@ -7,11 +7,11 @@ element of the output is checked, for an eighth of the cost of a full reference.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from megapick.core.caching import cached_property
 from megapick.core.operators import OPERATORS, epilogue, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec

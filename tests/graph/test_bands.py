@@ -85,3 +85,21 @@ def test_only_results_that_would_leave_the_cache_run_in_bands(monkeypatch):
     large = torch.randn(torch.get_num_threads(), 16, 128, 128)
     assert_near(fast(large), model(large).double())
     assert set(runs) == {3}
+
+
+@pytest.mark.parametrize(
+    ("dilations", "image"),
+    [((1, 8, 64), (256, 256)), ((1, 1), (1, 60000))],
+    ids=["a wide border", "one row"],
+)
+@torch.no_grad()
+def test_bands_that_would_repeat_much_or_leave_threads_idle_are_not_made(
+    dilations, image, monkeypatch, request
+):
+    runs, bind, threads = [], bands.bind, torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(8)
+    monkeypatch.setattr(bands, "bind", lambda run, n: runs.append(len(run)) or bind(run, n))
+    layers = (nn.Conv2d(32, 32, 3, padding=gap, dilation=gap) for gap in dilations)
+    mp.optimize(nn.Sequential(*layers).eval(), torch.randn(1, 32, *image))
+    assert max(runs, default=1) < len(dilations)

@@ -184,6 +184,7 @@ def test_a_row_with_no_finite_score_is_nan_as_in_eager(masking, deny, tmp_path):
     mp.save(fast, tmp_path / "model")
     key[0, 0, : 20 if masking == "none" else 1, 0] = -math.inf
     hidden[7] = True
+    x[1, 1], key[1, 1, 3, 0] = 0, -math.inf  # zeros that are right, beside an infinity
     expected = model(x, key, hidden)
     assert expected[0, 0, 0].isnan().all()
     for run in fast, mp.load(tmp_path / "model"):

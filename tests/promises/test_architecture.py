@@ -47,6 +47,16 @@ def test_one_module_has_torchs_private_names():
     assert not places(is_torchs, but_in=("torch_internals", "torch_names.py", "nn.py"))
 
 
+def test_no_property_has_a_lock_that_a_forked_child_could_find_held():
+    def is_from_functools(node):
+        if isinstance(node, ast.ImportFrom) and node.module == "functools":
+            return "cached_property" in [alias.name for alias in node.names]
+        return isinstance(node, ast.Attribute) and node.attr == "cached_property"
+
+    assert places(is_from_functools, but_in=())
+    assert not places(is_from_functools, but_in=("caching.py",))
+
+
 def test_one_module_has_the_mutable_globals():
     top_level = {node for tree in SOURCES.values() for node in tree.body}
 

@@ -1,12 +1,11 @@
 """The work of attention.c."""
 
-import functools
-
 import torch
 
 from megapick.algorithms.compiled import blocking, contract, library
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
+from megapick.core.caching import cached_property
 from megapick.core.operators import attention, sizes
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime.prepared import Operand, PreparedCall
@@ -65,7 +64,7 @@ class FusedAttention(Algorithm):
     name = "c_attention"
     takes_any_operator = is_for_any_size = True
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         return version_of(("gathered.h", "attention.c"), [__name__, blocking.__name__])
 

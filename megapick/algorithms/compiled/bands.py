@@ -3,6 +3,7 @@
 It changes no bit of any result, so it has no version.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from megapick.runtime.prepared import CCall
 _PIXELS_IN_A_BAND = 96  # enough to repay a call of a kernel, and a pass over its weight
 # For a result, and for the weights. The rings and the other operands need the rest.
 _SHARE_OF_CACHE = 1 / 4
+_MOST_WORK = 1.15  # over that of the layers one by one
 
 
 class Layer(NamedTuple):
@@ -29,35 +31,60 @@ class Layer(NamedTuple):
 
 
 def gains(run: Sequence[Layer], following: Layer, threads: int) -> bool:
-    """Whether the last output of the run would leave a core's cache, and the weights can stay."""
+    """Whether the run's last result would leave a core's cache, and bands would keep it there."""
+    longer, room = [*run, following], _SHARE_OF_CACHE * cpu.l2_bytes()
     between = run[-1].output.numel * run[-1].itemsize / threads
-    weights = sum(layer.weight_bytes for layer in (*run, following))
-    return weights < _SHARE_OF_CACHE * cpu.l2_bytes() < between
+    if not sum(layer.weight_bytes for layer in longer) < room < between:
+        return False
+    bands = _bands(longer)
+    ring_bytes = sum(band.ring * band.row_bytes for band in bands)
+    _, work = _division(longer, bands, threads)
+    return ring_bytes <= cpu.l2_bytes() and work <= _MOST_WORK
 
 
 def bind(run: Sequence[Layer], threads: int) -> library.Bound:
-    bands: list[Band] = []
-    ring, halo = 0, 0.0  # the last output is whole
-    for layer in reversed(run):
-        bands.insert(0, band := _band(layer, ring))
-        arguments = band.arguments
-        # The ring before this layer holds all the rows that one of its bands reads.
-        reach = (arguments.kernel[1] - 1) * arguments.dilation[1] + 1
-        seen = (band.rows - 1) * arguments.stride[1] + reach
-        ring = 1 << (seen - 1).bit_length()
-        if layer is not run[0]:
-            arguments.in_ring = ring
-            halo += (reach - 1) / layer.input.shape[2]
-    images, _, height, _ = run[-1].output.shape
-    # A block of rows computes its border again.
-    blocks = blocking.count_parts(
-        threads, blocking.Axis(height, overhead=halo * height / 2), images
-    )
+    bands, images = _bands(run), run[0].output.shape[0]
+    blocks, _ = _division(run, bands, threads)
     fields = {"images": images, "layers": len(run), "blocks": blocks, "threads": threads}
     return library.bind("bands", [fields], *bands)
 
 
-def _band(layer: Layer, ring: int) -> Band:
+def _seen_rows(band: Band, rows: int) -> int:
+    arguments = band.arguments
+    return (rows - 1) * arguments.stride[1] + (arguments.kernel[1] - 1) * arguments.dilation[1] + 1
+
+
+def _bands(run: Sequence[Layer]) -> list[Band]:
+    bands = list(map(_band, run))
+    for band, following in itertools.pairwise(bands):
+        # A ring holds all the rows that one band of the next layer reads.
+        rows = _seen_rows(following, following.rows)
+        band.ring = following.arguments.in_ring = 1 << (rows - 1).bit_length()
+    return bands
+
+
+def _division(run: Sequence[Layer], bands: list[Band], threads: int) -> tuple[int, float]:
+    """The blocks of an image's rows, and the slowest thread's work over an even share.
+
+    Each block computes its border again, in all but the last layer.
+    """
+    images, _, height, _ = run[-1].output.shape
+
+    def work(rows: int) -> int:
+        total = 0
+        for layer, band in zip(reversed(run), reversed(bands), strict=True):
+            rows = min(rows, layer.output.shape[2])
+            total += rows * layer.output.shape[3] * layer.weight_bytes
+            rows = _seen_rows(band, rows)
+        return total
+
+    border = height * work(1) / work(height) - 1
+    blocks = blocking.count_parts(threads, blocking.Axis(height, overhead=border), images)
+    slowest = math.ceil(images * blocks / threads) * work(math.ceil(height / blocks))
+    return blocks, slowest * threads / (images * work(height))
+
+
+def _band(layer: Layer) -> Band:
     arguments = Arguments.from_buffer_copy(layer.function.arguments)
     images, channels, height, width = layer.output.shape
     most_pixels = math.ceil(images * height * width / max(1, arguments.blocks))
@@ -72,7 +99,6 @@ def _band(layer: Layer, ring: int) -> Band:
         arguments=arguments,
         rows=math.ceil(_PIXELS_IN_A_BAND / width),
         most_pixels=most_pixels,
-        ring=ring,
         row_bytes=width * channels * layer.itemsize,
         image_bytes=layer.input.strides[0] * layer.itemsize,
     )

@@ -1,6 +1,5 @@
 """The work of batch_norm.c."""
 
-import functools
 import math
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from megapick.algorithms.compiled import blocking, contract, library
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
+from megapick.core.caching import cached_property
 from megapick.core.operators import batch_norm
 from megapick.core.problem import Problem
 from megapick.runtime.prepared import Operand, PreparedCall
@@ -17,7 +17,7 @@ class BatchNorm(Algorithm):
     name = "c_batch_norm"
     takes_any_operator = is_for_any_size = True
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         return version_of(("norms.c", "batch_norm.c"), [__name__])
 

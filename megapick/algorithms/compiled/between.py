@@ -18,6 +18,7 @@ from megapick.algorithms.compiled import (
 )
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
+from megapick.core.caching import cached_property
 from megapick.core.problem import Problem
 from megapick.core.trial import Limits, Trial
 from megapick.errors import suppress
@@ -58,7 +59,7 @@ def allowed_kinds(limits: Limits) -> frozenset[str]:
 class Between(Source):
     name = NAME
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         return "".join(step_of(kind).version[:4] for kind in _SOURCES)
 

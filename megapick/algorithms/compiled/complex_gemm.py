@@ -1,6 +1,5 @@
 """A complex product as one real one, of twice the depth and twice the columns."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from megapick.algorithms.common import derive
 from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm, rows_for_each_packing
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Runner
+from megapick.core.caching import cached_property
 from megapick.core.operators import matmul
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
 
@@ -36,7 +36,7 @@ class ComplexGemm(Algorithm):
     name = "c_complex_gemm"
     takes_complex = is_for_any_size = True
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         return version_of((), [__name__]) + "".join(one.version for one in _KERNELS.values())
 

@@ -15,6 +15,7 @@ from megapick.algorithms.compiled.contract import Stage
 from megapick.algorithms.compiled.shapes import Conv, Lowered
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Attributes, Source, Step
+from megapick.core.caching import cached_property
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import layouts, packing
@@ -88,7 +89,7 @@ class Kernel(Source):
     def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
         return weight
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         return version_of(self.files, (type(self).__module__, *self.modules))
 
@@ -154,7 +155,12 @@ class Configured(Algorithm):
 
     def attributes(self, problem: Problem) -> Attributes:
         is_compiled = bool(self._knobs.compiled)
-        return Attributes(True, self._kernel.transform, is_compiled, is_compiled, is_compiled)
+        return Attributes(
+            transform=self._kernel.transform,
+            compiled=is_compiled,
+            shape_specific=is_compiled,
+            on_request=is_compiled,
+        )
 
     def arguments(self, problem: Problem) -> list[library.Fields]:
         return _arguments(self._kernel, self._knobs, problem, library.target())

@@ -11,6 +11,7 @@ from megapick.algorithms.compiled import blocking, contract, library
 from megapick.algorithms.compiled.blocking import Axis, round_up
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm
+from megapick.core.caching import cached_property
 from megapick.core.operators import matmul, sizes
 from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime.prepared import Operand, PreparedCall
@@ -161,7 +162,7 @@ class PackingGemm(Algorithm):
     files: tuple[str, ...] = ("spans.h", "packing_gemm.c")
     is_for_any_size = True
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         return version_of(self.files, (__name__, blocking.__name__))
 

@@ -32,8 +32,10 @@ class Planar(Kernel):
         )
 
     def is_promising(self, problem: Problem) -> bool:
-        """The lanes run along a plane's pixels."""
-        return math.prod(problem.output.shape[2:]) >= known_target().lanes / 2
+        """The lanes run along a plane's pixels. In a chain no launch hides how few they are."""
+        return (
+            not problem.in_graph or math.prod(problem.output.shape[2:]) >= known_target().lanes / 2
+        )
 
     def weight_operand(self, problem: Problem, phases: list[Fields]) -> Operand:
         if is_forward(problem):

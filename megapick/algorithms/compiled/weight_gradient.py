@@ -18,6 +18,7 @@ from megapick.algorithms.compiled.shapes import Conv
 from megapick.algorithms.compiled.versions import version_of
 from megapick.algorithms.compiled.winograd import Winograd
 from megapick.core.algorithm import Algorithm
+from megapick.core.caching import cached_property
 from megapick.core.operators.convolution import known_operands
 from megapick.core.problem import Problem
 from megapick.runtime.prepared import Operand, PreparedCall
@@ -87,7 +88,7 @@ class WeightGradient(Algorithm):
     files: tuple[str, ...] = ("weight_gradient.c",)
     is_for_any_size = True
 
-    @functools.cached_property
+    @cached_property
     def version(self) -> str:  # type: ignore[override]
         files = ("spans.h", "gathered.h", "weight_gradient.h", *self.files)
         return version_of(files, (__name__, shapes.__name__, blocking.__name__))

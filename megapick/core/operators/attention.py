@@ -75,14 +75,22 @@ def without_blind_queries(output: Tensor, mask: Any) -> Tensor:
     return output.masked_fill(~is_seen.any(-1, keepdim=True), 0)
 
 
-def as_from_softmax(run: Runner, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
-    """With NaN for a query whose scores are all -inf, to which torch's attention gives zeros."""
+def as_from_softmax(
+    run: Runner, problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask: Any
+) -> Tensor:
+    """With NaN for a query that has no finite score, to which torch's attention gives zeros."""
     output = run(query, key, value, mask)
-    has_infinity = query.isinf().any(-1, keepdim=True) | key.isinf().any((-2, -1), keepdim=True)
-    is_blind = has_infinity & ~output.any(-1, keepdim=True)
-    if mask is not None:
-        is_blind |= mask.isneginf().all(-1, keepdim=True)
-    return output.masked_fill_(is_blind, math.nan)
+    is_zero = ~output.any(-1, keepdim=True)
+    if output.is_cpu:
+        if not is_zero.any():
+            return output
+        scores = query @ key.repeat_interleave(sharers(problem), 1).mT * scale_of(problem)
+        is_blind = (scores if mask is None else scores + mask).amax(-1, keepdim=True).isinf()
+    else:  # where asking would stall, and the scores of every call would cost what fusing saves
+        is_blind = query.isinf().any(-1, keepdim=True) | key.isinf().any()
+        if mask is not None:
+            is_blind = is_blind | mask.amax(-1, keepdim=True).isinf()
+    return output.masked_fill_(is_zero & is_blind, math.nan)
 
 
 def _with_replaced_scores(

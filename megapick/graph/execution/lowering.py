@@ -346,7 +346,7 @@ class AttentionLowering(_OfProblem):
         else:
             run = operators.torch_runner(problem)
         if ir.info(self.node).is_softmax:
-            run = partial(operators.attention.as_from_softmax, run)
+            run = partial(operators.attention.as_from_softmax, run, problem)
         if problem.mask:
             return InPython(run, ())
         return InPython(lambda query, key, value, *_: run(query, key, value, None), ())

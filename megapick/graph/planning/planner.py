@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch.fx import Graph
 
 from megapick.algorithms.compiled import between
 from megapick.core import state
+from megapick.core.caching import cached_property
 from megapick.core.operators import sizes
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, REPLAY, Limits

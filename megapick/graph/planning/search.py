@@ -3,11 +3,12 @@
 import math
 import time
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from megapick.algorithms.compiled import between
 from megapick.core import state
+from megapick.core.caching import cached_property
 from megapick.core.state import Epoch, counters
 from megapick.core.trial import Limits
 from megapick.graph import ir

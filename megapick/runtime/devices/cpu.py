@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from megapick.core import state
+from megapick.core.caching import cached_property
 from megapick.core.device import BackendFlags, Family, Reader, Sample, Timer, Undo
 from megapick.core.problem import HALF_DTYPES
 from megapick.errors import reraise_if_fatal
@@ -86,7 +87,7 @@ class Cpu(TorchDevice):
     def fingerprint(self) -> dict[str, str]:
         return self._fingerprint
 
-    @functools.cached_property
+    @cached_property
     def _fingerprint(self) -> dict[str, str]:
         return {
             "processor": str(capabilities().get("cpu_name", "unknown")),
@@ -128,7 +129,7 @@ class CpuTimer:
         self._hides_fetching = max(least, weight_bytes * _LONG_CALL_FOR_A_BYTE)
         self._shortest = math.inf  # of the calls so far
 
-    @functools.cached_property
+    @cached_property
     def _ballast(self) -> torch.Tensor:
         return (_shared_ballast.get() or _new_ballast)(self._eviction_bytes)
 

@@ -1,7 +1,6 @@
 """An NVIDIA GPU: its flags, its fingerprint, its streams, and timing on it."""
 
 import contextlib
-import functools
 import math
 import os
 import time
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from megapick.core.caching import cached_property
 from megapick.core.device import (
     BackendFlags,
     Family,
@@ -100,14 +100,14 @@ class Cuda(TorchDevice):
     def identity(self) -> str:
         return str(torch.cuda.get_device_properties(self.location).uuid)
 
-    @functools.cached_property
+    @cached_property
     def capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.location)
 
     def fingerprint(self) -> dict[str, str]:
         return self._fingerprint
 
-    @functools.cached_property
+    @cached_property
     def _fingerprint(self) -> dict[str, str]:
         gpu = torch.cuda.get_device_properties(self.location)
         try:
