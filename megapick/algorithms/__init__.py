@@ -10,7 +10,7 @@ from megapick.algorithms.compiled import (
     weight_gradient,
     winograd,
 )
-from megapick.algorithms.compiled.attention import FusedAttention
+from megapick.algorithms.compiled.attention import FewQueries, FusedAttention
 from megapick.algorithms.compiled.batch_norm import BatchNorm
 from megapick.algorithms.compiled.between import Between
 from megapick.algorithms.compiled.complex_gemm import ComplexGemm
@@ -91,6 +91,7 @@ for _source in (
     Pretransposed(),
     Swapped(),
     BatchNorm(),
+    FewQueries(),
     FusedAttention(),
     Between(),
     attention.FlashAttention(),

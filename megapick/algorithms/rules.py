@@ -43,7 +43,11 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
         return
     if problem.op == "attention":
         is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
-        yield from ("c_attention", "torch") if problem.in_graph and is_exact else ("torch",)
+        if problem.in_graph:
+            yield "c_few_queries"
+            if is_exact or problem.dtype == torch.bfloat16:
+                yield "c_attention"
+        yield "torch"
         return
     if problem.in_graph and problem.dtype == torch.bfloat16:
         yield from ("c_depthwise_last", "c_gemm_bfloat16", "c_few_rows", "c_direct_bfloat16")

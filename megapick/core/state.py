@@ -111,8 +111,10 @@ class Thread(threading.local):
     differentiated: "Report | None" = None
     why_not_covered: str | None = None
     optimized_call: Any = None  # what the innermost call of an optimized model is for
+    grown_caches: list[Any] | None = None  # in that call; see graph/execution/growth.py
 
     def __init__(self) -> None:
+        self.method_calls: dict[int, Any] = {}  # of optimized models, by the id of their owner
         self.routing_blocks: set[object] = set()  # a token for each that is open
 
 

@@ -27,7 +27,7 @@ from megapick.selection import selector
 _MOST_SUCCESSIVE_CHANGES = 3  # of the weights, after which packing them for each call is given up
 
 # What a whole model is called with is an input, even if it is a parameter or a module.
-_CALLS_OWN = ("L['args']", "L['kwargs']")
+CALLS_OWN = ("L['args']", "L['kwargs']")
 
 Lengths = tuple[int, ...]  # of all axes of all inputs
 
@@ -50,7 +50,7 @@ class CompiledGraph:
         self._refusal: Declined | None = None
         try:
             dynamo.finish(module)
-            self._lowered = lower(module, examples, name_of, _CALLS_OWN if is_whole else ())
+            self._lowered = lower(module, examples, name_of, CALLS_OWN if is_whole else ())
         except Exception as error:
             reraise_if_fatal(error)
             logger.info("lowering %s failed", owner.name, exc_info=True)

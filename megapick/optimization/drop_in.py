@@ -16,6 +16,7 @@ from megapick.graph.planning.tuned_plan import TunedPlan
 from megapick.migrations import optimized_models
 from megapick.optimization import examples, snapshot
 from megapick.optimization.calls import Call
+from megapick.optimization.method_calls import users_code_in
 from megapick.optimization.owner import KnownPlan, Owner
 from megapick.optimization.runner import ModelRunner
 from megapick.report import GraphReport
@@ -91,10 +92,10 @@ class OptimizedModule(nn.Module):
     def _apply(self: Self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
         runner = runner_of(self)
         if getattr(fn, "__module__", None) != nn.Module.__module__:  # it may keep the weights
-            runner.owner.expose()
+            runner.owner.hand_out("its weights")
         with torch.inference_mode(False):  # so that the new weights have version counters
             runner.model._apply(fn, *args, **kwargs)
-        runner.owner.edits += 1
+        runner.owner.note_edit()
         return self
 
     def _load_from_state_dict(self, given: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -113,10 +114,12 @@ class OptimizedModule(nn.Module):
         if value is runner.model:
             return self
         if type(value) is types.MethodType and value.__self__ is runner.model:
-            return types.MethodType(value.__func__, self)  # so that `generate` calls the programs
-        if runner.owner.is_private and name not in _HOOKS and snapshot.holds_any(value):
-            runner.owner.expose()
-        return value
+            function = value.__func__
+            is_own = not (name.startswith("_") or hasattr(nn.Module, name))
+            if is_own and not runner.owner.method_call:
+                function = _as_method_call(function)
+            return types.MethodType(function, self)  # so that `generate` calls the programs
+        return value if name in _HOOKS else _handed_out(runner, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return _exposed_model(self) if name == "model" else getattr(runner_of(self).model, name)
@@ -129,17 +132,18 @@ class OptimizedModule(nn.Module):
             # There `model` is the whole model, as it is when it is read.
             _become(self, value, Owner(type(value).__name__, runner.owner.options))
         else:
+            value = _without_stand_in(runner.owner, value)
             if snapshot.holds_any(value):
-                runner.owner.expose()
+                runner.owner.hand_out(name)
             setattr(runner.model, name, value)
-            runner.owner.edits += 1
+            runner.owner.note_edit()
 
     def __delattr__(self, name: str) -> None:
         if name == "forward":
             object.__delattr__(self, name)
         else:
             delattr(runner_of(self).model, name)
-            runner_of(self).owner.edits += 1
+            runner_of(self).owner.note_edit()
 
     def __repr__(self) -> str:
         return repr(runner_of(self).model)
@@ -163,6 +167,8 @@ class OptimizedModule(nn.Module):
         own = _State(*optimized_models.optimized_module(saved))
         _become(self, own.model, own.owner())
 
+
+_NO_STAND_IN = (OptimizedModule, torch.jit.ScriptModule, torch.fx.GraphModule)
 
 # Dynamo may look into it, but must not trace it as a frame of its own, which would never end.
 torch_internals.hide_from_dynamo(OptimizedModule.__getattribute__)
@@ -213,8 +219,48 @@ def wrapper_of(module: OptimizedModule) -> Callable[..., Any] | None:
 
 
 def _exposed_model(module: OptimizedModule) -> nn.Module:
-    runner_of(module).owner.expose()
+    runner_of(module).owner.hand_out("its plain model")
     return runner_of(module).model
+
+
+def _as_method_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def method(module: OptimizedModule, *args: Any, **kwargs: Any) -> Any:
+        owner = runner_of(module).owner
+        if owner.method_call or torch.compiler.is_compiling():
+            return function(module, *args, **kwargs)
+        callback = users_code_in((args, kwargs), function)
+        if wrapper_of(module) or torch_internals.has_forward_hooks(runner_of(module).model):
+            callback = "a hook"
+        with owner.calling_method(function.__name__, callback and f"it runs {callback}"):
+            result = function(module, *args, **kwargs)
+        return _without_stand_in(owner, result)
+
+    return method
+
+
+def _handed_out(runner: ModelRunner, name: str, value: Any) -> Any:
+    """Inside a method, a child has a stand-in too, so that an encoder runs its own programs."""
+    owner = runner.owner
+    if (call := owner.method_call) is None:
+        if owner.is_private and snapshot.holds_any(value):
+            owner.expose()
+        return value
+    if isinstance(value, nn.Module) and not isinstance(value, _NO_STAND_IN):
+        if (part := owner.parts.get(id(value))) is None:
+            part = owner.parts[id(value)] = stand_in_for(value, owner)
+        runner.parts[name] = part
+        return part
+    if id(value) not in call.seen:
+        if snapshot.holds_any(value):
+            owner.hand_out(name)
+        call.seen[id(value)] = value
+    return value
+
+
+def _without_stand_in(owner: Owner, value: Any) -> Any:
+    is_part = isinstance(value, OptimizedModule) and any(value is p for p in owner.parts.values())
+    return _exposed_model(value) if is_part else value
 
 
 def _become(module: OptimizedModule, model: nn.Module, owner: Owner) -> None:

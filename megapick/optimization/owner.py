@@ -1,15 +1,23 @@
 """What the graphs of one model have in common, and how a call is answered without a program."""
 
+import contextlib
+import itertools
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from megapick.core import state
 from megapick.core.state import Epoch
 from megapick.dispatch.routing import routing
 from megapick.errors import warn_once
 from megapick.graph.planning.planner import Options
 from megapick.graph.planning.tuned_plan import TunedPlan
+from megapick.optimization.method_calls import MethodCall
+
+_CLOCK = itertools.count(1)
+_FEW_STEPS = 8
 
 
 class Declined(Exception):
@@ -42,18 +50,58 @@ class Owner:
     name: str
     options: Options
     is_private: bool = False  # whether no one else has been handed its weights
-    edits: int = 0  # how often it may have changed all the same, as by `to` or a new attribute
+    edited_at: int = 0  # when it may have changed all the same, as by `to` or a new attribute
     plans: list[KnownPlan] = field(default_factory=list)  # the latest first
     # The calls that no program has served, by how they were answered and why.
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
 
-    def expose(self) -> None:
-        """Others may now reach its weights, so each call checks them."""
-        self.is_private = False
+    # What stands in for its modules inside its methods, by their ids.
+    parts: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
 
-    def seal(self) -> int | None:
-        """While this is one number, the model's modules and weights are as they were."""
-        return self.edits if self.is_private else None
+    @staticmethod
+    def now() -> int:
+        return next(_CLOCK)
+
+    @property
+    def method_call(self) -> MethodCall | None:
+        """The outermost on this thread."""
+        return state.thread.method_calls.get(id(self))
+
+    @contextlib.contextmanager
+    def calling_method(self, name: str, why_checked: str | None) -> Iterator[None]:
+        call = state.thread.method_calls[id(self)] = MethodCall(self.now(), why_checked)
+        try:
+            yield
+        finally:
+            del state.thread.method_calls[id(self)]
+        is_hashed = not (self.is_private or state.current.settings.frozen_weights)
+        if is_hashed and call.why_checked and call.steps > _FEW_STEPS:
+            why = f"{self.name}.{name} hashes the weights in each step, since {call.why_checked}"
+            warn_once((self.name, name), f"{why}; set frozen_weights if nothing writes to them")
+
+    def note_edit(self) -> None:
+        self.edited_at = self.now()
+
+    def expose(self) -> None:
+        """Others may now reach its weights, so each outermost call checks them."""
+        if self.is_private:
+            self.is_private = False
+            self.note_edit()
+
+    def hand_out(self, what: str) -> None:
+        """The same, for Python that may write to them at any time, even inside a method."""
+        self.expose()
+        if call := self.method_call:
+            call.why_checked = call.why_checked or f"it reads {what}"
+
+    def is_unchanged_since(self, time: int) -> bool:
+        """Whether its modules and weights are known to be as they were then."""
+        if time < self.edited_at:
+            return False
+        if self.is_private:
+            return True
+        call = self.method_call
+        return call is not None and call.why_checked is None and call.began_at < time
 
     def answer_without_program(self, declined: Declined, function: Callable[[], Any]) -> Any:
         output = declined.run(function)

@@ -12,6 +12,7 @@ from torch import nn
 from megapick.core import state
 from megapick.dispatch.routing import routing
 from megapick.errors import warn_once
+from megapick.graph.execution import growth
 from megapick.optimization import snapshot
 from megapick.optimization.calls import Call, Purpose, Signature
 from megapick.optimization.owner import Declined, Owner
@@ -26,14 +27,18 @@ class ModelRunner:
         self.signature = Signature(model.forward)
         self.traces = Traces(owner, self.signature, self._run_graph)
         self.main: Traced | None = None  # which the report is about
+        self.parts: dict[str, nn.Module] = {}  # its children's stand-ins, which it keeps alive
 
     def __call__(self, call: Call) -> Any:
         """Raises `Declined` if no program answers a call whose purpose is not to serve."""
+        if method_call := self.owner.method_call:
+            method_call.steps += 1
         outer, state.thread.optimized_call = state.thread.optimized_call, call
         try:
             # Each fallback runs outside the handler, or the model's own errors would be chained.
             try:
-                return self._as_a_whole(call)
+                with growth.in_place():
+                    return self._as_a_whole(call)
             except NotWhole as error:
                 fallback = partial(self._piece_by_piece, call, str(error))
             except Declined as declined:
@@ -47,13 +52,13 @@ class ModelRunner:
     def _as_a_whole(self, call: Call) -> Any:
         args, kwargs = call.arguments
         if why := torch_internals.why_not_plain():
-            self.owner.edits += 1  # no trace says what the model's Python does in this call
+            self.owner.note_edit()  # no trace says what the model's Python does in this call
             raise Declined(why, chosen="plain")
         if call.records_gradients and _any_requires_grad((*args, *kwargs.values())):
             raise Declined("an input needs a gradient")
         output = self.traces.run_whole(self.model, call)
         may_be_exposed = call.is_first_of_trace and self.owner.is_private
-        if may_be_exposed and not snapshot.shares_nothing(output, self.model):
+        if may_be_exposed and not snapshot.shares_nothing((output, call.arguments), self.model):
             self.owner.expose()
         return output
 
@@ -63,7 +68,7 @@ class ModelRunner:
         if is_news or call.purpose is Purpose.SAVE:
             raise Declined(f"it has a graph break: {why}")
         self.owner.expose()
-        with routing(), contextlib.ExitStack() as stack:
+        with routing(), growth.in_place(), contextlib.ExitStack() as stack:
             model = self.model
             if call.purpose is not Purpose.SERVE:
                 model = stack.enter_context(snapshot.scratch_copy(model))

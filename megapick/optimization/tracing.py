@@ -18,7 +18,7 @@ from megapick.graph.capture.autocast import Autocast
 from megapick.graph.capture.to_aten import TurnsGradientsOn
 from megapick.optimization import snapshot
 from megapick.optimization.calls import Arguments, Call, Signature
-from megapick.optimization.compiled_graph import CompiledGraph
+from megapick.optimization.compiled_graph import CALLS_OWN, CompiledGraph
 from megapick.optimization.owner import Declined, Owner
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.observation import OPTIMIZING, observing
@@ -146,8 +146,8 @@ class Traces:
         while True:
             is_symbolic = self._open_axes is OpenAxes.ALL and not call.has_marked_axes
             trace = self._in_progress = dynamo.Trace(is_whole, is_symbolic, call.records_gradients)
-            if is_whole and self._owner.is_private:
-                trace.seal = self._owner.seal
+            if is_whole:
+                trace.seal = self._owner
             opens_batch = self._open_axes is OpenAxes.BATCH
             try:
                 with dynamo.batch_marked(call.arguments if opens_batch else ()):
@@ -173,10 +173,12 @@ class Traces:
             if graph.failure is TurnsGradientsOn:
                 raise NotWhole(graph.report.why)
             dynamo.drop_guard_on_global_state()
-            traced.side_effects = list(map(name_of, dynamo.side_effects()))
+            changed = dynamo.side_effects()
+            traced.side_effects = list(map(name_of, changed))
             traced.reads_strides = trace.reads_strides
             weights = [examples[place] for place in graph.weight_places]
-            if traced.side_effects or not snapshot.owns_all(dynamo.first_argument(), weights):
+            may_store_weights = not all(name.startswith(CALLS_OWN) for name in changed)
+            if may_store_weights or not snapshot.owns_all(dynamo.first_argument(), weights):
                 self._owner.expose()
             with torch_internals.dispatch_modes_suspended():
                 traced.example = _copy_of(call.arguments)

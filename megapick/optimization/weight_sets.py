@@ -24,7 +24,8 @@ class WeightSet:
     constants: list[int]  # places among the graph's arguments
     inputs: list[int]  # those of the program's inputs
     watch: WeightWatch
-    seal: int | None  # its owner's, when it was last checked
+    checked_at: int  # on the clock of its owner
+    is_private: bool  # when it was made
     changes: int  # in successive calls
     variants: dict[Hashable, list[Variant]] = field(default_factory=dict)  # by torch's flags
     references: list[Any] = field(default_factory=list)  # weak ones, whose callbacks drop the set
@@ -54,13 +55,14 @@ class WeightSets:
         first = arguments[places[0]] if places and owner.is_private else None
         if first is not None and first.is_cpu and first.is_shared():
             owner.expose()
-        if known and known.seal is not None and known.seal == owner.seal():
+        if known and owner.is_unchanged_since(known.checked_at):
             return known
+        now = owner.now()
         trust = Trust.COUNTERS if state.current.settings.frozen_weights else Trust.NONE
         if owner.is_private:
             trust = Trust.PRIVATE
         if known and self._is_unchanged(known, arguments, trust):
-            known.changes, known.seal = 0, owner.seal()
+            known.changes, known.checked_at = 0, now
             return known
         with state.optimizing_lock:
             if self.known.get(key) is not known:
@@ -72,11 +74,12 @@ class WeightSets:
     @staticmethod
     def _is_unchanged(known: WeightSet, arguments: Sequence[Any], trust: Trust) -> bool:
         # Without a hash, nothing tells what became of the constants of a private model.
-        if not known.watch.can_hash and (trust is Trust.NONE or known.seal is not None):
+        if not known.watch.can_hash and (trust is Trust.NONE or known.is_private):
             return False
         return not known.watch.sees_change([arguments[p] for p in known.constants], trust)
 
     def _new_set(self, arguments: Sequence[Any], old: WeightSet | None, trust: Trust) -> WeightSet:
+        now = self._owner.now()
         weights, changes = self._lowered.weights, old.changes + 1 if old else 0
         if trust is Trust.NONE and not all(arguments[place].is_cpu for place in weights):
             why = "its weights on a GPU cannot be checked for changes; set frozen_weights"
@@ -95,7 +98,8 @@ class WeightSets:
             constants,
             self._lowered.inputs + [place for place in weights if place not in constants],
             WeightWatch([arguments[place] for place in constants], copied),
-            self._owner.seal() if trust is Trust.PRIVATE else None,
+            now,
+            trust is Trust.PRIVATE,
             changes if old and old.constants == constants else 0,
         )
 

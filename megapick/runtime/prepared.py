@@ -56,10 +56,9 @@ class CCall(partial[None]):
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
-        """Of the function and of its arguments, as `megapick_chain` reads them: base and offset."""
+        """Of the function and of its arguments."""
         parts: tuple[Any, ...] = (self.func, self.arguments)
-        function, sizes = (ctypes.cast(part, ctypes.c_void_p).value for part in parts)
-        return 0, function or 0, 0, sizes or 0
+        return tuple(ctypes.cast(part, ctypes.c_void_p).value or 0 for part in parts)
 
 
 class Operand(NamedTuple):
@@ -129,7 +128,7 @@ class PreparedCall:
         largest = max(self.output.numel * self.dtype.itemsize, self.scratch_bytes)
         if not isinstance(self.function, CCall) or largest >= host_memory.LARGE:
             return None
-        (_, function, _, sizes), (shape, strides, _) = self.function.addresses, self.output
+        (function, sizes), (shape, strides, _) = self.function.addresses, self.output
         allocate = partial(empty_on_cpu, (*shape,), (*strides,), self.dtype)
         return Launch(function, sizes, self.inputs, allocate, self.scratch_bytes)
 

@@ -37,7 +37,7 @@ _BY_OWNER = {
         DispatchKey.AutogradFunctionality DispatchKey.PythonDispatcher _SDPBackend
         _get_fp32_precision_getter _set_fp32_precision_setter
     """,
-    "_C._dynamo.guards": "_empty_strided_cpu TensorGuards.check",
+    "_C._dynamo.guards": "_empty_strided_cpu _reinterpret_tensor TensorGuards.check",
     "_C._dynamo.eval_frame": "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy",
     "_ops": """
         OpOverload HigherOrderOperator _higher_order_ops

@@ -191,7 +191,10 @@ def compare_function(
         like = operands[place]
         spec = TensorSpec(tuple(like.shape), like.stride())
         buffers.append(buffer := GuardedBuffer(spec, like.dtype, like.device))
-        buffer.elements.uniform_(-1, 3, generator=generator)
+        if like.is_floating_point():
+            buffer.elements.uniform_(-1, 3, generator=generator)
+        else:
+            buffer.elements.random_(0, 3, generator=generator)
         operands[place] = buffer.tensor
     before = [buffer.checksum() for buffer in buffers]
     with GuardedAllocations() as allocations:
@@ -199,7 +202,9 @@ def compare_function(
     after = [buffer.checksum() for buffer in buffers]
     if not (allocations.guards_are_intact() and all(map(torch.equal, before, after))):
         return Verdict("wrote outside its output")
-    expected = by_torch(*(t.double() if isinstance(t, torch.Tensor) else t for t in operands))
+    expected = by_torch(
+        *(t.double() if torch.is_tensor(t) and t.is_floating_point() else t for t in operands)
+    )
     allowed = torch.finfo(actual.dtype).eps * (32 if actual.dtype == torch.float32 else 1)
     error = distance(actual, expected)
     # An expression may lose digits by its nature, and then torch's operators lose them too.

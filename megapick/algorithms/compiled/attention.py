@@ -1,4 +1,8 @@
-"""The work of attention.c."""
+"""The work of attention.c and few_queries.c."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -8,7 +12,12 @@ from megapick.core.algorithm import Algorithm
 from megapick.core.caching import cached_property
 from megapick.core.operators import attention, sizes
 from megapick.core.problem import Problem, TensorSpec
+from megapick.errors import OutsideGuardsError
 from megapick.runtime.prepared import Operand, PreparedCall
+
+_MOST_QUERIES = 4  # more fill enough of the lanes of attention.c
+_KEYS_IN_A_SPAN = 256
+_READING_A_NUMBER = 16  # from memory, in multiplications
 
 
 def _readable(spec: TensorSpec) -> TensorSpec:
@@ -28,20 +37,10 @@ def _in_pairs(problem: Problem) -> bool:
     return problem.dtype == torch.bfloat16 and library.has("pairs") and is_even
 
 
-def _bound(problem: Problem, is_softmax: bool = False) -> library.Bound:
-    params, work = attention.params_of(problem), sizes.work(problem)
-    batch, heads, queries, depth = problem.input.shape
-    threads = blocking.threads_for(problem, work)
-    # Each block of queries reads all the keys and values.
-    vectors = blocking.Axis(blocking.count_vectors(queries), library.known_target().most_vectors, 1)
-    fields = {
-        "dtype": library.DTYPES.index(problem.dtype),
-        "threads": threads,
-        "steals_from": blocking.threads_to_steal_from(threads, work),
-        "blocks": blocking.count_parts(threads, vectors, batch * heads),
-    }
+def _details(problem: Problem, is_softmax: bool) -> contract.Attention:
+    params, (batch, heads, queries, depth) = attention.params_of(problem), problem.input.shape
     specs = [*(spec and _readable(spec) for spec in problem.operands), problem.output]
-    details = contract.Attention(
+    return contract.Attention(
         batch=batch,
         heads=heads,
         sharers=attention.sharers(problem),
@@ -57,16 +56,39 @@ def _bound(problem: Problem, is_softmax: bool = False) -> library.Bound:
         in_pairs=_in_pairs(problem),
         scale=attention.scale_of(problem),
     )
-    return library.bind("attention", [fields], details)
+
+
+def _fields(problem: Problem, work: int) -> dict[str, int]:
+    threads = blocking.threads_for(problem, work)
+    return {
+        "dtype": library.DTYPES.index(problem.dtype),
+        "threads": threads,
+        "steals_from": blocking.threads_to_steal_from(threads, work),
+    }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttentionCall(PreparedCall):
+    algorithm: "FusedAttention"
+    problem: Problem
+    is_softmax: bool
+
+    def bound_to(self, problem: Problem) -> library.Bound:
+        """The same kernel on other keys, values or mask."""
+        given: Any = [spec and spec.shape for spec in problem.operands]
+        if attention.why_unfit(*given) or not self.algorithm.supports(problem):
+            raise OutsideGuardsError(f"{self.algorithm.name} cannot take {problem}")
+        return self.algorithm.bound(problem, self.is_softmax)
 
 
 class FusedAttention(Algorithm):
     name = "c_attention"
+    files: tuple[str, ...] = ("gathered.h", "attention.c")
     takes_any_operator = is_for_any_size = True
 
     @cached_property
     def version(self) -> str:  # type: ignore[override]
-        return version_of(("gathered.h", "attention.c"), [__name__, blocking.__name__])
+        return version_of(self.files, [__name__, blocking.__name__])
 
     def supports(self, problem: Problem) -> bool:
         mask = problem.mask
@@ -79,19 +101,54 @@ class FusedAttention(Algorithm):
             and not library.why_missing()
         )
 
+    def _phases(self, problem: Problem) -> list[dict[str, int]]:
+        fields, (batch, heads, queries, _) = (
+            _fields(problem, sizes.work(problem)),
+            problem.input.shape,
+        )
+        # Each block of queries reads all the keys and values.
+        most = library.known_target().most_vectors
+        vectors = blocking.Axis(blocking.count_vectors(queries), most, overhead=1)
+        return [
+            fields | {"blocks": blocking.count_parts(fields["threads"], vectors, batch * heads)}
+        ]
+
+    def bound(self, problem: Problem, is_softmax: bool = False) -> library.Bound:
+        name = self.name.removeprefix("c_")
+        return library.bind(name, self._phases(problem), _details(problem, is_softmax))
+
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (spec for spec in problem.operands if spec and _readable(spec) != spec)
-        return _bound(problem).scratch_bytes + problem.nbytes(*copied)
+        return self.bound(problem).scratch_bytes + problem.nbytes(*copied)
 
     def prepare(self, problem: Problem, is_softmax: bool = False) -> PreparedCall:
         """`is_softmax`: for a graph's node that was written with one."""
-        function, scratch_bytes = _bound(problem, is_softmax)
-        return PreparedCall(
+        function, scratch_bytes = self.bound(problem, is_softmax)
+        return AttentionCall(
             function,
             tuple(spec and Operand(i, _readable(spec)) for i, spec in enumerate(problem.operands)),
             problem.output,
             scratch_bytes,
             problem.dtype,
             problem.device.location,
-            lambda other: self.prepare(other) if self.supports(other) else None,
+            lambda other: self.prepare(other, is_softmax) if self.supports(other) else None,
+            algorithm=self,
+            problem=problem,
+            is_softmax=is_softmax,
         )
+
+
+class FewQueries(FusedAttention):
+    name, files = "c_few_queries", (*FusedAttention.files, "few_queries.c")
+
+    def algorithms(self, problem: Problem) -> list[Algorithm]:
+        return [self] if self.is_promising(problem) else []
+
+    def is_promising(self, problem: Problem) -> bool:
+        return problem.input.shape[2] <= _MOST_QUERIES
+
+    def _phases(self, problem: Problem) -> list[dict[str, int]]:
+        read = problem.weight.numel + problem.operand(2).numel
+        fields = _fields(problem, sizes.work(problem) + _READING_A_NUMBER * read)
+        fields["splits"] = math.ceil(problem.weight.shape[2] / _KEYS_IN_A_SPAN)
+        return blocking.in_spans(fields, problem.output.numel)

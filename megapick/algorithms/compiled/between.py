@@ -12,6 +12,7 @@ from megapick.algorithms.compiled import (
     between_call,
     blocking,
     elementwise,
+    gather,
     library,
     norms,
     pooling,
@@ -25,12 +26,14 @@ from megapick.errors import suppress
 from megapick.runtime import c_compiler
 
 NAME = "c_between"
-POINTWISE, NORMS, POOLING = "pointwise", "norms", "pooling"
+POINTWISE, NORMS, POOLING, GATHER = "pointwise", "norms", "pooling", "gather"
 KINDS = dict.fromkeys(norms.OPERATORS, NORMS) | dict.fromkeys(pooling.OPERATORS, POOLING)
+KINDS["embedding"] = GATHER
 OPERATORS = norms.OPERATORS | pooling.OPERATORS
 
 _SOURCES: dict[str, tuple[tuple[str, ...], ModuleType]] = {
     POINTWISE: (("elementwise.c",), elementwise),
+    GATHER: (("gather.c",), gather),
     NORMS: (("norms.c",), norms),
     POOLING: (("pooling.c", "norms.c"), pooling),
 }

@@ -30,7 +30,7 @@ def _numbered(name: str, members: str) -> Any:
 
 
 Activation = _numbered("Activation", "NO_ACTIVATION RELU RELU6 HARDSWISH SILU GELU GELU_TANH")
-Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16")
+Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16 INT64")
 # A kernel may prepare its operands, multiply and finish in phases of their own.
 Stage = _numbered("Stage", "MAIN PREPARING MULTIPLYING FINISHING")
 # The addresses of a call in a chain.
@@ -38,7 +38,7 @@ Slot = _numbered("Slot", "FUNCTION ARGUMENTS INPUT WEIGHT BIAS RESIDUAL OUTPUT S
 Operation = _numbered(
     "Operation",
     "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH"
-    " ACTIVATION",
+    " ACTIVATION SINE COSINE",
 )
 _ENUMS = (Activation, Dtype, Stage, Slot, Operation)
 

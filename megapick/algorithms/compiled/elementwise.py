@@ -13,6 +13,7 @@ from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import TensorSpec
 
 DTYPES = (torch.float32, torch.bfloat16)
+READ_DTYPES = (*DTYPES, torch.int64)  # which it converts, as positions are
 MOST_INPUTS = Constant.MOST_INPUTS
 
 _LONGEST_PROGRAM = 128
@@ -42,6 +43,8 @@ _BY_TORCH: dict[int, Callable[..., torch.Tensor]] = {
     Operation.EXP: torch.exp,
     Operation.SIGMOID: torch.sigmoid,
     Operation.TANH: torch.tanh,
+    Operation.SINE: torch.sin,
+    Operation.COSINE: torch.cos,
 }
 
 
@@ -86,7 +89,8 @@ def bind(
     specs: tuple[TensorSpec, ...],
     dtypes: tuple[torch.dtype, ...],
     threads: int,
-    _: object,
+    target: object,
+    out_start: int = 0,
 ) -> library.Bound | None:
     """None if the axes are too many. The output comes last.
 
@@ -109,6 +113,7 @@ def bind(
     sizes, *strides = zip(*axes, strict=True)
     down = blocking.round_up(max(1, _ELEMENTS_PER_TASK // across), rows)
     fields = {
+        "out_start": out_start,
         "patch_height": down,
         "patch_width": across,
         "threads": threads_for(math.prod(sizes), threads),

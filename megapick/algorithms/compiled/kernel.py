@@ -94,7 +94,7 @@ class Kernel(Source):
         return version_of(self.files, (type(self).__module__, *self.modules))
 
     def supports(self, problem: Problem) -> bool:
-        if problem.device.kind != "cpu" or problem.dtype not in library.DTYPES:
+        if problem.device.kind != "cpu" or problem.dtype not in library.FLOATS:
             return False
         lowered = self.lower(problem)
         return bool(lowered and self.covers(problem, lowered) and not library.why_missing())

@@ -21,6 +21,7 @@ Fields = Mapping[str, Any]
 # By their numbers in the contract.
 ACTIVATIONS = tuple(one.name.lower() if one else None for one in Activation)
 DTYPES = tuple(getattr(torch, one.name.lower()) for one in Dtype)
+FLOATS = tuple(dtype for dtype in DTYPES if dtype.is_floating_point)
 
 _PARALLEL_FOR = "torch_parallel_for"
 _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)

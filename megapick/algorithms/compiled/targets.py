@@ -22,8 +22,9 @@ HEADERS = (
 KERNELS = (
     *("gemm.c", "direct.c", "planar.c", "redo.h", "winograd.c", "depthwise.c", "few_rows.c"),
     *("stencil.c", "spans.h", "packing_gemm.c", "double_gemm.c", "gathered.h", "attention.c"),
+    "few_queries.c",
     *("weight_gradient.h", "weight_gradient.c", "depthwise_gradient.c", "winograd_gradient.c"),
-    *("elementwise.c", "pooling.c", "norms.c", "batch_norm.c", "hash.c", "bands.c"),
+    *("elementwise.c", "pooling.c", "norms.c", "batch_norm.c", "hash.c", "bands.c", "gather.c"),
 )
 
 

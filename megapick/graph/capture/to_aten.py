@@ -73,10 +73,12 @@ def lower(
     sizes = {p: reader.size_of(fake) for p, fake in enumerate(fakes) if p not in tensors}
     inputs += [p for p, size in sizes.items() if not given.issuperset(ir.symbols.names_in(size))]
     of_inputs = tuple(reader.sizes_of_input(fakes[place]) for place in inputs)
+    stored_to = dynamo.side_effects()
     for place in [*inputs, *weights]:
-        path = name_of(dynamo.source_of(placeholders[place]))
+        path = name_of(source := dynamo.source_of(placeholders[place]))
         node = graph.placeholder(re.sub(r"\W+", "_", path).strip("_") or "input")
         ir.set_info(node, ir.Info(reader.value_of(fakes[place]), path=path))
+        ir.info(node).is_replaced = source in stored_to or source.rpartition("[")[0] in stored_to
         if place in tensors:
             recorder.note(fakes[place], node)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from megapick.algorithms.compiled import between, elementwise, library
+from megapick.algorithms.compiled import between, elementwise, gather, library
 from megapick.core.problem import TensorSpec
 from megapick.errors import warn_once
 from megapick.graph import ir
@@ -24,6 +24,8 @@ def lowering_for(node: Node, decisions: Decisions) -> Lowering | None:
         return None
     if isinstance(node.target, Pointwise):
         return _OfPointwise(node, node.target, decisions)
+    if kind == between.GATHER:
+        return _OfEmbedding(node, node.args[:2], decisions)
     input, output = ir.value_of(node.args[0]), ir.known_value(node)
     if not input or input.kind != output.kind or input.location.type != "cpu":
         return None
@@ -82,7 +84,10 @@ class _OfPointwise(_Verified):
         if not all(map(functools.partial(_broadcasts_to, shape), specs)):
             return None
         program, dtypes = self._pointwise.program, (*(t.dtype for t in tensors), self._dtype)
-        if not set(dtypes).issubset(elementwise.DTYPES):
+        if (
+            not set(dtypes).issubset(elementwise.READ_DTYPES)
+            or self._dtype not in elementwise.DTYPES
+        ):
             return None
         threads = torch.get_num_threads()
         bound = elementwise.bind(program, (*specs, output), dtypes, threads, library.target())
@@ -101,6 +106,17 @@ def _reads_rows(node: Node) -> bool:
 def _broadcasts_to(shape: Shape, spec: TensorSpec) -> bool:
     pairs = zip(reversed(spec.shape), reversed(shape), strict=False)
     return len(spec.shape) <= len(shape) and all(own in (1, n) for own, n in pairs)
+
+
+class _OfEmbedding(_Verified):
+    def lower(self, operands: list[Any], shape: Shape, shared: Shared) -> PreparedCall | None:
+        table, indices = operands
+        if not gather.takes(table, indices):
+            return None
+        if self._is_right is None:  # on a few rows, since the verifier copies its operands
+            few = table[: gather.FEWEST_ROWS]
+            self._if_right(gather.prepare(few, indices), [few, indices], between.GATHER, shared)
+        return gather.prepare(table, indices) if self._is_right else None
 
 
 class _OfOperator(_Verified):

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from megapick.algorithms import rules
-from megapick.algorithms.compiled.attention import FusedAttention
+from megapick.algorithms.compiled.attention import AttentionCall, FusedAttention
 from megapick.core import operators, state
 from megapick.core.algorithm import Plan, Runner
 from megapick.core.operators import convolution, epilogue, signatures, sizes
@@ -324,8 +324,8 @@ class AttentionLowering(_OfProblem):
         is_softmax = ir.info(self.node).is_softmax
         if (chosen := (problem, self._winner, is_softmax)) not in shared:
             call = self._c_function(problem)
-            if call and is_softmax:
-                call = FusedAttention().prepare(problem, is_softmax)
+            if isinstance(call, AttentionCall) and is_softmax:
+                call = call.algorithm.prepare(problem, is_softmax)
             shared[chosen] = call or self._in_python(problem)
         return shared[chosen]
 

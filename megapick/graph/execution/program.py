@@ -13,12 +13,14 @@ from megapick.core import state
 from megapick.core.device import Timer
 from megapick.errors import OutsideGuardsError, suppress
 from megapick.graph import ir
-from megapick.graph.execution import between, per_sample
+from megapick.graph.execution import between, growth, per_sample
+from megapick.graph.execution.builder import Builder, constant
 from megapick.graph.execution.decisions import Decisions
 from megapick.graph.execution.lowering import AttentionLowering, LayerLowering, Lowering, Shared
 from megapick.graph.execution.memory import Arena, Arenas, WeightBlock
+from megapick.graph.execution.open_sizes import OpenSizes
 from megapick.graph.execution.schedule import Schedule
-from megapick.graph.execution.scheduler import Operation, Scheduler, constant
+from megapick.graph.execution.scheduler import Operation, Scheduler
 from megapick.graph.ir.symbols import Symbols
 from megapick.runtime import torch_internals
 from megapick.runtime.devices.host_memory import returning_memory
@@ -43,6 +45,7 @@ class Program:
                 ir.info(node).constant = self._block.own(ir.constant_of(node))
         self._constants = {node: constant(ir.constant_of(node)) for node in used}
         self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
+        self._open = OpenSizes(graph, symbols)
         self._kinds: dict[Hashable, Node] = {}
         self._operations = [self._operation(n) for n in graph.nodes if n.op == "call_function"]
         self.lowerings = {one.node: one.lowering for one in self._operations if one.lowering}
@@ -81,6 +84,8 @@ class Program:
             channels_last=channels_last,
             images=list(ir.image_inputs(node)) if name and channels_last is not None else [],
             reads_strides=lowering is None and ir.reads_strides(node),
+            is_open=node in self._open.nodes,
+            append=self._open.appends.get(node),
         )
 
     def _kind_of(self, node: Node) -> Node | None:
@@ -94,10 +99,7 @@ class Program:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """Raises `OutsideGuardsError` for a shape that it cannot serve."""
-        key = (
-            torch.get_num_threads(),
-            *[(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs],
-        )
+        key = torch.get_num_threads(), self._open.key(inputs)
         start = time.perf_counter()
         if schedule := self._schedules.pop(key, None):
             self._schedules[key] = schedule
@@ -106,6 +108,8 @@ class Program:
             outputs, schedule = self._first_call(key, inputs)
         if schedule.meter and schedule.meter(time.perf_counter() - start):
             self._schedules.pop(key, None)
+        if self._open.appends:
+            growth.note_outputs(outputs)
         return outputs
 
     def _first_call(self, key: Hashable, inputs: Sequence[Any]) -> tuple[list[Any], Schedule]:
@@ -125,14 +129,12 @@ class Program:
         is_one_chain = bool(self.first.closing_chain) if self.first else self.decisions.is_one_chain
         if not is_one_chain or self._may_have_effects:
             return None
-        scheduler = Scheduler(
-            self.symbols.at(inputs), Shared(), self._may_use_c, chains=True, defers_c=True
-        )
+        builder = Builder(self._may_use_c, chains=True, defers_c=True)
         with suppress(Exception):  # an error that is not due to that comes again
-            outputs, schedule = self._run_scheduler(scheduler, inputs)
+            outputs, schedule = self._schedule(inputs, Shared(), builder)
             if chain := schedule.closing_chain:
                 arena = self._arenas.take(schedule.arena_bytes)
-                chain(scheduler.values, arena)
+                chain(builder.values, arena)
                 self._arenas.give_back(arena)
                 return outputs, schedule
         return None
@@ -149,15 +151,16 @@ class Program:
     def _record(
         self, inputs: Sequence[Any], shared: Shared, chains: bool = True
     ) -> tuple[list[Any], Schedule]:
-        scheduler = Scheduler(self.symbols.at(inputs), shared, self._may_use_c, chains=chains)
-        return self._run_scheduler(scheduler, inputs)
+        return self._schedule(inputs, shared, Builder(self._may_use_c, chains=chains))
 
-    def _run_scheduler(
-        self, scheduler: Scheduler, inputs: Sequence[Any]
+    def _schedule(
+        self, inputs: Sequence[Any], shared: Shared, builder: Builder
     ) -> tuple[list[Any], Schedule]:
         leaves = dict(zip(self._inputs, inputs, strict=True))
-        outputs, schedule = scheduler.run(leaves, self._constants, self._operations, self._output)
-        schedule.meter = self.decisions.meter(scheduler.shared.untuned)
+        outputs, schedule = Scheduler(self.symbols, shared, builder).run(
+            leaves, self._constants, self._operations, self._output, self._open.varying
+        )
+        schedule.meter = self.decisions.meter(shared.untuned)
         return outputs, schedule
 
     def _keep(self, key: Hashable, schedule: Schedule) -> None:

@@ -1,6 +1,7 @@
 """A program at one shape: chains of C functions, and torch's operators between them."""
 
 import ctypes
+import itertools
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from megapick.graph.execution.decisions import Meter
 from megapick.graph.execution.memory import Arena, Buffer
 from megapick.runtime import layouts
 from megapick.runtime.prepared import CCall
+from megapick.runtime.torch_internals import empty_on_cpu
 
 # A schedule finds a value by one of the next three. Anything else is a constant.
 
@@ -54,14 +56,21 @@ def fetch(source: Any, values: Values, arena: Arena) -> Any:
     return [fetch(part, values, arena) for part in source] if kind is Several else source
 
 
+class Late(NamedTuple):
+    """A C function that is bound in each call, to these tensors' shapes and strides."""
+
+    bind: Callable[..., library.Bound]
+    registers: Sequence[Register]
+
+
 @dataclass(eq=False, slots=True)
 class Row:
     """A call of a C function."""
 
     node: Node | None  # None for a copy
     uses: set[Any]  # the registers and buffers that must be alive
-    function: CCall
-    operands: list[tuple[Any, TensorSpec | None]]  # four inputs and the output, as they must lie
+    function: CCall | Late
+    operands: list[tuple[Any, TensorSpec | None]]  # four inputs and the output; how each must lie
     scratch_bytes: int
     layer: bands.Layer | None = None  # if it can run in bands
     members: Sequence["Row"] = ()  # the layers that it runs in bands
@@ -92,42 +101,66 @@ class Chain:
     def __init__(self, rows: list[Row]) -> None:
         """An address is a base and an offset.
 
-        The bases are zero, the arena, the constants' storages and the registers. A storage is asked
-        for its address on every call, since `share_memory` and `resize_` move it.
+        The bases are zero, the arena, the late functions' scratch, the constants' storages, the
+        late functions and their arguments, and the registers. A storage is asked for its address
+        on every call, since `share_memory` and `resize_` move it.
         """
         rows = [one for row in rows for one in (row, *row.members)]
         sources = (source for row in rows for source, _ in row.operands)
         storages = (t.untyped_storage() for t in sources if isinstance(t, torch.Tensor))
         self._storages = list(dict.fromkeys(storages))
         self._functions = [row.function for row in rows]  # the table points into their arguments
-        bases: dict[Any, int] = {storage: 2 + i for i, storage in enumerate(self._storages)}
+        self._late = [function for function in self._functions if isinstance(function, Late)]
+        of_storages = {storage: 3 + i for i, storage in enumerate(self._storages)}
+        of_late = itertools.count(3 + len(self._storages))
+        first_register = 3 + len(self._storages) + 2 * len(self._late)
+        of_registers: dict[Any, int] = {}
         table: list[int] = []
         for row in rows:
-            table += row.function.addresses
+            if isinstance(row.function, Late):
+                table += (next(of_late), 0, next(of_late), 0)
+            else:
+                table += (0, row.function.addresses[0], 0, row.function.addresses[1])
             for operand in row.operands:
                 source = operand[0]
                 if type(source) is View:
                     table += (1, source.in_arena)
                 elif type(source) is Register:
-                    table += (bases.setdefault(operand, 2 + len(bases)), 0)
+                    table += (
+                        of_registers.setdefault(operand, first_register + len(of_registers)),
+                        0,
+                    )
                 elif source is None:
                     table += (0, 0)
                 else:
                     offset = source.storage_offset() * source.itemsize
-                    table += (bases[source.untyped_storage()], offset)
-            table += (1, 0)
-        self._registers = list(bases)[len(self._storages) :]
+                    table += (of_storages[source.untyped_storage()], offset)
+            table += (2 if isinstance(row.function, Late) else 1, 0)
+        self._registers = list(of_registers)
         self._table, self._rows = array("q", table).tobytes(), len(rows)
         self._run = library.load().megapick_chain
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_char_p]
 
     def __call__(self, values: Values, arena: Arena) -> None:
-        tensors = [_as_recorded(values[register], spec) for register, spec in self._registers]
+        tensors = [
+            values[register] if spec is None else _as_recorded(values[register], spec)
+            for register, spec in self._registers
+        ]
         constants = list(map(torch.UntypedStorage.data_ptr, self._storages))
         if 0 in constants:
             raise RuntimeError("a weight's storage has been freed")
-        bases = array("q", [0, arena.address, *constants, *map(layouts.address_of, tensors)])
-        self._run(self._table, self._rows, bases.tobytes())
+        bases = [0, arena.address, 0, *constants]
+        if self._late:
+            bound = [
+                bind(*[(values[one].shape, values[one].stride()) for one in registers])
+                for bind, registers in self._late
+            ]
+            scratch = empty_on_cpu((max([one.scratch_bytes for one in bound]),), (1,), torch.uint8)
+            bases[2] = scratch.data_ptr()
+            bases += [address for one in bound for address in one.function.addresses]
+        bases += map(layouts.address_of, tensors)
+        if self._run(self._table, self._rows, array("q", bases).tobytes()):
+            raise IndexError("index out of range in an embedding")
 
 
 def _as_recorded(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

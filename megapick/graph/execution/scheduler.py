@@ -16,32 +16,47 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from megapick.algorithms.compiled import bands, elementwise, library
+from megapick.algorithms.compiled import bands
 from megapick.algorithms.compiled.library import Bound
+from megapick.core.caching import cached_property
 from megapick.core.problem import TensorSpec
 from megapick.errors import OutsideGuardsError
 from megapick.graph import ir
+from megapick.graph.execution import open_steps
 from megapick.graph.execution.banding import in_bands
-from megapick.graph.execution.lowering import InPython, Lowering, Shared, spec_of
+from megapick.graph.execution.builder import (
+    FOREIGN,
+    NOTHING,
+    Builder,
+    Known,
+    constant,
+    in_new_buffer,
+    uses_of,
+)
+from megapick.graph.execution.lowering import (
+    AttentionLowering,
+    InPython,
+    LayerLowering,
+    Lowering,
+    Shared,
+    spec_of,
+)
 from megapick.graph.execution.memory import Buffer
+from megapick.graph.execution.open_sizes import Append, is_view
 from megapick.graph.execution.schedule import (
-    Group,
     PythonStep,
     Register,
     Row,
     Schedule,
     Several,
-    Values,
     View,
 )
 from megapick.graph.ir.pointwise import Pointwise
-from megapick.graph.ir.symbols import Sizes
+from megapick.graph.ir.symbols import Sizes, Symbols
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.prepared import CCall, Operand, PreparedCall
 
 Tensor = torch.Tensor
-
-_FOREIGN = frozenset(["an input or a constant"])
 
 
 class Operation(NamedTuple):
@@ -60,41 +75,17 @@ class Operation(NamedTuple):
     channels_last: bool | None  # None where the plan leaves the layout open
     images: list[Node]  # the inputs that have to be in that layout
     reads_strides: bool
-
-
-class Known(NamedTuple):
-    real: Any  # in this call
-    source: Any  # where a schedule finds it
-    owners: frozenset[Any] = _FOREIGN  # the buffers and registers whose memory it may share
-
-    @property
-    def is_constant(self) -> bool:
-        return self.source is self.real
-
-
-def constant(value: Any) -> Known:
-    return Known(value, value)
-
-
-_NOTHING = constant(None)
+    is_open: bool  # it takes its sizes in each call
+    append: Append | None
 
 
 class Scheduler:
-    def __init__(
-        self, sizes: Sizes, shared: Shared, may_use_c: bool, *, chains: bool, defers_c: bool = False
-    ) -> None:
-        self._sizes, self._may_use_c, self._chains = sizes, may_use_c, chains
-        self._defers_c = defers_c
-        self.values: Values = {}  # that the deferred functions read and write
+    def __init__(self, symbols: Symbols, shared: Shared, builder: Builder) -> None:
+        self._symbols, self.shared, self._builder = symbols, shared, builder
         self._known: dict[Node, Known] = {}
         self._layouts: dict[Node, dict[TensorSpec, Known]] = {}
-        self.shared = shared
-        self._groups: list[Group] = []
-        self._chain: list[Row] = []  # still open
-        self._written: set[Any] = set()  # by that chain
         self._makers: dict[Buffer, tuple[Row, PreparedCall]] = {}
         self._held_bytes = 0
-        self._blanks: dict[tuple[TensorSpec, torch.dtype], Tensor] = {}
         # By kind and the base's id. The base is held, so that its id is no other tensor's.
         self._views: dict[tuple[Node | None, int], tuple[Known, Known]] = {}
 
@@ -104,9 +95,12 @@ class Scheduler:
         constants: dict[Node, Known],
         operations: list[Operation],
         output: Node,
+        varying: set[Node],
     ) -> tuple[list[Any], Schedule]:
+        """`varying` are the nodes whose sizes or strides differ from call to call."""
         known = self._known = {node: Known(leaf, Register()) for node, leaf in inputs.items()}
-        leaves = list(known.values())
+        leaves = self._leaves = list(known.values())
+        self._sizes, self._varying = self._symbols.at(list(inputs.values())), varying
         known.update(constants)
         for operation in operations:
             result = known[operation.node] = self._record(operation)
@@ -116,15 +110,17 @@ class Scheduler:
                 del known[node]
                 self._layouts.pop(node, None)
         outputs = self._outputs(output, leaves)
-        self._close_chain()
-        found, uses = Several(one.source for one in outputs), _uses(outputs)
-        groups = in_bands(self._groups, uses)
+        self._builder.close_chain()
+        found, uses = Several(one.source for one in outputs), uses_of(outputs)
+        groups = in_bands(self._builder.groups, uses)
         schedule = Schedule([one.source for one in leaves], groups, found, uses, self._held_bytes)
         return [one.real for one in outputs], schedule
 
     def _record(self, operation: Operation) -> Known:
         node, value, lowering = operation.node, operation.value, operation.lowering
         info, known = operation.info, self._known
+        if operation.is_open:
+            return self._record_open(operation)
         if info.size is not None:
             return constant(self._sizes[info.size])
         if info.follows_from_sizes:
@@ -151,6 +147,32 @@ class Scheduler:
             given = {source: self._as_captured(source) for source in given}
         return self._by_torch(operation, given)
 
+    @cached_property
+    def _sizes_in_each_call(self) -> Known:
+        symbols = self._symbols
+        return self._builder.in_python(None, lambda *inputs: symbols.at(inputs), *self._leaves)
+
+    def _record_open(self, operation: Operation) -> Known:
+        node, lowering, builder = operation.node, operation.lowering, self._builder
+        if (size := operation.info.size) is not None:
+            return builder.in_python(None, operator.itemgetter(size), self._sizes_in_each_call)
+        given = {source: self._known[source] for source in operation.inputs}
+        if operation.append:
+            old, new = map(given.__getitem__, node.args[0])  # type: ignore[arg-type]
+            if longer := open_steps.append(builder, node, operation.append, old, new):
+                return longer
+        if not isinstance(lowering, AttentionLowering | LayerLowering):
+            return self._by_torch(operation, given)
+        operands = [NOTHING if source is None else given[source] for source in lowering.sources]
+        varies = [source in self._varying for source in lowering.sources]
+        if isinstance(lowering, AttentionLowering) and node not in self._varying:
+            result = open_steps.attention(builder, lowering, operands, varies, self.shared)
+            if result:
+                return result
+        return builder.in_python(
+            node, partial(open_steps.lowered_in_each_call, lowering), *operands
+        )
+
     def _by_torch(self, operation: Operation, given: dict[Node, Known]) -> Known:
         node, sources = operation.node, [given[source] for source in operation.sources]
         first = sources[0] if sources else None
@@ -162,12 +184,14 @@ class Scheduler:
         if operation.name and first and all(other.is_constant for other in sources[1:]):
             if type(first.source) is View and (view := _view_of(first, real)):
                 result = Known(real, view, first.owners)
-                if self._defers_c and first is self._known[operation.sources[0]]:
+                if self._builder.defers_c and first is self._known[operation.sources[0]]:
                     self._views[operation.kind, id(first.real)] = first, result
                 return result
             is_reshape = operation.name in ("reshape", "flatten") and ir.value_of(node.args[0])
             is_copy = is_reshape and operation.value and not _shares(real, first.real)
-            if is_copy and (copy := self._in_c(first, TensorSpec.dense(first.real.shape), real)):
+            if is_copy and (
+                copy := self._builder.in_c(first, TensorSpec.dense(first.real.shape), real)
+            ):
                 return Known(real, copy.source._replace(spec=spec_of(real)), copy.owners)
         register, own = Register(), ir.storages(real)
         # Without a value its shape depends on the data, and with that whether it is a view.
@@ -176,16 +200,15 @@ class Scheduler:
         owners = frozenset([register]).union(*(one.owners for one in shared))
         args = [_source_of(argument, given) for argument in node.args]
         kwargs = {name: _source_of(argument, given) for name, argument in node.kwargs.items()}
-        self._add(
-            PythonStep(node, _uses(given.values()), operation.function, args, kwargs, register)
-        )
+        step = PythonStep(node, uses_of(given.values()), operation.function, args, kwargs, register)
+        self._builder.add(step, operation.is_open and is_view(node))
         return Known(real, register, owners)
 
     def _by_lowering(
         self, operation: Operation, lowering: Lowering, given: dict[Node, Known]
     ) -> Any:
         nodes, value = lowering.sources, operation.value
-        operands = [_NOTHING if node is None else given[node] for node in nodes]
+        operands = [NOTHING if node is None else given[node] for node in nodes]
         assert value is not None
         call = lowering.lower([one.real for one in operands], self._sizes[value.sizes], self.shared)
         if isinstance(call, InPython):
@@ -194,8 +217,8 @@ class Scheduler:
             function = call.function
             if call.overwriting and self._may_overwrite(nodes[1], operation, operands[1]):
                 function = call.overwriting
-                self._close_chain()  # which may have yet to read the residual
-            return self._in_python(operation.node, function, *operands)
+                self._builder.close_chain()  # which may have yet to read the residual
+            return self._builder.in_python(operation.node, function, *operands)
         if call is None:
             return None
         inputs = []
@@ -207,13 +230,13 @@ class Scheduler:
             if input.layout and not input.layout.has_strides(one.real.stride()):
                 one = self._laid_out(nodes[input.place], input.layout)
             if one.real.is_neg():
-                one = self._in_python(None, _resolved, one)
+                one = self._builder.in_python(None, _resolved, one)
             operands[input.place] = one
             inputs.append(one)
-        real = self._blank(call) if self._defers_c else call(*[one.real for one in operands])
-        result = _in_new_buffer(real, call.output)
+        real = self._builder.result_of(call, [one.real for one in operands])
+        result = in_new_buffer(real, call.output)
         assert isinstance(call.function, CCall)
-        row = self._add_row(
+        row = self._builder.add_row(
             operation.node, Bound(call.function, call.scratch_bytes), inputs, result
         )
         self._makers[result.source.buffer] = row, call
@@ -223,13 +246,6 @@ class Scheduler:
             sizes = spec_of(inputs[0].real), call.output, real.itemsize, inputs[1].real.nbytes
             row.layer = bands.Layer(call.function, *sizes)
         return result
-
-    def _blank(self, call: PreparedCall) -> Tensor:
-        spec, dtype = key = call.output, call.dtype
-        if (blank := self._blanks.get(key)) is None:
-            blank = torch_internals.empty_on_cpu((*spec.shape,), spec.strides, dtype)
-            self._blanks[key] = blank
-        return blank
 
     def _may_overwrite(self, residual: Node, operation: Operation, known: Known) -> bool:
         """Whether it is an earlier layer's own result, which only layers have read."""
@@ -250,20 +266,20 @@ class Scheduler:
             return None
         spec = TensorSpec.dense(shape, bool(operation.channels_last))
         places = [TensorSpec(tuple(part.real.shape), spec.strides) for part in parts]
-        copies = list(map(partial(self._copier, dtype=value.dtype), parts, places))
+        copies = list(map(partial(self._builder.copier, dtype=value.dtype), parts, places))
         if not all(copies) or sum(place.shape[axis] for place in places) != shape[axis]:
             return None
         real = torch.empty_strided(*spec[:2], dtype=value.dtype, device=value.location)
-        whole, offset = _in_new_buffer(real, spec), 0
+        whole, offset = in_new_buffer(real, spec), 0
         for source, part, place, copy in zip(nodes, parts, places, copies, strict=True):
             assert copy is not None
             target = whole._replace(source=whole.source._replace(offset=offset, spec=place))
-            self._run_copy(copy, part.real, real.data_ptr() + offset)
+            self._builder.run_copy(copy, part.real, real.data_ptr() + offset)
             is_alone = len(source.users) == nodes.count(source) == 1 and ir.layer_of(source)
             if not (is_alone and self._redirect(part, target.source)):
-                self._add_row(node, copy, [part], target)
+                self._builder.add_row(node, copy, [part], target)
             offset += place.shape[axis] * spec.strides[axis] * value.dtype.itemsize
-        self._written.add(whole.source.buffer)
+        self._builder.note_write(whole)
         return whole
 
     def _redirect(self, part: Known, target: View) -> bool:
@@ -278,14 +294,21 @@ class Scheduler:
 
     def _outputs(self, output: Node, inputs: list[Known]) -> list[Known]:
         """Each has eager's strides, and shares memory with just what it does in eager."""
-        taken, results = set(_FOREIGN), list[Known]()
+        taken, results = set(FOREIGN), list[Known]()
         sources: Any = output.args[0]
         for source, value in zip(sources, ir.info(output).results, strict=True):
             one = self._known[source] if isinstance(source, Node) else constant(source)
             if isinstance(one.real, Tensor):
                 spec = value and value.at(self._sizes)
                 is_shared = any(o in taken or type(o) is Buffer for o in one.owners)
-                if is_shared or (spec and spec.strides != one.real.stride()):
+                if source in self._varying and value:
+                    has_room = any(map(self._builder.caches.get, one.owners))
+                    if is_shared or not (
+                        has_room or value.at(self._sizes).has_strides(one.real.stride())
+                    ):
+                        copy = partial(_copy_at, value=value)
+                        one = self._builder.in_python(None, copy, one, self._sizes_in_each_call)
+                elif is_shared or (spec and spec.strides != one.real.stride()):
                     one = self._own_copy(one, spec)
                 taken |= one.owners
             results.append(one)
@@ -296,18 +319,18 @@ class Scheduler:
         if output.view is None:
             return base
         spec, offset = output.view.at(self._sizes), self._sizes[output.offset]
-        return self._in_python(None, partial(_view, spec=spec, offset=offset), base)
+        return self._builder.in_python(None, partial(_view, spec=spec, offset=offset), base)
 
     def _own_copy(self, one: Known, spec: TensorSpec | None) -> Known:
         if spec is None:
-            return self._in_python(None, torch.clone, one)
+            return self._builder.in_python(None, torch.clone, one)
         real = one.real
-        if spec.may_overlap or not (copy := self._copier(one, spec, real.dtype)):
-            return self._in_python(None, partial(_copy, spec=spec), one)
+        if spec.may_overlap or not (copy := self._builder.copier(one, spec, real.dtype)):
+            return self._builder.in_python(None, partial(_copy, spec=spec), one)
         empty = partial(torch.empty_strided, *spec[:2], dtype=real.dtype, device=real.device)
-        result = self._in_python(None, empty)
-        self._run_copy(copy, real, result.real.data_ptr())
-        self._add_row(None, copy, [one], result)
+        result = self._builder.in_python(None, empty)
+        self._builder.run_copy(copy, real, result.real.data_ptr())
+        self._builder.add_row(None, copy, [one], result)
         return result
 
     def _as_in_eager(self, node: Node) -> dict[Node, Known]:
@@ -326,9 +349,9 @@ class Scheduler:
             return one
         spec = value.at(self._sizes)
         if any(type(owner) is Buffer for owner in one.owners):
-            return self._in_python(None, partial(_copy, spec=spec), one)
+            return self._builder.in_python(None, partial(_copy, spec=spec), one)
         is_so = spec.may_overlap or spec.strides == one.real.stride()
-        return one if is_so else self._in_python(None, partial(_copy, spec=spec), one)
+        return one if is_so else self._builder.in_python(None, partial(_copy, spec=spec), one)
 
     def _laid_out(self, source: Node, spec: TensorSpec) -> Known:
         one = self._known[source]
@@ -344,71 +367,12 @@ class Scheduler:
         elif is_view and type(one.source) is View:
             real = layouts.laid_out(one.real, spec)
             made[spec] = Known(real, one.source._replace(spec=spec), one.owners)
-        elif is_view or not (copy := self._in_c(one, spec)):
-            result = self._in_python(None, partial(layouts.laid_out, spec=spec), one)
+        elif is_view or not (copy := self._builder.in_c(one, spec)):
+            result = self._builder.in_python(None, partial(layouts.laid_out, spec=spec), one)
             made[spec] = result._replace(owners=result.owners | one.owners) if is_view else result
         else:
             made[spec] = copy
         return made[spec]
-
-    def _copier(self, one: Known, spec: TensorSpec, dtype: torch.dtype) -> Bound | None:
-        real, dtypes = one.real, (one.real.dtype, dtype)
-        if not (self._may_use_c and real.is_cpu and spec.numel and not real.is_neg()):
-            return None
-        if not set(dtypes).issubset(elementwise.DTYPES) or real.shape != spec.shape:
-            return None
-        threads = torch.get_num_threads()
-        return elementwise.bind((), (spec_of(real), spec), dtypes, threads, library.target())
-
-    def _in_c(self, one: Known, spec: TensorSpec, real: Tensor | None = None) -> Known | None:
-        """A copy in the arena. `real` is that copy, if this call has made it already."""
-        if not (copy := self._copier(one, spec, one.real.dtype)):
-            return None
-        if real is None:
-            real = one.real.new_empty_strided(spec.shape, spec.strides)
-            self._run_copy(copy, one.real, real.data_ptr())
-        result = _in_new_buffer(real, spec)
-        self._add_row(None, copy, [one], result)
-        return result
-
-    def _run_copy(self, copy: Bound, source: Tensor, address: int) -> None:
-        if not self._defers_c:
-            function, scratch_bytes = copy
-            scratch = source.new_empty(scratch_bytes, dtype=torch.uint8)
-            function(layouts.address_of(source), 0, 0, 0, address, scratch.data_ptr())
-
-    def _in_python(self, node: Node | None, function: Callable[..., Any], *given: Known) -> Known:
-        """For a function whose result is its own."""
-        register = Register()
-        self._add(
-            PythonStep(node, _uses(given), function, [one.source for one in given], {}, register)
-        )
-        return Known(function(*[one.real for one in given]), register, frozenset([register]))
-
-    def _add(self, step: PythonStep) -> None:
-        """It goes before the open chain, unless it needs one of that chain's results."""
-        if not self._written.isdisjoint(step.uses):
-            self._close_chain()
-        step.uses.add(step.result)
-        self._groups.append(step)
-
-    def _add_row(self, node: Node | None, call: Bound, inputs: list[Known], output: Known) -> Row:
-        given = [*inputs, *[_NOTHING] * (4 - len(inputs)), output]
-        operands: list[tuple[Any, TensorSpec | None]] = []
-        for real, source, _ in given:
-            operands.append((source, spec_of(real) if type(source) is Register else None))
-            if self._defers_c and type(source) is Register:
-                self.values[source] = real
-        self._chain.append(row := Row(node, _uses(given), call[0], operands, call[1]))
-        self._written |= output.owners
-        if not self._chains:
-            self._close_chain()
-        return row
-
-    def _close_chain(self) -> None:
-        if self._chain:
-            self._groups.append(self._chain)
-        self._chain, self._written = [], set()
 
 
 def _needs_eager_layout(node: Node, sizes: Sizes) -> bool:
@@ -454,22 +418,6 @@ def _source_of(argument: Any, given: dict[Node, Known]) -> Any:
     return Several(parts) if any(type(p) in (Register, View, Several) for p in parts) else parts
 
 
-def _uses(values: Any) -> set[Any]:
-    uses: set[Any] = set()
-    for _, source, owners in values:
-        if type(source) is Register:
-            uses.add(source)
-        for owner in owners:
-            if type(owner) is Buffer:
-                uses.add(owner)
-    return uses
-
-
-def _in_new_buffer(real: Tensor, spec: TensorSpec) -> Known:
-    buffer = Buffer(real.nbytes)
-    return Known(real, View(buffer, 0, spec, real.dtype), frozenset([buffer]))
-
-
 def _overwritable(inputs: list[Known], output: View) -> list[Buffer]:
     """The inputs of a pointwise kernel that lie just as its output does, in every use of them."""
 
@@ -508,6 +456,10 @@ def _same_view(base: Known, earlier_base: Known, earlier: Known) -> Known:
 
 def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
     return layouts.copy_into(tensor.new_empty_strided(spec.shape, spec.strides), tensor)
+
+
+def _copy_at(tensor: Tensor, sizes: Sizes, value: ir.Value) -> Tensor:
+    return _copy(tensor, value.at(sizes))
 
 
 def _resolved(tensor: Tensor) -> Tensor:

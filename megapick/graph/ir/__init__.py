@@ -141,6 +141,7 @@ class Info:
     # Its first two arguments as eager gave them, since a `contiguous()` between may be gone.
     eager_inputs: tuple[Value | None, ...] = (None, None)
     follows_from_sizes: bool = False  # then it is a constant at each shape
+    is_replaced: bool = False  # of an input: the model stores another tensor in its place
     layer: Layer | None = None
     attention: AttentionParams | None = None
     is_softmax: bool = False  # that attention was written by hand, and so has its NaNs

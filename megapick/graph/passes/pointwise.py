@@ -1,6 +1,7 @@
 """Fusing neighbouring pointwise operators, so that memory is passed once."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ _DIRECT = {
     "exp": Operation.EXP,
     "sigmoid": Operation.SIGMOID,
     "tanh": Operation.TANH,
+    "sin": Operation.SINE,
+    "cos": Operation.COSINE,
 }
 _BOUNDS = {"relu": (0, None), "relu6": (0, 6)}
 
@@ -63,12 +66,12 @@ class _Fusion:
         self.inputs.append(input)
         return -len(self.inputs)
 
-    def _read(self, argument: Any) -> int:
+    def _read(self, argument: Any, dtypes: Sequence[torch.dtype] = elementwise.DTYPES) -> int:
         if isinstance(argument, Node) and argument in self._values:
             return self._values[argument]
         if (number := ir.number_of(argument)) is not None:
             return self._write(Operation.NUMBER, number=number)
-        if not _is_covered(argument):
+        if not _is_covered(argument, dtypes):
             raise _Unfit
         self._values[argument] = self._input(self.sources.index(argument))
         return self._values[argument]
@@ -84,7 +87,12 @@ class _Fusion:
         name = ir.operator_name(node)
         if not name or not node.args or not ir.value_of(node.args[0]):
             raise _Unfit
-        given, x, write = ir.arguments(node), self._read(node.args[0]), self._write
+        # Only to float32 are integers converted as the kernel does.
+        is_converted = name in ("to", "_to_copy") and ir.known_value(node).dtype == torch.float32
+        x = self._read(
+            node.args[0], elementwise.READ_DTYPES if is_converted else elementwise.DTYPES
+        )
+        given, write = ir.arguments(node), self._write
         if name in _DIRECT:
             return write(_DIRECT[name], x, *map(self._read, node.args[1:]))
         if name in ("add", "sub", "rsub"):
@@ -155,9 +163,9 @@ def _fusion_of(parts: list[Node]) -> _Fusion | None:
         return None
 
 
-def _is_covered(node: object) -> bool:
+def _is_covered(node: object, dtypes: Sequence[torch.dtype] = elementwise.DTYPES) -> bool:
     value = ir.value_of(node)
-    return bool(value and value.dtype in elementwise.DTYPES and value.location.type == "cpu")
+    return bool(value and value.dtype in dtypes and value.location.type == "cpu")
 
 
 def _may_join(source: Node, parts: list[Node]) -> bool:

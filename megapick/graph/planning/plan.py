@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -86,7 +87,7 @@ class Subject:
         }
 
     def __str__(self) -> str:
-        return str(self._data["title"])
+        return re.sub(r"((?: \d[\dx]*){4})(?: \d[\dx]*)+", r"\1 ...", str(self._data["title"]))
 
     def as_data(self) -> dict[str, Any]:
         return self._data

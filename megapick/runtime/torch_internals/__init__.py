@@ -49,6 +49,8 @@ to_dlpack: Callable[[Tensor], object] = dlpack.to_dlpack  # type: ignore[attr-de
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 # Inductor's, of two tuples and a dtype. It skips the dispatcher, and half of the time.
 empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
+# A tensor on the same storage that is no view: by its sizes, strides and a further offset.
+reinterpreted: Callable[..., Tensor] = _C._dynamo.guards._reinterpret_tensor
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -56,7 +58,11 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def users_of_storage(tensor: Tensor) -> int:
-    return _C._storage_Use_Count(storage_id(tensor))
+    return holders_of(tensor.untyped_storage())
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata)
 
 
 def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
@@ -356,6 +362,10 @@ bare_operator: Callable[[Any], Callable[..., Any]] = operator.attrgetter("_op")
 buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
 forward_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_hooks")
 forward_pre_hooks: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or global_hooks())
 
 
 def global_hooks() -> tuple[int, ...]:

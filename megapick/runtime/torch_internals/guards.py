@@ -4,17 +4,19 @@ A small model has thousands, which would take a fifth of its call.
 """
 
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-
-# None while anyone may change the model. Otherwise it is another whenever the model has changed.
-Seal = Callable[[], int | None]
 
 _IMMUTABLE = (torch.Tensor, int, float, str, tuple, type(None), torch.dtype, torch.device)
 _OWN_DICT = re.compile(r"\.(__dict__|_modules|_parameters|_buffers|_\w+_hooks\w*)$")
 _INTO_OWN_STATE = ("DictGetItem", "GetGenericDict", "TupleGetItem")
+
+
+class Seal(Protocol):
+    def now(self) -> int: ...
+
+    def is_unchanged_since(self, time: int) -> bool: ...
 
 
 def spare_while_sealed(wrapper: Any, model: str, seal: Seal) -> None:
@@ -26,13 +28,13 @@ def spare_while_sealed(wrapper: Any, model: str, seal: Seal) -> None:
     parts = tuple(f"{model}.{name}" for name in ("_modules", "_parameters", "_buffers"))
     spared = {source for source in sealed if source.startswith(parts)}
     few = complete.clone_manager(lambda manager: manager.get_source() not in spared)
-    checked_at = None
+    checked_at = -1
 
     def check(frame: Any) -> bool:
         nonlocal checked_at
-        now = seal()
-        if now is not None and now == checked_at:
+        if seal.is_unchanged_since(checked_at):
             return few.check(frame)
+        now = seal.now()
         if holds := complete.check(frame):
             checked_at = now
         return holds

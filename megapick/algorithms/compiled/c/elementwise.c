@@ -16,6 +16,29 @@ INLINE vec tanh_of(vec x) {
     return choose(minus_magnitude(x) > -0.4f, series, 1 - 2 / (exp_of(2 * x) + 1));
 }
 
+typedef int64_t longs __attribute__((vector_size(4 * LANES)));
+
+// Less the nearest whole number. From 2^52 on, all are whole.
+INLINE doubles fraction_of(doubles positive) { return (doubles)((longs)(positive - (positive + 0x1p52 - 0x1p52)) & (positive < 0x1p52)); }
+
+// sin(x + 2 pi shift). The parts of 1 / (2 pi) are so short that their products with a float are exact.
+INLINE floats sine_of_half(doubles x, double shift) {
+    static const double parts[] = {0x1.45f3068p-3, 0x1.727220ap-29, 0x1.29fc274p-58, 0x1.7d1f534p-86, 0x1.bb81b68p-115, 0x1.14acc9ep-141, 0x1.0e41070p-172};
+    doubles turns = {0};
+    UNROLLED for (int i = 0; i < 7; i++) turns += fraction_of(x * parts[i]);
+    turns = shift ? turns + shift : turns;
+    const doubles halves = 2 * turns + 0x1.8p52, angle = (2 * turns - (halves - 0x1.8p52)) * 3.141592653589793, square = angle * angle;
+    doubles sum = {0};
+    UNROLLED for (int n = 14; n; n -= 2) sum = (1 - sum) * square * (1.0 / (n * (n + 1)));
+    return __builtin_convertvector((doubles)((longs)(angle * (1 - sum)) ^ (longs)((wide_vec)halves << 63)), floats);
+}
+
+INLINE vec sine_of_magnitude(vec x, double shift) {
+    const Wide wide = in_float64(magnitude_of(x));
+    const Halves sine = {.low = sine_of_half(wide.low, shift), .high = sine_of_half(wide.high, shift)};
+    return sine.whole + (x - x);  // NaN for an infinity
+}
+
 typedef vec anywhere __attribute__((aligned(4)));
 
 static void follow(const Pointwise *f, anywhere *const *values, long count) {
@@ -38,6 +61,8 @@ static void follow(const Pointwise *f, anywhere *const *values, long count) {
             CASE(EXP, exp_of(x[i]));
             CASE(SIGMOID, 1 / (1 + exp_of(-x[i])));
             CASE(TANH, tanh_of(x[i]));
+            CASE(SINE, (vec)((ivec)sine_of_magnitude(x[i], 0) ^ ((ivec)x[i] & INT32_MIN)));
+            CASE(COSINE, sine_of_magnitude(x[i], 0.25));
             case ACTIVATION:
                 EACH(i, count) result[i] = x[i];
                 activate_rows((float *)result, (long[]){0}, 1, count * LANES, second);
@@ -47,7 +72,12 @@ static void follow(const Pointwise *f, anywhere *const *values, long count) {
 
 // `rows` by `columns` numbers, each row in whole vectors.
 INLINE void read_chunk(const int dtype, const void *tensor, long at, long down, long across, long rows, long columns, vec *to) {
-    if (across == 1 && columns % LANES == 0) EACH(r, rows) EACH(v, columns / LANES) *to++ = get(dtype, tensor, at + r * down + v * LANES, LANES);
+    if (dtype == INT64) EACH(r, rows) EACH_VECTOR(c, columns) {
+        *to = (vec){0};
+        EACH(j, lanes) ((float *)to)[j] = ((const int64_t *)tensor)[at + r * down + (c + j) * across];
+        to++;
+    }
+    else if (across == 1 && columns % LANES == 0) EACH(r, rows) EACH(v, columns / LANES) *to++ = get(dtype, tensor, at + r * down + v * LANES, LANES);
     else if (across == 1) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = get(dtype, tensor, at + r * down + c, lanes);
     else if (across == 0) EACH(r, rows) EACH_VECTOR(c, columns) *to++ = splat(get_one(dtype, tensor, at + r * down));
     else if (down == 1 && rows <= LANES && columns <= LANES) get_transposed(dtype, tensor, at, across, columns, rows, to);
@@ -89,9 +119,10 @@ static void elementwise_task(const Arguments *a, const Operands *o, Scratch *scr
                 values[i] = copy;
                 if (is_one_run(f, i, rows, columns)) values[i] = (anywhere *)((float *)tensors[i] + at);
                 else if (f->dtype[i] == FLOAT32) read_chunk(FLOAT32, tensors[i], at, step[0], step[1], rows, columns, copy);
+                else if (f->dtype[i] == INT64) read_chunk(INT64, tensors[i], at, step[0], step[1], rows, columns, copy);
                 else read_chunk(BFLOAT16, tensors[i], at, step[0], step[1], rows, columns, copy);
             }
-            const long step = f->step[4][AXES - 2], at = start[4] + y * step + x, dtype = f->dtype[4];
+            const long step = f->step[4][AXES - 2], at = a->out_start + start[4] + y * step + x, dtype = f->dtype[4];
             const int is_in_place = f->instructions && is_one_run(f, 4, rows, columns);
             float *output = o->output;
             if (f->instructions) values[last] = is_in_place ? (anywhere *)(output + at) : chunks + last * CHUNK;

@@ -80,13 +80,17 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock 
             EACH_ROW row[r] = pointers[r] + s->offset + s->length;
             // Counting up to zero takes one register. Unrolled, it would make gcc spill a sum.
             long i = -s->length;
-            do {
-                __builtin_prefetch(fetch, 0, 2);
-                vec weights[MOST_VECTORS];
-                UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];
-                EACH_SUM sums[r][v] = add_term(dtype, sums[r][v], splat(row[r][i]), weights[v]);
-                panel += vectors, fetch += fetch_stride;
-            } while (++i);
+#define ADD_TERMS(lines)                                                                                 \
+    do {                                                                                                 \
+        UNROLLED for (int line = 0; line < (lines); line++) __builtin_prefetch(fetch + 64 * line, 0, 2); \
+        vec weights[MOST_VECTORS];                                                                       \
+        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];                                \
+        EACH_SUM sums[r][v] = add_term(dtype, sums[r][v], splat(row[r][i]), weights[v]);                 \
+        panel += vectors, fetch += fetch_stride;                                                         \
+    } while (++i)
+            // Where few tiles share a panel, each has more than a cache line to fetch with each term.
+            if (sizeof(vec) * vectors > 64 && fetch_stride > 64) ADD_TERMS(CEIL_DIV(sizeof(vec) * vectors, 64));
+            else ADD_TERMS(1);
         }
         s->fetch = fetch + s->fetch_jump;
         vec *totals = s->totals + first * vectors;

@@ -7,6 +7,7 @@ enum { Z, Y, X };
 typedef struct {
     const float *input, *weight, *bias, *residual;
     float *output;
+    long *has_failed;  // set for an index that is out of range
 } Operands;
 
 // What a kernel that is no convolution is told besides.

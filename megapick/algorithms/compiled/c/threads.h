@@ -30,6 +30,7 @@ typedef struct {
     Counter *shares;   // for each rank: the latest phase, and how many of its tasks are taken there
     Counter finished;  // tasks, of all phases
     Counter leader;    // 0 until a member has taken rank 0, and then its former rank + 1
+    long has_failed;
 } Team;
 
 typedef struct {
@@ -117,8 +118,8 @@ static void run_member(int64_t rank, int64_t end, void *team) {
     }
 }
 
-// Runs consecutive kernels, such as those of a graph.
-void megapick_chain(const Call *calls, long count, const long *bases) {
+// Runs consecutive kernels, such as those of a graph. Returns whether one has failed.
+long megapick_chain(const Call *calls, long count, const long *bases) {
     Team team = {calls, count, bases};
     long size = 1;
     EACH(call, count) {
@@ -131,6 +132,7 @@ void megapick_chain(const Call *calls, long count, const long *bases) {
     team.shares = shares;
     if (size == 1) run_member(0, 1, &team);
     else megapick_parallel_for(0, size, 1, run_member, &team);
+    return team.has_failed;
 }
 
 static void run_alone(const void *const addresses[SLOTS]) {
@@ -159,7 +161,7 @@ static const Arguments constant_arguments = CONSTANT_ARGUMENTS;
     void megapick_##name(Member *member, const Arguments *a, const void *input, const void *weight, const void *bias,                 \
                          const void *residual, void *output, char *scratch) {                                                         \
         if (!member) return run_alone((const void *[]){megapick_##name, a, input, weight, bias, residual, output, scratch});          \
-        const Operands o = {input, weight, bias, residual, output};                                                                   \
+        const Operands o = {input, weight, bias, residual, output, &member->team->has_failed};                                        \
         do run_phase(name##_tasks, member, a, &o, scratch, name##_count(a));                                                          \
         while (a++->has_next);                                                                                                        \
     }
