@@ -16,7 +16,7 @@ from megapick.graph.planning.tuned_plan import TunedPlan
 from megapick.migrations import optimized_models
 from megapick.optimization import examples, snapshot
 from megapick.optimization.calls import Call
-from megapick.optimization.method_calls import users_code_in
+from megapick.optimization.method_calls import MethodCall, library_of, users_code_in
 from megapick.optimization.owner import KnownPlan, Owner
 from megapick.optimization.runner import ModelRunner
 from megapick.report import GraphReport
@@ -232,7 +232,10 @@ def _as_method_call(function: Callable[..., Any]) -> Callable[..., Any]:
         callback = users_code_in((args, kwargs), function)
         if wrapper_of(module) or torch_internals.has_forward_hooks(runner_of(module).model):
             callback = "a hook"
-        with owner.calling_method(function.__name__, callback and f"it runs {callback}"):
+        library = library_of(function)
+        is_librarys = library is not None and library == library_of(type(runner_of(module).model))
+        call = MethodCall(owner.now(), callback and f"it runs {callback}", is_librarys)
+        with owner.calling_method(function.__name__, call):
             result = function(module, *args, **kwargs)
         return _without_stand_in(owner, result)
 

@@ -19,15 +19,21 @@ _HARMLESS = frozenset([*sys.stdlib_module_names, "torch", "numpy"]) - {"functool
 class MethodCall:
     began_at: int
     why_checked: str | None  # in each step: what may change the model meanwhile
+    is_librarys: bool  # the method and the model are, and so none of the user's code runs
     steps: int = 0
     seen: dict[int, Any] = field(default_factory=dict)  # attributes that were searched for weights
 
 
+def library_of(code: Any) -> str | None:
+    """The installed package that a function or a class is from."""
+    package = _package_of(code)
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package if _INSTALLED.intersection(Path(file).parts) else None
+
+
 def users_code_in(arguments: Any, method: Any) -> str | None:
     """The name of a callback among the arguments, unless it is from the method's own library."""
-    library, trusted = _package_of(method), _HARMLESS
-    if _INSTALLED.intersection(Path(getattr(sys.modules.get(library), "__file__", "")).parts):
-        trusted |= {library}
+    trusted = _HARMLESS | {library_of(method)}
     for one in _items_of(arguments):
         held = () if isinstance(one, nn.Module) else getattr(one, "__dict__", {})
         for code in (one, *filter(callable, _items_of(held))):

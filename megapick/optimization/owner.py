@@ -68,8 +68,8 @@ class Owner:
         return state.thread.method_calls.get(id(self))
 
     @contextlib.contextmanager
-    def calling_method(self, name: str, why_checked: str | None) -> Iterator[None]:
-        call = state.thread.method_calls[id(self)] = MethodCall(self.now(), why_checked)
+    def calling_method(self, name: str, call: MethodCall) -> Iterator[None]:
+        state.thread.method_calls[id(self)] = call
         try:
             yield
         finally:
@@ -98,12 +98,21 @@ class Owner:
         """Whether its modules and weights are known to be as they were then."""
         if time < self.edited_at:
             return False
-        if self.is_private:
-            return True
+        return self.is_private or self.is_within_one_call(time)
+
+    def is_within_one_call(self, time: int) -> bool:
+        """Whether that time lies in the present call of a method, and nothing writes unseen."""
         call = self.method_call
         return call is not None and call.why_checked is None and call.began_at < time
 
+    def only_its_library_ran_since(self, time: int) -> bool:
+        """Then globals and classes are as they were too."""
+        call = self.method_call
+        is_librarys = call is not None and call.is_librarys
+        return is_librarys and self.edited_at < time and self.is_within_one_call(time)
+
     def answer_without_program(self, declined: Declined, function: Callable[[], Any]) -> Any:
+        self.note_edit()  # no trace says what the model's Python does
         output = declined.run(function)
         self.fallbacks[declined.chosen, declined.why] += 1
         return output

@@ -52,7 +52,6 @@ class ModelRunner:
     def _as_a_whole(self, call: Call) -> Any:
         args, kwargs = call.arguments
         if why := torch_internals.why_not_plain():
-            self.owner.note_edit()  # no trace says what the model's Python does in this call
             raise Declined(why, chosen="plain")
         if call.records_gradients and _any_requires_grad((*args, *kwargs.values())):
             raise Declined("an input needs a gradient")
@@ -68,6 +67,7 @@ class ModelRunner:
         if is_news or call.purpose is Purpose.SAVE:
             raise Declined(f"it has a graph break: {why}")
         self.owner.expose()
+        self.owner.note_edit()
         with routing(), growth.in_place(), contextlib.ExitStack() as stack:
             model = self.model
             if call.purpose is not Purpose.SERVE:
@@ -100,6 +100,8 @@ class ModelRunner:
             raise Declined(why, f"{self.owner.name} runs operator by operator: {why}")
         self.main = self.main or traced
         outputs = traced.graph.answer(arguments)
+        if traced.changes_the_model:
+            self.owner.note_edit()
         call.is_first_of_trace, traced.has_served = not traced.has_served, True
         return outputs
 

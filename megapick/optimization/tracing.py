@@ -61,6 +61,7 @@ class Traced:
     keywords: tuple[str, ...]
     uses: int = 0
     has_served: bool = False
+    changes_the_model: bool = False  # or a global: it stores to more than its arguments
     # Of a whole one, for `save`:
     side_effects: list[str] = field(default_factory=list)
     example: Arguments | None = None
@@ -177,8 +178,8 @@ class Traces:
             traced.side_effects = list(map(name_of, changed))
             traced.reads_strides = trace.reads_strides
             weights = [examples[place] for place in graph.weight_places]
-            may_store_weights = not all(name.startswith(CALLS_OWN) for name in changed)
-            if may_store_weights or not snapshot.owns_all(dynamo.first_argument(), weights):
+            traced.changes_the_model = not all(name.startswith(CALLS_OWN) for name in changed)
+            if traced.changes_the_model or not snapshot.owns_all(dynamo.first_argument(), weights):
                 self._owner.expose()
             with torch_internals.dispatch_modes_suspended():
                 traced.example = _copy_of(call.arguments)

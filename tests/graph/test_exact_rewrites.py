@@ -66,7 +66,6 @@ def test_only_an_exact_factor_goes_into_a_half_precision_weight(factor, is_scale
 
 
 def test_a_scaled_product_is_merged_with_plain_ones(monkeypatch):
-    monkeypatch.setattr("megapick.graph.planning.costs.Costs.merging_pays", lambda *_: True)
     monkeypatch.setattr(
         "megapick.graph.planning.costs.Costs.of_whole_calls", lambda _, calls: [9, 1]
     )

@@ -2,7 +2,7 @@
 
 import torch
 
-from megapick.algorithms.compiled import hashing
+from megapick.algorithms.compiled import hashing, library
 from megapick.algorithms.compiled.kernel import Kernel
 from megapick.algorithms.compiled.library import Fields
 from megapick.algorithms.compiled.shapes import Conv, Lowered
@@ -13,10 +13,16 @@ from megapick.runtime.prepared import Operand
 
 # On more rows `c_gemm` wins, and soonest where its packed weight needs no check.
 _MOST_ROWS_IF_PACKED, _MOST_ROWS = 8, 32
+_HUGE_BYTES = 64 << 20  # a graph may rather read such a weight in place than pack it
 
 
 def _lies_by_rows(problem: Problem) -> bool:
     return matmul.right_spec(problem).strides[0] == 1
+
+
+def _has_panels(problem: Problem) -> bool:
+    is_in_pairs = problem.dtype == torch.bfloat16 and library.has("pairs")
+    return problem.dtype == torch.float32 or (is_in_pairs and problem.input.shape[-1] % 2 == 0)
 
 
 class FewRows(Kernel):
@@ -28,6 +34,9 @@ class FewRows(Kernel):
         return problem.op == "matmul" and (_lies_by_rows(problem) or problem.has_constant_weight)
 
     def is_promising(self, problem: Problem) -> bool:
+        spares_memory = _lies_by_rows(problem) and problem.nbytes(problem.weight) >= _HUGE_BYTES
+        if problem.in_graph and _has_panels(problem) and not spares_memory:
+            return False  # the panels that more rows need stream as fast
         is_packed = problem.dtype == torch.float32 and problem.weights in ("frozen", "fixed")
         most = _MOST_ROWS_IF_PACKED if is_packed else _MOST_ROWS
         return problem.input.numel <= most * problem.input.shape[-1]

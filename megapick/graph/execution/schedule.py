@@ -111,6 +111,7 @@ class Chain:
         self._storages = list(dict.fromkeys(storages))
         self._functions = [row.function for row in rows]  # the table points into their arguments
         self._late = [function for function in self._functions if isinstance(function, Late)]
+        self._of_late = {register for late in self._late for register in late.registers}
         of_storages = {storage: 3 + i for i, storage in enumerate(self._storages)}
         of_late = itertools.count(3 + len(self._storages))
         first_register = 3 + len(self._storages) + 2 * len(self._late)
@@ -151,10 +152,8 @@ class Chain:
             raise RuntimeError("a weight's storage has been freed")
         bases = [0, arena.address, 0, *constants]
         if self._late:
-            bound = [
-                bind(*[(values[one].shape, values[one].stride()) for one in registers])
-                for bind, registers in self._late
-            ]
+            lying = {one: (values[one].shape, values[one].stride()) for one in self._of_late}
+            bound = [bind(*map(lying.__getitem__, registers)) for bind, registers in self._late]
             scratch = empty_on_cpu((max([one.scratch_bytes for one in bound]),), (1,), torch.uint8)
             bases[2] = scratch.data_ptr()
             bases += [address for one in bound for address in one.function.addresses]

@@ -19,6 +19,16 @@ def siblings(graph: Graph) -> list[list[Node]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
+def pays(group: list[Node]) -> bool:
+    """A part of the merged result is not dense, so a layer that reads it would need a copy.
+
+    It is not timed, so that all of a model's programs merge alike, and share their packed weights.
+    """
+    return not any(
+        ir.layer_of(user) and user.args[0] is node for node in group for user in node.users
+    )
+
+
 def merged_layer(group: list[Node]) -> Layer:
     parts = list(map(ir.known_layer, group))
     widths, like = [part.weight.spec.shape[0] for part in parts], parts[0].weight

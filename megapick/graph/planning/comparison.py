@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megapick.errors import reraise_if_fatal, summarise, suppress
 from megapick.graph.execution.cuda_graph import Function
@@ -18,6 +19,7 @@ _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, tor
 _TIMES_THE_MODELS_ERROR = 8
 # unless the model has lost so many digits that this would admit anything.
 _MOST_TOLERANCES, _MOST_ERROR = 100, 0.25
+_TIMES_IN_HALF = 2
 # An element is measured against its own size plus the median's, with so many times the tolerance.
 _ROOM_FOR_AN_ELEMENT = 30
 _MOST_COMPARED = 1 << 18  # elements of an output, which bounds the time and the memory
@@ -63,24 +65,32 @@ class Comparison:
         error = measure(ours, theirs)
         if error <= (allowed if is_continuous(theirs) else 0):
             return None
-        if self._tolerance is None and (exact := self._exact(probe)):
-            limit = _TIMES_THE_MODELS_ERROR * measure(theirs, exact[index])
-            most = min(_MOST_TOLERANCES * allowed, _MOST_ERROR)
-            is_near = math.isfinite(limit) and measure(ours, exact[index]) <= limit
-            # Further from the model, it is no rounding: in float64 the model does something else.
-            is_bounded = distance(ours, exact[index]) <= most
-            if (
-                is_near
-                and is_bounded
-                and (distance(ours, theirs) <= 2 * most or not is_continuous(theirs))
-            ):
-                return None
+        exact = None if self._tolerance is not None else self._exact(probe)
+        if exact and self._is_rounding(ours, theirs, exact[index], allowed):
+            return None
         if not is_continuous(theirs):
             # As when two classes tie in a few of a picture's pixels.
             return None if error <= allowed else f"has other values in {error:.1%} of its places"
         if error > distance(ours, theirs):
             return f"has an element that differs by {error * _ROOM_FOR_AN_ELEMENT:.1e} of its size"
         return f"differs by {error:.1e} of its largest value, where {allowed:.0e} is allowed"
+
+    def _is_rounding(self, ours: Tensor, theirs: Tensor, exact: Tensor, allowed: float) -> bool:
+        own_error, models_error = (_strict_distance(one, exact) for one in (ours, theirs))
+        if not (
+            math.isfinite(models_error) and own_error <= _TIMES_THE_MODELS_ERROR * models_error
+        ):
+            return False
+        # In half precision a deep model can lose all its digits on one input.
+        if (
+            self._default >= _TOLERANCE[torch.float16]
+            and own_error <= _TIMES_IN_HALF * models_error
+        ):
+            return True
+        # Further from the model, it is no rounding: in float64 the model does something else.
+        most = min(_MOST_TOLERANCES * allowed, _MOST_ERROR)
+        is_near = distance(ours, theirs) <= 2 * most or not is_continuous(theirs)
+        return is_near and distance(ours, exact) <= most
 
     def _exact(self, probe: Probe) -> list[Any] | None:
         """The outputs in float64, if the graph runs in it. Made only when there is doubt."""

@@ -15,7 +15,6 @@ from megapick.core.trial import REPLAY, Limits
 from megapick.graph import ir
 from megapick.graph.execution.lowering import problem_of
 from megapick.graph.ir import Value
-from megapick.graph.passes import merging
 from megapick.selection import selector
 from megapick.selection.profiler import Profile
 from megapick.tuning import brief
@@ -51,15 +50,6 @@ class Costs:
         if channels_last == likely_channels_last(problem.device, problem.dtype):
             return self._of_problem(problem)
         return self._quick_search(problem)
-
-    def merging_pays(self, group: list[Node]) -> bool:
-        apart = sum(
-            self._of_problem(problem_of(ir.known_layer(node), node, False)) for node in group
-        )
-        merged = self._of_problem(problem_of(merging.merged_layer(group), group[0], False))
-        # A part of the merged result is not dense, so a layer that reads it needs a copy.
-        copied = [node for node in group if any(map(ir.layer_of, node.users))]
-        return merged + sum(self.of_conversion(ir.known_value(n)) for n in copied) < apart
 
     def _of_problem(self, problem: Problem) -> float:
         choice = selector.select(problem, self._epoch, self._limits.mode)

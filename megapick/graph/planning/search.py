@@ -92,7 +92,10 @@ class PlanSearch:
         is_last = likely_channels_last(device, dtype)
         images = [ir.key_of(node) for node in layout.images(self._graph) if is_last]
         is_in_c = device.kind == "cpu" and bool(between.allowed_kinds(self._limits))
-        return GraphPlan(images, compiles=is_in_c)
+        merged = [
+            ir.key_of(group[0]) for group in merging.siblings(self._graph) if merging.pays(group)
+        ]
+        return GraphPlan(images, merged, compiles=is_in_c)
 
     @returning_memory()
     def _search(self) -> tuple[GraphPlan, str | None]:
@@ -102,8 +105,7 @@ class PlanSearch:
         unhurried = replace(self._epoch.settings, total_time_budget=math.inf)
         self._epoch = replace(self._epoch, settings=unhurried)
         costs = Costs(self._subject.device, self._epoch, self._limits)
-        groups = filter(costs.merging_pays, merging.siblings(self._graph))
-        uniform = replace(self.by_rule(), merged=[ir.key_of(group[0]) for group in groups])
+        uniform = self.by_rule()
         planner, plans = self._planner, [uniform]
         # A brief search times the other layout only if the rule's loses.
         is_settled = False

@@ -33,6 +33,7 @@ try:
     from torch._dynamo import config, convert_frame, exc, utils
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.hooks import Hooks
+    from torch._dynamo.source import TensorPropertySource
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.types import ConvertFrameReturn
     from torch._dynamo.variables import (
@@ -157,6 +158,7 @@ def _configured(trace: Trace) -> Iterator[None]:
         "skip_tensor_guards_with_matching_dict_tags": False,
         "suppress_errors": False,
         "error_on_recompile": False,
+        "record_runtime_overhead": False,
     }
     if hasattr(config, "invalidate_compile_context_weakrefs"):  # not in 2.11
         settings["invalidate_compile_context_weakrefs"] = True  # they would stop `swap_tensors`
@@ -180,6 +182,7 @@ def _configured(trace: Trace) -> Iterator[None]:
             (user_defined, "call_random_fn", _break_at_a_draw),
             (misc, "call_random_fn", _break_at_a_draw),
             (torch._meta_registrations, "div_rtn", operator.floordiv),  # 2.11's guards on parity
+            (TensorPropertySource, "reconstruct", _read_property),
             (SymNode, "__init__", _bounded(SymNode.__init__)),
             (_C, "_select_conv_backend", functools.partial(_unguarded, _C._select_conv_backend)),
         ):
@@ -216,6 +219,15 @@ def _noting_strides(trace: Trace) -> Callable[..., Any]:
         return call_method(tensor, frame, name, *args, **kwargs)
 
     return note
+
+
+def _read_property(source: Any, codegen: Any) -> None:
+    """As ``x.size(2)``. Dynamo's own code makes three calls in Python for each open size."""
+    axes = [] if source.idx is None else [codegen.create_load_const(source.idx)]
+    codegen(source.base)
+    codegen.load_method(source.prop.method_name())
+    codegen.extend_output(axes)
+    codegen.call_method(len(axes))
 
 
 def _break_at_a_draw(*_: Any) -> None:

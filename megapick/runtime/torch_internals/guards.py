@@ -18,6 +18,8 @@ class Seal(Protocol):
 
     def is_unchanged_since(self, time: int) -> bool: ...
 
+    def only_its_library_ran_since(self, time: int) -> bool: ...
+
 
 def spare_while_sealed(wrapper: Any, model: str, seal: Seal) -> None:
     """`wrapper` holds a trace's guards, and `model` is Dynamo's name for the model."""
@@ -28,14 +30,18 @@ def spare_while_sealed(wrapper: Any, model: str, seal: Seal) -> None:
     parts = tuple(f"{model}.{name}" for name in ("_modules", "_parameters", "_buffers"))
     spared = {source for source in sealed if source.startswith(parts)}
     few = complete.clone_manager(lambda manager: manager.get_source() not in spared)
+    # Those of the arguments, and of the model's own attributes, such as a config.
+    fewest = complete.clone_manager(
+        lambda manager: not manager.get_source().startswith((*parts, "G"))
+    )
     checked_at = -1
 
     def check(frame: Any) -> bool:
         nonlocal checked_at
-        if seal.is_unchanged_since(checked_at):
-            return few.check(frame)
+        if seal.only_its_library_ran_since(checked_at):
+            return fewest.check(frame)
         now = seal.now()
-        if holds := complete.check(frame):
+        if holds := (few if seal.is_unchanged_since(checked_at) else complete).check(frame):
             checked_at = now
         return holds
 
