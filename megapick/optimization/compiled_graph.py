@@ -78,6 +78,8 @@ class CompiledGraph:
         """By a program. Raises `Declined` if there is none for this call."""
         variant, inputs = self.variant_for(arguments)
         try:
+            if self._lowered.written:
+                _check_apart([arguments[place] for place in self._lowered.written], inputs)
             function = variant.function_for(inputs)
             outputs = variant.run(function, inputs) if function else None
         except Exception as error:
@@ -91,9 +93,24 @@ class CompiledGraph:
             chosen = "operators" if report.why == NO_LAYERS else report.chosen
             raise Declined(report.why, caveat, chosen)
         self.calls += 1
+        if written := self._lowered.written:
+            outputs = self._write_back([arguments[place] for place in written], outputs)
         if caveat:
             warn_once(caveat, caveat)
         return outputs
+
+    @property
+    def writes(self) -> bool:
+        """To an input or a buffer."""
+        return not self._refusal and bool(self._lowered.written)
+
+    def _write_back(self, targets: list[torch.Tensor], outputs: list[Any]) -> list[Any]:
+        """A program writes to nothing, so that it can be tried, timed and run again."""
+        for target, value in zip(targets, outputs[-len(targets) :], strict=True):
+            target.copy_(value)
+        if not set(self._lowered.written).isdisjoint(self.weight_places):
+            self._owner.note_edit()  # another graph may hold it as a constant
+        return outputs[: -len(targets)]
 
     def variant_for(
         self, arguments: Sequence[Any], is_example: bool = False
@@ -188,6 +205,13 @@ class CompiledGraph:
         reraise_if_fatal(error)
         for device in self._devices:
             device.raise_if_lost()
+
+
+def _check_apart(written: list[torch.Tensor], inputs: Sequence[Any]) -> None:
+    """A program would not see a write to one input in another."""
+    own = ir.storages(written)
+    if sum(not own.isdisjoint(ir.storages(x)) for x in inputs) > len(own):
+        raise OutsideGuardsError("it writes to an input that shares its memory with another")
 
 
 def plain_name(text: str) -> str:

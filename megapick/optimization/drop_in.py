@@ -252,7 +252,7 @@ def _handed_out(runner: ModelRunner, name: str, value: Any) -> Any:
     if isinstance(value, nn.Module) and not isinstance(value, _NO_STAND_IN):
         if (part := owner.parts.get(id(value))) is None:
             part = owner.parts[id(value)] = stand_in_for(value, owner)
-        runner.parts[name] = part
+        runner.parts[name] = runner_of(part), part
         return part
     if id(value) not in call.seen:
         if snapshot.holds_any(value):

@@ -27,7 +27,9 @@ class ModelRunner:
         self.signature = Signature(model.forward)
         self.traces = Traces(owner, self.signature, self._run_graph)
         self.main: Traced | None = None  # which the report is about
-        self.parts: dict[str, nn.Module] = {}  # its children's stand-ins, which it keeps alive
+        self.parts: dict[
+            str, tuple[ModelRunner, nn.Module]
+        ] = {}  # its children's stand-ins, which it keeps alive
 
     def __call__(self, call: Call) -> Any:
         """Raises `Declined` if no program answers a call whose purpose is not to serve."""
@@ -112,7 +114,7 @@ class ModelRunner:
             return GraphReport(name, "plain", torch_internals.WHY_UNSUPPORTED)
         rows = [
             TraceReport(one.graph.report.title, "optimized", one.why, one.graph.calls)
-            for one in made
+            for one in self._all_traces()
             if one.graph.calls or one.graph.report.chosen == "optimized"
         ]
         rows += [TraceReport(name, *how, calls) for how, calls in self.owner.fallbacks.items()]
@@ -129,6 +131,12 @@ class ModelRunner:
             layers=tuple(layer for report in programs for layer in report.layers),
             traces=tuple(rows),
         )
+
+    def _all_traces(self) -> list[Traced]:
+        """With those of the parts that its methods have called."""
+        return self.traces.made + [
+            one for runner, _ in self.parts.values() for one in runner._all_traces()
+        ]
 
 
 def _any_requires_grad(values: Iterable[Any]) -> bool:

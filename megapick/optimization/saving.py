@@ -158,6 +158,8 @@ class _Entry:
     def _run(self, traced: Traced, arguments: Sequence[Any]) -> list[Any]:
         if traced.side_effects:
             raise CannotSave(f"a call has side effects on {', '.join(traced.side_effects[:5])}")
+        if traced.graph.writes:
+            raise CannotSave("a call writes to an input or a buffer")
         variant, self._inputs = traced.graph.variant_for(arguments)
         if variant.outcome.why_one_shape:
             raise CannotSave(f"at other sizes {variant.outcome.why_one_shape}")

@@ -44,7 +44,8 @@ class WeightSets:
             parameters = [p for p in places if isinstance(examples[p], torch.nn.Parameter)]
             self._key_places = parameters or places[:1]
         self.known: dict[tuple[int, ...], WeightSet] = {}
-        self._states: set[int] = set()  # the places of tensors that a module replaces in each call
+        # The places of tensors that a module writes to, or replaces in each call.
+        self._states = set(lowered.written)
 
     def find(self, arguments: Sequence[Any]) -> WeightSet:
         """A new set, with no program yet, if a weight has changed."""
@@ -89,10 +90,13 @@ class WeightSets:
         if old and changes > 1:
             replaced = old.watch.replaced([arguments[place] for place in old.constants])
             self._states.update(old.constants[index] for index in replaced)
+        written = ir.storages([arguments[place] for place in self._lowered.written])
         constants = [
             place
             for place in weights
-            if place not in self._states and _is_watchable(arguments[place], trust)
+            if place not in self._states
+            and _is_watchable(arguments[place], trust)
+            and written.isdisjoint(ir.storages(arguments[place]))
         ]
         in_place = _large_tables(self._lowered)
         copied = [arguments[place] for place in constants if place not in in_place]

@@ -68,7 +68,13 @@ class Program:
         is_native = self.target in targets.of_this_architecture()
         if not (emulator or (is_native and self.target.lanes <= library.target().lanes)):
             pytest.skip(f"needs {self.target.name}")
-        names = {*BETWEEN, "elementwise", "attention", *(k.name[2:] for k in KERNELS.values())}
+        names = {
+            *BETWEEN,
+            "elementwise",
+            "attention",
+            "few_queries",
+            *(k.name[2:] for k in KERNELS.values()),
+        }
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
         names |= {"batch_norm", "batch_norm_grad", "hash"}
         entries = {f"KERNEL({name})" for name in names}
@@ -397,19 +403,26 @@ def check_attention(program):
     )
     def check(sizes, masking, dtype, data):
         queries, keys, depth, width = sizes
+        algorithm = data.draw(st.sampled_from([attention.FusedAttention(), attention.FewQueries()]))
+        if isinstance(algorithm, attention.FewQueries):
+            queries, keys = 1 + queries % 4, keys * data.draw(st.sampled_from([1, 5]))
         shapes = (queries, depth), (keys, depth), (keys, width), (queries, keys)
         *operands, mask = (torch.randn(1, 2, *shape).to(dtype) for shape in shapes)
+        operands[0] = torch.randn(1, 2 * data.draw(st.integers(1, 5)), queries, depth).to(dtype)
+        mask = mask[:, :1]
         operands.append({"bool": mask > -1, "added": mask}.get(masking))
         params = AttentionParams(masking == "causal", None, masking == "bool")
         problem = on_threads(data.draw, "attention", params, operands)
-        both = (attention.FusedAttention().prepare(p) for p in (problem, on_one_thread(problem)))
+        both = (algorithm.prepare(p) for p in (problem, on_one_thread(problem)))
         assert torch.equal(*(call(*operands) for call in both))
         with program.targeted():
-            call = attention.FusedAttention().prepare(problem)
+            call = algorithm.prepare(problem)
         sizes = call.output, dtype
         wide = [t if t is None or t.dtype == torch.bool else t.double() for t in operands]
-        expected = F.scaled_dot_product_attention(*wide, is_causal=params.is_causal)
-        assert_near(program.run(["attention"], call.function, operands, *sizes), expected)
+        expected = F.scaled_dot_product_attention(
+            *wide, is_causal=params.is_causal, enable_gqa=True
+        )
+        assert_near(program.run([algorithm.name[2:]], call.function, operands, *sizes), expected)
 
     check()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from megapick.graph.capture import recurrent
 from megapick.runtime.torch_internals import FUSED_TRANSFORMERS
 
 Tensor = torch.Tensor
@@ -18,7 +19,7 @@ def of(operator: Any) -> Callable[..., Any] | None:
     if operator in FUSED_TRANSFORMERS:
         return (_encoder_layer, _attention)[FUSED_TRANSFORMERS.index(operator)]
     own: dict[str, Any] = {"megapick::conv": _convolution, "megapick::matmul": _product}
-    return own.get(operator.name())
+    return (own | recurrent.COMPOSITES).get(operator.name())
 
 
 def _convolution(input: Tensor, weight: Tensor, bias: Any, _: bool, *geometry: Any) -> Tensor:

@@ -49,6 +49,9 @@ class Recorder(TorchDispatchMode):
         self.path = ""  # of the module that is running
         self.foreseen: tuple[str, Tensor] | None = None  # an operator, and Dynamo's result for it
         self.has_writes = False
+        self.written: dict[
+            Known, Node
+        ] = {}  # the inputs that it writes to, with their placeholders
 
     def note(self, tensor: Tensor, node: Node) -> None:
         self._known[id(tensor)] = Known(tensor, node)
@@ -66,6 +69,10 @@ class Recorder(TorchDispatchMode):
         if known.make_view and known.writes != known.owner.writes:
             known.node, known.writes = known.make_view(), known.owner.writes
         return known
+
+    def first_node_of(self, owner: Known) -> Node:
+        """An input stays one when it is written to."""
+        return self.written.get(owner, owner.node)
 
     def argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -141,7 +148,7 @@ class Recorder(TorchDispatchMode):
             raise CannotLower("it updates a norm's statistics")
         if (
             given.get("storage_offset") is not None
-            and self.known(args[0]).owner.node.op != "call_function"
+            and self.first_node_of(self.known(args[0]).owner).op != "call_function"
         ):
             raise CannotLower("it gives as_strided a storage offset, which no guard covers")
         if schema_of(func).is_mutable:
@@ -174,9 +181,12 @@ class Recorder(TorchDispatchMode):
             raise CannotLower(f"it writes in place by {func}")
         known = self.known(target)
         root = known.owner
-        if root.node.op != "call_function":
+        is_reshape = torch.Tag.inplace_view in func.tags
+        if root.node.op == "placeholder" and not is_reshape:
+            self.written[root] = root.node
+        elif root.node.op != "call_function" or (is_reshape and root in self.written):
             raise CannotLower(f"it writes to {ir.info(root.node).path or 'a constant'}")
-        if torch.Tag.inplace_view in func.tags:
+        if is_reshape:
             return self._reshape_in_place(func, pure, args, kwargs)
         kwargs = {key: value for key, value in kwargs.items() if key != written[0]}
         result = self._run(pure, args, kwargs) if _may_promote(args, target) else target
@@ -187,6 +197,12 @@ class Recorder(TorchDispatchMode):
             if root.tensor.dtype != target.dtype:
                 raise CannotLower("it writes through a view of another dtype")
             place = (target.shape, target.stride(), target.storage_offset())
+            if root in self.written:
+                # The scatter counts in a copy, and no guard covers an input's own offset.
+                if not root.tensor.is_contiguous():
+                    raise CannotLower("it writes through a view to an input that has gaps")
+                place = (*place[:2], place[2] - root.tensor.storage_offset())
+                root.node = self.emit(aten.clone.default, (root.tensor,), {}, root.tensor)
             node = self.emit(
                 aten.as_strided_scatter.default, (root.tensor, node, *place), {}, root.tensor
             )

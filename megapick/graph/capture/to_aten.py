@@ -38,6 +38,7 @@ class Lowered(NamedTuple):
     weights: list[int]
     sizes: dict[int, ir.symbols.Size]  # of the arguments that only repeat a length
     autocast: Autocast
+    written: list[int]  # the arguments that it writes to. Their new values are its last outputs.
 
 
 def lower(
@@ -93,12 +94,14 @@ def lower(
     finally:
         torch.set_grad_enabled(was_grad_enabled)
     _add_outputs(graph, results, recorder, reader)
+    places = dict(zip(graph.find_nodes(op="placeholder"), [*inputs, *weights], strict=True))
+    written = [places[node] for node in recorder.written.values()]
     if recorder.has_writes:
         _refuse_unsure_layouts(graph)
     ir.drop_unused(graph)
     symbols = Symbols(of_inputs, reader.guards(fake_mode.shape_env))
     sizes = {place: size for place, size in sizes.items() if place not in inputs}
-    return Lowered(graph, symbols, inputs, weights, sizes, autocast)
+    return Lowered(graph, symbols, inputs, weights, sizes, autocast, written)
 
 
 def _refuse_early(module: GraphModule, fakes: list[Any]) -> None:
@@ -169,10 +172,10 @@ def _add_outputs(
     results: dict[int, Any] = {}  # by identity
     outputs = []
     for tensor, owner in zip(tensors, owners, strict=True):
-        is_of_input = bool(owner and owner.node in inputs)
+        is_of_input = bool(owner and recorder.first_node_of(owner) in inputs)
         base = owner.tensor if owner and (is_of_input or owners.count(owner) > 1) else tensor
         if owner and is_of_input:
-            output = ir.Output(inputs.index(owner.node), is_of_input)
+            output = ir.Output(inputs.index(recorder.first_node_of(owner)), is_of_input)
         else:
             results.setdefault(id(base), base)
             output = ir.Output(list(results).index(id(base)))
@@ -182,6 +185,9 @@ def _add_outputs(
             offset = reader.size_of(tensor.storage_offset() - base.storage_offset())
             output = output._replace(view=reader.value_of(tensor), offset=offset)
         outputs.append(output)
+    for known in recorder.written:
+        outputs.append(ir.Output(len(results)))
+        results[id(known.tensor)] = known.tensor
     node = graph.output(tuple(map(recorder.argument, results.values())))
     values = tuple(map(reader.value_of, results.values()))
     ir.set_info(node, ir.Info(outputs=outputs, results=values))

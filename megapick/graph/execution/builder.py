@@ -90,6 +90,12 @@ class Builder:
         )
         return Known(function(*[one.real for one in given]), register, frozenset([register]))
 
+    def place(self, function: Callable[..., Any], *given: Known) -> Known:
+        """For a function that makes a tensor for a kernel to write."""
+        result = self.in_python(None, function, *given)
+        self.groups[-1].is_placing = True  # type: ignore[union-attr]
+        return result
+
     def add(self, step: PythonStep, is_view: bool = False) -> None:
         """It goes before the open chain, unless it needs one of that chain's results."""
         if not self._written.isdisjoint(step.uses):

@@ -36,7 +36,7 @@ def append(builder: Builder, node: Node, how: Append, old: Known, new: Known) ->
     extend = partial(
         growth.extended, axis=how.axis, count=spec.shape[how.axis], has_room=how.has_room
     )
-    longer = builder.in_python(None, extend, old)
+    longer = builder.place(extend, old)
     late = Late(
         partial(_bound_append, spec, how.axis, dtype, torch.get_num_threads()), [longer.source]
     )

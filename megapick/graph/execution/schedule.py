@@ -88,6 +88,7 @@ class PythonStep:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     result: Register
+    is_placing: bool = False  # it only says where a kernel reads or writes
 
     def __call__(self, values: Values, arena: Arena) -> None:
         args = [fetch(source, values, arena) for source in self.args]
@@ -200,9 +201,9 @@ class Schedule:
         chains = [step for step in steps if type(step) is Chain]
         # The only chain, if no step in Python comes after it.
         self.closing_chain = chains[0] if chains and chains[0] is steps[-1] else None
-        # With whether it is ours. A step with no arguments only allocates an output.
+        # With whether it is ours.
         parts = [part for one in work for part in _parts_of(one)]
-        self.work = [(one.node, isinstance(one, Row) or not one.args) for one in parts]
+        self.work = [(one.node, isinstance(one, Row) or one.is_placing) for one in parts]
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Any]:
         values = dict(zip(self._inputs, inputs, strict=True))

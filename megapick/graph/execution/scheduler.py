@@ -201,6 +201,7 @@ class Scheduler:
         args = [_source_of(argument, given) for argument in node.args]
         kwargs = {name: _source_of(argument, given) for name, argument in node.kwargs.items()}
         step = PythonStep(node, uses_of(given.values()), operation.function, args, kwargs, register)
+        step.is_placing = is_view(node)
         self._builder.add(step, operation.is_open and is_view(node))
         return Known(real, register, owners)
 
@@ -328,7 +329,7 @@ class Scheduler:
         if spec.may_overlap or not (copy := self._builder.copier(one, spec, real.dtype)):
             return self._builder.in_python(None, partial(_copy, spec=spec), one)
         empty = partial(torch.empty_strided, *spec[:2], dtype=real.dtype, device=real.device)
-        result = self._builder.in_python(None, empty)
+        result = self._builder.place(empty)
         self._builder.run_copy(copy, real, result.real.data_ptr())
         self._builder.add_row(None, copy, [one], result)
         return result

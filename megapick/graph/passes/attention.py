@@ -132,9 +132,31 @@ def _fit(node: Node, operands: list[Any], may_share_keys: bool) -> bool:
     return is_fit and len(result.sizes) > 2 and (may_share_keys or query[1] == key[1])
 
 
+def _before_repeating(node: Any) -> Node | None:
+    """The keys or values, of which each head was repeated for the queries' heads that share it."""
+    repeated, swaps = ir.known_value(node).sizes, 0
+    while node.target is aten.transpose.int and {axis % 4 for axis in node.args[1:]} == {2, 3}:
+        node, swaps = node.args[0], swaps + 1
+    expansion = node.args[0] if ir.operator_name(node) == "reshape" and not swaps % 2 else None
+    if expansion is None or ir.operator_name(expansion) != "expand":
+        return None
+    wider = expansion.args[0]
+    if ir.operator_name(wider) != "unsqueeze" or wider.args[1] != 2:
+        return None
+    own, expanded = ir.known_value(wider.args[0]).sizes, ir.known_value(expansion).sizes
+    only_repeats = len(own) == 4 and expanded[:2] + expanded[3:] == own
+    return (
+        wider.args[0] if only_repeats and repeated[:1] + repeated[2:] == own[:1] + own[2:] else None
+    )
+
+
 def _make(node: Node, operands: list[Any], params: AttentionParams, parts: list[Node]) -> Node:
     """With three axes, the first counts as the heads."""
     result = ir.known_value(node)
+    keys, values = map(_before_repeating, operands[1:3])
+    if keys and values and result.location.type == "cpu" and not params.mask_replaces:
+        is_alike = ir.known_value(keys).sizes[1] == ir.known_value(values).sizes[1]
+        operands[1:3] = [keys, values] if is_alike else operands[1:3]
     whole = node
     if len(result.sizes) == 3:
         whole = ir.insert(node, ir.attention, result.with_axes([(1, 1), *result.axes]))

@@ -12,6 +12,7 @@ from megapick.graph import ir
 from megapick.graph.capture.to_aten import Lowered
 from megapick.graph.ir.symbols import Symbols
 from megapick.graph.planning.sound_reference import SoundConvolutions
+from megapick.runtime import layouts
 from megapick.runtime.torch_internals import TorchDispatchMode, pytree
 
 
@@ -47,7 +48,16 @@ class Reference:
         sizes = self._symbols.at(inputs)
         given = weights | dict(zip(self._places, inputs, strict=True))
         given |= {place: sizes[size] for place, size in self._lowered.sizes.items()}
-        return list(self._function(*(given[place] for place in range(len(given)))))
+        written = {place: layouts.exact_copy(given[place]) for place in self._lowered.written}
+        arguments = given | written
+        outputs = list(self._function(*(arguments[place] for place in range(len(given)))))
+        # A program's views of an input show its new values only once those are written back.
+        for place, copy in written.items():
+            outputs = [
+                _view_like(x, given[place]) if ir.storages(x) == ir.storages(copy) else x
+                for x in outputs
+            ]
+        return [*outputs, *written.values()]
 
     def same_random_numbers(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which every run draws the same, and not from the user's generator."""
@@ -80,6 +90,10 @@ def captured(
     symbols = lowered.symbols._replace(inputs=tuple(expressions))
     reference = Reference(function, lowered, symbols, places, weights)
     return Captured(reference, graph, symbols, constants)
+
+
+def _view_like(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    return base.as_strided(view.shape, view.stride(), base.storage_offset() + view.storage_offset())
 
 
 def _widened(leaf: Any) -> Any:

@@ -58,6 +58,7 @@ except (ImportError, AttributeError) as error:
 _C: Any = torch._C
 _TORCHS_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(errors.__file__) + os.sep
+_RECURRENT = (torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm)
 _regions = itertools.count(1 << 20)  # apart from those of `torch.compile`
 
 # Arithmetic on sizes can grow exponentially with a model's depth, as for "same" padding.
@@ -158,6 +159,7 @@ def _configured(trace: Trace) -> Iterator[None]:
         "skip_tensor_guards_with_matching_dict_tags": False,
         "suppress_errors": False,
         "error_on_recompile": False,
+        "allow_rnn": True,
         "record_runtime_overhead": False,
     }
     if hasattr(config, "invalidate_compile_context_weakrefs"):  # not in 2.11
@@ -197,6 +199,8 @@ def _answering(trace: Trace) -> Callable[..., Any]:
 
     def answer(variable: Any, frame: Any, *args: Any) -> Any:
         file = frame.f_code.co_filename
+        if any(variable.value is layer for layer in _RECURRENT) and not _is_one_step(args[0]):
+            raise exc.Unsupported("it runs a recurrent layer over a sequence")
         if file.startswith(_TORCHS_FOLDER):
             # Otherwise `nn.TransformerEncoder` would leave other numbers in the padding than eager.
             if variable.value is torch.compiler.is_compiling and file.endswith("transformer.py"):
@@ -209,6 +213,14 @@ def _answering(trace: Trace) -> Callable[..., Any]:
         return call_function(variable, frame, *args)
 
     return answer
+
+
+def _is_one_step(arguments: Any) -> bool:
+    """Dynamo would unroll a sequence, and so need a trace for each length."""
+    if len(arguments) != 9 or not isinstance(arguments[3], ConstantVariable):
+        return False  # it is packed
+    length = example_of(arguments[0].as_proxy().node).shape[int(arguments[8].as_python_constant())]
+    return type(length) is int and length == 1
 
 
 def _noting_strides(trace: Trace) -> Callable[..., Any]:
