@@ -233,8 +233,8 @@ def _as_method_call(function: Callable[..., Any]) -> Callable[..., Any]:
         if wrapper_of(module) or torch_internals.has_forward_hooks(runner_of(module).model):
             callback = "a hook"
         library = library_of(function)
-        is_librarys = library is not None and library == library_of(type(runner_of(module).model))
-        call = MethodCall(owner.now(), callback and f"it runs {callback}", is_librarys)
+        is_of_library = library is not None and library == library_of(type(runner_of(module).model))
+        call = MethodCall(owner.now(), callback and f"it runs {callback}", is_of_library)
         with owner.calling_method(function.__name__, call):
             result = function(module, *args, **kwargs)
         return _without_stand_in(owner, result)

@@ -4,14 +4,18 @@ The model is checked once for all of those, unless code that could change it run
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _INSTALLED = frozenset(["site-packages", "dist-packages"])
+_PLAIN = (str, bytes, int, float, range, Tensor)
+# A `partial` may wrap any function.
 _HARMLESS = frozenset([*sys.stdlib_module_names, "torch", "numpy"]) - {"functools"}
 
 
@@ -19,7 +23,7 @@ _HARMLESS = frozenset([*sys.stdlib_module_names, "torch", "numpy"]) - {"functool
 class MethodCall:
     began_at: int
     why_checked: str | None  # in each step: what may change the model meanwhile
-    is_librarys: bool  # the method and the model are, and so none of the user's code runs
+    is_of_library: bool  # the method and the model are, and so none of the user's code runs
     steps: int = 0
     seen: dict[int, Any] = field(default_factory=dict)  # attributes that were searched for weights
 
@@ -34,19 +38,24 @@ def library_of(code: Any) -> str | None:
 def users_code_in(arguments: Any, method: Any) -> str | None:
     """The name of a callback among the arguments, unless it is from the method's own library."""
     trusted = _HARMLESS | {library_of(method)}
-    for one in _items_of(arguments):
-        held = () if isinstance(one, nn.Module) else getattr(one, "__dict__", {})
-        for code in (one, *filter(callable, _items_of(held))):
-            if _package_of(code) not in trusted:
-                return getattr(code, "__name__", type(code).__name__)
+    waiting, seen = [(arguments, False)], set[int]()
+    for one, is_attribute in waiting:
+        if id(one) in seen or isinstance(one, _PLAIN):
+            continue
+        seen.add(id(one))
+        # A trusted object may hold another library's data, as a tokenizer does.
+        is_data = is_attribute and not callable(one) and library_of(one) is not None
+        if isinstance(one, Iterator) or not (is_data or _package_of(one) in trusted):
+            return getattr(one, "__name__", type(one).__name__)
+        if isinstance(one, Mapping | Sequence | AbstractSet):
+            items = one.values() if isinstance(one, Mapping) else one
+            waiting += [(item, is_attribute) for item in items]
+        elif isinstance(one, nn.Module):
+            children = one.children() if _package_of(one) == "torch" else ()
+            waiting += [(child, True) for child in children]
+        elif not (is_data or isinstance(one, type | ModuleType)):
+            waiting += [(held, True) for held in getattr(one, "__dict__", {}).values()]
     return None
-
-
-def _items_of(value: Any) -> Iterator[Any]:
-    yield value
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _items_of(item)
 
 
 def _package_of(code: Any) -> str:

@@ -17,7 +17,7 @@ from megapick.graph.planning.tuned_plan import TunedPlan
 from megapick.optimization.method_calls import MethodCall
 
 _CLOCK = itertools.count(1)
-_FEW_STEPS = 8
+_STEPS_BEFORE_WARNING = 8
 
 
 class Declined(Exception):
@@ -75,7 +75,7 @@ class Owner:
         finally:
             del state.thread.method_calls[id(self)]
         is_hashed = not (self.is_private or state.current.settings.frozen_weights)
-        if is_hashed and call.why_checked and call.steps > _FEW_STEPS:
+        if is_hashed and call.why_checked and call.steps > _STEPS_BEFORE_WARNING:
             why = f"{self.name}.{name} hashes the weights in each step, since {call.why_checked}"
             warn_once((self.name, name), f"{why}; set frozen_weights if nothing writes to them")
 
@@ -89,7 +89,7 @@ class Owner:
             self.note_edit()
 
     def hand_out(self, what: str) -> None:
-        """The same, for Python that may write to them at any time, even inside a method."""
+        """Exposes the weights to Python that may write to them at any time, even inside a method."""
         self.expose()
         if call := self.method_call:
             call.why_checked = call.why_checked or f"it reads {what}"
@@ -106,10 +106,10 @@ class Owner:
         return call is not None and call.why_checked is None and call.began_at < time
 
     def only_its_library_ran_since(self, time: int) -> bool:
-        """Then globals and classes are as they were too."""
+        """Whether globals and classes, too, are known to be as they were then."""
         call = self.method_call
-        is_librarys = call is not None and call.is_librarys
-        return is_librarys and self.edited_at < time and self.is_within_one_call(time)
+        is_of_library = call is not None and call.is_of_library
+        return is_of_library and self.edited_at < time and self.is_within_one_call(time)
 
     def answer_without_program(self, declined: Declined, function: Callable[[], Any]) -> Any:
         self.note_edit()  # no trace says what the model's Python does

@@ -3,6 +3,8 @@
 import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from megapick.core import state
 from megapick.graph.execution import schedule
 from megapick.graph.execution.memory import KEPT_WEIGHTS
 from megapick.graph.execution.scheduler import Scheduler
+from megapick.optimization.method_calls import users_code_in
 from megapick.optimization.watching import WeightWatch
 
 transformers = pytest.importorskip("transformers")
@@ -218,3 +221,24 @@ def test_whispers_encoder_and_decoder_both_run_programs():
     fast = mp.optimize(model)
     assert torch.equal(*(one.generate(features, max_new_tokens=12) for one in (fast, model)))
     assert any("2x8x40" in trace.title and trace.calls for trace in fast.report.traces)
+
+
+def test_the_users_code_is_found_wherever_an_argument_holds_it():
+    def callback():
+        pass
+
+    class Streamer:
+        pass
+
+    method, cycle = transformers.GenerationMixin.generate, []
+    cycle.append(cycle)
+    holders = [
+        {callback},
+        (x for x in "ab"),
+        SimpleNamespace(streamer=Streamer()),
+        partial(callback),
+    ]
+    holders.append(transformers.PrefixConstrainedLogitsProcessor(callback, 1))
+    assert all(users_code_in({"argument": [holder]}, method) for holder in holders)
+    harmless = [cycle, torch.ones(2), transformers.GenerationConfig(), transformers.DynamicCache()]
+    assert users_code_in(harmless, method) is None

@@ -29,9 +29,9 @@ def _gru_cell(x: Tensor, h: Tensor, *weights: Any) -> Tensor:
 
 def _lstm_cell(x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tensor, Tensor]:
     of_input, of_state = _products(x, state[0], *weights)
-    admit, forget, new, emit = (of_input + of_state).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
+    in_gate, forget_gate, cell_gate, out_gate = (of_input + of_state).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + in_gate.sigmoid() * cell_gate.tanh()
+    return out_gate.sigmoid() * cell.tanh(), cell
 
 
 def _products(
@@ -58,7 +58,8 @@ def _layers(
             own = weights[index * each : (index + 1) * each]
             if is_lstm:
                 h, c = cell(x, [part[index] for part in state], *own[:used])
-                states.append((F.linear(h, own[used]) if each > used else h, c))
+                has_projection = each > used
+                states.append((F.linear(h, own[used]) if has_projection else h, c))
             else:
                 states.append((cell(x, state[index], *own[:used]),))
         x = torch.cat([one[0] for one in states[-directions:]], -1)

@@ -96,10 +96,13 @@ class Builder:
         self.groups[-1].is_placing = True  # type: ignore[union-attr]
         return result
 
-    def add(self, step: PythonStep, is_view: bool = False) -> None:
-        """It goes before the open chain, unless it needs one of that chain's results."""
+    def add(self, step: PythonStep, *, may_precede_write: bool = False) -> None:
+        """It goes before the open chain, unless it needs one of that chain's results.
+
+        A view of a cache reads no values, so it may be taken before the chain fills that.
+        """
         if not self._written.isdisjoint(step.uses):
-            if is_view and not any(type(used) is Buffer for used in step.uses):
+            if may_precede_write and not any(type(used) is Buffer for used in step.uses):
                 self._written.add(step.result)
             else:
                 self.close_chain()

@@ -1,4 +1,4 @@
-"""Caches that grow in place.
+"""KV caches that grow in place.
 
 A cache has room after its last row, and its storage knows where that room begins. Only a tensor
 that ends just there may take it, and only once. So a cache that was cropped, reordered or continued
@@ -18,7 +18,7 @@ from megapick.graph import ir
 from megapick.runtime import torch_internals
 
 _LEAST_ROOM, _SHARE_OF_ROOM = 64, 1 / 4  # in rows, and of those that it has
-_ROOM = "megapick_room"  # an attribute of a storage: where it begins, and its rows
+_ROOM = "megapick_room"  # an attribute of a storage: where its spare rows begin, and how many
 
 
 @dataclass(slots=True)
@@ -37,12 +37,12 @@ def _end_of(tensor: Tensor, axis: int, length: int) -> tuple[Any, ...]:
     return tensor.storage_offset() + length * strides[axis], axis, strides, tensor.dtype
 
 
-def extended(old: Tensor, axis: int, count: int, has_room: bool) -> Tensor:
+def extended(old: Tensor, axis: int, count: int, keeps_room: bool) -> Tensor:
     """With so many more rows, which are yet to be written."""
     shape, shared = list(old.shape), state.thread.grown_caches
     length = shape[axis]
     shape[axis] += count
-    if has_room and shared is not None:
+    if keeps_room and shared is not None:
         storage = old.untyped_storage()
         start, rows = vars(storage).pop(_ROOM, (None, 0))  # in one step, for other threads' sake
         if rows >= count and start == _end_of(old, axis, length):
@@ -51,7 +51,7 @@ def extended(old: Tensor, axis: int, count: int, has_room: bool) -> Tensor:
             vars(storage)[_ROOM] = _end_of(old, axis, shape[axis]), rows - count
             shared.append(_Shared(storage, longer, holders))
             return longer
-    rows = max(_LEAST_ROOM, int(_SHARE_OF_ROOM * shape[axis])) if has_room else 0
+    rows = max(_LEAST_ROOM, int(_SHARE_OF_ROOM * shape[axis])) if keeps_room else 0
     whole = old.new_empty([*shape[:axis], shape[axis] + rows, *shape[axis + 1 :]])
     whole.narrow(axis, 0, length).copy_(old)
     whole.narrow(axis, shape[axis], rows).zero_()  # `torch.save` writes all of a storage
@@ -79,10 +79,10 @@ def in_place() -> Iterator[None]:
         yield
     finally:
         state.thread.grown_caches = outer
-    for one in grown:
-        # The storage's own Python object is a holder too.
-        if torch_internals.holders_of(one.storage) > one.new_holders + 1:
-            _move_out(one)
+        for one in grown:
+            # Any holder but the program's outputs and the storage's own object is a shorter cache.
+            if torch_internals.holders_of(one.storage) > one.new_holders + 1:
+                _move_out(one)
 
 
 def _move_out(shared: _Shared) -> None:

@@ -1,4 +1,4 @@
-"""The sizes that a schedule leaves open, so that a new length of a cache is no new shape.
+"""The sizes that a schedule leaves open, so that a new length of a KV cache is no new shape.
 
 A step of generation appends a row to its cache, and attends to all of it. Those nodes, and any
 that make a mask for them, are open: they take their sizes in each call. The rest is scheduled once.
@@ -19,7 +19,7 @@ class Append(NamedTuple):
     """A `cat` of a cache and its new rows."""
 
     axis: int
-    has_room: bool  # or else the model returns it, and it lies as in eager
+    keeps_room: bool  # or else the model returns it, and it lies as in eager
 
 
 class OpenSizes:
@@ -33,11 +33,16 @@ class OpenSizes:
         if not all(map(_can_be_open, self.nodes)):
             self.appends, self.nodes, self.varying = {}, set(), set()
             self._closed = _all_symbols(symbols)
-        for node in graph.nodes if self.nodes else ():
+        if self.nodes:
+            self._unmark_constants(graph)
+        self._note_inputs(graph, symbols)
+
+    def _unmark_constants(self, graph: Graph) -> None:
+        """What follows from an open size is no constant of a schedule."""
+        for node in graph.nodes:
             sources = ir.sources_of_values(node)
             is_fixed = all(ir.is_constant(n) or ir.info(n).follows_from_sizes for n in sources)
             ir.info(node).follows_from_sizes &= is_fixed and node not in self.nodes
-        self._note_inputs(graph, symbols)
 
     def _is_open(self, sizes: Iterable[Size]) -> bool:
         return not self._closed.issuperset(_symbols_in(sizes))
@@ -56,7 +61,8 @@ class OpenSizes:
                     node in self.appends or inherits or self._is_open(value.sizes if value else ())
                 )
             if node.op == "output":
-                if any(output.view for output in info.outputs):  # by eager's strides
+                # An output that is a view needs eager's strides, so then no size stays open.
+                if any(output.view for output in info.outputs):
                     self.nodes.add(node)
             elif varies or not varying.isdisjoint(node.all_input_nodes):
                 self.nodes.add(node)
@@ -88,7 +94,7 @@ class OpenSizes:
 
 
 def is_view(node: Node) -> bool:
-    """At any size, so it reads none of its tensor's values."""
+    """Whether it is one at every size; `reshape` and `to` may copy."""
     may_copy = ir.has(node, Trait.RESHAPE) or ir.has(node, Trait.CAST) or ir.has(node, Trait.COPY)
     return bool(ir.operator_name(node)) and node.target.is_view and not may_copy  # type: ignore[union-attr]
 
@@ -107,12 +113,12 @@ def _appends(graph: Graph) -> dict[Node, Append]:
         if not is_alike or is_convolved or axis in (0, len(whole.sizes) - 1):
             continue
         if old.sizes == (0,):  # as a cache begins
-            found[node] = Append(axis, has_room=True)
+            found[node] = Append(axis, keeps_room=True)
         elif parts[0].op == "placeholder":
             length, is_replaced = set(names_in(old.sizes[axis])), ir.info(parts[0]).is_replaced
             is_growing = is_replaced or (length and length.isdisjoint(of_layers))
             if is_growing and length.isdisjoint(_symbols_in(new.sizes)):
-                found[node] = Append(axis, has_room=is_replaced)
+                found[node] = Append(axis, keeps_room=is_replaced)
     return found
 
 
@@ -126,7 +132,7 @@ def _closed_symbols(graph: Graph, symbols: Symbols, appends: dict[Node, Append])
         of_new_rows += new.sizes
     if not lengths:
         return _all_symbols(symbols)
-    return _symbols_of_layers(graph) - _symbols_in(lengths) | _symbols_in(of_new_rows)
+    return (_symbols_of_layers(graph) - _symbols_in(lengths)) | _symbols_in(of_new_rows)
 
 
 def _can_be_open(node: Node) -> bool:

@@ -34,7 +34,7 @@ def append(builder: Builder, node: Node, how: Append, old: Known, new: Known) ->
             new.real.new_empty([0 if a == how.axis else n for a, n in enumerate(spec.shape)])
         )
     extend = partial(
-        growth.extended, axis=how.axis, count=spec.shape[how.axis], has_room=how.has_room
+        growth.extended, axis=how.axis, count=spec.shape[how.axis], keeps_room=how.keeps_room
     )
     longer = builder.place(extend, old)
     late = Late(
@@ -42,7 +42,7 @@ def append(builder: Builder, node: Node, how: Append, old: Known, new: Known) ->
     )
     builder.run_copy(late.bind(_layout(longer.real)), new.real, longer.real.data_ptr())
     builder.add_row(node, late, [new], longer)
-    builder.caches[longer.source] = how.has_room
+    builder.caches[longer.source] = how.keeps_room
     return longer
 
 
@@ -66,12 +66,12 @@ def attention(
     builder: Builder,
     lowering: AttentionLowering,
     operands: list[Known],
-    is_open: list[bool],
+    varies: list[bool],
     shared: Shared,
 ) -> Known | None:
     """In the chain, with its sizes bound in each call. None if it is no kernel of ours."""
     for place, one in enumerate(operands):
-        if is_open[place] and one.owners.isdisjoint(builder.caches):  # then its strides may be any
+        if varies[place] and one.owners.isdisjoint(builder.caches):  # then its strides may be any
             if (key := ("without gaps", one.source)) not in shared:
                 shared[key] = builder.in_python(None, _without_gaps, one)._replace(
                     owners=one.owners
@@ -83,10 +83,10 @@ def attention(
         return None
     if any(one and one.layout != spec_of(reals[one.place]) for one in call.inputs):  # type: ignore[union-attr]
         return None
-    places = tuple(place for place, is_so in enumerate(is_open) if is_so)
+    places = tuple(place for place, is_so in enumerate(varies) if is_so)
     late = Late(
         partial(_bound_attention, call, places),
-        [one.source for one, is_so in zip(operands, is_open, strict=True) if is_so],
+        [one.source for one, is_so in zip(operands, varies, strict=True) if is_so],
     )
     result = in_new_buffer(builder.result_of(call, reals), call.output)
     inputs = [one if given else NOTHING for one, given in zip(operands, call.inputs, strict=True)]

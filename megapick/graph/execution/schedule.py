@@ -19,6 +19,8 @@ from megapick.runtime import layouts
 from megapick.runtime.prepared import CCall
 from megapick.runtime.torch_internals import empty_on_cpu
 
+_ZERO, _ARENA, _LATE_SCRATCH, _FIRST_STORAGE = range(4)  # among the bases of a chain
+
 # A schedule finds a value by one of the next three. Anything else is a constant.
 
 
@@ -113,31 +115,31 @@ class Chain:
         self._functions = [row.function for row in rows]  # the table points into their arguments
         self._late = [function for function in self._functions if isinstance(function, Late)]
         self._of_late = {register for late in self._late for register in late.registers}
-        of_storages = {storage: 3 + i for i, storage in enumerate(self._storages)}
-        of_late = itertools.count(3 + len(self._storages))
-        first_register = 3 + len(self._storages) + 2 * len(self._late)
+        of_storages = {storage: _FIRST_STORAGE + i for i, storage in enumerate(self._storages)}
+        of_late = itertools.count(_FIRST_STORAGE + len(self._storages))
+        first_register = _FIRST_STORAGE + len(self._storages) + 2 * len(self._late)
         of_registers: dict[Any, int] = {}
         table: list[int] = []
         for row in rows:
             if isinstance(row.function, Late):
                 table += (next(of_late), 0, next(of_late), 0)
             else:
-                table += (0, row.function.addresses[0], 0, row.function.addresses[1])
+                table += (_ZERO, row.function.addresses[0], _ZERO, row.function.addresses[1])
             for operand in row.operands:
                 source = operand[0]
                 if type(source) is View:
-                    table += (1, source.in_arena)
+                    table += (_ARENA, source.in_arena)
                 elif type(source) is Register:
                     table += (
                         of_registers.setdefault(operand, first_register + len(of_registers)),
                         0,
                     )
                 elif source is None:
-                    table += (0, 0)
+                    table += (_ZERO, 0)
                 else:
                     offset = source.storage_offset() * source.itemsize
                     table += (of_storages[source.untyped_storage()], offset)
-            table += (2 if isinstance(row.function, Late) else 1, 0)
+            table += (_LATE_SCRATCH if isinstance(row.function, Late) else _ARENA, 0)
         self._registers = list(of_registers)
         self._table, self._rows = array("q", table).tobytes(), len(rows)
         self._run = library.load().megapick_chain
@@ -156,7 +158,7 @@ class Chain:
             lying = {one: (values[one].shape, values[one].stride()) for one in self._of_late}
             bound = [bind(*map(lying.__getitem__, registers)) for bind, registers in self._late]
             scratch = empty_on_cpu((max([one.scratch_bytes for one in bound]),), (1,), torch.uint8)
-            bases[2] = scratch.data_ptr()
+            bases[_LATE_SCRATCH] = scratch.data_ptr()
             bases += [address for one in bound for address in one.function.addresses]
         bases += map(layouts.address_of, tensors)
         if self._run(self._table, self._rows, array("q", bases).tobytes()):
@@ -201,8 +203,8 @@ class Schedule:
         chains = [step for step in steps if type(step) is Chain]
         # The only chain, if no step in Python comes after it.
         self.closing_chain = chains[0] if chains and chains[0] is steps[-1] else None
-        # With whether it is ours.
         parts = [part for one in work for part in _parts_of(one)]
+        # Each node, with whether a report counts its step as ours.
         self.work = [(one.node, isinstance(one, Row) or one.is_placing) for one in parts]
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Any]:

@@ -202,7 +202,7 @@ class Scheduler:
         kwargs = {name: _source_of(argument, given) for name, argument in node.kwargs.items()}
         step = PythonStep(node, uses_of(given.values()), operation.function, args, kwargs, register)
         step.is_placing = is_view(node)
-        self._builder.add(step, operation.is_open and is_view(node))
+        self._builder.add(step, may_precede_write=operation.is_open and is_view(node))
         return Known(real, register, owners)
 
     def _by_lowering(
@@ -303,9 +303,9 @@ class Scheduler:
                 spec = value and value.at(self._sizes)
                 is_shared = any(o in taken or type(o) is Buffer for o in one.owners)
                 if source in self._varying and value:
-                    has_room = any(map(self._builder.caches.get, one.owners))
+                    keeps_room = any(map(self._builder.caches.get, one.owners))
                     if is_shared or not (
-                        has_room or value.at(self._sizes).has_strides(one.real.stride())
+                        keeps_room or value.at(self._sizes).has_strides(one.real.stride())
                     ):
                         copy = partial(_copy_at, value=value)
                         one = self._builder.in_python(None, copy, one, self._sizes_in_each_call)
@@ -361,16 +361,18 @@ class Scheduler:
         made = self._layouts.setdefault(source, {})
         if spec in made:
             return made[spec]
-        is_view = spec.has_strides(one.real.stride())
+        needs_no_copy = spec.has_strides(one.real.stride())
         if one.is_constant:
             made[spec] = constant(layouts.laid_out(one.real, spec))
             self._held_bytes += one.real.nbytes
-        elif is_view and type(one.source) is View:
+        elif needs_no_copy and type(one.source) is View:
             real = layouts.laid_out(one.real, spec)
             made[spec] = Known(real, one.source._replace(spec=spec), one.owners)
-        elif is_view or not (copy := self._builder.in_c(one, spec)):
+        elif needs_no_copy or not (copy := self._builder.in_c(one, spec)):
             result = self._builder.in_python(None, partial(layouts.laid_out, spec=spec), one)
-            made[spec] = result._replace(owners=result.owners | one.owners) if is_view else result
+            made[spec] = (
+                result._replace(owners=result.owners | one.owners) if needs_no_copy else result
+            )
         else:
             made[spec] = copy
         return made[spec]

@@ -3,6 +3,7 @@
 //
 // A task takes those heads and a span of the keys. With several spans a second phase joins them.
 // `splits` is the number of spans, and follows from the number of keys alone.
+// As in attention.c, the input has the queries, the weight the keys, the bias the values and the residual the mask.
 
 #define BYTES_AHEAD 4096
 #define ROWS_AT_ONCE 4
@@ -22,7 +23,7 @@ typedef struct { const char *start; long step, count, length; } Lines;  // `step
 INLINE void score_keys(const int dtype, const Lines keys, const float *queries, long rows, vec *scores, long pitch) {
     const long ahead = CEIL_DIV(BYTES_AHEAD, keys.length * bytes_in(dtype)) * keys.step;
     EACH_VECTOR(key, keys.count) {
-        const long count = lanes;
+        const long count = lanes;  // which the inner loop hides
         EACH(r, rows) {
             vec sums[LANES] = {0};
             EACH_VECTOR(d, keys.length) {
@@ -71,7 +72,8 @@ INLINE void weigh_values(const int dtype, const Lines values, const float *weigh
 INLINE vec mask_of_keys(const Attention *t, long dtype, const void *mask, long at, long lanes) {
     if (!t->is_bool_mask) return get(dtype, mask, at, lanes);
     uint8_t __attribute__((vector_size(LANES))) flags = {0};
-    LIKELY(lanes == LANES) ? memcpy(&flags, (const uint8_t *)mask + at, LANES) : memcpy(&flags, (const uint8_t *)mask + at, lanes);
+    if (LIKELY(lanes == LANES)) memcpy(&flags, (const uint8_t *)mask + at, LANES);
+    else memcpy(&flags, (const uint8_t *)mask + at, lanes);
     return choose(__builtin_convertvector(flags, ivec) == 0, splat(-__builtin_inff()), (vec){0});
 }
 
@@ -85,13 +87,15 @@ static Softmax weigh_keys(const Attention *t, long dtype, const void *mask, long
     EACH_VECTOR(k, keys) {
         vec v = scores[k / LANES];
         if (mask) v = masked(t->mask_replaces, v, mask_of_keys(t, dtype, mask, at + k, lanes));
-        most = larger(scores[k / LANES] = choose(first_lanes(MIN(lanes, visible - k)), v, never), most);
+        scores[k / LANES] = choose(first_lanes(MIN(lanes, visible - k)), v, never);
+        most = larger(scores[k / LANES], most);
     }
     float largest = most[0];
     UNROLLED for (int i = 1; i < LANES; i++) largest = MAX(largest, most[i]);
     EACH(i, CEIL_DIV(keys, LANES)) {
         const vec below = scores[i] - (largest == -__builtin_inff() ? 0 : largest);
-        total += choose(below != below, below, scores[i] = exp_of_negative(below));
+        scores[i] = exp_of_negative(below);
+        total += choose(below != below, below, scores[i]);  // a NaN must reach the output
     }
     return (Softmax){largest, sum_of_lanes(total)};
 }
