@@ -209,9 +209,14 @@ class CompiledGraph:
 
 def _check_apart(written: list[torch.Tensor], inputs: Sequence[Any]) -> None:
     """A program would not see a write to one input in another."""
-    own = ir.storages(written)
-    if sum(not own.isdisjoint(ir.storages(x)) for x in inputs) > len(own):
-        raise OutsideGuardsError("it writes to an input that shares its memory with another")
+    own = set(map(id, written))
+    storages = [(x.untyped_storage(), id(x) in own) for x in inputs if ir.has_strides(x)]
+    end_of_any = end_of_written = 0
+    for start, size, is_written in sorted((s.data_ptr(), s.nbytes(), w) for s, w in storages):
+        if size and start < (end_of_any if is_written else end_of_written):
+            raise OutsideGuardsError("it writes to an input that shares its memory with another")
+        end_of_any = max(end_of_any, start + size)
+        end_of_written = max(end_of_written, start + size) if is_written else end_of_written
 
 
 def plain_name(text: str) -> str:

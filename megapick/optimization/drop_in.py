@@ -87,6 +87,10 @@ class OptimizedModule(nn.Module):
 
     def train(self: Self, mode: bool = True) -> Self:
         """It stays in evaluation mode, so that it can be a frozen part of a model in training."""
+        runner = runner_of(self)
+        if runner.owner.parts.get(id(runner.model)) is self:  # the model's own method asks
+            runner.model.train(mode)
+            runner.owner.note_edit()
         return self
 
     def _apply(self: Self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
@@ -116,7 +120,7 @@ class OptimizedModule(nn.Module):
         if type(value) is types.MethodType and value.__self__ is runner.model:
             function = value.__func__
             is_own = not (name.startswith("_") or hasattr(nn.Module, name))
-            if is_own and not runner.owner.method_call:
+            if is_own and not runner.owner.method_call and library_of(function):
                 function = _as_method_call(function)
             return types.MethodType(function, self)  # so that `generate` calls the programs
         return value if name in _HOOKS else _handed_out(runner, name, value)
@@ -232,9 +236,9 @@ def _as_method_call(function: Callable[..., Any]) -> Callable[..., Any]:
         callback = users_code_in((args, kwargs), function)
         if wrapper_of(module) or torch_internals.has_forward_hooks(runner_of(module).model):
             callback = "a hook"
-        library = library_of(function)
-        is_of_library = library is not None and library == library_of(type(runner_of(module).model))
-        call = MethodCall(owner.now(), callback and f"it runs {callback}", is_of_library)
+        if library_of(type(runner_of(module).model)) != library_of(function):
+            callback = "a subclass's methods"
+        call = MethodCall(owner.now(), callback and f"it runs {callback}")
         with owner.calling_method(function.__name__, call):
             result = function(module, *args, **kwargs)
         return _without_stand_in(owner, result)

@@ -1,6 +1,7 @@
-"""A call of one of the model's own methods, such as `generate`, which calls `forward` many times.
+"""A call of a library's method of the model, such as `generate`, which calls `forward` many times.
 
 The model is checked once for all of those, unless code that could change it runs between them.
+A method that the user has written is such code, so each of its calls of `forward` stands alone.
 """
 
 import sys
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 _INSTALLED = frozenset(["site-packages", "dist-packages"])
 _PLAIN = (str, bytes, int, float, range, Tensor)
@@ -23,7 +25,6 @@ _HARMLESS = frozenset([*sys.stdlib_module_names, "torch", "numpy"]) - {"functool
 class MethodCall:
     began_at: int
     why_checked: str | None  # in each step: what may change the model meanwhile
-    is_of_library: bool  # the method and the model are, and so none of the user's code runs
     steps: int = 0
     seen: dict[int, Any] = field(default_factory=dict)  # attributes that were searched for weights
 
@@ -40,6 +41,8 @@ def users_code_in(arguments: Any, method: Any) -> str | None:
     trusted = _HARMLESS | {library_of(method)}
     waiting, seen = [(arguments, False)], set[int]()
     for one, is_attribute in waiting:
+        if isinstance(one, nn.Parameter | Optimizer):
+            return f"with {type(one).__name__} at hand"
         if id(one) in seen or isinstance(one, _PLAIN):
             continue
         seen.add(id(one))

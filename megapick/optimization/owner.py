@@ -89,7 +89,7 @@ class Owner:
             self.note_edit()
 
     def hand_out(self, what: str) -> None:
-        """Exposes the weights to Python that may write to them at any time, even inside a method."""
+        """Exposes the weights to Python that may write to them even inside a method."""
         self.expose()
         if call := self.method_call:
             call.why_checked = call.why_checked or f"it reads {what}"
@@ -107,9 +107,7 @@ class Owner:
 
     def only_its_library_ran_since(self, time: int) -> bool:
         """Whether globals and classes, too, are known to be as they were then."""
-        call = self.method_call
-        is_of_library = call is not None and call.is_of_library
-        return is_of_library and self.edited_at < time and self.is_within_one_call(time)
+        return self.edited_at < time and self.is_within_one_call(time)
 
     def answer_without_program(self, declined: Declined, function: Callable[[], Any]) -> Any:
         self.note_edit()  # no trace says what the model's Python does

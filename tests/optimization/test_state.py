@@ -75,6 +75,42 @@ def test_a_write_to_an_input_is_made_once_and_in_its_own_memory(tmp_path):
     twin = x.clone()
     with pytest.warns(mp.MegapickWarning, match="shares its memory"):
         assert_near(fast(x, x[:])[1], model(twin, twin[:])[1])
+    both = [[torch.from_numpy(array) for _ in "xt"] for array in (x.numpy(), twin.numpy())]
+    assert_near(fast(*both[0])[1], model(*both[1])[1])
+
+
+def test_a_large_buffer_is_not_copied_for_a_small_write():
+    model, x, total = Accumulating().eval(), torch.randn(3, 16), torch.zeros(9000, 16)
+    model.forward = lambda x, total: total[:3].copy_(model.layer(x))
+    with pytest.warns(mp.MegapickWarning, match="part of a large buffer"):
+        mp.optimize(model)(x, total)
+    assert_near(total[:3], model.layer(x))
+
+
+def test_a_method_of_the_users_sees_its_own_modules_and_writes():
+    class Adapting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.layer(x)
+
+        def twice(self, x, weight):
+            first = self(x)
+            weight.data.neg_()
+            return first, self(x)
+
+        def kind(self):
+            return type(self.layer)
+
+    model, x = Adapting().eval(), torch.randn(3, 16)
+    fast = mp.optimize(model)
+    for actual, expected in zip(
+        *(one.twice(x, one.layer.weight) for one in (fast, model)), strict=True
+    ):
+        assert_near(actual, expected)
+    assert fast.kind() is nn.Linear
 
 
 @pytest.mark.parametrize(
@@ -124,7 +160,6 @@ class Decoder(nn.Module):
 
 
 @pytest.mark.parametrize("edits", [False, True])
-@pytest.mark.filterwarnings("ignore:.*hashes the weights in each step")
 def test_a_returned_cache_lies_as_in_eager_and_a_methods_own_writes_are_followed(edits):
     model, x = Decoder().eval(), torch.randn(2, 1, 32)
     fast = mp.optimize(model)

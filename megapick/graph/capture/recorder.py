@@ -49,6 +49,7 @@ class Recorder(TorchDispatchMode):
         self.path = ""  # of the module that is running
         self.foreseen: tuple[str, Tensor] | None = None  # an operator, and Dynamo's result for it
         self.has_writes = False
+        self.partly_written: set[Known] = set()  # of those inputs, as a preallocated cache is
         self.written: dict[
             Known, Node
         ] = {}  # the inputs that it writes to, with their placeholders
@@ -188,6 +189,9 @@ class Recorder(TorchDispatchMode):
             raise CannotLower(f"it writes to {ir.info(root.node).path or 'a constant'}")
         if is_reshape:
             return self._reshape_in_place(func, pure, args, kwargs)
+        is_partial = root is not known or re.match("index|scatter|put", operators.name_of(func))
+        if is_partial and root in self.written:
+            self.partly_written.add(root)
         kwargs = {key: value for key, value in kwargs.items() if key != written[0]}
         result = self._run(pure, args, kwargs) if _may_promote(args, target) else target
         node = self.emit(pure, args, kwargs, result, func.overloadpacket.__name__)

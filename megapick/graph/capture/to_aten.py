@@ -11,13 +11,14 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from megapick.graph import ir
 from megapick.graph.capture.autocast import Autocast
 from megapick.graph.capture.recorder import Recorder
-from megapick.graph.capture.sizes import CannotLower, SizeReader
+from megapick.graph.capture.sizes import CannotLower, SizeReader, hint_of
 from megapick.graph.ir.symbols import Symbols
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import dynamo
 
 Tensor = torch.Tensor
 
+_FEW_COPIED, _COPIED_FOR_A_WEIGHT = 1 << 14, 1 / 8  # in elements
 _RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
 
 
@@ -93,6 +94,7 @@ def lower(
                 raise CannotLower("it leaves autocast or the grad mode changed")
     finally:
         torch.set_grad_enabled(was_grad_enabled)
+    _refuse_large_copies(recorder, [fakes[place] for place in weights])
     _add_outputs(graph, results, recorder, reader)
     places = dict(zip(graph.find_nodes(op="placeholder"), [*inputs, *weights], strict=True))
     written = [places[node] for node in recorder.written.values()]
@@ -191,6 +193,15 @@ def _add_outputs(
     node = graph.output(tuple(map(recorder.argument, results.values())))
     values = tuple(map(reader.value_of, results.values()))
     ir.set_info(node, ir.Info(outputs=outputs, results=values))
+
+
+def _refuse_large_copies(recorder: Recorder, weights: list[Tensor]) -> None:
+    """A program copies all of what it writes to, which eager does not."""
+    partly = {id(known.tensor): known.tensor for known in recorder.partly_written}
+    copied = sum(hint_of(tensor.numel()) for tensor in partly.values())
+    others = sum(hint_of(weight.numel()) for weight in weights if id(weight) not in partly)
+    if copied > _FEW_COPIED + _COPIED_FOR_A_WEIGHT * others:
+        raise CannotLower("it writes to a part of a large buffer, such as a static cache")
 
 
 def _refuse_unsure_layouts(graph: Graph) -> None:
