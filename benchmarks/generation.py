@@ -177,7 +177,11 @@ def race(title: str, args: argparse.Namespace, bandwidth: Callable[[], float], f
     turns = {who: partial(prompt_and_step, generate) for who, generate in contenders.items()}
     if args.alone:
         del turns["eager"]
-    if args.llama_bench and not args.alone and (file := args.gguf / f"{title}-{args.dtype}.gguf").exists():
+    if (
+        args.llama_bench
+        and not args.alone
+        and (file := args.gguf / f"{title}-{args.dtype}.gguf").exists()
+    ):
         turns["llama.cpp"] = lambda: (float("nan"), by_llama_cpp(args.llama_bench, file))
     size, rounds = bytes_of_a_step(model, request), []
     for _ in range(args.rounds):

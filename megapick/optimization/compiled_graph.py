@@ -78,9 +78,9 @@ class CompiledGraph:
         """By a program. Raises `Declined` if there is none for this call."""
         variant, inputs = self.variant_for(arguments)
         try:
-            if self._lowered.written:
-                _check_apart([arguments[place] for place in self._lowered.written], inputs)
             function = variant.function_for(inputs)
+            if function and self._lowered.written:
+                _check_apart([arguments[place] for place in self._lowered.written], inputs)
             outputs = variant.run(function, inputs) if function else None
         except Exception as error:
             self._reraise_if_fatal(error)

@@ -69,7 +69,7 @@ def test_every_algorithm_agrees_with_float64():
         "c_complex_gemm",
     )
     elsewhere += ("c_weight_gradient", "c_winograd_gradient", "c_batch_norm", "split_batch")
-    elsewhere += ("c_between",)
+    elsewhere += ("c_between", "c_few_queries")
     names = {s.name for s in registry.all_sources() if not s.name.endswith("attention")}
     assert seen >= {name for name in names if not name.startswith(elsewhere)}
 

@@ -165,6 +165,7 @@ def test_a_class_of_sizes_that_has_paid_for_it_gets_a_search(
 )
 def test_the_kernel_for_few_rows_gives_way_on_more(count, kernel, monkeypatch):
     prepared, prepare = [], Configured.prepare
+    monkeypatch.setattr("megapick.algorithms.compiled.few_rows._HUGE_BYTES", 0)
     monkeypatch.setattr(picking, "_time_in_graph", lambda trial: "few_rows" not in trial.name)
     monkeypatch.setattr("megapick.graph.planning.search.LEAST_MARGIN", -1)
     model, x = randomised(nn.Sequential(nn.Linear(1024, 300))), torch.randn(count, 1024)

@@ -70,17 +70,16 @@ def test_the_report_has_a_bar_for_each_layer(model, whole_times, monkeypatch):
     assert "plain 2.00 s, optimized 1.00 s: 2.00x" in repr(report)
 
 
-@pytest.mark.parametrize(("merged_seconds", "layers"), [(1e-3, 1), (1.0, 3)])
-def test_products_are_merged_where_that_is_faster(merged_seconds, layers, whole_times, monkeypatch):
-    seconds = lambda self, problem: merged_seconds if problem.weight.shape[0] == 15 else 1e-3  # noqa: E731
-    monkeypatch.setattr(Costs, "_of_problem", seconds)
+@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE"])
+def test_products_that_share_an_input_are_merged(strategy, whole_times):
+    mp.set_execution_strategy(strategy)
     parts = {"q": nn.Linear(8, 4), "k": nn.Linear(8, 5, bias=False), "v": nn.Linear(8, 6)}
     model, x = (
         Net(lambda m, x: (m.q(x), m.k(x).view(-1), m.v(x)), **parts).eval(),
         torch.randn(3, 8),
     )
     optimized = mp.optimize(model, x)
-    assert sum(row.report is not None for row in optimized.report.layers) == layers
+    assert sum(row.report is not None for row in optimized.report.layers) == 1
     torch.testing.assert_close(optimized(x), model(x), check_stride=True)
 
 

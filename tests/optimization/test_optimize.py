@@ -401,9 +401,9 @@ def counts_in_python(m, x):
     [
         (lambda m, x: m.block(x) if x.sum() > 0 else -x, "piece by piece: Data-dependent"),
         (lambda m, x: (y := m.block(x))[y > 0.1], "piece by piece"),
-        (counts_its_calls, "writes to block.1.num_batches_tracked"),
-        (lambda m, x: m.block(x) + m.plain.add_(1), "writes to plain"),
-        (lambda m, x: m.block(x.mul_(2)), "writes to"),
+        (counts_its_calls, None),
+        (lambda m, x: m.block(x) + m.plain.add_(1), None),
+        (lambda m, x: m.block(x.mul_(2)), None),
         (counts_in_python, None),
         (remembers, None),
         (counts_in_a_dict, None),

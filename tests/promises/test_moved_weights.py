@@ -13,6 +13,11 @@ import megapick as mp
 from megapick.graph.execution.schedule import Chain
 
 
+@pytest.fixture(autouse=True)
+def weights_are_read_in_place(monkeypatch):
+    monkeypatch.setattr("megapick.algorithms.compiled.few_rows._HUGE_BYTES", 0)
+
+
 def with_every_kind_of_constant(width):
     """A bias, a norm's weights, a formula's constant, and weights that no kernel packs."""
     model = Net(

@@ -76,8 +76,7 @@ def test_without_a_copy_optimize_itself_writes_to_no_weight(name):
     model = Net(lambda m, x: m.f(x) * getattr(m.f, name).add_(1).sum(), f=nn.Linear(8, 8)).eval()
     model.f.register_buffer("calls", torch.zeros(2))
     before = copy.deepcopy(model.state_dict())
-    with pytest.warns(UserWarning, match="not as a whole"):
-        mp.optimize(model, torch.randn(2, 8), copy=False)
+    mp.optimize(model, torch.randn(2, 8), copy=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

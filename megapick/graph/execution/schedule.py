@@ -204,8 +204,8 @@ class Schedule:
         # The only chain, if no step in Python comes after it.
         self.closing_chain = chains[0] if chains and chains[0] is steps[-1] else None
         parts = [part for one in work for part in _parts_of(one)]
-        # Each node, with whether a report counts its step as ours.
-        self.work = [(one.node, isinstance(one, Row) or one.is_placing) for one in parts]
+        # Each one's node, with whether it runs in C. None if it computes nothing.
+        self.work = [(one.node, _is_in_c(one)) for one in parts]
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Any]:
         values = dict(zip(self._inputs, inputs, strict=True))
@@ -218,6 +218,12 @@ class Schedule:
 
 def work_of(group: Group) -> Sequence[Row | PythonStep]:
     return group if isinstance(group, list) else (group,)
+
+
+def _is_in_c(work: Row | PythonStep) -> bool | None:
+    if isinstance(work, Row):
+        return True
+    return None if work.is_placing else False
 
 
 def _parts_of(work: Row | PythonStep) -> Sequence[Row | PythonStep]:

@@ -58,7 +58,7 @@ def report(
         if node and node.target in (ir.layer, ir.attention) and (choice := choices.get(row)):
             name, (before, after) = ir.info(node).path or row, plan.rows.get(row, (None, None))
             layers[node] = LayerReport(name, choice.report.chosen, before, after, choice.report)
-        else:
+        elif is_in_c is not None:
             runners[row].add(between.NAME if is_in_c else "torch")
     others = [
         LayerReport(f"({row})", " and ".join(sorted(names)), *plan.rows.get(row, (None, None)))
