@@ -33,7 +33,7 @@ TWO_STACKS |= {
 T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
 ARCHITECTURES = {
     "llama": GROUPED,
-    "qwen3": GROUPED,
+    "phi3": GROUPED,
     "mistral": GROUPED | {"sliding_window": 8, "num_hidden_layers": 1},
     "mixtral": GROUPED | {"num_local_experts": 4},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
@@ -108,8 +108,9 @@ def test_each_way_of_decoding_gives_eagers_tokens(options):
     assert torch.equal(tokens_of(mp.optimize(model)), tokens_of(model))
 
 
-def test_a_step_is_one_chain_that_appends_in_place(monkeypatch):
-    fast, request = mp.optimize(model_of("llama")), prompt()
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_a_step_is_one_chain_that_appends_in_place(name, monkeypatch):
+    fast, request = mp.optimize(model_of(name)), prompt()
     cache = fast.generate(**request, return_dict_in_generate=True).cache
     assert "still torch's: nothing" in str(fast.report)
     chains = count_calls(monkeypatch, schedule.Chain, "__call__")

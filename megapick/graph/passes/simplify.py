@@ -1,6 +1,7 @@
 """Folding constants, and freeing the graph from the layouts that it was captured with."""
 
 import sys
+from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
@@ -23,6 +24,8 @@ def simplify(graph: Graph) -> None:
             node.target = aten.reshape.default  # `view` fails in another layout
         elif node.target is aten.view_as.default:
             node.target = aten.reshape_as.default
+        elif node.target is aten.cat.default and ir.value_of(node):
+            _drop_empty_slices(node)
     ir.drop_unused(graph)
     ir.note_what_follows_from_sizes(graph)
 
@@ -33,6 +36,24 @@ def _changes_nothing(node: Node) -> bool:
     if node.target is aten.slice.Tensor:  # as `x[:]` leaves
         return node.args[2:] == (0, sys.maxsize) and not node.kwargs
     return ir.has(node, Trait.COPY)
+
+
+def _drop_empty_slices(cat: Node) -> None:
+    """Such as the part of a head that rotary positions leave alone, where they turn all of it."""
+
+    def is_empty(part: Any) -> bool:
+        value, is_slice = ir.value_of(part), ir.operator_name(part) == "slice"
+        return bool(
+            is_slice
+            and value
+            and 0 in value.sizes
+            and len(value.sizes) > 1
+            and value.kind == ir.known_value(cat).kind
+        )
+
+    parts: Any = cat.args[0]
+    if kept := [part for part in parts if not is_empty(part)]:
+        cat.update_arg(0, kept)
 
 
 def _can_fold(node: Node) -> bool:
