@@ -1,7 +1,9 @@
 """How a graph's plan is chosen, stored and replayed, and the same passes under `torch.compile`."""
 
+import contextlib
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,8 +22,10 @@ from torch import nn
 import megapick as mp
 from megapick.graph import ir
 from megapick.graph.passes import layout
+from megapick.graph.planning.comparison import Comparison, default_tolerance
 from megapick.graph.planning.costs import Costs
 from megapick.graph.planning.planner import Planner
+from megapick.graph.planning.probes import Probe
 from megapick.runtime.devices.cpu import Cpu
 
 IMAGE = (2, 8, 10, 10)
@@ -268,3 +272,19 @@ def test_an_operators_keywords_are_its_own():
     mp.configure(effort="full", time_budget=0.1)
     model = Net(lambda m, x: stepped(m.fc(x), step=2, own=1), fc=torch.nn.Linear(4, 4)).eval()
     assert mp.optimize(model, torch.randn(2, 4)).report.chosen != "operators"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "passes"),
+    [(torch.bfloat16, 0.1, True), (torch.bfloat16, 3, False), (torch.float32, 0.1, False)],
+)
+def test_where_a_half_precision_model_has_lost_its_digits_a_program_need_only_be_as_close(
+    dtype, error, passes
+):
+    exact = torch.ones(8, dtype=torch.float64)
+    reference = SimpleNamespace(
+        in_float64=lambda _: [exact], same_random_numbers=contextlib.nullcontext
+    )
+    comparison = Comparison(reference, default_tolerance(dtype, "ieee"), None)
+    probe = Probe("a chaotic input", [], [(exact + 0.8).to(dtype)])
+    assert (comparison.difference(lambda _: [(exact - error).to(dtype)], [probe]) is None) == passes

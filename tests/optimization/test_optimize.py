@@ -83,7 +83,7 @@ MODELS = {
     "through a permutation": (
         lambda: Net(scaled, up=nn.Linear(8, 9), down=nn.Linear(9, 8), scale=vector(8, 1, 1)),
         IMAGE,
-        ["linear+gelu", "linear+add", "(permute)"],
+        ["linear+gelu", "linear+add"],
     ),
     "addmm and a view": (
         lambda: Net(
@@ -141,7 +141,7 @@ MODELS = {
     "added to itself, and a broadcast": (
         lambda: Net(lambda m, x: (y := m.a(x)) + y + (m.b(x) + x[:1]), a=conv(), b=conv()),
         IMAGE,
-        ["conv2d", "conv2d", "(slice)", "(elementwise)"],
+        ["conv2d", "conv2d", "(elementwise)"],
     ),
     "subtracted from, and alpha": (
         lambda: Net(lambda m, x: torch.add(m.b(1 - m.a(x)), x, alpha=2), a=conv(), b=conv()),
