@@ -98,16 +98,16 @@ class Owner:
         """Whether its modules and weights are known to be as they were then."""
         if time < self.edited_at:
             return False
-        return self.is_private or self.is_within_one_call(time)
+        return self.is_private or self._is_within_one_call(time)
 
-    def is_within_one_call(self, time: int) -> bool:
+    def _is_within_one_call(self, time: int) -> bool:
         """Whether that time lies in the present call of a method, and nothing writes unseen."""
         call = self.method_call
         return call is not None and call.why_checked is None and call.began_at < time
 
     def only_its_library_ran_since(self, time: int) -> bool:
         """Whether globals and classes, too, are known to be as they were then."""
-        return self.edited_at < time and self.is_within_one_call(time)
+        return self.edited_at < time and self._is_within_one_call(time)
 
     def answer_without_program(self, declined: Declined, function: Callable[[], Any]) -> Any:
         self.note_edit()  # no trace says what the model's Python does

@@ -60,8 +60,6 @@ class WeightSets:
             return known
         now = owner.now()
         trust = Trust.COUNTERS if state.current.settings.frozen_weights else Trust.NONE
-        if known and owner.is_within_one_call(known.checked_at):
-            trust = Trust.COUNTERS
         if owner.is_private:
             trust = Trust.PRIVATE
         if known and self._is_unchanged(known, arguments, trust):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -243,3 +244,19 @@ def test_the_users_code_is_found_wherever_an_argument_holds_it():
     assert all(users_code_in({"argument": [holder]}, method) for holder in holders)
     harmless = [cycle, torch.ones(2), transformers.GenerationConfig(), transformers.DynamicCache()]
     assert users_code_in(harmless, method) is None
+
+
+@pytest.mark.filterwarnings("ignore::megapick.MegapickWarning")
+def test_a_childs_hook_that_writes_to_the_weights_is_followed():
+    model, request = model_of("llama", num_hidden_layers=1), prompt()
+    weights = model.model.layers[0].mlp.down_proj.weight.numpy()
+    steps = itertools.count()
+
+    @torch.compiler.disable
+    def flip(*_):
+        if next(steps) % 12 in (5, 9):  # after some steps with no change
+            weights[:] *= -1
+
+    model.model.norm.register_forward_hook(flip)
+    actual = mp.optimize(model, copy=False).generate(**request)
+    assert torch.equal(actual, model.generate(**request))
