@@ -23,7 +23,7 @@ def _options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     if unknown := sorted(set(options or ()) - set(Options._fields)):
         raise SettingError(
             f"the megapick back end has no option {unknown[0]!r}: it takes "
-            f"{' and '.join(Options._fields)}, and mp.configure takes the settings"
+            f"{', '.join(Options._fields)}, and mp.configure takes the settings"
         )
     return Options.checked(**{"cuda_graph": mode == "reduce-overhead", **(options or {})})
 

@@ -12,6 +12,7 @@ from megapick.core.trial import LOSES_NANS, Trial
 from megapick.errors import printable
 
 _BAR, _KEY_OF_BARS = 24, "█ after, ░ saved"
+ENOUGH_HELD_OUT = 4  # calls, for an error to be told
 _WIDEST_COLUMN, _LONGEST_CELL = 120, 300  # a cell may be from a file
 
 
@@ -106,6 +107,48 @@ class LayerReport:
     seconds: float | None = None
     report: Report | None = None  # a layer's candidates
 
+    @property
+    def precision(self) -> str | None:
+        """What it multiplies in: one that `optimize` takes, or else its dtype's name."""
+        if not (self.report and (problem := self.report.problem)):
+            return None
+        return problem.precision or str(problem.dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, repr=False)
+class PrecisionReport:
+    """What `precision=` led to, and the error of the worst output against the plain model's.
+
+    `rms_error` is a share of that output's RMS, and `largest_error` of its largest value. Both are
+    from the `held_out_calls`, which the choice did not use; with none, from the calibration.
+    """
+
+    asked: str
+    layers: dict[str, int]  # how many have each precision, or are "wide"
+    sensitive: int  # how many of them are wider than their fastest, for the error's sake
+    rms_error: float
+    largest_error: float
+    calibration_calls: int
+    held_out_calls: int
+    graphs: int  # that were calibrated apart, such as an encoder and a decoder
+
+    def __repr__(self) -> str:
+        layers = ", ".join(f"{count} {name}" for name, count in self.layers.items()) or "none"
+        layers += f" ({self.sensitive} widened for the error)" if self.sensitive else ""
+        error = f"{self.rms_error:.2%} RMS, at most {self.largest_error:.2%} of the largest value"
+        error += f", in the worst of {self.graphs} graphs" if self.graphs > 1 else ""
+        calls = f"chosen on {_calls(self.calibration_calls)}, "
+        if self.held_out_calls:
+            calls += f"measured on {self.held_out_calls} more"
+        else:
+            calls += "and measured on the same"
+        calls += "; too few to be sure" if self.held_out_calls < ENOUGH_HELD_OUT else ""
+        return f"precision {self.asked}, layers: {layers}\nerror: {error} ({calls})"
+
+
+def _calls(count: int) -> str:
+    return f"{count} call" + "s" * (count != 1)
+
 
 @dataclass(frozen=True)
 class TraceReport:
@@ -123,7 +166,7 @@ class GraphReport:
 
     `chosen` is "optimized", "plain" if the model itself runs, or "operators" if they are tuned one
     by one. `seconds_before` and `seconds` are the whole model's, if it was timed. `traces` says
-    how the calls so far were answered.
+    how the calls so far were answered, and `precision` what narrower arithmetic has cost.
     """
 
     title: str
@@ -133,6 +176,7 @@ class GraphReport:
     seconds: float | None = None
     layers: tuple[LayerReport, ...] = ()
     traces: tuple[TraceReport, ...] = ()
+    precision: PrecisionReport | None = None
 
     @property
     def calls(self) -> int:
@@ -145,8 +189,10 @@ class GraphReport:
             before, after = map(format_seconds, (self.seconds_before, self.seconds))
             gain = format_gain(self.seconds_before, self.seconds)
             lines.append(f"plain {before}, optimized {after}: {gain}")
+        if self.precision:
+            lines.append(repr(self.precision))
         for one in self.traces:
-            calls = f"{one.calls} call" + "s" * (one.calls != 1)
+            calls = _calls(one.calls)
             lines.append(printable(f"{calls} {_HOW_SERVED[one.chosen]}: {one.title} ({one.why})"))
         if self.layers:
             lines.append(_table_of_layers(self.layers, is_timed=bool(self.seconds)))
@@ -164,12 +210,16 @@ _HOW_SERVED = {"optimized": "by a program", "plain": "by torch", "operators": "b
 
 def _table_of_layers(layers: Sequence[LayerReport], is_timed: bool) -> str:
     """The layers of repeated blocks share a row, with the sum of their times."""
-    groups: dict[tuple[str, str, str], list[LayerReport]] = {}
+    is_narrow = any(
+        one.report and one.report.problem and one.report.problem.precision for one in layers
+    )
+    groups: dict[tuple[str, ...], list[LayerReport]] = {}
     for one in layers:
         computes = _outline(one.report.problem) if one.report and one.report.problem else ""
         name = re.sub(r"\b\d+\b", "*", one.name)
-        groups.setdefault((name, computes, one.chosen.partition(":")[0]), []).append(one)
-    header, rows, times = ["layer", "computes", "chosen"], [], []
+        key = (name, computes, *[one.precision or ""] * is_narrow, one.chosen.partition(":")[0])
+        groups.setdefault(key, []).append(one)
+    header, rows, times = ["layer", "computes", *["precision"] * is_narrow, "chosen"], [], []
     for (_, *words), group in groups.items():
         pieces = zip(*(one.name.split(".") for one in group), strict=True)
         name = ".".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from megapick.algorithms.compiled import library
 from megapick.algorithms.portable import fold_broadcast
 from megapick.core.algorithm import Plan
 from megapick.core.operators import matmul, onednn_faults, sizes
@@ -28,6 +29,9 @@ _LARGEST_LIGHT_FILTER, _MOST_LIGHT_CHANNELS = 5, 256
 _LEAST_WIDTH = 6  # the depthwise kernels compute eight pixels of a row at a time
 _LEAST_SIDE_FOR_DEPTHWISE = 10  # on smaller images, transposing short rows costs as much
 _LANES = 16  # of the widest vectors
+# For `expected_cost`:
+_READING_A_BYTE, _NARROWING_A_NUMBER, _FINDING_A_STEP, _A_CALL = 2.5, 4, 512, 1 << 14
+_TERMS_FOR_A_STEP, _SPLIT_QUAD = 2, 2.7  # in the microkernel's instructions
 # Where these apply at all, they may win many times over.
 _WORKAROUNDS = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
 _VENDORS = ("cudnn", "cublaslt")
@@ -40,6 +44,9 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     products = sizes.work(problem)
     if problem.is_norm:
         yield "torch"
+        return
+    if problem.is_narrow:
+        yield from ("c_int8", "c_bfloat16", "c_int8_few_rows", "c_int8_widened", "torch")
         return
     if problem.op == "attention":
         is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
@@ -129,6 +136,24 @@ def _our_kernels(problem: Problem, limits: Limits) -> Iterator[str]:
             yield from ("c_depthwise_last", "c_depthwise")
     elif filters // groups >= _LANES:
         yield from ("c_gemm", "c_direct") if is_dense else ("c_gemm",)
+
+
+def expected_cost(problem: Problem) -> float:
+    """Of a layer in a graph, in float32 multiplications. It ranks precisions, and nothing else."""
+    channels, filters = problem.weight.shape[1], problem.weight.shape[0]
+    in_pairs = channels / 2 if library.has("pairs") else channels
+    if problem.precision == "int8":
+        terms = (channels / 4 + _TERMS_FOR_A_STEP) * (1 if library.has("quads") else _SPLIT_QUAD)
+    else:
+        terms = in_pairs if problem.precision or problem.dtype == torch.bfloat16 else channels
+    is_widened = problem.precision == "bfloat16" and not library.has("pairs")
+    weight_bytes = problem.weight.numel * (4 if is_widened else problem.dtype_of(1).itemsize)
+    cost = sizes.work(problem) * terms / channels + _READING_A_BYTE * weight_bytes + _A_CALL
+    if problem.precision:
+        cost += _NARROWING_A_NUMBER * problem.input.numel
+    if problem.precision == "int8":
+        cost += _FINDING_A_STEP * problem.output.numel / filters
+    return cost
 
 
 def likely_plans(problem: Problem, candidates: list[Trial]) -> list[Plan]:

@@ -57,6 +57,7 @@ class Source(ABC):
     multiplies = False  # whether it convolves by matrix products, whose precision has other flags
     takes_any_operator = False  # whether it is offered attention and BatchNorm too
     takes_complex = False  # likewise, complex numbers
+    takes_narrow = False  # likewise, a layer with a `Problem.precision`
     takes_scaling = False  # whether what it fuses may include `Problem.scaling`
     packs_weight = False  # whether it runs on a rearranged copy
     # Whether tests have shown it right at any size, with a sample's bits the same in any batch.

@@ -29,6 +29,10 @@ Op = Literal[
 # "fixed": nothing ever writes to it, so it is packed once and never checked.
 Weights = Literal["changing", "hashed", "frozen", "fixed"]
 
+# Narrower than a layer's dtype, from the widest. `core/operators/narrow.py` says what each means.
+Precision = Literal["bfloat16", "int8_weights", "int8"]
+PRECISIONS: tuple[Precision, ...] = ("bfloat16", "int8_weights", "int8")
+
 # Of each operand, or None where it is the problem's own, which is also the output's.
 Dtypes = tuple[torch.dtype | None, ...]
 SAME_DTYPES: Dtypes = (None,) * 4
@@ -188,6 +192,7 @@ class Problem:
     # whole must beat torch, so it needs no margin. Files say so by "fixed" weights.
     in_graph: bool = False
     operand_dtypes: Dtypes = SAME_DTYPES  # they follow from the rest, so no stored key has them
+    precision: Precision | None = None
 
     __setstate__ = pickles.set_state
 
@@ -211,7 +216,8 @@ class Problem:
 
     @property
     def bias(self) -> TensorSpec | None:
-        return self.operands[2] if self.op in ("conv", "matmul") and not self.scaling else None
+        is_layer = self.op in ("conv", "matmul")
+        return self.operands[2] if is_layer and not self.operand_dtypes[2] else None
 
     @property
     def scaling(self) -> TensorSpec | None:
@@ -219,7 +225,12 @@ class Problem:
 
         Half precision has too few digits for a BatchNorm to be folded into the weight.
         """
-        return self.operands[2] if self.operand_dtypes[2] else None
+        return self.operands[2] if self.operand_dtypes[2] and not self.is_narrow else None
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a layer with a narrow weight, and its scales in the place of a bias."""
+        return self.precision is not None and self.is_product
 
     @property
     def residual(self) -> TensorSpec | None:
@@ -263,6 +274,8 @@ class Problem:
         """Without the scaling, the residual and the activation."""
         if not self.is_fused:
             return self
+        if self.is_narrow:
+            return replace(self, operands=self.operands[:3], activation=None)
         operands, dtypes = (self.input, self.weight, self.bias), self.operand_dtypes[:2]
         return replace(
             self, operands=operands, operand_dtypes=(*dtypes, None, None), activation=None
@@ -302,7 +315,9 @@ class Problem:
         extras |= {"residual": self.residual, self.activation: self.activation}
         extras |= {"mask": self.mask, "causal": getattr(self.params, "is_causal", None)}
         words += [f"+{name}" for name, present in extras.items() if present]
-        return " ".join([*words, str(self.dtype).removeprefix("torch."), str(self.device)])
+        words += [str(self.dtype).removeprefix("torch.")]
+        words += [f"as {self.precision}"] if self.precision else []
+        return " ".join([*words, str(self.device)])
 
     def as_data(self) -> dict[str, Any]:
         """The problem as plain data. Equal devices share results, so the index is left out."""
@@ -316,6 +331,7 @@ class Problem:
             "switches": self.flags.as_data(),
             "weights": self.weights,
             "activation": self.activation,
+            **({"precision": self.precision} if self.precision else {}),
         }
 
 

@@ -7,9 +7,10 @@ from torch import nn
 
 from megapick.errors import SettingError, reraise_if_fatal, summarise
 from megapick.graph.planning.planner import Options
-from megapick.optimization import snapshot
+from megapick.optimization import calibration_calls, snapshot
 from megapick.optimization.drop_in import OptimizedModule, runner_of, stand_in_for, wrapper_of
 from megapick.optimization.owner import Owner
+from megapick.runtime import torch_internals
 
 __all__ = ["OptimizedModule", "optimize"]
 
@@ -20,6 +21,8 @@ def optimize(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     cuda_graph: bool = False,
+    precision: str | None = None,
+    calibration: Any = None,
     tolerance: float | None = None,
     dynamic_shapes: Any = None,
     copy: bool = True,
@@ -31,10 +34,18 @@ def optimize(
     left as it is. With `copy=False` it holds `model` itself, and follows its changes. `tolerance`
     is how far an output may be from the model's, as a share of its largest value. It serves inputs
     of any size; `dynamic_shapes`, as `torch.export` takes it, says which axes of the example vary.
+
+    `precision` is the narrowest arithmetic allowed on a CPU: "bfloat16", "int8_weights" or "int8".
+    Each layer takes the fastest that keeps the outputs within `tolerance`, or a default limit.
+    `calibration` is an iterable of calls to choose and measure on, each in the example's form;
+    without it, the example and the first calls serve.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
-    options = Options.checked(cuda_graph, tolerance)
+    options = Options.checked(cuda_graph, tolerance, precision)
+    if calibration is not None and precision is None:
+        raise SettingError("calibration serves to choose precisions, and no precision is given")
+    calls = [] if calibration is None else calibration_calls.as_calls(calibration)
     has_example = example_inputs is not None or example_kwargs is not None
     if dynamic_shapes is not None and not has_example:
         raise SettingError("dynamic_shapes describes an example, and none is given")
@@ -52,6 +63,9 @@ def optimize(
             )
     held, is_private = _snapshot_of(model) if copy else (model, False)
     optimized = stand_in_for(held, Owner(type(model).__name__, options, is_private))
+    if calls and not torch_internals.WHY_UNSUPPORTED:
+        calls = [torch_internals.after_pre_hooks(optimized, *call) for call in calls]
+        calibration_calls.calibrate(runner_of(optimized), calls)
     if has_example:
         OptimizedModule.prepare(
             optimized, example_inputs, example_kwargs, dynamic_shapes=dynamic_shapes

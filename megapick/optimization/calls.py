@@ -19,6 +19,7 @@ class Purpose(enum.Enum):
     SERVE = enum.auto()
     PREPARE = enum.auto()  # for the user's example
     PREPARE_OTHER_BATCH = enum.auto()  # for one that is made from it
+    CALIBRATE = enum.auto()  # only to learn the inputs of its graphs
     SAVE = enum.auto()
 
 

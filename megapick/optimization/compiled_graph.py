@@ -8,7 +8,14 @@ import torch
 from torch.fx import GraphModule
 
 from megapick.core import state
-from megapick.errors import OutsideGuardsError, logger, reraise_if_fatal, summarise, warn_once
+from megapick.errors import (
+    OutsideGuardsError,
+    logger,
+    reraise_if_fatal,
+    summarise,
+    suppress,
+    warn_once,
+)
 from megapick.graph import ir
 from megapick.graph.capture.sizes import CannotLower
 from megapick.graph.capture.to_aten import NothingToGain, lower
@@ -18,7 +25,7 @@ from megapick.optimization.owner import Declined, Owner
 from megapick.optimization.variant import Variant, flags_of, outlasts, undisturbed
 from megapick.optimization.weight_sets import WeightSet, WeightSets
 from megapick.report import GraphReport
-from megapick.runtime import torch_internals
+from megapick.runtime import layouts, torch_internals
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.observation import OPTIMIZING, observing
 from megapick.runtime.torch_internals import dynamo
@@ -77,6 +84,10 @@ class CompiledGraph:
     def answer(self, arguments: Sequence[Any]) -> list[Any]:
         """By a program. Raises `Declined` if there is none for this call."""
         variant, inputs = self.variant_for(arguments)
+        if variant.narrowed_by and variant.narrowed_by[0].wants_calls:
+            variant = self.checked_variant(
+                arguments, may_choose_again=not self._must_keep_its_bits()
+            )
         try:
             function = variant.function_for(inputs)
             if function and self._lowered.written:
@@ -98,6 +109,34 @@ class CompiledGraph:
         if caveat:
             warn_once(caveat, caveat)
         return outputs
+
+    def calibrate(self, calls: Sequence[Sequence[Any]]) -> None:
+        """On the arguments of these calls, unless another graph of its weights has chosen."""
+        weights = self.weight_sets.find(calls[0])
+        weights.samples[:] = [[arguments[place] for place in weights.inputs] for arguments in calls]
+        self.variant_for(calls[0])
+
+    def checked_variant(self, arguments: Sequence[Any], may_choose_again: bool) -> Variant:
+        """Measures a narrow program's error on this call, which is held out until it fails."""
+        with state.optimizing_lock:
+            variant, inputs = self.variant_for(arguments)
+            weights = self.weight_sets.find(arguments)
+            calibration, is_within_limit = weights.calibration, True
+            # A call that fails here does so again when it is answered.
+            with suppress(Exception), observing(OPTIMIZING), undisturbed(self._devices):
+                if calibration and (function := variant.function_for(inputs)):
+                    model = self._captured(arguments, weights).reference
+                    is_within_limit = calibration.holds_on(inputs, function, model)
+            if is_within_limit or not calibration:
+                return variant
+            if not may_choose_again:
+                why = f"{self._owner.name} is over its limit on the error in precision "
+                why += f"{self._owner.options.precision!r}, and REPRODUCIBLE keeps the choice"
+                warn_once(why, f"{why}; give optimize() a calibration that is like this call")
+                return variant
+            weights.samples.append(layouts.copies(inputs))
+            calibration.is_refuted = True
+            return self.variant_for(arguments)[0]
 
     @property
     def writes(self) -> bool:
@@ -149,9 +188,12 @@ class CompiledGraph:
         own = lengths_of(inputs)
         return min(self._examples, key=lambda one: tuned_plan.distance(one, own), default=own)
 
-    def planner(self, arguments: Sequence[Any], weights: WeightSet, is_example: bool) -> Planner:
+    def _captured(self, arguments: Sequence[Any], weights: WeightSet) -> reference.Captured:
         constants = {place: arguments[place].detach() for place in weights.constants}
-        captured = reference.captured(self.module.forward, self._lowered, constants)
+        return reference.captured(self.module.forward, self._lowered, constants)
+
+    def planner(self, arguments: Sequence[Any], weights: WeightSet, is_example: bool) -> Planner:
+        captured = self._captured(arguments, weights)
         given = (arguments[place] for place in weights.inputs)
         inputs = [x.detach() if torch.is_tensor(x) else x for x in given]
         return Planner(self._owner.name, captured, inputs, self._owner.options, is_example)
@@ -165,6 +207,8 @@ class CompiledGraph:
             try:
                 planner = self.planner(arguments, weights, is_example)
                 planner.lengths = lengths
+                if owner.options.precision and ir.layers(planner.graph):
+                    weights.calibration = owner.calibrations.narrow(planner, weights.samples, epoch)
                 outcome = self._solve(planner, epoch)
             except Exception as error:
                 self._reraise_if_fatal(error)
@@ -180,7 +224,10 @@ class CompiledGraph:
         self._note_example(lengths)
         self.report = outcome.report
         inputs = [arguments[place] for place in weights.inputs]
-        return Variant(outcome, inputs, lengths, epoch, self._devices)
+        variant = Variant(outcome, inputs, lengths, epoch, self._devices)
+        if weights.calibration and outcome.program:
+            variant.narrowed_by = weights.calibration, weights.calibration.choice
+        return variant
 
     def _solve(self, planner: Planner, epoch: state.Epoch) -> Outcome:
         """From a plan that the model has already, if one is for this graph."""

@@ -186,17 +186,21 @@ class _State(NamedTuple):
     tuned_plans: list[TunedPlan]
     is_private: bool  # what nothing else held before, nothing else in the pickle holds
     wrapper: Callable[..., Any] | None = None
+    precisions: dict[str, Any] | None = None
 
     def owner(self) -> Owner:
         plans = [KnownPlan(tuned_plan, None) for tuned_plan in self.tuned_plans]
         name = type(self.model).__name__
-        return Owner(name, Options(*self.options), self.is_private, plans=plans)
+        owner = Owner(name, Options(*self.options), self.is_private, plans=plans)
+        owner.calibrations.pickled = self.precisions or {}
+        return owner
 
 
 def _state_of(module: OptimizedModule) -> _State:
     model, owner = runner_of(module).model, runner_of(module).owner
     tuned_plans = [known.tuned_plan for known in owner.plans]
-    return _State(model, tuple(owner.options), tuned_plans, owner.is_private, wrapper_of(module))
+    rest = owner.is_private, wrapper_of(module), owner.calibrations.as_data()
+    return _State(model, tuple(owner.options), tuned_plans, *rest)
 
 
 def _restore(*fields: Any) -> OptimizedModule:

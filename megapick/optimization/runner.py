@@ -91,6 +91,8 @@ class ModelRunner:
     def _run_graph(self, traced: Traced, arguments: Sequence[Any]) -> Any:
         call = state.thread.optimized_call
         if not traced.is_whole:
+            if call.purpose is Purpose.CALIBRATE and call.intercept:
+                return call.intercept(traced, arguments)
             if call.purpose is not Purpose.SERVE:
                 with contextlib.suppress(Declined):
                     traced.graph.variant_for(arguments, call.purpose is Purpose.PREPARE)
@@ -118,8 +120,9 @@ class ModelRunner:
             if one.graph.calls or one.graph.report.chosen == "optimized"
         ]
         rows += [TraceReport(name, *how, calls) for how, calls in self.owner.fallbacks.items()]
+        precision = self.owner.calibrations.report(str(self.owner.options.precision))
         if self.main:
-            return replace(self.main.graph.report, traces=tuple(rows))
+            return replace(self.main.graph.report, traces=tuple(rows), precision=precision)
         pieces = [one.graph.report for one in made if not one.is_whole]
         programs = [report for report in pieces if report.chosen == "optimized"]
         whys = [f"piece by piece: {why}" for why in self.traces.breaks.values()]
@@ -130,6 +133,7 @@ class ModelRunner:
             whys[0] if whys else "it has not been called",
             layers=tuple(layer for report in programs for layer in report.layers),
             traces=tuple(rows),
+            precision=precision,
         )
 
     def _all_traces(self) -> list[Traced]:

@@ -223,5 +223,5 @@ class _Entry:
         except OutsideGuardsError as error:
             raise CannotSave(f"the file would refuse its own example: {error}") from None
         with undisturbed([]):
-            if mismatch := self._planner.difference_at_all_shapes(program):
+            if mismatch := self._planner.difference_at_all_shapes(program, self.program):
                 raise CannotSave(f"from the file, {mismatch}")

@@ -110,9 +110,10 @@ def as_output(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 def fitter(problem: Problem) -> Callable[[torch.Tensor, TensorSpec], torch.Tensor]:
     """Makes a tensor into exactly the operand that a spec describes."""
     check_alignment = problem.device.kind != "cpu"
+    dtypes = (problem.dtype, *problem.operand_dtypes) if problem.is_narrow else (problem.dtype,)
 
     def fit(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-        if tensor.shape != spec.shape or tensor.dtype != problem.dtype:
+        if tensor.shape != spec.shape or tensor.dtype not in dtypes:
             raise ValueError(f"an operand of {problem} is {tensor.dtype} {tuple(tensor.shape)}")
         if check_alignment and alignment_of(tensor) < spec.alignment:
             return allocate(problem, spec).copy_(tensor)

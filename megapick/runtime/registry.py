@@ -66,6 +66,8 @@ def _supports(source: Source, problem: Problem) -> bool:
         return False
     if problem.dtype.is_complex and not source.takes_complex:
         return False
+    if problem.is_narrow and not source.takes_narrow:
+        return False
     allowed = ("ieee", problem.flags.precision)
     if source.multiplies and problem.flags.product_precision not in allowed:
         return False

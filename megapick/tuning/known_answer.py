@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megapick.core.caching import cached_property
-from megapick.core.operators import OPERATORS, epilogue, torch_runner
+from megapick.core.operators import epilogue, operator_of, torch_runner
 from megapick.core.operators.base import PIECE, ChannelAxis
 from megapick.core.problem import HALF_DTYPES, Problem, TensorSpec
 from megapick.tuning.closeness import distance, largest_error, tolerance
@@ -42,7 +42,7 @@ class KnownAnswer:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._operator = OPERATORS[problem.op]
+        self._operator = operator_of(problem)
         self._buffers = [
             spec and GuardedBuffer(spec, problem.dtype_of(index), problem.device.location)
             for index, spec in enumerate(problem.operands)

@@ -55,7 +55,7 @@ def is_hopeless(
 def pieces(problem: Problem, leading_seconds: float) -> list[Problem]:
     """The smallest first."""
     found, last = list[Problem](), problem
-    piece = problem if problem.is_product else None
+    piece = problem if problem.is_product and not problem.is_narrow else None
     seconds_per_multiply = leading_seconds / sizes.work(problem)
     while piece and sizes.work(last) * seconds_per_multiply > _HARMLESS_SECONDS:
         piece = _halved(piece)

@@ -25,7 +25,7 @@ def applies(problem: Problem, trial: Trial) -> bool:
     Tests cover our kernels and the built-in products. An eager call of torch's is what the user
     had, whatever it does.
     """
-    if not (problem.is_product and problem.dtype.is_floating_point):
+    if not (problem.is_product and problem.dtype.is_floating_point) or problem.is_narrow:
         return False
     if any(problem.operand(index).may_overlap for index in factors(problem)):
         return False

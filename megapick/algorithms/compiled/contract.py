@@ -22,6 +22,8 @@ class Constant(enum.IntEnum):
     DEPTHWISE_TILE = 8  # pixels of a row
     FEW_CHANNELS = 16  # with fewer, the pieces of a Winograd filter share their vectors
     HASHED_BYTES = 4096  # in a block
+    SCALED_TOGETHER = 64  # weights of a filter that share a scale, where only they are int8
+    FEW_ROWS_ON_BYTES = 4  # more are quicker on a widened panel
     LONGEST_K_BLOCK = 128  # terms that registers add up from zero
 
 
@@ -31,6 +33,9 @@ def _numbered(name: str, members: str) -> Any:
 
 Activation = _numbered("Activation", "NO_ACTIVATION RELU RELU6 HARDSWISH SILU GELU GELU_TANH")
 Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16 INT64")
+# What a lane of a microkernel multiplies at once: a float, two bfloat16 numbers, or four bytes.
+# Split quads give the same sums on a processor with no instruction for quads.
+Arithmetic = _numbered("Arithmetic", "ON_FLOATS ON_PAIRS ON_QUADS ON_SPLIT_QUADS")
 # A kernel may prepare its operands, multiply and finish in phases of their own.
 Stage = _numbered("Stage", "MAIN PREPARING MULTIPLYING FINISHING")
 # The addresses of a call in a chain.
@@ -40,7 +45,7 @@ Operation = _numbered(
     "NUMBER ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM MAGNITUDE ROOT EXP SIGMOID TANH"
     " ACTIVATION SINE COSINE",
 )
-_ENUMS = (Activation, Dtype, Stage, Slot, Operation)
+_ENUMS = (Activation, Dtype, Arithmetic, Stage, Slot, Operation)
 
 # An array is a tuple with its lengths.
 Triple = Annotated[tuple[int, ...], 3]
@@ -91,7 +96,9 @@ class Arguments(Structure):
     packed_start: int
     activation: int
     dtype: int
-    is_scaled: int  # only in half precision: the bias is a row of float32 scales, and one of shifts
+    is_scaled: int  # the bias is a row of float32 scales, and one of shifts
+    arithmetic: int  # of narrow.c
+    in_channels: int  # likewise: of all groups, where `channels` counts the packed weight's terms
 
     # The division. Where it cuts a sum, it follows from the sizes alone, so that the number of
     # threads changes no bit. Only a weight's gradient cuts its sums by the threads.

@@ -27,7 +27,7 @@ def _rows_in_block(conv: Conv, scale: float, most: int = _MOST_ROWS) -> float:
     return min(rows, max(8, _MOST_POINTERS / max(1, conv.filter_size)))
 
 
-def _without_skipped(conv: Conv) -> Conv:
+def without_skipped(conv: Conv) -> Conv:
     """A strided 1x1 filter as a plain one on the pixels that it meets, so no other is copied."""
     if any(conv.padding) or not conv.filter_size or (conv.in_channel != 1 and conv.stride[2] > 2):
         return conv
@@ -56,6 +56,10 @@ def _without_padding(conv: Conv) -> tuple[Conv, ...]:
     return conv._replace(kernel=(0, 1, 1)), inside
 
 
+def fills_lanes(conv: Conv) -> bool:
+    return conv.groups == 1 or conv.filters >= _FEWEST_FILTERS
+
+
 class _OnPanels(Kernel):
     packer = "pack_panels"
     writes_with_gaps = runs_in_bands = True
@@ -72,7 +76,7 @@ class Gemm(_OnPanels):
             lowered.input.is_channels_last
             and problem.output.is_channels_last
             and (conv.filter_size <= 1 or conv.channels >= FEWEST_CHANNELS)
-            and (conv.groups == 1 or conv.filters >= _FEWEST_FILTERS)
+            and fills_lanes(conv)
         )
 
     def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
@@ -81,14 +85,15 @@ class Gemm(_OnPanels):
 
 
 class Direct(_OnPanels):
-    name, files = "c_direct", ("direct.c",)
+    name = "c_direct"
+    files: tuple[str, ...] = ("direct.c",)
 
     def lower(self, problem: Problem) -> Lowered | None:
         lowered = super().lower(problem)
         if lowered is None or any(conv.filter_size != 1 for conv in lowered.convs):
             return lowered
         parts = (part for conv in lowered.convs for part in _without_padding(conv))
-        return lowered._replace(convs=tuple(map(_without_skipped, parts)))
+        return lowered._replace(convs=tuple(map(without_skipped, parts)))
 
     def covers(self, problem: Problem, lowered: Lowered) -> bool:
         conv = max(lowered.convs, key=lambda conv: conv.filter_size)

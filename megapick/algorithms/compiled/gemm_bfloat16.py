@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from megapick.algorithms.compiled import gemm, library, shapes, targets
-from megapick.algorithms.compiled.contract import Dtype, Stage
-from megapick.algorithms.compiled.shapes import Conv, Lowered
+from megapick.algorithms.compiled.shapes import Lowered
 from megapick.core.operators import matmul
 from megapick.core.operators.convolution import is_forward
 from megapick.core.problem import MatmulParams, Problem, TensorSpec
@@ -35,26 +34,6 @@ class GemmBfloat16(gemm.Gemm):
         if problem.op == "matmul":
             return matmul.right_matrix(problem, weight).t().contiguous()
         return layouts.laid_out(weight, TensorSpec.dense(weight.shape, channels_last=True))
-
-
-class GemmRounding(GemmBfloat16):
-    """For float32 tensors, where torch's precision flags allow products in bfloat16."""
-
-    name = "c_gemm_rounding"
-
-    def lower(self, problem: Problem) -> Lowered | None:
-        is_allowed = problem.dtype == torch.float32 and problem.flags.precision == "bf16"
-        return _in_pairs(problem) if is_allowed and library.has("pairs") else None
-
-    def for_packer(self, problem: Problem, weight: torch.Tensor) -> torch.Tensor:
-        return super().for_packer(problem, weight.bfloat16())
-
-    def phases(self, conv: Conv, fields: dict[str, int], is_compiled: bool) -> list[dict[str, int]]:
-        """The first rounds the input."""
-        return [fields | {"stage": stage} for stage in (Stage.PREPARING, Stage.MULTIPLYING)]
-
-    def divide(self, conv: Conv, threads: int, scale: float) -> dict[str, int]:
-        return super().divide(conv, threads, scale) | {"dtype": Dtype.BFLOAT16}
 
 
 class DirectBfloat16(gemm.Direct):

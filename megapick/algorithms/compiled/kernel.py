@@ -83,6 +83,10 @@ class Kernel(Source):
         assert lowered is not None
         return lowered
 
+    def own_fields(self, problem: Problem) -> dict[str, int]:
+        """The `Arguments` that follow neither from a `Conv` nor from the division."""
+        return {}
+
     def packed_floats(self, conv: Conv) -> int:
         return library.packed_floats(self.packer, conv._asdict()) if self.packer else 0
 
@@ -175,7 +179,7 @@ class Configured(Algorithm):
         return self.bound(problem).scratch_bytes + self._kernel.packed_bytes(problem) + copy
 
     def prepare(self, problem: Problem) -> PreparedCall:
-        third = problem.bias or problem.scaling
+        third = problem.operands[2] if problem.op in ("conv", "matmul") else None
         constants = (
             self._kernel.weight_operand(problem, self.arguments(problem)),
             third and Operand(2, TensorSpec.dense(third.shape)),
@@ -244,10 +248,11 @@ def _arguments(
             "packed_start": packed_start,
             "activation": library.ACTIVATIONS.index(problem.activation),
             "dtype": library.DTYPES.index(problem.dtype),
-            "is_scaled": bool(problem.scaling),
+            "is_scaled": bool(problem.scaling or problem.is_narrow),
             "threads": threads,
             "steals_from": blocking.threads_to_steal_from(threads, products),
         }
+        own |= kernel.own_fields(problem)
         fields = conv._asdict() | own | kernel.divide(conv, threads, knobs.blocks / 100)
         phases += kernel.phases(conv, fields, bool(knobs.compiled))
         packed_start += kernel.packed_floats(conv)

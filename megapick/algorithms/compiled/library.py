@@ -54,9 +54,12 @@ def known_target() -> Target:
 
 def has(feature: str) -> bool:
     """One of `targets.FEATURES`, in both the library and this processor."""
-    built_for, needed = target(), targets.FEATURES[feature]
-    is_built = built_for is not None and feature in built_for.features
-    return is_built and (needed is None or bool(capabilities().get(needed)))
+    built_for = target()
+    own = dict(built_for.features) if built_for else {}
+    if feature not in own:
+        return False
+    needed = own[feature]
+    return needed is None or bool(capabilities().get(needed))
 
 
 @functools.cache

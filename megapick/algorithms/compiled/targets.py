@@ -20,7 +20,17 @@ HEADERS = (
     *("epilogue.h", "pixels.h", "microkernel.h", "panels.h"),
 )
 KERNELS = (
-    *("gemm.c", "direct.c", "planar.c", "redo.h", "winograd.c", "depthwise.c", "few_rows.c"),
+    *(
+        "gemm.c",
+        "direct.c",
+        "narrow.c",
+        "int8_weights.c",
+        "planar.c",
+        "redo.h",
+        "winograd.c",
+        "depthwise.c",
+        "few_rows.c",
+    ),
     *("stencil.c", "spans.h", "packing_gemm.c", "double_gemm.c", "gathered.h", "attention.c"),
     "few_queries.c",
     *("weight_gradient.h", "weight_gradient.c", "depthwise_gradient.c", "winograd_gradient.c"),
@@ -35,7 +45,8 @@ class Target(NamedTuple):
     lanes: int
     registers: int
     most_vectors: int  # in a panel
-    features: tuple[str, ...]
+    # Each with the capability, as torch names it, that a processor needs besides.
+    features: tuple[tuple[str, str | None], ...]
     instructions: tuple[str, ...]  # the compiler's flags
 
     @property
@@ -45,7 +56,8 @@ class Target(NamedTuple):
             "REGISTERS": self.registers,
             "MOST_VECTORS": self.most_vectors,
         }
-        macros = sizes | {f"HAS_{name.upper()}": int(name in self.features) for name in FEATURES}
+        own = dict(self.features)
+        macros = sizes | {f"HAS_{name.upper()}": int(name in own) for name in FEATURES}
         return (*self.instructions, *(f"-D{name}={value}" for name, value in macros.items()))
 
     @property
@@ -54,17 +66,18 @@ class Target(NamedTuple):
         return f"kernels-{self.name}-{digest(source(), *FLAGS, *self.flags)}.so"
 
 
-# Each with the capability, as torch names it, that a processor needs besides its instruction set.
-FEATURES = {
-    "masks": None,  # part of a vector is loaded and stored at no extra cost
-    "pairs": "avx512_bf16",  # bfloat16 numbers are multiplied two by two
-}
+FEATURES = (
+    "masks",  # part of a vector is loaded and stored at no extra cost
+    "pairs",  # bfloat16 numbers are multiplied two by two
+    "quads",  # bytes are multiplied four by four
+)
 
 _AVX = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
-AVX512 = Target("avx512", 16, 32, 4, ("masks", "pairs"), _AVX512)
-AVX2 = Target("avx2", 8, 16, 3, (), _AVX)
-NEON = Target("neon", 4, 32, 4, (), ())
+_OF_AVX512 = (("masks", None), ("pairs", "avx512_bf16"), ("quads", "avx512_vnni"))
+AVX512 = Target("avx512", 16, 32, 4, _OF_AVX512, _AVX512)
+AVX2 = Target("avx2", 8, 16, 3, (("quads", "avx_vnni"),), _AVX)
+NEON = Target("neon", 4, 32, 4, (("quads", "dot"),), ())
 
 
 def of_this_architecture() -> tuple[Target, ...]:

@@ -8,7 +8,7 @@ from megapick.core.problem import Problem
 
 class TorchOperator(Algorithm):
     name = TORCH
-    takes_any_operator = takes_complex = takes_scaling = True
+    takes_any_operator = takes_complex = takes_narrow = takes_scaling = True
 
     def fuses(self, problem: Problem) -> bool:
         return True

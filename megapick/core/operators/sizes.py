@@ -7,7 +7,15 @@ import torch
 
 from megapick.core.device import BackendFlags, Device
 from megapick.core.operators import OPERATORS, make_problem
-from megapick.core.problem import Op, Params, Problem, TensorSpec, Weights, params_as_data
+from megapick.core.problem import (
+    Op,
+    Params,
+    Precision,
+    Problem,
+    TensorSpec,
+    Weights,
+    params_as_data,
+)
 
 
 class SizeClass(NamedTuple):
@@ -20,6 +28,7 @@ class SizeClass(NamedTuple):
     flags: BackendFlags
     weights: Weights
     activation: str | None
+    precision: Precision | None
     weight: TensorSpec | None  # None where it changes its size too
     kind: tuple[int | None, ...]  # the operands' alignments, and then `Sizing.kind`
     octaves: tuple[int, ...]  # of the work, or of the batch, rows, depth and columns
@@ -43,6 +52,7 @@ class SizeClass(NamedTuple):
             "switches": self.flags.as_data(),
             "weights": self.weights,
             "activation": self.activation,
+            **({"precision": self.precision} if self.precision else {}),
             "weight": self.weight and self.weight._asdict(),
             "layouts": self.kind,
             "octaves": self.octaves,
@@ -65,6 +75,7 @@ def class_of(problem: Problem) -> SizeClass:
         problem.flags,
         problem.weights,
         problem.activation,
+        problem.precision,
         weight,
         (*(spec and spec.alignment for spec in problem.operands), *kind),
         tuple(count.bit_length() - 1 for count in counts),
@@ -109,7 +120,7 @@ def at_batch(problem: Problem, batch: int) -> Problem | None:
 def like(problem: Problem, operands: list[TensorSpec | None]) -> Problem:
     """The same operator on other operands."""
     details = (problem.dtype, problem.device, problem.weights, problem.activation, problem.in_graph)
-    return make_problem(problem.op, problem.params, operands, *details)
+    return make_problem(problem.op, problem.params, operands, *details, problem.precision)
 
 
 def _resized(spec: TensorSpec, batch: int) -> TensorSpec:

@@ -10,12 +10,15 @@ from torch.fx import Graph, Node
 from megapick.algorithms.compiled import between, elementwise
 from megapick.algorithms.compiled.elementwise import Instruction
 from megapick.core.algorithm import Step
+from megapick.core.operators import narrow
 from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import (
     HALF_DTYPES,
+    PRECISIONS,
     AttentionParams,
     Geometry,
     MatmulParams,
+    Precision,
     Problem,
     TensorSpec,
 )
@@ -207,7 +210,7 @@ class Decoder:
             info.size = part(data, "size", self.size)
             return ir.size
         if op == "layer":
-            info.layer = self._layer(data)
+            info.layer = self._layer(data, info.value)
             return ir.layer
         if op == "attention":
             info.attention = part(data, "params", _attention_params)
@@ -219,18 +222,24 @@ class Decoder:
             return operator.getitem
         return _aten_operator(op)
 
-    def _layer(self, data: Any) -> Layer:
+    def _layer(self, data: Any, output: Value | None) -> Layer:
         recipe = Recipe(part(data, "recipe", each(self._recipe_part)))
         sources = [one.source for one in recipe.parts]
         shape = (sum(map(len, sources)), *sources[0].shape[1:])
-        weight = Value(TensorSpec.dense(shape), sources[0].dtype, _CPU, shape)
+        precision: Any = part(data, "precision", one_of(*PRECISIONS), None)
+        dtype = output.dtype if precision and output else sources[0].dtype
+        weight = Value(TensorSpec.dense(shape), dtype, _CPU, shape)
         geometry = part(data, "geometry", _geometry, None)
         bias = part(data, "bias", self.tensor, None)
         activation = part(data, "activation", one_of(*ACTIVATIONS), None)
-        _check_weight_and_bias(weight, bias, geometry)
         params = geometry or MatmulParams(transposed=True)
         layer = Layer("conv" if geometry else "matmul", params, weight, recipe, bias, activation)
         layer.is_channels_last_in_eager = bool(data.get("is_channels_last_in_eager"))
+        layer.precision = precision
+        if precision:
+            _check_narrow(layer, precision)
+        else:
+            _check_weight_and_bias(weight, bias, geometry)
         return layer
 
     def _recipe_part(self, data: Any) -> Part:
@@ -289,6 +298,17 @@ def _check_weight_and_bias(
     bias_fits = bias is None or (bias.shape, bias.dtype) in forms
     if not (dtype.is_floating_point and weight.spec.numel and bias_fits):
         raise ValueError("a layer's weight and bias do not fit each other")
+
+
+def _check_narrow(layer: Layer, precision: Precision) -> None:
+    (part, *others), shape = layer.recipe.parts, layer.weight.spec.shape
+    _, dtype, *_ = narrow.operand_dtypes(precision)
+    is_fit = not (others or part.scales) and part.source.dtype == dtype and part.source.numel()
+    if not (is_fit and narrow.covers(precision, layer.params, shape, layer.weight.dtype)):
+        raise ValueError(f"a layer's weight does not fit the precision {precision}")
+    scales = narrow.spec_of_scales(precision, layer.params, shape)
+    if layer.bias is None or (layer.bias.shape, layer.bias.dtype) != (scales.shape, torch.float32):
+        raise ValueError("a layer's weight and scales do not fit each other")
 
 
 def _aten_operator(name: str) -> Any:

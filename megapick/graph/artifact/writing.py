@@ -119,6 +119,7 @@ class Encoder:
             "recipe": [self._part(part) for part in layer.recipe.parts],
             "bias": None if layer.bias is None else self.tensor(layer.bias),
             "activation": layer.activation,
+            "precision": layer.precision,
             "is_channels_last_in_eager": layer.is_channels_last_in_eager,
             "packed": {
                 repr(way): self._file.add(packed) for way, packed in lowering.packed.items()

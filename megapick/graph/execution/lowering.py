@@ -77,7 +77,7 @@ def problem_of(
         None if layer.bias is None else TensorSpec.dense(layer.bias.shape),
     ]
     make = partial(operators.make_problem, layer.op, layer.params)
-    problem = make(specs, input.dtype, device, "fixed", layer.activation, in_graph=True)
+    problem = make(specs, input.dtype, device, "fixed", layer.activation, True, layer.precision)
     return replace(problem, operands=(*specs, problem.output)) if len(node.args) > 1 else problem
 
 
@@ -243,6 +243,9 @@ class LayerLowering(_OfProblem):
 
     def _in_python(self, problem: Problem, shared: Shared) -> InPython:
         if not self._is_tuned(problem):
+            if problem.is_narrow:
+                warn_once("widened weight", f"no kernel takes {problem}, so torch runs it slowly")
+                return self._with_constants(problem, operators.torch_runner(problem), None)
             ours = self._around_our_kernel(problem)
             return ours or self._as_in_eager(problem, shared.is_dry_run)
         if self._at_example is None:

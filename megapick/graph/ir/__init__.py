@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Op, TensorSpec
+from megapick.core.problem import AttentionParams, Geometry, MatmulParams, Op, Precision, TensorSpec
 from megapick.graph.ir import operators
 from megapick.graph.ir import symbols as symbols
 from megapick.graph.ir.operators import Trait as Trait
@@ -94,6 +94,8 @@ class Layer:
     bias: torch.Tensor | None  # or with two rows, what `Problem.scaling` describes
     activation: str | None = None
     is_channels_last_in_eager: bool = False
+    # With one, the recipe makes the narrow weight, and the bias is the vector of its `Scales`.
+    precision: Precision | None = None
 
     @property
     def is_scaled(self) -> bool:
@@ -103,7 +105,8 @@ class Layer:
     def kind(self) -> Hashable:
         """All but its values."""
         bias = None if self.bias is None else self.bias.shape
-        return self.params, self.weight.spec.shape, self.weight.kind, bias, self.activation
+        weight = self.weight.spec.shape, self.weight.kind, self.precision
+        return self.params, weight, bias, self.activation
 
     def scale_and_shift(self) -> torch.Tensor:
         """What it does to each channel's sums, as two rows of float64."""

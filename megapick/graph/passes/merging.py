@@ -14,7 +14,7 @@ from megapick.graph.ir.weights import Recipe
 def siblings(graph: Graph) -> list[list[Node]]:
     groups = defaultdict(list)
     for node, layer in ir.layers(graph):
-        if layer.op == "matmul" and len(node.args) == 1:
+        if layer.op == "matmul" and len(node.args) == 1 and not layer.precision:
             groups[node.args[0], layer.activation].append(node)
     return [group for group in groups.values() if len(group) > 1]
 

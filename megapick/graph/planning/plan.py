@@ -115,7 +115,8 @@ def _outline(graph: Graph) -> Iterator[str]:
 
 def _work_of(node: Node) -> Any:
     if layer := ir.layer_of(node):
-        return layer.params, layer.weight.spec.shape, layer.bias is None, layer.activation
+        work = layer.params, layer.weight.spec.shape, layer.bias is None, layer.activation
+        return (*work, layer.precision) if layer.precision else work
     return ir.info(node).attention or ir.operator_name(node) or getattr(node.target, "__name__", "")
 
 

@@ -1,18 +1,19 @@
 """From a captured graph to the program that serves it: passes, a plan, and a comparison."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from megapick.algorithms.compiled import between
 from megapick.core import state
 from megapick.core.caching import cached_property
 from megapick.core.operators import sizes
+from megapick.core.problem import PRECISIONS, Precision
 from megapick.core.state import Epoch
 from megapick.core.trial import EAGER, REPLAY, Limits
 from megapick.errors import NotTunedError, OutsideGuardsError, SettingError, suppress
@@ -26,6 +27,7 @@ from megapick.graph.passes.simplify import simplify
 from megapick.graph.planning import probes, summary, tuned_plan
 from megapick.graph.planning.comparison import Comparison, default_tolerance
 from megapick.graph.planning.plan import GraphPlan, Subject
+from megapick.graph.planning.precision.errors import DEFAULT_LIMITS
 from megapick.graph.planning.reference import Captured
 from megapick.graph.planning.search import PlanSearch
 from megapick.graph.planning.selecting import Selecting
@@ -56,13 +58,19 @@ class Outcome(NamedTuple):
 class Options(NamedTuple):
     cuda_graph: bool = False
     tolerance: float | None = None
+    precision: Precision | None = None
 
     @classmethod
-    def checked(cls, cuda_graph: Any = False, tolerance: Any = None) -> "Options":
+    def checked(
+        cls, cuda_graph: Any = False, tolerance: Any = None, precision: Any = None
+    ) -> "Options":
         is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
             raise SettingError(f"tolerance must be a number, zero or more, not {tolerance!r}")
-        return cls(bool(cuda_graph), tolerance and float(tolerance))
+        if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+            valid = ", ".join(map(repr, PRECISIONS))
+            raise SettingError(f"precision must be {valid} or None, not {precision!r}")
+        return cls(bool(cuda_graph), tolerance and float(tolerance), precision)
 
 
 def lengths_of(inputs: Sequence[Any]) -> tuple[int, ...]:
@@ -81,7 +89,7 @@ class Planner:
     ) -> None:
         """`is_example`: the user gave these inputs to be tuned on, and they are no chance call."""
         self.name, self.captured, self.reference = name, captured, captured.reference
-        self.is_example, self._options, self.example = is_example, options, list(inputs)
+        self.is_example, self.options, self.example = is_example, options, list(inputs)
         self.lengths = lengths_of(inputs)
         ir.resize(captured.graph, captured.symbols.at(inputs))
         self.graph = ir.copy_of(captured.graph)
@@ -90,25 +98,43 @@ class Planner:
         attention.recognise_attention(self.graph)
         recognise.recognise_layers(self.graph)
         fusion.fuse(self.graph, state.current.settings.batch_invariant)
+        if options.precision:  # first, so that a shared input is smoothed and rounded once
+            for group in filter(merging.pays, merging.siblings(self.graph)):
+                merging.merge(group)
+        self.wide_graph = self.graph
         self._may_vary = probes.may_vary(inputs, captured.graph)
         self.why_not_replayed = ""
         if not (is_example or options.cuda_graph) and self._may_vary:
-            self._cut_batch()
+            self.example = list(self.with_small_batch(self.example))
+            for graph in self.graph, captured.graph:
+                ir.resize(graph, captured.symbols.at(self.example))
 
-    def _cut_batch(self) -> None:
-        symbols, layers = self.captured.symbols, ir.layers(self.graph)
-        work = sum(sizes.work(problem_of(layer, node, False)) for node, layer in layers)
-        if work <= _MOST_MULTIPLICATIONS or not (
-            batch := probes.batch_symbols(symbols, self.example)
-        ):
-            return
-        fewer = max(2, symbols.at(self.example)[batch[0]] * _MOST_MULTIPLICATIONS // work)
-        with suppress(Exception), self.reference.same_random_numbers():
-            inputs = probes.at_sizes(self.example, symbols, dict.fromkeys(batch, fewer))
-            self.reference(inputs)  # an index may now be out of range
-            self.example = inputs
-            for graph in self.graph, self.captured.graph:
-                ir.resize(graph, symbols.at(inputs))
+    def with_small_batch(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The inputs themselves, unless they are much work and can be cut."""
+        symbols = self.captured.symbols
+        given = symbols.at(inputs)
+        work = sum(
+            sizes.work(problem_of(layer, node, False, given[ir.known_value(node.args[0]).sizes]))
+            for node, layer in ir.layers(self.wide_graph)
+        )
+        batch = probes.batch_symbols(symbols, inputs)
+        if work > _MOST_MULTIPLICATIONS and batch:
+            fewer = max(2, given[batch[0]] * _MOST_MULTIPLICATIONS // work)
+            with suppress(Exception), self.reference.same_random_numbers():
+                cut = probes.at_sizes(inputs, symbols, dict.fromkeys(batch, fewer))
+                self.reference(cut)  # an index may now be out of range
+                return cut
+        return inputs
+
+    def narrow(self, layers: Mapping[Node, ir.Layer]) -> None:
+        """From now on it plans with these in the place of the wide graph's layers."""
+        self.graph = ir.copy_of(self.wide_graph) if layers else self.wide_graph
+        for wide, node in zip(self.wide_graph.nodes, self.graph.nodes, strict=True):
+            ir.info(node).layer = layers.get(wide) or ir.layer_of(wide)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.graph is not self.wide_graph
 
     @cached_property
     def _probes(self) -> tuple[list[probes.Probe], probes.Probe | None]:
@@ -132,7 +158,8 @@ class Planner:
             if (device := DEVICES[location])
             for family in ("conv", "matmul")
         ]
-        return Comparison(self.reference, max(defaults, default=0), self._options.tolerance)
+        tolerance = None if self.is_narrow else self.options.tolerance
+        return Comparison(self.reference, max(defaults, default=0), tolerance)
 
     @cached_property
     def original(self) -> Program:
@@ -163,7 +190,7 @@ class Planner:
 
     @cached_property
     def plain_replay(self) -> Replay | None:
-        if self._options.cuda_graph:
+        if self.options.cuda_graph:
             try:
                 return self.replay(self.reference)
             except CannotReplay as error:
@@ -178,7 +205,7 @@ class Planner:
     def solve(self, epoch: Epoch, tuned_plans: Sequence[TunedPlan], is_saved: bool) -> Outcome:
         """`is_saved`: the tuned plans came in a pickle, and were not made in this process."""
         outcome = self._solve(epoch, tuned_plans, is_saved)
-        if not self._options.cuda_graph:
+        if not self.options.cuda_graph:
             return outcome
         replay = self.plain_replay
         if outcome.program and replay:
@@ -265,12 +292,26 @@ class Planner:
         report = summary.report(str(subject), plan, "optimized", why, program)
         self._had_transforms = any(t.attributes.transform for t in summary.chosen_trials(report))
         # Never stored, since it depends on the weights.
-        if mismatch := self.comparison.difference(program, self._probes[0]):
+        compared = self._wide_twin() if self.is_narrow else program
+        if mismatch := self.comparison.difference(compared, self._probes[0]):
             warning = f"the plain {self.name} is kept: optimized, {mismatch}"
             return Outcome(None, GraphReport(str(subject), "plain", mismatch), warning)
         assert isinstance(program.decisions, Selecting)
         winners = program.decisions.winners
-        return Outcome(program, report, None, self._why_one_shape(program), with_winners(winners))
+        return Outcome(program, report, None, self._why_one_shape(compared), with_winners(winners))
+
+    def _wide_twin(self) -> Program:
+        """It shows a fault of the passes, which a narrow program's own error could hide."""
+        graph, self.graph = self.graph, self.wide_graph
+        try:
+            return self.untuned()
+        finally:
+            self.graph = graph
+
+    def untuned(self) -> Program:
+        """Quickly made, and with no trace in the store or a recording."""
+        settings = replace(state.current.settings, record=None)
+        return self.by_rule(Epoch(Strategy.HEURISTIC, settings))
 
     def accepts_example(self) -> bool:
         with suppress(Exception), self.reference.same_random_numbers():
@@ -284,7 +325,14 @@ class Planner:
             plan = PlanSearch(self, Subject(self.name, self.graph), epoch, limits).by_rule()
         return self.build(plan, Selecting(plan, epoch, limits, {}, ""))
 
-    def difference_at_all_shapes(self, program: Program) -> str | None:
+    def difference_at_all_shapes(self, program: Program, live: Program) -> str | None:
+        """From torch's operators; or if the `live` program is narrow, from that."""
+        if any(layer.precision for _, layer in ir.layers(live.graph)):
+            own = [one for one in (*self._probes[0], self._probes[1]) if one]
+            with self.reference.same_random_numbers(), suppress(OutsideGuardsError):
+                own = [one._replace(outputs=live.dry_run(one.inputs)) for one in own]
+            allowed = DEFAULT_LIMITS["int8"]  # another kernel's last bit can tip a rounding
+            return Comparison(self.reference, 0, allowed).difference(program.dry_run, own)
         return self.comparison.difference(program, self._probes[0]) or self._why_one_shape(program)
 
     def _why_one_shape(self, program: Program) -> str:

@@ -1,6 +1,7 @@
 """Dynamo's own graph, which a program is compared with and timed against."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from megapick.graph import ir
 from megapick.graph.capture.to_aten import Lowered
 from megapick.graph.ir.symbols import Symbols
 from megapick.graph.planning.sound_reference import SoundConvolutions
-from megapick.runtime import layouts
+from megapick.runtime import layouts, packing
 from megapick.runtime.torch_internals import TorchDispatchMode, pytree
 
 
@@ -39,6 +40,11 @@ class Reference:
         self._has_run = True
         with self._lowered.autocast.entered(), watching:
             return self._run(inputs, self._weights)
+
+    def digest_of_weights(self) -> str:
+        """The same for every trace that reads these weights, in whatever order."""
+        own = {packing.hash_of([weight]) for weight in self._weights.values() if weight.is_cpu}
+        return hashlib.sha256(b"".join(sorted(own))).hexdigest()[:32]
 
     def in_float64(self, inputs: Sequence[Any]) -> list[Any]:
         weights = {place: _widened(weight) for place, weight in self._weights.items()}

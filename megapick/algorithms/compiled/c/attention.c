@@ -91,7 +91,7 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
     if (is_measuring(o)) return;
 
     evenly(adjacent, longest, 1);
-    const long in_pairs = HAS_PAIRS && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? BFLOAT16 : FLOAT32;
+    const long in_pairs = HAS_PAIRS && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? ON_PAIRS : ON_FLOATS;
     const long read_as = in_pairs ? FLOAT32 : dtype;  // a pair along the depth is moved as one float
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
 

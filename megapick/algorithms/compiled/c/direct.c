@@ -2,8 +2,7 @@
 // of the panels. It copies what the patch sees, with channels last and with the padding. A row of
 // the filter is then one segment of the sum, which suits few channels too.
 
-static void copy_row(const Arguments *a, float *to, const float *row, long x, long count) {
-    const long channels = a->groups * a->channels;
+static void copy_row(const Arguments *a, long channels, float *to, const float *row, long x, long count) {
     if (row && a->in_channel == 1 && a->in_stride[X] == channels) {
         const long first = MIN(MAX(-x, 0), count), end = MAX(MIN(a->in_size[X] - x, count), first);
         memset(to, 0, sizeof(float) * first * channels);
@@ -11,7 +10,7 @@ static void copy_row(const Arguments *a, float *to, const float *row, long x, lo
         memset(to + end * channels, 0, sizeof(float) * (count - end) * channels);
     } else {
         // Backwards, because a last, partial vector spills into the next pixel.
-        for (long c = (channels - 1) / LANES * LANES; c >= 0; c -= LANES) read_pixels(a, to + c, channels, row, c, x, count);
+        for (long c = (channels - 1) / LANES * LANES; c >= 0; c -= LANES) read_channels(a, to + c, channels, row, c, MIN(LANES, channels - c), x, count);
     }
 }
 
@@ -36,36 +35,48 @@ static void copy_pairs(const Arguments *a, float *to, const uint16_t *row, long 
     else pair_up(channels, to, row, across, a->in_channel, end - first);
 }
 
+// The row of the input that a patch sees as its y-th, under the filter's plane `kz`; -1 in the padding.
+INLINE long seen_row(const Arguments *a, const Patch *at, long kz, long y) {
+    return row_start(a, at->image, at->z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], at->top * a->stride[Y] - a->padding[Y] + y);
+}
+
+// Fills in where each pixel's segments begin in a copy with pixels of `pitch` floats, and where its outputs go.
+// A segment is so many `joined` elements of the filter.
+static void locate_in_copy(const Arguments *a, const Patch *at, const float *seen, long pitch, long joined, const float **pointers, long *places) {
+    const long height = at->height, width = at->width, pixel_stride = a->stride[X] * pitch;
+    const long row_stride = seen_by(a, X, width) * pitch, plane_stride = seen_by(a, Y, height) * row_stride;
+    EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X] / joined) EACH(y, height) {
+        const float *row = seen + kz * plane_stride + (y * a->stride[Y] + ky * a->dilation[Y]) * row_stride + kx * a->dilation[X] * pitch;
+        EACH(x, width) *pointers++ = row + x * pixel_stride;
+    }
+    const long place = place_of(a, at->image, at->z, at->top, at->left), down = a->out_stride[Y], across = a->out_stride[X];
+    EACH(y, height) EACH(x, width) places[y * width + x] = place + y * down + x * across;
+}
+
 static void direct_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Patch at = patch_at(a, task / a->splits);
     const long channels = a->groups * a->channels, count = at.height * at.width;
     const long seen_height = seen_by(a, Y, at.height), seen_width = seen_by(a, X, at.width);
-    const long row_stride = seen_width * channels, plane_stride = seen_height * row_stride, pixel_stride = a->stride[X] * channels;
+    const long row_stride = seen_width * channels, plane_stride = seen_height * row_stride;
     const long joined = a->groups == 1 && a->dilation[X] == 1 ? MAX(1, a->kernel[X]) : 1, segments = filter_size(a) / joined;
     const long most = a->patch_height * a->patch_width;
     vec *totals = TAKE(scratch, vec, most * MOST_VECTORS), *grand = TAKE(scratch, vec, most * MOST_VECTORS);
     long *places = TAKE(scratch, long, most);
-    const float **pointers = TAKE(scratch, const float *, most * segments), **to = pointers;
+    const float **pointers = TAKE(scratch, const float *, most * segments);
     float *seen = TAKE(scratch, float, a->kernel[Z] * seen_by(a, Y, a->patch_height) * seen_by(a, X, a->patch_width) * channels + LANES);
     if (is_measuring(o)) return;
 
     EACH(kz, a->kernel[Z]) EACH(y, seen_height) {
-        const long row = row_start(a, at.image, at.z * a->stride[Z] - a->padding[Z] + kz * a->dilation[Z], at.top * a->stride[Y] - a->padding[Y] + y);
-        const long x = at.left * a->stride[X] - a->padding[X];
+        const long row = seen_row(a, &at, kz, y), x = at.left * a->stride[X] - a->padding[X];
         float *copy = seen + kz * plane_stride + y * row_stride;
-        if (a->dtype == FLOAT32) copy_row(a, copy, row < 0 ? NULL : o->input + row, x, seen_width);
+        if (a->dtype == FLOAT32) copy_row(a, channels, copy, row < 0 ? NULL : o->input + row, x, seen_width);
         else copy_pairs(a, copy, row < 0 ? NULL : (const uint16_t *)o->input + row, x, seen_width);
     }
-    EACH(kz, a->kernel[Z]) EACH(ky, a->kernel[Y]) EACH(kx, a->kernel[X] / joined) EACH(y, at.height) {
-        const float *row = seen + kz * plane_stride + (y * a->stride[Y] + ky * a->dilation[Y]) * row_stride + kx * a->dilation[X] * channels;
-        EACH(x, at.width) *to++ = row + x * pixel_stride;
-    }
-    const long place = place_of(a, at.image, at.z, at.top, at.left), down = a->out_stride[Y], across = a->out_stride[X];
-    EACH(y, at.height) EACH(x, at.width) places[y * at.width + x] = place + y * down + x * across;
+    locate_in_copy(a, &at, seen, channels, joined, pointers, places);
 
     const Block block = {count, segments, joined * a->channels, pointers, LONGEST_K_BLOCK, grand, a->out_channel == 1 ? places : NULL,
-                         .output_dtype = a->dtype};
-    const long run = down == at.width * across ? count : at.width;  // whole rows are written as one
+                         .arithmetic = arithmetic_of(a->dtype), .output_dtype = a->dtype};
+    const long run = a->out_stride[Y] == at.width * a->out_stride[X] ? count : at.width;  // whole rows are written as one
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     for (long p = start; p < end; p++) {

@@ -40,7 +40,7 @@ static Ahead rows_after(const Arguments *a, const float *const *pointers, long c
     return (Ahead){(const char *)(pointers[0] + floats), CEIL_DIV(floats, run), sizeof(float) * run, sizeof(float) * run};
 }
 
-static void multiply_rows(const Arguments *a, const Operands *o, Scratch *scratch, long task, long output_dtype) {
+static void gemm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const long pixels = a->images * a->out_size[Z] * a->out_size[Y] * a->out_size[X], index = task / a->splits;
     const long first = PART(pixels, index, a->blocks), count = PART(pixels, index + 1, a->blocks) - first;
     const long most = CEIL_DIV(pixels, a->blocks);
@@ -53,7 +53,8 @@ static void multiply_rows(const Arguments *a, const Operands *o, Scratch *scratc
     memset(zeros, 0, sizeof(float) * a->groups * a->channels);
     locate(a, o->input, zeros, first, count, pointers, places);
 
-    Block block = {count, filter_size(a), a->channels, pointers, LONGEST_K_BLOCK, grand, places, .output_dtype = output_dtype};
+    Block block = {count, filter_size(a), a->channels, pointers, LONGEST_K_BLOCK, grand, places,
+                   .arithmetic = arithmetic_of(a->dtype), .output_dtype = a->dtype};
     const long start = PART(count_panels(a), task % a->splits, a->splits);
     const long end = PART(count_panels(a), task % a->splits + 1, a->splits);
     Ahead ahead = index + 1 < a->blocks ? rows_after(a, pointers, count) : (Ahead){0};
@@ -64,20 +65,5 @@ static void multiply_rows(const Arguments *a, const Operands *o, Scratch *scratc
                        packed_panel(a, o, &next), totals);
     }
 }
-
-static void gemm_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) { multiply_rows(a, o, scratch, task, a->dtype); }
 EXPORT_WITH_SCRATCH(gemm, gemm_task, a->blocks * a->splits)
 EXPORT_WITH_SCRATCH(gemm_bfloat16, gemm_task, a->blocks * a->splits)
-
-// Float32 tensors with bfloat16 products. The first phase rounds the input into the shared scratch.
-static void gemm_rounding_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
-    const long numbers = 2 * a->images * a->in_size[Z] * a->in_size[Y] * a->in_size[X] * a->groups * a->channels;
-    float *rounded = (float *)TAKE_SHARED(scratch, uint16_t, numbers);
-    if (a->stage == MULTIPLYING)
-        return multiply_rows(a, is_measuring(o) ? NULL : &(Operands){rounded, o->weight, o->bias, o->residual, o->output}, scratch, task, FLOAT32);
-    if (is_measuring(o)) return;
-
-    const long first = PART(numbers, task, a->threads), count = PART(numbers, task + 1, a->threads) - first;
-    EACH_VECTOR(c, count) store_as(BFLOAT16, rounded, first + c, load_some(o->input + first + c, lanes), lanes);
-}
-EXPORT_WITH_SCRATCH(gemm_rounding, gemm_rounding_task, a->stage == PREPARING ? a->threads : a->blocks * a->splits)

@@ -6,7 +6,8 @@
 //         pointers[s * pointer_stride + r][offset + i] * panel[(s * length + i) * vectors + v]
 // The terms are added in that order, from zero, whatever the tile. `segments` may be 0, but `length` not.
 // With `places`, the result goes through the epilogue, less a smooth activation, to the output instead.
-// In bfloat16 a term is a pair of numbers in the place of one float, and the epilogue's tensors are bfloat16.
+// A term is a pair or a quad in the place of one float, by the `Arithmetic`. On quads there is at most one
+// segment. Its first term is a product of 32-bit integers, and the float before it scales its row's sum.
 
 #define MOST_ROWS(vectors) MIN(8, (REGISTERS - 1) / (vectors) - 1)  // each takes a pointer's register
 
@@ -22,25 +23,33 @@ typedef struct {
     Epilogue epilogue;
     const float *row_bias;
     long filter, last_lanes;
+    long output_dtype;  // also of the bias and the residual; bfloat16 only on pairs
 } KBlock;
 
 typedef void Microkernel(KBlock *, long row, long tiles);
 
-// The dtypes that are multiplied. A new one is an entry here, and a case of `add_term`.
 #if HAS_PAIRS
-#define EACH_ARITHMETIC(DO) EACH_TILE(DO, FLOAT32) EACH_TILE(DO, BFLOAT16)
+#define EACH_FLOAT_TILE(DO) EACH_TILE(DO, ON_FLOATS) EACH_TILE(DO, ON_PAIRS)
 #else
-#define EACH_ARITHMETIC(DO) EACH_TILE(DO, FLOAT32)
+#define EACH_FLOAT_TILE(DO) EACH_TILE(DO, ON_FLOATS)
 #endif
+#define EACH_MICROKERNEL(DO) EACH_FLOAT_TILE(DO) EACH_TILE(DO, ON_QUADS) EACH_TILE(DO, ON_SPLIT_QUADS)
 
-INLINE vec add_term(const int dtype, vec sum, vec a, vec b) { return dtype == FLOAT32 ? add_product(sum, a, b) : add_pairs(sum, a, b); }
+INLINE long arithmetic_of(long dtype) { return dtype == FLOAT32 ? ON_FLOATS : ON_PAIRS; }
+INLINE int is_on_quads(long arithmetic) { return arithmetic == ON_QUADS || arithmetic == ON_SPLIT_QUADS; }
+
+INLINE vec add_term(const int arithmetic, vec sum, vec a, vec b) {
+    if (arithmetic == ON_QUADS) return (vec)add_quads((ivec)sum, (ivec)a, (ivec)b);
+    if (arithmetic == ON_SPLIT_QUADS) return (vec)add_split_quads((ivec)sum, (ivec)a, (ivec)b);
+    return arithmetic == ON_FLOATS ? add_product(sum, a, b) : add_pairs(sum, a, b);
+}
 
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
 #define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
-INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS], const KBlock *s,
-                        long first, const long last_lanes) {
+INLINE void finish_tile(const int arithmetic, const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS],
+                        const KBlock *s, long first, const long last_lanes) {
     const long *places = s->places + first;
     const Epilogue e = s->epilogue;
     const long filter = s->filter;
@@ -48,7 +57,7 @@ INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec 
         const vec bias = load_as(dtype, e.bias, filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] += bias;
     }
-    if (dtype != FLOAT32 && e.scale) UNROLLED for (int v = 0; v < vectors; v++) {
+    if (arithmetic != ON_FLOATS && e.scale) UNROLLED for (int v = 0; v < vectors; v++) {
         const vec scale = load_some(e.scale + filter + v * LANES, LANES_OF(v)), shift = load_some(e.shift + filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] = madd(sums[r][v], scale, shift);
     }
@@ -62,9 +71,11 @@ INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec 
     }
 }
 
-INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock *s, long first, long tiles) {
+INLINE void multiply(const int arithmetic, const int rows, const int vectors, KBlock *s, long first, long tiles) {
+    const long dtype = arithmetic == ON_PAIRS ? s->output_dtype : FLOAT32;
     for (; tiles; tiles--, first += rows) {
-        if (s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 64 / bytes_in(dtype)) {
+        if (s->places) EACH_ROW UNROLLED for (int k = 0; k < vectors * LANES; k += 16) {
+            if (dtype == BFLOAT16 && k % 32) continue;
             const long at = (s->filter + s->places[first + r] + k) * bytes_in(dtype);
             __builtin_prefetch((char *)s->epilogue.output + at, 1);
             if (s->epilogue.residual) __builtin_prefetch((const char *)s->epilogue.residual + at, 0, 2);
@@ -80,24 +91,33 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock 
             EACH_ROW row[r] = pointers[r] + s->offset + s->length;
             // Counting up to zero takes one register. Unrolled, it would make gcc spill a sum.
             long i = -s->length;
+            if (is_on_quads(arithmetic)) {
+                EACH_SUM sums[r][v] = (vec)((ivec)splat(row[r][i]) * (ivec)panel[v]);
+                panel += vectors, i++;
+            }
 #define ADD_TERMS(lines)                                                                                 \
     do {                                                                                                 \
         UNROLLED for (int line = 0; line < (lines); line++) __builtin_prefetch(fetch + 64 * line, 0, 2); \
         vec weights[MOST_VECTORS];                                                                       \
         UNROLLED for (int v = 0; v < vectors; v++) weights[v] = panel[v];                                \
-        EACH_SUM sums[r][v] = add_term(dtype, sums[r][v], splat(row[r][i]), weights[v]);                 \
+        EACH_SUM sums[r][v] = add_term(arithmetic, sums[r][v], splat(row[r][i]), weights[v]);            \
         panel += vectors, fetch += fetch_stride;                                                         \
     } while (++i)
             // Where few tiles share a panel, each has more than a cache line to fetch with each term.
             if (sizeof(vec) * vectors > 64 && fetch_stride > 64) ADD_TERMS(CEIL_DIV(sizeof(vec) * vectors, 64));
             else ADD_TERMS(1);
+            if (is_on_quads(arithmetic)) {
+                EACH_SUM sums[r][v] = __builtin_convertvector((ivec)sums[r][v], vec) * row[r][-s->length - 1];
+                break;
+            }
         }
         s->fetch = fetch + s->fetch_jump;
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
         if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
-        else if (!HAS_MASKS && s->last_lanes == LANES) finish_tile(dtype, rows, vectors, sums, s, first, LANES);
-        else finish_tile(dtype, rows, vectors, sums, s, first, s->last_lanes);
+        else if (dtype == BFLOAT16) finish_tile(arithmetic, BFLOAT16, rows, vectors, sums, s, first, s->last_lanes);
+        else if (!HAS_MASKS && s->last_lanes == LANES) finish_tile(arithmetic, FLOAT32, rows, vectors, sums, s, first, LANES);
+        else finish_tile(arithmetic, FLOAT32, rows, vectors, sums, s, first, s->last_lanes);
     }
 }
 
@@ -106,14 +126,14 @@ INLINE void multiply(const int dtype, const int rows, const int vectors, KBlock 
 #define UP_TO_8(DO, ...) UP_TO_6(DO, __VA_ARGS__) DO(7, __VA_ARGS__) DO(8, __VA_ARGS__)
 #if MOST_VECTORS == 4
 _Static_assert(MOST_ROWS(3) == 8 && MOST_ROWS(4) == 6, "the table must have every tile");
-#define EACH_TILE(DO, dtype) UP_TO_8(DO, 1, dtype) UP_TO_8(DO, 2, dtype) UP_TO_8(DO, 3, dtype) UP_TO_6(DO, 4, dtype)
+#define EACH_TILE(DO, arithmetic) UP_TO_8(DO, 1, arithmetic) UP_TO_8(DO, 2, arithmetic) UP_TO_8(DO, 3, arithmetic) UP_TO_6(DO, 4, arithmetic)
 #else
 _Static_assert(MOST_ROWS(2) == 6 && MOST_ROWS(3) == 4, "the table must have every tile");
-#define EACH_TILE(DO, dtype) UP_TO_8(DO, 1, dtype) UP_TO_6(DO, 2, dtype) UP_TO_4(DO, 3, dtype)
+#define EACH_TILE(DO, arithmetic) UP_TO_8(DO, 1, arithmetic) UP_TO_6(DO, 2, arithmetic) UP_TO_4(DO, 3, arithmetic)
 #endif
 
-#define DEFINE_TILE(rows, vectors, dtype) \
-    static void multiply_##dtype##_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(dtype, rows, vectors, s, row, tiles); }
-#define NAME_TILE(rows, vectors, dtype) [dtype][vectors][rows] = multiply_##dtype##_##rows##x##vectors,
-EACH_ARITHMETIC(DEFINE_TILE)
-static Microkernel *const MICROKERNELS[][MOST_VECTORS + 1][9] = {EACH_ARITHMETIC(NAME_TILE)};
+#define DEFINE_TILE(rows, vectors, arithmetic) \
+    static void multiply_##arithmetic##_##rows##x##vectors(KBlock *s, long row, long tiles) { multiply(arithmetic, rows, vectors, s, row, tiles); }
+#define NAME_TILE(rows, vectors, arithmetic) [arithmetic][vectors][rows] = multiply_##arithmetic##_##rows##x##vectors,
+EACH_MICROKERNEL(DEFINE_TILE)
+static Microkernel *const MICROKERNELS[][MOST_VECTORS + 1][9] = {EACH_MICROKERNEL(NAME_TILE)};

@@ -163,7 +163,8 @@ static void multiply_span(const Arguments *a, const Operands *o, const Product *
                 pointers[r] = is_in_place ? (const float *)(lines.start + r * lines.line * size) : (const float *)(copied + r * pitch);
                 places[r] = (row + r) * row_stride;
             }
-            const Block b = {rows, 1, units, pointers, LONGEST_K_BLOCK, NULL, rounds_now ? NULL : places, .output_dtype = is_final ? a->dtype : FLOAT32};
+            const Block b = {rows, 1, units, pointers, LONGEST_K_BLOCK, NULL, rounds_now ? NULL : places,
+                             .arithmetic = arithmetic_of(plain.dtype), .output_dtype = is_final ? a->dtype : FLOAT32};
             EACH(p, panels) {
                 const Panel panel = panel_of(columns, p);
                 const vec *own = packed + panel.start * units;

@@ -52,7 +52,8 @@ typedef struct {
     const long *places;  // of each row in an output with channels last; null to leave the totals
     const float *row_bias;  // null, unless the rows are the filters
     long adds;           // to the totals, which hold the earlier terms of a sum of few K blocks
-    long output_dtype;   // also of the bias and the residual; bfloat16 only where the terms are pairs
+    long arithmetic;
+    long output_dtype;   // also of the bias and the residual
     Ahead *ahead;        // if any, it is fetched first, in the place of the panels
 } Block;
 
@@ -64,16 +65,29 @@ static void round_totals(const Epilogue e, const Block *b, const Panel panel, ve
         const long filter = panel.filter + v * LANES;
         scale[v] = e.scale ? load_some(e.scale + filter, LANES_OF(v)) : splat(1);
         if (e.scale) shift[v] = load_some(e.shift + filter, LANES_OF(v));
-        if (e.bias) shift[v] = load_as(BFLOAT16, e.bias, filter, LANES_OF(v));
+        if (e.bias) shift[v] = get(BFLOAT16, e.bias, filter, LANES_OF(v));
     }
     EACH(r, b->rows) EACH(v, vectors) {
         vec sums = madd(totals[r * vectors + v], scale[v], shift[v]);
-        if (e.residual) sums += load_as(BFLOAT16, e.residual, b->places[r] + panel.filter + v * LANES, LANES_OF(v));
+        if (e.residual) sums += get(BFLOAT16, e.residual, b->places[r] + panel.filter + v * LANES, LANES_OF(v));
         totals[r * vectors + v] = e.smooth_activation ? sums : activate(&e, sums);
     }
     if (e.smooth_activation) activate_rows((float *)totals, (long[]){0}, 1, b->rows * vectors * LANES, e.smooth_activation);
     EACH(r, b->rows) EACH(v, vectors)
-        store_as(BFLOAT16, e.output, b->places[r] + panel.filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
+        put(BFLOAT16, e.output, b->places[r] + panel.filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
+}
+
+// The epilogue, where the tiles have left it undone.
+static void finish_totals(const Epilogue e, const Block *b, const Panel panel, vec *totals) {
+    if (b->output_dtype == BFLOAT16) return round_totals(e, b, panel, totals);
+    const long vectors = panel.vectors, last_lanes = panel.filters - (vectors - 1) * LANES;
+    EACH(r, b->rows) EACH(v, vectors) {
+        const long filter = panel.filter + v * LANES;
+        vec sums = totals[r * vectors + v];
+        if (e.scale) sums = madd(sums, load_some(e.scale + filter, LANES_OF(v)), load_some(e.shift + filter, LANES_OF(v)));
+        else sums += b->row_bias ? splat(b->row_bias[r]) : bias_at(&e, filter, LANES_OF(v));
+        finish(&e, b->places[r] + filter, sums, LANES_OF(v));
+    }
 }
 
 // `offset` is added to every pointer, and `next` is the packed panel that will be used next.
@@ -86,9 +100,9 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     const long segments = b->segments > 1 ? block_length(b->segments, MAX(1, b->longest_k_block / b->length)) : 1;
     const long share = CEIL_DIV((uint32_t)(sizeof(vec) * vectors), tiles);  // of a term's bytes, for a tile to fetch
     KBlock s = {.pointer_stride = b->rows, .panel = packed, .totals = totals, .adds = b->adds, .epilogue = scaling_epilogue(a, o),
-                 .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES};
+                 .row_bias = b->row_bias, .filter = panel.filter, .last_lanes = panel.filters - (vectors - 1) * LANES, .output_dtype = b->output_dtype};
     // A smooth activation is applied in the output, where bfloat16 would have been rounded already.
-    const int tiles_finish = a->dtype == b->output_dtype && (a->dtype == FLOAT32 || !s.epilogue.smooth_activation);
+    const int tiles_finish = b->output_dtype == FLOAT32 || (b->arithmetic == ON_PAIRS && !s.epilogue.smooth_activation);
     long has_carried = 0;
     for (long segment = 0, done = 0, k_blocks = 1;; k_blocks++, s.adds = 1) {
         s.segments = MIN(segments, b->segments - segment), s.length = MIN(length, b->length - done);
@@ -99,8 +113,8 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
         s.fetch = (const char *)following, s.fetch_stride = share, s.fetch_jump = 0;
         if (b->ahead && b->ahead->runs > 0) fetch_ahead(b->ahead, &s, tiles);
         s.places = is_last && !has_carried && tiles_finish ? b->places : NULL;
-        if (taller) MICROKERNELS[a->dtype][vectors][rows + 1](&s, 0, taller);
-        MICROKERNELS[a->dtype][vectors][rows](&s, taller * (rows + 1), tiles - taller);
+        if (taller) MICROKERNELS[b->arithmetic][vectors][rows + 1](&s, 0, taller);
+        MICROKERNELS[b->arithmetic][vectors][rows](&s, taller * (rows + 1), tiles - taller);
         if (is_last) break;
         s.panel = following;
         if (k_blocks % K_BLOCKS_IN_A_TOTAL == 0) {
@@ -110,16 +124,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     }
     if (has_carried) EACH(i, count) totals[i] += b->grand[i];
     if (s.places && s.epilogue.smooth_activation) activate_rows(o->output + panel.filter, b->places, b->rows, panel.filters, s.epilogue.smooth_activation);
-    if (b->places && !s.places) {
-        if (HAS_PAIRS && b->output_dtype == BFLOAT16) return round_totals(s.epilogue, b, panel, totals);
-        const Epilogue e = s.epilogue;
-        const long last_lanes = s.last_lanes;
-        EACH(r, b->rows) EACH(v, vectors) {
-            const long filter = panel.filter + v * LANES;
-            const vec bias = b->row_bias ? splat(b->row_bias[r]) : bias_at(&e, filter, LANES_OF(v));
-            finish(&e, b->places[r] + filter, totals[r * vectors + v] + bias, LANES_OF(v));
-        }
-    }
+    if (b->places && !s.places) finish_totals(s.epilogue, b, panel, totals);
 }
 
 INLINE const vec *packed_panel(const Arguments *a, const Operands *o, const Panel *panel) {

@@ -52,10 +52,10 @@ INLINE void copy_every(const long stride, float *to, const float *from, long cou
 
 // With channels first, the pixels lie side by side or two apart. Writes a whole vector for each of
 // `count` pixels, from left to right and `pitch` floats apart. Pixels outside the image, and lanes past
-// the last channel, are zero.
-static void read_pixels(const Arguments *a, float *to, long pitch, const float *row, long channel, long x, long count) {
+// the first `lanes`, are zero.
+static void read_channels(const Arguments *a, float *to, long pitch, const float *row, long channel, long lanes, long x, long count) {
     const long first = row ? MIN(MAX(-x, 0), count) : count, end = MAX(MIN(a->in_size[X] - x, count), first);
-    const long lanes = MIN(LANES, a->groups * a->channels - channel), across = a->in_stride[X], down = a->in_channel;
+    const long across = a->in_stride[X], down = a->in_channel;
     EACH(i, first) *(vec *)(to + i * pitch) = (vec){0};
     if (down == 1)
         for (long i = first; i < end; i++) *(vec *)(to + i * pitch) = load_some(row + channel + (x + i) * across, lanes);
@@ -73,6 +73,10 @@ static void read_pixels(const Arguments *a, float *to, long pitch, const float *
                 if (LIKELY(j < some)) *(vec *)(to + (i + j) * pitch) = block[j];
         }
     for (long i = end; i < count; i++) *(vec *)(to + i * pitch) = (vec){0};
+}
+
+INLINE void read_pixels(const Arguments *a, float *to, long pitch, const float *row, long channel, long x, long count) {
+    read_channels(a, to, pitch, row, channel, MIN(LANES, a->groups * a->channels - channel), x, count);
 }
 
 // Finishes `count` pixels of a row, whose sums are `pitch` vectors apart.

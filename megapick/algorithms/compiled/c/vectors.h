@@ -205,6 +205,60 @@ INLINE void store_some_bfloat16(uint16_t *to, vec v, long count) {
 #define add_pairs add_product  // never called
 #endif
 
+// Each lane of `a` holds four inputs, from LEAST_BYTE to LEAST_BYTE + 255, and each of `b` four signed weights.
+// Nothing saturates. `store_bytes` writes LANES such inputs, and takes one that is too large for the largest.
+#if defined(__aarch64__)
+#define LEAST_BYTE -128
+INLINE ivec add_split_quads(ivec sum, ivec a, ivec b) {
+    const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b)), high = vmull_high_s8((int8x16_t)a, (int8x16_t)b);
+    return sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+}
+INLINE ivec add_quads(ivec sum, ivec a, ivec b) {
+    __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+}
+INLINE ivec larger_integer(ivec a, ivec b) { return vmaxq_s32(a, b); }
+INLINE ivec nearest_integer(vec v) { return vcvtnq_s32_f32(v); }
+INLINE void store_bytes(void *to, ivec v) {
+    const int8x8_t bytes = vqmovn_s16(vcombine_s16(vmovn_s32(v), vdup_n_s16(0)));
+    memcpy(to, &bytes, LANES);
+}
+#else
+#define LEAST_BYTE 0
+#if defined(__AVX512F__)
+INLINE ivec dot_of_shorts(ivec a, ivec b) { return (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE ivec larger_integer(ivec a, ivec b) { return (ivec)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE ivec nearest_integer(vec v) { return (ivec)_mm512_cvtps_epi32(v); }
+INLINE void store_bytes(void *to, ivec v) { _mm_storeu_si128(to, _mm512_cvtusepi32_epi8((__m512i)v)); }
+#else
+INLINE ivec dot_of_shorts(ivec a, ivec b) { return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE ivec larger_integer(ivec a, ivec b) { return (ivec)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE ivec nearest_integer(vec v) { return (ivec)_mm256_cvtps_epi32(v); }
+INLINE void store_bytes(void *to, ivec v) {
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    _mm_storel_epi64(to, _mm_packus_epi16(shorts, shorts));
+}
+#endif
+INLINE ivec add_split_quads(ivec sum, ivec a, ivec b) {
+    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+    typedef uint16_t bits __attribute__((vector_size(4 * LANES)));
+    sum += dot_of_shorts((ivec)((bits)a & 255), (ivec)((shorts)((bits)b << 8) >> 8));
+    sum += dot_of_shorts((ivec)((bits)a >> 8), (ivec)((shorts)b >> 8));
+    __asm__("" : "+v"(sum));  // or gcc would hold a whole tile's products before it adds any
+    return sum;
+}
+INLINE ivec add_quads(ivec sum, ivec a, ivec b) {
+#if defined(__AVX512F__)
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif __GNUC__ >= 11 || __clang_major__ >= 12  // older assemblers know only the AVX-512 form
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+    sum = add_split_quads(sum, a, b);
+#endif
+    return sum;
+}
+#endif
+
 INLINE uint16_t to_bfloat16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);

@@ -1,0 +1,108 @@
+"""A layer's weight in a narrower precision, after its input's outliers have been smoothed.
+
+A few channels of a transformer's activations are far larger than the rest, and would take all of a
+row's levels. Smoothing makes such a channel smaller, and its weights larger by the same factor.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megapick.core.operators import narrow
+from megapick.core.problem import Precision
+from megapick.graph.ir import Layer
+from megapick.graph.ir.weights import Part, Recipe
+
+_PIECE = 1 << 18  # elements of a weight that are worked on at once, so that they stay in cache
+_LARGEST_BYTE = 127
+_MOST_HALVINGS = 15  # one hexadecimal digit
+
+
+class LayerChoice(NamedTuple):
+    precision: Precision
+    # For each input channel, how often it is halved, which rounds nothing. Empty for never.
+    smoothing: str = ""
+
+
+class NarrowWeight(NamedTuple):
+    values: Tensor
+    scale: Tensor  # these three as in `narrow.Scales`
+    smoothing: Tensor
+    blocks: Tensor
+
+    def dequantized(self) -> Tensor:
+        """The float32 weight that it stands for."""
+        weight = narrow.dequantized(self.values, self.blocks) * _by_filter(self.scale, self.values)
+        is_grouped = len(self.smoothing) != weight.shape[1]  # and so not smoothed
+        return weight if is_grouped else weight * _by_channel(self.smoothing, weight)
+
+
+def _by_filter(vector: Tensor, weight: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (weight.dim() - 1))
+
+
+def _by_channel(vector: Tensor, weight: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (weight.dim() - 2))
+
+
+def _pieces(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(math.ceil(_PIECE / weight[0].numel()))
+
+
+def smoothing_for(weight: Tensor, peaks: Tensor) -> str:
+    """Splits the spread between the two evenly, as SmoothQuant does. `peaks` are the input's."""
+    of_weight = torch.zeros_like(peaks)
+    for piece in _pieces(weight):
+        sizes = piece.abs().reshape(*piece.shape[:2], -1).amax(2).float()
+        shares = (sizes / sizes.amax(1, keepdim=True)).nan_to_num_(0)  # each filter has a scale
+        torch.maximum(of_weight, shares.amax(0), out=of_weight)
+    # A channel that was quiet in the calibration may not be so later.
+    ratios = peaks.clamp(min=peaks.median()) / of_weight.clamp(min=of_weight.median() / 4)
+    octaves = ratios.log2() / 2
+    if not octaves.isfinite().all():
+        return ""
+    halvings = (octaves - octaves.median()).round()
+    halvings = (halvings - halvings.min()).clamp(max=_MOST_HALVINGS)
+    return "".join(f"{count:x}" for count in halvings.int().tolist())
+
+
+def narrow_weight(layer: Layer, choice: LayerChoice) -> NarrowWeight:
+    weight = layer.recipe.make()
+    channels = weight.shape[1] * getattr(layer.params, "groups", 1)
+    ones, no_blocks = torch.ones(len(weight), dtype=torch.float32), torch.empty(0, len(weight))
+    halvings = [int(digit, 16) for digit in choice.smoothing] or [0] * channels
+    smoothing = 0.5 ** torch.tensor(halvings, dtype=torch.float32)
+    if choice.precision == "bfloat16":
+        return NarrowWeight(weight.bfloat16(), ones, torch.ones_like(smoothing), no_blocks)
+    smoothed = (piece / _by_channel(smoothing, weight) for piece in _pieces(weight))
+    if choice.precision == "int8":
+        values, scale = map(torch.cat, zip(*map(_in_one_block, smoothed), strict=True))
+        return NarrowWeight(values, scale, smoothing, no_blocks)
+    values, blocks = map(torch.cat, zip(*map(_in_blocks, smoothed), strict=True))
+    return NarrowWeight(values, ones, smoothing, blocks.t())
+
+
+def _in_one_block(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The bytes, and a scale for each index of the first axis."""
+    scale = weight.abs().flatten(1).amax(1) / _LARGEST_BYTE
+    scale.clamp_(min=torch.finfo(torch.float32).tiny)
+    return (weight / _by_filter(scale, weight)).round_().to(torch.int8), scale
+
+
+def _in_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
+    filters, depth = weight.shape
+    values, scales = _in_one_block(
+        F.pad(weight, (0, -depth % narrow.BLOCK)).reshape(-1, narrow.BLOCK)
+    )
+    return values.view(filters, -1)[:, :depth], scales.view(filters, -1)
+
+
+def narrowed(layer: Layer, precision: Precision, weight: NarrowWeight) -> Layer:
+    scale, shift = layer.scale_and_shift()
+    scales = narrow.Scales(scale * weight.scale, shift, weight.smoothing, weight.blocks)
+    recipe = Recipe((Part(weight.values),))
+    return replace(layer, recipe=recipe, bias=scales.as_vector(), precision=precision)

@@ -1,0 +1,1 @@
+"""Choosing each layer's precision, under a limit on the error of the outputs."""
