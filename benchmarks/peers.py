@@ -64,3 +64,40 @@ def openvino(path: Path, dtype: torch.dtype, cache: Path | None = None) -> Funct
         return torch.from_numpy(request.infer(arrays, share_inputs=True)[0])
 
     return run
+
+
+def quantized_by_nncf(path: Path, calibration: Sequence[Inputs], is_transformer: bool) -> Path:
+    import nncf
+    import openvino
+
+    data = nncf.Dataset([[tensor.numpy() for tensor in inputs] for inputs in calibration])
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None  # which smooths outliers
+    model = nncf.quantize(openvino.Core().read_model(path), data, model_type=kind)
+    openvino.save_model(model, path.with_suffix(".xml"), compress_to_fp16=False)
+    return path.with_suffix(".xml")
+
+
+def quantized_by_onnx_runtime(
+    path: Path, calibration: Sequence[Inputs], is_transformer: bool
+) -> Path:
+    """As its manual advises: dynamically for a transformer, and statically otherwise."""
+    import onnx
+    from onnxruntime import quantization
+
+    model, result = onnx.load(path), path.with_suffix(".int8.onnx")
+    model.graph.ClearField("value_info")  # its quantizer trips over the exporter's shapes
+    if is_transformer:
+        quantization.quantize_dynamic(model, result, per_channel=True)
+        return result
+    names = [one.name for one in model.graph.input]
+    feeds = ({n: x.numpy() for n, x in zip(names, one, strict=True)} for one in calibration)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, object] | None:
+            return next(feeds, None)
+
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        model, result, Reader(), per_channel=True, activation_type=unsigned
+    )
+    return result

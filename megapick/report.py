@@ -112,7 +112,8 @@ class LayerReport:
         """What it multiplies in: one that `optimize` takes, or else its dtype's name."""
         if not (self.report and (problem := self.report.problem)):
             return None
-        return problem.precision or str(problem.dtype).removeprefix("torch.")
+        is_rounded = problem.is_narrow or self.chosen.startswith("c_attention_rounding")
+        return (is_rounded and problem.precision) or str(problem.dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,7 +11,7 @@ from megapick.algorithms.compiled import (
     weight_gradient,
     winograd,
 )
-from megapick.algorithms.compiled.attention import FewQueries, FusedAttention
+from megapick.algorithms.compiled.attention import FewQueries, FusedAttention, RoundingAttention
 from megapick.algorithms.compiled.batch_norm import BatchNorm
 from megapick.algorithms.compiled.between import Between
 from megapick.algorithms.compiled.complex_gemm import ComplexGemm
@@ -97,6 +97,7 @@ for _source in (
     Swapped(),
     BatchNorm(),
     FewQueries(),
+    RoundingAttention(),
     FusedAttention(),
     Between(),
     attention.FlashAttention(),

@@ -51,7 +51,7 @@ def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     if problem.op == "attention":
         is_exact = problem.dtype == torch.float32 and problem.flags.precision == "ieee"
         if problem.in_graph:
-            yield "c_few_queries"
+            yield from ("c_few_queries", "c_attention_rounding")
             if is_exact or problem.dtype == torch.bfloat16:
                 yield "c_attention"
         yield "torch"

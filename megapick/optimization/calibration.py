@@ -22,7 +22,8 @@ from megapick.graph.planning.planner import Planner
 from megapick.graph.planning.precision import choice as choices
 from megapick.graph.planning.precision.choice import PrecisionChoice, Subject
 from megapick.graph.planning.precision.errors import Errors
-from megapick.graph.planning.precision.search import Layers, PrecisionSearch, Sample, Weights
+from megapick.graph.planning.precision.layers import ATTENTION, Layers, Weights
+from megapick.graph.planning.precision.search import PrecisionSearch, Sample
 from megapick.graph.planning.reference import Reference
 from megapick.report import ENOUGH_HELD_OUT, PrecisionReport
 from megapick.runtime import layouts, packing
@@ -121,8 +122,8 @@ class Calibrations:
         # Graphs with some layers in common, as a decoder's first and later steps, then share them.
         made = [one.choice for one in (*self.known.values(), own) if one.choice]
         known = {key: layer for one in made for key, layer in one.layers.items()}
-        keeps_smoothing = not before or len(samples) <= before.errors.calls
-        found = PrecisionSearch(layers, samples, epoch, limits).run(known, keeps_smoothing)
+        measures_again = before is not None and len(samples) > before.errors.calls
+        found = PrecisionSearch(layers, samples, epoch, limits).run(known, measures_again)
         found = found._replace(round=round)
         return choices.save(store, subject, limits, found) if store else found
 
@@ -147,7 +148,7 @@ class Calibrations:
         if not chosen:
             return None
         layers = {key: one for choice, _ in chosen for key, one in choice.layers.items()}
-        counts = Counter(one and one.precision for one in layers.values())
+        counts = Counter(one and one.precision for key, one in layers.items() if key != ATTENTION)
         errors = [held_out if held_out.calls else choice.errors for choice, held_out in chosen]
         return PrecisionReport(
             asked=asked,

@@ -112,6 +112,7 @@ class PreparedCall:
     # the bias's gradient beside the weight's, or a BatchNorm's statistics.
     sums: tuple[int, ...] = ()
     runs_in_bands: bool = False  # a graph may run it a few rows at a time, between its neighbours
+    may_overwrite_residual: bool = False  # it reads each element just before it writes that output
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         # A mode, such as the verifier's, must see the allocations.
@@ -170,7 +171,12 @@ class PreparedCall:
     def with_inputs(self, inputs: tuple[Operand | torch.Tensor | None, ...]) -> "PreparedCall":
         kept = (self.output, self.scratch_bytes, self.dtype, self.location)
         return PreparedCall(
-            self.function, inputs, *kept, into=self.into, runs_in_bands=self.runs_in_bands
+            self.function,
+            inputs,
+            *kept,
+            into=self.into,
+            runs_in_bands=self.runs_in_bands,
+            may_overwrite_residual=self.may_overwrite_residual,
         )
 
 

@@ -37,7 +37,7 @@ def _in_pairs(problem: Problem) -> bool:
     return problem.dtype == torch.bfloat16 and library.has("pairs") and is_even
 
 
-def _details(problem: Problem, is_softmax: bool) -> contract.Attention:
+def _details(problem: Problem, is_softmax: bool, in_pairs: bool) -> contract.Attention:
     params, (batch, heads, queries, depth) = attention.params_of(problem), problem.input.shape
     specs = [*(spec and _readable(spec) for spec in problem.operands), problem.output]
     return contract.Attention(
@@ -53,7 +53,7 @@ def _details(problem: Problem, is_softmax: bool) -> contract.Attention:
         is_bool_mask=params.has_bool_mask,
         mask_replaces=params.mask_replaces,
         is_softmax=is_softmax or params.mask_replaces,
-        in_pairs=_in_pairs(problem),
+        in_pairs=in_pairs,
         scale=attention.scale_of(problem),
     )
 
@@ -82,7 +82,7 @@ class AttentionCall(PreparedCall):
 
 
 class FusedAttention(Algorithm):
-    name = "c_attention"
+    name, function = "c_attention", "attention"
     files: tuple[str, ...] = ("gathered.h", "attention.c")
     takes_any_operator = is_for_any_size = True
 
@@ -114,8 +114,11 @@ class FusedAttention(Algorithm):
         ]
 
     def bound(self, problem: Problem, is_softmax: bool = False) -> library.Bound:
-        name = self.name.removeprefix("c_")
-        return library.bind(name, self._phases(problem), _details(problem, is_softmax))
+        details = _details(problem, is_softmax, self._is_in_pairs(problem))
+        return library.bind(self.function, self._phases(problem), details)
+
+    def _is_in_pairs(self, problem: Problem) -> bool:
+        return _in_pairs(problem)
 
     def workspace_bytes(self, problem: Problem) -> int:
         copied = (spec for spec in problem.operands if spec and _readable(spec) != spec)
@@ -138,8 +141,23 @@ class FusedAttention(Algorithm):
         )
 
 
+class RoundingAttention(FusedAttention):
+    """For float32 tensors that may be multiplied in bfloat16."""
+
+    name = "c_attention_rounding"
+
+    def supports(self, problem: Problem) -> bool:
+        is_allowed = problem.precision == "bfloat16" and problem.dtype == torch.float32
+        has_pairs = is_allowed and library.has("pairs") and problem.input.shape[3] % 2 == 0
+        return has_pairs and super().supports(problem)
+
+    def _is_in_pairs(self, problem: Problem) -> bool:
+        return True
+
+
 class FewQueries(FusedAttention):
-    name, files = "c_few_queries", (*FusedAttention.files, "few_queries.c")
+    name, function = "c_few_queries", "few_queries"
+    files = (*FusedAttention.files, "few_queries.c")
 
     def algorithms(self, problem: Problem) -> list[Algorithm]:
         return [self] if self.is_promising(problem) else []

@@ -62,7 +62,7 @@ def fills_lanes(conv: Conv) -> bool:
 
 class _OnPanels(Kernel):
     packer = "pack_panels"
-    writes_with_gaps = runs_in_bands = True
+    writes_with_gaps = runs_in_bands = writes_once = True
 
 
 class Gemm(_OnPanels):

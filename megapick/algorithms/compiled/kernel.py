@@ -52,6 +52,7 @@ class Kernel(Source):
     transform = False
     has_blocks = True
     writes_with_gaps = False
+    writes_once = False  # each output of a phase, after it has read that residual
     # For bands.c: it finds its input only by `row_start`, takes a negative padding, and needs no
     # more scratch for fewer rows.
     runs_in_bands = False
@@ -214,6 +215,7 @@ class Configured(Algorithm):
             resize,
             functools.partial(self._into, problem) if kernel.writes_with_gaps else None,
             runs_in_bands=self._runs_in_bands(problem),
+            may_overwrite_residual=kernel.writes_once and len(lowered.convs) == 1,
         )
 
     def _runs_in_bands(self, problem: Problem) -> bool:

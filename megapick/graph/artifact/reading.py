@@ -215,6 +215,8 @@ class Decoder:
         if op == "attention":
             info.attention = part(data, "params", _attention_params)
             info.is_softmax = part(data, "is_softmax", bool)
+            if part(data, "precision", one_of("bfloat16"), None):
+                info.attention_precision = "bfloat16"
             return ir.attention
         if op == "pointwise":
             return self._pointwise(data, argument_count, info.value)

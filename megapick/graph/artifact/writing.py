@@ -78,6 +78,7 @@ class Encoder:
             data = (
                 common
                 | {"op": "attention", "params": info.attention, "is_softmax": info.is_softmax}
+                | {"precision": info.attention_precision}
                 | _winner(node, winners)
             )
         elif isinstance(node.target, Pointwise):

@@ -52,5 +52,8 @@ def _as_one(run: list[Row], threads: int) -> Row:
     """The results between the layers take no place in the arena."""
     inner = {row.output.buffer for row in run[:-1]}
     uses = set[Any]().union(*(row.uses for row in run)) - inner
+    # An earlier layer reads rows beyond those of the last, which another thread may have written.
+    output = run[-1].output.buffer
+    output.inputs = [one for one in output.inputs if not any(one in row.uses for row in run[:-1])]
     function, scratch_bytes = bands.bind(_layers(run), threads)
     return Row(run[-1].node, uses, function, [(None, None)] * 5, scratch_bytes, members=run)

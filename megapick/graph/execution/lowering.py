@@ -313,12 +313,13 @@ class AttentionLowering(_OfProblem):
         assert device is not None
         specs = [None if t is None else layouts.spec_of(t, device) for t in operands]
         dtypes = tuple(None if t is None else t.dtype for t in operands)
-        if (key := (params, dtypes, *specs)) not in shared:
+        precision = ir.info(self.node).attention_precision
+        if (key := (params, precision, dtypes, *specs)) not in shared:
             shapes: Any = [spec and spec.shape for spec in specs]
             if why := operators.attention.why_unfit(*shapes):
                 raise OutsideGuardsError(f"in an attention, {why}")
             shared[key] = operators.make_problem(
-                "attention", params, specs, query.dtype, device, "fixed", in_graph=True
+                "attention", params, specs, query.dtype, device, "fixed", None, True, precision
             )
         problem = shared[key]
         if any(dtype not in (None, problem.dtype_of(i)) for i, dtype in enumerate(dtypes)):

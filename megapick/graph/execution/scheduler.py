@@ -243,6 +243,9 @@ class Scheduler:
         self._makers[result.source.buffer] = row, call
         if isinstance(operation.node.target, Pointwise):
             result.source.buffer.inputs = _overwritable(inputs, result.source)
+        elif call.may_overwrite_residual:
+            dead = _overwritable(inputs[3:], result.source)
+            result.source.buffer.inputs = [one for one in dead if one not in inputs[0].owners]
         if call.runs_in_bands:
             sizes = spec_of(inputs[0].real), call.output, real.itemsize, inputs[1].real.nbytes
             row.layer = bands.Layer(call.function, *sizes)

@@ -148,6 +148,7 @@ class Info:
     layer: Layer | None = None
     attention: AttentionParams | None = None
     is_softmax: bool = False  # that attention was written by hand, and so has its NaNs
+    attention_precision: Precision | None = None
     channels_last: bool | None = None  # None where the plan leaves the layout open
 
 
@@ -190,6 +191,11 @@ def known_layer(node: Node) -> Layer:
 
 def layers(graph: Graph) -> list[tuple[Node, Layer]]:
     return [(node, found) for node in graph.nodes if (found := layer_of(node))]
+
+
+def is_narrow(graph: Graph) -> bool:
+    infos = map(info, graph.nodes)
+    return any(one.attention_precision or (one.layer and one.layer.precision) for one in infos)
 
 
 def value_of(node: object) -> Value | None:

@@ -2,6 +2,9 @@
 
 A few channels of a transformer's activations are far larger than the rest, and would take all of a
 row's levels. Smoothing makes such a channel smaller, and its weights larger by the same factor.
+
+The weights' rounding errors times the input's mean would shift all pixels alike, which no pooling
+averages out. The layer's shift takes that back.
 """
 
 import math
@@ -24,8 +27,9 @@ _MOST_HALVINGS = 15  # one hexadecimal digit
 
 class LayerChoice(NamedTuple):
     precision: Precision
-    # For each input channel, how often it is halved, which rounds nothing. Empty for never.
-    smoothing: str = ""
+    # In hexadecimal, for each input channel. Both may be empty.
+    smoothing: str = ""  # how often it is halved, which rounds nothing
+    means: str = ""  # as bfloat16
 
 
 class NarrowWeight(NamedTuple):
@@ -33,12 +37,16 @@ class NarrowWeight(NamedTuple):
     scale: Tensor  # these three as in `narrow.Scales`
     smoothing: Tensor
     blocks: Tensor
+    means: Tensor
+    drift: Tensor | float = 0.0  # of each filter's sums, on those means
 
     def dequantized(self) -> Tensor:
         """The float32 weight that it stands for."""
-        weight = narrow.dequantized(self.values, self.blocks) * _by_filter(self.scale, self.values)
+        weight = narrow.dequantized(self.values, self.blocks).mul_(
+            _by_filter(self.scale, self.values)
+        )
         is_grouped = len(self.smoothing) != weight.shape[1]  # and so not smoothed
-        return weight if is_grouped else weight * _by_channel(self.smoothing, weight)
+        return weight if is_grouped else weight.mul_(_by_channel(self.smoothing, weight))
 
 
 def _by_filter(vector: Tensor, weight: Tensor) -> Tensor:
@@ -70,20 +78,38 @@ def smoothing_for(weight: Tensor, peaks: Tensor) -> str:
     return "".join(f"{count:x}" for count in halvings.int().tolist())
 
 
+def means_as_text(means: Tensor) -> str:
+    return means.bfloat16().view(torch.uint8).numpy().tobytes().hex()
+
+
+def sums_of_means(weight: Tensor, means: Tensor) -> Tensor:
+    """Each filter's, on an input that has these in every pixel."""
+    groups = len(means) // weight.shape[1]
+    by_channel = weight.flatten(2).sum(2) if weight.dim() > 2 else weight
+    return (by_channel.unflatten(0, (groups, -1)) @ means.view(groups, -1, 1)).flatten()
+
+
 def narrow_weight(layer: Layer, choice: LayerChoice) -> NarrowWeight:
     weight = layer.recipe.make()
-    channels = weight.shape[1] * getattr(layer.params, "groups", 1)
+    means = torch.zeros(weight.shape[1] * getattr(layer.params, "groups", 1), dtype=torch.float32)
+    if choice.means:
+        means.copy_(torch.frombuffer(bytearray.fromhex(choice.means), dtype=torch.bfloat16))
+    rounded = _rounded(weight, choice, means)
+    return rounded._replace(drift=sums_of_means(rounded.dequantized().sub_(weight), means))
+
+
+def _rounded(weight: Tensor, choice: LayerChoice, means: Tensor) -> NarrowWeight:
     ones, no_blocks = torch.ones(len(weight), dtype=torch.float32), torch.empty(0, len(weight))
-    halvings = [int(digit, 16) for digit in choice.smoothing] or [0] * channels
+    halvings = [int(digit, 16) for digit in choice.smoothing] or [0] * len(means)
     smoothing = 0.5 ** torch.tensor(halvings, dtype=torch.float32)
     if choice.precision == "bfloat16":
-        return NarrowWeight(weight.bfloat16(), ones, torch.ones_like(smoothing), no_blocks)
+        return NarrowWeight(weight.bfloat16(), ones, torch.ones_like(smoothing), no_blocks, means)
     smoothed = (piece / _by_channel(smoothing, weight) for piece in _pieces(weight))
     if choice.precision == "int8":
         values, scale = map(torch.cat, zip(*map(_in_one_block, smoothed), strict=True))
-        return NarrowWeight(values, scale, smoothing, no_blocks)
+        return NarrowWeight(values, scale, smoothing, no_blocks, means)
     values, blocks = map(torch.cat, zip(*map(_in_blocks, smoothed), strict=True))
-    return NarrowWeight(values, ones, smoothing, blocks.t())
+    return NarrowWeight(values, ones, smoothing, blocks.t(), means)
 
 
 def _in_one_block(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,6 +129,7 @@ def _in_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def narrowed(layer: Layer, precision: Precision, weight: NarrowWeight) -> Layer:
     scale, shift = layer.scale_and_shift()
+    shift = shift - scale * weight.drift
     scales = narrow.Scales(scale * weight.scale, shift, weight.smoothing, weight.blocks)
     recipe = Recipe((Part(weight.values),))
     return replace(layer, recipe=recipe, bias=scales.as_vector(), precision=precision)

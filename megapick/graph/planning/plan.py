@@ -117,6 +117,8 @@ def _work_of(node: Node) -> Any:
     if layer := ir.layer_of(node):
         work = layer.params, layer.weight.spec.shape, layer.bias is None, layer.activation
         return (*work, layer.precision) if layer.precision else work
+    if precision := ir.info(node).attention_precision:
+        return ir.info(node).attention, precision
     return ir.info(node).attention or ir.operator_name(node) or getattr(node.target, "__name__", "")
 
 

@@ -1,7 +1,7 @@
 """From a captured graph to the program that serves it: passes, a plan, and a comparison."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -126,11 +126,12 @@ class Planner:
                 return cut
         return inputs
 
-    def narrow(self, layers: Mapping[Node, ir.Layer]) -> None:
-        """From now on it plans with these in the place of the wide graph's layers."""
-        self.graph = ir.copy_of(self.wide_graph) if layers else self.wide_graph
+    def narrow(self, layers: Mapping[Node, ir.Layer], attentions: Collection[Node]) -> None:
+        """From now on it plans with these for the wide graph's layers, and those in bfloat16."""
+        self.graph = ir.copy_of(self.wide_graph) if layers or attentions else self.wide_graph
         for wide, node in zip(self.wide_graph.nodes, self.graph.nodes, strict=True):
             ir.info(node).layer = layers.get(wide) or ir.layer_of(wide)
+            ir.info(node).attention_precision = "bfloat16" if wide in attentions else None
 
     @property
     def is_narrow(self) -> bool:
@@ -327,7 +328,7 @@ class Planner:
 
     def difference_at_all_shapes(self, program: Program, live: Program) -> str | None:
         """From torch's operators; or if the `live` program is narrow, from that."""
-        if any(layer.precision for _, layer in ir.layers(live.graph)):
+        if ir.is_narrow(live.graph):
             own = [one for one in (*self._probes[0], self._probes[1]) if one]
             with self.reference.same_random_numbers(), suppress(OutsideGuardsError):
                 own = [one._replace(outputs=live.dry_run(one.inputs)) for one in own]

@@ -15,11 +15,26 @@ INLINE const float *as_floats(long dtype, const void *tensor, long at, long *ste
     return room;
 }
 
+// The same for queries or keys, whose pairs lie along the depth.
+INLINE const float *as_terms(long in_pairs, long dtype, const void *tensor, long at, long *step, long rows, long count, float *room) {
+    if (!in_pairs) return as_floats(dtype, tensor, at, step, rows, count, room);
+    if (dtype == BFLOAT16) return *step /= 2, (const float *)tensor + at / 2;
+    EACH(r, rows) EACH_VECTOR(c, count) store_as(BFLOAT16, room, r * count + c, get(FLOAT32, tensor, at + r * *step + c, lanes), lanes);
+    *step = count / 2;
+    return room;
+}
+
+INLINE vec as_bfloat16(long dtype, const void *tensor, long at, long lanes) {
+    if (dtype == BFLOAT16) return load_as(BFLOAT16, tensor, at, lanes);
+    const vec v = get(FLOAT32, tensor, at, lanes);
+    return rounded_to_bfloat16(choose(v != v, splat(__builtin_nanf("")), v));
+}
+
 // The values of two keys side by side, each pair in the place of one float.
-INLINE const float *paired_values(const void *values, long at, long step, long keys, long width, float *room) {
+INLINE const float *paired_values(long dtype, const void *values, long at, long step, long keys, long width, float *room) {
     for (long k = 0; k < keys; k += 2) EACH_VECTOR(c, width) {
-        const vec second = k + 1 < keys ? load_as(BFLOAT16, values, at + (k + 1) * step + c, lanes) : (vec){0};
-        store_some(room + k / 2 * width + c, paired(load_as(BFLOAT16, values, at + k * step + c, lanes), second), lanes);
+        const vec second = k + 1 < keys ? as_bfloat16(dtype, values, at + (k + 1) * step + c, lanes) : (vec){0};
+        store_some(room + k / 2 * width + c, paired(as_bfloat16(dtype, values, at + k * step + c, lanes), second), lanes);
     }
     return room;
 }
@@ -87,19 +102,20 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
     vec *attended = TAKE(scratch, vec, t->width * MOST_VECTORS);
     const long longest = MAX(MAX(t->depth, t->width), KEYS_AT_ONCE);
     long *adjacent = TAKE(scratch, long, longest), apart[KEYS_AT_ONCE];
-    float *room = TAKE(scratch, float, dtype == FLOAT32 ? 0 : KEYS_AT_ONCE * MAX(t->depth, t->width));
+    float *room = TAKE(scratch, float, dtype == FLOAT32 && !t->in_pairs ? 0 : KEYS_AT_ONCE * MAX(t->depth, t->width));
     if (is_measuring(o)) return;
 
     evenly(adjacent, longest, 1);
     const long in_pairs = HAS_PAIRS && t->in_pairs, k_size = t->depth >> in_pairs, products = in_pairs ? ON_PAIRS : ON_FLOATS;
-    const long read_as = in_pairs ? FLOAT32 : dtype;  // a pair along the depth is moved as one float
     vec largest[MOST_VECTORS], total[MOST_VECTORS], kept[MOST_VECTORS], block[LANES];
 
     EACH(v, vectors) {
         largest[v] = splat(-__builtin_inff()), total[v] = (vec){0};
+        long step = t->step[QUERY][2];
+        const long at = start[QUERY] + v * LANES * step, some = MIN(LANES, count - v * LANES);
+        const float *rows = as_terms(in_pairs, dtype, o->input, at, &step, some, t->depth, room);
         EACH_VECTOR(d, k_size) {
-            const long step = t->step[QUERY][2] >> in_pairs;
-            get_transposed(read_as, o->input, (start[QUERY] >> in_pairs) + v * LANES * step + d, step, count - v * LANES, lanes, block);
+            get_transposed(FLOAT32, rows, d, step, some, lanes, block);
             EACH(j, lanes) queries[(d + j) * vectors + v] = in_pairs ? block[j] : block[j] * (float)t->scale;
         }
     }
@@ -107,8 +123,8 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
     const long seen = t->is_causal ? MIN(t->keys, first + count) : t->keys, at_once = block_length(t->keys, KEYS_AT_ONCE);
     for (long key = 0; key < seen; key += at_once) {
         const long keys = MIN(at_once, seen - key);
-        long step = t->step[KEY][2] >> in_pairs;
-        const float *rows = as_floats(read_as, o->weight, (start[KEY] >> in_pairs) + key * step, &step, keys, k_size, room);
+        long step = t->step[KEY][2];
+        const float *rows = as_terms(in_pairs, dtype, o->weight, start[KEY] + key * step, &step, keys, t->depth, room);
         multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, k_size, products}, vectors, queries, NULL, scores);
         if (in_pairs) EACH(i, keys * vectors) scores[i] *= (float)t->scale;
         EACH(v, vectors) {
@@ -122,7 +138,7 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
         step = t->step[VALUE][2];
         if (in_pairs) {
             pair_weights(scores, keys, vectors);
-            rows = paired_values(o->bias, start[VALUE] + key * step, step, keys, t->width, room), step = t->width;
+            rows = paired_values(dtype, o->bias, start[VALUE] + key * step, step, keys, t->width, room), step = t->width;
         } else {
             rows = as_floats(dtype, o->bias, start[VALUE] + key * step, &step, keys, t->width, room);
         }

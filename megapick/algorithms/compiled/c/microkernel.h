@@ -39,8 +39,8 @@ INLINE long arithmetic_of(long dtype) { return dtype == FLOAT32 ? ON_FLOATS : ON
 INLINE int is_on_quads(long arithmetic) { return arithmetic == ON_QUADS || arithmetic == ON_SPLIT_QUADS; }
 
 INLINE vec add_term(const int arithmetic, vec sum, vec a, vec b) {
-    if (arithmetic == ON_QUADS) return (vec)add_quads((ivec)sum, (ivec)a, (ivec)b);
-    if (arithmetic == ON_SPLIT_QUADS) return (vec)add_split_quads((ivec)sum, (ivec)a, (ivec)b);
+    if (arithmetic == ON_QUADS) return add_quads(sum, a, b);
+    if (arithmetic == ON_SPLIT_QUADS) return add_split_quads(sum, a, b);
     return arithmetic == ON_FLOATS ? add_product(sum, a, b) : add_pairs(sum, a, b);
 }
 

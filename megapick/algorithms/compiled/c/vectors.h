@@ -206,14 +206,15 @@ INLINE void store_some_bfloat16(uint16_t *to, vec v, long count) {
 #endif
 
 // Each lane of `a` holds four inputs, from LEAST_BYTE to LEAST_BYTE + 255, and each of `b` four signed weights.
+// The sums are 32-bit integers, in the type of floats since gcc would spill them at a cast.
 // Nothing saturates. `store_bytes` writes LANES such inputs, and takes one that is too large for the largest.
 #if defined(__aarch64__)
 #define LEAST_BYTE -128
-INLINE ivec add_split_quads(ivec sum, ivec a, ivec b) {
+INLINE vec add_split_quads(vec sum, vec a, vec b) {
     const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b)), high = vmull_high_s8((int8x16_t)a, (int8x16_t)b);
-    return sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+    return (vec)((ivec)sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
 }
-INLINE ivec add_quads(ivec sum, ivec a, ivec b) {
+INLINE vec add_quads(vec sum, vec a, vec b) {
     __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
 }
@@ -239,15 +240,15 @@ INLINE void store_bytes(void *to, ivec v) {
     _mm_storel_epi64(to, _mm_packus_epi16(shorts, shorts));
 }
 #endif
-INLINE ivec add_split_quads(ivec sum, ivec a, ivec b) {
+INLINE vec add_split_quads(vec sum, vec a, vec b) {
     typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
     typedef uint16_t bits __attribute__((vector_size(4 * LANES)));
-    sum += dot_of_shorts((ivec)((bits)a & 255), (ivec)((shorts)((bits)b << 8) >> 8));
-    sum += dot_of_shorts((ivec)((bits)a >> 8), (ivec)((shorts)b >> 8));
-    __asm__("" : "+v"(sum));  // or gcc would hold a whole tile's products before it adds any
+    const ivec even = dot_of_shorts((ivec)((bits)a & 255), (ivec)((shorts)((bits)b << 8) >> 8));
+    const ivec odd = dot_of_shorts((ivec)((bits)a >> 8), (ivec)((shorts)b >> 8));
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(even + odd));
     return sum;
 }
-INLINE ivec add_quads(ivec sum, ivec a, ivec b) {
+INLINE vec add_quads(vec sum, vec a, vec b) {
 #if defined(__AVX512F__)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif __GNUC__ >= 11 || __clang_major__ >= 12  // older assemblers know only the AVX-512 form

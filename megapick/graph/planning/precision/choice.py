@@ -13,7 +13,7 @@ from megapick.graph.passes.quantization import LayerChoice
 from megapick.graph.planning.precision.errors import Errors, Limit
 from megapick.selection import pins
 from megapick.store.entry import Entry
-from megapick.store.fields import MALFORMED, amount, one_of, text, typed, whole
+from megapick.store.fields import MALFORMED, amount, text, typed, whole
 from megapick.store.files import Store
 
 SOURCE = "precision"
@@ -38,10 +38,10 @@ class PrecisionChoice(NamedTuple):
         )
 
 
-def _layer_choice(precision: Any, smoothing: Any) -> LayerChoice:
-    if not re.fullmatch("[0-9a-f]*", text(smoothing)):
-        raise ValueError("a smoothing is not hexadecimal")
-    return LayerChoice(PRECISIONS[PRECISIONS.index(precision)], smoothing)
+def _layer_choice(precision: Any, smoothing: Any, means: Any) -> LayerChoice:
+    if not re.fullmatch("[0-9a-f]*", text(smoothing) + text(means)):
+        raise ValueError("a layer's smoothing or means are not hexadecimal")
+    return LayerChoice(PRECISIONS[PRECISIONS.index(precision)], smoothing, means)
 
 
 class Subject(NamedTuple):

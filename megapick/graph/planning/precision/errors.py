@@ -12,8 +12,8 @@ from megapick.core.problem import Precision
 from megapick.store.fields import whole
 from megapick.tuning.closeness import distance, is_continuous
 
-# Of the RMS error. The last is a cosine of 0.9975.
-DEFAULT_LIMITS: dict[Precision, float] = {"bfloat16": 0.03, "int8_weights": 0.03, "int8": 0.07}
+# Of the RMS error. The last is a cosine of 0.995.
+DEFAULT_LIMITS: dict[Precision, float] = {"bfloat16": 0.03, "int8_weights": 0.03, "int8": 0.1}
 _SHORTEST_CENTRED = 8
 
 

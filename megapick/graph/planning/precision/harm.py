@@ -8,7 +8,7 @@ for all layers, where trying them one by one would take a forward pass each.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,20 +21,26 @@ from megapick.core.problem import Geometry, Precision
 from megapick.errors import suppress
 from megapick.graph import ir
 from megapick.graph.ir.symbols import Symbols
-from megapick.graph.passes.quantization import NarrowWeight
+from megapick.graph.passes.quantization import NarrowWeight, sums_of_means
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
 
-# It is given a layer's node, input and weight, and returns the two to multiply.
-Visitor = Callable[[Node, Tensor, Tensor], tuple[Tensor, Tensor]]
+# From a layer's node, input and weight to its sums.
+Visitor = Callable[[Node, Tensor, Tensor], Tensor]
 Harms = dict[tuple[Node, Precision], float]
 
 # So that layers which no gradient reaches, as behind an argmax, are still ranked.
 _WEIGHT_OF_LOCAL_ERROR = 1e-4
 
 
-def _run(graph: Graph, symbols: Symbols, inputs: Sequence[Any], visit: Visitor) -> list[Any]:
-    """By torch's operators, which autograd can follow."""
+def _run(
+    graph: Graph,
+    symbols: Symbols,
+    inputs: Sequence[Any],
+    visit: Visitor,
+    visit_operand: Callable[[Node, Tensor], Tensor] = lambda node, operand: operand,
+) -> list[Any]:
+    """By torch's operators, which autograd can follow. `visit_operand` is for attention."""
     sizes = symbols.at(inputs)
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
@@ -47,10 +53,11 @@ def _run(graph: Graph, symbols: Symbols, inputs: Sequence[Any], visit: Visitor) 
         elif info.size is not None:
             values[node] = sizes[info.size]
         elif info.layer:
-            input, weight = visit(node, args[0], info.layer.recipe.make())
-            values[node] = _run_layer(info.layer, input, weight, *args[1:])
+            sums = visit(node, args[0], info.layer.recipe.make())
+            values[node] = _finished(info.layer, sums, *args[1:])
         elif info.attention:
-            values[node] = _run_attention(info.attention, args)
+            operands = [visit_operand(node, one) for one in args[:3]]
+            values[node] = _run_attention(info.attention, [*operands, args[3]])
         elif node.op != "placeholder":
             values[node] = target(*args, **kwargs)
         for source in node.all_input_nodes:
@@ -59,12 +66,19 @@ def _run(graph: Graph, symbols: Symbols, inputs: Sequence[Any], visit: Visitor) 
     return list(args[0])
 
 
-def _run_layer(layer: ir.Layer, input: Tensor, weight: Tensor, *residual: Tensor) -> Tensor:
-    if isinstance(layer.params, Geometry):
-        sums = torch.convolution(input, weight, None, *layer.params)
-    else:
-        sums = F.linear(input, weight)
-    scale, shift = layer.scale_and_shift().to(sums.dtype).view(2, -1, *[1] * (weight.dim() - 2))
+def _sums(node: Node, input: Tensor, weight: Tensor) -> Tensor:
+    params = ir.known_layer(node).params
+    if isinstance(params, Geometry):
+        return torch.convolution(input, weight, None, *params)
+    return F.linear(input, weight)
+
+
+def _by_filter(layer: ir.Layer, vector: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (len(layer.weight.sizes) - 2))
+
+
+def _finished(layer: ir.Layer, sums: Tensor, *residual: Tensor) -> Tensor:
+    scale, shift = (_by_filter(layer, row) for row in layer.scale_and_shift().to(sums.dtype))
     output = sum(residual, torch.addcmul(shift, sums, scale))
     return epilogue.ACTIVATIONS[layer.activation](output) if layer.activation else output
 
@@ -83,15 +97,29 @@ def _by_pixels(node: Node, input: Tensor) -> Tensor:
     return input.reshape(-1, input.shape[-1]).float()
 
 
-def peaks(graph: Graph, symbols: Symbols, samples: Sequence[Sequence[Any]]) -> dict[Node, Tensor]:
-    """The largest finite magnitude in each channel of each layer's input."""
-    found: dict[Node, Tensor] = {}
+class Channels(NamedTuple):
+    """Of a layer's input, without the values that are not finite."""
 
-    def note(node: Node, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    peaks: Tensor
+    sums: Tensor
+    pixels: int
+
+    def and_(self, other: "Channels") -> "Channels":
+        peaks = torch.maximum(self.peaks, other.peaks)
+        return Channels(peaks, self.sums + other.sums, self.pixels + other.pixels)
+
+
+def channels(
+    graph: Graph, symbols: Symbols, samples: Sequence[Sequence[Any]]
+) -> dict[Node, Channels]:
+    found: dict[Node, Channels] = {}
+
+    def note(node: Node, input: Tensor, weight: Tensor) -> Tensor:
         if input.numel():
-            own = _by_pixels(node, input).abs().nan_to_num_(0, 0).amax(0)
-            found[node] = torch.maximum(found.get(node, own), own)
-        return input, weight
+            pixels = _by_pixels(node, input).nan_to_num(0, 0, 0)
+            own = Channels(pixels.abs().amax(0), pixels.sum(0), len(pixels))
+            found[node] = found[node].and_(own) if node in found else own
+        return _sums(node, input, weight)
 
     for inputs in samples:
         _run(graph, symbols, inputs, note)
@@ -113,18 +141,25 @@ def harms(
         """Without a gradient, by the error's size beside the tensor's."""
         by = _WEIGHT_OF_LOCAL_ERROR**0.5 / tensor.norm() if gradient is None else gradient
         for precision, weight in options[node].items():
-            weighed = errors_of(tensor, precision, weight).mul_(by).nan_to_num_(0, 0, 0)
-            found[node, precision] += float(weighed.square_().sum())
+            found[node, precision] += _weighed(errors_of(tensor, precision, weight), by)
 
-    def watch(node: Node, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        if node not in options or not input.numel():
-            return input, weight
+    def watch(node: Node, input: Tensor, weight: Tensor) -> Tensor:
+        if not (options.get(node) and input.numel()):
+            return _sums(node, input, weight)
         weigh(node, _by_pixels(node, input), _errors_of_input, None)
-        input = input.view_as(input) if input.requires_grad else input.clone().requires_grad_()
-        input.register_hook(partial(of_input, node, input.detach()))
+        input = _with_hook(input, partial(of_input, node))
         weight = (weight.clone() if weight.is_inference() else weight.detach()).requires_grad_()
         weight.register_post_accumulate_grad_hook(partial(of_weight, node))
-        return input, weight
+        # The layer's shift makes up for what the weight's errors do to the mean.
+        drift = sums_of_means(weight.float(), next(iter(options[node].values())).means)
+        drift = _by_filter(ir.known_layer(node), (drift - drift.detach()).to(input.dtype))
+        return _sums(node, input, weight) - drift
+
+    def watch_operand(node: Node, operand: Tensor) -> Tensor:
+        def of_operand(values: Tensor, gradient: Tensor) -> None:
+            found[node, "bfloat16"] += _weighed(values.bfloat16() - values, gradient)
+
+        return _with_hook(operand, of_operand)
 
     def of_input(node: Node, input: Tensor, gradient: Tensor) -> None:
         weigh(node, _by_pixels(node, input), _errors_of_input, _by_pixels(node, gradient))
@@ -136,10 +171,21 @@ def harms(
     generator = torch.Generator().manual_seed(0)
     for inputs in samples:
         with suppress(RuntimeError), torch.enable_grad():  # an operator may have no gradient
-            outputs = _run(graph, symbols, inputs, watch)
+            outputs = _run(graph, symbols, inputs, watch, watch_operand)
             outputs = [x for x in outputs if getattr(x, "requires_grad", False) and x.numel()]
             torch.autograd.backward(outputs, [_projection(x, generator) for x in outputs])
     return found
+
+
+def _with_hook(tensor: Tensor, hook: Callable[[Tensor, Tensor], None]) -> Tensor:
+    """The same values for one use. The hook gets them, and that use's gradient."""
+    own = tensor.view_as(tensor) if tensor.requires_grad else tensor.clone().requires_grad_()
+    own.register_hook(partial(hook, own.detach()))
+    return own
+
+
+def _weighed(errors: Tensor, gradient: Tensor) -> float:
+    return float(errors.float().mul_(gradient).nan_to_num_(0, 0, 0).square_().sum())
 
 
 def _projection(output: Tensor, generator: torch.Generator) -> Tensor:
