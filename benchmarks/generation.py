@@ -3,7 +3,8 @@
 A step's time is that of a long call less that of a call for one token, which is the prompt's. The
 share is the bytes of a step's weights and cache over its time, against the bandwidth at which a
 loop in C reads in the same round. llama.cpp runs if `llama-bench` and GGUF files are given; it
-is timed by that program, which does no sampling.
+is timed by that program, which does no sampling. With `--precision`, the model calibrates on its
+first calls, and the perplexity is that of other text.
 """
 
 import argparse
@@ -19,7 +20,9 @@ from pathlib import Path
 from typing import Any
 
 import ctranslate2
+import samples
 import torch
+import torch.nn.functional as F
 import transformers
 from harness import describe_machine, seconds_of
 
@@ -36,6 +39,7 @@ MODELS = {
 }
 TEXT = "translate English to German: The old lighthouse keeper climbed the stairs every night. "
 STEPS, RARE_TOKEN = 48, 7  # which takes the place of the one that would end the text
+BYTES_OF_A_WEIGHT = {"bfloat16": 2, "int8_weights": 1 + 4 / 64, "int8": 1}  # with its scale
 READ_BYTES = 512 << 20
 READING = """
 static const vec *memory;
@@ -126,12 +130,21 @@ def by_llama_cpp(program: Path, file: Path) -> float:
     return 1 / json.loads(output)[0]["avg_ts"]
 
 
-def bytes_of_a_step(model: Any, request: dict[str, Any]) -> int:
+def perplexity(model: Any, name: str) -> float:
+    with torch.no_grad():
+        texts = samples.passages(name, 128, 24)
+        losses = [F.cross_entropy(model(ids).logits[0, :-1].float(), ids[0, 1:]) for ids in texts]
+    return float(torch.stack(losses).mean().exp())
+
+
+def bytes_of_a_step(model: Any, request: dict[str, Any], precision: str | None) -> int:
     """The weights of the products that a step runs, and the cache in the middle of the call."""
-    weights: dict[Any, int] = {}
+    weights: dict[Any, float] = {}
 
     def note(module: torch.nn.Module, *_: Any) -> None:
-        weights[module] = module.weight.nbytes
+        weights[module] = module.weight.numel() * BYTES_OF_A_WEIGHT.get(
+            precision, model.dtype.itemsize
+        )
 
     kinds = torch.nn.Linear, transformers.Conv1D
     hooks = [one.register_forward_hook(note) for one in model.modules() if isinstance(one, kinds)]
@@ -140,7 +153,7 @@ def bytes_of_a_step(model: Any, request: dict[str, Any]) -> int:
     for hook in hooks:
         hook.remove()
     if model.config.is_encoder_decoder:
-        return sum(weights.values())
+        return int(sum(weights.values()))
     config, (batch, context) = model.config, request["input_ids"].shape
     shared = (
         getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -162,15 +175,16 @@ def race(title: str, args: argparse.Namespace, bandwidth: Callable[[], float], f
     model = kind.from_pretrained(name, dtype=getattr(torch, args.dtype)).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     request = request_for(model, tokenizer, args.batch, args.context)
+    fast, kind_of_run = mp.optimize(model, precision=args.precision), args.precision or args.dtype
     contenders: dict[str, Generate] = {
         who: partial(by_transformers, one, request, args.beams)
-        for who, one in {"megapick": mp.optimize(model), "eager": model}.items()
+        for who, one in {"megapick": fast, "eager": model}.items()
     }
     cold = seconds_of(partial(contenders["megapick"], 1 + STEPS))
-    if args.dtype == "float32" and args.batch == args.beams == 1 and not args.alone:
+    if kind_of_run == "float32" and args.batch == args.beams == 1 and not args.alone:
         contenders["CTranslate2"] = by_ctranslate2(name, tokenizer, request, folder)
     texts = {who: generate(1 + STEPS) for who, generate in contenders.items()}
-    if args.dtype == "float32" and texts["megapick"] != texts["eager"]:
+    if kind_of_run == "float32" and texts["megapick"] != texts["eager"]:
         raise SystemExit("the tokens differ from eager's")
     if len(texts.get("CTranslate2", texts["eager"])) != 1 + STEPS:
         raise SystemExit("CTranslate2 gave another number of tokens")
@@ -180,13 +194,17 @@ def race(title: str, args: argparse.Namespace, bandwidth: Callable[[], float], f
     if (
         args.llama_bench
         and not args.alone
-        and (file := args.gguf / f"{title}-{args.dtype}.gguf").exists()
+        and (file := args.gguf / f"{title}-{kind_of_run}.gguf").exists()
     ):
         turns["llama.cpp"] = lambda: (float("nan"), by_llama_cpp(args.llama_bench, file))
-    size, rounds = bytes_of_a_step(model, request), []
+    size, rounds = bytes_of_a_step(model, request, args.precision), []
     for _ in range(args.rounds):
         rounds.append({who: (*turn(), bandwidth()) for who, turn in turns.items()})
-    print(f"{title}, {args.dtype}: {size / 1e6:.0f} MB a step, {cold:.0f} s from cold")
+    print(f"{title}, {kind_of_run}: {size / 1e6:.0f} MB a step, {cold:.0f} s from cold")
+    if args.precision:
+        print(fast.report.precision)
+        if not model.config.is_encoder_decoder:
+            print(f"perplexity: {perplexity(fast, name) / perplexity(model, name):.4f} of eager's")
     for who in turns:
         prompt, step, speed = map(
             statistics.median, zip(*(one[who] for one in rounds), strict=True)
@@ -202,6 +220,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
+    parser.add_argument("--precision", choices=BYTES_OF_A_WEIGHT)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--beams", type=int, default=1)
     parser.add_argument("--context", type=int, default=16, help="the tokens of the prompt")

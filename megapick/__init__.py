@@ -59,7 +59,15 @@ from megapick.nn import (
     TransformerEncoderLayer,
     convert,
 )
-from megapick.report import GraphReport, LayerReport, ModelReport, Report, Stats, TraceReport
+from megapick.report import (
+    GraphReport,
+    LayerReport,
+    ModelReport,
+    PrecisionReport,
+    Report,
+    Stats,
+    TraceReport,
+)
 from megapick.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -118,6 +126,7 @@ __all__ = [
     "NotTunedError",
     "OptimizedModule",
     "OutsideGuardsError",
+    "PrecisionReport",
     "Problem",
     "Report",
     "RunReport",

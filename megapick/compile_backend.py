@@ -38,4 +38,7 @@ def compile_graph(
     owner = Owner("a compiled graph", _options(mode, options))
     if torch_internals.WHY_UNSUPPORTED:
         return graph
-    return CompiledGraph(owner, graph, examples, plain_name)
+    compiled = CompiledGraph(owner, graph, examples, plain_name)
+    if not compiled.unpacked.places:
+        return compiled
+    return lambda *arguments: compiled(*compiled.unpacked.arguments(arguments))

@@ -127,7 +127,20 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     _torchs = _renamed(nn.ConvTranspose3d, "forward")
 
 
-class Linear(nn.Linear):
+class _EqualToTorchs(type):
+    """`quantize_dynamic` looks a layer's class up in dicts, and passes over one that is missing."""
+
+    def _as_key(cls) -> type:
+        return nn.Linear if cls is Linear else cls
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._as_key()
+
+    def __hash__(cls) -> int:
+        return type.__hash__(cls._as_key())
+
+
+class Linear(nn.Linear, metaclass=_EqualToTorchs):
     """`torch.nn.Linear`, by the algorithm that the strategy chooses.
 
     It is a subclass with the same arguments and `state_dict`. `convert` makes one of torch's layer.

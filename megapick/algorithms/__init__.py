@@ -20,6 +20,7 @@ from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
 from megapick.algorithms.cpu.onednn_gemm import OnednnPackedGemm, OnednnReluGemm
+from megapick.algorithms.cpu.onednn_narrow import AsBfloat16, OnednnInt8
 from megapick.algorithms.cuda import attention
 from megapick.algorithms.cuda.cublaslt import Cublaslt
 from megapick.algorithms.cuda.cudnn import Cudnn
@@ -30,7 +31,7 @@ from megapick.algorithms.portable.gemm_scatter import GemmScatter
 from megapick.algorithms.portable.gradient_as_conv import GradientAsConv
 from megapick.algorithms.portable.gradient_im2col import GradientIm2col
 from megapick.algorithms.portable.im2col import Im2col
-from megapick.algorithms.portable.integers import IntegersAsFloats
+from megapick.algorithms.portable.integers import IntegersAsFloats, IntMm
 from megapick.algorithms.portable.native import TorchOperator
 from megapick.algorithms.portable.other_layout import OtherLayout
 from megapick.algorithms.portable.padded_sizes import PaddedSizes
@@ -48,6 +49,7 @@ for _source in (
     TorchOperator(),
     HalfAsFloat32(),
     FoldBroadcast(),
+    IntMm(),
     IntegersAsFloats(),
     SplitBatch(),
     Fft(),
@@ -93,6 +95,8 @@ for _source in (
     MklPackedGemm(),
     OnednnPackedGemm(),
     OnednnReluGemm(),
+    OnednnInt8(),
+    AsBfloat16(),
     Pretransposed(),
     Swapped(),
     BatchNorm(),

@@ -23,6 +23,7 @@ _NATIVE_ARITHMETIC = {
 _FEWEST_PRODUCTS, _FEWEST_PRODUCTS_FOR_KERNEL = 1 << 18, 1 << 21
 # Products for each element that has to be converted. Emulated bfloat16 is far less slow.
 _LEAST_REUSE = {torch.float16: 4, torch.bfloat16: 32}
+_LEAST_REUSE_OF_INTEGERS = 16
 _LEAST_REPETITION = 8  # with less, folding costs about what it saves
 # On larger filters and wider layers the arithmetic, not the reordering, is most of torch's time.
 _LARGEST_LIGHT_FILTER, _MOST_LIGHT_CHANNELS = 5, 256
@@ -33,7 +34,8 @@ _LANES = 16  # of the widest vectors
 _READING_A_BYTE, _NARROWING_A_NUMBER, _FINDING_A_STEP, _A_CALL = 2.5, 4, 512, 1 << 14
 _TERMS_FOR_A_STEP, _SPLIT_QUAD = 2, 2.7  # in the microkernel's instructions
 # Where these apply at all, they may win many times over.
-_WORKAROUNDS = ("half_as_float32", "fold_broadcast", "integers_as_floats", "fft")
+_WORKAROUNDS = ("half_as_float32", "fold_broadcast", "int_mm", "integers_as_floats", "fft")
+_WITH_AMX = ("onednn_int8", "as_bfloat16")  # offered only there
 _VENDORS = ("cudnn", "cublaslt")
 # Of their long lists: the head, and the first configuration of each of the first engines.
 _LIKELY_SUGGESTIONS, _LIKELY_FAMILIES = 4, 6
@@ -86,6 +88,8 @@ def _workarounds(problem: Problem, products: int) -> Iterator[str]:
             yield "fold_broadcast"
         if _emulates_half(problem, products):
             yield "half_as_float32"
+        if problem.is_integer and _reuses_operands(problem, products):
+            yield from ("int_mm", "integers_as_floats")
 
 
 def _spares_reordering(problem: Problem, products: int) -> str | None:
@@ -188,7 +192,7 @@ def _likely_sources(problem: Problem, candidates: list[Trial]) -> set[str]:
         ours.discard("c_planar")
     if "c_depthwise" in ours and problem.geometry.groups >= _LANES and _is_compact(problem):
         ours.discard("c_stencil")
-    return {*ours, *_WORKAROUNDS}
+    return {*ours, *_WORKAROUNDS, *_WITH_AMX}
 
 
 def _repays_transposing(problem: Problem) -> bool:
@@ -215,6 +219,12 @@ def _repeats_a_matrix(problem: Problem) -> bool:
     return fold_broadcast.repeated_elements(problem) >= _LEAST_REPETITION * moved
 
 
+def _reuses_operands(problem: Problem, products: int) -> bool:
+    """Whether converting them would be a small part of the work."""
+    least = _LEAST_REUSE.get(problem.dtype, _LEAST_REUSE_OF_INTEGERS)
+    return products >= least * sum(one.numel for one in (problem.output, *problem.operands) if one)
+
+
 def _emulates_half(problem: Problem, products: int) -> bool:
     if problem.device.kind != "cpu" or problem.dtype not in HALF_DTYPES:
         return False
@@ -228,5 +238,4 @@ def _emulates_half(problem: Problem, products: int) -> bool:
     is_by_rows = problem.op == "matmul" and matmul.right_spec(problem).strides[-2:][0] == 1
     if problem.dtype == torch.float16 and not is_by_rows:
         return True
-    converted = sum(spec.numel for spec in (problem.output, *problem.operands) if spec)
-    return products >= _LEAST_REUSE[problem.dtype] * converted
+    return _reuses_operands(problem, products)

@@ -29,8 +29,9 @@ Op = Literal[
 # "fixed": nothing ever writes to it, so it is packed once and never checked.
 Weights = Literal["changing", "hashed", "frozen", "fixed"]
 
-# Narrower than a layer's dtype, from the widest. `core/operators/narrow.py` says what each means.
-Precision = Literal["bfloat16", "int8_weights", "int8"]
+# Narrower than a layer's dtype. `core/operators/narrow.py` says what each means.
+Precision = Literal["bfloat16", "int8_weights", "int8", "int8_stored", "int8_symmetric"]
+# Those that `optimize` chooses among, from the widest. The others come with a quantized model.
 PRECISIONS: tuple[Precision, ...] = ("bfloat16", "int8_weights", "int8")
 
 # Of each operand, or None where it is the problem's own, which is also the output's.

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megapick.algorithms.cpu.libraries import has_quick_int_mm
 from megapick.core import state
 from megapick.core.operators import signatures
 from megapick.core.operators.signatures import OpSignature
@@ -94,6 +95,13 @@ def _product(input: Any, other: Any, bias: Any = None, *, out: Any = None) -> Bo
     return input, other, bias, ()
 
 
+def _int_mm(input: Any, other: Any) -> Bound | str:
+    is_valid = input.dtype == other.dtype == torch.int8 and input.is_cpu and other.is_cpu
+    if not is_valid or has_quick_int_mm():
+        return "torch's own kernel is oneDNN's or cuBLAS's"
+    return input.int(), other.int(), None, ()
+
+
 def _addmm(
     bias: Any, input: Any, other: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None, **_: Any
 ) -> Bound | str:
@@ -141,6 +149,7 @@ _PRIMITIVE = [
     _Operator(torch_internals.CONVOLUTION, signatures.CONVOLUTION, _traced_convolution),
     _Operator(aten.convolution_backward.default, signatures.CONV_BACKWARD, _conv_backward),
     _Operator(aten.mm.default, signatures.MM, _product),
+    _Operator(torch_internals.INT_MM, signatures.MM, _int_mm),
     _Operator(aten.bmm.default, signatures.BMM, _product),
     _Operator(aten.addmm.default, signatures.ADDMM, _addmm),
     _Operator(aten.mm.out, signatures.MM, _product, _into),

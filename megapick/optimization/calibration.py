@@ -21,7 +21,7 @@ from megapick.graph.execution.cuda_graph import Function
 from megapick.graph.planning.planner import Planner
 from megapick.graph.planning.precision import choice as choices
 from megapick.graph.planning.precision.choice import PrecisionChoice, Subject
-from megapick.graph.planning.precision.errors import Errors
+from megapick.graph.planning.precision.errors import Errors, Limit
 from megapick.graph.planning.precision.layers import ATTENTION, Layers, Weights
 from megapick.graph.planning.precision.search import PrecisionSearch, Sample
 from megapick.graph.planning.reference import Reference
@@ -45,28 +45,34 @@ class Calibration:
     """Of one set of weights."""
 
     choice: PrecisionChoice | None = None
-    is_refuted: bool = False  # by a held-out call, so the next program chooses again
-    watches_calls: bool = True  # it was not made from the user's `calibration`
+    is_final: bool = False  # it is from the user's `calibration`, so no real call changes it
     held_out: Errors = field(default_factory=Errors)
-    watched: int = 0
-    seen: set[bytes] = field(default_factory=set)  # the digests of the inputs
+    is_refuted: bool = False  # so the next program chooses again
+    limit: Limit | None = None  # for a piece of a model whose whole was over the usual one
+    watched: int = 0  # calls
+    # The digests of the inputs that it was chosen on, and of the held-out ones.
+    used: set[bytes] = field(default_factory=set)
+    checked: set[bytes] = field(default_factory=set)
     weights: Weights = field(default_factory=dict)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.choice is not None and any(self.choice.layers.values())
 
     @property
     def wants_calls(self) -> bool:
         """Whether real calls should still be checked."""
-        is_narrow = self.choice is not None and any(self.choice.layers.values())
         is_unsure = self.held_out.calls < ENOUGH_HELD_OUT and self.watched < _MOST_WATCHED_CALLS
-        return self.watches_calls and is_unsure and is_narrow
+        return is_unsure and self.is_narrow
 
     def holds_on(self, inputs: Sample, program: Function, reference: Reference) -> bool:
         assert self.choice is not None
         self.watched += 1
-        if (digest := digest_of(inputs)) in self.seen:
+        if (digest := digest_of(inputs)) in self.used or digest in self.checked:
             return True
         with reference.same_random_numbers():
             errors = Errors.of_call(program(inputs), reference(inputs))
-        self.seen.add(digest)
+        self.checked.add(digest)
         self.held_out = self.held_out.and_(errors)
         limit = self.choice.limit
         # A few small outputs alone may be near zero by chance.
@@ -81,6 +87,7 @@ class Calibrations:
 
     known: MutableMapping[str, Calibration] = field(default_factory=weakref.WeakValueDictionary)
     pickled: dict[str, Any] = field(default_factory=dict)  # as `as_data` gave them
+    of_whole: Errors | None = None  # of a model with graph breaks, on held-out calls
     of_calls: str = ""  # the digest of the user's `calibration`, while that is in use
 
     def narrow(self, planner: Planner, samples: list[Sample], epoch: Epoch) -> Calibration:
@@ -91,9 +98,11 @@ class Calibrations:
         if own.choice is None or own.is_refuted:
             samples[:] = samples or [layouts.copies(planner.example)]
             own.choice = self._choose(layers, samples, digest, own, epoch)
-            own.is_refuted, own.held_out = False, Errors()
-            own.watches_calls = not self.of_calls
-            own.seen.update(map(digest_of, samples))
+            own.is_refuted, own.held_out, own.checked = False, Errors(), set()
+            own.is_final = bool(self.of_calls)
+            own.used.update(map(digest_of, samples))
+            if not (own.is_narrow or any(one.is_narrow for one in self.known.values())):
+                _warn_of_no_gain(planner, own.choice)
         layers.apply(own.choice.layers)
         for key, choice in list(own.weights):
             if own.choice.layers.get(key) != choice:
@@ -123,14 +132,16 @@ class Calibrations:
         made = [one.choice for one in (*self.known.values(), own) if one.choice]
         known = {key: layer for one in made for key, layer in one.layers.items()}
         measures_again = before is not None and len(samples) > before.errors.calls
-        found = PrecisionSearch(layers, samples, epoch, limits).run(known, measures_again)
+        found = PrecisionSearch(layers, samples, epoch, limits).run(
+            known, measures_again, own.limit
+        )
         found = found._replace(round=round)
         return choices.save(store, subject, limits, found) if store else found
 
     def as_data(self) -> dict[str, Any]:
         """For a copy or a pickle of the model."""
         return self.pickled | {
-            digest: json.loads(json.dumps([one.choice, one.watches_calls, one.held_out]))
+            digest: json.loads(json.dumps([one.choice, one.is_final, one.held_out]))
             for digest, one in self.known.items()
             if one.choice
         }
@@ -138,9 +149,9 @@ class Calibrations:
     def _unpickled(self, digest: str) -> Calibration | None:
         if digest not in self.pickled:
             return None
-        choice, watches_calls, held_out = self.pickled[digest]
+        choice, is_final, held_out = self.pickled[digest]
         errors = Errors.from_data(held_out)
-        return Calibration(PrecisionChoice.from_data(choice), False, watches_calls, errors)
+        return Calibration(PrecisionChoice.from_data(choice), is_final, errors)
 
     def report(self, asked: str) -> PrecisionReport | None:
         """With the worst error of the model's graphs."""
@@ -150,6 +161,7 @@ class Calibrations:
         layers = {key: one for choice, _ in chosen for key, one in choice.layers.items()}
         counts = Counter(one and one.precision for key, one in layers.items() if key != ATTENTION)
         errors = [held_out if held_out.calls else choice.errors for choice, held_out in chosen]
+        errors = [self.of_whole] if self.of_whole else errors
         return PrecisionReport(
             asked=asked,
             layers={
@@ -160,5 +172,13 @@ class Calibrations:
             largest_error=max(one.largest for one in errors),
             calibration_calls=min(choice.errors.calls for choice, _ in chosen),
             held_out_calls=min(held_out.calls for _, held_out in chosen),
-            graphs=len(chosen),
+            graphs=len(errors),
         )
+
+
+def _warn_of_no_gain(planner: Planner, choice: PrecisionChoice) -> None:
+    why = "no narrower layer would be faster: that takes float32 or bfloat16 on a CPU"
+    if choice.sensitive:
+        why = f"narrower layers put the error over {choice.limit.amount:.2g}; raise `tolerance`"
+    message = f"{planner.name} gains nothing from precision={planner.options.precision!r}"
+    warn_once(message, f"{message}, since {why}")

@@ -1,17 +1,21 @@
 """`optimize(calibration=...)`: from the user's calls to the inputs of each graph, and a choice."""
 
 import contextlib
+import copy
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 
 from megapick.core import state
 from megapick.errors import SettingError
+from megapick.graph.planning.precision.errors import Errors, Squares
 from megapick.optimization import examples, snapshot
-from megapick.optimization.calibration import digest_of
+from megapick.optimization.calibration import Calibrations, digest_of
 from megapick.optimization.calls import Arguments, Call, Purpose
 from megapick.optimization.compiled_graph import CompiledGraph
 from megapick.optimization.owner import Declined
@@ -21,6 +25,7 @@ from megapick.runtime import layouts
 from megapick.runtime.torch_internals import pytree
 
 _MOST_CALLS = 64  # more take long and tell little more; a data loader may never end
+_MOST_TRIES = 5  # on a model with graph breaks; in the last all is wide
 
 GraphCall = tuple[CompiledGraph, list[Any]]  # with its arguments
 
@@ -60,13 +65,59 @@ def calibrate(runner: ModelRunner, calls: Sequence[Arguments]) -> None:
                 with contextlib.suppress(Declined):
                     graph.calibrate(own)
                 held_out += [(graph, arguments) for arguments in own]  # unless they were used
-            for graph, arguments in held_out:
-                with contextlib.suppress(Declined):
-                    graph.checked_variant(arguments, may_choose_again=True)
+            _check(held_out, calibrations)
+            if runner.traces.breaks:
+                _check_whole(runner, calls[1::2] or calls)
         finally:
             calibrations.of_calls = ""
             for graph, arguments in held_out:
                 graph.weight_sets.find(arguments).samples.clear()
+
+
+def _check(held_out: Sequence[GraphCall], calibrations: Calibrations) -> None:
+    """Until all that are left have passed under one choice."""
+    choices = None
+    while choices != (latest := [one.choice for one in calibrations.known.values()]):
+        choices = latest
+        for graph, arguments in held_out:
+            with contextlib.suppress(Declined):
+                graph.checked_variant(arguments, may_choose_again=True)
+
+
+def _check_whole(runner: ModelRunner, calls: Sequence[Arguments]) -> None:
+    """The errors of a model's pieces add up, so all are held lower until the whole is within."""
+    calibrations = runner.owner.calibrations
+    limit = next((one.choice.limit for one in calibrations.known.values() if one.choice), None)
+    for tries_left in reversed(range(_MOST_TRIES)):
+        errors = reduce(Errors.and_, (_errors_of_whole(runner, call) for call in calls))
+        calibrations.of_whole = errors
+        pieces = [(one, one.choice) for one in calibrations.known.values() if one.choice]
+        if not (limit and tries_left) or limit.measure(errors) <= limit.amount:
+            return
+        share = limit.amount / limit.measure(errors) if tries_left > 1 else 0
+        for one, choice in pieces:
+            one.limit = limit._replace(amount=share * limit.measure(choice.errors))
+            one.is_refuted = True
+
+
+def _errors_of_whole(runner: ModelRunner, call: Arguments) -> Errors:
+    def by_program(traced: Traced, arguments: Sequence[Any]) -> Any:
+        with contextlib.suppress(Declined):
+            return traced.graph.answer(arguments, is_real=False)
+        return traced.graph.module.forward(*arguments)
+
+    args, kwargs = copy.deepcopy(call)
+    with snapshot.scratch_copy(runner.model) as model:
+        expected = model.forward(*args, **kwargs)
+    with torch.no_grad():
+        arguments = runner.signature.normalised(*copy.deepcopy(call))
+        actual = runner(Call(arguments, Purpose.CALIBRATE, by_program))
+    ours, theirs = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    return (
+        Errors.of_call(ours, theirs)
+        if len(ours) == len(theirs)
+        else Errors(1, math.inf, (Squares(1, 0),))
+    )
 
 
 def _graph_calls(runner: ModelRunner, arguments: Arguments, number: int) -> list[GraphCall]:

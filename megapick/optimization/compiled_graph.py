@@ -17,6 +17,7 @@ from megapick.errors import (
     warn_once,
 )
 from megapick.graph import ir
+from megapick.graph.capture import torchao
 from megapick.graph.capture.sizes import CannotLower
 from megapick.graph.capture.to_aten import NothingToGain, lower
 from megapick.graph.planning import reference, tuned_plan
@@ -49,6 +50,9 @@ class CompiledGraph:
         is_whole: bool = False,
     ) -> None:
         """Call it inside Dynamo's trace. It is planned at its first call."""
+        dynamo.finish(module)
+        self.unpacked = torchao.unpack(module, examples)  # its callers pass the arguments through
+        module, examples = self.unpacked.module, self.unpacked.arguments(examples)
         self._owner, self.module, self.calls = owner, module, 0
         self.report = GraphReport(owner.name, "operators", "it has not been called")
         self._examples: list[Lengths] = []  # that it is tuned on
@@ -56,7 +60,6 @@ class CompiledGraph:
         self.failure: type[Exception] | None = None  # that kept it from being lowered
         self._refusal: Declined | None = None
         try:
-            dynamo.finish(module)
             self._lowered = lower(module, examples, name_of, CALLS_OWN if is_whole else ())
         except Exception as error:
             reraise_if_fatal(error)
@@ -81,13 +84,12 @@ class CompiledGraph:
             declined = error
         return self._owner.answer_without_program(declined, lambda: self.module.forward(*arguments))
 
-    def answer(self, arguments: Sequence[Any]) -> list[Any]:
+    def answer(self, arguments: Sequence[Any], is_real: bool = True) -> list[Any]:
         """By a program. Raises `Declined` if there is none for this call."""
         variant, inputs = self.variant_for(arguments)
-        if variant.narrowed_by and variant.narrowed_by[0].wants_calls:
-            variant = self.checked_variant(
-                arguments, may_choose_again=not self._must_keep_its_bits()
-            )
+        if variant.narrowed_by and is_real and variant.narrowed_by[0].wants_calls:
+            is_final = variant.narrowed_by[0].is_final or self._must_keep_its_bits()
+            variant = self.checked_variant(arguments, may_choose_again=not is_final)
         try:
             function = variant.function_for(inputs)
             if function and self._lowered.written:
@@ -130,9 +132,8 @@ class CompiledGraph:
             if is_within_limit or not calibration:
                 return variant
             if not may_choose_again:
-                why = f"{self._owner.name} is over its limit on the error in precision "
-                why += f"{self._owner.options.precision!r}, and REPRODUCIBLE keeps the choice"
-                warn_once(why, f"{why}; give optimize() a calibration that is like this call")
+                why = f"on some calls {self._owner.name} is over the limit on its error"
+                warn_once(why, f"{why}; give optimize() a calibration with calls like those")
                 return variant
             weights.samples.append(layouts.copies(inputs))
             calibration.is_refuted = True

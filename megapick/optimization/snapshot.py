@@ -71,6 +71,9 @@ def copy_of(model: ModuleT, memo: dict[int, Any]) -> ModuleT:
         for name, value in vars(module).items():
             if isinstance(value, types.FunctionType) and holds_any(value):
                 vars(module)[name] = _rebound(value, memo)
+            elif isinstance(value, types.MethodType) and type(value.__func__) is functools.partial:
+                function = copy.deepcopy(value.__func__, memo)  # such as torchao's `extra_repr`
+                vars(module)[name] = types.MethodType(function, value.__self__)
     return twin
 
 

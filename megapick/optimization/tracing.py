@@ -177,7 +177,7 @@ class Traces:
             changed = dynamo.side_effects()
             traced.side_effects = list(map(name_of, changed))
             traced.reads_strides = trace.reads_strides
-            weights = [examples[place] for place in graph.weight_places]
+            weights = [examples[place] for place in graph.weight_places if place < len(examples)]
             traced.changes_the_model = not all(name.startswith(CALLS_OWN) for name in changed)
             if traced.changes_the_model or not snapshot.owns_all(dynamo.first_argument(), weights):
                 self._owner.expose()
@@ -191,7 +191,7 @@ class Traces:
         self.made[index].uses += 1
         run_graph = self._run_graph()
         assert run_graph is not None
-        return run_graph(self.made[index], arguments)
+        return run_graph(self.made[index], self.made[index].graph.unpacked.arguments(arguments))
 
     def _why_traced(self, trace: dynamo.Trace, keywords: tuple[str, ...]) -> str:
         known = [one.keywords for one in self.made] if trace.is_whole else []

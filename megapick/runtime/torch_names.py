@@ -44,7 +44,7 @@ _BY_OWNER = {
         _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
     """,
     "ops.aten": """
-        _convolution.default _addmm_activation.default _local_scalar_dense.default
+        _convolution.default _addmm_activation.default _int_mm.default _local_scalar_dense.default
         _unsafe_view.default _transformer_encoder_layer_fwd.default
         _native_multi_head_attention.default _scaled_dot_product_flash_attention.default
         _scaled_dot_product_efficient_attention.default _scaled_dot_product_cudnn_attention.default

@@ -60,8 +60,7 @@ def tolerance(problem: Problem, transform: bool) -> tuple[float, float]:
         if problem.flags.precision == "float16":
             summation += 2 * eps * math.sqrt(length)
         return eps, summation + roundings * eps
-    # A narrow layer is verified on numbers that it need not round.
-    allowed = "bf16" if problem.precision and not problem.is_narrow else problem.flags.precision
+    allowed = "bf16" if problem.precision == "bfloat16" else problem.flags.precision
     narrowing = {"tf32": 8 * 2.0**-10, "bf16": 4 * 2.0**-7}.get(allowed, 0.0)
     return 0.0, summation + narrowing
 

@@ -6,19 +6,20 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import xxhash
 
 from megapick.core.device import ATTENTION_FLAGS, BackendFlags
-from megapick.core.operators import convolution, epilogue, matmul
+from megapick.core.operators import convolution, epilogue, matmul, narrow
 from megapick.core.problem import (
     HALF_DTYPES,
     AttentionParams,
     Geometry,
     MatmulParams,
     Params,
+    Precision,
     TensorSpec,
 )
 from megapick.store import lines
@@ -55,7 +56,7 @@ DTYPES = (
     *("float32", "float16", "bfloat16", "float64", "complex64", "complex128"),
     *("int64", "int32", "int16", "int8", "uint8"),
 )
-_FIELDS = ("op", "dtype", "device", "weights", "threads", "switches", "format")
+_FIELDS = ("op", "dtype", "device", "weights", "threads", "switches", "format", "precision")
 _OF_LAYERS = ("input", "weight", "bias")
 _OF_OTHERS = {
     "attention": (*ATTENTION_OPERANDS, *AttentionParams._fields),
@@ -109,6 +110,9 @@ def parse(data: dict[str, Any]) -> Job:
         params, operands = _layer(data, label, bool(gradient), dtype, kind)
         kinds = ("changing", *(() if gradient else ("constant", "hashed", "frozen", "fixed")))
     usual = "changing" if gradient or label in ("matmul", *_OF_OTHERS) else "constant"
+    precision: Any = part(data, "precision", one_of(*get_args(Precision)), None)
+    if precision:
+        operands = _narrow_operands(precision, op, params, operands, dtype, kind)
     return Job(
         op,
         params,
@@ -119,7 +123,20 @@ def parse(data: dict[str, Any]) -> Job:
         part(data, "activation", one_of(*epilogue.ACTIVATIONS), None),
         part(data, "switches", _flags, None),
         part(data, "threads", whole(1, MOST_THREADS), None),
+        precision,
     )
+
+
+def _narrow_operands(
+    precision: Precision, op: str, params: Params, operands: Any, dtype: torch.dtype, kind: str
+) -> tuple[TensorSpec | None, ...]:
+    if kind == "cpu" and (op, precision, dtype) == ("attention", "bfloat16", torch.float32):
+        return operands
+    is_layer = kind == "cpu" and op in ("conv", "matmul")
+    if not (is_layer and narrow.covers(precision, params, operands[1].shape, dtype)):
+        raise FieldError("precision", f"such a problem cannot be in {precision}")
+    input, weight, _, *residual = operands
+    return input, weight, narrow.spec_of_scales(precision, params, weight.shape), *residual
 
 
 def _layer(

@@ -9,7 +9,7 @@ import torch
 
 from megapick.core import operators
 from megapick.core.device import ATTENTION_FLAGS, BackendFlags, Device, Undo
-from megapick.core.problem import Op, Params, Problem, TensorSpec
+from megapick.core.problem import Op, Params, Precision, Problem, TensorSpec
 from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.base import set_flags
 
@@ -27,6 +27,7 @@ class Job:
     activation: str | None
     flags: BackendFlags | None
     threads: int | None
+    precision: Precision | None = None
 
     @contextlib.contextmanager
     def instantiated(self, frozen_weights: bool) -> Iterator[Problem]:
@@ -46,6 +47,7 @@ class Job:
                 weights,
                 self.activation,
                 weights == "fixed",
+                self.precision,
             )
 
     def _set_attention_flags(self) -> Undo:

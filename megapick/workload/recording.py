@@ -84,6 +84,9 @@ def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
     if problem.scaling:
         del data["bias"]
         data["scale"] = True
+    if problem.precision:
+        data.pop("bias", None)  # the scales, whose length follows from the rest
+        data["precision"] = problem.precision
     if isinstance(problem.params, Geometry):
         plain = Geometry.plain(len(problem.params.stride))
         data |= _unlike(problem.params, plain._replace(transposed=problem.params.transposed))

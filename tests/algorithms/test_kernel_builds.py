@@ -9,6 +9,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import narrow_cases
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,8 @@ from megapick.runtime.devices import DEVICES
 from megapick.runtime.devices.cpu import capabilities
 
 CPU = DEVICES[torch.device("cpu")]
-KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
+ALL_KERNELS = {s.name: s for s in state.process.sources.values() if isinstance(s, kernel.Kernel)}
+KERNELS = {name: one for name, one in ALL_KERNELS.items() if not one.takes_narrow}
 GRADIENTS = {
     s.name: s
     for s in state.process.sources.values()
@@ -73,7 +75,7 @@ class Program:
             "elementwise",
             "attention",
             "few_queries",
-            *(k.name[2:] for k in KERNELS.values()),
+            *(k.name[2:] for k in ALL_KERNELS.values()),
         }
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
         names |= {"batch_norm", "batch_norm_grad", "hash"}
@@ -441,6 +443,32 @@ def check_batch_norm(program):
     check()
 
 
+def check_narrow(name, program, features):
+    source = ALL_KERNELS[name]
+
+    @settings(max_examples=settings().max_examples // (3 if program else 1))
+    @given(narrow_cases.layers(name), THREADS, st.sampled_from([10, 100]))
+    def check(case, threads, blocks):
+        problem = replace(case.problem, flags=case.problem.flags._replace(threads=threads))
+        algorithm = kernel.Configured(source, kernel.Knobs(blocks))
+        assume(source.supports(problem))
+        if program:
+            actual = program.solve(source, algorithm, problem, case.operands)
+        else:
+            actual = algorithm.prepare(problem)(*case.operands)
+            alone = algorithm.prepare(on_one_thread(problem))(*case.operands)
+            assert torch.equal(alone.nan_to_num(), actual.nan_to_num())
+        case.check(actual)
+
+    has = library.has
+    emulates = program and program.target == targets.NEON  # and so has all its instructions
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "has", lambda f: features and (f == "quads" if emulates else has(f)))
+        kernel._arguments.cache_clear()
+        check()
+    kernel._arguments.cache_clear()
+
+
 def check_hash(program):
     """Against NH in Python's integers."""
     blocks, size = 19, hashing.BLOCK_BYTES
@@ -475,6 +503,12 @@ def test_the_installed_weight_gradients(name):
     check_weight_gradients(name, None)
 
 
+@pytest.mark.parametrize("features", [True, False])
+@pytest.mark.parametrize("name", narrow_cases.KERNELS)
+def test_the_installed_narrow_kernels(name, features):
+    check_narrow(name, None, features)
+
+
 def test_the_installed_packing_gemm():
     check_changing_products(None)
 
@@ -487,6 +521,10 @@ def test_another_build(build, tmp_path, monkeypatch):
             check_layers(name, program)
     for name in GRADIENTS:
         check_weight_gradients(name, program)
+    for name in narrow_cases.KERNELS:
+        # Only the installed target's pairs are lowered for here, before the program is targeted.
+        check_narrow(name, program, name == "c_int8" or program.target == library.target())
+    check_narrow("c_int8", program, False)
     check_changing_products(program)
     check_between(program)
     check_formulas(program)

@@ -98,6 +98,7 @@ class Arguments(Structure):
     dtype: int
     is_scaled: int  # the bias is a row of float32 scales, and one of shifts
     arithmetic: int  # of narrow.c
+    is_symmetric: int  # likewise: whether zero is the middle one of a pixel's levels
     in_channels: int  # likewise: of all groups, where `channels` counts the packed weight's terms
 
     # The division. Where it cuts a sum, it follows from the sizes alone, so that the number of

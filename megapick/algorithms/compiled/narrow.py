@@ -38,7 +38,7 @@ class _Narrowing(gemm.Direct):
     def takes(self, problem: Problem) -> bool: ...
 
     @abstractmethod
-    def arithmetic(self) -> Arithmetic: ...
+    def arithmetic(self, problem: Problem) -> Arithmetic: ...
 
     @abstractmethod
     def count_terms(self, channels: int) -> int:
@@ -72,16 +72,21 @@ class _Narrowing(gemm.Direct):
 
     def own_fields(self, problem: Problem) -> dict[str, int]:
         channels = problem.input.shape[1 if problem.is_conv else -1]
-        return {"arithmetic": self.arithmetic(), "in_channels": channels}
+        is_symmetric = problem.precision == "int8_symmetric"
+        return {
+            "arithmetic": self.arithmetic(problem),
+            "in_channels": channels,
+            "is_symmetric": is_symmetric,
+        }
 
 
 class Int8(_Narrowing):
     name = "c_int8"
 
     def takes(self, problem: Problem) -> bool:
-        return problem.precision == "int8"
+        return problem.precision in narrow.ON_INTEGERS
 
-    def arithmetic(self) -> Arithmetic:
+    def arithmetic(self, problem: Problem) -> Arithmetic:
         return Arithmetic.ON_QUADS if library.has("quads") else Arithmetic.ON_SPLIT_QUADS
 
     def count_terms(self, channels: int) -> int:
@@ -101,7 +106,7 @@ class Bfloat16(_Narrowing):
     def takes(self, problem: Problem) -> bool:
         return problem.precision == "bfloat16"
 
-    def arithmetic(self) -> Arithmetic:
+    def arithmetic(self, problem: Problem) -> Arithmetic:
         return _floats_or_pairs()
 
     def count_terms(self, channels: int) -> int:
@@ -132,10 +137,11 @@ class Int8Widened(_Narrowing):
     name, files = "c_int8_widened", (*_Narrowing.files, "int8_weights.c")
 
     def takes(self, problem: Problem) -> bool:
-        return problem.precision == "int8_weights"
+        return problem.precision in narrow.IN_BLOCKS
 
-    def arithmetic(self) -> Arithmetic:
-        return _floats_or_pairs()
+    def arithmetic(self, problem: Problem) -> Arithmetic:
+        is_exact = problem.precision == "int8_stored" and problem.dtype == torch.float32
+        return Arithmetic.ON_FLOATS if is_exact else _floats_or_pairs()
 
     def count_terms(self, channels: int) -> int:
         return math.ceil(channels / 4)
@@ -151,7 +157,7 @@ class Int8FewRows(Int8Widened):
     name = "c_int8_few_rows"
     has_blocks = False
 
-    def arithmetic(self) -> Arithmetic:
+    def arithmetic(self, problem: Problem) -> Arithmetic:
         return Arithmetic.ON_FLOATS
 
     def is_promising(self, problem: Problem) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from megapick.core.problem import Problem
+from megapick.runtime.devices.cpu import capabilities
 from megapick.runtime.torch_internals import library_operator
 
 
@@ -26,6 +27,11 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return bool(library_operator("mkldnn::is_mkldnn_fp16_supported")())
     return dtype == torch.float32
+
+
+def has_quick_int_mm() -> bool:
+    """torch hands `_int_mm` to oneDNN only where no sum can saturate. Elsewhere it is a loop."""
+    return bool(torch.backends.mkldnn.enabled and capabilities().get("avx512_vnni"))
 
 
 @functools.cache

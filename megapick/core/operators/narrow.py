@@ -4,9 +4,15 @@ Its weight is bfloat16 or int8, with the filters first, and its third operand is
 
     output = (input * smoothing) @ (weight * blocks) * scale + shift
 
-Under "bfloat16" and "int8_weights" an algorithm may round the smoothed input and the scaled weight
-to bfloat16. Under "int8" it may round each pixel, or row, to 256 levels that span just its own
-values and zero. So nothing is clipped, and no sample depends on another.
+What an algorithm may round:
+
+    bfloat16                the smoothed input and the sums, to bfloat16
+    int8_weights            the smoothed input and the scaled weight, to bfloat16
+    int8_stored             nothing
+    int8                    each pixel or row, to 256 levels that span just its own values and zero
+    int8_symmetric          each row, with zero in the middle; this one it must, as torchao does
+
+So nothing is clipped, and no sample depends on another.
 """
 
 import math
@@ -32,7 +38,9 @@ from megapick.core.problem import (
     TensorSpec,
 )
 
-BLOCK = 64  # under "int8_weights", so many weights of a filter share a scale
+ON_INTEGERS = ("int8", "int8_symmetric")
+IN_BLOCKS = ("int8_weights", "int8_stored")
+BLOCK = 64  # there, so many weights of a filter share a scale
 _LONGEST_INTEGER_SUM = 1 << 15  # of products of bytes, which 32 bits then hold
 
 
@@ -42,7 +50,7 @@ class Scales(NamedTuple):
     scale: Tensor  # for each filter
     shift: Tensor  # likewise
     smoothing: Tensor  # for each input channel
-    blocks: Tensor  # for each block and filter; empty but under "int8_weights"
+    blocks: Tensor  # for each block and filter; empty unless the weight is in blocks
 
     @classmethod
     def of(cls, problem: Problem, vector: Tensor) -> "Scales":
@@ -57,7 +65,7 @@ class Scales(NamedTuple):
 def _lengths(precision: Precision | None, params: Params, weight: Sequence[int]) -> list[int]:
     filters, channels, *_ = weight
     groups = params.groups if isinstance(params, Geometry) else 1
-    blocks = math.ceil(channels / BLOCK) if precision == "int8_weights" else 0
+    blocks = math.ceil(channels / BLOCK) if precision in IN_BLOCKS else 0
     return [filters, filters, groups * channels, blocks * filters]
 
 
@@ -73,7 +81,7 @@ def covers(precision: Precision, params: Params, weight: Sequence[int], dtype: t
     """Whether such a layer can be a narrow problem."""
     if dtype != torch.float32 and (dtype != torch.bfloat16 or precision == "bfloat16"):
         return False
-    if precision == "int8" and weight[1] > _LONGEST_INTEGER_SUM:
+    if precision in ON_INTEGERS and weight[1] > _LONGEST_INTEGER_SUM:
         return False
     if not isinstance(params, Geometry):
         return params == (True,) and len(weight) == 2
@@ -116,12 +124,18 @@ def dequantized(weight: Tensor, blocks: Tensor) -> Tensor:
     return weight * blocks.t().repeat_interleave(BLOCK, 1)[:, : weight.shape[1]]
 
 
+def _on_symmetric_levels(rows: Tensor) -> Tensor:
+    """The largest value lies between two levels, so the verifier cannot draw around this."""
+    step = (rows.abs().amax(-1, keepdim=True) / 127.5).clamp(min=torch.finfo(torch.float32).eps)
+    return (rows * (1 / step)).round().clamp(max=127) * step
+
+
 class Narrow(Operator):
     def __init__(self, inner: Operator) -> None:
         self._inner, self.family = inner, inner.family
 
     def torch_runner(self, problem: Problem) -> Runner:
-        """It rounds nothing, and widens the weight in each call."""
+        """It widens the weight in each call."""
         sums = wide(problem)
         run = self._inner.torch_runner(sums)
         if onednn_faults.is_faulty(sums):
@@ -130,7 +144,10 @@ class Narrow(Operator):
         def scaled(input: Tensor, weight: Tensor, vector: Tensor) -> Tensor:
             scales = Scales.of(problem, vector)
             scale, shift, smoothing = (along_channels(one, problem) for one in scales[:3])
-            result = run(input * smoothing, dequantized(weight, scales.blocks), None)
+            smoothed = input * smoothing
+            if problem.precision == "int8_symmetric":
+                smoothed = _on_symmetric_levels(smoothed)
+            result = run(smoothed, dequantized(weight, scales.blocks), None)
             output = input.new_empty_strided(problem.output.shape, problem.output.strides)
             return output.copy_(result.mul_(scale).add_(shift))
 
@@ -141,7 +158,10 @@ class Narrow(Operator):
         input, weight, vector = operands[:3]
         scales = Scales.of(problem, vector)
         scale, shift, smoothing = (along_channels(one, problem) for one in scales[:3])
-        factors = [input * smoothing, dequantized(weight, scales.blocks)]
+        input = input * smoothing
+        if problem.precision == "int8_symmetric":
+            input = _on_symmetric_levels(input)
+        factors = [input, dequantized(weight, scales.blocks)]
         return self._inner.reference(wide(problem), factors, kept_as) * scale + shift
 
     def draw(

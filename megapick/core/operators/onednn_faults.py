@@ -59,7 +59,8 @@ def in_wider_dtype(problem: Problem, run: Runner) -> Runner:
 def _is_faulty(problem: Problem, dtype: torch.dtype, solved_for: Role) -> bool:
     if problem.device.kind != "cpu" or not problem.flags.vendor_enabled:
         return False
-    if solved_for == "features" and dtype in (torch.float32, *HALF_DTYPES) and _steps_over(problem):
+    is_forward = solved_for == "features" and dtype in (torch.float32, *HALF_DTYPES)
+    if is_forward and (_steps_over(problem) or _one_grey_column(problem)):
         return True
     is_half = dtype in HALF_DTYPES and bool(_HAS_AVX512)
     if not (is_half or (dtype == torch.float32 and solved_for == "filter")):
@@ -109,6 +110,16 @@ def _steps_over(problem: Problem) -> bool:
         return False
     result = problem.operand(0) if problem.is_gradient else problem.output
     return (result if is_transposed else problem.input).shape[-1] < stride[-1]
+
+
+def _one_grey_column(problem: Problem) -> bool:
+    """One channel that counts as last, under a strided filter that fits the width once."""
+    geometry = problem.geometry
+    if problem.weight.shape[1] > 1 or geometry.stride[-1] == 1 or geometry.groups > 1:
+        return False
+    result = problem.operand(0) if problem.is_gradient else problem.output
+    features = problem.input if geometry.transposed else result
+    return features.shape[-1] == 1 and _has_channels_last(problem)
 
 
 def _hangs(problem: Problem, width: _Axis) -> bool:

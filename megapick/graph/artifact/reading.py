@@ -2,7 +2,7 @@
 
 import operator
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch.fx import Graph, Node
@@ -14,7 +14,6 @@ from megapick.core.operators import narrow
 from megapick.core.operators.epilogue import ACTIVATIONS
 from megapick.core.problem import (
     HALF_DTYPES,
-    PRECISIONS,
     AttentionParams,
     Geometry,
     MatmulParams,
@@ -228,7 +227,7 @@ class Decoder:
         recipe = Recipe(part(data, "recipe", each(self._recipe_part)))
         sources = [one.source for one in recipe.parts]
         shape = (sum(map(len, sources)), *sources[0].shape[1:])
-        precision: Any = part(data, "precision", one_of(*PRECISIONS), None)
+        precision: Any = part(data, "precision", one_of(*get_args(Precision)), None)
         dtype = output.dtype if precision and output else sources[0].dtype
         weight = Value(TensorSpec.dense(shape), dtype, _CPU, shape)
         geometry = part(data, "geometry", _geometry, None)

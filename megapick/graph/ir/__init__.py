@@ -15,7 +15,7 @@ from megapick.graph.ir import symbols as symbols
 from megapick.graph.ir.operators import Trait as Trait
 from megapick.graph.ir.pointwise import Pointwise
 from megapick.graph.ir.symbols import Size, Sizes
-from megapick.graph.ir.weights import Recipe
+from megapick.graph.ir.weights import Quantized, Recipe
 from megapick.runtime import torch_internals
 from megapick.runtime.torch_internals import pytree
 
@@ -96,6 +96,7 @@ class Layer:
     is_channels_last_in_eager: bool = False
     # With one, the recipe makes the narrow weight, and the bias is the vector of its `Scales`.
     precision: Precision | None = None
+    quantized: Quantized | None = None  # what its recipe's weight is made from, in the model
 
     @property
     def is_scaled(self) -> bool:
@@ -134,6 +135,7 @@ class Info:
 
     value: Value | None = None
     constant: Any = None
+    quantized: Quantized | None = None  # what that constant is made from
     number: Any = None  # in the example, of one that is worked out from sizes
     size: Size | None = None  # of a node that only reads a size
     key: str | None = None  # what a plan calls this node and its copies, if not its name

@@ -41,9 +41,9 @@ _TABLE = (
     (
         _ON_SAMPLES,
         """
-        linear matmul mm bmm addmm baddbmm softmax _softmax log_softmax _log_softmax logsumexp
-        sum mean prod var std var_mean cumsum cumprod norm linalg_vector_norm instance_norm
-        glu cosine_similarity layer_norm rms_norm scaled_dot_product_attention
+        linear matmul mm _int_mm bmm addmm baddbmm softmax _softmax log_softmax _log_softmax
+        logsumexp sum mean prod var std var_mean cumsum cumprod norm linalg_vector_norm
+        instance_norm glu cosine_similarity layer_norm rms_norm scaled_dot_product_attention
         """,
     ),
     (_T.READS_ROWS, "layer_norm rms_norm"),

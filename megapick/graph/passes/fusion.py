@@ -164,7 +164,7 @@ def _fold(
         return False
     own_scale, own_shift = layer.scale_and_shift()
     scale, shift = own_scale * vectors[0], own_shift * vectors[0] + vectors[1]
-    if _fold_into_weight(layer, scale, shift):
+    if not layer.quantized and _fold_into_weight(layer, scale, shift):
         return True
     scaling = torch.stack([scale, shift]).float()
     if layer.weight.dtype not in HALF_DTYPES or not scaling.isfinite().all():

@@ -8,14 +8,15 @@ from torch.fx import Graph, Node
 
 from megapick.graph import ir
 from megapick.graph.ir import Layer, aten
-from megapick.graph.ir.weights import Recipe
+from megapick.graph.ir.weights import Quantized, Recipe
 
 
 def siblings(graph: Graph) -> list[list[Node]]:
     groups = defaultdict(list)
     for node, layer in ir.layers(graph):
         if layer.op == "matmul" and len(node.args) == 1 and not layer.precision:
-            groups[node.args[0], layer.activation].append(node)
+            stored = layer.quantized and layer.quantized.precision
+            groups[node.args[0], layer.activation, stored].append(node)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -38,11 +39,13 @@ def merged_layer(group: list[Node]) -> Layer:
     elif bias is not None:
         pairs = zip(parts, widths, strict=True)
         bias = torch.cat([bias.new_zeros(n) if p.bias is None else p.bias for p, n in pairs])
+    stored = [part.quantized for part in parts if part.quantized]
     return replace(
         parts[0],
         weight=like.with_axes([(sum(widths), sum(widths)), like.axes[1]]),
         recipe=Recipe(tuple(one for part in parts for one in part.recipe.parts)),
         bias=bias,
+        quantized=Quantized.joined(stored) if stored else None,
     )
 
 

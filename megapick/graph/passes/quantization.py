@@ -18,7 +18,7 @@ from torch import Tensor
 from megapick.core.operators import narrow
 from megapick.core.problem import Precision
 from megapick.graph.ir import Layer
-from megapick.graph.ir.weights import Part, Recipe
+from megapick.graph.ir.weights import NarrowWeight, Part, Recipe, by_channel, by_filter
 
 _PIECE = 1 << 18  # elements of a weight that are worked on at once, so that they stay in cache
 _LARGEST_BYTE = 127
@@ -32,44 +32,19 @@ class LayerChoice(NamedTuple):
     means: str = ""  # as bfloat16
 
 
-class NarrowWeight(NamedTuple):
-    values: Tensor
-    scale: Tensor  # these three as in `narrow.Scales`
-    smoothing: Tensor
-    blocks: Tensor
-    means: Tensor
-    drift: Tensor | float = 0.0  # of each filter's sums, on those means
-
-    def dequantized(self) -> Tensor:
-        """The float32 weight that it stands for."""
-        weight = narrow.dequantized(self.values, self.blocks).mul_(
-            _by_filter(self.scale, self.values)
-        )
-        is_grouped = len(self.smoothing) != weight.shape[1]  # and so not smoothed
-        return weight if is_grouped else weight.mul_(_by_channel(self.smoothing, weight))
-
-
-def _by_filter(vector: Tensor, weight: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (weight.dim() - 1))
-
-
-def _by_channel(vector: Tensor, weight: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (weight.dim() - 2))
-
-
 def _pieces(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.split(math.ceil(_PIECE / weight[0].numel()))
 
 
-def smoothing_for(weight: Tensor, peaks: Tensor) -> str:
-    """Splits the spread between the two evenly, as SmoothQuant does. `peaks` are the input's."""
-    of_weight = torch.zeros_like(peaks)
+def smoothing_for(weight: Tensor, of_input: Tensor) -> str:
+    """Splits the spread between the two evenly, as SmoothQuant does. `of_input` by channel."""
+    of_weight = torch.zeros_like(of_input)
     for piece in _pieces(weight):
         sizes = piece.abs().reshape(*piece.shape[:2], -1).amax(2).float()
         shares = (sizes / sizes.amax(1, keepdim=True)).nan_to_num_(0)  # each filter has a scale
         torch.maximum(of_weight, shares.amax(0), out=of_weight)
     # A channel that was quiet in the calibration may not be so later.
-    ratios = peaks.clamp(min=peaks.median()) / of_weight.clamp(min=of_weight.median() / 4)
+    ratios = of_input.clamp(min=of_input.median()) / of_weight.clamp(min=of_weight.median() / 4)
     octaves = ratios.log2() / 2
     if not octaves.isfinite().all():
         return ""
@@ -85,8 +60,8 @@ def means_as_text(means: Tensor) -> str:
 def sums_of_means(weight: Tensor, means: Tensor) -> Tensor:
     """Each filter's, on an input that has these in every pixel."""
     groups = len(means) // weight.shape[1]
-    by_channel = weight.flatten(2).sum(2) if weight.dim() > 2 else weight
-    return (by_channel.unflatten(0, (groups, -1)) @ means.view(groups, -1, 1)).flatten()
+    summed = weight.flatten(2).sum(2) if weight.dim() > 2 else weight
+    return (summed.unflatten(0, (groups, -1)) @ means.view(groups, -1, 1)).flatten()
 
 
 def narrow_weight(layer: Layer, choice: LayerChoice) -> NarrowWeight:
@@ -104,7 +79,7 @@ def _rounded(weight: Tensor, choice: LayerChoice, means: Tensor) -> NarrowWeight
     smoothing = 0.5 ** torch.tensor(halvings, dtype=torch.float32)
     if choice.precision == "bfloat16":
         return NarrowWeight(weight.bfloat16(), ones, torch.ones_like(smoothing), no_blocks, means)
-    smoothed = (piece / _by_channel(smoothing, weight) for piece in _pieces(weight))
+    smoothed = (piece / by_channel(smoothing, weight) for piece in _pieces(weight))
     if choice.precision == "int8":
         values, scale = map(torch.cat, zip(*map(_in_one_block, smoothed), strict=True))
         return NarrowWeight(values, scale, smoothing, no_blocks, means)
@@ -116,7 +91,7 @@ def _in_one_block(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The bytes, and a scale for each index of the first axis."""
     scale = weight.abs().flatten(1).amax(1) / _LARGEST_BYTE
     scale.clamp_(min=torch.finfo(torch.float32).tiny)
-    return (weight / _by_filter(scale, weight)).round_().to(torch.int8), scale
+    return (weight / by_filter(scale, weight)).round_().to(torch.int8), scale
 
 
 def _in_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,4 +107,6 @@ def narrowed(layer: Layer, precision: Precision, weight: NarrowWeight) -> Layer:
     shift = shift - scale * weight.drift
     scales = narrow.Scales(scale * weight.scale, shift, weight.smoothing, weight.blocks)
     recipe = Recipe((Part(weight.values),))
-    return replace(layer, recipe=recipe, bias=scales.as_vector(), precision=precision)
+    return replace(
+        layer, recipe=recipe, bias=scales.as_vector(), precision=precision, quantized=None
+    )

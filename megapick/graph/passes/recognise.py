@@ -49,6 +49,8 @@ def recognise_layers(graph: Graph) -> None:
         if call and not call.unbatched and not call.extra_padding:
             node.target, node.args, node.kwargs = ir.layer, (source,), {}
             ir.info(node).layer = _layer(node, call, weight, bias)
+            if name == "linear":
+                ir.known_layer(node).quantized = ir.info(given["weight"]).quantized
     ir.drop_unused(graph)
 
 

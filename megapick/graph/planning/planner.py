@@ -22,7 +22,16 @@ from megapick.graph.execution.cuda_graph import CannotReplay, Function, Replay
 from megapick.graph.execution.decisions import Winner
 from megapick.graph.execution.lowering import problem_of
 from megapick.graph.execution.program import Program
-from megapick.graph.passes import attention, fusion, layout, merging, patterns, pointwise, recognise
+from megapick.graph.passes import (
+    attention,
+    fusion,
+    layout,
+    merging,
+    patterns,
+    pointwise,
+    prequantized,
+    recognise,
+)
 from megapick.graph.passes.simplify import simplify
 from megapick.graph.planning import probes, summary, tuned_plan
 from megapick.graph.planning.comparison import Comparison, default_tolerance
@@ -93,12 +102,14 @@ class Planner:
         self.lengths = lengths_of(inputs)
         ir.resize(captured.graph, captured.symbols.at(inputs))
         self.graph = ir.copy_of(captured.graph)
+        prequantized.fold(self.graph)
         simplify(self.graph)
         patterns.recognise_patterns(self.graph)
         attention.recognise_attention(self.graph)
         recognise.recognise_layers(self.graph)
         fusion.fuse(self.graph, state.current.settings.batch_invariant)
-        if options.precision:  # first, so that a shared input is smoothed and rounded once
+        # First, so that a shared input is smoothed and rounded once.
+        if options.precision or any(layer.quantized for _, layer in ir.layers(self.graph)):
             for group in filter(merging.pays, merging.siblings(self.graph)):
                 merging.merge(group)
         self.wide_graph = self.graph
@@ -108,6 +119,7 @@ class Planner:
             self.example = list(self.with_small_batch(self.example))
             for graph in self.graph, captured.graph:
                 ir.resize(graph, captured.symbols.at(self.example))
+        self.narrow({}, ())
 
     def with_small_batch(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The inputs themselves, unless they are much work and can be cut."""
@@ -128,7 +140,11 @@ class Planner:
 
     def narrow(self, layers: Mapping[Node, ir.Layer], attentions: Collection[Node]) -> None:
         """From now on it plans with these for the wide graph's layers, and those in bfloat16."""
-        self.graph = ir.copy_of(self.wide_graph) if layers or attentions else self.wide_graph
+        layers = {**prequantized.narrow_layers(self.wide_graph), **layers}
+        if not (layers or attentions):
+            self.graph = self.wide_graph
+            return
+        self.graph = ir.copy_of(self.wide_graph)
         for wide, node in zip(self.wide_graph.nodes, self.graph.nodes, strict=True):
             ir.info(node).layer = layers.get(wide) or ir.layer_of(wide)
             ir.info(node).attention_precision = "bfloat16" if wide in attentions else None

@@ -271,6 +271,7 @@ FUSED_TRANSFORMERS = (
 # The convolution behind all others, and the product with an activation of the transformer layers.
 CONVOLUTION = _torch.ops.aten._convolution.default
 ADDMM_ACTIVATION = _torch.ops.aten._addmm_activation.default
+INT_MM = _torch.ops.aten._int_mm.default  # of bytes, with sums of 32 bits
 
 ATTENTION_BACK_ENDS = {
     "flash_attention": _torch.ops.aten._scaled_dot_product_flash_attention.default,

@@ -345,6 +345,10 @@ def example_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def set_example(node: torch.fx.Node, example: Any) -> None:
+    node.meta["example_value"] = example
+
+
 def source_of(placeholder: torch.fx.Node) -> str:
     source = placeholder.meta["grapharg"].source
     return source.name if source else placeholder.name

@@ -48,7 +48,7 @@ INLINE vec add_term(const int arithmetic, vec sum, vec a, vec b) {
 #define EACH_SUM EACH_ROW UNROLLED for (int v = 0; v < vectors; v++)
 #define LANES_OF(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
-INLINE void finish_tile(const int arithmetic, const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS],
+INLINE void finish_tile(const int dtype, const int rows, const int vectors, vec sums[][MOST_VECTORS],
                         const KBlock *s, long first, const long last_lanes) {
     const long *places = s->places + first;
     const Epilogue e = s->epilogue;
@@ -57,7 +57,7 @@ INLINE void finish_tile(const int arithmetic, const int dtype, const int rows, c
         const vec bias = load_as(dtype, e.bias, filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] += bias;
     }
-    if (arithmetic != ON_FLOATS && e.scale) UNROLLED for (int v = 0; v < vectors; v++) {
+    if (e.scale) UNROLLED for (int v = 0; v < vectors; v++) {
         const vec scale = load_some(e.scale + filter + v * LANES, LANES_OF(v)), shift = load_some(e.shift + filter + v * LANES, LANES_OF(v));
         EACH_ROW sums[r][v] = madd(sums[r][v], scale, shift);
     }
@@ -115,9 +115,9 @@ INLINE void multiply(const int arithmetic, const int rows, const int vectors, KB
         vec *totals = s->totals + first * vectors;
         if (s->adds) EACH_SUM sums[r][v] += totals[r * vectors + v];
         if (!s->places) EACH_SUM totals[r * vectors + v] = sums[r][v];
-        else if (dtype == BFLOAT16) finish_tile(arithmetic, BFLOAT16, rows, vectors, sums, s, first, s->last_lanes);
-        else if (!HAS_MASKS && s->last_lanes == LANES) finish_tile(arithmetic, FLOAT32, rows, vectors, sums, s, first, LANES);
-        else finish_tile(arithmetic, FLOAT32, rows, vectors, sums, s, first, s->last_lanes);
+        else if (dtype == BFLOAT16) finish_tile(BFLOAT16, rows, vectors, sums, s, first, s->last_lanes);
+        else if (!HAS_MASKS && s->last_lanes == LANES) finish_tile(FLOAT32, rows, vectors, sums, s, first, LANES);
+        else finish_tile(FLOAT32, rows, vectors, sums, s, first, s->last_lanes);
     }
 }
 

@@ -23,15 +23,17 @@ INLINE vec smoothed(const int dtype, const void *pixel, const float *smoothing, 
 
 // Writes the pixel's step, its zero point and its bytes. The 256 levels span just its own values and zero, so
 // nothing is clipped. Floats are compared as integers, which lets a NaN win and become the step.
-INLINE void quantize_pixel(const int dtype, float *to, const void *pixel, const float *smoothing, long channels) {
+INLINE void quantize_pixel(const int dtype, float *to, const void *pixel, const float *smoothing, long channels, long is_symmetric) {
     ivec above = {0}, below = {0};
     ALONG_CHANNELS(channels, const ivec bits = (ivec)smoothed(dtype, pixel, smoothing, c, lanes);
                    above = larger_integer(above, bits), below = larger_integer(below, bits ^ INT32_MIN));
     UNROLLED for (int done = 0; done < __builtin_ctz(LANES); done++)  // each ends in one half of the lanes
         above = below = larger_integer(INTERLEAVE(above, below, LOW_HALVES), INTERLEAVE(above, below, HIGH_HALVES));
     const float highest = ((vec)above)[0], lowest = ((vec)above)[LANES / 2];
-    const float step = highest * (1.0f / 255) + lowest * (1.0f / 255) + 0x1p-126f, inverse = 1 / step;
-    const ivec zero = nearest_integer(splat(lowest * inverse)) + LEAST_BYTE;
+    float step = highest * (1.0f / 255) + lowest * (1.0f / 255) + 0x1p-126f;
+    if (is_symmetric && step == step) step = MAX(MAX(highest, lowest) / 127.5f, 0x1p-23f);
+    const float inverse = 1 / step;
+    const ivec zero = nearest_integer(splat(is_symmetric ? 128 : lowest * inverse)) + LEAST_BYTE;
     to[0] = step + (step - step), to[1] = ((vec)zero)[0];  // an infinity has no level, and counts as a NaN
     ALONG_CHANNELS(channels, store_bytes((char *)(to + 2) + c, nearest_integer(smoothed(dtype, pixel, smoothing, c, lanes) * inverse) + zero));
 }
@@ -40,7 +42,7 @@ INLINE void quantize_pixel(const int dtype, float *to, const void *pixel, const 
 INLINE void narrow_pixels(const int dtype, const Arguments *a, const float *smoothing, float *to, long pitch, const char *from, long across, long count) {
     const long channels = a->in_channels, arithmetic = a->arithmetic;
     for (; count; count--, to += pitch, from += across * bytes_in(dtype)) {
-        if (is_on_quads(arithmetic)) quantize_pixel(dtype, to, from, smoothing, channels);
+        if (is_on_quads(arithmetic)) quantize_pixel(dtype, to, from, smoothing, channels, a->is_symmetric);
         else if (arithmetic == ON_PAIRS) ALONG_CHANNELS(channels, store_as(BFLOAT16, to, c, smoothed(dtype, from, smoothing, c, lanes), LANES));
         else ALONG_CHANNELS(channels, *(vec *)(to + c) = smoothed(dtype, from, smoothing, c, lanes));
     }

@@ -215,7 +215,11 @@ INLINE vec add_split_quads(vec sum, vec a, vec b) {
     return (vec)((ivec)sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
 }
 INLINE vec add_quads(vec sum, vec a, vec b) {
-    __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#ifdef __ARM_FEATURE_DOTPROD
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#else  // the one build serves processors that lack it too
+    __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#endif
     return sum;
 }
 INLINE ivec larger_integer(ivec a, ivec b) { return vmaxq_s32(a, b); }

@@ -13,7 +13,7 @@ from megapick.store.fields import whole
 from megapick.tuning.closeness import distance, is_continuous
 
 # Of the RMS error. The last is a cosine of 0.995.
-DEFAULT_LIMITS: dict[Precision, float] = {"bfloat16": 0.03, "int8_weights": 0.03, "int8": 0.1}
+DEFAULT_LIMITS: dict[Precision, float] = {"bfloat16": 0.03, "int8_weights": 0.05, "int8": 0.1}
 _SHORTEST_CENTRED = 8
 
 

@@ -5,6 +5,7 @@ weighed by the squared gradient of a random projection of the outputs. One backw
 for all layers, where trying them one by one would take a forward pass each.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -21,7 +22,8 @@ from megapick.core.problem import Geometry, Precision
 from megapick.errors import suppress
 from megapick.graph import ir
 from megapick.graph.ir.symbols import Symbols
-from megapick.graph.passes.quantization import NarrowWeight, sums_of_means
+from megapick.graph.ir.weights import NarrowWeight
+from megapick.graph.passes.quantization import sums_of_means
 from megapick.runtime import layouts
 from megapick.runtime.devices import DEVICES
 
@@ -98,15 +100,27 @@ def _by_pixels(node: Node, input: Tensor) -> Tensor:
 
 
 class Channels(NamedTuple):
-    """Of a layer's input, without the values that are not finite."""
+    """Sums over the pixels of a layer's input, without the values that are not finite."""
 
-    peaks: Tensor
+    fourth_powers: Tensor  # of each value's share of its pixel's largest
     sums: Tensor
+    squares: Tensor
     pixels: int
 
     def and_(self, other: "Channels") -> "Channels":
-        peaks = torch.maximum(self.peaks, other.peaks)
-        return Channels(peaks, self.sums + other.sums, self.pixels + other.pixels)
+        return Channels(*map(operator.add, self, other))
+
+    @property
+    def sizes(self) -> Tensor:
+        """Between the RMS and the largest, which would follow a single pixel."""
+        return (self.fourth_powers / self.pixels) ** 0.25
+
+    @property
+    def means(self) -> Tensor:
+        """Shrunk by their uncertainty, since one huge token can make up all of such a mean."""
+        means = self.sums / self.pixels
+        uncertainty = self.squares / self.pixels**2
+        return (means * (1 - uncertainty / means.square()).clamp(min=0)).nan_to_num(0, 0, 0)
 
 
 def channels(
@@ -117,7 +131,9 @@ def channels(
     def note(node: Node, input: Tensor, weight: Tensor) -> Tensor:
         if input.numel():
             pixels = _by_pixels(node, input).nan_to_num(0, 0, 0)
-            own = Channels(pixels.abs().amax(0), pixels.sum(0), len(pixels))
+            shares = (pixels / pixels.abs().amax(1, keepdim=True)).nan_to_num_(0)
+            sums = shares.square_().square_().sum(0), pixels.sum(0), pixels.square_().sum(0)
+            own = Channels(*sums, len(pixels))
             found[node] = found[node].and_(own) if node in found else own
         return _sums(node, input, weight)
 

@@ -8,8 +8,9 @@ from torch.fx import Node
 
 from megapick.algorithms.compiled import library
 from megapick.graph import ir
+from megapick.graph.ir.weights import NarrowWeight
 from megapick.graph.passes import quantization
-from megapick.graph.passes.quantization import LayerChoice, NarrowWeight
+from megapick.graph.passes.quantization import LayerChoice
 from megapick.graph.planning.planner import Planner
 from megapick.runtime import packing
 
@@ -55,7 +56,7 @@ class Layers:
 
 
 def _key_of(layer: ir.Layer) -> str | None:
-    if layer.weight.location.type != "cpu":
+    if layer.weight.location.type != "cpu" or layer.quantized:
         return None
     weight = layer.recipe.make()
     if not all(end.isfinite() for end in weight.aminmax()):

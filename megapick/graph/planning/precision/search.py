@@ -28,7 +28,8 @@ from megapick.strategy import Strategy
 Sample = Sequence[Any]  # a program's inputs
 
 _LEAST_GAIN = 1.05  # over a wider precision
-_USUAL_SPEED = 1e11  # multiplications a second, to set an untimed layer beside timed ones
+_CLEAR_LEAD = 1.5  # of int8 by the rule. Timing the wider ones would only double the wait.
+_USUAL_SPEED = 2e11  # multiplications a second, to set an untimed layer beside timed ones
 _SHARE_OF_LIMIT = 0.85  # that the calibration may use, since other inputs will differ
 _SAMPLES_FOR_HARM = 3
 _TIMES_THE_MODELS_ERROR = 1.5  # in half precision, where even a wide program differs by percents
@@ -44,7 +45,9 @@ class PrecisionSearch:
         self._asked: Precision = self._planner.options.precision
         self._measured: dict[str, LayerChoice] = {}  # each with its smoothing and its means
 
-    def run(self, known: Mapping[str, LayerChoice | None], measures_again: bool) -> PrecisionChoice:
+    def run(
+        self, known: Mapping[str, LayerChoice | None], measures_again: bool, limit: Limit | None
+    ) -> PrecisionChoice:
         """A `known` layer is made no narrower, and stays as it is if the limit allows."""
         if not measures_again:
             self._measured = {key: one for key, one in known.items() if one}
@@ -53,7 +56,7 @@ class PrecisionSearch:
             costs[ATTENTION] = self._costs_of_attention()
         fastest = {key: _fastest(own) for key, own in costs.items()}
         start = fastest | {k: one and one.precision for k, one in known.items() if k in costs}
-        limit, errors = self._limit(), self._errors(start)
+        limit, errors = limit or self._limit(), self._errors(start)
         limit_here = limit._replace(amount=limit.amount * _SHARE_OF_LIMIT)
         assignment = start
         if limit.measure(errors) > limit_here.amount and any(start.values()):
@@ -88,11 +91,11 @@ class PrecisionSearch:
         if not problems:
             return {None: 0}
         problems[None] = wide
-        costs = {name: self._seconds(problem) for name, problem in problems.items()}
-        if not all(costs.values()):
-            costs = {
-                name: rules.expected_cost(one) / _USUAL_SPEED for name, one in problems.items()
-            }
+        costs = {name: rules.expected_cost(one) / _USUAL_SPEED for name, one in problems.items()}
+        runner_up = min(cost for name, cost in costs.items() if name != "int8")
+        if costs.get("int8", math.inf) * _CLEAR_LEAD > runner_up:
+            timed = {name: self._seconds(problem) for name, problem in problems.items()}
+            costs = timed if all(timed.values()) else costs
         return {p: cost for p, cost in costs.items() if not p or cost * _LEAST_GAIN < costs[None]}
 
     def _costs_of_attention(self) -> dict[Precision | None, float]:
@@ -125,11 +128,13 @@ class PrecisionSearch:
         if lacks_smoothing or not choice.means:
             nodes = self._layers.nodes[key]
             if seen := [self._channels[node] for node in nodes if node in self._channels]:
-                peaks, sums, pixels = reduce(harm.Channels.and_, seen)
-                choice = choice._replace(means=quantization.means_as_text(sums / pixels))
+                channels = reduce(harm.Channels.and_, seen)
+                choice = choice._replace(means=quantization.means_as_text(channels.means))
                 if lacks_smoothing:
                     weight = self._layers.layer(key).recipe.make()
-                    choice = choice._replace(smoothing=quantization.smoothing_for(weight, peaks))
+                    choice = choice._replace(
+                        smoothing=quantization.smoothing_for(weight, channels.sizes)
+                    )
         self._measured[key] = choice
         return choice._replace(smoothing="") if precision == "bfloat16" else choice
 
