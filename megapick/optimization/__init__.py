@@ -21,11 +21,11 @@ def optimize(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     cuda_graph: bool = False,
-    precision: str | None = None,
-    calibration: Any = None,
     tolerance: float | None = None,
     dynamic_shapes: Any = None,
     copy: bool = True,
+    precision: str | None = None,
+    calibration: Any = None,
 ) -> OptimizedModule:
     """A module for inference that stands in for the model, tuned as a whole under the strategy.
 

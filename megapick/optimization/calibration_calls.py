@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megapick.core import state
-from megapick.errors import SettingError
+from megapick.errors import SettingError, reraise_if_fatal
 from megapick.graph.planning.precision.errors import Errors, Squares
 from megapick.optimization import examples, snapshot
 from megapick.optimization.calibration import Calibrations, digest_of
@@ -145,5 +145,6 @@ def _graph_calls(runner: ModelRunner, arguments: Arguments, number: int) -> list
     except Declined:
         pass  # its real calls will warn
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        reraise_if_fatal(error)
         raise ValueError(f"the model cannot take calibration[{number}]: {error}") from error
     return found

@@ -127,7 +127,7 @@ def test_outliers_are_smoothed():
     fast = mp.optimize(model, precision="int8", calibration=[x * sizes for x in calls(16, 128)])
     x = torch.randn(16, 128) * sizes
     assert precisions(fast) == {"0": "int8"}
-    assert rms_error(fast(x), model(x)) < 0.06  # it is 0.3 without
+    assert rms_error(fast(x), model(x)) < 0.06
 
 
 def test_the_drift_of_rounded_weights_is_taken_back():
@@ -137,7 +137,7 @@ def test_the_drift_of_rounded_weights_is_taken_back():
     )
     x = torch.randn(4096, 512) + 3
     errors = fast(x) - model(x)
-    assert errors.mean(0).square().mean() < errors.var(0).mean()  # nine times as large without
+    assert errors.mean(0).square().mean() < errors.var(0).mean()
 
 
 def with_sensitive_branch():

@@ -40,9 +40,9 @@ _Static_assert(FEW_ROWS_ON_BYTES == 4, "the table must have every tile");
 #else
 #define EACH_TILE_ON_BYTES(DO) UP_TO_4(DO, 1) UP_TO_4(DO, 2) UP_TO_4(DO, 3)
 #endif
-#define DEFINE_ON_BYTES(rows, vectors) \
+#define DEFINE_ON_BYTES(rows, vectors)                                                                                                         \
     static void bytes_##rows##x##vectors(const Arguments *a, const Operands *o, const Panel *panel, const float *const *inputs, vec *totals) { \
-        multiply_bytes(rows, vectors, a, o, panel, inputs, totals); \
+        multiply_bytes(rows, vectors, a, o, panel, inputs, totals);                                                                            \
     }
 #define NAME_ON_BYTES(rows, vectors) [vectors][rows] = bytes_##rows##x##vectors,
 EACH_TILE_ON_BYTES(DEFINE_ON_BYTES)
@@ -55,9 +55,11 @@ static void int8_few_rows_task(const Arguments *a, const Operands *o, Scratch *s
 
     for (long p = first_panel(a, task % a->splits), end = first_panel(a, task % a->splits + 1); p < end; p++) {
         const Panel panel = panel_at(a, p);
+        const Epilogue e = scaling_epilogue(a, o);
+        fetch_scales(&e, &panel);
         for (long row = 0; row < block.rows; row += FEW_ROWS_ON_BYTES)
             TILES_ON_BYTES[panel.vectors][MIN(FEW_ROWS_ON_BYTES, block.rows - row)](a, o, &panel, block.pointers + row, totals + row * panel.vectors);
-        finish_totals(scaling_epilogue(a, o), &block, panel, totals);
+        finish_totals(e, &block, panel, totals);
     }
 }
 EXPORT_WITH_SCRATCH(int8_few_rows, int8_few_rows_task, count_patches(a) * a->splits)

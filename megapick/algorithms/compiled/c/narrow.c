@@ -13,12 +13,12 @@ INLINE vec smoothed(const int dtype, const void *pixel, const float *smoothing, 
 }
 
 // Whole vectors first, so that they need no masks.
-#define ALONG_CHANNELS(count, ...)                                                      \
-    do {                                                                                \
-        long c = 0;                                                                     \
+#define ALONG_CHANNELS(count, ...)                                                        \
+    do {                                                                                  \
+        long c = 0;                                                                       \
         for (const long lanes = LANES; c + LANES <= (count); c += LANES) { __VA_ARGS__; } \
-        const long lanes = (count) - c;                                                 \
-        if (lanes) { __VA_ARGS__; }                                                     \
+        const long lanes = (count) - c;                                                   \
+        if (lanes) { __VA_ARGS__; }                                                       \
     } while (0)
 
 // Writes the pixel's step, its zero point and its bytes. The 256 levels span just its own values and zero, so

@@ -77,6 +77,11 @@ static void round_totals(const Epilogue e, const Block *b, const Panel panel, ve
         put(BFLOAT16, e.output, b->places[r] + panel.filter + v * LANES, totals[r * vectors + v], LANES_OF(v));
 }
 
+// They are read once in a call, and so come from memory, just when a panel's sums wait for them.
+INLINE void fetch_scales(const Epilogue *e, const Panel *panel) {
+    for (long f = 0; e->scale && f < panel->filters; f += 16) __builtin_prefetch(e->scale + panel->filter + f), __builtin_prefetch(e->shift + panel->filter + f);
+}
+
 // The epilogue, where the tiles have left it undone.
 static void finish_totals(const Epilogue e, const Block *b, const Panel panel, vec *totals) {
     if (b->output_dtype == BFLOAT16) return round_totals(e, b, panel, totals);
@@ -104,6 +109,7 @@ static void multiply_block(const Arguments *a, const Operands *o, const Block *b
     // A smooth activation is applied in the output, where bfloat16 would have been rounded already.
     const int tiles_finish = b->output_dtype == FLOAT32 || (b->arithmetic == ON_PAIRS && !s.epilogue.smooth_activation);
     long has_carried = 0;
+    fetch_scales(&s.epilogue, &panel);
     for (long segment = 0, done = 0, k_blocks = 1;; k_blocks++, s.adds = 1) {
         s.segments = MIN(segments, b->segments - segment), s.length = MIN(length, b->length - done);
         s.pointers = b->pointers + segment * b->rows, s.offset = offset + done;
