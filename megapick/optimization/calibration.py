@@ -1,7 +1,8 @@
 """A model's precisions: chosen once for all traces of the same weights, and checked on other calls.
 
-A call that the choice was not made from is held out: it measures the error. If that is over the
-limit, the call joins the calibration, and the choice is made again.
+A call that the choice was not made from is held out: it measures the error. If it takes the error
+of all such calls over the limit, it joins the calibration, and the choice is refuted. The programs
+of a refuted choice are no longer allowed, and the next one to be planned chooses again.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ import torch
 
 from megapick.core.problem import PRECISIONS
 from megapick.core.state import Epoch
-from megapick.errors import warn_once
+from megapick.errors import suppress, warn_once
 from megapick.graph.execution.cuda_graph import Function
 from megapick.graph.planning.planner import Planner
 from megapick.graph.planning.precision import choice as choices
@@ -32,8 +33,6 @@ from megapick.selection import selector
 from megapick.store.files import open_store
 from megapick.strategy import Strategy
 
-_MOST_WATCHED_CALLS = 16  # real ones, since a loop may repeat one input for ever
-
 
 def digest_of(inputs: Sequence[Any]) -> bytes:
     tensors = [x.contiguous() for x in inputs if torch.is_tensor(x) and x.is_cpu]
@@ -41,7 +40,7 @@ def digest_of(inputs: Sequence[Any]) -> bytes:
 
 
 @dataclass
-class Calibration:
+class PrecisionState:
     """Of one set of weights."""
 
     choice: PrecisionChoice | None = None
@@ -49,7 +48,6 @@ class Calibration:
     held_out: Errors = field(default_factory=Errors)
     is_refuted: bool = False  # so the next program chooses again
     limit: Limit | None = None  # for a piece of a model whose whole was over the usual one
-    watched: int = 0  # calls
     # The digests of the inputs that it was chosen on, and of the held-out ones.
     used: set[bytes] = field(default_factory=set)
     checked: set[bytes] = field(default_factory=set)
@@ -59,48 +57,53 @@ class Calibration:
     def is_narrow(self) -> bool:
         return self.choice is not None and any(self.choice.layers.values())
 
-    @property
-    def wants_calls(self) -> bool:
-        """Whether real calls should still be checked."""
-        is_unsure = self.held_out.calls < ENOUGH_HELD_OUT and self.watched < _MOST_WATCHED_CALLS
-        return is_unsure and self.is_narrow
+    def wants(self, inputs: Sample) -> bool:
+        """Whether a real call should be checked."""
+        return self.held_out.calls < ENOUGH_HELD_OUT and self.is_narrow and self._is_new(inputs)
+
+    def _is_new(self, inputs: Sample) -> bool:
+        return (digest := digest_of(inputs)) not in self.used and digest not in self.checked
+
+    def refute(self, limit: Limit | None = None) -> None:
+        self.is_refuted, self.limit = True, limit or self.limit
 
     def holds_on(self, inputs: Sample, program: Function, reference: Reference) -> bool:
         assert self.choice is not None
-        self.watched += 1
-        if (digest := digest_of(inputs)) in self.used or digest in self.checked:
+        if not self._is_new(inputs):
             return True
-        with reference.same_random_numbers():
-            errors = Errors.of_call(program(inputs), reference(inputs))
-        self.checked.add(digest)
+        outputs = None
+        with suppress(Exception), reference.same_random_numbers():
+            outputs = program(inputs), reference(inputs)
+        if outputs is None:
+            return True  # a bad call, which raises again when it is answered
+        errors = Errors.of_call(*outputs)
+        self.checked.add(digest_of(inputs))
         self.held_out = self.held_out.and_(errors)
-        limit = self.choice.limit
-        # A few small outputs alone may be near zero by chance.
-        is_judged_alone = self.held_out.calls >= ENOUGH_HELD_OUT or errors.rms > 2 * limit.amount
-        judged = self.held_out if is_judged_alone else self.held_out.and_(self.choice.errors)
-        return limit.measure(judged) <= limit.amount
+        return self.choice.limit.measure(self.held_out) <= self.choice.limit.amount
 
 
 @dataclass
-class Calibrations:
+class Precisions:
     """A model's, by the digest of their weights. Each lives as long as a program of those does."""
 
-    known: MutableMapping[str, Calibration] = field(default_factory=weakref.WeakValueDictionary)
+    known: MutableMapping[str, PrecisionState] = field(default_factory=weakref.WeakValueDictionary)
     pickled: dict[str, Any] = field(default_factory=dict)  # as `as_data` gave them
     of_whole: Errors | None = None  # of a model with graph breaks, on held-out calls
     of_calls: str = ""  # the digest of the user's `calibration`, while that is in use
 
-    def narrow(self, planner: Planner, samples: list[Sample], epoch: Epoch) -> Calibration:
+    def choose_and_apply(
+        self, planner: Planner, samples: list[Sample], epoch: Epoch
+    ) -> PrecisionState:
         """Gives the planner its narrow layers. With no `samples`, its example becomes the first."""
         digest = planner.reference.digest_of_weights()
-        own = self.known.setdefault(digest, self._unpickled(digest) or Calibration())
+        own = self.known.setdefault(digest, self._unpickled(digest) or PrecisionState())
         layers = Layers(planner, own.weights)
         if own.choice is None or own.is_refuted:
             samples[:] = samples or [layouts.copies(planner.example)]
             own.choice = self._choose(layers, samples, digest, own, epoch)
+            self.of_whole = None
             own.is_refuted, own.held_out, own.checked = False, Errors(), set()
             own.is_final = bool(self.of_calls)
-            own.used.update(map(digest_of, samples))
             if not (own.is_narrow or any(one.is_narrow for one in self.known.values())):
                 _warn_of_no_gain(planner, own.choice)
         layers.apply(own.choice.layers)
@@ -116,7 +119,7 @@ class Calibrations:
         return own
 
     def _choose(
-        self, layers: Layers, samples: list[Sample], digest: str, own: Calibration, epoch: Epoch
+        self, layers: Layers, samples: list[Sample], digest: str, own: PrecisionState, epoch: Epoch
     ) -> PrecisionChoice:
         planner, before, device = layers.planner, own.choice, DEVICES[torch.device("cpu")]
         assert device is not None
@@ -124,10 +127,14 @@ class Calibrations:
         round = before.round + 1 if before else 0
         request = repr((digest, sorted(layers.nodes), planner.options, self.of_calls, round))
         subject = Subject(planner.name, device, hashlib.sha256(request.encode()).hexdigest()[:32])
-        is_stored = limits.reproducible or Strategy.PROFILE in epoch.strategy
+        # Another process's second choice answers its own calls, and not those that failed here.
+        is_shared = bool(self.of_calls) or not before
+        is_stored = is_shared and (limits.reproducible or Strategy.PROFILE in epoch.strategy)
         store = open_store(epoch.settings.cache_dir) if is_stored else None
         if store and (stored := choices.load(store, subject, limits)):
+            own.used.update(map(digest_of, samples if self.of_calls else ()))
             return stored
+        own.used.update(map(digest_of, samples))
         # Graphs with some layers in common, as a decoder's first and later steps, then share them.
         made = [one.choice for one in (*self.known.values(), own) if one.choice]
         known = {key: layer for one in made for key, layer in one.layers.items()}
@@ -140,18 +147,22 @@ class Calibrations:
 
     def as_data(self) -> dict[str, Any]:
         """For a copy or a pickle of the model."""
-        return self.pickled | {
-            digest: json.loads(json.dumps([one.choice, one.is_final, one.held_out]))
-            for digest, one in self.known.items()
-            if one.choice
-        }
+        own = {k: [v.choice, v.is_final, v.held_out] for k, v in self.known.items() if v.choice}
+        return json.loads(json.dumps({"choices": self.pickled | own, "of_whole": self.of_whole}))
 
-    def _unpickled(self, digest: str) -> Calibration | None:
+    @classmethod
+    def from_data(cls, data: dict[str, Any] | None) -> "Precisions":
+        if data is None:
+            return cls()
+        of_whole = data["of_whole"] and Errors.from_data(data["of_whole"])
+        return cls(pickled=data["choices"], of_whole=of_whole)
+
+    def _unpickled(self, digest: str) -> PrecisionState | None:
         if digest not in self.pickled:
             return None
         choice, is_final, held_out = self.pickled[digest]
         errors = Errors.from_data(held_out)
-        return Calibration(PrecisionChoice.from_data(choice), is_final, errors)
+        return PrecisionState(PrecisionChoice.from_data(choice), is_final, errors)
 
     def report(self, asked: str) -> PrecisionReport | None:
         """With the worst error of the model's graphs."""
@@ -167,7 +178,7 @@ class Calibrations:
             layers={
                 name or "wide": counts[name] for name in (*PRECISIONS[::-1], None) if counts[name]
             },
-            sensitive=max(choice.sensitive for choice, _ in chosen),
+            sensitive=len({key for choice, _ in chosen for key in choice.sensitive}),
             rms_error=max(one.rms for one in errors),
             largest_error=max(one.largest for one in errors),
             calibration_calls=min(choice.errors.calls for choice, _ in chosen),
@@ -177,7 +188,7 @@ class Calibrations:
 
 
 def _warn_of_no_gain(planner: Planner, choice: PrecisionChoice) -> None:
-    why = "no narrower layer would be faster: that takes float32 or bfloat16 on a CPU"
+    why = "none of its layers can be narrower, or would be faster so on this processor"
     if choice.sensitive:
         why = f"narrower layers put the error over {choice.limit.amount:.2g}; raise `tolerance`"
     message = f"{planner.name} gains nothing from precision={planner.options.precision!r}"

@@ -15,7 +15,7 @@ from megapick.core import state
 from megapick.errors import SettingError, reraise_if_fatal
 from megapick.graph.planning.precision.errors import Errors, Squares
 from megapick.optimization import examples, snapshot
-from megapick.optimization.calibration import Calibrations, digest_of
+from megapick.optimization.calibration import Precisions, digest_of
 from megapick.optimization.calls import Arguments, Call, Purpose
 from megapick.optimization.compiled_graph import CompiledGraph
 from megapick.optimization.owner import Declined
@@ -50,7 +50,7 @@ def as_calls(calibration: Any) -> list[Arguments]:
 
 def calibrate(runner: ModelRunner, calls: Sequence[Arguments]) -> None:
     """Every second call is held out. The others, on the graph that most of them meet, choose."""
-    calibrations, digests = runner.owner.calibrations, hashlib.sha256()
+    precisions, digests = runner.owner.precisions, hashlib.sha256()
     for call in calls:
         digests.update(digest_of(pytree.tree_leaves(call)))
     with state.optimizing_lock:
@@ -59,25 +59,25 @@ def calibrate(runner: ModelRunner, calls: Sequence[Arguments]) -> None:
         for graph, arguments in (one for own in graph_calls[::2] for one in own):
             by_weights[graph, id(graph.weight_sets.find(arguments))].append(arguments)
         held_out = [one for own in graph_calls[1::2] for one in own]
-        calibrations.of_calls = digests.hexdigest()
+        precisions.of_calls = digests.hexdigest()
         try:
             for (graph, _), own in sorted(by_weights.items(), key=lambda item: -len(item[1])):
                 with contextlib.suppress(Declined):
                     graph.calibrate(own)
                 held_out += [(graph, arguments) for arguments in own]  # unless they were used
-            _check(held_out, calibrations)
+            _check(held_out, precisions)
             if runner.traces.breaks:
                 _check_whole(runner, calls[1::2] or calls)
         finally:
-            calibrations.of_calls = ""
+            precisions.of_calls = ""
             for graph, arguments in held_out:
                 graph.weight_sets.find(arguments).samples.clear()
 
 
-def _check(held_out: Sequence[GraphCall], calibrations: Calibrations) -> None:
+def _check(held_out: Sequence[GraphCall], precisions: Precisions) -> None:
     """Until all that are left have passed under one choice."""
     choices = None
-    while choices != (latest := [one.choice for one in calibrations.known.values()]):
+    while choices != (latest := [one.choice for one in precisions.known.values()]):
         choices = latest
         for graph, arguments in held_out:
             with contextlib.suppress(Declined):
@@ -86,18 +86,17 @@ def _check(held_out: Sequence[GraphCall], calibrations: Calibrations) -> None:
 
 def _check_whole(runner: ModelRunner, calls: Sequence[Arguments]) -> None:
     """The errors of a model's pieces add up, so all are held lower until the whole is within."""
-    calibrations = runner.owner.calibrations
-    limit = next((one.choice.limit for one in calibrations.known.values() if one.choice), None)
+    precisions = runner.owner.precisions
+    limit = next((one.choice.limit for one in precisions.known.values() if one.choice), None)
     for tries_left in reversed(range(_MOST_TRIES)):
         errors = reduce(Errors.and_, (_errors_of_whole(runner, call) for call in calls))
-        calibrations.of_whole = errors
-        pieces = [(one, one.choice) for one in calibrations.known.values() if one.choice]
+        precisions.of_whole = errors
+        pieces = [(one, one.choice) for one in precisions.known.values() if one.choice]
         if not (limit and tries_left) or limit.measure(errors) <= limit.amount:
             return
         share = limit.amount / limit.measure(errors) if tries_left > 1 else 0
         for one, choice in pieces:
-            one.limit = limit._replace(amount=share * limit.measure(choice.errors))
-            one.is_refuted = True
+            one.refute(limit._replace(amount=share * limit.measure(choice.errors)))
 
 
 def _errors_of_whole(runner: ModelRunner, call: Arguments) -> Errors:

@@ -87,8 +87,8 @@ class CompiledGraph:
     def answer(self, arguments: Sequence[Any], is_real: bool = True) -> list[Any]:
         """By a program. Raises `Declined` if there is none for this call."""
         variant, inputs = self.variant_for(arguments)
-        if variant.narrowed_by and is_real and variant.narrowed_by[0].wants_calls:
-            is_final = variant.narrowed_by[0].is_final or self._must_keep_its_bits()
+        if variant.precision and is_real and variant.precision.wants(inputs):
+            is_final = variant.precision.is_final or self._must_keep_its_bits()
             variant = self.checked_variant(arguments, may_choose_again=not is_final)
         try:
             function = variant.function_for(inputs)
@@ -123,20 +123,22 @@ class CompiledGraph:
         with state.optimizing_lock:
             variant, inputs = self.variant_for(arguments)
             weights = self.weight_sets.find(arguments)
-            calibration, is_within_limit = weights.calibration, True
-            # A call that fails here does so again when it is answered.
-            with suppress(Exception), observing(OPTIMIZING), undisturbed(self._devices):
-                if calibration and (function := variant.function_for(inputs)):
-                    model = self._captured(arguments, weights).reference
-                    is_within_limit = calibration.holds_on(inputs, function, model)
-            if is_within_limit or not calibration:
+            precision, function = variant.precision, None
+            with suppress(OutsideGuardsError):
+                function = variant.function_for(inputs)
+            if precision is None or function is None:
                 return variant
+            with observing(OPTIMIZING), undisturbed(self._devices):
+                if precision.holds_on(
+                    inputs, function, self._captured(arguments, weights).reference
+                ):
+                    return variant
             if not may_choose_again:
                 why = f"on some calls {self._owner.name} is over the limit on its error"
                 warn_once(why, f"{why}; give optimize() a calibration with calls like those")
                 return variant
             weights.samples.append(layouts.copies(inputs))
-            calibration.is_refuted = True
+            precision.refute()
             return self.variant_for(arguments)[0]
 
     @property
@@ -209,7 +211,9 @@ class CompiledGraph:
                 planner = self.planner(arguments, weights, is_example)
                 planner.lengths = lengths
                 if owner.options.precision and ir.layers(planner.graph):
-                    weights.calibration = owner.calibrations.narrow(planner, weights.samples, epoch)
+                    weights.precision = owner.precisions.choose_and_apply(
+                        planner, weights.samples, epoch
+                    )
                 outcome = self._solve(planner, epoch)
             except Exception as error:
                 self._reraise_if_fatal(error)
@@ -226,8 +230,8 @@ class CompiledGraph:
         self.report = outcome.report
         inputs = [arguments[place] for place in weights.inputs]
         variant = Variant(outcome, inputs, lengths, epoch, self._devices)
-        if weights.calibration and outcome.program:
-            variant.narrowed_by = weights.calibration, weights.calibration.choice
+        if weights.precision and outcome.program:
+            variant.precision, variant.choice = weights.precision, weights.precision.choice
         return variant
 
     def _solve(self, planner: Planner, epoch: state.Epoch) -> Outcome:

@@ -15,6 +15,7 @@ from megapick.graph.planning.planner import Options
 from megapick.graph.planning.tuned_plan import TunedPlan
 from megapick.migrations import optimized_models
 from megapick.optimization import examples, snapshot
+from megapick.optimization.calibration import Precisions
 from megapick.optimization.calls import Call
 from megapick.optimization.method_calls import MethodCall, library_of, users_code_in
 from megapick.optimization.owner import KnownPlan, Owner
@@ -191,15 +192,14 @@ class _State(NamedTuple):
     def owner(self) -> Owner:
         plans = [KnownPlan(tuned_plan, None) for tuned_plan in self.tuned_plans]
         name = type(self.model).__name__
-        owner = Owner(name, Options(*self.options), self.is_private, plans=plans)
-        owner.calibrations.pickled = self.precisions or {}
-        return owner
+        options, precisions = Options(*self.options), Precisions.from_data(self.precisions)
+        return Owner(name, options, self.is_private, plans=plans, precisions=precisions)
 
 
 def _state_of(module: OptimizedModule) -> _State:
     model, owner = runner_of(module).model, runner_of(module).owner
     tuned_plans = [known.tuned_plan for known in owner.plans]
-    rest = owner.is_private, wrapper_of(module), owner.calibrations.as_data()
+    rest = owner.is_private, wrapper_of(module), owner.precisions.as_data()
     return _State(model, tuple(owner.options), tuned_plans, *rest)
 
 
@@ -229,6 +229,13 @@ def wrapper_of(module: OptimizedModule) -> Callable[..., Any] | None:
 def _exposed_model(module: OptimizedModule) -> nn.Module:
     runner_of(module).owner.hand_out("its plain model")
     return runner_of(module).model
+
+
+def call_method(
+    module: OptimizedModule, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """A library's, of the model's class."""
+    return _as_method_call(function)(module, *args, **kwargs)
 
 
 def _as_method_call(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from megapick.dispatch.routing import routing
 from megapick.errors import warn_once
 from megapick.graph.planning.planner import Options
 from megapick.graph.planning.tuned_plan import TunedPlan
-from megapick.optimization.calibration import Calibrations
+from megapick.optimization.calibration import Precisions
 from megapick.optimization.method_calls import MethodCall
 
 _CLOCK = itertools.count(1)
@@ -53,7 +53,7 @@ class Owner:
     is_private: bool = False  # whether no one else has been handed its weights
     edited_at: int = 0  # when it may have changed all the same, as by `to` or a new attribute
     plans: list[KnownPlan] = field(default_factory=list)  # the latest first
-    calibrations: Calibrations = field(default_factory=Calibrations)
+    precisions: Precisions = field(default_factory=Precisions)
     # The calls that no program has served, by how they were answered and why.
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
 

@@ -120,7 +120,7 @@ class ModelRunner:
             if one.graph.calls or one.graph.report.chosen == "optimized"
         ]
         rows += [TraceReport(name, *how, calls) for how, calls in self.owner.fallbacks.items()]
-        precision = self.owner.calibrations.report(str(self.owner.options.precision))
+        precision = self.owner.precisions.report(str(self.owner.options.precision))
         if self.main:
             return replace(self.main.graph.report, traces=tuple(rows), precision=precision)
         pieces = [one.graph.report for one in made if not one.is_whole]

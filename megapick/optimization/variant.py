@@ -15,7 +15,7 @@ from megapick.graph.execution.cuda_graph import Function
 from megapick.graph.planning import summary
 from megapick.graph.planning.planner import Outcome
 from megapick.graph.planning.precision.choice import PrecisionChoice
-from megapick.optimization.calibration import Calibration
+from megapick.optimization.calibration import PrecisionState
 from megapick.runtime import layouts, torch_internals
 from megapick.runtime.observation import observed
 from megapick.selection import selector
@@ -34,7 +34,8 @@ class Variant:
         """`lengths` are those of the example that it was tuned on."""
         self.outcome, self.report, self.lengths = outcome, outcome.report, lengths
         self._layouts = _layouts_of(inputs)
-        self.narrowed_by: tuple[Calibration, PrecisionChoice | None] | None = None
+        self.precision: PrecisionState | None = None
+        self.choice: PrecisionChoice | None = None  # which that had when this was planned
         self.epoch = self._allowed_in = epoch
         self._aligns_for = None  # so that the inputs' addresses do not change the bits
         if any(selector.wants_reproducible(epoch, device) for device in devices):
@@ -64,10 +65,10 @@ class Variant:
     def is_allowed(self) -> bool:
         """A plan outlasts the strategy and settings that made it, unless new ones forbid it."""
         epoch = state.current
-        if self.narrowed_by:
-            calibration, choice = self.narrowed_by
-            if calibration.is_refuted or calibration.choice is not choice:
-                return False
+        if self.precision and (
+            self.precision.is_refuted or self.precision.choice is not self.choice
+        ):
+            return False
         if epoch is not self._allowed_in:
             chosen = summary.chosen_trials(self.report) if self.outcome.program else []
             limits = epoch.limits(False)

@@ -11,7 +11,7 @@ from megapick.core import state
 from megapick.graph import ir
 from megapick.graph.capture.to_aten import Lowered
 from megapick.graph.execution.memory import LARGEST_OWNED
-from megapick.optimization.calibration import Calibration
+from megapick.optimization.calibration import PrecisionState
 from megapick.optimization.owner import Declined, Owner
 from megapick.optimization.variant import Variant
 from megapick.optimization.watching import Trust, WeightWatch
@@ -30,7 +30,7 @@ class WeightSet:
     changes: int  # in successive calls
     variants: dict[Hashable, list[Variant]] = field(default_factory=dict)  # by torch's flags
     references: list[Any] = field(default_factory=list)  # weak ones, whose callbacks drop the set
-    calibration: Calibration | None = None  # under `precision=`
+    precision: PrecisionState | None = None  # under `precision=`
     samples: list[Sequence[Any]] = field(default_factory=list)  # inputs that it was chosen on
 
 

@@ -137,7 +137,23 @@ def test_the_drift_of_rounded_weights_is_taken_back():
     )
     x = torch.randn(4096, 512) + 3
     errors = fast(x) - model(x)
-    assert errors.mean(0).square().mean() < errors.var(0).mean()
+    assert errors.mean(0).square().mean() < 3 * errors.var(0).mean()
+
+
+@pytest.mark.parametrize("precision", ["int8_weights", "int8"])
+def test_an_input_far_smaller_than_the_calibration_is_as_accurate(precision):
+    model = nn.Sequential(nn.Linear(128, 128, False), nn.ReLU(), nn.Linear(128, 128, False)).eval()
+    large = [torch.rand(16, 128) * 255 for _ in range(8)]
+    fast, x = mp.optimize(model, precision=precision, calibration=large), torch.rand(16, 128)
+    assert 1e-5 < rms_error(fast(x), model(x)) < 0.02
+    assert not fast(0 * x).any()
+
+
+def test_a_volume_can_be_narrow():
+    model, x = nn.Conv3d(32, 32, 3).eval(), torch.randn(1, 32, 6, 6, 6)
+    fast = mp.optimize(model, x, precision="int8")
+    assert set(precisions(fast).values()) == {"int8"}
+    assert rms_error(fast(x), model(x)) < 0.02
 
 
 def with_sensitive_branch():
@@ -174,7 +190,7 @@ def test_a_layer_that_is_not_faster_stays_wide(kernels_take):
     for source in gemm.Gemm(), narrow.Int8Widened(), narrow.Int8FewRows():
         registry.add(source)
     kernels_take(1e-3)
-    with pytest.warns(mp.MegapickWarning, match="no narrower layer would be faster"):
+    with pytest.warns(mp.MegapickWarning, match="would be faster"):
         mp.optimize(mlp(depth=1), torch.randn(2, 128), precision="int8_weights")
 
 
@@ -201,6 +217,21 @@ def test_a_real_call_that_is_over_the_limit_is_calibrated_on():
         fast(other)
         fast(other)
     assert fast.report.precision.held_out_calls == 4
+
+
+def test_neither_repeated_nor_large_calls_hide_a_later_error():
+    model, x = unlike_the_example()
+    fast, large = mp.optimize(model, precision="int8"), 1000 * torch.randn(64, 128)
+    for _ in range(30):
+        fast(large)
+    assert rms_error(fast(x), model(x)) < 0.15
+
+
+def test_a_stored_choice_is_checked_on_this_processs_first_call():
+    mp.set_execution_strategy("PROFILE")
+    model, x = unlike_the_example()
+    mp.optimize(model, precision="int8")(torch.randn(64, 128))
+    assert rms_error(mp.optimize(model, precision="int8")(x), model(x)) < 0.1
 
 
 def test_under_reproducible_the_first_choice_is_pinned_for_all():

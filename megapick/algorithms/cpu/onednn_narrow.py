@@ -63,7 +63,8 @@ class OnednnInt8(Algorithm):
             levels = rows.div_(step).round_().add_(zero).clamp_(max=255).to(torch.uint8)
             as_floats: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
             result = multiply(levels.contiguous(), 1.0, 0, packed(weight), ones, zeros, *as_floats)
-            result.addcmul_(zero, sums(weight), value=-1).mul_(step + (step - step))
+            step += step - step  # an infinity has no level, and so becomes a NaN
+            result.addcmul_(zero, sums(weight), value=-1).mul_(step)
             result = torch.addcmul(scales.shift, result, scales.scale).to(problem.dtype)
             return result.view(*pixels.shape[:-1], filters).movedim(-1, axis)
 
@@ -92,7 +93,7 @@ class AsBfloat16(Rewrite):
     def around(self, problem: Problem, inner: Runner) -> Runner:
         def run(input: Tensor, weight: Tensor, vector: Tensor) -> Tensor:
             scales = narrow.Scales.of(problem, vector)
-            scale, shift, smoothing = (narrow.along_channels(one, problem) for one in scales[:3])
+            scale, shift, smoothing = (narrow.by_channel(one, weight.dim()) for one in scales[:3])
             sums = inner((input * smoothing).bfloat16(), weight, None)
             return torch.addcmul(shift, sums, scale)
 

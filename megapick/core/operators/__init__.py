@@ -44,7 +44,7 @@ def make_problem(
     output = operator.output(op, params, operands, dtype, device)
     dtypes = operator.operand_dtypes(op, params, operands)
     if precision and op != "attention":
-        dtypes = narrow.operand_dtypes(precision)
+        dtypes, output = narrow.operand_dtypes(precision), narrow.spec_of_output(params, output)
     return Problem(
         op,
         shared(params),

@@ -73,6 +73,11 @@ def spec_of_scales(precision: Precision, params: Params, weight: Sequence[int]) 
     return TensorSpec.dense([sum(_lengths(precision, params, weight))])
 
 
+def spec_of_output(params: Params, wide: TensorSpec) -> TensorSpec:
+    """A convolution's has its channels last, whatever torch would give."""
+    return TensorSpec.dense(wide.shape, isinstance(params, Geometry))
+
+
 def operand_dtypes(precision: Precision) -> Dtypes:
     return None, torch.bfloat16 if precision == "bfloat16" else torch.int8, torch.float32, None
 
@@ -96,8 +101,11 @@ def like(problem: Problem, precision: Precision) -> Problem | None:
     if not covers(precision, problem.params, problem.weight.shape, problem.dtype):
         return None
     scales = spec_of_scales(precision, problem.params, problem.weight.shape)
-    operands, dtypes = (input, weight, scales, *residual), operand_dtypes(precision)
-    return replace(problem, operands=operands, operand_dtypes=dtypes, precision=precision)
+    output, dtypes = spec_of_output(problem.params, problem.output), operand_dtypes(precision)
+    operands = (input, weight, scales, *[output] * len(residual))
+    return replace(
+        problem, operands=operands, output=output, operand_dtypes=dtypes, precision=precision
+    )
 
 
 def wide(problem: Problem) -> Problem:
@@ -112,9 +120,9 @@ def wide(problem: Problem) -> Problem:
     )
 
 
-def along_channels(vector: Tensor, problem: Problem) -> Tensor:
-    """Shaped to be broadcast over an input or an output."""
-    return vector.view(-1, *[1] * (len(problem.weight.shape) - 2))
+def by_channel(vector: Tensor, rank: int) -> Tensor:
+    """Shaped to be broadcast over the input, the weight or the output of a layer of that rank."""
+    return vector.view(-1, *[1] * (rank - 2))
 
 
 def dequantized(weight: Tensor, blocks: Tensor) -> Tensor:
@@ -130,6 +138,16 @@ def _on_symmetric_levels(rows: Tensor) -> Tensor:
     return (rows * (1 / step)).round().clamp(max=127) * step
 
 
+def _factors(problem: Problem, input: Tensor, weight: Tensor, vector: Tensor) -> list[Tensor]:
+    """The two that are multiplied, in float32, and then the sums' scale and shift."""
+    scales = Scales.of(problem, vector)
+    scale, shift, smoothing = (by_channel(one, weight.dim()) for one in scales[:3])
+    input = input * smoothing
+    if problem.precision == "int8_symmetric":
+        input = _on_symmetric_levels(input)
+    return [input, dequantized(weight, scales.blocks), scale, shift]
+
+
 class Narrow(Operator):
     def __init__(self, inner: Operator) -> None:
         self._inner, self.family = inner, inner.family
@@ -142,12 +160,8 @@ class Narrow(Operator):
             run = onednn_faults.in_wider_dtype(sums, run)
 
         def scaled(input: Tensor, weight: Tensor, vector: Tensor) -> Tensor:
-            scales = Scales.of(problem, vector)
-            scale, shift, smoothing = (along_channels(one, problem) for one in scales[:3])
-            smoothed = input * smoothing
-            if problem.precision == "int8_symmetric":
-                smoothed = _on_symmetric_levels(smoothed)
-            result = run(smoothed, dequantized(weight, scales.blocks), None)
+            *factors, scale, shift = _factors(problem, input, weight, vector)
+            result = run(*factors, None)
             output = input.new_empty_strided(problem.output.shape, problem.output.strides)
             return output.copy_(result.mul_(scale).add_(shift))
 
@@ -155,13 +169,7 @@ class Narrow(Operator):
 
     def reference(self, problem: Problem, operands: Sequence[Any], kept_as: torch.dtype) -> Tensor:
         """With the shift, which is no bias to the verifier."""
-        input, weight, vector = operands[:3]
-        scales = Scales.of(problem, vector)
-        scale, shift, smoothing = (along_channels(one, problem) for one in scales[:3])
-        input = input * smoothing
-        if problem.precision == "int8_symmetric":
-            input = _on_symmetric_levels(input)
-        factors = [input, dequantized(weight, scales.blocks)]
+        *factors, scale, shift = _factors(problem, *operands[:3])
         return self._inner.reference(wide(problem), factors, kept_as) * scale + shift
 
     def draw(

@@ -41,8 +41,7 @@ class NarrowWeight(NamedTuple):
     scale: Tensor  # these three as in `narrow.Scales`
     smoothing: Tensor
     blocks: Tensor
-    means: Tensor
-    drift: Tensor | float = 0.0  # of each filter's sums, on those means
+    means: Tensor  # of the input, on which its rounding errors cancel
 
     def dequantized(self) -> Tensor:
         """The float32 weight that it stands for."""
@@ -50,15 +49,13 @@ class NarrowWeight(NamedTuple):
             by_filter(self.scale, self.values)
         )
         is_grouped = len(self.smoothing) != weight.shape[1]  # and so not smoothed
-        return weight if is_grouped else weight.mul_(by_channel(self.smoothing, weight))
+        return (
+            weight if is_grouped else weight.mul_(narrow.by_channel(self.smoothing, weight.dim()))
+        )
 
 
 def by_filter(vector: Tensor, weight: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (weight.dim() - 1))
-
-
-def by_channel(vector: Tensor, weight: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (weight.dim() - 2))
 
 
 class Quantized(NamedTuple):

@@ -4,10 +4,12 @@ A few channels of a transformer's activations are far larger than the rest, and 
 row's levels. Smoothing makes such a channel smaller, and its weights larger by the same factor.
 
 The weights' rounding errors times the input's mean would shift all pixels alike, which no pooling
-averages out. The layer's shift takes that back.
+averages out. So a few weights are rounded the other way, until that drift is gone. A correction of
+the bias would do the same on the calibration, but would drown an input that is far smaller.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,10 +20,11 @@ from torch import Tensor
 from megapick.core.operators import narrow
 from megapick.core.problem import Precision
 from megapick.graph.ir import Layer
-from megapick.graph.ir.weights import NarrowWeight, Part, Recipe, by_channel, by_filter
+from megapick.graph.ir.weights import NarrowWeight, Part, Recipe, by_filter
 
 _PIECE = 1 << 18  # elements of a weight that are worked on at once, so that they stay in cache
 _LARGEST_BYTE = 127
+_TRIES_AGAINST_DRIFT = 2
 _MOST_HALVINGS = 15  # one hexadecimal digit
 
 
@@ -67,44 +70,70 @@ def sums_of_means(weight: Tensor, means: Tensor) -> Tensor:
 def narrow_weight(layer: Layer, choice: LayerChoice) -> NarrowWeight:
     weight = layer.recipe.make()
     means = torch.zeros(weight.shape[1] * getattr(layer.params, "groups", 1), dtype=torch.float32)
-    if choice.means:
+    if choice.means and len(means) == weight.shape[1]:
         means.copy_(torch.frombuffer(bytearray.fromhex(choice.means), dtype=torch.bfloat16))
-    rounded = _rounded(weight, choice, means)
-    return rounded._replace(drift=sums_of_means(rounded.dequantized().sub_(weight), means))
-
-
-def _rounded(weight: Tensor, choice: LayerChoice, means: Tensor) -> NarrowWeight:
-    ones, no_blocks = torch.ones(len(weight), dtype=torch.float32), torch.empty(0, len(weight))
     halvings = [int(digit, 16) for digit in choice.smoothing] or [0] * len(means)
     smoothing = 0.5 ** torch.tensor(halvings, dtype=torch.float32)
-    if choice.precision == "bfloat16":
-        return NarrowWeight(weight.bfloat16(), ones, torch.ones_like(smoothing), no_blocks, means)
-    smoothed = (piece / by_channel(smoothing, weight) for piece in _pieces(weight))
-    if choice.precision == "int8":
-        values, scale = map(torch.cat, zip(*map(_in_one_block, smoothed), strict=True))
-        return NarrowWeight(values, scale, smoothing, no_blocks, means)
-    values, blocks = map(torch.cat, zip(*map(_in_blocks, smoothed), strict=True))
-    return NarrowWeight(values, ones, smoothing, blocks.t(), means)
-
-
-def _in_one_block(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The bytes, and a scale for each index of the first axis."""
-    scale = weight.abs().flatten(1).amax(1) / _LARGEST_BYTE
-    scale.clamp_(min=torch.finfo(torch.float32).tiny)
-    return (weight / by_filter(scale, weight)).round_().to(torch.int8), scale
-
-
-def _in_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
-    filters, depth = weight.shape
-    values, scales = _in_one_block(
-        F.pad(weight, (0, -depth % narrow.BLOCK)).reshape(-1, narrow.BLOCK)
+    own, own_means = (
+        narrow.by_channel(one[: weight.shape[1]], weight.dim())
+        for one in (smoothing, means * smoothing)
     )
-    return values.view(filters, -1)[:, :depth], scales.view(filters, -1)
+    rounding = {"bfloat16": _in_bfloat16, "int8": _by_filters}.get(choice.precision, _by_blocks)
+    parts = (rounding((piece / own).contiguous(), own_means) for piece in _pieces(weight))
+    values, scale, blocks = map(torch.cat, zip(*parts, strict=True))
+    return NarrowWeight(values, scale, smoothing, blocks.t(), means)
+
+
+# Each of the next three gives the narrow values, each filter's scale, and its blocks' scales.
+
+
+def _in_bfloat16(weight: Tensor, means: Tensor) -> tuple[Tensor, ...]:
+    values = _without_drift(weight, means, lambda one: one.bfloat16().float()).bfloat16()
+    return values, weight.new_ones(len(weight)), weight.new_empty(len(weight), 0)
+
+
+def _by_filters(weight: Tensor, means: Tensor) -> tuple[Tensor, ...]:
+    scale = _scales(weight.flatten(1))
+    return _bytes(weight, by_filter(scale, weight), means), scale, weight.new_empty(len(weight), 0)
+
+
+def _by_blocks(weight: Tensor, means: Tensor) -> tuple[Tensor, ...]:
+    filters, depth = weight.shape
+    blocks = _scales(F.pad(weight, (0, -depth % narrow.BLOCK)).view(filters, -1, narrow.BLOCK))
+    steps = blocks.repeat_interleave(narrow.BLOCK, 1)[:, :depth]
+    return _bytes(weight, steps, means), weight.new_ones(filters), blocks
+
+
+def _scales(blocks: Tensor) -> Tensor:
+    return (blocks.abs().amax(-1) / _LARGEST_BYTE).clamp_(min=torch.finfo(torch.float32).tiny)
+
+
+def _bytes(weight: Tensor, steps: Tensor, means: Tensor) -> Tensor:
+    def nearest(values: Tensor) -> Tensor:
+        return (values / steps).round_().clamp_(-_LARGEST_BYTE, _LARGEST_BYTE).mul_(steps)
+
+    return _without_drift(weight, means, nearest).div_(steps).round_().to(torch.int8)
+
+
+def _without_drift(weight: Tensor, means: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
+    """Rounds a weight that has been moved, along the means, by the drift of the try before."""
+    means = means.expand(weight.shape[1:]).flatten()
+    best, moved = nearest(weight), weight
+    drift = least = (best - weight).flatten(1) @ means
+    for _ in range(_TRIES_AGAINST_DRIFT if 0 < (size := float(means @ means)) < math.inf else 0):
+        moved = torch.addr(moved.flatten(1), drift, means, alpha=-1 / size).view(weight.shape)
+        rounded = nearest(moved)
+        drift = (rounded - weight).flatten(1) @ means
+        is_better = drift.abs() < least.abs()
+        best, least = (
+            rounded.where(by_filter(is_better, weight), best),
+            drift.where(is_better, least),
+        )
+    return best
 
 
 def narrowed(layer: Layer, precision: Precision, weight: NarrowWeight) -> Layer:
     scale, shift = layer.scale_and_shift()
-    shift = shift - scale * weight.drift
     scales = narrow.Scales(scale * weight.scale, shift, weight.smoothing, weight.blocks)
     recipe = Recipe((Part(weight.values),))
     return replace(

@@ -36,7 +36,6 @@ from megapick.graph.passes.simplify import simplify
 from megapick.graph.planning import probes, summary, tuned_plan
 from megapick.graph.planning.comparison import Comparison, default_tolerance
 from megapick.graph.planning.plan import GraphPlan, Subject
-from megapick.graph.planning.precision.errors import DEFAULT_LIMITS
 from megapick.graph.planning.reference import Captured
 from megapick.graph.planning.search import PlanSearch
 from megapick.graph.planning.selecting import Selecting
@@ -119,7 +118,7 @@ class Planner:
             self.example = list(self.with_small_batch(self.example))
             for graph in self.graph, captured.graph:
                 ir.resize(graph, captured.symbols.at(self.example))
-        self.narrow({}, ())
+        self.set_narrow_layers({}, ())  # those that the model has quantized itself
 
     def with_small_batch(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The inputs themselves, unless they are much work and can be cut."""
@@ -138,7 +137,9 @@ class Planner:
                 return cut
         return inputs
 
-    def narrow(self, layers: Mapping[Node, ir.Layer], attentions: Collection[Node]) -> None:
+    def set_narrow_layers(
+        self, layers: Mapping[Node, ir.Layer], attentions: Collection[Node]
+    ) -> None:
         """From now on it plans with these for the wide graph's layers, and those in bfloat16."""
         layers = {**prequantized.narrow_layers(self.wide_graph), **layers}
         if not (layers or attentions):
@@ -345,11 +346,10 @@ class Planner:
     def difference_at_all_shapes(self, program: Program, live: Program) -> str | None:
         """From torch's operators; or if the `live` program is narrow, from that."""
         if ir.is_narrow(live.graph):
-            own = [one for one in (*self._probes[0], self._probes[1]) if one]
-            with self.reference.same_random_numbers(), suppress(OutsideGuardsError):
-                own = [one._replace(outputs=live.dry_run(one.inputs)) for one in own]
-            allowed = DEFAULT_LIMITS["int8"]  # another kernel's last bit can tip a rounding
-            return Comparison(self.reference, 0, allowed).difference(program.dry_run, own)
+            with self.reference.same_random_numbers():
+                own = [one._replace(outputs=live(one.inputs)) for one in self._probes[0]]
+            # At another shape the two may take other kernels, whose last bits tip roundings.
+            return self.comparison.difference(program, own)
         return self.comparison.difference(program, self._probes[0]) or self._why_one_shape(program)
 
     def _why_one_shape(self, program: Program) -> str:

@@ -24,7 +24,7 @@ class PrecisionChoice(NamedTuple):
     limit: Limit
     errors: Errors  # on the calls that it was made from
     round: int = 0  # how many choices before it have failed on other calls
-    sensitive: int = 0  # how many layers are wider for the error's sake
+    sensitive: tuple[str, ...] = ()  # the layers that are wider for the error's sake
 
     @classmethod
     def from_data(cls, data: Any) -> "PrecisionChoice":
@@ -34,7 +34,7 @@ class PrecisionChoice(NamedTuple):
             Limit(amount(limit), typed(is_of_largest, bool)),
             Errors.from_data(errors),
             whole(0)(round),
-            whole(0)(sensitive),
+            tuple(map(text, sensitive)),
         )
 
 

@@ -26,6 +26,14 @@ class Squares(NamedTuple):
     centred_error: float = 0.0
     centred_size: float = 0.0
 
+    def normalised(self) -> "Squares":
+        """So that a call with large outputs does not hide the error of one with small ones."""
+        error, size, centred_error, centred_size = self
+        plain = (error / size, 1) if size else (error, 0)
+        return Squares(
+            *plain, *((centred_error / centred_size, 1) if centred_size else (centred_error, 0))
+        )
+
     @property
     def rms(self) -> float:
         return max(_root(self.error, self.size), _root(self.centred_error, self.centred_size))
@@ -89,4 +97,6 @@ def _squares(ours: Tensor, theirs: Tensor) -> Squares:
         for one in error, size:
             mean = (one.sum(-1, keepdim=True) / counts).where(counts >= _SHORTEST_CENTRED, 0)
             sums.append((one - mean).where(differs, 0).square().sum())
-    return Squares(*map(float, sums))
+    squares = Squares(*map(float, sums))
+    # A few numbers may all be near zero by chance, so those count by their size.
+    return squares.normalised() if theirs.numel() >= _SHORTEST_CENTRED else squares

@@ -52,7 +52,7 @@ class Layers:
                 for node in nodes:
                     layer = ir.known_layer(node)
                     layers[node] = quantization.narrowed(layer, choice.precision, weight)
-        self.planner.narrow(layers, self.attentions if chosen.get(ATTENTION) else ())
+        self.planner.set_narrow_layers(layers, self.attentions if chosen.get(ATTENTION) else ())
 
 
 def _key_of(layer: ir.Layer) -> str | None:

@@ -17,7 +17,7 @@ from megapick.graph import ir
 from megapick.graph.execution.lowering import problem_of
 from megapick.graph.passes import quantization
 from megapick.graph.passes.quantization import LayerChoice
-from megapick.graph.planning.precision import harm, widening
+from megapick.graph.planning.precision import channels, harm, widening
 from megapick.graph.planning.precision.choice import PrecisionChoice
 from megapick.graph.planning.precision.errors import DEFAULT_LIMITS, Errors, Limit
 from megapick.graph.planning.precision.layers import ATTENTION, Layers
@@ -62,7 +62,7 @@ class PrecisionSearch:
         if limit.measure(errors) > limit_here.amount and any(start.values()):
             stages = widening.stages(start, costs, self._harms(start, costs))
             assignment, errors = widening.first_within(stages, limit_here, errors, self._errors)
-        sensitive = sum(_is_wider(assignment[key], fastest[key]) for key in costs)
+        sensitive = tuple(k for k in self._layers.nodes if _is_wider(assignment[k], fastest[k]))
         return PrecisionChoice(self._choices(assignment), limit, errors, sensitive=sensitive)
 
     def _limit(self) -> Limit:
@@ -115,10 +115,10 @@ class PrecisionSearch:
         return selector.select(problem, epoch).report.seconds or 0
 
     @cached_property
-    def _channels(self) -> dict[Node, harm.Channels]:
+    def _channels(self) -> dict[Node, channels.Channels]:
         planner = self._planner
         with planner.reference.same_random_numbers():
-            return harm.channels(planner.wide_graph, planner.captured.symbols, self._samples)
+            return channels.measure(planner.wide_graph, planner.captured.symbols, self._samples)
 
     def _choice(self, key: str, precision: Precision) -> LayerChoice:
         if key == ATTENTION:
@@ -128,12 +128,12 @@ class PrecisionSearch:
         if lacks_smoothing or not choice.means:
             nodes = self._layers.nodes[key]
             if seen := [self._channels[node] for node in nodes if node in self._channels]:
-                channels = reduce(harm.Channels.and_, seen)
-                choice = choice._replace(means=quantization.means_as_text(channels.means))
+                sums = reduce(channels.Channels.and_, seen)
+                choice = choice._replace(means=quantization.means_as_text(sums.means))
                 if lacks_smoothing:
                     weight = self._layers.layer(key).recipe.make()
                     choice = choice._replace(
-                        smoothing=quantization.smoothing_for(weight, channels.sizes)
+                        smoothing=quantization.smoothing_for(weight, sums.sizes)
                     )
         self._measured[key] = choice
         return choice._replace(smoothing="") if precision == "bfloat16" else choice
