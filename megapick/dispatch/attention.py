@@ -17,7 +17,7 @@ from megapick.runtime.devices import DEVICES
 
 Tensor = torch.Tensor
 
-_FEWEST_QUERIES = 8  # a decoder's steps are brief, and each has one more key than the last
+_FEWEST_QUERIES = 8  # each step of a decoder is a new size, and on a short cache a brief one
 _FEWEST_PRODUCTS = 1 << 20
 
 
@@ -80,7 +80,7 @@ def _why_not_covered(
         return "an operand is not a dense tensor"
     if query.dim() != 4 or key.dim() != 4:
         return "an operand does not have four axes"
-    if query.shape[2] < _FEWEST_QUERIES:
+    if query.shape[2] < _FEWEST_QUERIES and key.numel() < _FEWEST_PRODUCTS:
         return "it has too few queries to repay a choice"
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
         return "it records a gradient"
