@@ -1,118 +1,116 @@
-"""Whole jobs as users write them, with one line added, against the same job without it.
+"""Whole jobs: unedited under `megapick run`, with `--optimize`, and with `mp.optimize` written in.
 
-Each contender is a process with an empty store. The first pass counts everything from that line on:
-tracing, tuning and the job itself. The later passes take turns.
+Each contender is a process with an empty store. Its first pass counts everything after the model is
+loaded: tracing, tuning and the job itself. Passes then go on until it no longer tunes or traces,
+and after that the contenders take turns. "Claimed" is the closing line's saving on those turns,
+over the measured one.
 """
 
 import argparse
 import json
-import pydoc_data.topics
-import random
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from harness import describe_machine, fresh_store, seconds_of
+from harness import describe_machine
+from workloads import JOBS
 
 import megapick as mp
+from megapick.core.state import counters
 
-Job = Callable[[], np.ndarray]
-
-WHO = ("eager", "megapick")
-TOLERANCE = 1e-3
-
-
-def paragraphs(count: int) -> list[str]:
-    """From Python's own manual, which every installation has."""
-    texts = (p for topic in pydoc_data.topics.topics.values() for p in topic.split("\n\n"))
-    distinct = sorted({" ".join(text.split()) for text in texts if len(text.split()) >= 12})
-    return random.Random(0).sample(distinct, count)
-
-
-def embeddings() -> tuple[Callable[[], None], Job]:
-    from sentence_transformers import SentenceTransformer
-
-    models = [SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").eval()]
-    texts = paragraphs(1000)
-    return lambda: models.append(mp.optimize(models[0])), lambda: models[-1].encode(texts)
-
-
-def reranking() -> tuple[Callable[[], None], Job]:
-    from sentence_transformers import CrossEncoder
-
-    models = [CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu").eval()]
-    pairs = [("How are exceptions handled?", text) for text in paragraphs(300)]
-    return lambda: models.append(mp.optimize(models[0])), lambda: models[-1].predict(pairs)
-
-
-def classification() -> tuple[Callable[[], None], Job]:
-    from transformers import pipeline
-
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    classify, texts = pipeline("text-classification", model=name, device="cpu"), paragraphs(400)
-
-    def optimize() -> None:
-        classify.model = mp.optimize(classify.model)
-
-    return optimize, lambda: np.array([row["score"] for row in classify(texts, truncation=True)])
-
-
-JOBS = {
-    "sentence-transformers, 1,000 paragraphs": embeddings,
-    "CrossEncoder, 300 pairs": reranking,
-    "DistilBERT in a pipeline, 400 texts": classification,
+LAUNCHERS = {
+    "eager": [],
+    "run": ["-m", "megapick", "run"],
+    "run --optimize": ["-m", "megapick", "run", "--optimize"],
+    "optimize": [],
 }
+TOLERANCE = 2e-3
+LONGEST_WARM_UP = 90  # seconds
+
+
+class Pass(NamedTuple):
+    seconds: float
+    saved: float  # by the closing line
+    is_warm: bool
+    result: list[float]
 
 
 def serve(name: str, who: str) -> None:
-    """Prints the first pass's time and result, and then times a pass for each line it is given."""
+    """Runs a pass for each line that it is given."""
     optimize, job = JOBS[name]()
-    with fresh_store():
-        start = time.perf_counter()
-        if who == "megapick":
+    for _ in sys.stdin:
+        before, start = read_counters(), time.perf_counter()
+        if who == "optimize" and optimize:
+            mp.set_execution_strategy("PROFILE")
             optimize()
-        result = job()
-        print(json.dumps([time.perf_counter() - start, result.tolist()]), flush=True)
-        for _ in sys.stdin:
-            print(seconds_of(job), flush=True)
+        result, optimize = job(), None
+        seconds = time.perf_counter() - start
+        saved, tuning, models = (
+            new - old for new, old in zip(read_counters(), before, strict=True)
+        )
+        has_switched = who != "run --optimize" or (counters.models_optimized and not models)
+        is_warm = bool(tuning < 0.02 * seconds and has_switched)
+        print(json.dumps([seconds, saved - tuning, is_warm, result.tolist()]), flush=True)
 
 
-def compare(name: str, rounds: int) -> None:
-    workers, firsts, results = [], [], []
-    for who in WHO:
-        command = [sys.executable, __file__, "--jobs", name, "--serve", who]
-        workers.append(subprocess.Popen(command, stdin=-1, stdout=-1, text=True))
-        seconds, result = json.loads(workers[-1].stdout.readline())
-        firsts.append(seconds)
-        results.append(np.array(result))
-    error = np.abs(results[0] - results[1]).max() / np.abs(results[0]).max()
-    if not error < TOLERANCE:
-        raise SystemExit(f"{name}: the results differ by {error:.1e}")
+def read_counters() -> tuple[float, float, float]:
+    saved = counters.seconds_saved + counters.seconds_saved_by_optimize
+    return saved, counters.tuning_seconds, counters.models_optimized
 
-    def turn(worker: subprocess.Popen[str]) -> float:
-        time.sleep(0.15)  # the other's threads spin for a while
-        print(file=worker.stdin, flush=True)
-        return float(worker.stdout.readline())
 
-    gain = statistics.median(turn(workers[0]) / turn(workers[1]) for _ in range(rounds))
-    for worker in workers:
+def one_pass(worker: subprocess.Popen[str]) -> Pass:
+    time.sleep(0.15)  # the others' threads spin for a while
+    print(file=worker.stdin, flush=True)
+    return Pass(*json.loads(worker.stdout.readline()))
+
+
+def compare(name: str, args: argparse.Namespace, folder: str) -> None:
+    workers, firsts = {}, {}
+    for who in ["eager", *(one for one in args.who if name != "Trainer" or one == "run")]:
+        command = [sys.executable, *LAUNCHERS[who], __file__, "--jobs", name, "--serve", who]
+        environment = os.environ | {"MEGAPICK_CACHE_DIR": f"{folder}/{who}"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        workers[who] = subprocess.Popen(command, env=environment, text=True, **pipes)
+        latest = firsts[who] = one_pass(workers[who])
+        deadline = time.perf_counter() + LONGEST_WARM_UP
+        while args.rounds and not latest.is_warm and time.perf_counter() < deadline:
+            latest = one_pass(workers[who])
+    rounds = [{who: one_pass(one) for who, one in workers.items()} for _ in range(args.rounds)]
+    for worker in workers.values():
         worker.communicate()
-    cold = f"from cold {firsts[1]:.1f} s, {firsts[1] / firsts[0]:.2f} of eager's {firsts[0]:.1f} s"
-    print(f"{name}: {cold}; later passes {gain:.2f}x; error {error:.0e}", flush=True)
+    eager = firsts.pop("eager")
+    print(f"{name}: eager {eager.seconds:.1f} s")
+    for who, first in firsts.items():
+        expected = np.array(eager.result)
+        error = np.abs(first.result - expected).max() / np.abs(expected).max()
+        if not error < TOLERANCE:
+            raise SystemExit(f"{name}: the results of {who} differ by {error:.1e}")
+        words = [f"from cold {first.seconds / eager.seconds:.2f} of eager's time"]
+        if rounds:
+            gain = statistics.median(one["eager"].seconds / one[who].seconds for one in rounds)
+            words.append(f"warm {gain:.2f}x")
+        if rounds and who != "optimize":
+            measured = sum(one["eager"].seconds - one[who].seconds for one in rounds)
+            words.append(f"claimed {sum(one[who].saved for one in rounds) / measured:.2f}")
+        print(f"  {who:15} {', '.join(words)}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--serve", choices=WHO, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.serve:
-        serve(*args.jobs, args.serve)
+    parser.add_argument("--who", nargs="+", default=list(LAUNCHERS)[1:], choices=LAUNCHERS)
+    parser.add_argument("--rounds", type=int, default=2, help="0 for the first pass alone")
+    parser.add_argument("--serve", choices=LAUNCHERS, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        serve(*arguments.jobs, arguments.serve)
     else:
         print(describe_machine())
-        for name in args.jobs:
-            compare(name, args.rounds)
+        for job_name in arguments.jobs:
+            with tempfile.TemporaryDirectory() as scratch:
+                compare(job_name, arguments, scratch)

@@ -18,7 +18,8 @@ from megapick.api import (
 )
 from megapick.core.problem import Problem
 from megapick.core.trial import Trial
-from megapick.dispatch.routing import disable, enable, routing
+from megapick.dispatch.routing import routing
+from megapick.enabling import disable, enable
 from megapick.errors import (
     DeviceLostError,
     FileError,

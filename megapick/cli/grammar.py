@@ -68,6 +68,14 @@ def _add_program(commands: Any, name: str, help: str) -> argparse.ArgumentParser
     parser.add_argument(
         "--strategy", type=_strategy, help=f"such as PROFILE_REPRODUCIBLE ({_USUAL_STRATEGY})"
     )
+    parser.add_argument(
+        "--optimize", action="store_true", help="also optimize models as a whole, once that pays"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=("bfloat16", "int8_weights", "int8"),
+        help="the narrowest arithmetic for those models",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module by name")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
     parser.set_defaults(command=f"run.{name}", refuse=parser.error)

@@ -11,10 +11,13 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from megapick import api, profiling, strategy
+from megapick import api, enabling, profiling, strategy
+from megapick.cli.common import count
+from megapick.core import state
 from megapick.core.state import counters
-from megapick.dispatch import routing
 from megapick.report import format_seconds
+
+_TUNING_SHARE = 0.05
 
 
 def run(parsed: argparse.Namespace) -> None:
@@ -50,6 +53,8 @@ def _prepare(parsed: argparse.Namespace) -> Callable[[], object]:
     program = parsed.program[1:] if parsed.program[:1] == ["--"] else parsed.program
     if not program:
         parsed.refuse("name a script, or a module after -m")
+    if parsed.precision and not parsed.optimize:
+        parsed.refuse("--precision needs --optimize")
     target = program[0]
     # As Python itself sets them.
     sys.argv = program
@@ -61,16 +66,25 @@ def _prepare(parsed: argparse.Namespace) -> Callable[[], object]:
 
     if parsed.strategy or not os.environ.get(strategy.VARIABLE, "").strip():
         api.set_execution_strategy(parsed.strategy or "PROFILE")
-    routing.enable()
+    if state.current.settings.tuning_share is None:
+        api.configure(tuning_share=_TUNING_SHARE)
+    enabling.enable(optimize=parsed.optimize, precision=parsed.precision)
     if parsed.is_module:
         return partial(runpy.run_module, target, run_name="__main__", alter_sys=True)
     return partial(runpy.run_path, target, run_name="__main__")
 
 
 def _print_summary() -> None:
-    print(
-        f"megapick: saved about {format_seconds(counters.seconds_saved)} in operators, "
-        f"spent {format_seconds(counters.tuning_seconds)} tuning "
-        f"({counters.problems_profiled} problems tuned, {counters.store_hits} from the store)",
-        file=sys.stderr,
-    )
+    saved = f"saved about {format_seconds(counters.seconds_saved)} in operators"
+    if models := counters.models_optimized:
+        more = counters.seconds_saved_by_optimize
+        verb = "and" if more >= 0 else "but lost"
+        saved += f" {verb} {format_seconds(abs(more))} by optimizing {count(models, 'model')}"
+    problems = f"{counters.problems_profiled} problems tuned, {counters.store_hits} from the store"
+    if waiting := counters.problems_waiting:
+        problems += f", {waiting} left for a later run"
+    basis = "Savings are estimated, from each call's time and its algorithm's lead in a race"
+    if counters.seconds_not_compared:
+        basis += f"; {format_seconds(counters.seconds_not_compared)} of calls had no race to go by"
+    tuning = f"spent {format_seconds(counters.tuning_seconds)} tuning ({problems})"
+    print(f"megapick: {saved}, {tuning}. {basis}.", file=sys.stderr)

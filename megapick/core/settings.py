@@ -51,6 +51,13 @@ def _seconds(value: object) -> float:
     raise ValueError("a number of seconds, zero or more")
 
 
+def _share(value: object) -> float:
+    try:
+        return _seconds(value)
+    except ValueError:
+        raise ValueError("a share of the time, zero or more") from None
+
+
 def _count_from(least: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         text = str(value).strip() if isinstance(value, Integral | str) else ""
@@ -106,6 +113,7 @@ class Settings:
     effort: str | None = _setting(None, _one_of("brief", "full"))
     time_budget: float = _setting(5.0, _seconds)
     total_time_budget: float = _setting(1800.0, _seconds)
+    tuning_share: float | None = _setting(None, _share)
     warmup_runs: int = _setting(1, _count_from(0))
     timed_runs: int = _setting(9, _count_from(1))
     allow_transforms: bool = _setting(True, _switch)

@@ -93,14 +93,20 @@ class Routing:
 @dataclass(slots=True)
 class Counters:
     problems_profiled: int = 0
+    problems_waiting: int = 0  # for `tuning_share` to allow their search
     store_hits: int = 0
     tuning_seconds: float = 0.0
-    seconds_saved: float = 0.0  # an estimate, from the stored timings
+    # Estimates. The first is each call's time, by how its algorithm and torch compared in a race.
+    seconds_saved: float = 0.0
+    seconds_saved_by_optimize: float = 0.0  # beyond that, and less its traces
+    models_optimized: int = 0
+    seconds_not_compared: float = 0.0  # in calls of algorithms that never raced torch
 
 
 class Thread(threading.local):
     in_users_algorithm = False  # which may call the function that it stands for
     is_explaining = False  # then a problem gets a full search
+    is_inside_model = False  # under `enable(optimize=True)`
     is_internal = False  # then `explain` does not report its calls
     packs_without_room = False
     was_routed: bool | None = None  # before its `routing` blocks, as a backward pass's worker is

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -220,6 +221,7 @@ class Choice:
     """A plan that has been chosen and prepared. If it ever fails, torch answers."""
 
     is_too_short = False
+    lead: float | None = None  # torch's time over its own, at this size or the one it is taken from
     avoids_fault = False  # torch's own call would meet one of oneDNN's, so it must not be made
     is_provisional = False  # from a brief search or another size, so `explain` searches in full
     avoids_slow_path = False  # then, though it has no times, it is known to be far ahead of torch
@@ -247,6 +249,7 @@ class Choice:
             warn_once("widened", f"{why}, so torch runs it in a wider dtype, which is slower")
         before, after = self.report.torch_seconds, self.report.seconds
         self.saving = before - after if before and after else 0.0
+        self.lead = before / after if before and after else None
 
     @property
     def is_native(self) -> bool:
@@ -263,11 +266,14 @@ class Choice:
         return _Resized(self, problem, runner) if runner else None
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
-        counters.seconds_saved += self.saving
+        start = perf_counter()
         try:
             if state.process.observers or is_profiler_on():
-                return observed(self.report, self.runner, *operands)
-            return self.runner(*operands)
+                output = observed(self.report, self.runner, *operands)
+            else:
+                output = self.runner(*operands)
+            self._count(perf_counter() - start)
+            return output
         except packing.NoRoomToPack:
             return self._run_without_room(*operands)
         except Exception as error:
@@ -284,17 +290,27 @@ class Choice:
         runner = self.runner
         if not (isinstance(runner, PreparedCall) and runner.sums):
             return None
-        counters.seconds_saved += self.saving
-        sums = operands[0].new_empty(runner.sums)
+        start, sums = perf_counter(), operands[0].new_empty(runner.sums)
         runner = runner.with_inputs((*runner.inputs[:2], sums, runner.inputs[3]))
         try:
             if state.process.observers or is_profiler_on():
-                return observed(self.report, runner, *operands), sums
-            return runner(*operands), sums
+                output = observed(self.report, runner, *operands)
+            else:
+                output = runner(*operands)
+            self._count(perf_counter() - start)
+            return output, sums
         except Exception as error:
             reraise_if_fatal(error)
             self._note_failure(error)
             return None
+
+    def _count(self, seconds: float) -> None:
+        if self.lead is None:
+            counters.seconds_not_compared += 0 if self.is_torch else seconds
+        elif self.problem.device.kind != "cpu":  # where the clock sees only the launch
+            counters.seconds_saved += self.saving
+        else:
+            counters.seconds_saved += seconds * (self.lead - 1)
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"
@@ -317,7 +333,8 @@ class Choice:
         why = f"{name} raised {summarise(error)}"
         warn_once(("run", name), f"torch answers {self.problem}, because {why}")
         if not is_out_of_memory(error) and not is_passing(error):
-            self.runner, self.is_torch, self.saving = torch_runner(self.problem), True, 0.0
+            self.runner, self.is_torch = torch_runner(self.problem), True
+            self.saving, self.lead = 0.0, None
             self.avoids_fault = onednn_faults.is_faulty(self.problem)
             self.report = Report(self.problem, TORCH, why, self.report.trials)
 
@@ -327,7 +344,7 @@ class _Resized(Choice):
 
     def __init__(self, like: Choice, problem: Problem, runner: Runner) -> None:
         self.problem, self.plan, self.runner = problem, like.plan, runner
-        self._why = like.report.why
+        self._why, self.lead = like.report.why, like.lead
         self.reproducible, self.avoids_slow_path = like.reproducible, like.avoids_slow_path
 
     @cached_property

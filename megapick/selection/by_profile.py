@@ -1,19 +1,22 @@
 """A choice under PROFILE: from the store, from its class of sizes, or by a search."""
 
+from functools import partial
+
 from megapick.core import state
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
+from megapick.core.settings import Settings
 from megapick.core.state import Epoch
 from megapick.core.trial import Limits
-from megapick.errors import NotTunedError
+from megapick.errors import NotTunedError, reraise_if_fatal
 from megapick.runtime.prepared import Choice
-from megapick.selection import by_rule, rankings, reused, size_rule, winner
+from megapick.selection import by_rule, deferred, rankings, reused, size_rule, winner
 from megapick.selection.profiler import Profile
 from megapick.selection.size_rule import SizeRule
 from megapick.selection.winner import CHOICES
 
 
-def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
+def choose(problem: Problem, limits: Limits, epoch: Epoch, may_wait: bool = True) -> Choice:
     """By the first of these that answers: what is known already, a nearby size, and a search."""
     settings, is_explaining = epoch.settings, state.thread.is_explaining
     wants_full = is_explaining and settings.may_tune
@@ -44,9 +47,26 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
 
     if may_reuse and not wants_search and (choice := _from_nearest(by_size)):
         return choice
+    if may_wait and may_reuse and not is_explaining and _must_wait(problem, limits, settings):
+        waiting = by_rule.choose(problem, limits, "not tuned yet, because of tuning_share")
+        return deferred.Deferred(waiting, settings, partial(_search_now, problem, limits, epoch))
     if winner.has_time_left(settings):
         return by_size.lend(winner.tuned(profile))
     return winner.sticky_fallback(profile, "total_time_budget is spent")
+
+
+def _must_wait(problem: Problem, limits: Limits, settings: Settings) -> bool:
+    """Not where the bits must stay, nor on a GPU, whose calls the clock does not see."""
+    is_free = not (limits.reproducible or limits.force) and problem.device.kind == "cpu"
+    return is_free and not deferred.can_afford(settings, deferred.likely_cost(problem))
+
+
+def _search_now(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:
+    try:
+        return choose(problem, limits, epoch, may_wait=False)
+    except Exception as error:
+        reraise_if_fatal(error)
+        return by_rule.after_failure(problem, limits.reproducible, error)
 
 
 def _from_nearest(by_size: SizeRule) -> Choice | None:

@@ -6,12 +6,12 @@ a size's own pin follows any ranking that is there, and a reader looks at the ra
 """
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from megapick.algorithms.compiled import library
 from megapick.core import state
-from megapick.core.algorithm import TORCH, Plan, Step
+from megapick.core.algorithm import TORCH, Attributes, Plan, Step
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.state import counters
@@ -36,6 +36,7 @@ class Ranking:
     is_in_doubt: bool = False  # then its times were not stored, and nor is it
     loaded_for: Problem | None = None  # if it came from the store
     used_seconds: float = 0.0
+    leads: dict[str, float] = field(default_factory=dict)  # over torch, by a plan's first source
     leader: Choice | None = None  # the first plan, prepared for some size
 
 
@@ -57,7 +58,14 @@ def from_times(problem: Problem, limits: Limits, tuned: Choice) -> Ranking:
         with suppress(Exception):
             plans += filter(None, [registry.for_other_sizes(tuned.problem, best.plan)])
     is_timed = sizes.class_of(problem) == sizes.class_of(tuned.problem)
-    return Ranking(plans, f"reused from {tuned.problem}", is_timed, seconds, bool(tuned.doubt))
+    why, leads = f"reused from {tuned.problem}", _leads(tuned.report.trials)
+    return Ranking(plans, why, is_timed, seconds, bool(tuned.doubt), leads=leads)
+
+
+def _leads(trials: Iterable[Trial]) -> dict[str, float]:
+    times = sorted(((t.seconds, t.plan[0].source) for t in trials if t.seconds), reverse=True)
+    torchs = next((seconds for seconds, source in times if source == TORCH), None)
+    return {source: torchs / seconds for seconds, source in times} if torchs else {}
 
 
 def _grown(trial: Trial, factor: float) -> Trial:
@@ -85,7 +93,8 @@ def _in_entry(entry: Entry, profile: Profile) -> Ranking | None:
     must_stay = limits.reproducible or not profile.settings.may_tune
     if not plans or not (must_stay or entry.listed >= registry.versions()):
         return None
-    return Ranking(plans, "stored for its class of sizes", limits.key in entry.budgets)
+    why, leads = "stored for its class of sizes", _leads(entry.trials.values())
+    return Ranking(plans, why, limits.key in entry.budgets, leads=leads)
 
 
 def save(profile: Profile, ranking: Ranking) -> Ranking | None:
@@ -95,6 +104,9 @@ def save(profile: Profile, ranking: Ranking) -> Ranking | None:
     def offer(entry: Entry) -> None:
         if _in_entry(entry, profile) is None or (ranking.is_timed and not limits.reproducible):
             entry.pins[limits.key] = ranking.plans
+            for plan in (*ranking.plans, TORCH_PLAN):  # with torch's time as the unit
+                if lead := ranking.leads.get(plan[0].source):
+                    entry.record([Trial(plan, Attributes(), 0, "ok", "", 1 / lead, 1 / lead)])
             if not limits.reproducible:
                 entry.listed |= registry.versions()
             if ranking.is_timed:

@@ -58,6 +58,7 @@ def _first_fitting(profile: Profile, ranking: Ranking) -> Choice:
         for trial in rankings.fitting(profile, ranking):
             with suppress(Exception):  # as when cuDNN has no such engine for this size
                 found = Choice(problem, trial.plan, limits.reproducible, ranking.why, (trial,))
+                found.lead = ranking.leads.get(trial.plan[0].source)
                 found.avoids_slow_path = not found.is_torch and is_slow_path(problem)
                 if ranking.plans[0] == found.plan and not _needs_check(found):
                     ranking.leader = found
@@ -74,7 +75,7 @@ def _needs_check(choice: Choice) -> bool:
     return not any(t.plan == choice.plan and t.is_verified for t in choice.report.trials)
 
 
-class _Wrapper(Choice):
+class Wrapper(Choice):
     """Runs another choice, which it may replace."""
 
     is_torch = False  # or the proxy would pass it by
@@ -91,7 +92,7 @@ class _Wrapper(Choice):
         return self._inner.report
 
 
-class _Borrowed(_Wrapper):
+class _Borrowed(Wrapper):
     """Charges its time to its class, and follows the class's new ranking once there is one."""
 
     def __init__(self, inner: Choice, by_size: SizeRule, ranking: Ranking) -> None:
@@ -119,7 +120,7 @@ class _Borrowed(_Wrapper):
             self._run_instead(own or _checked_first(self._by_size.profile, ranking))
 
 
-class _Unchecked(_Wrapper):
+class _Unchecked(Wrapper):
     """An algorithm that no test covers at every size. torch answers until it has been checked."""
 
     def __init__(self, inner: Choice, profile: Profile) -> None:

@@ -77,7 +77,8 @@ class SizeRule:
         known = self._layer.rankings.copy().values()
         loaded = {one.loaded_for: one for one in known if one.loaded_for}
         if size := self._nearest(loaded, reach):
-            return Ranking(loaded[size].plans, "reused from another class of sizes", is_timed=False)
+            why, other = "reused from another class of sizes", loaded[size]
+            return Ranking(other.plans, why, is_timed=False, leads=other.leads)
         return None
 
     def _nearest(self, others: Iterable[Problem], reach: float) -> Problem | None:
@@ -155,6 +156,7 @@ class SizeRule:
         timed = rankings.from_times(problem, limits, choice)
         if timed.plans:
             ranking.plans, ranking.why, ranking.leader = timed.plans, timed.why, None
+            ranking.leads = timed.leads
             if not choice.doubt:
                 rankings.save(profile, ranking)
         return choice

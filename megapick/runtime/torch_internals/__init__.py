@@ -306,6 +306,11 @@ def precision_writer(backend: str, family: str) -> Callable[[str], None]:
     return partial(_C._set_fp32_precision_setter, backend, family)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile`, or by its own `compile`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def library_operator(name: str) -> Any:
     """Such as ``mkldnn::linear_pointwise``. None if this build of torch lacks it."""
     library, _, name = name.partition("::")

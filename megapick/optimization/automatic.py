@@ -1,0 +1,213 @@
+"""`enable(optimize=True)`: a program's models go through `optimize` once that will pay.
+
+It takes the place of `nn.Module.__call__`, since a hook cannot replace a call. What it knows of a
+model is kept on the model, so that the two are freed together, but is left out of its copies.
+"""
+
+import functools
+import statistics
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from megapick.core import state
+from megapick.core.state import counters
+from megapick.errors import logger, warn_once
+from megapick.graph.planning.planner import Options
+from megapick.optimization import optimize
+from megapick.optimization.drop_in import OptimizedModule, call_method, runner_of
+from megapick.optimization.method_calls import library_of
+from megapick.runtime import torch_internals
+from megapick.runtime.devices import DEVICES
+from megapick.selection import selector
+
+_ATTRIBUTE = "_megapick_usage"
+_TIMES_THE_COST = 3  # that a model has run before it switches, so a switch loses a third at most
+# About what `optimize` takes: so many seconds, and more for each module, weight and call.
+_SECONDS, _FOR_A_MODULE, _FOR_A_WEIGHT, _CALLS = 1.5, 0.02, 1e-8, 12
+_RECENT_CALLS = 15  # of one size, whose median is its speed
+_NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule, OptimizedModule)
+
+
+@dataclass
+class _Patches:
+    precision: str | None = None
+    originals: dict[tuple[type, str], Any] = field(default_factory=dict)
+
+
+_PATCHES = state.Slot(_Patches)
+
+
+class Usage:
+    """Of one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model_id = id(model)  # a shallow copy of the model has this object too
+        self.fast: OptimizedModule | None = None
+        modules, weights = len(list(model.modules())), list(model.parameters())
+        self.is_given_up = modules == 1 or not any(weight.dim() > 1 for weight in weights)
+        self._fixed_cost = _SECONDS + _FOR_A_MODULE * modules
+        self._fixed_cost += _FOR_A_WEIGHT * sum(weight.numel() for weight in weights)
+        self.calls = 0
+        self._seconds = self._saved = 0.0  # by those, and by their operators over torch's
+        # Before the switch: the seconds for each input element, by the octave of their number.
+        self._speeds = defaultdict[int, deque[float]](lambda: deque(maxlen=_RECENT_CALLS))
+        # After it, in the present period: what the calls took, and what they would have taken.
+        self._spent = self._expected = 0.0
+        self._periods = 0
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    @property
+    def _cost(self) -> float:
+        return self._fixed_cost + _CALLS * self._seconds / max(1, self.calls)
+
+    @property
+    def has_paid(self) -> bool:
+        return self._seconds >= _TIMES_THE_COST * self._cost
+
+    @property
+    def saved_by_operators(self) -> float:
+        """For each second that it ran before the switch."""
+        return self._saved / self._seconds
+
+    def note_plain_call(self, elements: int, seconds: float, saved: float) -> None:
+        self.calls += 1
+        self._seconds, self._saved = self._seconds + seconds, self._saved + saved
+        self._speeds[elements.bit_length()].append(seconds / elements)
+
+    def expected_seconds(self, elements: int) -> float | None:
+        """Of the model as it ran before the switch, going by the nearest size."""
+        octave = min(self._speeds, key=lambda one: abs(one - elements.bit_length()), default=None)
+        return None if octave is None else statistics.median(self._speeds[octave]) * elements
+
+    def still_gains(self, seconds: float, expected: float) -> bool:
+        """By periods of twice its cost. The first has the traces, and does not count."""
+        self._spent, self._expected = self._spent + seconds, self._expected + expected
+        if min(self._spent, 10 * self._expected) < 2 * self._cost:
+            return True
+        gains = self._spent < self._expected or not self._periods
+        self._spent = self._expected = 0.0
+        self._periods += 1
+        return gains
+
+
+def start(precision: str | None) -> None:
+    state.process[_PATCHES].precision = Options.checked(precision=precision).precision
+    _patch(nn.Module, "__call__", _calling)
+
+
+def stop() -> None:
+    originals = state.process[_PATCHES].originals
+    while originals:
+        (kind, name), original = originals.popitem()
+        setattr(kind, name, original)
+
+
+def _patch(kind: type, name: str, around: Callable[[Any], Callable[..., Any]]) -> None:
+    originals = state.process[_PATCHES].originals
+    if (kind, name) not in originals:
+        original = originals[kind, name] = vars(kind)[name]
+        setattr(kind, name, functools.wraps(original)(around(original)))
+
+
+def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        thread = state.thread
+        if torch.compiler.is_compiling() or thread.is_inside_model or not _is_inference(module):
+            return original(module, *args, **kwargs)
+        usage = _usage_of(module)
+        thread.is_inside_model = True
+        try:
+            if usage is None or usage.is_given_up:
+                return original(module, *args, **kwargs)
+            if usage.fast is None:
+                _consider(usage, module)
+            model = module if usage.fast is None else usage.fast
+            start, tuning, saved = (
+                time.perf_counter(),
+                counters.tuning_seconds,
+                counters.seconds_saved,
+            )
+            output = original(model, *args, **kwargs)
+            seconds = time.perf_counter() - start - (counters.tuning_seconds - tuning)
+            _note_call(usage, [*args, *kwargs.values()], seconds, counters.seconds_saved - saved)
+            return output
+        finally:
+            thread.is_inside_model = False
+
+    return call
+
+
+def _generating(original: Callable[..., Any]) -> Callable[..., Any]:
+    """On the stand-in, all steps need one hash of the weights, and not one each."""
+
+    def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        usage = None if isinstance(model, OptimizedModule) else _usage_of(model)
+        if usage is None or usage.fast is None or model.training or state.thread.is_inside_model:
+            return original(model, *args, **kwargs)
+        return call_method(usage.fast, original, args, kwargs)
+
+    return generate
+
+
+def _is_inference(module: nn.Module) -> bool:
+    """A hook of its own would be given the stand-in, so then its children count instead."""
+    if torch.is_grad_enabled() or module.training or state.thread.optimized_call:
+        return False
+    return not (torch_internals.has_forward_hooks(module) or torch_internals.why_not_plain())
+
+
+def _usage_of(model: nn.Module) -> Usage | None:
+    """None for one that is compiled, or that the program has optimized itself."""
+    usage = vars(model).get(_ATTRIBUTE)
+    if isinstance(model, _NEVER) or torch_internals.is_compiled(model):
+        return usage if usage and usage.fast is model else None
+    if usage is None or usage.model_id != id(model):
+        usage = vars(model)[_ATTRIBUTE] = Usage(model)
+    return usage
+
+
+def _must_keep_its_bits() -> bool:
+    cpu = DEVICES[torch.device("cpu")]
+    return cpu is not None and selector.wants_reproducible(state.current, cpu)
+
+
+def _consider(usage: Usage, model: nn.Module) -> None:
+    is_due = not usage.calls if _must_keep_its_bits() else usage.has_paid
+    if not is_due or any(module.training for module in model.modules()):
+        return
+    usage.fast = optimize(model, copy=False, precision=state.process[_PATCHES].precision)
+    counters.models_optimized += 1
+    logger.info("%s now runs through optimize", type(model).__name__)
+    owner = next((kind for kind in type(model).__mro__ if "generate" in vars(kind)), None)
+    if owner and library_of(vars(owner)["generate"]):
+        _patch(owner, "generate", _generating)
+
+
+def _note_call(usage: Usage, arguments: list[Any], seconds: float, saved: float) -> None:
+    elements = max(1, _count_elements(arguments))
+    if usage.fast is None:
+        usage.note_plain_call(elements, seconds, saved)
+    elif (expected := usage.expected_seconds(elements)) is not None:
+        counters.seconds_saved_by_optimize += expected - seconds
+        counters.seconds_saved += expected * usage.saved_by_operators - saved
+        if not (usage.still_gains(seconds, expected) or _must_keep_its_bits()):
+            name = runner_of(usage.fast).owner.name
+            usage.fast, usage.is_given_up = None, True
+            warn_once((name, "back"), f"{name} was no faster through optimize, and goes back")
+
+
+def _count_elements(values: Iterable[Any]) -> int:
+    """Of the tensors among the arguments, and in a mapping of features."""
+    return sum(
+        one.numel() if isinstance(one, torch.Tensor) else _count_elements(one.values())
+        for one in values
+        if isinstance(one, torch.Tensor | Mapping)
+    )

@@ -1,0 +1,76 @@
+"""`tuning_share`: a search waits until the job can afford it, and the rule answers meanwhile.
+
+A job may spend on tuning what it has saved, and that share of its own time. So a short one tunes
+a few problems in each run, and is never much slower than without megapick.
+"""
+
+import time
+from collections.abc import Callable
+
+from torch import Tensor
+
+from megapick.core import state
+from megapick.core.operators import sizes
+from megapick.core.problem import Problem
+from megapick.core.settings import Settings
+from megapick.core.state import counters
+from megapick.runtime.prepared import Choice
+from megapick.selection.reused import Wrapper
+
+_FREE_SECONDS = 0.1
+# About what a brief search takes: so many seconds, and so many of torch's calls.
+_SEARCH_SECONDS, _SEARCH_CALLS = 0.01, 12
+_TORCHS_SPEED = 5e10  # multiplications a second
+_SHARE_USED = 0.05  # of its search's time, that a problem has run. Tiny ones would use up the rest.
+
+_FIRST_MISS = state.Slot(time.perf_counter)
+
+
+def likely_cost(problem: Problem) -> float:
+    """Of its search, before any call has been timed."""
+    return _SEARCH_SECONDS + _SEARCH_CALLS * sizes.work(problem) / _TORCHS_SPEED
+
+
+def can_afford(settings: Settings, seconds: float) -> bool:
+    if settings.tuning_share is None:
+        return True
+    worked = time.perf_counter() - state.process[_FIRST_MISS] - counters.tuning_seconds
+    allowed = _FREE_SECONDS + settings.tuning_share * max(0, worked) + counters.seconds_saved
+    return counters.tuning_seconds + seconds <= allowed
+
+
+class Deferred(Wrapper):
+    is_provisional = True
+
+    def __init__(self, inner: Choice, settings: Settings, search: Callable[[], Choice]) -> None:
+        super().__init__(inner)
+        self._settings, self._used_seconds = settings, 0.0
+        self._search: Callable[[], Choice] | None = search
+        counters.problems_waiting += 1
+
+    def run(self, *operands: Tensor | None) -> Tensor:
+        if self._search is None:
+            return self._inner.run(*operands)
+        start = time.perf_counter()
+        output = self._inner.run(*operands)
+        self._charge(time.perf_counter() - start)
+        return output
+
+    def run_with_sums(self, *operands: Tensor) -> tuple[Tensor, Tensor] | None:
+        return self._inner.run_with_sums(*operands)
+
+    def _charge(self, seconds: float) -> None:
+        self._used_seconds += seconds
+        cost = _SEARCH_SECONDS + _SEARCH_CALLS * seconds
+        if self._used_seconds < _SHARE_USED * cost or not can_afford(self._settings, cost):
+            return
+        # The call has its answer, so it does not wait for another thread's search.
+        lock = state.tuning_lock
+        if state.current.settings is self._settings and lock.acquire(blocking=False):
+            try:
+                if search := self._search:
+                    self._search = None
+                    counters.problems_waiting -= 1
+                    self._run_instead(search())
+            finally:
+                lock.release()
