@@ -25,7 +25,7 @@ from megapick.runtime import c_compiler, torch_internals
 
 CHAINS, STEPS = 12, 2_000_000
 LOOP = f"""
-static void spin(int64_t first, int64_t end, void *unused) {{
+static void only_multiply(int64_t first, int64_t end, void *unused) {{
     vec sums[{CHAINS}], a, b;
     for (int i = 0; i < LANES; i++) a[i] = 1.0f / (i + 3), b[i] = 1.0f / (i + 7);
     UNROLLED for (int i = 0; i < {CHAINS}; i++) sums[i] = splat(i);
@@ -33,7 +33,7 @@ static void spin(int64_t first, int64_t end, void *unused) {{
         UNROLLED for (int i = 0; i < {CHAINS}; i++) sums[i] = add_product(sums[i], a, b);
     UNROLLED for (int i = 0; i < {CHAINS}; i++) __asm__ volatile("" : : VECTOR_REGISTER(sums[i]));
 }}
-void peak(long threads) {{ megapick_parallel_for(0, threads, 1, spin, 0); }}
+void peak(long threads) {{ megapick_parallel_for(0, threads, 1, only_multiply, 0); }}
 """
 
 # Rows, depth and columns; then batch, channels, side and filters.
