@@ -33,6 +33,7 @@ WITHOUT_AMX = [
     ((2, 32, 99), (64, 32, 9), "contiguous", FLOAT, 2, 24, 6, 1),
     ((2, 17, 5, 6, 15), (32, 17, 7, 3, 4), "last", FLOAT, 2, (3, 1, 1), 1, 1),
     ((2, 1, 9, 7), (3, 1, 7, 7), "last", FLOAT, (1, 2), 0, 1, 1),
+    ((32, 1, 63), (571, 1, 31), "contiguous", FLOAT, 2, 0, 1, 1),
 ]
 FAULTY = [(True, case) for case in WITH_AMX] + [(False, case) for case in WITHOUT_AMX]
 

@@ -62,6 +62,9 @@ def _is_faulty(problem: Problem, dtype: torch.dtype, solved_for: Role) -> bool:
     is_forward = solved_for == "features" and dtype in (torch.float32, *HALF_DTYPES)
     if is_forward and (_steps_over(problem) or _one_grey_column(problem)):
         return True
+    is_scatter = solved_for == "image" and dtype in (torch.float32, *HALF_DTYPES)
+    if is_scatter and _many_long_filters(problem):
+        return True
     is_half = dtype in HALF_DTYPES and bool(_HAS_AVX512)
     if not (is_half or (dtype == torch.float32 and solved_for == "filter")):
         return False
@@ -120,6 +123,13 @@ def _one_grey_column(problem: Problem) -> bool:
     result = problem.operand(0) if problem.is_gradient else problem.output
     features = problem.input if geometry.transposed else result
     return features.shape[-1] == 1 and _has_channels_last(problem)
+
+
+def _many_long_filters(problem: Problem) -> bool:
+    """A strided scatter whose sum is cut into pieces writes outside its result."""
+    filters, *_, width = problem.weight.shape
+    stride, groups = problem.geometry.stride[-1], problem.geometry.groups
+    return stride > 1 and width > 4 * stride and filters // groups * width >= 4096
 
 
 def _hangs(problem: Problem, width: _Axis) -> bool:
