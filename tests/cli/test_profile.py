@@ -65,12 +65,13 @@ def test_what_torch_runs_has_its_reason_every_time(scope, conv):
             F.conv2d(*conv)
             with mp.profile() as run:
                 for _ in range(2):
-                    F.conv2d(*conv), torch.addmm(a, a, a, beta=2), torch.mm(a[:0], a)
+                    F.conv2d(*conv), torch.addmm(a, a, a, alpha=0), torch.mm(a[:0], a)
     finally:
         mp.disable()
     reasons = {row.problem.split()[0]: (row.why_torch, row.calls) for row in run.operators}
     assert reasons.pop("conv2d")[1] == 2
-    assert reasons == {"addmm": ("alpha or beta is given", 2), "mm": ("an operand is empty", 2)}
+    unscaled = "alpha is zero, or a factor is not a real number"
+    assert reasons == {"addmm": (unscaled, 2), "mm": ("an operand is empty", 2)}
     assert run.tuned_seconds == 0
 
 

@@ -278,7 +278,7 @@ def test_explain_takes_torchs_functions_and_layers(function):
         (lambda a: mp.conv1d(a.cfloat(), a.cfloat()[..., None]), "complex64"),
         (lambda a: mp.mm(a[:0], a), "empty"),
         (lambda a: torch.mm(a.to_sparse(), a), "sparse"),
-        (lambda a: mp.addmm(a, a, a, beta=2), "beta"),
+        (lambda a: mp.addmm(a, a, a, alpha=0), "alpha"),
         (lambda a: mp.mm(a.to("meta"), a.to("meta")), "meta"),
         (lambda a: mp.linear(a, a[0]), "rare form"),
         (lambda a: a + a, "no convolution, product"),
