@@ -186,6 +186,15 @@ def test_logits_are_not_judged_by_their_offset():
         mp.optimize(model, precision="int8", calibration=calls(16, 128))
 
 
+def test_an_offset_does_not_hide_which_layer_does_the_harm():
+    model = Net(lambda m, x: (m.head(x), m.body(x.flip(-1))), head=nn.Linear(128, 128), body=mlp())
+    model.head.weight.add_(30 * torch.randn(128))
+    model.head.bias.add_(1e5)
+    fast = mp.optimize(model.eval(), precision="int8", calibration=calls(64, 128))
+    assert fast.report.precision.layers["int8"] == 3
+    assert precisions(fast)["head"] != "int8"
+
+
 def test_a_layer_that_is_not_faster_stays_wide(kernels_take):
     for source in gemm.Gemm(), narrow.Int8Widened(), narrow.Int8FewRows():
         registry.add(source)

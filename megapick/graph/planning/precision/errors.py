@@ -14,7 +14,7 @@ from megapick.tuning.closeness import distance, is_continuous
 
 # Of the RMS error. The last is a cosine of 0.995.
 DEFAULT_LIMITS: dict[Precision, float] = {"bfloat16": 0.03, "int8_weights": 0.05, "int8": 0.1}
-_SHORTEST_CENTRED = 8
+SHORTEST_CENTRED = 8
 
 
 class Squares(NamedTuple):
@@ -92,11 +92,11 @@ def _squares(ours: Tensor, theirs: Tensor) -> Squares:
     if not error.isfinite().all():
         return Squares(1, 0)
     sums = [error.square().sum(), size.square().sum()]
-    if theirs.dim() and theirs.shape[-1] >= _SHORTEST_CENTRED:
+    if theirs.dim() and theirs.shape[-1] >= SHORTEST_CENTRED:
         counts = differs.sum(-1, keepdim=True)
         for one in error, size:
-            mean = (one.sum(-1, keepdim=True) / counts).where(counts >= _SHORTEST_CENTRED, 0)
+            mean = (one.sum(-1, keepdim=True) / counts).where(counts >= SHORTEST_CENTRED, 0)
             sums.append((one - mean).where(differs, 0).square().sum())
     squares = Squares(*map(float, sums))
     # A few numbers may all be near zero by chance, so those count by their size.
-    return squares.normalised() if theirs.numel() >= _SHORTEST_CENTRED else squares
+    return squares.normalised() if theirs.numel() >= SHORTEST_CENTRED else squares

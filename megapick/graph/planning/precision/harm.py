@@ -20,6 +20,7 @@ from megapick.errors import suppress
 from megapick.graph.ir.symbols import Symbols
 from megapick.graph.ir.weights import NarrowWeight
 from megapick.graph.passes.quantization import sums_of_means
+from megapick.graph.planning.precision.errors import SHORTEST_CENTRED
 from megapick.graph.planning.precision.interpreter import by_pixels, run, sums_of
 
 HarmByNode = dict[tuple[Node, Precision], float]
@@ -91,9 +92,19 @@ def _weighed(errors: Tensor, gradient: Tensor) -> float:
 
 
 def _projection(output: Tensor, generator: torch.Generator) -> Tensor:
-    values = output.detach().nan_to_num(0, 0, 0).abs().float()
-    size = float(values.median() or values.mean() or 1) * output.numel() ** 0.5
-    return torch.randn(output.shape, generator=generator, dtype=output.dtype) / size
+    """As in `Errors`, a shift of a row counts by the row's size, and the rest by its spread."""
+    values = output.detach().nan_to_num(0, 0, 0)
+    noise = torch.randn(output.shape, generator=generator, dtype=output.dtype)
+    if not output.dim() or output.shape[-1] < SHORTEST_CENTRED or output.is_complex():
+        return noise / _size(values)
+    shift, spread = noise.mean(-1, True), values - values.median(-1, True).values
+    return shift / _size(values) + (noise - shift) / _size(spread)
+
+
+def _size(values: Tensor) -> float:
+    """About their norm, but for a mask's huge numbers."""
+    sizes = values.abs().float()
+    return float(sizes.median() or sizes.mean() or 1) * values.numel() ** 0.5
 
 
 def _errors_of_weight(weight: Tensor, precision: Precision, rounded: NarrowWeight) -> Tensor:
