@@ -69,9 +69,7 @@ def test_one_module_has_the_mutable_globals():
 
 
 @pytest.mark.parametrize("way", ["function", "layer", "routed"])
-def test_a_hit_on_a_c_kernel_crosses_four_files(
-    way,
-):
+def test_a_hit_on_a_c_kernel_crosses_three_files_after_its_front(way):
     mp.configure(force="c_gemm")
     x, layer = torch.randn(8, 32), (torch.nn.Linear if way == "routed" else mp.Linear)(32, 32)
     call = (lambda: mp.linear(x, layer.weight)) if way == "function" else lambda: layer(x)
@@ -83,9 +81,9 @@ def test_a_hit_on_a_c_kernel_crosses_four_files(
             call()
         finally:
             sys.setprofile(None)
-    entry = {"function": "functional", "layer": "nn", "routed": "routing"}[way]
+    front = {"function": ["functional"], "layer": ["nn"], "routed": ["routing", "routed_operators"]}
     crossed = {path.stem for path in files if PACKAGE in path.parents}
-    assert crossed == {entry, "proxy", "prepared", "packing"}
+    assert crossed == {*front[way], "proxy", "prepared", "packing"}
 
 
 @pytest.mark.parametrize("name", mp.__all__)
