@@ -53,6 +53,8 @@ LAYERS = [
     ("c_direct", "conv2d", (1, 8192, 2, 4), (8, 8192, 1, 1), False),
     ("c_direct", "conv1d", (1, 1, 20_010), (8, 1, 20_000), False),
     ("c_planar", "conv2d", (1, 4096, 2, 4), (8, 4096, 1, 1), False),
+    ("c_interleaved", "conv2d", (4, 1792, 4, 6), (8, 1792, 3, 3), False),
+    ("c_interleaved", "conv2d", (4, 4096, 2, 4), (8, 4096, 1, 1), True),
     ("c_depthwise", "conv1d", (1, 4, 20_010), (4, 1, 20_000), False),
     ("c_depthwise", "conv2d", (1, 4, 54, 54), (4, 1, 51, 51), False),
     ("c_depthwise_last", "conv2d", (1, 4, 34, 34), (4, 1, 31, 31), True),

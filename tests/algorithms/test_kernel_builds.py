@@ -7,6 +7,7 @@ import shutil
 import struct
 import subprocess
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import narrow_cases
@@ -27,6 +28,7 @@ from megapick.algorithms.compiled import (
     contract,
     elementwise,
     hashing,
+    interleaved,
     kernel,
     library,
     packing_gemm,
@@ -62,6 +64,11 @@ BUILDS = {
 }
 
 
+def as_read(operand, tensor):
+    tensor = layouts.laid_out(tensor, operand.layout) if operand.layout else tensor
+    return operand.convert(tensor) if operand.convert else tensor
+
+
 class Program:
     def __init__(self, name, folder, monkeypatch):
         self.target, compiler, flags, emulator = BUILDS[name]
@@ -78,7 +85,7 @@ class Program:
             *(k.name[2:] for k in ALL_KERNELS.values()),
         }
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
-        names |= {"batch_norm", "batch_norm_grad", "hash"}
+        names |= {"batch_norm", "batch_norm_grad", "hash", "interleaved", "interleaved_gradient"}
         entries = {f"KERNEL({name})" for name in names}
         entries |= {f"PACKER({k.packer})" for k in KERNELS.values() if k.packer}
         listing = "#define EACH_EXPORTED " + " ".join(entries)
@@ -111,7 +118,8 @@ class Program:
     def call(self, algorithm, problem, operands, bias=None, name=None):
         with self.targeted():
             call = algorithm.prepare(problem)
-        tensors = [one and layouts.laid_out(operands[one.place], one.layout) for one in call.inputs]
+            call = algorithm.spans_call(problem) if hasattr(algorithm, "spans_call") else call
+        tensors = [one and as_read(one, operands[one.place]) for one in call.inputs]
         tensors[2] = tensors[2] if bias is None else bias
         sizes = call.output, call.dtype
         return self.run([name or algorithm.name[2:]], call.function, tensors, *sizes)
@@ -297,6 +305,46 @@ def check_weight_gradients(name, program):
             actual = program.call(GRADIENTS[name], problem, operands, bias if call.sums else None)
         wide = (t.double().contiguous() for t in operands)
         assert_near(actual, operators.torch_runner(problem)(*wide))
+
+    check()
+
+
+def check_interleaved(program):
+    names = st.sampled_from(["c_direct", "c_stencil", "c_depthwise"])
+    dtypes = st.sampled_from([torch.float32, torch.float64, *library.FLOATS])
+    ops = st.sampled_from(["conv", "conv_input_grad", "conv_weight_grad"])
+
+    @settings(max_examples=settings().max_examples * (1 if program else 4))
+    @given(names.flatmap(convolutions), st.sampled_from([1, 2, 17, 40]), dtypes, ops, st.data())
+    def check(drawn, batch, dtype, op, data):
+        geometry, (image, layout), weight, filters, _ = drawn
+        image = (batch, *image[1:])
+        features = operators.convolution.output_shape(image, weight, geometry)
+        assume(torch.Size(features).numel() * torch.Size(weight).numel() < 1e7 * filters)
+        assume(torch.Size(features).numel() + torch.Size(image).numel() < 1e6)
+        torch.manual_seed(0)
+        shapes = [image, weight, (filters,)] if op == "conv" else [features, image, weight]
+        lying = [layout, *(data.draw(st.sampled_from(LAYOUTS)) for _ in range(2))]
+        operands = [make_tensor(*one, dtype) for one in zip(shapes, lying, strict=True)]
+        problem = on_threads(data.draw, op, geometry, operands)
+        if op == "conv" and dtype != torch.float64 and data.draw(st.booleans()):
+            operands.append(layouts.allocate(problem, problem.output).normal_())
+            activation = data.draw(st.sampled_from(list(ACTIVATIONS)))
+            problem = replace(problem, operands=(*problem.operands, problem.output), activation=activation)
+        is_gradient = op == "conv_weight_grad"
+        algorithm = (interleaved.InterleavedGradient if is_gradient else interleaved.Interleaved)()
+        assume(algorithm.supports(problem))
+        actual = algorithm.prepare(problem)(*operands)
+        if op == "conv" and not problem.is_fused:  # the tiles differ with the batch and the threads
+            alone = [operands[0][-1:], *operands[1:]]
+            other = on_threads(data.draw, op, geometry, alone)
+            assert torch.equal(algorithm.prepare(other)(*alone), actual[-1:])
+        if program:
+            actual = program.call(algorithm, problem, operands)
+            actual = actual.sum(0).to(dtype) if is_gradient else actual
+        wide = [t.double().contiguous() for t in operands]
+        run = partial(in_float64, problem) if op == "conv" else lambda wide: operators.torch_runner(problem)(*wide)
+        assert_near(actual, run(wide))
 
     check()
 
@@ -509,6 +557,22 @@ def test_the_installed_narrow_kernels(name, features):
     check_narrow(name, None, features)
 
 
+def test_the_installed_interleaved_kernels():
+    check_interleaved(None)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_ragged_tile_carries_no_nan_to_a_tap_that_never_meets_it(value):
+    mp.configure(force="c_interleaved*")
+    image, weight = torch.rand(1, 2, 40_001), torch.randn(4, 2, 3, requires_grad=True)
+    image[0, 0, -1] = value
+    ours, torchs = (
+        torch.autograd.grad(f(image, weight).sum(), weight)[0] for f in (mp.conv1d, F.conv1d)
+    )
+    torch.testing.assert_close(ours, torchs, equal_nan=True, rtol=1e-4, atol=0)
+    assert not ours.isfinite().all()
+
+
 def test_the_installed_packing_gemm():
     check_changing_products(None)
 
@@ -525,6 +589,7 @@ def test_another_build(build, tmp_path, monkeypatch):
         # Only the installed target's pairs are lowered for here, before the program is targeted.
         check_narrow(name, program, name == "c_int8" or program.target == library.target())
     check_narrow("c_int8", program, False)
+    check_interleaved(program)
     check_changing_products(program)
     check_between(program)
     check_formulas(program)

@@ -32,7 +32,7 @@ def _numbered(name: str, members: str) -> Any:
 
 
 Activation = _numbered("Activation", "NO_ACTIVATION RELU RELU6 HARDSWISH SILU GELU GELU_TANH")
-Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16 INT64")
+Dtype = _numbered("Dtype", "FLOAT32 BFLOAT16 FLOAT16 INT64 FLOAT64")
 # What a lane of a microkernel multiplies at once: a float, two bfloat16 numbers, or four bytes.
 # Split quads give the same sums on a processor with no instruction for quads.
 Arithmetic = _numbered("Arithmetic", "ON_FLOATS ON_PAIRS ON_QUADS ON_SPLIT_QUADS")
@@ -49,6 +49,7 @@ _ENUMS = (Activation, Dtype, Arithmetic, Stage, Slot, Operation)
 
 # An array is a tuple with its lengths.
 Triple = Annotated[tuple[int, ...], 3]
+Quadruple = Annotated[tuple[int, ...], 4]
 
 
 def _struct(cls: _S) -> _S:
@@ -213,7 +214,62 @@ class Band(Structure):
     image_bytes: int  # of its input
 
 
-_STRUCTS = (Arguments, Norm, Attention, Strides, Product, AtOnce, Pointwise, Instruction, Band)
+@_struct
+class Box(Structure):
+    """What one lane of an interleaved kernel holds of a tensor: a tile, and some of its channels.
+
+    The axes are in the order of memory. The last has no gaps, and may be several merged into one.
+    """
+
+    size: Quadruple
+    limit: Quadruple  # the tensor's size. What lies outside it is padding.
+    step: Quadruple
+    own_step: Quadruple  # in the scratch, in vectors
+    along: Quadruple  # the spatial axis along which its tiles are counted
+    start: Quadruple  # of the first tile
+    advance: Quadruple  # from one tile to the next
+    channel_axis: int  # -1 where all channels are merged into another axis
+    channel_step: int
+    own_channel_step: int
+    image_step: int
+    elements: int  # of the tensor
+    vectors: int  # of the scratch
+
+
+@_struct
+class Tiling(Structure):
+    """Of an interleaved kernel. Its `Pass`es follow it, and then their `Offsets`."""
+
+    source: Box
+    target: Box
+    tiles: Triple  # of an image
+    channels_at_once: int
+    filters_at_once: int
+    width: int  # filters in a register tile
+    passes: int
+
+
+@_struct
+class Pass(Structure):
+    """Pixels of a tile that all meet the same taps of the filter. Both are runs of `Offsets`."""
+
+    first_pixel: int
+    pixels: int
+    first_tap: int
+    taps: int
+    is_first: int  # for these pixels
+
+
+@_struct
+class Offsets(Structure):
+    source: int  # in vectors. A pixel's and a tap's add up.
+    own: int  # of a pixel in the target's box, or of a tap in the filter
+
+
+_STRUCTS = (
+    *(Arguments, Norm, Attention, Strides, Product, AtOnce, Pointwise, Instruction, Band),
+    *(Box, Tiling, Pass, Offsets),
+)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ Fields = Mapping[str, Any]
 # By their numbers in the contract.
 ACTIVATIONS = tuple(one.name.lower() if one else None for one in Activation)
 DTYPES = tuple(getattr(torch, one.name.lower()) for one in Dtype)
-FLOATS = tuple(dtype for dtype in DTYPES if dtype.is_floating_point)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # that are computed in float32
 
 _PARALLEL_FOR = "torch_parallel_for"
 _CFunction: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)
@@ -145,7 +145,7 @@ class Bound(NamedTuple):
     scratch_bytes: int
 
 
-def bind(name: str, phases: Sequence[Fields], *details: ctypes.Structure) -> Bound:
+def bind(name: str, phases: Sequence[Fields], *details: ctypes.Structure | bytes) -> Bound:
     """`details` is what a kernel that is no convolution is told besides."""
     library, last = load(), len(phases) - 1
     parts = [Arguments(**fields, has_next=i < last) for i, fields in enumerate(phases)]

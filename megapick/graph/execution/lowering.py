@@ -129,6 +129,8 @@ class _OfProblem(Lowering):
         source = state.process.sources.get((None, step.source))
         if inner or not (source and source.is_for_any_size and source.supports(problem)):
             return None
+        if source.supported_part(problem) != problem:
+            return None
         if step.source in self._winner.refused and step.source != self._winner.plan[0].source:
             return None
         for algorithm in source.algorithms(problem):  # none where it cannot win

@@ -1,6 +1,6 @@
 // Between the numbers that a tensor holds and vectors of floats.
 
-INLINE long bytes_in(const int dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE long bytes_in(const int dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT64 ? 8 : 2; }
 
 INLINE vec widen(const int dtype, const char *from, long count) {
     if (dtype == FLOAT32) return load_some((const float *)from, count);
@@ -29,13 +29,13 @@ INLINE vec rounded_to_bfloat16(vec v) { return (vec)(((words)v + 0x7fff + ((word
 // Two bfloat16 numbers in each lane, from floats that hold them exactly.
 INLINE vec paired(vec first, vec second) { return (vec)((words)first >> 16 | (words)second); }
 
+INLINE halves to_bfloat16s(vec v) {
+    return __builtin_convertvector((words)rounded_to_bfloat16(choose(v != v, splat(__builtin_nanf("")), v)) >> 16, halves);
+}
+
 INLINE void put(long dtype, void *tensor, long at, vec v, long count) {
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
-    if (LIKELY(dtype == FLOAT32)) return store_some((float *)tensor + at, v, count);
-    const words bits = (words)rounded_to_bfloat16(choose(v != v, splat(__builtin_nanf("")), v));
-    const halves rounded = __builtin_convertvector(bits >> 16, halves);
-    if (LIKELY(count == LANES)) memcpy((uint16_t *)tensor + at, &rounded, sizeof rounded);
-    else memcpy((uint16_t *)tensor + at, &rounded, 2 * count);
+    if (LIKELY(dtype == FLOAT32)) store_some((float *)tensor + at, v, count);
+    else store_some_halves((uint16_t *)tensor + at, to_bfloat16s(v), count);
 }
 
 // As `get` and `put`, for kernels that multiply pairs, whose processors have instructions for this.

@@ -8,14 +8,20 @@
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define LOW_PAIRS 0, 1, 16, 17, 2, 3, 18, 19, 4, 5, 20, 21, 6, 7, 22, 23
+#define HIGH_PAIRS 8, 9, 24, 25, 10, 11, 26, 27, 12, 13, 28, 29, 14, 15, 30, 31
 #elif defined(__AVX2__)
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#define LOW_PAIRS 0, 1, 8, 9, 2, 3, 10, 11
+#define HIGH_PAIRS 4, 5, 12, 13, 6, 7, 14, 15
 #elif defined(__aarch64__)
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
 #define EVEN_LANES 0, 2, 4, 6
+#define LOW_PAIRS 0, 1, 4, 5
+#define HIGH_PAIRS 2, 3, 6, 7
 #else
 #error "the kernels need AVX2, AVX-512 or NEON"
 #endif
@@ -132,11 +138,26 @@ INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16
 INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
 #endif
 
-#if defined(__aarch64__)
-INLINE uint16_t to_float16(float value) { return vreinterpret_u16_f16(vcvt_f16_f32(splat(value)))[0]; }
+// LANES numbers of 16 bits.
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+#if defined(__AVX512F__)
+INLINE halves to_float16s(vec v) { return (halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__AVX2__)
+INLINE halves to_float16s(vec v) { return (halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 #else
-INLINE uint16_t to_float16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+INLINE halves to_float16s(vec v) { return (halves)vcvt_f16_f32(v); }
 #endif
+INLINE uint16_t to_float16(float value) { return to_float16s(splat(value))[0]; }
+
+INLINE void store_some_halves(uint16_t *to, halves v, long count) {
+#if defined(__AVX512F__) && !defined(SANITIZED)
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)v);
+#else
+    if (LIKELY(count == LANES)) memcpy(to, &v, sizeof v);
+    else memcpy(to, &v, 2 * count);
+#endif
+}
 
 // `madd` in place. With nearly all registers taken, gcc would move the sums about, and spill them.
 INLINE vec add_product(vec sum, vec a, vec b) {
@@ -296,6 +317,18 @@ INLINE void transpose(vec rows[LANES]) {
             mixed[2 * i + 1] = INTERLEAVE(rows[i], rows[i + LANES / 2], HIGH_HALVES);
         }
         UNROLLED for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
+}
+
+// Of LANES / 2 rows, with as many doubles each.
+INLINE void transpose_doubles(vec rows[LANES / 2]) {
+    UNROLLED for (int done = 1; done < __builtin_ctz(LANES); done++) {
+        vec mixed[LANES / 2];
+        UNROLLED for (int i = 0; i < LANES / 4; i++) {
+            mixed[2 * i] = INTERLEAVE(rows[i], rows[i + LANES / 4], LOW_PAIRS);
+            mixed[2 * i + 1] = INTERLEAVE(rows[i], rows[i + LANES / 4], HIGH_PAIRS);
+        }
+        UNROLLED for (int i = 0; i < LANES / 2; i++) rows[i] = mixed[i];
     }
 }
 
