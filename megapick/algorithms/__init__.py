@@ -12,7 +12,12 @@ from megapick.algorithms.compiled import (
     weight_gradient,
     winograd,
 )
-from megapick.algorithms.compiled.attention import FewQueries, FusedAttention, RoundingAttention
+from megapick.algorithms.compiled.attention import (
+    AttentionGradient,
+    FewQueries,
+    FusedAttention,
+    RoundingAttention,
+)
 from megapick.algorithms.compiled.batch_norm import BatchNorm
 from megapick.algorithms.compiled.between import Between
 from megapick.algorithms.compiled.complex_gemm import ComplexGemm
@@ -106,6 +111,7 @@ for _source in (
     FewQueries(),
     RoundingAttention(),
     FusedAttention(),
+    AttentionGradient(),
     Between(),
     attention.FlashAttention(),
     attention.CudnnAttention(),

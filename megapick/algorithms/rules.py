@@ -44,7 +44,7 @@ _LIKELY_SUGGESTIONS, _LIKELY_FAMILIES = 4, 6
 def preferred_sources(problem: Problem, limits: Limits) -> Iterator[str]:
     """Names of sources, best first. One that does not support the problem is passed over."""
     products = sizes.work(problem)
-    if problem.is_norm:
+    if problem.is_norm or problem.op == "attention_grad":
         yield "torch"
         return
     if problem.is_narrow:

@@ -20,6 +20,7 @@ Op = Literal[
     "conv_weight_grad",
     "matmul",
     "attention",
+    "attention_grad",
     "batch_norm",
     "batch_norm_grad",
 ]
@@ -235,11 +236,11 @@ class Problem:
 
     @property
     def residual(self) -> TensorSpec | None:
-        return self.operands[3] if len(self.operands) > 3 and self.op != "attention" else None
+        return self.operands[3] if len(self.operands) > 3 and not self.is_attention else None
 
     @property
     def mask(self) -> TensorSpec | None:
-        return self.operands[3] if self.op == "attention" else None
+        return self.operands[3] if self.is_attention else None
 
     def dtype_of(self, operand: int) -> torch.dtype:
         return self.operand_dtypes[operand] or self.dtype
@@ -261,6 +262,11 @@ class Problem:
     def is_product(self) -> bool:
         """Whether it is a matrix product, a convolution or a gradient of one."""
         return isinstance(self.params, Geometry | MatmulParams)
+
+    @property
+    def is_attention(self) -> bool:
+        """Or its gradient."""
+        return isinstance(self.params, AttentionParams)
 
     @property
     def is_norm(self) -> bool:

@@ -9,7 +9,7 @@ from megapick.core import state
 from megapick.core.operators import attention
 from megapick.core.operators.signatures import Call, OpSignature, varied
 from megapick.core.problem import AttentionParams, TensorSpec
-from megapick.dispatch import call_cache
+from megapick.dispatch import attention_gradient, call_cache
 from megapick.dispatch.operands import autocast_dtype, cast
 from megapick.dispatch.proxy import find
 from megapick.runtime import layouts, torch_internals
@@ -60,10 +60,20 @@ def attend(
         if mask is not None:
             mask_kind = _MaskKind(layouts.spec_of(mask, device), mask.dtype, mask.requires_grad)
         arguments = (mask_kind, is_causal, scale, enable_gqa, disabled)
-        cached = find(_ROUTED if is_routed else _OWN, query, key, value, arguments)
+        heads: Any = (query, key, value)
+        is_recorded = _is_recorded(*heads)
+        first, second, third = map(Tensor.detach, heads) if is_recorded else heads
+        cached = find(_ROUTED if is_routed else _OWN, first, second, third, arguments)
         if not (cached and cached.run):
             return None
-        return cached.run(query, key, value, None if mask is None else _with_four_axes(mask))
+        mask = None if mask is None else _with_four_axes(mask)
+        if is_recorded:
+            return attention_gradient.recorded(cached.run, *heads, mask, is_causal, scale)
+        return cached.run(query, key, value, mask)
+
+
+def _is_recorded(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _with_four_axes(mask: Tensor) -> Tensor:
@@ -82,9 +92,9 @@ def _why_not_covered(
         return "an operand does not have four axes"
     if query.shape[2] < _FEWEST_QUERIES and key.numel() < _FEWEST_PRODUCTS:
         return "it has too few queries to repay a choice"
-    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
-        return "it records a gradient"
     if why_not := torch_internals.why_not_plain(*tensors):
+        return why_not
+    if _is_recorded(*tensors) and (why_not := attention_gradient.why_not_covered(*operands)):
         return why_not
     if query.numel() * key.shape[2] < _FEWEST_PRODUCTS:
         return "it is too brief to repay a choice"

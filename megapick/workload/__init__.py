@@ -39,11 +39,12 @@ KIND = "workload"
 FORMAT_VERSION = 1
 MOST_THREADS = 1024
 
+_ATTENTIONS = ("attention", "attention_grad")
 _NORMS = ("batch_norm", "batch_norm_grad")
 OPS = (
     "linear",
     "matmul",
-    "attention",
+    *_ATTENTIONS,
     *_NORMS,
     *(
         f"{stem}{rank}d{gradient}"
@@ -59,7 +60,7 @@ DTYPES = (
 _FIELDS = ("op", "dtype", "device", "weights", "threads", "switches", "format", "precision")
 _OF_LAYERS = ("input", "weight", "bias")
 _OF_OTHERS = {
-    "attention": (*ATTENTION_OPERANDS, *AttentionParams._fields),
+    **dict.fromkeys(_ATTENTIONS, (*ATTENTION_OPERANDS, *AttentionParams._fields)),
     **dict.fromkeys(_NORMS, ("input", "eps")),
 }
 _OF_FORWARD = ("scale", "residual", "activation")
@@ -101,8 +102,8 @@ def parse(data: dict[str, Any]) -> Job:
     if not dtype.is_floating_point and (op != "matmul" or kind != "cpu" or "activation" in data):
         raise FieldError("dtype", "integers and complex numbers are for plain products on a CPU")
     params: Params
-    if label == "attention":
-        params, operands = attention_of(data, dtype, kind)
+    if label in _ATTENTIONS:
+        params, operands = attention_of(data, label, dtype, kind)
         kinds: tuple[str, ...] = ("changing", "fixed")
     elif label in _NORMS:
         (params, operands), kinds = batch_norm_of(data, op, dtype, kind), ("changing",)

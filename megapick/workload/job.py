@@ -51,7 +51,7 @@ class Job:
             )
 
     def _set_attention_flags(self) -> Undo:
-        if self.op != "attention" or self.flags is None:
+        if not self.op.startswith("attention") or self.flags is None:
             return Undo()
         off = self.flags.disabled_attention
         return set_flags((*flag, name not in off) for name, flag in ATTENTION_FLAGS.items())

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from megapick.core.operators import attention, batch_norm, convolution, matmul, signatures
+from megapick.core.operators import (
+    attention,
+    attention_gradient,
+    batch_norm,
+    convolution,
+    matmul,
+    signatures,
+)
 from megapick.core.operators.convolution import padded_shape
 from megapick.core.problem import (
     FULL_ALIGNMENT,
@@ -68,7 +75,7 @@ def product_shape(label: str, input: TensorSpec, weight: TensorSpec) -> tuple[in
 
 
 def attention_of(
-    data: dict[str, Any], dtype: torch.dtype, kind: str
+    data: dict[str, Any], label: str, dtype: torch.dtype, kind: str
 ) -> tuple[AttentionParams, tuple[TensorSpec | None, ...]]:
     def scale(value: Any) -> float:
         if type(value) not in (int, float) or not abs(value) < 1e30:
@@ -89,9 +96,11 @@ def attention_of(
         own = torch.bool if name == "mask" and params.has_bool_mask else dtype
         return part(data, name, lambda value: tensor_spec(value, None, False, own, kind))
 
+    is_gradient = label == "attention_grad"
     query, key, value = map(tensor, ATTENTION_OPERANDS[:3])
     mask = None if data.get("mask") is None else tensor("mask")
-    if why := attention.why_unfit(query.shape, key.shape, value.shape, mask and mask.shape):
+    queries = attention_gradient.queries_in(query.shape) if is_gradient else query.shape
+    if why := attention.why_unfit(queries, key.shape, value.shape, mask and mask.shape):
         raise FieldError("query", why)
     if params.mask_replaces and (
         not mask or params.has_bool_mask or query.shape[1] != key.shape[1]
@@ -99,6 +108,9 @@ def attention_of(
         raise FieldError("mask_replaces", "needs a mask of numbers, and a key for every head")
     if mask and params.is_causal:
         raise FieldError("is_causal", "does not go with a mask")
+    is_fit = not (query.shape[2] % 2 or params.mask_replaces) and query.shape[3] == value.shape[3]
+    if is_gradient and not (is_fit and (dtype, kind) == (torch.float32, "cpu")):
+        raise FieldError("query", "needs a gradient's row for each query's, in float32 on a CPU")
     check_size("value", math.prod(query.shape[:3]) * value.shape[3], dtype, "the output")
     return params, (query, key, value, mask)
 

@@ -74,7 +74,7 @@ def describe(problem: Problem, frozen_weights: bool = True) -> dict[str, Any]:
     names: tuple[str, ...] = ("input", "weight", "bias", "residual")
     if problem.is_gradient:
         names = ("grad_output", "input", "weight")
-    elif problem.op == "attention":
+    elif problem.is_attention:
         names = ATTENTION_OPERANDS
     elif problem.is_norm:
         names = ("input",)

@@ -82,6 +82,7 @@ class Program:
             "elementwise",
             "attention",
             "few_queries",
+            "attention_gradient",
             *(k.name[2:] for k in ALL_KERNELS.values()),
         }
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
@@ -330,7 +331,9 @@ def check_interleaved(program):
         if op == "conv" and dtype != torch.float64 and data.draw(st.booleans()):
             operands.append(layouts.allocate(problem, problem.output).normal_())
             activation = data.draw(st.sampled_from(list(ACTIVATIONS)))
-            problem = replace(problem, operands=(*problem.operands, problem.output), activation=activation)
+            problem = replace(
+                problem, operands=(*problem.operands, problem.output), activation=activation
+            )
         is_gradient = op == "conv_weight_grad"
         algorithm = (interleaved.InterleavedGradient if is_gradient else interleaved.Interleaved)()
         assume(algorithm.supports(problem))
@@ -343,7 +346,11 @@ def check_interleaved(program):
             actual = program.call(algorithm, problem, operands)
             actual = actual.sum(0).to(dtype) if is_gradient else actual
         wide = [t.double().contiguous() for t in operands]
-        run = partial(in_float64, problem) if op == "conv" else lambda wide: operators.torch_runner(problem)(*wide)
+        run = (
+            partial(in_float64, problem)
+            if op == "conv"
+            else lambda wide: operators.torch_runner(problem)(*wide)
+        )
         assert_near(actual, run(wide))
 
     check()
@@ -477,6 +484,21 @@ def check_attention(program):
     check()
 
 
+def check_attention_gradient(program):
+    @settings(max_examples=settings().max_examples // 4)
+    @given(COUNTS, COUNTS, COUNTS, st.sampled_from(["", "causal", "bool"]), st.data())
+    def check(queries, keys, depth, masking, data):
+        operands = [torch.randn(1, 2, rows, depth) for rows in (2 * queries, keys, keys)]
+        operands.append(torch.rand(1, 1, queries, keys) > 0.3 if masking == "bool" else None)
+        params = AttentionParams(masking == "causal", None, masking == "bool")
+        problem = on_threads(data.draw, "attention_grad", params, operands)
+        wide = [t.double() for t in operands[:3]]
+        expected = operators.torch_runner(problem)(*wide, operands[3])
+        assert_near(program.call(attention.AttentionGradient(), problem, operands), expected)
+
+    check()
+
+
 def check_batch_norm(program):
     @settings(max_examples=settings().max_examples // 3)
     @given(st.sampled_from(["batch_norm", "batch_norm_grad"]), COUNTS, COUNTS, st.data())
@@ -594,6 +616,7 @@ def test_another_build(build, tmp_path, monkeypatch):
     check_between(program)
     check_formulas(program)
     check_attention(program)
+    check_attention_gradient(program)
     check_batch_norm(program)
     check_hash(program)
     if "sanitized" in build:

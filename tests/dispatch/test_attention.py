@@ -13,14 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Net, assert_near, command, keep_only, setting
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import megapick as mp
 from megapick import workload
 from megapick.algorithms.cuda import attention as on_cuda
 from megapick.core import operators, state
 from megapick.core.problem import AttentionParams, TensorSpec
-from megapick.dispatch import attention
+from megapick.dispatch import attention, call_cache
 from megapick.runtime.devices import DEVICES
+from megapick.selection import by_rule, candidates
 
 
 @pytest.fixture
@@ -101,15 +103,6 @@ def test_routed_calls_are_tuned_too():
         result = F.scaled_dot_product_attention(*operands, is_causal=True)
     assert mp.stats().problems_profiled == before + 1
     torch.testing.assert_close(result, exact(*operands, is_causal=True).float())
-
-
-def test_gradients_are_torchs(forced):
-    query, key, value = heads().requires_grad_(), heads(), heads()
-    ours, theirs = (
-        torch.autograd.grad(function(query, key, value).square().sum(), query)[0]
-        for function in (mp.scaled_dot_product_attention, F.scaled_dot_product_attention)
-    )
-    assert torch.equal(ours, theirs)
 
 
 def test_autocast_gives_bfloat16(forced):
@@ -296,3 +289,69 @@ def test_any_kind_of_mask_gives_torchs_values_and_strides(forced, shape, require
     else:
         actual = mp.scaled_dot_product_attention(*operands)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0, check_stride=True)
+
+
+def gradients(attend, operands, grad, **options):
+    leaves = [t.detach().requires_grad_() for t in operands[:3]]
+    output = attend(*leaves, *operands[3:], **options)
+    return output, *torch.autograd.grad(output, leaves, grad.to(output.dtype))
+
+
+@given(
+    sizes=st.tuples(*[st.integers(1, n) for n in (3, 3, 3, 140, 210, 70)]),
+    masking=st.sampled_from(["none", "causal", "bool", "float"]),
+    repeated=st.tuples(*[st.booleans()] * 3),
+    scale=st.sampled_from([None, 0.3, -0.1]),
+    is_routed=st.booleans(),
+)
+def test_the_gradients_agree_with_float64(forced, sizes, masking, repeated, scale, is_routed):
+    mp.configure(force="c_attention*")
+    batch, count, sharers, queries, keys, depth = sizes
+    query, grad = (heads(batch, count * sharers, queries, depth) for _ in range(2))
+    shape = [1 if is_so else n for is_so, n in zip(repeated, query.shape, strict=False)]
+    mask = torch.rand(*shape, keys) > 0.4 if masking in ("bool", "float") else None
+    if masking == "float":
+        mask = torch.randn(mask.shape).masked_fill(~mask, -math.inf)
+    operands = query, heads(batch, count, keys, depth), heads(batch, count, keys, depth), mask
+    options = {"is_causal": masking == "causal", "scale": scale, "enable_gqa": True}
+    home, scope = (F, mp.routing()) if is_routed else (mp, contextlib.nullcontext())
+    with scope, call_cache.listening() as heard:
+        ours = gradients(home.scaled_dot_product_attention, operands, grad, **options)
+    assert [one.choice.report.chosen for one in heard] == ["c_attention", "c_attention_gradient"]
+    for actual, expected in zip(ours, gradients(exact, operands, grad, **options), strict=True):
+        torch.testing.assert_close(actual.double(), expected.double(), rtol=1e-4, atol=5e-5)
+
+
+def test_a_gradient_is_recorded_and_verified(forced, tmp_path):
+    mp.configure(record=tmp_path / "work.jsonl")
+    operands = *(heads() for _ in range(3)), torch.rand(70, 70) > 0.3
+    with call_cache.listening() as heard:
+        gradients(mp.scaled_dot_product_attention, operands, heads())
+    problem = heard[-1].choice.problem
+    assert workload.read(tmp_path / "work.jsonl")[-1].operands == problem.operands
+    verified = [by_rule.verified(problem, trial) for trial in candidates.by_name(problem, "*")]
+    assert {t.name for t in verified if t.is_verified} == {"torch", "c_attention_gradient"}
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_may_be_recomputed_unrouted(forced, is_reentrant):
+    operands, grad = [heads().requires_grad_() for _ in range(3)], heads()
+    with mp.routing():
+        output = checkpoint(F.scaled_dot_product_attention, *operands, use_reentrant=is_reentrant)
+    output.backward(grad)
+    assert_near(operands[1].grad, gradients(exact, operands, grad)[2])
+
+
+def test_a_masks_gradient_and_the_second_order_are_torchs(forced):
+    query, mask = heads().requires_grad_(), torch.randn(70, 70, requires_grad=True)
+    ours, torchs = (
+        torch.autograd.grad(
+            home.scaled_dot_product_attention(query, query, query, mask).sum(), mask
+        )
+        for home in (mp, F)
+    )
+    assert torch.equal(*ours, *torchs)
+    output = mp.scaled_dot_product_attention(query, query, query)
+    (first,) = torch.autograd.grad(output.square().sum(), query, create_graph=True)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        first.sum().backward()

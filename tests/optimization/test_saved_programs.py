@@ -414,3 +414,17 @@ print(json.dumps(fuzz({str(path)!r}, {calls}, 400)))
 """
     outcomes = json.loads(run_python(code))
     assert outcomes.keys() == {"answered", "FileError", "OutsideGuardsError"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@torch.no_grad()
+def test_interleaved_layers_keep_their_bias_and_activation_at_other_sizes(dtype, path):
+    mp.configure(force="c_interleaved")
+    layers = nn.Conv1d(4, 8, 3), nn.ReLU(), nn.ConvTranspose1d(8, 8, 4, 2, groups=8), nn.GELU()
+    model, x = nn.Sequential(*layers).eval().to(dtype), torch.randn(64, 4, 300, dtype=dtype)
+    optimized = mp.optimize(model, (x,))
+    assert "c_interleaved" in str(optimized.report)
+    mp.save(optimized, path)
+    for run in (optimized, mp.load(path)):
+        for other in (x, x[:50, :, :280], x[:2, :, :9]):
+            assert_near(run(other), model(other).double())

@@ -1,4 +1,4 @@
-"""The work of attention.c and few_queries.c."""
+"""The work of attention.c, attention_gradient.c and few_queries.c."""
 
 import math
 from dataclasses import dataclass
@@ -38,13 +38,13 @@ def _in_pairs(problem: Problem) -> bool:
 
 
 def _details(problem: Problem, is_softmax: bool, in_pairs: bool) -> contract.Attention:
-    params, (batch, heads, queries, depth) = attention.params_of(problem), problem.input.shape
+    params, (batch, heads, rows, depth) = attention.params_of(problem), problem.input.shape
     specs = [*(spec and _readable(spec) for spec in problem.operands), problem.output]
     return contract.Attention(
         batch=batch,
         heads=heads,
         sharers=attention.sharers(problem),
-        queries=queries,
+        queries=rows // 2 if problem.op == "attention_grad" else rows,
         keys=problem.weight.shape[2],
         depth=depth,
         width=problem.output.shape[3],
@@ -82,7 +82,7 @@ class AttentionCall(PreparedCall):
 
 
 class FusedAttention(Algorithm):
-    name, function = "c_attention", "attention"
+    name, function, op = "c_attention", "attention", "attention"
     files: tuple[str, ...] = ("gathered.h", "attention.c")
     takes_any_operator = is_for_any_size = True
 
@@ -93,7 +93,7 @@ class FusedAttention(Algorithm):
     def supports(self, problem: Problem) -> bool:
         mask = problem.mask
         return (
-            problem.op == "attention"
+            problem.op == self.op
             and problem.device.kind == "cpu"
             and not problem.flags.disabled_attention
             and problem.dtype in (torch.float32, torch.bfloat16)
@@ -153,6 +153,17 @@ class RoundingAttention(FusedAttention):
 
     def _is_in_pairs(self, problem: Problem) -> bool:
         return True
+
+
+class AttentionGradient(FusedAttention):
+    name, function, op = "c_attention_gradient", "attention_gradient", "attention_grad"
+    files = (*FusedAttention.files, "attention_gradient.c")
+
+    def supports(self, problem: Problem) -> bool:
+        return problem.dtype == torch.float32 and super().supports(problem)
+
+    def _phases(self, problem: Problem) -> list[dict[str, int]]:
+        return [_fields(problem, sizes.work(problem))]
 
 
 class FewQueries(FusedAttention):

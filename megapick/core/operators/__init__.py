@@ -8,6 +8,7 @@ from megapick.core.algorithm import Runner
 from megapick.core.device import Device
 from megapick.core.operators import epilogue, narrow, onednn_faults
 from megapick.core.operators.attention import Attention
+from megapick.core.operators.attention_gradient import AttentionGradient
 from megapick.core.operators.base import Operator
 from megapick.core.operators.batch_norm import BatchNorm
 from megapick.core.operators.convolution import Convolution
@@ -21,6 +22,7 @@ OPERATORS: dict[Op, Operator] = {
     "conv_weight_grad": Convolution(),
     "matmul": Matmul(),
     "attention": Attention(),
+    "attention_grad": AttentionGradient(),
     "batch_norm": BatchNorm(),
     "batch_norm_grad": BatchNorm(),
 }

@@ -110,6 +110,18 @@ def _causal_with_mask(
     return attend(query, key, value, mask & is_earlier, is_causal=False)
 
 
+def weights_of(problem: Problem, scores: Tensor, mask: Tensor | None, first_query: int) -> Tensor:
+    """For the references: the softmax of some queries' masked scores, by head."""
+    if mask is not None and params_of(problem).mask_replaces:
+        scores = scores.where(mask == 0, mask)
+    elif mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if params_of(problem).is_causal:
+        is_later = torch.ones_like(scores[0], dtype=torch.bool).triu(first_query + 1)
+        scores = scores.masked_fill(is_later, -math.inf)
+    return scores.softmax(-1).nan_to_num(0)
+
+
 class Attention(Operator):
     family = "matmul"
 
@@ -177,15 +189,8 @@ class Attention(Operator):
         for sample, start in itertools.product(range(batch), range(0, queries, at_once)):
             rows = (sample, slice(None), slice(start, start + at_once))
             scores = query[rows].double() @ key[sample, shared].double().mT * scale_of(problem)
-            if mask is not None and params_of(problem).mask_replaces:
-                scores = scores.where(mask[rows] == 0, mask[rows])
-            elif mask is not None:
-                is_bool = mask.dtype == torch.bool
-                scores = scores.where(mask[rows], -math.inf) if is_bool else scores + mask[rows]
-            if params_of(problem).is_causal:
-                is_later = torch.ones_like(scores[0], dtype=torch.bool).triu(start + 1)
-                scores.masked_fill_(is_later, -math.inf)
-            total[rows] = scores.softmax(-1).nan_to_num(0) @ value[sample, shared].double()
+            weights = weights_of(problem, scores, None if mask is None else mask[rows], start)
+            total[rows] = weights @ value[sample, shared].double()
         return total
 
     def reduction_length(self, problem: Problem) -> int:
@@ -193,7 +198,7 @@ class Attention(Operator):
         (keys, depth), width = problem.weight.shape[2:], problem.output.shape[3]
         return keys + math.ceil(keys * depth / width)
 
-    def channel_axis(self, problem: Problem) -> ChannelAxis:
+    def channel_axis(self, problem: Problem) -> ChannelAxis | None:
         return ChannelAxis(2, -1, -1)
 
     def broadcast_bias(self, problem: Problem, bias: torch.Tensor) -> torch.Tensor:

@@ -78,6 +78,11 @@ static void apply_mask(const Attention *t, long dtype, const void *mask, long at
     }
 }
 
+// `query` is the first lane's, counted from the first key.
+INLINE void hide_later_keys(long query, long keys, vec *scores, long vectors) {
+    for (long k = MAX(0, query + 1); k < keys; k++) scores[k * vectors] = choose(first_lanes(k - query), splat(-__builtin_inff()), scores[k * vectors]);
+}
+
 // Turns scores into weights, under the largest score so far. Returns what is left of the earlier weights.
 INLINE vec weigh(vec *scores, long keys, long vectors, vec *largest, vec *total) {
     vec most = *largest, sum = {0};
@@ -128,11 +133,9 @@ static void attention_task(const Arguments *a, const Operands *o, Scratch *scrat
         multiply_gathered(&(Gathered){rows, evenly(apart, keys, step), adjacent, keys, k_size, products}, vectors, queries, NULL, scores);
         if (in_pairs) EACH(i, keys * vectors) scores[i] *= (float)t->scale;
         EACH(v, vectors) {
-            const long query = first + v * LANES;
             if (o->residual)
                 apply_mask(t, dtype, o->residual, start[MASK] + v * LANES * t->step[MASK][2] + key, count - v * LANES, keys, scores + v, vectors);
-            for (long k = MAX(0, query + 1 - key); t->is_causal && k < keys; k++)
-                scores[k * vectors + v] = choose(first_lanes(key + k - query), splat(-__builtin_inff()), scores[k * vectors + v]);
+            if (t->is_causal) hide_later_keys(first + v * LANES - key, keys, scores + v, vectors);
             kept[v] = weigh(scores + v, keys, vectors, &largest[v], &total[v]);
         }
         step = t->step[VALUE][2];
