@@ -22,6 +22,7 @@ from megapick.algorithms.compiled.batch_norm import BatchNorm
 from megapick.algorithms.compiled.between import Between
 from megapick.algorithms.compiled.complex_gemm import ComplexGemm
 from megapick.algorithms.compiled.packing_gemm import DoubleGemm, PackingGemm
+from megapick.algorithms.compiled.tiny_products import TinyProducts
 from megapick.algorithms.cpu.half_as_float32 import HalfAsFloat32
 from megapick.algorithms.cpu.mkl_gemm import MklPackedGemm
 from megapick.algorithms.cpu.onednn_conv import OnednnPackedConv, OnednnReluConv
@@ -69,6 +70,7 @@ for _source in (
     depthwise.Depthwise(),
     stencil.Stencil(),
     few_rows.FewRows(),
+    TinyProducts(),
     PackingGemm(),
     DoubleGemm(),
     ComplexGemm(),

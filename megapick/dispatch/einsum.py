@@ -53,7 +53,21 @@ class Plan(NamedTuple):
         return tensor.permute(order).reshape(*batch, *sides)
 
 
-def plan_for(equation: str, operands: Sequence[torch.Tensor]) -> Plan | None:
+class Dots(NamedTuple):
+    """Both operands have the same axes, so each output is one dot product."""
+
+    order: tuple[int, ...]  # of the second operand's axes, to match the first's
+    summed: tuple[int, ...]
+    output_order: tuple[int, ...]
+    output: TensorSpec
+
+    def run(self, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        products = operands[0] * operands[1].permute(self.order)
+        result = products.sum(self.summed, dtype=products.dtype)
+        return layouts.laid_out(result.permute(self.output_order), self.output)
+
+
+def plan_for(equation: str, operands: Sequence[torch.Tensor]) -> Plan | Dots | None:
     """None where torch's own way is as good, or is the only one."""
     if len(operands) != 2 or not all(type(t) in torch_internals.PLAIN_TYPES for t in operands):
         return None
@@ -69,7 +83,9 @@ def plan_for(equation: str, operands: Sequence[torch.Tensor]) -> Plan | None:
 
 
 @functools.lru_cache(256)
-def _plan(equation: str, specs: tuple[TensorSpec, TensorSpec], may_sum_twice: bool) -> Plan | None:
+def _plan(
+    equation: str, specs: tuple[TensorSpec, TensorSpec], may_sum_twice: bool
+) -> Plan | Dots | None:
     labels = _parse(equation, [len(spec.shape) for spec in specs])
     if labels is None:
         return None
@@ -96,6 +112,9 @@ def _plan(equation: str, specs: tuple[TensorSpec, TensorSpec], may_sum_twice: bo
         axes == "".join(sorted(axes, key=None if name == "summed" else output.index))
         for name, axes in runs
     )
+    is_summed_outside = "summed" in dict(runs[:-1]) and runs[-1][0] == "batch"
+    if set(large) == set(small) and is_summed_outside and may_sum_twice:
+        return _dots(equation, specs, labels, tuple(sizes[axis] for axis in output))
     if is_reshaped_in_place or inner.keys() != {"kept", "summed"}:
         return None
     depth, columns = inner["summed"], inner["kept"]
@@ -111,6 +130,19 @@ def _plan(equation: str, specs: tuple[TensorSpec, TensorSpec], may_sum_twice: bo
         return None
     layout = _torchs_layout(equation, specs, tuple(sizes[axis] for axis in output))
     return Plan(which, small, large, sizes, outer, rows, depth, columns, output, layout)
+
+
+def _dots(
+    equation: str, specs: Sequence[TensorSpec], labels: list[str], shape: tuple[int, ...]
+) -> Dots:
+    first, second, output = labels
+    kept = [axis for axis in first if axis in output]
+    return Dots(
+        tuple(map(second.index, first)),
+        tuple(index for index, axis in enumerate(first) if axis not in output),
+        tuple(map(kept.index, output)),
+        _torchs_layout(equation, specs, shape),
+    )
 
 
 def _parse(equation: str, ranks: list[int]) -> list[str] | None:

@@ -69,7 +69,7 @@ def test_every_algorithm_agrees_with_float64():
         "c_complex_gemm",
     )
     elsewhere += ("c_weight_gradient", "c_winograd_gradient", "c_batch_norm", "split_batch")
-    elsewhere += ("c_interleaved_gradient",)
+    elsewhere += ("c_interleaved_gradient", "c_tiny_products")
     elsewhere += ("c_between", "c_few_queries", "c_attention_")
     elsewhere += ("c_int8", "c_bfloat16", "onednn_int8", "as_bfloat16", "int_mm")
     names = {s.name for s in registry.all_sources() if not s.name.endswith("attention")}

@@ -33,6 +33,7 @@ from megapick.algorithms.compiled import (
     library,
     packing_gemm,
     targets,
+    tiny_products,
     weight_gradient,
 )
 from megapick.core import operators, state
@@ -83,6 +84,7 @@ class Program:
             "attention",
             "few_queries",
             "attention_gradient",
+            "tiny_products",
             *(k.name[2:] for k in ALL_KERNELS.values()),
         }
         names |= {"packing_gemm", "double_gemm", *(name[2:] for name in GRADIENTS)}
@@ -356,6 +358,30 @@ def check_interleaved(program):
     check()
 
 
+def check_tiny_products(program):
+    sides, lying = st.sampled_from([1, 1, 2, 3, 4, 16, 17]), st.sampled_from(LAYOUTS)
+    batches = st.sampled_from([(2,), (17,), (5, 7), (1000,), (3, 1, 811)])
+    dtypes = st.sampled_from([*library.FLOATS, torch.float64])
+
+    @settings(max_examples=settings().max_examples // (2 if program else 1))
+    @given(st.tuples(sides, sides | st.just(40), sides), batches, dtypes, st.data())
+    def check(sizes, batch, dtype, data):
+        torch.manual_seed(0)
+        operands = [
+            make_tensor((*batch, *s), data.draw(lying), dtype) for s in (sizes[:2], sizes[1:])
+        ]
+        if data.draw(st.booleans()):
+            operands[1] = operands[1].mT.contiguous().mT
+        problem = on_threads(data.draw, "matmul", MatmulParams(), [*operands, None])
+        algorithm = tiny_products.TinyProducts()
+        assume(algorithm.supports(problem))
+        run = partial(program.call, algorithm, problem) if program else None
+        actual = run(operands) if run else algorithm.prepare(problem)(*operands)
+        assert_near(actual, operands[0].double() @ operands[1].double())
+
+    check()
+
+
 def check_changing_products(program):
     batches = st.sampled_from([(), (), (), (3,), (1,), (2, 3), (2, 1), (2, 1, 3)])
     lying = st.sampled_from([*LAYOUTS, "reversed"])
@@ -581,6 +607,7 @@ def test_the_installed_narrow_kernels(name, features):
 
 def test_the_installed_interleaved_kernels():
     check_interleaved(None)
+    check_tiny_products(None)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
@@ -612,6 +639,7 @@ def test_another_build(build, tmp_path, monkeypatch):
         check_narrow(name, program, name == "c_int8" or program.target == library.target())
     check_narrow("c_int8", program, False)
     check_interleaved(program)
+    check_tiny_products(program)
     check_changing_products(program)
     check_between(program)
     check_formulas(program)

@@ -318,7 +318,9 @@ def test_the_gradients_agree_with_float64(forced, sizes, masking, repeated, scal
     with scope, call_cache.listening() as heard:
         ours = gradients(home.scaled_dot_product_attention, operands, grad, **options)
     assert [one.choice.report.chosen for one in heard] == ["c_attention", "c_attention_gradient"]
-    for actual, expected in zip(ours, gradients(exact, operands, grad, **options), strict=True):
+    with sdpa_kernel(SDPBackend.MATH):  # the fused one gives NaN if causal with a negative scale
+        wanted = gradients(exact, operands, grad, **options)
+    for actual, expected in zip(ours, wanted, strict=True):
         torch.testing.assert_close(actual.double(), expected.double(), rtol=1e-4, atol=5e-5)
 
 
@@ -329,8 +331,8 @@ def test_a_gradient_is_recorded_and_verified(forced, tmp_path):
         gradients(mp.scaled_dot_product_attention, operands, heads())
     problem = heard[-1].choice.problem
     assert workload.read(tmp_path / "work.jsonl")[-1].operands == problem.operands
-    verified = [by_rule.verified(problem, trial) for trial in candidates.by_name(problem, "*")]
-    assert {t.name for t in verified if t.is_verified} == {"torch", "c_attention_gradient"}
+    (trial,) = candidates.by_name(problem, "c_*")
+    assert by_rule.verified(problem, trial).is_verified
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

@@ -105,3 +105,15 @@ def test_a_checkpoint_may_be_recomputed_outside_the_block():
         output = checkpoint(torch.einsum, "jk,ijkl->il", small, large, use_reentrant=False)
     output.sum().backward()
     assert_near(small.grad, large.double().sum((0, 3)))
+
+
+@pytest.mark.parametrize("equation", ["bchw,bchw->bhw", "bchw,cbwh->wbh", "bchw,bchw->w"])
+def test_dot_products_along_an_outer_axis(equation):
+    operands = torch.randn(2, 24, 24, 24, 24).unbind()
+    assert isinstance(einsum.plan_for(equation, operands), einsum.Dots)
+    actual, expected = (
+        mp.einsum(equation, *operands),
+        torch.einsum(equation, *(t.double() for t in operands)),
+    )
+    assert_near(actual, expected)
+    assert layout(actual) == layout(expected)

@@ -23,7 +23,6 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _WIDEST_GRADIENT_TILE = 4
 _PIXELS_IN_A_PASS = 64  # of a gradient: their features stay in the nearest cache
-_MOST_ELEMENTS = 1 << 29  # of an image, where the kernels count in 32 bits
 _MOST_TAPS, _MOST_WINDOW_BYTES = 1 << 10, 2 << 20
 _MOST_SUMS = 128  # in an output of floats; more would lose digits
 _FEW_CHANNELS = _FEW_PIXELS = 64
@@ -145,7 +144,7 @@ class Interleaved(Algorithm):
         return (
             work.taps <= _MOST_TAPS
             and work.window_bytes <= _MOST_WINDOW_BYTES
-            and max(work.source.strides[0], work.target.strides[0]) < _MOST_ELEMENTS
+            and max(work.source.strides[0], work.target.strides[0]) < tiles.MOST_ELEMENTS
             and (is_double or work.is_gradient or work.sums_in_an_output <= _MOST_SUMS)
         )
 

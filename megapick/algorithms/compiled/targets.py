@@ -34,7 +34,7 @@ KERNELS = (
     *("stencil.c", "spans.h", "packing_gemm.c", "double_gemm.c", "gathered.h", "attention.c"),
     *("few_queries.c", "attention_gradient.c"),
     *("weight_gradient.h", "weight_gradient.c", "depthwise_gradient.c", "winograd_gradient.c"),
-    *("interleaving.h", "interleaved.c", "interleaved_gradient.c"),
+    *("interleaving.h", "interleaved.c", "interleaved_gradient.c", "tiny_products.c"),
     *("elementwise.c", "pooling.c", "norms.c", "batch_norm.c", "hash.c", "bands.c", "gather.c"),
 )
 

@@ -11,6 +11,7 @@ from megapick.core.problem import TensorSpec
 
 Offsets = list[tuple[int, int]]  # as in the contract
 
+MOST_ELEMENTS = 1 << 29  # of an image, where the kernels count in 32 bits
 _UNLIMITED = 1 << 30  # the channels: a task is told how many to take
 
 
