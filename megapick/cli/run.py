@@ -75,11 +75,12 @@ def _prepare(parsed: argparse.Namespace) -> Callable[[], object]:
 
 
 def _print_summary() -> None:
-    saved = f"saved about {format_seconds(counters.seconds_saved)} in operators"
+    verb = "saved" if counters.seconds_saved >= 0 else "lost"
+    saved = f"{verb} about {format_seconds(abs(counters.seconds_saved))} in operators"
     if models := counters.models_optimized:
         more = counters.seconds_saved_by_optimize
-        verb = "and" if more >= 0 else "but lost"
-        saved += f" {verb} {format_seconds(abs(more))} by optimizing {count(models, 'model')}"
+        verb = "saved" if more >= 0 else "lost"
+        saved += f", {verb} {format_seconds(abs(more))} by optimizing {count(models, 'model')}"
     problems = f"{counters.problems_profiled} problems tuned, {counters.store_hits} from the store"
     if waiting := counters.problems_waiting:
         problems += f", {waiting} left for a later run"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
@@ -183,3 +184,16 @@ def _key_of(limits: Limits) -> str:
     if limits.mode != EAGER:
         changed["mode"] = limits.mode.name
     return json.dumps(changed).lower()
+
+
+def leads(trials: Iterable[Trial]) -> dict[str, float]:
+    """torch's time over that of each source's best.
+
+    torch is given the shorter of its two times: a race leaves its buffers colder than a job does.
+    """
+    best: dict[str, float] = {}
+    for trial in trials:
+        source, loop = trial.plan[0].source, trial.loop_seconds if trial.is_torch else None
+        if trial.seconds:
+            best[source] = min(filter(None, (trial.seconds, loop, best.get(source))))
+    return {source: best[TORCH] / best[source] for source in best} if TORCH in best else {}

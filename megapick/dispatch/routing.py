@@ -12,12 +12,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from megapick.core import state
 from megapick.core.operators import signatures
+from megapick.core.state import counters
 from megapick.dispatch import call_cache
 from megapick.dispatch.proxy import find
 from megapick.dispatch.routed_operators import (
@@ -30,6 +32,8 @@ from megapick.dispatch.routed_operators import (
 from megapick.runtime import torch_internals
 from megapick.runtime.observation import left_to_torch
 from megapick.runtime.torch_internals import has_function_mode, is_unrouted, unrouted
+
+_LONGEST_HIT = 25e-6  # seconds. A miss may tune, which is counted apart.
 
 
 def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[..., Any]:
@@ -55,6 +59,7 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
                 return kernel(keys, *args, **kwargs)
         if kwargs and scaled:
             return scaled(keys, *args, **kwargs)
+        start = perf_counter()
         bound = bind(*args, **kwargs)
         if must_be_bare and not is_for_process and _is_recorded_or_cast(*args, *kwargs.values()):
             bound = "autograd or autocast has yet to see it"
@@ -62,6 +67,8 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
             first, second, bias, arguments = bound
             with unrouted():
                 if cached := find(signature, first, second, bias, arguments):
+                    # The way here from C++, and back, takes about as long as the lookup.
+                    counters.seconds_saved -= 2 * min(perf_counter() - start, _LONGEST_HIT)
                     run = cached.run
                     if is_slow and not run and is_slow(*args):
                         run = cached.torchs

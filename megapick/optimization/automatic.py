@@ -31,7 +31,7 @@ _TIMES_THE_COST = 3  # that a model has run before it switches, so a switch lose
 # About what `optimize` takes: so many seconds, and more for each module, weight and call.
 _SECONDS, _FOR_A_MODULE, _FOR_A_WEIGHT, _CALLS = 1.5, 0.02, 1e-8, 12
 _RECENT_CALLS = 15  # of one size, whose median is its speed
-_NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule, OptimizedModule)
+_NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
 @dataclass
@@ -166,9 +166,12 @@ def _is_inference(module: nn.Module) -> bool:
 
 def _usage_of(model: nn.Module) -> Usage | None:
     """None for one that is compiled, or that the program has optimized itself."""
-    usage = vars(model).get(_ATTRIBUTE)
-    if isinstance(model, _NEVER) or torch_internals.is_compiled(model):
+    if isinstance(model, OptimizedModule):  # whose own `__dict__` would hand out its weights
+        usage = vars(runner_of(model).model).get(_ATTRIBUTE)
         return usage if usage and usage.fast is model else None
+    if isinstance(model, _NEVER) or torch_internals.is_compiled(model):
+        return None
+    usage = vars(model).get(_ATTRIBUTE)
     if usage is None or usage.model_id != id(model):
         usage = vars(model)[_ATTRIBUTE] = Usage(model)
     return usage

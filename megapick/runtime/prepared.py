@@ -1,6 +1,7 @@
 """Preparing a plan for a problem, and running it: for eager calls, gradients and graphs alike."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from megapick.core.caching import cached_property
 from megapick.core.operators import epilogue, onednn_faults, sizes, torch_runner
 from megapick.core.problem import Problem, TensorSpec
 from megapick.core.state import counters
-from megapick.core.trial import Trial
+from megapick.core.trial import Trial, leads
 from megapick.errors import (
     is_out_of_memory,
     is_passing,
@@ -249,7 +250,8 @@ class Choice:
             warn_once("widened", f"{why}, so torch runs it in a wider dtype, which is slower")
         before, after = self.report.torch_seconds, self.report.seconds
         self.saving = before - after if before and after else 0.0
-        self.lead = before / after if before and after else None
+        self.lead = leads(trials).get(plan[0].source) if before and after else None
+        self._torch_seconds = before or math.inf
 
     @property
     def is_native(self) -> bool:
@@ -310,7 +312,8 @@ class Choice:
         elif self.problem.device.kind != "cpu":  # where the clock sees only the launch
             counters.seconds_saved += self.saving
         else:
-            counters.seconds_saved += seconds * (self.lead - 1)
+            # A call that is held up would not have held up torch so many times as long.
+            counters.seconds_saved += min(seconds * self.lead, self._torch_seconds) - seconds
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"
@@ -340,7 +343,7 @@ class Choice:
 
 
 class _Resized(Choice):
-    is_torch, saving = False, 0.0
+    is_torch, saving, _torch_seconds = False, 0.0, math.inf
 
     def __init__(self, like: Choice, problem: Problem, runner: Runner) -> None:
         self.problem, self.plan, self.runner = problem, like.plan, runner

@@ -35,7 +35,8 @@ def can_afford(settings: Settings, seconds: float) -> bool:
     if settings.tuning_share is None:
         return True
     worked = time.perf_counter() - state.process[_FIRST_MISS] - counters.tuning_seconds
-    allowed = _FREE_SECONDS + settings.tuning_share * max(0, worked) + counters.seconds_saved
+    saved = max(0, counters.seconds_saved)
+    allowed = _FREE_SECONDS + settings.tuning_share * max(0, worked) + saved
     return counters.tuning_seconds + seconds <= allowed
 
 

@@ -6,7 +6,7 @@ a size's own pin follows any ranking that is there, and a reader looks at the ra
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from megapick.algorithms.compiled import library
@@ -15,7 +15,7 @@ from megapick.core.algorithm import TORCH, Attributes, Plan, Step
 from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.state import counters
-from megapick.core.trial import Limits, Trial
+from megapick.core.trial import Limits, Trial, leads
 from megapick.errors import logger, reraise_if_fatal, suppress
 from megapick.runtime import registry
 from megapick.runtime.prepared import TOO_SHORT, Choice
@@ -58,14 +58,10 @@ def from_times(problem: Problem, limits: Limits, tuned: Choice) -> Ranking:
         with suppress(Exception):
             plans += filter(None, [registry.for_other_sizes(tuned.problem, best.plan)])
     is_timed = sizes.class_of(problem) == sizes.class_of(tuned.problem)
-    why, leads = f"reused from {tuned.problem}", _leads(tuned.report.trials)
-    return Ranking(plans, why, is_timed, seconds, bool(tuned.doubt), leads=leads)
-
-
-def _leads(trials: Iterable[Trial]) -> dict[str, float]:
-    times = sorted(((t.seconds, t.plan[0].source) for t in trials if t.seconds), reverse=True)
-    torchs = next((seconds for seconds, source in times if source == TORCH), None)
-    return {source: torchs / seconds for seconds, source in times} if torchs else {}
+    why = f"reused from {tuned.problem}"
+    return Ranking(
+        plans, why, is_timed, seconds, bool(tuned.doubt), leads=leads(tuned.report.trials)
+    )
 
 
 def _grown(trial: Trial, factor: float) -> Trial:
@@ -93,8 +89,8 @@ def _in_entry(entry: Entry, profile: Profile) -> Ranking | None:
     must_stay = limits.reproducible or not profile.settings.may_tune
     if not plans or not (must_stay or entry.listed >= registry.versions()):
         return None
-    why, leads = "stored for its class of sizes", _leads(entry.trials.values())
-    return Ranking(plans, why, limits.key in entry.budgets, leads=leads)
+    why = "stored for its class of sizes"
+    return Ranking(plans, why, limits.key in entry.budgets, leads=leads(entry.trials.values()))
 
 
 def save(profile: Profile, ranking: Ranking) -> Ranking | None:

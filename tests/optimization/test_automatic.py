@@ -115,7 +115,8 @@ def test_the_first_period_is_not_held_against_it(model, seconds, gains):
     assert [usage.still_gains(seconds, 100) for _ in range(2)] == [True, gains]
 
 
-def test_generate_gives_the_same_tokens(switches):
+@pytest.mark.filterwarnings("error:.*hashes the weights")
+def test_generate_gives_the_same_tokens_and_hashes_once(switches):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=1, n_head=2)
     model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.arange(5)[None]
