@@ -30,7 +30,7 @@ LAUNCHERS = {
     "optimize": [],
 }
 TOLERANCE = 2e-3
-LONGEST_WARM_UP = 90  # seconds
+LONGEST_WARM_UP = 75  # seconds
 
 
 class Pass(NamedTuple):
@@ -76,10 +76,11 @@ def compare(name: str, args: argparse.Namespace, folder: str) -> None:
         environment = os.environ | {"MEGAPICK_CACHE_DIR": f"{folder}/{who}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         workers[who] = subprocess.Popen(command, env=environment, text=True, **pipes)
-        latest = firsts[who] = one_pass(workers[who])
+        firsts[who] = one_pass(workers[who])
         deadline = time.perf_counter() + LONGEST_WARM_UP
-        while args.rounds and not latest.is_warm and time.perf_counter() < deadline:
-            latest = one_pass(workers[who])
+        quiet = 0  # passes in a row
+        while args.rounds and who != "eager" and quiet < 2 and time.perf_counter() < deadline:
+            quiet = quiet + 1 if one_pass(workers[who]).is_warm else 0
     rounds = [{who: one_pass(one) for who, one in workers.items()} for _ in range(args.rounds)]
     for worker in workers.values():
         worker.communicate()
@@ -104,7 +105,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--who", nargs="+", default=list(LAUNCHERS)[1:], choices=LAUNCHERS)
-    parser.add_argument("--rounds", type=int, default=2, help="0 for the first pass alone")
+    parser.add_argument("--rounds", type=int, default=3, help="0 for the first pass alone")
     parser.add_argument("--serve", choices=LAUNCHERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:

@@ -96,6 +96,7 @@ class Counters:
     problems_waiting: int = 0  # for `tuning_share` to allow their search
     store_hits: int = 0
     tuning_seconds: float = 0.0
+    packing_seconds: float = 0.0  # of the weights whose copies are kept
     # Estimates. The first goes by each call's time and its lead in a race, less routing's own time.
     seconds_saved: float = 0.0
     seconds_saved_by_optimize: float = 0.0  # beyond that, and less its traces

@@ -119,8 +119,10 @@ def packer(
         watch = Watch([weight], trusts_torch=True) if frozen else None
         digest = hash_weight(weight)
         if copy is None or copy.digest != digest:
+            start = time.perf_counter()
             with torch.inference_mode(False), torch.no_grad():
                 packed = pack(weight)
+            state.counters.packing_seconds += time.perf_counter() - start
             if not packed.is_mkldnn and packed.untyped_storage() is storage:
                 return packed  # a mere view; keeping it would keep the weight alive
             copy = _copies_of(storage)[key] = PackedCopy(packed, nbytes, digest)

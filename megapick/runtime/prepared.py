@@ -43,7 +43,7 @@ TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
 _CPU = torch.device("cpu")
 _NOTICEABLE_PRODUCTS = 1 << 24  # on fewer, a wider dtype costs under a millisecond
-_BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
+BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
 Resize = Callable[[Problem], "PreparedCall | None"]
@@ -306,6 +306,11 @@ class Choice:
             self._note_failure(error)
             return None
 
+    def compare_with(self, torch_seconds: float | None) -> None:
+        """torch's time in the job itself. Noise only adds to a time, so the shorter one stands."""
+        if torch_seconds and not self.is_torch:
+            self.lead, self._torch_seconds = math.inf, min(torch_seconds, self._torch_seconds)
+
     def _count(self, seconds: float) -> None:
         if self.lead is None:
             counters.seconds_not_compared += 0 if self.is_torch else seconds
@@ -328,7 +333,7 @@ class Choice:
         if self.reproducible:
             return True
         if self.saving:
-            return self.saving > self.problem.nbytes(self.problem.weight) / _BYTES_PACKED_A_SECOND
+            return self.saving > self.problem.nbytes(self.problem.weight) / BYTES_PACKED_A_SECOND
         return self.avoids_slow_path
 
     def _note_failure(self, error: Exception) -> None:

@@ -49,7 +49,9 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch, may_wait: bool = True
         return choice
     if may_wait and may_reuse and not is_explaining and _must_wait(problem, limits, settings):
         waiting = by_rule.choose(problem, limits, "not tuned yet, because of tuning_share")
-        return deferred.Deferred(waiting, settings, partial(_search_now, problem, limits, epoch))
+        return deferred.Deferred(
+            waiting, limits, settings, partial(_search_now, problem, limits, epoch)
+        )
     if winner.has_time_left(settings):
         return by_size.lend(winner.tuned(profile))
     return winner.sticky_fallback(profile, "total_time_budget is spent")

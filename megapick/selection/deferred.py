@@ -1,6 +1,6 @@
-"""`tuning_share`: a search waits until the job can afford it, and the rule answers meanwhile.
+"""`tuning_share`: a search waits until the job can afford it, and a `Duel` answers meanwhile.
 
-A job may spend on tuning what it has saved, and that share of its own time. So a short one tunes
+A job may spend on tuning half of what it has saved, and that share of its own time. So a short one tunes
 a few problems in each run, and is never much slower than without megapick.
 """
 
@@ -14,12 +14,14 @@ from megapick.core.operators import sizes
 from megapick.core.problem import Problem
 from megapick.core.settings import Settings
 from megapick.core.state import counters
+from megapick.core.trial import Limits
 from megapick.runtime.prepared import Choice
+from megapick.selection.duel import Duel
 from megapick.selection.reused import Wrapper
 
-_FREE_SECONDS = 0.1
+_FREE_SECONDS, _SHARE_OF_SAVINGS = 0.05, 0.5
 # About what a brief search takes: so many seconds, and so many of torch's calls.
-_SEARCH_SECONDS, _SEARCH_CALLS = 0.01, 12
+_SEARCH_SECONDS, _SEARCH_CALLS = 0.03, 25
 _TORCHS_SPEED = 5e10  # multiplications a second
 _SHARE_USED = 0.05  # of its search's time, that a problem has run. Tiny ones would use up the rest.
 
@@ -35,7 +37,7 @@ def can_afford(settings: Settings, seconds: float) -> bool:
     if settings.tuning_share is None:
         return True
     worked = time.perf_counter() - state.process[_FIRST_MISS] - counters.tuning_seconds
-    saved = max(0, counters.seconds_saved)
+    saved = _SHARE_OF_SAVINGS * max(0, counters.seconds_saved)
     allowed = _FREE_SECONDS + settings.tuning_share * max(0, worked) + saved
     return counters.tuning_seconds + seconds <= allowed
 
@@ -43,26 +45,39 @@ def can_afford(settings: Settings, seconds: float) -> bool:
 class Deferred(Wrapper):
     is_provisional = True
 
-    def __init__(self, inner: Choice, settings: Settings, search: Callable[[], Choice]) -> None:
+    def __init__(
+        self, inner: Choice, limits: Limits, settings: Settings, search: Callable[[], Choice]
+    ) -> None:
         super().__init__(inner)
         self._settings, self._used_seconds = settings, 0.0
         self._search: Callable[[], Choice] | None = search
+        self._duel = Duel(inner, limits)
         counters.problems_waiting += 1
 
     def run(self, *operands: Tensor | None) -> Tensor:
         if self._search is None:
             return self._inner.run(*operands)
         start = time.perf_counter()
-        output = self._inner.run(*operands)
+        if self._duel.winner is None:
+            output = self._duel.run(*operands)
+            self._run_instead(self._duel.winner or self._inner)
+        else:
+            output = self._inner.run(*operands)
         self._charge(time.perf_counter() - start)
         return output
 
     def run_with_sums(self, *operands: Tensor) -> tuple[Tensor, Tensor] | None:
-        return self._inner.run_with_sums(*operands)
+        start = time.perf_counter()
+        both = self._inner.run_with_sums(*operands)
+        if self._search and both:
+            self._charge(time.perf_counter() - start)
+        elif self._search and self.problem.is_norm:  # whose caller then runs torch's, out of sight
+            self._charge(sizes.work(self.problem) / _TORCHS_SPEED)
+        return both
 
     def _charge(self, seconds: float) -> None:
         self._used_seconds += seconds
-        cost = _SEARCH_SECONDS + _SEARCH_CALLS * seconds
+        cost = _SEARCH_SECONDS + _SEARCH_CALLS * (self._duel.torch_seconds or seconds)
         if self._used_seconds < _SHARE_USED * cost or not can_afford(self._settings, cost):
             return
         # The call has its answer, so it does not wait for another thread's search.
@@ -73,5 +88,6 @@ class Deferred(Wrapper):
                     self._search = None
                     counters.problems_waiting -= 1
                     self._run_instead(search())
+                    self.compare_with(self._duel.torch_seconds)
             finally:
                 lock.release()

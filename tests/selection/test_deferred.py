@@ -3,11 +3,15 @@
 import time
 
 import pytest
+import torch
 import torch.nn.functional as F
 from support import assert_near
 
 import megapick as mp
 from megapick.core.state import counters
+from megapick.dispatch import call_cache
+from megapick.runtime import prepared
+from megapick.selection import deferred
 
 
 @pytest.fixture
@@ -45,3 +49,30 @@ def test_a_reproducible_choice_never_waits(slow_job, clock, conv):
 def test_a_bad_share_is_refused(share):
     with pytest.raises(mp.SettingError, match="tuning_share"):
         mp.configure(tuning_share=share)
+
+
+@pytest.mark.parametrize(("kernel_seconds", "winner"), [(0.002, "c_gemm"), (0.02, "torch")])
+def test_meanwhile_the_jobs_own_calls_choose_and_tell_the_saving(
+    kernel_seconds, winner, monkeypatch
+):
+    now = [0.0]
+
+    def taking(seconds, run):
+        return lambda *operands: now.__setitem__(0, now[0] + seconds) or run(*operands)
+
+    def build(problem, plan, build=prepared.build):
+        return taking(0.01 if plan[0].name == "torch" else kernel_seconds, build(problem, plan))
+
+    for module in (time, prepared):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(prepared, "build", build)
+    monkeypatch.setattr(deferred, "can_afford", lambda *_: False)
+    monkeypatch.setattr(counters, "seconds_saved", 0.0)
+    mp.set_execution_strategy("PROFILE")
+    x, weight = torch.randn(256, 300), torch.randn(200, 300)
+    with call_cache.listening() as heard:
+        mp.linear(x, weight)
+    for _ in range(9):
+        assert_near(mp.linear(x, weight), x.double() @ weight.double().t())
+    assert heard[0].choice.plan[0].source == winner
+    assert counters.seconds_saved == pytest.approx(5 * 0.008 if winner == "c_gemm" else 0)

@@ -1,0 +1,79 @@
+"""While a search waits, the job's own calls compare the rule's pick with our likeliest kernel.
+
+That kernel needs no verifying, so no call is made that the job has not asked for.
+"""
+
+import time
+
+from torch import Tensor
+
+from megapick.core.state import counters
+from megapick.core.trial import Limits
+from megapick.errors import suppress
+from megapick.runtime import registry
+from megapick.runtime.prepared import BYTES_PACKED_A_SECOND, Choice
+from megapick.selection import candidates
+
+_CALLS_OF_HOLDER, _CALLS_OF_RIVAL = 3, 2  # the first of each may load code, or fault in pages
+_MOST_CALLS = 64  # whose times are kept
+_PREPARING_SECONDS = 3e-3  # several times what it takes to list and prepare a kernel
+_MARGIN = 1.15
+
+
+class Duel:
+    def __init__(self, holder: Choice, limits: Limits) -> None:
+        self._holder, self._limits = holder, limits
+        self._rival: Choice | None = None
+        self._holders_times: list[float] = []
+        self._rivals_times: list[float] = []
+        self._used_seconds = self._packing_seconds = 0.0
+        self._weights: set[int] = set()  # layers share a problem, and each has its own to pack
+        self.winner = holder if registry.is_for_any_size(holder.plan) else None
+
+    @property
+    def torch_seconds(self) -> float | None:
+        """As the job itself would have run it."""
+        is_known = self._holder.is_torch and len(self._holders_times) >= _CALLS_OF_HOLDER
+        return min(self._holders_times) if is_known else None
+
+    def run(self, *operands: Tensor | None) -> Tensor:
+        if self._holder.problem.has_constant_weight and operands[1] is not None:
+            self._weights.add(operands[1].data_ptr())
+        is_repaid = self._used_seconds >= self._packing_seconds * len(self._weights)
+        choice = self._rival if self._rival and is_repaid else self._holder
+        start, packing = time.perf_counter(), counters.packing_seconds
+        output = choice.run(*operands)
+        seconds = time.perf_counter() - start - (counters.packing_seconds - packing)
+        if choice is self._holder:
+            self._note_holders(seconds)
+        else:
+            self._note_rivals(choice, seconds)
+        return output
+
+    def _note_holders(self, seconds: float) -> None:
+        self._used_seconds += seconds
+        if len(self._holders_times) < _MOST_CALLS:
+            self._holders_times.append(seconds)
+        is_timed = len(self._holders_times) >= _CALLS_OF_HOLDER
+        if is_timed and not self._rival and self._used_seconds >= _PREPARING_SECONDS:
+            self._rival = self._likeliest_kernel()
+            self.winner = None if self._rival else self._holder
+
+    def _note_rivals(self, rival: Choice, seconds: float) -> None:
+        self._rivals_times.append(seconds)
+        if len(self._rivals_times) >= _CALLS_OF_RIVAL:
+            has_won = _MARGIN * min(self._rivals_times) < min(self._holders_times)
+            self.winner = rival if has_won else self._holder
+            rival.compare_with(self.torch_seconds)
+
+    def _likeliest_kernel(self) -> Choice | None:
+        problem = self._holder.problem
+        for source in candidates.usable_sources(problem).values():
+            offered = candidates.offered(problem, source) if source.is_for_any_size else None
+            for trial in self._limits.admitted(offered or []):
+                with suppress(Exception):
+                    self._packing_seconds = source.packed_bytes(problem) / BYTES_PACKED_A_SECOND
+                    return Choice(
+                        problem, trial.plan, False, "ahead in the job's own calls", (trial,)
+                    )
+        return None
