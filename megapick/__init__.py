@@ -79,7 +79,7 @@ if TYPE_CHECKING:
     from megapick.profiling import profile
     from megapick.profiling.summary import RunReport
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported at first use. `optimize` brings Dynamo, which a loaded program does without.
 _LATE = {

@@ -1,7 +1,7 @@
 """`tuning_share`: a search waits until the job can afford it, and a `Duel` answers meanwhile.
 
-A job may spend on tuning half of what it has saved, and that share of its own time. So a short one tunes
-a few problems in each run, and is never much slower than without megapick.
+A job may spend on tuning that share of its own time, and half of what it has saved. So a short one
+tunes a few problems in each run, and is never much slower than without megapick.
 """
 
 import time
@@ -19,6 +19,7 @@ from megapick.runtime.prepared import Choice
 from megapick.selection.duel import Duel
 from megapick.selection.reused import Wrapper
 
+_LEAST_WORKED = 0.01  # seconds, so that a huge share lets even the first problem be tuned at once
 _FREE_SECONDS, _SHARE_OF_SAVINGS = 0.05, 0.5
 # About what a brief search takes: so many seconds, and so many of torch's calls.
 _SEARCH_SECONDS, _SEARCH_CALLS = 0.03, 25
@@ -38,7 +39,7 @@ def can_afford(settings: Settings, seconds: float) -> bool:
         return True
     worked = time.perf_counter() - state.process[_FIRST_MISS] - counters.tuning_seconds
     saved = _SHARE_OF_SAVINGS * max(0, counters.seconds_saved)
-    allowed = _FREE_SECONDS + settings.tuning_share * max(0, worked) + saved
+    allowed = _FREE_SECONDS + settings.tuning_share * max(_LEAST_WORKED, worked) + saved
     return counters.tuning_seconds + seconds <= allowed
 
 

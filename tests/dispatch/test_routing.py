@@ -400,7 +400,8 @@ def megapick_run(folder, *arguments):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def test_run_keeps_arguments_and_exit_code_and_routes_threads(tmp_path):
+def test_run_keeps_arguments_and_exit_code_and_routes_threads(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGAPICK_TUNING_SHARE", "1000")
     (tmp_path / "app").mkdir()
     (tmp_path / "app/program.py").write_text(PROGRAM)
     (tmp_path / "app/neighbour.py").touch()

@@ -2,6 +2,7 @@
 
 import filecmp
 import inspect
+import json
 import pickle
 import shutil
 
@@ -14,11 +15,13 @@ from support import ROOT, command, conv_block
 import megapick as mp
 from megapick import workload
 from megapick.graph.planning.plan import GraphPlan
+from megapick.graph.planning.precision.choice import PrecisionChoice
 from megapick.runtime.devices.cpu import Cpu
 from megapick.store import plans
 
 VERSION_1 = ROOT / "tests" / "formats" / "1"
 RELEASE_0_2 = VERSION_1.with_name("0.2.0")  # the same versions, with what that release added
+RELEASE_0_3 = VERSION_1.with_name("0.3.0")
 
 
 @pytest.fixture
@@ -145,6 +148,47 @@ def test_a_workload_with_attention_and_complex_numbers_opens():
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("convolutions", 1e-5), ("attention", 1e-5), ("int8", 0.03)]
+)
+@pytest.mark.parametrize("is_same_machine", [True, False])
+@pytest.mark.filterwarnings("ignore::megapick.MegapickWarning")  # that it packs its weights again
+def test_a_saved_program_gives_its_models_answers(name, tolerance, is_same_machine, request):
+    if is_same_machine:
+        request.getfixturevalue("their_machine")
+    program = mp.load(RELEASE_0_3 / f"{name}.megapick")
+    for inputs, expected in torch.load(RELEASE_0_3 / "calls.pt")[name]:
+        torch.testing.assert_close(program(*inputs), expected, rtol=0, atol=tolerance)
+
+
+def test_a_pickled_model_keeps_its_precisions():
+    saved = torch.load(RELEASE_0_3 / "optimized.pt", weights_only=False)
+    with torch.no_grad():
+        torch.testing.assert_close(saved["model"](saved["input"]), saved["output"])
+    assert "1 int8, 1 int8_weights" in str(saved["model"].report)
+
+
+def test_a_stored_choice_of_precisions_opens(capsys):
+    assert command(capsys, "cache", "import", RELEASE_0_3 / "plan.jsonl")[0] == 0
+    entries = plans.read(RELEASE_0_3 / "plan.jsonl")
+    (entry,) = (entry for key, entry in entries if key.problem["op"] == "precision")
+    (((step,),),) = entry.pins.values()
+    layers = PrecisionChoice.from_data(json.loads(step.config)).layers.values()
+    assert [layer.precision for layer in layers if layer] == ["bfloat16"]
+
+
+def test_a_workload_with_precisions_and_attentions_gradient_opens():
+    titles = []
+    for job in workload.read(RELEASE_0_3 / "workload.jsonl"):
+        with job.instantiated(frozen_weights=False) as problem:
+            titles.append(str(problem))
+    assert titles[1:] == [
+        "attention_grad 2x4x140x32 2x4x70x32 +causal float32 cpu",
+        "linear 16x128 64x128 +relu float32 as int8 cpu",
+        "linear 16x64 32x64 float32 as int8_weights cpu",
+    ]
+
+
 PUBLIC = {
     "addmm": "input mat1 mat2",
     "bmm": "input mat2",
@@ -186,6 +230,12 @@ PUBLIC |= {  # since 0.2.0
     "optimize": "model example_inputs example_kwargs cuda_graph tolerance dynamic_shapes copy",
     "profile": "",
     "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal scale",
+}
+PUBLIC |= {  # since 0.3.0
+    "enable": "optimize precision",
+    "load": "path",
+    "optimize": f"{PUBLIC['optimize']} precision calibration",
+    "save": "model path",
 }
 
 
