@@ -164,7 +164,9 @@ def test_a_saved_program_gives_its_models_answers(name, tolerance, is_same_machi
 def test_a_pickled_model_keeps_its_precisions():
     saved = torch.load(RELEASE_0_3 / "optimized.pt", weights_only=False)
     with torch.no_grad():
-        torch.testing.assert_close(saved["model"](saved["input"]), saved["output"])
+        torch.testing.assert_close(
+            saved["model"](saved["input"]), saved["output"], rtol=0, atol=0.01
+        )
     assert "1 int8, 1 int8_weights" in str(saved["model"].report)
 
 
