@@ -1,4 +1,6 @@
-"""Whole jobs: unedited under `megapick run`, with `--optimize`, and with `mp.optimize` written in.
+"""Whole jobs: unedited under `megapick run`, with `--optimize`, and with a line written in.
+
+That line is `mp.optimize`, or one that puts OpenVINO in float32 in the network's place.
 
 Each contender is a process with an empty store. Its first pass counts everything after the model is
 loaded: tracing, tuning and the job itself. Passes then go on until it no longer tunes or traces,
@@ -17,6 +19,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import peers
 from harness import describe_machine
 from workloads import JOBS
 
@@ -28,7 +31,10 @@ LAUNCHERS = {
     "run": ["-m", "megapick", "run"],
     "run --optimize": ["-m", "megapick", "run", "--optimize"],
     "optimize": [],
+    "OpenVINO": [],
 }
+# `generation.py` races the peers that generate.
+LEFT_OUT = {"Trainer": list(LAUNCHERS)[2:], "Whisper": ["OpenVINO"], "T5": ["OpenVINO"]}
 TOLERANCE = 2e-3
 LONGEST_WARM_UP = 75  # seconds
 
@@ -47,7 +53,9 @@ def serve(name: str, who: str) -> None:
         before, start = read_counters(), time.perf_counter()
         if who == "optimize" and optimize:
             mp.set_execution_strategy("PROFILE")
-            optimize()
+            optimize(mp.optimize)
+        elif who == "OpenVINO" and optimize:
+            optimize(peers.with_openvino_inside)
         result, optimize = job(), None
         seconds = time.perf_counter() - start
         saved, tuning, models = (
@@ -71,7 +79,7 @@ def one_pass(worker: subprocess.Popen[str]) -> Pass:
 
 def compare(name: str, args: argparse.Namespace, folder: str) -> None:
     workers, firsts = {}, {}
-    for who in ["eager", *(one for one in args.who if name != "Trainer" or one == "run")]:
+    for who in ["eager", *(one for one in args.who if one not in LEFT_OUT.get(name, ()))]:
         command = [sys.executable, *LAUNCHERS[who], __file__, "--jobs", name, "--serve", who]
         environment = os.environ | {"MEGAPICK_CACHE_DIR": f"{folder}/{who}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -95,7 +103,7 @@ def compare(name: str, args: argparse.Namespace, folder: str) -> None:
         if rounds:
             gain = statistics.median(one["eager"].seconds / one[who].seconds for one in rounds)
             words.append(f"warm {gain:.2f}x")
-        if rounds and who != "optimize":
+        if rounds and LAUNCHERS[who]:
             measured = sum(one["eager"].seconds - one[who].seconds for one in rounds)
             words.append(f"claimed {sum(one[who].saved for one in rounds) / measured:.2f}")
         print(f"  {who:15} {', '.join(words)}", flush=True)

@@ -1,9 +1,12 @@
 """A model as Inductor, ONNX Runtime and OpenVINO run it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 Function = Callable[..., torch.Tensor]
 Inputs = tuple[torch.Tensor, ...]
@@ -46,8 +49,7 @@ def onnx_runtime(path: Path) -> Function:
     return run
 
 
-def openvino(path: Path, dtype: torch.dtype, cache: Path | None = None) -> Function:
-    """With a `cache`, it keeps the compiled model there, and later starts from that."""
+def _openvino_request(model: Any, dtype: torch.dtype, cache: Path | None = None) -> Any:
     import openvino
 
     settings = {
@@ -57,13 +59,49 @@ def openvino(path: Path, dtype: torch.dtype, cache: Path | None = None) -> Funct
         "PERFORMANCE_HINT": "LATENCY",
         "CACHE_DIR": str(cache or ""),
     }
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+
+
+def openvino(path: Path, dtype: torch.dtype, cache: Path | None = None) -> Function:
+    """With a `cache`, it keeps the compiled model there, and later starts from that."""
+    request = _openvino_request(path, dtype, cache)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         arrays = [tensor.numpy() for tensor in inputs]
         return torch.from_numpy(request.infer(arrays, share_inputs=True)[0])
 
     return run
+
+
+def with_openvino_inside(model: torch.nn.Module) -> torch.nn.Module:
+    """As optimum-intel does: the network is converted at its first call, for inputs of any size."""
+    import openvino
+
+    network = next((part for part in model.modules() if hasattr(part, "base_model")), model)
+    plain, compiled = network.forward, []
+
+    def convert(leaves: list[Any], structure: Any, tensors: list[torch.Tensor]) -> tuple[Any, Any]:
+        def call(*given: torch.Tensor) -> Any:
+            waiting = iter(given)
+            own = [next(waiting) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+            args, kwargs = pytree.tree_unflatten(own, structure)
+            return plain(*args, **kwargs)
+
+        flat = torch.nn.ModuleList([network])
+        flat.forward = lambda *given: tuple(pytree.tree_leaves(call(*given)))
+        converted = openvino.convert_model(flat, example_input=tuple(tensors))
+        return _openvino_request(converted, torch.float32), pytree.tree_structure(call(*tensors))
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
+        tensors = list(filter(torch.is_tensor, leaves))
+        compiled[:] = compiled or convert(leaves, structure, tensors)
+        request, result = compiled
+        outputs = request.infer([tensor.numpy() for tensor in tensors], share_inputs=True)
+        return pytree.tree_unflatten(map(torch.from_numpy, outputs.to_tuple()), result)
+
+    network.forward = functools.wraps(plain)(forward)
+    return model
 
 
 def quantized_by_nncf(path: Path, calibration: Sequence[Inputs], is_transformer: bool) -> Path:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-import megapick as mp
-
-Job = tuple[Callable[[], None] | None, Callable[[], np.ndarray]]
+SpeedUp = Callable[[nn.Module], nn.Module]
+Job = tuple[Callable[[SpeedUp], None] | None, Callable[[], np.ndarray]]
 
 
 def paragraphs(count: int) -> list[str]:
@@ -23,7 +22,7 @@ def paragraphs(count: int) -> list[str]:
 
 def on_model(model: nn.Module, run: Callable[[nn.Module], np.ndarray]) -> Job:
     models = [model.eval()]
-    return lambda: models.append(mp.optimize(model)), torch.no_grad()(lambda: run(models[-1]))
+    return lambda speed_up: models.append(speed_up(model)), torch.no_grad()(lambda: run(models[-1]))
 
 
 def in_pipeline(task: str, name: str, run: Callable[[Callable], list[float]]) -> Job:
@@ -31,8 +30,8 @@ def in_pipeline(task: str, name: str, run: Callable[[Callable], list[float]]) ->
 
     answer = pipeline(task, model=name, device="cpu")
 
-    def optimize() -> None:
-        answer.model = mp.optimize(answer.model)
+    def optimize(speed_up: SpeedUp) -> None:
+        answer.model = speed_up(answer.model)
 
     return optimize, lambda: np.array(run(answer))
 
