@@ -22,7 +22,7 @@ _TUNING_SHARE = 0.05
 
 def run(parsed: argparse.Namespace) -> None:
     program = _prepare(parsed)
-    _at_exit(_print_summary)
+    _at_exit(partial(_print_summary, parsed.optimize))
     program()
 
 
@@ -74,16 +74,22 @@ def _prepare(parsed: argparse.Namespace) -> Callable[[], object]:
     return partial(runpy.run_path, target, run_name="__main__")
 
 
-def _print_summary() -> None:
+def _print_summary(may_optimize: bool) -> None:
+    if workload := state.current.settings.record:
+        print(f"megapick: the problems that are not tuned yet are in {workload}", file=sys.stderr)
+        return
     verb = "saved" if counters.seconds_saved >= 0 else "lost"
     saved = f"{verb} about {format_seconds(abs(counters.seconds_saved))} in operators"
     if models := counters.models_optimized:
         more = counters.seconds_saved_by_optimize
         verb = "saved" if more >= 0 else "lost"
         saved += f", {verb} {format_seconds(abs(more))} by optimizing {count(models, 'model')}"
-    problems = f"{counters.problems_profiled} problems tuned, {counters.store_hits} from the store"
+    elif may_optimize:
+        saved += ", met no model that ran long enough to be optimized"
+    tuned = count(counters.problems_profiled, "problem")
+    problems = f"{tuned} tuned, {counters.store_hits} from the store"
     if waiting := counters.problems_waiting:
-        problems += f", {waiting} left for a later run"
+        problems += f", {waiting} left to a longer run or to megapick tune"
     basis = "Savings are estimated, from each call's time and its algorithm's lead in a race"
     if counters.seconds_not_compared:
         basis += f"; {format_seconds(counters.seconds_not_compared)} of calls had no race to go by"

@@ -64,12 +64,12 @@ def attend(
         is_recorded = _is_recorded(*heads)
         first, second, third = map(Tensor.detach, heads) if is_recorded else heads
         cached = find(_ROUTED if is_routed else _OWN, first, second, third, arguments)
-        if not (cached and cached.run):
+        if cached is None:
             return None
         mask = None if mask is None else _with_four_axes(mask)
         if is_recorded:
-            return attention_gradient.recorded(cached.run, *heads, mask, is_causal, scale)
-        return cached.run(query, key, value, mask)
+            return attention_gradient.recorded(cached.run, heads, mask, is_causal, scale)
+        return cached.run(query, key, value, mask) if cached.run else None
 
 
 def _is_recorded(*tensors: Tensor) -> bool:

@@ -17,11 +17,12 @@ from megapick.runtime import torch_internals
 
 _FEWEST_PRODUCTS = 1 << 20
 _MOST_PARTIAL_SUMS = 1 << 22  # of a bilinear layer, at once
-_FEWEST_STEPS = 4  # of an LSTM for each length, which costs a call of oneDNN's
+_MOST_RECORDED_PIECES, _LEAST_WIDTH = 16, 32
+_FEWEST_STEPS = 10  # of an LSTM for each length, which costs a call of oneDNN's
 _BY_KEYS = 1  # the kind of mask that has a batch and keys. The others end in queries and keys.
 
 
-def _are_plain(*tensors: Tensor | None) -> bool:
+def _may_rewrite(*tensors: Tensor | None) -> bool:
     """On a CPU, and in one dtype that is not about to be cast or rounded twice."""
     given = [one for one in tensors if one is not None]
     if torch_internals.why_not_plain(*given) or torch_internals.is_any_autocast_enabled():
@@ -36,15 +37,21 @@ def _are_plain(*tensors: Tensor | None) -> bool:
 
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """One product by the whole weight, where torch makes two for each output."""
-    if not _are_plain(left, right, weight, bias) or weight.dim() != 3 or not left.dim():
+    if not _may_rewrite(left, right, weight, bias) or weight.dim() != 3 or not left.dim():
         return None
     outputs, height, width = weight.shape
     fits = (left.shape[-1], right.shape) == (height, (*left.shape[:-1], width))
     if not fits or (bias is not None and bias.shape != (outputs,)):
         return None
+    if width < min(height, _LEAST_WIDTH):  # there would be nearly as many partial sums as products
+        return None
     rows, step = left.numel() // max(1, height), _MOST_PARTIAL_SUMS // max(1, outputs * height)
     is_recorded = torch.is_grad_enabled() and left.requires_grad  # and would keep all partial sums
-    if rows * weight.numel() < _FEWEST_PRODUCTS or not step or (is_recorded and rows > 16 * step):
+    if (
+        rows * weight.numel() < _FEWEST_PRODUCTS
+        or not step
+        or (is_recorded and rows > _MOST_RECORDED_PIECES * step)
+    ):
         return None
     matrix, parts = weight.reshape(-1, width), []
     pieces = (one.reshape(rows, -1).split(step) for one in (left, right))
@@ -70,7 +77,7 @@ def packed_lstm(
     directions, each = 1 + is_bidirectional, 4 if has_biases else 2
     is_onednns = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     is_usual = len(weights) == layers * directions * each and not (dropout and is_training)
-    if not (is_onednns and is_usual and _are_plain(data, *states, *weights)):
+    if not (is_onednns and is_usual and _may_rewrite(data, *states, *weights)):
         return None
     runs = [(size, len(list(same))) for size, same in itertools.groupby(batch_sizes.tolist())]
     if (
@@ -140,7 +147,7 @@ def masked_self_attention(
     """The fast path of the transformer layers, whose masked softmax takes one number at a time."""
     if mask is None or mask_kind is None or needs_weights or not (query is key is value):
         return None
-    if not _are_plain(query, in_weight, in_bias, out_weight, out_bias) or query.dim() != 3:
+    if not _may_rewrite(query, in_weight, in_bias, out_weight, out_bias) or query.dim() != 3:
         return None
     batch, length, _ = query.shape
     shapes = [(length, length), (batch, length), (batch, heads, length, length)]
@@ -152,5 +159,6 @@ def masked_self_attention(
     is_seen = is_seen[:, None, None] if mask_kind == _BY_KEYS else is_seen
     parts = F.linear(query, in_weight, in_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     attended = F.scaled_dot_product_attention(parts[0], parts[1], parts[2], is_seen)
+    # torch's fast path gives NaN where every key is hidden.
     attended.masked_fill_(is_seen.view(torch.uint8).amax(-1, keepdim=True) == 0, math.nan)
     return F.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias), None

@@ -17,6 +17,8 @@ from megapick.runtime.devices import DEVICES
 Tensor = torch.Tensor
 aten = torch.ops.aten
 
+_TINY_MATRIX, _USES_OF_A_COPY = 1024, 256  # torch's call for each tiny one costs more than a copy
+
 Bound = tuple[Any, Any, Any, tuple[Any, ...]]  # first, second, bias, and the other arguments
 
 
@@ -27,7 +29,7 @@ class Operator(NamedTuple):
     finish: Callable[..., Tensor] | None = None  # takes the product, and the operator's arguments
     needs_bare: bool = False  # there is neither a gradient nor a cast of megapick's for it
     # Whether the product and `finish` beat torch's operator, though the product is torch's own.
-    is_slow: Callable[..., bool] | None = None
+    beats_torch: Callable[..., bool] | None = None
     with_factors: "Operator | None" = None  # for a call with alpha or beta
 
 
@@ -119,6 +121,8 @@ def _scaled(total: Any, left: Any, right: Any, **factors: Any) -> Bound | str:
         return "what it adds to does not fit"
     if factors.get("alpha") == 0 or not all(type(x) in (int, float) for x in factors.values()):
         return "alpha is zero, or a factor is not a real number"
+    if factors.get("beta") == 0 and total.requires_grad:
+        return "what it ignores still gets a gradient"
     # In half precision the product would be rounded by itself, and might overflow or cancel.
     if total.itemsize < 4:
         return "its sum would be rounded twice"
@@ -149,6 +153,13 @@ def _has_gaps(total: Tensor, *_: Any, **__: Any) -> bool:
     return total.is_cpu and not total.is_contiguous() and total.dim() == 3 and len(total) > 1
 
 
+def _is_dear_to_join(matrices: Tensor, uses: int) -> bool:
+    """Whether putting them one under the other takes a copy that is too little used."""
+    is_view = matrices.stride(0) == matrices.stride(1) * matrices.shape[1]
+    is_tiny = matrices.shape[1] * matrices.shape[2] <= _TINY_MATRIX
+    return not (is_view or is_tiny or uses >= _USES_OF_A_COPY)
+
+
 def _summed_batch(bind: Callable[..., Bound | str]) -> Callable[..., Bound | str]:
     """`addbmm` is one product, whose depth runs through the batch."""
 
@@ -157,12 +168,17 @@ def _summed_batch(bind: Callable[..., Bound | str]) -> Callable[..., Bound | str
             return "an operand is not a plain batch of matrices"
         if left.shape[::2] != right.shape[:2]:
             return "the batches do not fit"
+        (rows, _), (_, columns) = left.shape[1:], right.shape[1:]
+        if _is_dear_to_join(left.mT, columns) or _is_dear_to_join(right, rows):
+            return "joining the batch would take longer than the product"
         return bind(total, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
 
     return bind_as_one
 
 
 def _mv(matrix: Any, vector: Any) -> Bound | str:
+    if torch_internals.is_any_autocast_enabled():
+        return "autocast would cast it as a linear layer"
     return (vector, matrix, None, ()) if vector.dim() == 1 else "it takes a vector"
 
 
@@ -213,23 +229,42 @@ PRIMITIVE = [
     Operator(torch_internals.INT_MM, signatures.MM, _int_mm),
     Operator(aten.bmm.default, signatures.BMM, _product),
     Operator(aten.addmm.default, signatures.ADDMM, _addmm, with_factors=_SCALED_ADDMM),
-    Operator(aten.addmm_.default, signatures.MM, _scaled_in_place, _sum_in_place, True),
+    Operator(aten.addmm_.default, signatures.MM, _scaled_in_place, _sum_in_place, needs_bare=True),
     Operator(aten.baddbmm.default, signatures.BMM, _scaled, _sum),
     Operator(
-        aten.baddbmm_.default, signatures.BMM, _scaled_in_place, _sum_in_place, True, _has_gaps
+        aten.baddbmm_.default,
+        signatures.BMM,
+        _scaled_in_place,
+        _sum_in_place,
+        needs_bare=True,
+        beats_torch=_has_gaps,
     ),
     Operator(aten.addbmm.default, signatures.MM, _summed_batch(_scaled), _sum),
     Operator(
-        aten.addbmm_.default, signatures.MM, _summed_batch(_scaled_in_place), _sum_in_place, True
+        aten.addbmm_.default,
+        signatures.MM,
+        _summed_batch(_scaled_in_place),
+        _sum_in_place,
+        needs_bare=True,
     ),
     Operator(aten.mv.default, signatures.LINEAR, _mv),
     Operator(aten.addmv.default, signatures.LINEAR, _addmv(_scaled), _sum),
-    Operator(aten.addmv_.default, signatures.LINEAR, _addmv(_scaled_in_place), _sum_in_place, True),
-    Operator(aten.mm.out, signatures.MM, _product, _into, True),
-    Operator(aten.bmm.out, signatures.BMM, _product, _into, True),
-    Operator(aten.addmm.out, signatures.ADDMM, _addmm, _into, True),
     Operator(
-        torch_internals.ADDMM_ACTIVATION, signatures.ADDMM, _addmm_activation, _activated, True
+        aten.addmv_.default,
+        signatures.LINEAR,
+        _addmv(_scaled_in_place),
+        _sum_in_place,
+        needs_bare=True,
+    ),
+    Operator(aten.mm.out, signatures.MM, _product, _into, needs_bare=True),
+    Operator(aten.bmm.out, signatures.BMM, _product, _into, needs_bare=True),
+    Operator(aten.addmm.out, signatures.ADDMM, _addmm, _into, needs_bare=True),
+    Operator(
+        torch_internals.ADDMM_ACTIVATION,
+        signatures.ADDMM,
+        _addmm_activation,
+        _activated,
+        needs_bare=True,
     ),
 ]
 

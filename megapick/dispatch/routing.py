@@ -37,7 +37,7 @@ _LONGEST_HIT = 25e-6  # seconds. A miss may tune, which is counted apart.
 
 
 def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[..., Any]:
-    overload, signature, bind, finish, needs_bare, is_slow, with_factors = operator
+    overload, signature, bind, finish, needs_bare, beats_torch, with_factors = operator
     torchs = torch_internals.kernel_after(overload, key)
     is_primitive = operator not in COMPOSITE
     scaled = with_factors and _kernel(with_factors, key, is_for_process)
@@ -70,7 +70,7 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
                     # The way here from C++, and back, takes about as long as the lookup.
                     counters.seconds_saved -= 2 * min(perf_counter() - start, _LONGEST_HIT)
                     run = cached.run
-                    if is_slow and not run and is_slow(*args):
+                    if beats_torch and not run and beats_torch(*args):
                         run = cached.torchs
                     if run:
                         result = run(first, second, bias)
@@ -122,7 +122,8 @@ def _front_kernel(overload: Any, key: str, is_for_process: bool) -> Callable[...
 def _register(composite_keys: list[str], primitive_key: str, is_for_process: bool) -> list[Any]:
     """Returns what must be held. A thread may still be in a kernel when the process exits."""
     # `convolution` leads to `_convolution`, and a kernel for the process cannot be turned off.
-    primitives = PRIMITIVE[1:] if is_for_process else PRIMITIVE
+    left_out = torch.ops.aten.convolution.default if is_for_process else None
+    primitives = [op for op in PRIMITIVE if op.overload is not left_out]
     kernels = [
         *(
             (op.overload, primitive_key, _kernel(op, primitive_key, is_for_process))

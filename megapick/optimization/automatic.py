@@ -7,7 +7,7 @@ model is kept on the model, so that the two are freed together, but is left out 
 import functools
 import statistics
 import time
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,9 +28,13 @@ from megapick.selection import selector
 
 _ATTRIBUTE = "_megapick_usage"
 _TIMES_THE_COST = 3  # that a model has run before it switches, so a switch loses a third at most
-# About what `optimize` takes: so many seconds, and more for each module, weight and call.
-_SECONDS, _FOR_A_MODULE, _FOR_A_WEIGHT, _CALLS = 1.5, 0.02, 1e-8, 12
+# About what `optimize` takes:
+_SECONDS = 1.5
+_FOR_A_MODULE = 0.02  # seconds
+_FOR_A_WEIGHT = 1e-8  # seconds, for each of its numbers
+_CALLS = 12  # of the model
 _RECENT_CALLS = 15  # of one size, whose median is its speed
+_NEAR_OCTAVES = 1
 _NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
@@ -54,7 +58,7 @@ class Usage:
         self._fixed_cost = _SECONDS + _FOR_A_MODULE * modules
         self._fixed_cost += _FOR_A_WEIGHT * sum(weight.numel() for weight in weights)
         self.calls = 0
-        self._seconds = self._saved = 0.0  # by those, and by their operators over torch's
+        self._seconds = self._saved = 0.0  # their time, and what tuned operators saved in them
         # Before the switch: the seconds for each input element, by the octave of their number.
         self._speeds = defaultdict[int, deque[float]](lambda: deque(maxlen=_RECENT_CALLS))
         # After it, in the present period: what the calls took, and what they would have taken.
@@ -62,20 +66,20 @@ class Usage:
         self._periods = 0
 
     def __reduce__(self) -> Any:
-        return type(None), ()
+        return OrderedDict, ()  # which `torch.load` accepts under weights_only
 
     @property
     def _cost(self) -> float:
         return self._fixed_cost + _CALLS * self._seconds / max(1, self.calls)
 
     @property
-    def has_paid(self) -> bool:
+    def is_worth_optimizing(self) -> bool:
         return self._seconds >= _TIMES_THE_COST * self._cost
 
     @property
     def saved_by_operators(self) -> float:
         """For each second that it ran before the switch."""
-        return self._saved / self._seconds
+        return max(0.0, self._saved) / self._seconds
 
     def note_plain_call(self, elements: int, seconds: float, saved: float) -> None:
         self.calls += 1
@@ -83,13 +87,16 @@ class Usage:
         self._speeds[elements.bit_length()].append(seconds / elements)
 
     def expected_seconds(self, elements: int) -> float | None:
-        """Of the model as it ran before the switch, going by the nearest size."""
+        """Of the model as it ran before the switch, going by a size near this one."""
         octave = min(self._speeds, key=lambda one: abs(one - elements.bit_length()), default=None)
-        return None if octave is None else statistics.median(self._speeds[octave]) * elements
+        if octave is None or abs(octave - elements.bit_length()) > _NEAR_OCTAVES:
+            return None
+        return statistics.median(self._speeds[octave]) * elements
 
-    def still_gains(self, seconds: float, expected: float) -> bool:
-        """By periods of twice its cost. The first has the traces, and does not count."""
+    def note_optimized_call(self, seconds: float, expected: float) -> bool:
+        """Whether it still gains, by periods of twice its cost. The first has the traces."""
         self._spent, self._expected = self._spent + seconds, self._expected + expected
+        # One long trace must not end a period that has hardly any calls.
         if min(self._spent, 10 * self._expected) < 2 * self._cost:
             return True
         gains = self._spent < self._expected or not self._periods
@@ -118,7 +125,7 @@ def _patch(kind: type, name: str, around: Callable[[Any], Callable[..., Any]]) -
 
 
 def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = state.thread
         if torch.compiler.is_compiling() or thread.is_inside_model or not _is_inference(module):
             return original(module, *args, **kwargs)
@@ -148,7 +155,7 @@ def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
 def _generating(original: Callable[..., Any]) -> Callable[..., Any]:
     """On the stand-in, all steps need one hash of the weights, and not one each."""
 
-    def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         usage = None if isinstance(model, OptimizedModule) else _usage_of(model)
         if usage is None or usage.fast is None or model.training or state.thread.is_inside_model:
             return original(model, *args, **kwargs)
@@ -165,14 +172,16 @@ def _is_inference(module: nn.Module) -> bool:
 
 
 def _usage_of(model: nn.Module) -> Usage | None:
-    """None for one that is compiled, or that the program has optimized itself."""
+    """None for one that is compiled, has no weights yet, or was optimized by the program."""
     if isinstance(model, OptimizedModule):  # whose own `__dict__` would hand out its weights
         usage = vars(runner_of(model).model).get(_ATTRIBUTE)
-        return usage if usage and usage.fast is model else None
+        return usage if isinstance(usage, Usage) and usage.fast is model else None
     if isinstance(model, _NEVER) or torch_internals.is_compiled(model):
         return None
     usage = vars(model).get(_ATTRIBUTE)
-    if usage is None or usage.model_id != id(model):
+    if not isinstance(usage, Usage) or usage.model_id != id(model):
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            return None
         usage = vars(model)[_ATTRIBUTE] = Usage(model)
     return usage
 
@@ -183,7 +192,7 @@ def _must_keep_its_bits() -> bool:
 
 
 def _consider(usage: Usage, model: nn.Module) -> None:
-    is_due = not usage.calls if _must_keep_its_bits() else usage.has_paid
+    is_due = not usage.calls if _must_keep_its_bits() else usage.is_worth_optimizing
     if not is_due or any(module.training for module in model.modules()):
         return
     usage.fast = optimize(model, copy=False, precision=state.process[_PATCHES].precision)
@@ -201,16 +210,15 @@ def _note_call(usage: Usage, arguments: list[Any], seconds: float, saved: float)
     elif (expected := usage.expected_seconds(elements)) is not None:
         counters.seconds_saved_by_optimize += expected - seconds
         counters.seconds_saved += expected * usage.saved_by_operators - saved
-        if not (usage.still_gains(seconds, expected) or _must_keep_its_bits()):
+        if not (usage.note_optimized_call(seconds, expected) or _must_keep_its_bits()):
             name = runner_of(usage.fast).owner.name
             usage.fast, usage.is_given_up = None, True
             warn_once((name, "back"), f"{name} was no faster through optimize, and goes back")
+    else:
+        counters.seconds_not_compared += seconds
 
 
 def _count_elements(values: Iterable[Any]) -> int:
     """Of the tensors among the arguments, and in a mapping of features."""
-    return sum(
-        one.numel() if isinstance(one, torch.Tensor) else _count_elements(one.values())
-        for one in values
-        if isinstance(one, torch.Tensor | Mapping)
-    )
+    groups = (value.values() if isinstance(value, Mapping) else [value] for value in values)
+    return sum(one.numel() for group in groups for one in group if isinstance(one, torch.Tensor))

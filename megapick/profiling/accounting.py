@@ -108,7 +108,8 @@ def _advice(report: RunReport, tallies: list[Tally], search_seconds: float) -> I
     is_training = any(
         one.is_gradient or (one.is_linear and not one.has_constant_weight) for one in problems
     )
-    if not is_training and any(t.layers and isinstance(t.subject, Report) for t in tallies):
+    may_optimize = not (is_training or state.counters.models_optimized)
+    if may_optimize and any(t.layers and isinstance(t.subject, Report) for t in tallies):
         text = "optimize fuses what lies between the layers of a model, and takes Python out"
         # No more than the layers' own time, since the rest may be outside any model.
         in_layers = report.tuned_seconds + report.untuned_seconds

@@ -43,6 +43,7 @@ TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
 _CPU = torch.device("cpu")
 _NOTICEABLE_PRODUCTS = 1 << 24  # on fewer, a wider dtype costs under a millisecond
+_HELD_UP = 2  # times torch's time
 BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
@@ -317,7 +318,8 @@ class Choice:
         elif self.problem.device.kind != "cpu":  # where the clock sees only the launch
             counters.seconds_saved += self.saving
         else:
-            # A call that is held up would not have held up torch so many times as long.
+            # What holds up a call would have held up torch's too, and for no longer.
+            seconds = min(seconds, _HELD_UP * self._torch_seconds)
             counters.seconds_saved += min(seconds * self.lead, self._torch_seconds) - seconds
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """`tuning_share`: a search waits until the job can afford it, and a `Duel` answers meanwhile.
 
 A job may spend on tuning that share of its own time, and half of what it has saved. So a short one
-tunes a few problems in each run, and is never much slower than without megapick.
+tunes few problems or none, and is never much slower than without megapick.
 """
 
 import time
@@ -24,14 +24,19 @@ _FREE_SECONDS, _SHARE_OF_SAVINGS = 0.05, 0.5
 # About what a brief search takes: so many seconds, and so many of torch's calls.
 _SEARCH_SECONDS, _SEARCH_CALLS = 0.03, 25
 _TORCHS_SPEED = 5e10  # multiplications a second
-_SHARE_USED = 0.05  # of its search's time, that a problem has run. Tiny ones would use up the rest.
+# A problem first runs for this share of its search's time, or tiny ones would use up the allowance.
+_SHARE_USED = 0.05
 
 _FIRST_MISS = state.Slot(time.perf_counter)
 
 
 def likely_cost(problem: Problem) -> float:
     """Of its search, before any call has been timed."""
-    return _SEARCH_SECONDS + _SEARCH_CALLS * sizes.work(problem) / _TORCHS_SPEED
+    return _search_cost(sizes.work(problem) / _TORCHS_SPEED)
+
+
+def _search_cost(call_seconds: float) -> float:
+    return _SEARCH_SECONDS + _SEARCH_CALLS * call_seconds
 
 
 def can_afford(settings: Settings, seconds: float) -> bool:
@@ -78,7 +83,7 @@ class Deferred(Wrapper):
 
     def _charge(self, seconds: float) -> None:
         self._used_seconds += seconds
-        cost = _SEARCH_SECONDS + _SEARCH_CALLS * (self._duel.torch_seconds or seconds)
+        cost = _search_cost(self._duel.torch_seconds or seconds)
         if self._used_seconds < _SHARE_USED * cost or not can_afford(self._settings, cost):
             return
         # The call has its answer, so it does not wait for another thread's search.

@@ -20,7 +20,7 @@ from megapick import workload
 from megapick.algorithms.cuda import attention as on_cuda
 from megapick.core import operators, state
 from megapick.core.problem import AttentionParams, TensorSpec
-from megapick.dispatch import attention, call_cache
+from megapick.dispatch import attention, attention_gradient, call_cache
 from megapick.runtime.devices import DEVICES
 from megapick.selection import by_rule, candidates
 
@@ -29,6 +29,7 @@ from megapick.selection import by_rule, candidates
 def forced(monkeypatch):
     monkeypatch.setattr(attention, "_FEWEST_QUERIES", 1)
     monkeypatch.setattr(attention, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(attention_gradient, "_FEWEST_QUERIES", 1)
     mp.configure(force="c_attention")
 
 
@@ -325,7 +326,7 @@ def test_the_gradients_agree_with_float64(forced, sizes, masking, repeated, scal
 
 
 def test_a_gradient_is_recorded_and_verified(forced, tmp_path):
-    mp.configure(record=tmp_path / "work.jsonl")
+    mp.configure(record=tmp_path / "work.jsonl", force=None)
     operands = *(heads() for _ in range(3)), torch.rand(70, 70) > 0.3
     with call_cache.listening() as heard:
         gradients(mp.scaled_dot_product_attention, operands, heads())
@@ -357,3 +358,17 @@ def test_a_masks_gradient_and_the_second_order_are_torchs(forced):
     (first,) = torch.autograd.grad(output.square().sum(), query, create_graph=True)
     with pytest.raises(RuntimeError, match="not implemented"):
         first.sum().backward()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_gradients_lie_as_torchs_and_outlast_a_write_to_the_mask(forced, batch):
+    def run(home):
+        torch.manual_seed(0)
+        leaves, mask = [heads(batch).requires_grad_() for _ in range(3)], torch.rand(70, 70) > 0.3
+        output = home.scaled_dot_product_attention(*leaves, mask)
+        mask.fill_(True)
+        return [one.detach_() for one in torch.autograd.grad(output, leaves, heads(batch))]
+
+    for ours, torchs in zip(run(mp), run(F), strict=True):
+        assert ours.stride() == torchs.stride()
+        assert_near(ours, torchs.double())

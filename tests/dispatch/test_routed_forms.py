@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -115,7 +116,7 @@ def test_a_packed_lstm_trains_alike(is_bidirectional, has_bias):
         return output.data, *last, *torch.autograd.grad(loss, list(lstm.parameters()))
 
     lstm = nn.LSTM(6, 8, 2, has_bias, bidirectional=is_bidirectional)
-    packed = pack_sequence([torch.randn(n, 6) for n in (9, 20, 9, 15)], enforce_sorted=False)
+    packed = pack_sequence([torch.randn(n, 6) for n in (19, 40, 19, 29)], enforce_sorted=False)
     states = torch.randn(2, 2 + 2 * is_bidirectional, 4, 8)
     actual, names = operators_in(lambda: step(lstm, packed, tuple(states)))
     assert "aten::mkldnn_rnn_layer" in names
@@ -137,3 +138,26 @@ def test_the_masked_fast_path_answers_alike(masks):
     actual, names = operators_in(lambda: layer(x, pairs, keys))
     assert "aten::_masked_softmax" not in names
     torch.testing.assert_close(actual, layer(x, pairs, keys), equal_nan=True)
+
+
+def test_autocast_leaves_mv_alone():
+    matrix, vector = torch.randn(300, 200), torch.randn(200)
+    with torch.autocast("cpu"), mp.routing():
+        assert torch.mv(matrix, vector).dtype == torch.float32
+
+
+def test_a_vector_after_a_matrix_of_the_same_layer_is_tuned():
+    mp.set_execution_strategy("PROFILE")
+    weight = torch.nn.Parameter(torch.randn(1500, 1000), False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*choosing raised")
+        for input in torch.randn(4, 1000), torch.randn(1000):
+            assert_near(mp.linear(input, weight), input.double() @ weight.double().t())
+
+
+def test_a_sum_that_is_ignored_still_gets_its_gradient():
+    total, left, right = (torch.randn(4, 64, 64, requires_grad=True) for _ in range(3))
+    mp.configure(force="c_packing_gemm")
+    with mp.routing():
+        torch.baddbmm(total, left, right, beta=0).sum().backward()
+    assert not total.grad.any()

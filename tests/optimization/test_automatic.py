@@ -18,8 +18,10 @@ from megapick.optimization import automatic
 @pytest.fixture
 def switches(monkeypatch):
     """A model switches at its second call, and stays. Gives the number of switches."""
-    monkeypatch.setattr(automatic.Usage, "has_paid", property(lambda usage: usage.calls > 0))
-    monkeypatch.setattr(automatic.Usage, "still_gains", lambda *_: True)
+    monkeypatch.setattr(
+        automatic.Usage, "is_worth_optimizing", property(lambda usage: usage.calls > 0)
+    )
+    monkeypatch.setattr(automatic.Usage, "note_optimized_call", lambda *_: True)
     monkeypatch.setattr(counters, "models_optimized", 0)
     mp.enable(optimize=True)
     yield lambda: counters.models_optimized
@@ -102,7 +104,7 @@ def test_a_reproducible_model_switches_at_its_first_call(switches, model):
 
 
 def test_a_model_that_does_not_gain_goes_back(switches, model, monkeypatch):
-    monkeypatch.setattr(automatic.Usage, "still_gains", lambda *_: False)
+    monkeypatch.setattr(automatic.Usage, "note_optimized_call", lambda *_: False)
     with pytest.warns(mp.MegapickWarning, match="goes back"):
         assert_follows(model, calls=5)
     assert switches() == 1
@@ -112,7 +114,7 @@ def test_a_model_that_does_not_gain_goes_back(switches, model, monkeypatch):
 @pytest.mark.parametrize(("seconds", "gains"), [(50, True), (200, False)])
 def test_the_first_period_is_not_held_against_it(model, seconds, gains):
     usage = automatic.Usage(model)
-    assert [usage.still_gains(seconds, 100) for _ in range(2)] == [True, gains]
+    assert [usage.note_optimized_call(seconds, 100) for _ in range(2)] == [True, gains]
 
 
 @pytest.mark.filterwarnings("error:.*hashes the weights")
@@ -153,3 +155,30 @@ def test_the_command_says_what_it_optimized(tmp_path):
     command = [sys.executable, "-m", "megapick", "run", *options, script]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "by optimizing 1 model" in done.stderr
+
+
+@torch.no_grad()
+def test_lazy_layers_odd_keywords_and_a_mapping_that_holds_itself(switches):
+    lazy = nn.Sequential(nn.LazyLinear(3), nn.ReLU()).eval()
+    assert lazy(torch.ones(2, 5)).shape == (2, 3)
+
+    class Odd(nn.Sequential):
+        def forward(self, module, features):
+            return super().forward(module)
+
+    features = {}
+    features["self"] = features
+    assert Odd(nn.Linear(5, 3)).eval()(module=torch.ones(2, 5), features=features).shape == (2, 3)
+
+
+def test_a_saved_model_needs_no_more_safe_globals(switches, model, tmp_path):
+    assert_follows(model)
+    torch.save(model, tmp_path / "model.pt")
+    with torch.serialization.safe_globals([type(part) for part in model.modules()]):
+        assert_follows(torch.load(tmp_path / "model.pt"))
+
+
+def test_a_far_size_says_nothing_of_a_calls_time(model):
+    usage = automatic.Usage(model)
+    usage.note_plain_call(100, 1.0, 0.0)
+    assert [usage.expected_seconds(size) for size in (200, 200_000)] == [2.0, None]

@@ -24,6 +24,7 @@ class Constant(enum.IntEnum):
     HASHED_BYTES = 4096  # in a block
     SCALED_TOGETHER = 64  # weights of a filter that share a scale, where only they are int8
     FEW_ROWS_ON_BYTES = 4  # more are quicker on a widened panel
+    WIDEST_GRADIENT_TILE = 4  # filters, when interleaved: each has its address in a register
     LONGEST_K_BLOCK = 128  # terms that registers add up from zero
 
 

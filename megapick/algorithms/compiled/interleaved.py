@@ -1,4 +1,9 @@
-"""The work of interleaved.c and interleaved_gradient.c, whose lanes are different tiles."""
+"""Convolutions in which each lane of a vector takes another tile: an image, or a part of one.
+
+A task transposes its tiles into scratch (a `Box`), multiplies, and transposes back. A cut is its
+share of the weight, and a span its share of the tiles in a weight's gradient. A pass is pixels
+that meet the same taps. tiles.py has the geometry, and tiling.py chooses the sizes.
+"""
 
 import array
 import functools
@@ -10,8 +15,8 @@ import torch
 import torch.nn.functional as F
 
 from megapick.algorithms.compiled import blocking, contract, hashing, library, shapes, tiles, tiling
-from megapick.algorithms.compiled.tiles import Offsets, Side
-from megapick.algorithms.compiled.tiling import Tiling, Work
+from megapick.algorithms.compiled.tiles import ConvAxis, Offsets
+from megapick.algorithms.compiled.tiling import Convolution, Tiling
 from megapick.algorithms.compiled.versions import version_of
 from megapick.core.algorithm import Algorithm, Runner
 from megapick.core.caching import cached_property
@@ -21,7 +26,6 @@ from megapick.core.problem import Problem, TensorSpec
 from megapick.runtime import packing
 from megapick.runtime.prepared import Operand, PreparedCall
 
-_WIDEST_GRADIENT_TILE = 4
 _PIXELS_IN_A_PASS = 64  # of a gradient: their features stay in the nearest cache
 _MOST_TAPS, _MOST_WINDOW_BYTES = 1 << 10, 2 << 20
 _MOST_SUMS = 128  # in an output of floats; more would lose digits
@@ -34,7 +38,7 @@ def _operands(problem: Problem) -> list[Operand]:
     places = known_operands(problem)
     roles = [role for role in ("image", "features", "filter") if role in places]
     return [
-        Operand(places[role], shapes.without_gaps(problem.operand(places[role]))) for role in roles
+        Operand(places[role], shapes.dense_image(problem.operand(places[role]))) for role in roles
     ]
 
 
@@ -48,7 +52,7 @@ def _sum_dtype(problem: Problem) -> torch.dtype:
     return torch.promote_types(problem.dtype, torch.float32)
 
 
-def _work(problem: Problem) -> Work:
+def _work(problem: Problem) -> Convolution:
     is_gradient, built_for = solved_for(problem) == "filter", library.known_target()
     source, other = (operand.layout for operand in _operands(problem))
     target = other if is_gradient else problem.output
@@ -56,16 +60,16 @@ def _work(problem: Problem) -> Work:
     assert target is not None
     lengths = (source.shape[2:], target.shape[2:], problem.weight.shape[2:], *problem.geometry[:3])
     is_transposed = solved_for(problem) == "image"
-    sides = [Side._make((*side, is_transposed)) for side in zip(*lengths, strict=True)]
-    return Work(
+    sides = [ConvAxis._make((*side, is_transposed)) for side in zip(*lengths, strict=True)]
+    return Convolution(
         _with_three_sides(source),
         _with_three_sides(target),
-        (*[Side()] * (3 - len(sides)), *sides),
+        (*[ConvAxis()] * (3 - len(sides)), *sides),
         problem.geometry.groups,
         is_gradient,
         built_for.lanes * 4 // _sum_dtype(problem).itemsize,
         built_for.lanes * 4,
-        _WIDEST_GRADIENT_TILE if is_gradient else built_for.registers // 4,
+        contract.Constant.WIDEST_GRADIENT_TILE if is_gradient else built_for.registers // 4,
         blocking.threads_for(problem, sizes.work(problem)),
     )
 
@@ -73,7 +77,7 @@ def _work(problem: Problem) -> Work:
 def _passes(chosen: Tiling) -> Iterator[tuple[Offsets, Offsets, bool]]:
     """Their pixels and taps, and whether they are the first. No sum in the registers grows long."""
     work, taps_at_once = chosen.work, chosen.work.taps_in_a_sum
-    for pixels, taps in tiles.meetings(work.sides, chosen.tile, chosen.source, chosen.target):
+    for pixels, taps in tiles.pixels_by_taps(work.sides, chosen.tile, chosen.source, chosen.target):
         if work.is_gradient:
             at_once = blocking.block_size(len(pixels), _PIXELS_IN_A_PASS)
             for first in range(0, len(pixels) if taps else 0, at_once):
@@ -104,8 +108,9 @@ _tiling = functools.lru_cache(16)(tiling.best_for)
 
 @functools.lru_cache(16)
 def _bound(
-    name: str, work: Work, dtype: torch.dtype, activation: str | None, loaded: object
+    name: str, work: Convolution, dtype: torch.dtype, activation: str | None, loaded: object
 ) -> library.Bound:
+    """`loaded` only keys the cache, so that another library is bound anew."""
     chosen = _tiling(work)
     as_products = int(chosen.cycles) * work.threads * work.lanes
     fields = {

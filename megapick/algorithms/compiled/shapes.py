@@ -101,12 +101,12 @@ def lower(problem: Problem, may_space_out: bool = False) -> Lowered | None:
     if is_transposed and math.prod(geometry.stride) > _MOST_PHASES:
         return None
     operands = (known["features" if is_transposed else "image"], known["filter"])
-    input = without_gaps(problem.operand(operands[0]))
+    input = dense_image(problem.operand(operands[0]))
     convs = _convs(geometry, input, problem.output, problem.weight, is_transposed, may_space_out)
     return Lowered(convs, operands, input) if any(conv.filter_size for conv in convs) else None
 
 
-def without_gaps(image: TensorSpec) -> TensorSpec:
+def dense_image(image: TensorSpec) -> TensorSpec:
     """Dense, with the channels first or last as they are."""
     return TensorSpec.dense(image.shape, image.strides[1] == 1 and not image.is_contiguous)
 

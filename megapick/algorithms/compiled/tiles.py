@@ -23,7 +23,7 @@ class Extent(NamedTuple):
     advance: int = 0  # to the next; 0 if there is only one
 
 
-class Side(NamedTuple):
+class ConvAxis(NamedTuple):
     """One spatial axis of a convolution from a source to a target."""
 
     source: int = 1
@@ -53,7 +53,7 @@ class Side(NamedTuple):
         last = (tile - 1 + self.padding) // self.stride
         return Extent(max(1, last - start + 1), start, tile // self.stride)
 
-    def meetings(self, tile: int) -> dict[tuple[tuple[int, int], ...], Offsets]:
+    def pixels_by_taps(self, tile: int) -> dict[tuple[tuple[int, int], ...], Offsets]:
         """The tile's pixels, by the taps that they meet. Both are `Offsets` along this axis."""
         seen, found = self.seen(tile), defaultdict(list)
         for pixel in range(tile):
@@ -70,7 +70,7 @@ class Side(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _taps(side: Side, phase: int) -> tuple[tuple[int, int], ...]:
+def _taps(side: ConvAxis, phase: int) -> tuple[tuple[int, int], ...]:
     if not side.is_transposed:
         return tuple((tap * side.dilation, tap) for tap in range(side.kernel))
     shifts = ((phase - tap * side.dilation, tap) for tap in range(side.kernel))
@@ -148,12 +148,12 @@ class Box:
         }
 
 
-def meetings(
-    sides: Sequence[Side], tile: Sequence[int], source: Box, target: Box
+def pixels_by_taps(
+    sides: Sequence[ConvAxis], tile: Sequence[int], source: Box, target: Box
 ) -> Iterator[tuple[Offsets, Offsets]]:
     """Pixels of a tile, and the taps that they all meet, in the order of the filter."""
     tap_steps = TensorSpec.dense([side.kernel for side in sides]).strides
-    by_side = [side.meetings(size).items() for side, size in zip(sides, tile, strict=True)]
+    by_side = [side.pixels_by_taps(size).items() for side, size in zip(sides, tile, strict=True)]
     for parts in itertools.product(*by_side):
         taps, pixels = zip(*parts, strict=True)
         yield (

@@ -7,24 +7,28 @@ from typing import NamedTuple
 
 from megapick.algorithms.compiled.blocking import block_size, round_up
 from megapick.algorithms.compiled.contract import Constant
-from megapick.algorithms.compiled.tiles import Box, Side
+from megapick.algorithms.compiled.tiles import Box, ConvAxis
 from megapick.core.caching import cached_property
 from megapick.core.problem import TensorSpec
 
 _MOST_BYTES, _FEWEST_BYTES = 384 << 10, 24 << 10  # of a task's scratch
 _CHANNELS_AT_ONCE = 32
 _BLOCKS_IN_A_SPAN, _PIXELS_IN_A_SPAN = 32, 8192  # of a weight's gradient, in each lane
-# In cycles, roughly: for a vector, a run of them, a task and a sum of the weight's gradient.
-_MULTIPLYING, _MOVING, _STARTING_A_RUN, _STARTING_A_TASK, _ADDING_LANES = 0.6, 5, 60, 1500, 5
+# In cycles, roughly:
+_MULTIPLYING = 0.6  # a vector
+_MOVING = 5  # a vector, between the tensor and the scratch
+_STARTING_A_RUN = 60
+_STARTING_A_TASK = 1500
+_ADDING_LANES = 5  # of one sum of a weight's gradient
 _CROWDING = 0.15  # how much slower a task is that takes all of `_MOST_BYTES`
 
 
-class Work(NamedTuple):
+class Convolution(NamedTuple):
     """A convolution with three spatial axes, or its weight's gradient."""
 
     source: TensorSpec
     target: TensorSpec
-    sides: tuple[Side, ...]
+    sides: tuple[ConvAxis, ...]
     groups: int
     is_gradient: bool
     lanes: int
@@ -77,7 +81,7 @@ class Work(NamedTuple):
 class Tiling:
     """What one task takes at a time."""
 
-    work: Work
+    work: Convolution
     tile: tuple[int, ...]
     groups: int
     filters: int
@@ -85,12 +89,12 @@ class Tiling:
 
     @cached_property
     def source(self) -> Box:
-        extents = list(map(Side.seen, self.work.sides, self.tile))
+        extents = list(map(ConvAxis.seen, self.work.sides, self.tile))
         return Box(self.work.source, self.groups * self.channels, extents, self.work.lanes)
 
     @cached_property
     def target(self) -> Box:
-        extents = list(map(Side.written, self.work.sides, self.tile))
+        extents = list(map(ConvAxis.written, self.work.sides, self.tile))
         return Box(self.work.target, self.groups * self.filters, extents, self.work.lanes)
 
     @property
@@ -168,7 +172,7 @@ def _half(count: int, lanes: int) -> int:
     return round_up(math.ceil(count / 2), lanes if count > lanes else 1)
 
 
-def best_for(work: Work) -> Tiling:
+def best_for(work: Convolution) -> Tiling:
     """Halves whatever costs least, again and again, and takes the best on the way that fits."""
     channels = work.channels if work.is_gradient else work.channels_in_a_sum
     groups = work.groups if channels == work.channels else 1

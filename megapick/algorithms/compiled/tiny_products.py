@@ -17,7 +17,7 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _MOST_NUMBERS = 1024  # in the three matrices of one product
 _NUMBERS_IN_A_TILE = 384  # so that a task's vectors stay in the nearest cache
-_FEWEST_PRODUCTS = 256
+_SMALLEST_BATCH = 256
 
 
 def _readable(spec: TensorSpec) -> TensorSpec:
@@ -54,7 +54,7 @@ class TinyProducts(Algorithm):
         )
 
     def is_promising(self, problem: Problem) -> bool:
-        return math.prod(problem.input.shape[:-2]) >= _FEWEST_PRODUCTS
+        return math.prod(problem.input.shape[:-2]) >= _SMALLEST_BATCH
 
     def algorithms(self, problem: Problem) -> list[Algorithm]:
         return [self] if self.is_promising(problem) else []

@@ -46,7 +46,7 @@ class _Division(NamedTuple):
 def _inputs(problem: Problem) -> tuple[Operand, Operand]:
     places = known_operands(problem)
     image, features = (
-        Operand(place, shapes.without_gaps(problem.operand(place)))
+        Operand(place, shapes.dense_image(problem.operand(place)))
         for place in (places["image"], places["features"])
     )
     return image, features

@@ -36,7 +36,7 @@ class SizeClass(NamedTuple):
     @property
     def layer(self) -> Hashable:
         """What all classes of its layer share."""
-        return self[:-1]
+        return *self[:-1], len(self.octaves)  # a vector has one count less than a matrix
 
     def distance(self, other: "SizeClass") -> int:
         """In doublings, from another class of its layer."""

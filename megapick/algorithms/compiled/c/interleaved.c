@@ -22,6 +22,7 @@ INLINE void convolve_pixels(const int is_double, const int width, const int leng
         long at = tap->source * sizeof(vec);
         do {
             __asm__("" : "+r"(at));  // or gcc would step each address by itself
+            // The same sums in two orders, so that the shorter side stays in registers.
             if (width > length) EACH_OF_TILE sums[f][i] = add_product_of(is_double, sums[f][i], *(const vec *)(from[i] + at), splat_number(is_double, weights, f));
             else UNROLLED for (int i = 0; i < length; i++) UNROLLED for (int f = 0; f < width; f++)
                 sums[f][i] = add_product_of(is_double, sums[f][i], *(const vec *)(from[i] + at), splat_number(is_double, weights, f));
@@ -43,7 +44,7 @@ INLINE void convolve_cut(const int is_double, const int width, const Arguments *
     const Offsets *offsets = offsets_of(t);
     EACH(g, cut->groups) for (long f = 0; f < cut->filters; f += width) {
         const long group = cut->group + g, tile = group * CEIL_DIV(a->filters, width) + (cut->filter + f) / width;
-        const FilterTile panel = {
+        const FilterTile filters = {
             source + g * a->channels * t->source.own_channel_step,
             target + (g * a->filters + f) * t->target.own_channel_step,
             (const char *)o->weight + tile * filter_size(a) * tap_step + cut->channel * width * bytes,
@@ -54,7 +55,7 @@ INLINE void convolve_cut(const int is_double, const int width, const Arguments *
             const int is_first = pass->is_first && !cut->channel;
             for (long left = pass->pixels; left > 0; left -= TILE_LENGTH(width), pixels += TILE_LENGTH(width))
                 AS_CONSTANT(length, MIN(left, TILE_LENGTH(width)), TILE_LENGTH(width),
-                            convolve_pixels(is_double, width, length, &panel, pixels, taps, pass->taps, is_first))
+                            convolve_pixels(is_double, width, length, &filters, pixels, taps, pass->taps, is_first))
         }
     }
 }

@@ -2,8 +2,6 @@
 // sums of its own. A task takes a part of the weight and a span of the tiles, and at its end adds up the lanes.
 // The output has floats, or doubles, by span, filter, channel and tap.
 
-#define WIDEST_GRADIENT_TILE 4  // each filter, too, has its address in a register
-
 // A term is a channel and a tap. Its `own` offset is among a filter's totals.
 INLINE void correlate_terms(const int is_double, const int width, const int length, const vec *source, const vec *const *features,
                             const Offsets *terms, const Offsets *pixels, long count, vec *totals, long filter_step) {
@@ -13,7 +11,7 @@ INLINE void correlate_terms(const int is_double, const int width, const int leng
     UNROLLED for (int i = 0; i < length; i++) from[i] = (const char *)(source + terms[i].source);
     for (const Offsets *pixel = pixels; pixel < pixels + count; pixel++) {
         long at = pixel->source * sizeof(vec);
-        __asm__("" : "+r"(at));
+        __asm__("" : "+r"(at));  // or gcc would step each address by itself
         UNROLLED for (int i = 0; i < length; i++) UNROLLED for (int f = 0; f < width; f++)
             sums[f][i] = add_product_of(is_double, sums[f][i], *(const vec *)(from[i] + at), features[f][pixel->own]);
     }
