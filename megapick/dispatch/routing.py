@@ -33,6 +33,8 @@ from megapick.runtime import torch_internals
 from megapick.runtime.observation import left_to_torch
 from megapick.runtime.torch_internals import has_function_mode, is_unrouted, unrouted
 
+# What a routed call costs, in times its lookup: with the ways from and to C++, which no clock sees.
+_LOOKUPS, _LOOKUPS_BY_DISPATCHER = 2, 5
 _LONGEST_HIT = 25e-6  # seconds. A miss may tune, which is counted apart.
 
 
@@ -50,6 +52,7 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
     )
     # torch's Python function is the quickest way back, where it does not lead here again.
     returns_by_python = not (is_for_process or finish)
+    lookups_for_torch = _LOOKUPS if returns_by_python else _LOOKUPS_BY_DISPATCHER
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_for_process and (is_unrouted() or not state.routing.is_enabled):
@@ -67,9 +70,8 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
             first, second, bias, arguments = bound
             with unrouted():
                 if cached := find(signature, first, second, bias, arguments):
-                    # The way here from C++, and back, takes about as long as the lookup.
-                    counters.seconds_saved -= 2 * min(perf_counter() - start, _LONGEST_HIT)
-                    run = cached.run
+                    run, lookup = cached.run, min(perf_counter() - start, _LONGEST_HIT)
+                    counters.seconds_saved -= lookup * (_LOOKUPS if run else lookups_for_torch)
                     if beats_torch and not run and beats_torch(*args):
                         run = cached.torchs
                     if run:
