@@ -150,23 +150,19 @@ def gradient_of(output: torch.Tensor, leaf: torch.Tensor, gradient: torch.Tensor
     return torch.autograd.grad(output, leaf, gradient, retain_graph=True)[0]
 
 
-def roofline() -> Callable[[Case], float]:
+def machine_speeds() -> tuple[float, float]:
+    """Multiplications and bytes a second."""
     loop, flops = peak_loop()
-    products_a_second = flops / 2 / min(seconds_of(loop.call) for _ in range(9))
     source, target = torch.ones(2, MOST_BYTES // 4)
-    bytes_a_second = (
-        2 * source.nbytes / min(seconds_of(partial(target.copy_, source)) for _ in range(9))
-    )
-    print(f"peak {products_a_second / 5e8:.0f} GFLOP/s, copying {bytes_a_second / 1e9:.0f} GB/s")
+    multiplying = min(seconds_of(loop.call) for _ in range(9))
+    copying = min(seconds_of(partial(target.copy_, source)) for _ in range(99))
+    return flops / 2 / multiplying, 2 * source.nbytes / copying
+
+
+def least_seconds(case: Case, products_a_second: float, bytes_a_second: float) -> float:
     speeds = {torch.float64: 0.5, torch.bfloat16: 2 if library.has("pairs") else 1}
-
-    def least_seconds(case: Case) -> float:
-        products, nbytes = work_of(case)
-        return max(
-            products / products_a_second / speeds.get(case.dtype, 1), nbytes / bytes_a_second
-        )
-
-    return least_seconds
+    products, nbytes = work_of(case)
+    return max(products / products_a_second / speeds.get(case.dtype, 1), nbytes / bytes_a_second)
 
 
 def is_in_range(case: Case) -> bool:
@@ -185,13 +181,15 @@ def main() -> None:
     parser.add_argument("--only", type=int, nargs="+", help="these numbers, from an earlier run")
     args = parser.parse_args()
     print(describe_machine())
-    least_seconds, choose, rows = roofline(), random.Random(args.seed), []
+    speeds, choose, timed = [], random.Random(args.seed), []
     cases = filter(is_in_range, iter(partial(draw, choose), None))
     for number, case in enumerate(cases):
-        if len(rows) == args.count or (args.only and number > max(args.only)):
+        if len(timed) == args.count or (args.only and number > max(args.only)):
             break
         if args.only and number not in args.only:
             continue
+        if number % 50 == 0 or not speeds:  # a busy moment must not lower the roofline
+            speeds.append(machine_speeds())
         with fresh_store("PROFILE"):
             contenders = calls_of(case)
             theirs, ours = contenders.values()
@@ -202,10 +200,15 @@ def main() -> None:
             error = relative_error(result, theirs.call())
             timing = interleaved(contenders, rounds=3)["megapick"]
         chosen = [one.choice.report.chosen.partition(":")[0] for one in heard if one.choice]
-        row = Row(timing.seconds / least_seconds(case), timing.speedup, timing.seconds)
-        rows.append((row, f"{number:3} {case}: {chosen[0] if chosen else 'torch'}"))
+        timed.append((case, timing, f"{number:3} {case}: {chosen[0] if chosen else 'torch'}"))
         if not error < TOLERANCE[case.dtype]:  # torch may be the one that is wrong
-            print(f"the outputs differ by {error:.1e}: {rows[-1][1]}")
+            print(f"the outputs differ by {error:.1e}: {timed[-1][-1]}")
+    peak, bandwidth = map(max, zip(*speeds, strict=True))
+    print(f"peak {peak / 5e8:.0f} GFLOP/s, copying {bandwidth / 1e9:.0f} GB/s")
+    rows = [
+        (Row(one.seconds / least_seconds(case, peak, bandwidth), one.speedup, one.seconds), title)
+        for case, one, title in timed
+    ]
     for row, title in sorted(rows, key=lambda pair: (pair[0].is_good, -pair[0].distance)):
         times = (
             f"{row.distance:5.1f} rooflines, {row.speedup:5.2f}x torch, {row.seconds * 1e3:6.1f} ms"

@@ -28,7 +28,7 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _PIXELS_IN_A_PASS = 64  # of a gradient: their features stay in the nearest cache
 _MOST_TAPS, _MOST_WINDOW_BYTES = 1 << 10, 2 << 20
-_MOST_SUMS = 128  # in an output of floats; more would lose digits
+_MOST_SUMS = 128  # in an output; more would lose digits that float32 has
 _FEW_CHANNELS = _FEW_PIXELS = 64
 _FEWEST_PRODUCTS = 1 << 19  # on fewer, to prepare it takes longer than many calls
 
@@ -150,7 +150,11 @@ class Interleaved(Algorithm):
             work.taps <= _MOST_TAPS
             and work.window_bytes <= _MOST_WINDOW_BYTES
             and max(work.source.strides[0], work.target.strides[0]) < tiles.MOST_ELEMENTS
-            and (is_double or work.is_gradient or work.sums_in_an_output <= _MOST_SUMS)
+            and (
+                problem.dtype != torch.float32
+                or work.is_gradient
+                or work.sums_in_an_output <= _MOST_SUMS
+            )
         )
 
     def fuses(self, problem: Problem) -> bool:
