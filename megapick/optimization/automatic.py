@@ -134,9 +134,10 @@ def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if usage is None or usage.is_given_up:
                 return original(module, *args, **kwargs)
-            if usage.fast is None:
+            is_stand_in = isinstance(module, OptimizedModule)  # as an encoder is, in `generate`
+            if usage.fast is None and not is_stand_in:
                 _consider(usage, module)
-            model = module if usage.fast is None else usage.fast
+            model = module if usage.fast is None or is_stand_in else usage.fast
             start, tuning, saved = (
                 time.perf_counter(),
                 counters.tuning_seconds,
@@ -144,7 +145,9 @@ def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
             )
             output = original(model, *args, **kwargs)
             seconds = time.perf_counter() - start - (counters.tuning_seconds - tuning)
-            _note_call(usage, [*args, *kwargs.values()], seconds, counters.seconds_saved - saved)
+            _note_call(
+                usage, model, [*args, *kwargs.values()], seconds, counters.seconds_saved - saved
+            )
             return output
         finally:
             thread.is_inside_model = False
@@ -172,10 +175,10 @@ def _is_inference(module: nn.Module) -> bool:
 
 
 def _usage_of(model: nn.Module) -> Usage | None:
-    """None for one that is compiled, has no weights yet, or was optimized by the program."""
+    """None for one that is compiled or has no weights yet. A stand-in has its model's."""
     if isinstance(model, OptimizedModule):  # whose own `__dict__` would hand out its weights
         usage = vars(runner_of(model).model).get(_ATTRIBUTE)
-        return usage if isinstance(usage, Usage) and usage.fast is model else None
+        return usage if isinstance(usage, Usage) else None
     if isinstance(model, _NEVER) or torch_internals.is_compiled(model):
         return None
     usage = vars(model).get(_ATTRIBUTE)
@@ -203,15 +206,18 @@ def _consider(usage: Usage, model: nn.Module) -> None:
         _patch(owner, "generate", _generating)
 
 
-def _note_call(usage: Usage, arguments: list[Any], seconds: float, saved: float) -> None:
+def _note_call(
+    usage: Usage, model: nn.Module, arguments: list[Any], seconds: float, saved: float
+) -> None:
     elements = max(1, _count_elements(arguments))
-    if usage.fast is None:
+    if not isinstance(model, OptimizedModule):
         usage.note_plain_call(elements, seconds, saved)
     elif (expected := usage.expected_seconds(elements)) is not None:
         counters.seconds_saved_by_optimize += expected - seconds
         counters.seconds_saved += expected * usage.saved_by_operators - saved
-        if not (usage.note_optimized_call(seconds, expected) or _must_keep_its_bits()):
-            name = runner_of(usage.fast).owner.name
+        gains = usage.note_optimized_call(seconds, expected)
+        if model is usage.fast and not (gains or _must_keep_its_bits()):
+            name = runner_of(model).owner.name
             usage.fast, usage.is_given_up = None, True
             warn_once((name, "back"), f"{name} was no faster through optimize, and goes back")
     else:
