@@ -76,3 +76,14 @@ def test_meanwhile_the_jobs_own_calls_choose_and_tell_the_saving(
         assert_near(mp.linear(x, weight), x.double() @ weight.double().t())
     assert heard[0].choice.plan[0].source == winner
     assert counters.seconds_saved == pytest.approx(5 * 0.008 if winner == "c_gemm" else 0)
+
+
+def test_another_size_does_not_take_over_a_time_from_the_job(monkeypatch):
+    monkeypatch.setattr(counters, "seconds_saved", 0.0)
+    mp.configure(force="c_gemm")
+    x, weight = torch.randn(64, 300), torch.randn(200, 300)
+    with call_cache.listening() as heard:
+        mp.linear(x, weight), mp.linear(x[:60], weight)
+    heard[0].choice.compare_with(1.0)
+    heard[0].choice.resized(heard[1].choice.problem).run(x[:60], weight, None)
+    assert counters.seconds_saved == 0
