@@ -72,6 +72,15 @@ def attend(
         return cached.run(query, key, value, mask) if cached.run else None
 
 
+def is_brief(query: Tensor, key: Tensor, *_: Any) -> bool:
+    """Too brief to repay a choice, as a decoder's step on a short cache is."""
+    if query.is_nested or key.is_nested or query.dim() != 4 or key.dim() != 4:
+        return False
+    if query.shape[2] < _FEWEST_QUERIES and key.numel() < _FEWEST_PRODUCTS:
+        return True
+    return query.numel() * key.shape[2] < _FEWEST_PRODUCTS
+
+
 def _is_recorded(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
@@ -90,14 +99,12 @@ def _why_not_covered(
         return "an operand is not a dense tensor"
     if query.dim() != 4 or key.dim() != 4:
         return "an operand does not have four axes"
-    if query.shape[2] < _FEWEST_QUERIES and key.numel() < _FEWEST_PRODUCTS:
-        return "it has too few queries to repay a choice"
+    if is_brief(query, key):
+        return "it is too brief to repay a choice"
     if why_not := torch_internals.why_not_plain(*tensors):
         return why_not
     if _is_recorded(*tensors) and (why_not := attention_gradient.why_not_covered(*operands)):
         return why_not
-    if query.numel() * key.shape[2] < _FEWEST_PRODUCTS:
-        return "it is too brief to repay a choice"
     if dropout_p or state.current.settings.batch_invariant or state.thread.in_users_algorithm:
         return "it has dropout, or batch_invariant is set"
     if not (type(is_causal) is type(enable_gqa) is bool and isinstance(scale, float | int | None)):

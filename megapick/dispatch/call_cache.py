@@ -129,6 +129,10 @@ def listening() -> Iterator[list[Heard]]:
         del listeners[token]
 
 
+def is_anyone_listening() -> bool:
+    return bool(state.process.observers) or bool(state.process[LISTENERS])
+
+
 def tell_listeners(
     is_routed: bool, choice: Choice | None = None, why_not: str | None = None
 ) -> None:

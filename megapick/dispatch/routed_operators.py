@@ -274,14 +274,20 @@ def _einsum(equation: str, operands: list[Tensor], **_: Any) -> Tensor | None:
     return plan.run(operands) if plan else None
 
 
-# Each has a front of its own, which gives None where torch is to answer.
-FRONTS: dict[Any, Callable[..., Any]] = {
-    aten.einsum.default: _einsum,
-    aten.batch_norm.default: batch_norm.normalise,
-    aten.scaled_dot_product_attention.default: partial(attention.attend, True),
-    aten.bilinear.default: rewritten.bilinear,
-    aten.lstm.data: rewritten.packed_lstm,
+class Front(NamedTuple):
+    """For an operator that is more than one product."""
+
+    answer: Callable[..., Any]  # gives None where torch is to answer
+    is_brief: Callable[..., bool] | None = None  # then its parts are not worth routing either
+
+
+FRONTS = {
+    aten.einsum.default: Front(_einsum),
+    aten.batch_norm.default: Front(batch_norm.normalise),
+    aten.scaled_dot_product_attention.default: Front(
+        partial(attention.attend, True), attention.is_brief
+    ),
+    aten.bilinear.default: Front(rewritten.bilinear),
+    aten.lstm.data: Front(rewritten.packed_lstm),
 }
-PRIMITIVE_FRONTS: dict[Any, Callable[..., Any]] = {
-    torch_internals.FUSED_TRANSFORMERS[1]: rewritten.masked_self_attention,
-}
+PRIMITIVE_FRONTS = {torch_internals.FUSED_TRANSFORMERS[1]: Front(rewritten.masked_self_attention)}

@@ -31,7 +31,7 @@ from megapick.dispatch.routed_operators import (
 )
 from megapick.runtime import torch_internals
 from megapick.runtime.observation import left_to_torch
-from megapick.runtime.torch_internals import has_function_mode, is_unrouted, unrouted
+from megapick.runtime.torch_internals import has_function_mode, is_unrouted, kernels, unrouted
 
 # What a routed call costs, in times its lookup: with the ways from and to C++, which no clock sees.
 _LOOKUPS, _LOOKUPS_BY_DISPATCHER = 2, 5
@@ -40,7 +40,7 @@ _LONGEST_HIT = 25e-6  # seconds. A miss may tune, which is counted apart.
 
 def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[..., Any]:
     overload, signature, bind, finish, needs_bare, beats_torch, with_factors = operator
-    torchs = torch_internals.kernel_after(overload, key)
+    torchs, shortcut = kernels.kernel_after(overload, key), kernels.shortcut_after(overload, key)
     is_primitive = operator not in COMPOSITE
     scaled = with_factors and _kernel(with_factors, key, is_for_process)
     must_be_bare = needs_bare or signature.is_bare
@@ -56,7 +56,7 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_for_process and (is_unrouted() or not state.routing.is_enabled):
-            return torchs(keys, *args, **kwargs)
+            return (shortcut if is_unrouted() else torchs)(keys, *args, **kwargs)
         if has_function_mode():  # which has seen the call already
             with torch_internals.function_modes_suspended():
                 return kernel(keys, *args, **kwargs)
@@ -79,7 +79,7 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
                         return finish(result, *args, **kwargs) if finish else result
                     if returns_by_python:
                         return cached.torchs(first, second, bias)
-                    return torchs(keys, *args, **kwargs)
+                    return shortcut(keys, *args, **kwargs)
         else:
             call_cache.tell_listeners(True, why_not=str(bound))
         if torch_internals.is_checking_aliases():  # or the first call would have other bits
@@ -101,18 +101,18 @@ def _is_recorded_or_cast(*arguments: Any) -> bool:
 
 
 def _front_kernel(overload: Any, key: str, is_for_process: bool) -> Callable[..., Any]:
-    torchs, front = (
-        torch_internals.kernel_after(overload, key),
-        (FRONTS | PRIMITIVE_FRONTS)[overload],
-    )
+    torchs, shortcut = kernels.kernel_after(overload, key), kernels.shortcut_after(overload, key)
+    front = (FRONTS | PRIMITIVE_FRONTS)[overload]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_for_process and (is_unrouted() or not state.routing.is_enabled):
-            return torchs(keys, *args, **kwargs)
+            return (shortcut if is_unrouted() else torchs)(keys, *args, **kwargs)
         if has_function_mode():  # which has seen the call already
             with torch_internals.function_modes_suspended():
                 return kernel(keys, *args, **kwargs)
-        result = front(*args, **kwargs)
+        if front.is_brief and front.is_brief(*args) and not call_cache.is_anyone_listening():
+            return shortcut(keys, *args, **kwargs)
+        result = front.answer(*args, **kwargs)
         if result is None and state.process.observers:
             return left_to_torch(overload.overloadpacket.__name__, torchs, keys, *args, **kwargs)
         return torchs(keys, *args, **kwargs) if result is None else result
@@ -126,7 +126,7 @@ def _register(composite_keys: list[str], primitive_key: str, is_for_process: boo
     # `convolution` leads to `_convolution`, and a kernel for the process cannot be turned off.
     left_out = torch.ops.aten.convolution.default if is_for_process else None
     primitives = [op for op in PRIMITIVE if op.overload is not left_out]
-    kernels = [
+    ours = [
         *(
             (op.overload, primitive_key, _kernel(op, primitive_key, is_for_process))
             for op in primitives
@@ -148,9 +148,9 @@ def _register(composite_keys: list[str], primitive_key: str, is_for_process: boo
     ]
     library = torch.library.Library("aten", "IMPL")
     held: list[Any] = [library]
-    for overload, key, kernel in kernels:
+    for overload, key, kernel in ours:
         library.impl(overload, kernel, key, with_keyset=True)
-        torch_internals.forget_kernels_of(overload)
+        kernels.forget_kernels_of(overload)
         if is_for_process:
             held.append(torch.library.get_kernel(overload, key))
     return held
@@ -161,7 +161,7 @@ def _register_for_threads() -> None:
     with state.change_lock:
         if not state.routing.for_threads:
             fallbacks = torch.library.Library("_", "IMPL")
-            torch_internals.let_other_operators_pass(fallbacks)
+            kernels.let_other_operators_pass(fallbacks)
             held = _register([torch_internals.ROUTING_KEY], torch_internals.ROUTING_KEY, False)
             state.routing.for_threads = [fallbacks, *held]
 
@@ -212,11 +212,11 @@ def disable() -> None:
         state.current = replace(state.current, calls={})
         # torch cannot take a kernel away from under another thread. Left there, it does nothing.
         if state.routing.for_process and threading.active_count() == 1:
-            torch_internals.remove_kernels(state.routing.for_process[0])
+            kernels.remove_kernels(state.routing.for_process[0])
             state.routing.for_process = []
             for overload in (
                 *(op.overload for op in COMPOSITE + PRIMITIVE),
                 *FRONTS,
                 *PRIMITIVE_FRONTS,
             ):
-                torch_internals.forget_kernels_of(overload)
+                kernels.forget_kernels_of(overload)

@@ -32,8 +32,9 @@ _BY_OWNER = {
         _autograd._top_saved_tensors_default_hooks _autograd._profiler_enabled
         _profiler._RecordFunctionFast _parse_dispatch_key _dispatch_keyset_full_after
         _dispatch_tls_set_dispatch_key_included _dispatch_tls_is_dispatch_key_included
-        _dispatch_tls_is_dispatch_key_excluded _ExcludeDispatchKeyGuard DispatchKeySet
-        _IncludeDispatchKeyGuard DispatchKey.ADInplaceOrView
+        _dispatch_tls_is_dispatch_key_excluded _ExcludeDispatchKeyGuard
+        _IncludeDispatchKeyGuard DispatchKey.ADInplaceOrView DispatchKey.BackendSelect
+        DispatchKey.CPU DispatchKeySet.raw_repr _VariableFunctions _nn TensorBase
         DispatchKey.AutogradFunctionality DispatchKey.PythonDispatcher _SDPBackend
         _get_fp32_precision_getter _set_fp32_precision_setter
     """,

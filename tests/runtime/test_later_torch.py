@@ -18,7 +18,8 @@ def test_this_torch_has_them_all():
 
 
 def test_every_private_name_in_use_is_looked_for():
-    tree = ast.parse((PACKAGE / "runtime" / "torch_internals" / "__init__.py").read_text())
+    folder = PACKAGE / "runtime" / "torch_internals"
+    tree = ast.parse((folder / "__init__.py").read_text() + (folder / "kernels.py").read_text())
     roots = {
         "_torch": "",
         "_C": "_C.",

@@ -1,4 +1,4 @@
-"""Every private name of torch's that megapick uses. A new torch can break only this file.
+"""Every private name of torch's that megapick uses. A new torch can break only this package.
 
 Each is also listed in `torch_names`, which looks for them all before any is bound here.
 Those on the way of a cache hit are torch's own C functions: a wrapper would double their cost.
@@ -25,7 +25,7 @@ _missing = torch_names.missing()
 WHY_UNSUPPORTED = f"torch {torch.__version__} lacks {', '.join(_missing)}" if _missing else None
 
 if TYPE_CHECKING or not WHY_UNSUPPORTED:
-    import torch as _torch
+    _torch = torch
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 else:
     _torch = TorchDispatchMode = torch_names.Inert()
@@ -214,46 +214,6 @@ def in_one_mode() -> contextlib.ExitStack:
     stack.enter_context(_C._ExcludeDispatchKeyGuard(_NOT_IN_ONE_MODE))
     stack.enter_context(_C._IncludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView))
     return stack
-
-
-def let_other_operators_pass(library: torch.library.Library) -> None:
-    """At no cost. Operators such as `torch.cond` have a table of their own."""
-    library.fallback(torch.library.fallthrough_kernel, ROUTING_KEY)
-    _torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_key)
-    for higher_order in _torch._ops._higher_order_ops.values():
-        higher_order.fallthrough(_key)
-
-
-def kernel_after(operator: Any, key: str) -> Callable[..., Any]:
-    """What torch would run for ``(keys, *arguments)``, with no kernel of ours at `key`."""
-    below = _C._dispatch_keyset_full_after(_C._parse_dispatch_key(key))
-    replaced = torch.library.get_kernel(operator, key) if key.startswith("Autograd") else None
-    redispatch = operator._handle.redispatch_boxed
-    # A tracer turns it on, for the Python forms of operators, which take symbolic sizes.
-    has_python_dispatcher = partial(
-        _C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PythonDispatcher
-    )
-
-    def torchs(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if replaced is not None:
-            if has_python_dispatcher():
-                return operator.decompose(*args, **kwargs)
-            return replaced.call_boxed(keys, *args, **kwargs)
-        if key == ROUTING_KEY and has_python_dispatcher():
-            with unrouted(), _C.DisableTorchFunction():
-                return operator._op(*args, **kwargs)
-        return redispatch(keys & below, *args, **kwargs)
-
-    return torchs
-
-
-def forget_kernels_of(operator: Any) -> None:
-    """The Python dispatcher remembers which keys have one."""
-    operator._dispatch_cache.clear()
-
-
-def remove_kernels(library: torch.library.Library) -> None:
-    library._destroy()
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
