@@ -58,6 +58,8 @@ def prepare(
     if _is_routed() and not cached.why_not_covered:
         cached.run = partial(_unrouted, cached.run or cached.torchs)
     checked = state.shared((*flags, *modes, *(_NOBODY_ELSE_INVOLVED if cached.run else ())))
+    if cached.choice and cached.choice.is_interim:
+        checked += ((partial(getattr, cached.choice, "successor"), None),)
     answer = None if cached.why_not_covered else cached
     entry = GuardedCall(
         signature, arguments, guard, checked, views_parameter, mask, addresses, answer

@@ -87,3 +87,15 @@ def test_another_size_does_not_take_over_a_time_from_the_job(monkeypatch):
     heard[0].choice.compare_with(1.0)
     heard[0].choice.resized(heard[1].choice.problem).run(x[:60], weight, None)
     assert counters.seconds_saved == 0
+
+
+def test_once_torch_has_won_its_calls_are_not_watched(slow_job, monkeypatch):
+    x, weight = torch.randn(64, 30), torch.randn(20, 30)
+    for _ in range(30):
+        mp.linear(x, weight)
+    slow_job(100)
+    mp.linear(x, weight)
+    assert counters.problems_waiting == 0
+    monkeypatch.setattr(deferred.Deferred, "run", None)
+    monkeypatch.setattr(prepared.Choice, "run", None)
+    assert torch.equal(mp.linear(x, weight), F.linear(x, weight))
