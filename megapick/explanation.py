@@ -18,7 +18,10 @@ from megapick.report import ModelReport, Report, Stats
 from megapick.runtime import torch_internals
 from megapick.selection.winner import CHOICES
 
-_NOT_SEEN = "it ran no convolution, product or attention that megapick sees; LSTMs are fused"
+_NOT_SEEN = (
+    "it ran no convolution, product or attention that megapick sees; "
+    "LSTMs are fused, and an optimized model has a report of its own"
+)
 _IF_ROUTED = "torch's own call gets this only under routing, or after convert"
 
 

@@ -135,7 +135,7 @@ class Algorithm(Source):
         return Step(self.name, self.version, self.name)
 
     def algorithms(self, problem: Problem) -> Iterable["Algorithm"]:
-        return (self,)
+        return [self] if self.is_promising(problem) else []
 
     def rebuild(self, problem: Problem, step: Step) -> "Algorithm":
         return self

@@ -170,9 +170,6 @@ class FewQueries(FusedAttention):
     name, function = "c_few_queries", "few_queries"
     files = (*FusedAttention.files, "few_queries.c")
 
-    def algorithms(self, problem: Problem) -> list[Algorithm]:
-        return [self] if self.is_promising(problem) else []
-
     def is_promising(self, problem: Problem) -> bool:
         return problem.input.shape[2] <= _MOST_QUERIES
 

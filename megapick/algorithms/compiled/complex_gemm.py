@@ -48,6 +48,9 @@ class ComplexGemm(Algorithm):
             and _KERNELS[problem.dtype].supports(_real(problem))
         )
 
+    def algorithms(self, problem: Problem) -> list[Algorithm]:
+        return [self]  # on few rows too, where only a race at that very size can tell
+
     def is_promising(self, problem: Problem) -> bool:
         return rows_for_each_packing(_real(problem)) >= _FEWEST_ROWS
 

@@ -173,9 +173,6 @@ class Interleaved(Algorithm):
         is_tiny = math.prod(work.source.shape[2:]) <= _FEW_PIXELS
         return min(work.channels, work.filters) < _FEW_CHANNELS or (has_batch and is_tiny)
 
-    def algorithms(self, problem: Problem) -> list[Algorithm]:
-        return [self] if self.is_promising(problem) else []
-
     def bound(self, problem: Problem) -> library.Bound:
         return _bound(self.name, _work(problem), problem.dtype, problem.activation, library.load())
 

@@ -181,6 +181,9 @@ class PackingGemm(Algorithm):
         is_packed_once = problem.has_constant_weight and matmul.as_gemm(problem)
         return problem.dtype in (torch.float32, torch.bfloat16) and not is_packed_once
 
+    def algorithms(self, problem: Problem) -> list[Algorithm]:
+        return [self]  # on few rows too, where only a race at that very size can tell
+
     def is_promising(self, problem: Problem) -> bool:
         return rows_for_each_packing(problem) >= _FEWEST_ROWS
 

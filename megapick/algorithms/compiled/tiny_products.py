@@ -56,9 +56,6 @@ class TinyProducts(Algorithm):
     def is_promising(self, problem: Problem) -> bool:
         return math.prod(problem.input.shape[:-2]) >= _SMALLEST_BATCH
 
-    def algorithms(self, problem: Problem) -> list[Algorithm]:
-        return [self] if self.is_promising(problem) else []
-
     def _bound(self, problem: Problem) -> library.Bound:
         count, numbers = math.prod(problem.input.shape[:-2]), _numbers(problem)
         lanes = library.known_target().lanes * 4 // max(4, problem.dtype.itemsize)

@@ -30,9 +30,6 @@ class OnednnInt8(Algorithm):
         is_fit = problem.precision == "int8" and is_product and has_quads
         return is_fit and has_onednn(narrow.wide(problem))
 
-    def algorithms(self, problem: Problem) -> list[Algorithm]:
-        return [self] if self.is_promising(problem) else []
-
     def is_promising(self, problem: Problem) -> bool:
         return bool(capabilities().get("amx_int8"))
 
@@ -79,9 +76,6 @@ class AsBfloat16(Rewrite):
 
     def supports(self, problem: Problem) -> bool:
         return problem.is_narrow and problem.precision == "bfloat16"
-
-    def algorithms(self, problem: Problem) -> list[Algorithm]:
-        return [self] if self.is_promising(problem) else []
 
     def is_promising(self, problem: Problem) -> bool:
         return bool(capabilities().get("amx_bf16"))
