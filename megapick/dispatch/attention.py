@@ -73,12 +73,16 @@ def attend(
 
 
 def is_brief(query: Tensor, key: Tensor, *_: Any) -> bool:
-    """Too brief to repay a choice, as a decoder's step on a short cache is."""
+    """Whether it is known to be too brief to repay a choice, as a decoder's early steps are."""
     if query.is_nested or key.is_nested or query.dim() != 4 or key.dim() != 4:
         return False
-    if query.shape[2] < _FEWEST_QUERIES and key.numel() < _FEWEST_PRODUCTS:
+    query_numbers, key_numbers = query.numel(), key.numel()
+    # To compare a tracer's symbolic size would narrow the sizes that its graph serves.
+    if not type(query_numbers) is type(key_numbers) is int:
+        return False
+    if query.shape[2] < _FEWEST_QUERIES and key_numbers < _FEWEST_PRODUCTS:
         return True
-    return query.numel() * key.shape[2] < _FEWEST_PRODUCTS
+    return query_numbers * key.shape[2] < _FEWEST_PRODUCTS
 
 
 def _is_recorded(*tensors: Tensor) -> bool:

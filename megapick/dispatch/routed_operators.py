@@ -275,19 +275,22 @@ def _einsum(equation: str, operands: list[Tensor], **_: Any) -> Tensor | None:
 
 
 class Front(NamedTuple):
-    """For an operator that is more than one product."""
+    """An operator that is more than one product, and so has a function of its own."""
 
+    overload: Any
     answer: Callable[..., Any]  # gives None where torch is to answer
     is_brief: Callable[..., bool] | None = None  # then its parts are not worth routing either
 
 
-FRONTS = {
-    aten.einsum.default: Front(_einsum),
-    aten.batch_norm.default: Front(batch_norm.normalise),
-    aten.scaled_dot_product_attention.default: Front(
-        partial(attention.attend, True), attention.is_brief
+COMPOSITE_FRONTS = [
+    Front(aten.einsum.default, _einsum),
+    Front(aten.batch_norm.default, batch_norm.normalise),
+    Front(
+        aten.scaled_dot_product_attention.default,
+        partial(attention.attend, True),
+        attention.is_brief,
     ),
-    aten.bilinear.default: Front(rewritten.bilinear),
-    aten.lstm.data: Front(rewritten.packed_lstm),
-}
-PRIMITIVE_FRONTS = {torch_internals.FUSED_TRANSFORMERS[1]: Front(rewritten.masked_self_attention)}
+    Front(aten.bilinear.default, rewritten.bilinear),
+    Front(aten.lstm.data, rewritten.packed_lstm),
+]
+PRIMITIVE_FRONTS = [Front(torch_internals.FUSED_ATTENTION, rewritten.masked_self_attention)]

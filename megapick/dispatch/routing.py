@@ -10,7 +10,7 @@ so `enable` registers the same kernels at keys that all threads pass.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -24,39 +24,44 @@ from megapick.dispatch import call_cache
 from megapick.dispatch.proxy import find
 from megapick.dispatch.routed_operators import (
     COMPOSITE,
-    FRONTS,
+    COMPOSITE_FRONTS,
     PRIMITIVE,
     PRIMITIVE_FRONTS,
+    Front,
     Operator,
 )
 from megapick.runtime import torch_internals
 from megapick.runtime.observation import left_to_torch
-from megapick.runtime.torch_internals import has_function_mode, is_unrouted, kernels, unrouted
+from megapick.runtime.torch_internals import dispatcher, has_function_mode, is_unrouted, unrouted
+from megapick.runtime.torch_internals.dispatcher import Kernel
 
-# What a routed call costs, in times its lookup: with the ways from and to C++, which no clock sees.
+# A routed call's overhead, as a multiple of its lookup: no clock sees the ways from and to C++.
 _LOOKUPS, _LOOKUPS_BY_DISPATCHER = 2, 5
 _LONGEST_HIT = 25e-6  # seconds. A miss may tune, which is counted apart.
 
 
-def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[..., Any]:
+def _product_kernel(operator: Operator, key: str, is_for_process: bool) -> Kernel:
     overload, signature, bind, finish, needs_bare, beats_torch, with_factors = operator
-    torchs, shortcut = kernels.kernel_after(overload, key), kernels.shortcut_after(overload, key)
+    torch_in_parts = dispatcher.kernel_after(overload, key)  # which are routed in their turn
+    torch_whole = dispatcher.shortcut_after(overload, key)
     is_primitive = operator not in COMPOSITE
-    scaled = with_factors and _kernel(with_factors, key, is_for_process)
-    must_be_bare = needs_bare or signature.is_bare
+    scaled = with_factors and _product_kernel(with_factors, key, is_for_process)
+    must_be_bare = needs_bare or signature.is_bare  # with no autograd or autocast left to do
     signature = signatures.varied(
         signature if signature.constant == "never" else signatures.of_layer(signature),
         is_routed=True,
         is_primitive=is_primitive,
         is_bare=must_be_bare or (is_primitive and is_for_process),
     )
-    # torch's Python function is the quickest way back, where it does not lead here again.
-    returns_by_python = not (is_for_process or finish)
-    lookups_for_torch = _LOOKUPS if returns_by_python else _LOOKUPS_BY_DISPATCHER
+    # Quicker still than `torch_whole`, but under `enable` it would lead here again.
+    may_call_public_function = not (is_for_process or finish)
+    lookups_for_torch = _LOOKUPS if may_call_public_function else _LOOKUPS_BY_DISPATCHER
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_for_process and (is_unrouted() or not state.routing.is_enabled):
-            return (shortcut if is_unrouted() else torchs)(keys, *args, **kwargs)
+        if is_for_process and is_unrouted():
+            return torch_whole(keys, *args, **kwargs)
+        if is_for_process and not state.routing.is_enabled:  # a block may yet route its parts
+            return torch_in_parts(keys, *args, **kwargs)
         if has_function_mode():  # which has seen the call already
             with torch_internals.function_modes_suspended():
                 return kernel(keys, *args, **kwargs)
@@ -66,7 +71,9 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
         bound = bind(*args, **kwargs)
         if must_be_bare and not is_for_process and _is_recorded_or_cast(*args, *kwargs.values()):
             bound = "autograd or autocast has yet to see it"
-        if type(bound) is tuple:
+        if isinstance(bound, str):
+            call_cache.tell_listeners(True, why_not=bound)
+        else:
             first, second, bias, arguments = bound
             with unrouted():
                 if cached := find(signature, first, second, bias, arguments):
@@ -77,19 +84,17 @@ def _kernel(operator: Operator, key: str, is_for_process: bool) -> Callable[...,
                     if run:
                         result = run(first, second, bias)
                         return finish(result, *args, **kwargs) if finish else result
-                    if returns_by_python:
+                    if may_call_public_function:
                         return cached.torchs(first, second, bias)
-                    return shortcut(keys, *args, **kwargs)
-        else:
-            call_cache.tell_listeners(True, why_not=str(bound))
+                    return torch_whole(keys, *args, **kwargs)
         if torch_internals.is_checking_aliases():  # or the first call would have other bits
             with torch_internals.dispatch_modes_suspended():
                 return overload(*args, **kwargs)
         if state.process.observers:
-            return left_to_torch(overload.overloadpacket.__name__, torchs, keys, *args, **kwargs)
-        return torchs(keys, *args, **kwargs)  # still routed, so its primitives are met
+            name = overload.overloadpacket.__name__
+            return left_to_torch(name, torch_in_parts, keys, *args, **kwargs)
+        return torch_in_parts(keys, *args, **kwargs)
 
-    torch_internals.hide_from_dynamo(kernel)
     return kernel
 
 
@@ -100,57 +105,61 @@ def _is_recorded_or_cast(*arguments: Any) -> bool:
     return is_recording and any(getattr(value, "requires_grad", False) for value in arguments)
 
 
-def _front_kernel(overload: Any, key: str, is_for_process: bool) -> Callable[..., Any]:
-    torchs, shortcut = kernels.kernel_after(overload, key), kernels.shortcut_after(overload, key)
-    front = (FRONTS | PRIMITIVE_FRONTS)[overload]
+def _front_kernel(front: Front, key: str, is_for_process: bool) -> Kernel:
+    overload, answer, is_brief = front
+    torch_in_parts = dispatcher.kernel_after(overload, key)
+    torch_whole = dispatcher.shortcut_after(overload, key)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_for_process and (is_unrouted() or not state.routing.is_enabled):
-            return (shortcut if is_unrouted() else torchs)(keys, *args, **kwargs)
+            return torch_in_parts(keys, *args, **kwargs)
         if has_function_mode():  # which has seen the call already
             with torch_internals.function_modes_suspended():
                 return kernel(keys, *args, **kwargs)
-        if front.is_brief and front.is_brief(*args) and not call_cache.is_anyone_listening():
-            return shortcut(keys, *args, **kwargs)
-        result = front.answer(*args, **kwargs)
-        if result is None and state.process.observers:
-            return left_to_torch(overload.overloadpacket.__name__, torchs, keys, *args, **kwargs)
-        return torchs(keys, *args, **kwargs) if result is None else result
+        # A listener must hear the reason, which `answer` gives.
+        if is_brief and is_brief(*args) and not call_cache.is_anyone_listening():
+            return torch_whole(keys, *args, **kwargs)
+        if (result := answer(*args, **kwargs)) is not None:
+            return result
+        if state.process.observers:
+            name = overload.overloadpacket.__name__
+            return left_to_torch(name, torch_in_parts, keys, *args, **kwargs)
+        return torch_in_parts(keys, *args, **kwargs)
 
-    torch_internals.hide_from_dynamo(kernel)
     return kernel
 
 
+def _kernels(
+    composite_keys: list[str], primitive_key: str, is_for_process: bool
+) -> Iterator[tuple[Any, str, Kernel]]:
+    """Each with its overload and its key."""
+    for key in composite_keys:
+        for operator in COMPOSITE:
+            yield operator.overload, key, _product_kernel(operator, key, is_for_process)
+        for front in COMPOSITE_FRONTS:
+            yield front.overload, key, _front_kernel(front, key, is_for_process)
+    key = primitive_key
+    for operator in PRIMITIVE:
+        # `convolution` leads to `_convolution`, and a kernel for the process cannot be turned off.
+        if not (is_for_process and operator.overload is torch.ops.aten.convolution.default):
+            yield operator.overload, key, _product_kernel(operator, key, is_for_process)
+    for front in PRIMITIVE_FRONTS:
+        yield front.overload, key, _front_kernel(front, key, is_for_process)
+
+
 def _register(composite_keys: list[str], primitive_key: str, is_for_process: bool) -> list[Any]:
-    """Returns what must be held. A thread may still be in a kernel when the process exits."""
-    # `convolution` leads to `_convolution`, and a kernel for the process cannot be turned off.
-    left_out = torch.ops.aten.convolution.default if is_for_process else None
-    primitives = [op for op in PRIMITIVE if op.overload is not left_out]
-    ours = [
-        *(
-            (op.overload, primitive_key, _kernel(op, primitive_key, is_for_process))
-            for op in primitives
-        ),
-        *(
-            (op.overload, key, _kernel(op, key, is_for_process))
-            for op in COMPOSITE
-            for key in composite_keys
-        ),
-        *(
-            (overload, key, _front_kernel(overload, key, is_for_process))
-            for overload in FRONTS
-            for key in composite_keys
-        ),
-        *(
-            (overload, primitive_key, _front_kernel(overload, primitive_key, is_for_process))
-            for overload in PRIMITIVE_FRONTS
-        ),
-    ]
+    """Returns the library, and then what else must be held.
+
+    A thread may still be in a kernel when the process exits.
+    """
+    # All are made first, since each looks up the kernel of torch's that it replaces.
+    kernels = list(_kernels(composite_keys, primitive_key, is_for_process))
     library = torch.library.Library("aten", "IMPL")
     held: list[Any] = [library]
-    for overload, key, kernel in ours:
+    for overload, key, kernel in kernels:
+        torch_internals.hide_from_dynamo(kernel)
         library.impl(overload, kernel, key, with_keyset=True)
-        kernels.forget_kernels_of(overload)
+        dispatcher.forget_kernels_of(overload)
         if is_for_process:
             held.append(torch.library.get_kernel(overload, key))
     return held
@@ -161,7 +170,7 @@ def _register_for_threads() -> None:
     with state.change_lock:
         if not state.routing.for_threads:
             fallbacks = torch.library.Library("_", "IMPL")
-            kernels.let_other_operators_pass(fallbacks)
+            dispatcher.let_other_operators_pass(fallbacks)
             held = _register([torch_internals.ROUTING_KEY], torch_internals.ROUTING_KEY, False)
             state.routing.for_threads = [fallbacks, *held]
 
@@ -207,16 +216,13 @@ def enable() -> None:
 
 
 def disable() -> None:
+    """Undo `enable`."""
     with state.change_lock:
         state.routing.is_enabled = False
         state.current = replace(state.current, calls={})
         # torch cannot take a kernel away from under another thread. Left there, it does nothing.
         if state.routing.for_process and threading.active_count() == 1:
-            kernels.remove_kernels(state.routing.for_process[0])
+            dispatcher.remove_kernels(state.routing.for_process[0])
             state.routing.for_process = []
-            for overload in (
-                *(op.overload for op in COMPOSITE + PRIMITIVE),
-                *FRONTS,
-                *PRIMITIVE_FRONTS,
-            ):
-                kernels.forget_kernels_of(overload)
+            for overload, *_ in (*COMPOSITE, *PRIMITIVE, *COMPOSITE_FRONTS, *PRIMITIVE_FRONTS):
+                dispatcher.forget_kernels_of(overload)

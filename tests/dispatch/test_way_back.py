@@ -1,11 +1,12 @@
 """A routed call that torch keeps."""
 
+import contextlib
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near
+from support import Net, assert_near
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -20,6 +21,7 @@ CALLS = {
     "addmm_": lambda a: a[0].clone().addmm_(a[1], a[2]),
     "out": lambda a: torch.mm(a[0], a[1], out=torch.empty(4, 4)),
     "conv": lambda a: F.conv2d(a, a[None, :, :3, :3], padding="same"),
+    "conv1d": lambda a: F.conv1d(a, a[..., :3], a[0, 0]),
     "conv_transpose": lambda a: F.conv_transpose1d(a, a, stride=2),
     "attention": lambda a: F.scaled_dot_product_attention(*[a[None]] * 3, a[0] > -1, scale=0.3),
 }
@@ -107,3 +109,36 @@ def test_kernels_that_disable_had_to_leave_do_not_hide_a_call_from_routing(enabl
     with mp.routing(), call_cache.listening() as heard:
         layer(x, x, x)
     assert any(call.choice and 24 in call.choice.problem.weight.shape for call in heard)
+
+
+@pytest.mark.parametrize("is_for_process", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_its_result_is_a_view_only_if_torchs_is(name, is_for_process, enabled):
+    a, call = torch.randn(4, 4, 4), torch.no_grad()(CALLS[name])
+    expected = call(a)
+    with contextlib.nullcontext(enabled()) if is_for_process else mp.routing():
+        actual = [call(a), call(a)]
+    for result in actual:
+        assert result._is_view() <= expected._is_view()
+        assert name not in ("addmm_", "out") or result._version == expected._version
+
+
+SYMBOLIC = {
+    "attention": lambda a: F.scaled_dot_product_attention(*[a[:, None]] * 3),
+    "einsum": lambda a: torch.einsum("bij,bij->bi", a, a),
+    "bilinear": lambda a: F.bilinear(a, a, torch.ones(3, 4, 4)),
+    "batch_norm": lambda a: F.batch_norm(a.mT, None, None, training=True),
+    "baddbmm": lambda a: torch.baddbmm(a, a, a.new_ones(a.shape[0], 4, 4), alpha=2),
+    "baddbmm_": lambda a: a.clone().baddbmm_(a, a.new_ones(a.shape[0], 4, 4)),
+    "linear": lambda a: F.linear(a, torch.ones(3, 4)),
+}
+
+
+@pytest.mark.parametrize("is_for_process", [False, True])
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_an_export_keeps_its_range_of_sizes(name, is_for_process, enabled):
+    model, larger = Net(lambda _, a: SYMBOLIC[name](a)), torch.randn(300, 40, 4)
+    axes = {axis: torch.export.Dim(f"axis{axis}", min=2, max=8192) for axis in (0, 1)}
+    with contextlib.nullcontext(enabled()) if is_for_process else mp.routing():
+        exported = torch.export.export(model, (torch.randn(3, 5, 4),), dynamic_shapes=((axes,),))
+    assert_near(exported.module()(larger), model(larger))

@@ -19,7 +19,7 @@ def test_this_torch_has_them_all():
 
 def test_every_private_name_in_use_is_looked_for():
     folder = PACKAGE / "runtime" / "torch_internals"
-    tree = ast.parse((folder / "__init__.py").read_text() + (folder / "kernels.py").read_text())
+    tree = ast.parse((folder / "__init__.py").read_text() + (folder / "dispatcher.py").read_text())
     roots = {
         "_torch": "",
         "_C": "_C.",

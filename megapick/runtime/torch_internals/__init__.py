@@ -186,21 +186,20 @@ def is_tracing_for_compiler() -> bool:
 
 # A key that torch leaves free, above autocast and autograd. A thread that includes it is routed,
 # and one that excludes it is inside megapick. Autograd hands both on to a backward pass's workers.
-_key = _C._parse_dispatch_key(ROUTING_KEY)
+_routing_key = _C._parse_dispatch_key(ROUTING_KEY)
 # A dispatch mode excludes that key too, so megapick marks its own work by one that nothing uses.
-_mark = _C._parse_dispatch_key(MARKING_KEY)
+_marking_key = _C._parse_dispatch_key(MARKING_KEY)
 
-route_thread: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key_included, _key)
-unrouted: Callable[[], Any] = partial(
-    _C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_key) | _C.DispatchKeySet(_mark)
+route_thread: Callable[[bool], None] = partial(
+    _C._dispatch_tls_set_dispatch_key_included, _routing_key
 )
-_NOT_IN_ONE_MODE = (
-    _C.DispatchKeySet(_key)
-    | _C.DispatchKeySet(_mark)
-    | _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+_UNROUTED_KEYS = _C.DispatchKeySet(_routing_key) | _C.DispatchKeySet(_marking_key)
+unrouted: Callable[[], Any] = partial(_C._ExcludeDispatchKeyGuard, _UNROUTED_KEYS)
+_NOT_IN_ONE_MODE = _UNROUTED_KEYS | _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+is_thread_routed: Callable[[], bool] = partial(
+    _C._dispatch_tls_is_dispatch_key_included, _routing_key
 )
-is_thread_routed: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_included, _key)
-is_unrouted: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_excluded, _mark)
+is_unrouted: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_excluded, _marking_key)
 is_below_autograd: Callable[[], bool] = partial(
     _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
 )
@@ -224,10 +223,8 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
 
 # The fast paths of the transformer layers, which count on autocast for their inner operators.
-FUSED_TRANSFORMERS = (
-    _torch.ops.aten._transformer_encoder_layer_fwd.default,
-    _torch.ops.aten._native_multi_head_attention.default,
-)
+FUSED_ATTENTION = _torch.ops.aten._native_multi_head_attention.default
+FUSED_TRANSFORMERS = (_torch.ops.aten._transformer_encoder_layer_fwd.default, FUSED_ATTENTION)
 # The convolution behind all others, and the product with an activation of the transformer layers.
 CONVOLUTION = _torch.ops.aten._convolution.default
 ADDMM_ACTIVATION = _torch.ops.aten._addmm_activation.default
