@@ -82,8 +82,8 @@ def choose(
     works_for_explain = any(one.is_explaining for one in _listeners()) and _is_autograds(device)
     with explaining() if works_for_explain else contextlib.nullcontext():
         choice = selector.select(problem, epoch, mode)
-    while choice.successor:
-        choice = choice.successor
+    while choice.replaced_by:  # a search that waited may end by borrowing, which is interim too
+        choice = choice.replaced_by
     tell_listeners(is_routed, choice)
     return choice
 

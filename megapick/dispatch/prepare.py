@@ -59,7 +59,9 @@ def prepare(
         cached.run = partial(_unrouted, cached.run or cached.torchs)
     checked = state.shared((*flags, *modes, *(_NOBODY_ELSE_INVOLVED if cached.run else ())))
     if cached.choice and cached.choice.is_interim:
-        checked += ((partial(getattr, cached.choice, "successor"), None),)
+        # The entry expires with it, so the next call is prepared for the final choice.
+        read_replacement = partial(getattr, cached.choice, "replaced_by")
+        checked = (*checked, (read_replacement, None))
     answer = None if cached.why_not_covered else cached
     entry = GuardedCall(
         signature, arguments, guard, checked, views_parameter, mask, addresses, answer

@@ -230,8 +230,8 @@ class Choice:
     avoids_slow_path = False  # then, though it has no times, it is known to be far ahead of torch
     is_row_invariant: bool | None = None  # found out when `batch_invariant` asks
     doubt: str | None = None  # why it was not stored as the problem's answer
-    is_interim = False  # it only stands in, until a search or a check gives it a `successor`
-    successor: "Choice | None" = None
+    is_interim = False  # it only stands in until a search or a check has ended
+    replaced_by: "Choice | None" = None  # after that
 
     def __init__(
         self,

@@ -93,7 +93,7 @@ class Deferred(Wrapper):
                 if search := self._search:
                     self._search = None
                     counters.problems_waiting -= 1
-                    self._hand_over_to(search())
+                    self._retire_for(search())
                     self.compare_with(self._duel.torch_seconds)
             finally:
                 lock.release()

@@ -88,10 +88,10 @@ class Wrapper(Choice):
     def _run_instead(self, inner: Choice) -> None:
         self._inner, self.plan, self.saving = inner, inner.plan, inner.saving
 
-    def _hand_over_to(self, successor: Choice) -> None:
-        """For good. The proxy then goes straight to it, and to torch if that has won."""
-        self._run_instead(successor)
-        self.successor = successor
+    def _retire_for(self, final: Choice) -> None:
+        """The proxy then goes straight to that one, or to torch if that has won."""
+        self._run_instead(final)
+        self.replaced_by = final
 
     @property
     def report(self) -> Report:  # type: ignore[override]
@@ -126,7 +126,7 @@ class _Borrowed(Wrapper):
         own = self._by_size.charge(ranking, max(seconds, ranking.seconds))
         if own or (ranking.plans is not self._plans and not self.problem.device.is_capturing()):
             self._plans = ranking.plans
-            self._hand_over_to(own or _checked_first(self._by_size.profile, ranking))
+            self._retire_for(own or _checked_first(self._by_size.profile, ranking))
 
 
 class _Unchecked(Wrapper):
@@ -152,7 +152,7 @@ class _Unchecked(Wrapper):
             return False
         with state.tuning_lock:
             if not self._is_checked and (survivor := self._survivor(operands)):
-                self._hand_over_to(survivor)
+                self._retire_for(survivor)
                 self._is_checked, self._check = True, None
         return self._is_checked
 
