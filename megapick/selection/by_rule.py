@@ -74,8 +74,21 @@ def warn_of_overrule(problem: Problem, limits: Limits, pick: Trial, trials: list
         warn_once(("forced", unfit.name), message)
     elif limits.is_forced(*hides_nans) and not limits.is_forced(pick):
         warn_once(("forced", limits.force), f"{limits.force} is forced, but {LOSES_NANS}")
+    elif source := _source_without_forced_variation(problem, limits, [pick, *trials]):
+        why = f"{source} does not offer it for {problem}; force {source!r} for what it does"
+        warn_once(("forced", limits.force), f"{limits.force} is forced, but {why}")
     elif pick.is_torch and limits.objection(pick) == "denied":
         warn_once("denied", f"torch is denied, but nothing else can serve {problem}")
     elif limits.reproducible and not pick.attributes.reproducible:
         advice = "set torch.backends.cudnn.deterministic, and not cudnn.benchmark"
         warn_once("irreproducible", f"no reproducible algorithm can serve {problem}; {advice}")
+
+
+def _source_without_forced_variation(
+    problem: Problem, limits: Limits, trials: list[Trial]
+) -> str | None:
+    """A source's variations differ by problem, so `check_names` cannot know them."""
+    source, _, variation = (limits.force or "").partition(":")
+    if not variation or limits.is_forced(*trials) or not candidates.by_name(problem, source):
+        return None
+    return source

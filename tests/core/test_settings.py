@@ -2,6 +2,7 @@ import dataclasses
 import re
 
 import pytest
+import torch
 from support import ROOT
 
 import megapick as mp
@@ -93,3 +94,11 @@ def test_the_manual_lists_every_setting():
         r"^\| `(\w+)` \|", (ROOT / "docs/reference/settings.md").read_text(), re.M
     )
     assert documented == [field.name for field in dataclasses.fields(Settings)]
+
+
+@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE"])
+def test_a_forced_variation_that_does_not_exist_is_warned_of(strategy):
+    mp.set_execution_strategy(strategy)
+    mp.configure(force="c_gemm:rows6_vectors4_depth512")
+    with pytest.warns(mp.MegapickWarning, match="is forced, but c_gemm does not offer it"):
+        mp.linear(torch.randn(64, 256), torch.randn(256, 256))
