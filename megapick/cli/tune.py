@@ -108,7 +108,10 @@ def _together(parsed: argparse.Namespace, read: Callable[[], list[Job]]) -> None
     if dist.get_rank() == 0:
         with _bar() as advance:
             shares = distributed.tune_jobs(
-                read, parsed.timeout, parsed.again, lambda done, total: advance(done, total, "")
+                read,
+                parsed.timeout,
+                parsed.again,
+                lambda done, total: advance(done, total, "tuned by all ranks together"),
             )
         text = f"{count(shares.total(), 'problem')} shared among {count(len(shares), 'rank')}"
         show(parsed, {"problems_by_rank": list(shares.values())}, text)
