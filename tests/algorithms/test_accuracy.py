@@ -54,6 +54,8 @@ LAYERS = [
     ("c_direct", "conv1d", (1, 1, 20_010), (8, 1, 20_000), False),
     ("c_planar", "conv2d", (1, 4096, 2, 4), (8, 4096, 1, 1), False),
     ("c_interleaved", "conv2d", (4, 1792, 4, 6), (8, 1792, 3, 3), False),
+    ("c_interleaved", "conv1d", (4, 4096, 20), (2, 4096, 15), False),
+    ("c_interleaved", "conv2d", (2, 20_000, 3, 4), (3, 20_000, 3, 3), True),
     ("c_interleaved", "conv2d", (4, 4096, 2, 4), (8, 4096, 1, 1), True),
     ("c_depthwise", "conv1d", (1, 4, 20_010), (4, 1, 20_000), False),
     ("c_depthwise", "conv2d", (1, 4, 54, 54), (4, 1, 51, 51), False),
@@ -138,3 +140,35 @@ def test_a_faulty_norm_is_caught_whatever_the_example(in_c, monkeypatch):
         pytest.raises(AssertionError),
     ):
         with_kernel.__wrapped__("a short norm")
+
+
+@pytest.mark.parametrize(("kernel", "name", "input", "weight", "is_last"), LAYERS)
+def test_a_large_bias_does_not_swallow_many_small_sums(kernel, name, input, weight, is_last):
+    mp.configure(force=kernel)
+    size = 6e-6 / math.prod(weight[1:])  # so that the whole sum shows in the bias's digits
+    operands = (
+        make(("constant", 0, 0), input, is_last),
+        torch.full(weight, size),
+        torch.ones(weight[0]),
+    )
+    options = {} if name == "linear" else {"groups": input[1] // weight[1]}
+    exact = getattr(F, name)(*(tensor.double() for tensor in operands), **options)
+    ours, torchs = (getattr(owner, name)(*operands, **options) for owner in (mp, F))
+    assert_as_accurate(ours, torchs, exact, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize(("channels", "taps"), [(2100, 3), (3, 20)])
+def test_long_interleaved_sums_keep_each_filters_bias(channels, taps, name, is_last, dtype):
+    mp.configure(force="c_interleaved")
+    shape = (10, channels) if name == "conv2d" else (2 * channels, 5)
+    shapes = [((17, 2 * channels, taps + 4, taps + 3), is_last), ((*shape, taps, taps),), ((10,),)]
+    operands = [make(("normal", 0, seed), *one).to(dtype) for seed, one in enumerate(shapes)]
+    operands[2] *= 100
+    options = {"stride": 2, "padding": 1, "groups": 2}
+    assert mp.explain(getattr(mp, name), *operands, **options).chosen == "c_interleaved"
+    exact = getattr(F, name)(*(tensor.double() for tensor in operands), **options)
+    error = (getattr(mp, name)(*operands, **options) - exact).abs().max() / exact.abs().max()
+    assert error < (1e-2 if dtype == torch.bfloat16 else 30 * torch.finfo(dtype).eps)

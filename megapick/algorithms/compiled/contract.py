@@ -245,6 +245,7 @@ class Tiling(Structure):
     target: Box
     tiles: Triple  # of an image
     channels_at_once: int
+    channels_in_a_subtotal: int
     filters_at_once: int
     width: int  # filters in a register tile
     passes: int

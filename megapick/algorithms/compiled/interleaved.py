@@ -28,7 +28,6 @@ from megapick.runtime.prepared import Operand, PreparedCall
 
 _PIXELS_IN_A_PASS = 64  # of a gradient: their features stay in the nearest cache
 _MOST_TAPS, _MOST_WINDOW_BYTES = 1 << 10, 2 << 20
-_MOST_SUMS = 128  # in an output; more would lose digits that float32 has
 _FEW_CHANNELS = _FEW_PIXELS = 64
 _FEWEST_PRODUCTS = 1 << 19  # on fewer, to prepare it takes longer than many calls
 
@@ -98,7 +97,8 @@ def _details(chosen: Tiling) -> tuple[contract.Tiling, bytes]:
         passes.append(contract.Pass(first_pixel, len(pixels), len(offsets), len(taps), is_first))
         offsets += taps
     boxes = (contract.Box(**box.fields()) for box in (chosen.source, chosen.target))
-    counts = (chosen.channels, chosen.filters, chosen.work.width, len(passes))
+    channels = (chosen.channels, chosen.work.channels_in_a_subtotal)
+    counts = (*channels, chosen.filters, chosen.work.width, len(passes))
     tables = b"".join([*passes, array.array("q", itertools.chain.from_iterable(offsets))])
     return contract.Tiling(*boxes, chosen.tiles, *counts), tables
 
@@ -150,11 +150,7 @@ class Interleaved(Algorithm):
             work.taps <= _MOST_TAPS
             and work.window_bytes <= _MOST_WINDOW_BYTES
             and max(work.source.strides[0], work.target.strides[0]) < tiles.MOST_ELEMENTS
-            and (
-                problem.dtype != torch.float32
-                or work.is_gradient
-                or work.sums_in_an_output <= _MOST_SUMS
-            )
+            and (problem.dtype != torch.float32 or work.is_gradient or work.keeps_float32s_digits)
         )
 
     def fuses(self, problem: Problem) -> bool:

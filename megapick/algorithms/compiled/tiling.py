@@ -22,6 +22,8 @@ _STARTING_A_TASK = 1500
 _ADDING_LANES = 5  # of one sum of a weight's gradient
 _CROWDING = 0.15  # how much slower a task is that takes all of `_MOST_BYTES`
 
+_MOST_SUMS = 128  # added one after another; more would lose digits that float32 has
+
 
 class Convolution(NamedTuple):
     """A convolution with three spatial axes, or its weight's gradient."""
@@ -65,10 +67,18 @@ class Convolution(NamedTuple):
         return max(1, Constant.LONGEST_K_BLOCK // self.channels_in_a_sum)
 
     @property
-    def sums_in_an_output(self) -> int:
-        """They are added one after another."""
-        channel_cuts = math.ceil(self.channels / self.channels_in_a_sum)
-        return channel_cuts * math.ceil(self.taps / self.taps_in_a_sum)
+    def channels_in_a_subtotal(self) -> int:
+        """The registers' sums are added up to subtotals, and those to the output."""
+        return self.channels_in_a_sum * max(1, _MOST_SUMS // self._sums_over_taps)
+
+    @property
+    def keeps_float32s_digits(self) -> bool:
+        subtotals = math.ceil(self.channels / self.channels_in_a_subtotal)
+        return max(self._sums_over_taps, subtotals) <= _MOST_SUMS
+
+    @property
+    def _sums_over_taps(self) -> int:
+        return math.ceil(self.taps / self.taps_in_a_sum)
 
     @property
     def window_bytes(self) -> int:

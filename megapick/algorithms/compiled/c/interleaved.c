@@ -66,10 +66,21 @@ static void read_bias(const Arguments *a, const void *bias, long first, long cou
     else EACH_VECTOR(i, count) *to++ = widen(a->dtype, (const char *)bias + (first + i) * bytes_in(a->dtype), lanes);
 }
 
+static void add_bias(const int is_double, const Tiling *t, const char *bias, long filters, vec *target) {
+    const Pass *passes = passes_of(t);
+    for (const Pass *pass = passes; pass < passes + t->passes; pass++) if (pass->is_first) EACH(f, filters) {
+        const Offsets *pixels = offsets_of(t) + pass->first_pixel;
+        vec *to = target + f * t->target.own_channel_step;
+        EACH(i, pass->pixels) to[pixels[i].own] = add_numbers(is_double, to[pixels[i].own], splat_number(is_double, bias, f));
+    }
+}
+
 static void interleaved_task(const Arguments *a, const Operands *o, Scratch *scratch, long task) {
     const Tiling *t = details_of(a);
     vec *source = TAKE(scratch, vec, MAX(t->source.vectors, t->target.vectors) + LANES), *target = TAKE(scratch, vec, t->target.vectors + LANES);
     vec *bias = TAKE(scratch, vec, CEIL_DIV(a->groups_at_once * t->filters_at_once, lanes_for(a->dtype)));
+    const int has_subtotals = a->channels > t->channels_in_a_subtotal, is_double = a->dtype == FLOAT64;
+    vec *total = TAKE(scratch, vec, has_subtotals ? t->target.vectors : 0);
     if (is_measuring(o)) return;
 
     const long cuts = count_filter_cuts(a);
@@ -78,12 +89,22 @@ static void interleaved_task(const Arguments *a, const Operands *o, Scratch *scr
     Corners from, to;
     find_corners(a, &t->source, task / cuts, &from);
     find_corners(a, &t->target, task / cuts, &to);
-    read_bias(a, o->bias, first, filters, bias);
+    // Many small sums, each added to a large bias, would each be rounded to its digits.
+    const int adds_bias_last = o->bias && a->channels * filter_size(a) > 8 * LONGEST_K_BLOCK;
+    read_bias(a, adds_bias_last ? NULL : o->bias, first, filters, bias);
+    if (has_subtotals) memset(total, 0, t->target.vectors * sizeof(vec));
     for (long channel = 0; channel < a->channels; channel += t->channels_at_once) {
+        if (channel && channel % t->channels_in_a_subtotal == 0)
+            EACH(i, t->target.vectors) total[i] = add_numbers(is_double, total[i], target[i]), target[i] = (vec){0};
         cut = cut_at(a, task % cuts, channel);
         interleave(a->dtype, &t->source, &from, o->input, cut.group * a->channels + channel, cut.groups * cut.channels, source);
-        if (a->dtype == FLOAT64) AS_CONSTANT(width, t->width, WIDEST_TILE, convolve_cut(1, width, a, o, &cut, (char *)bias, source, target))
+        if (is_double) AS_CONSTANT(width, t->width, WIDEST_TILE, convolve_cut(1, width, a, o, &cut, (char *)bias, source, target))
         else AS_CONSTANT(width, t->width, WIDEST_TILE, convolve_cut(0, width, a, o, &cut, (char *)bias, source, target))
+    }
+    if (has_subtotals) EACH(i, t->target.vectors) target[i] = add_numbers(is_double, total[i], target[i]);
+    if (adds_bias_last) {
+        read_bias(a, o->bias, first, filters, bias);
+        add_bias(is_double, t, (char *)bias, filters, target);
     }
     // These two go over the gaps between the runs as well, which nothing reads.
     if (o->residual) {
