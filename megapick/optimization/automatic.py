@@ -10,7 +10,7 @@ import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -47,6 +47,11 @@ class _Patches:
 _PATCHES = state.Slot(_Patches)
 
 
+class Times(NamedTuple):
+    seconds: float
+    saved: float  # by tuned operators
+
+
 class Usage:
     """Of one model."""
 
@@ -58,9 +63,9 @@ class Usage:
         self._fixed_cost = _SECONDS + _FOR_A_MODULE * modules
         self._fixed_cost += _FOR_A_WEIGHT * sum(weight.numel() for weight in weights)
         self.calls = 0
-        self._seconds = self._saved = 0.0  # their time, and what tuned operators saved in them
-        # Before the switch: the seconds for each input element, by the octave of their number.
-        self._speeds = defaultdict[int, deque[float]](lambda: deque(maxlen=_RECENT_CALLS))
+        self._seconds = 0.0  # their time
+        # Before the switch: the times for each input element, by the octave of their number.
+        self._speeds = defaultdict[int, deque[Times]](lambda: deque(maxlen=_RECENT_CALLS))
         # After it, in the present period: what the calls took, and what they would have taken.
         self._spent = self._expected = 0.0
         self._periods = 0
@@ -76,22 +81,18 @@ class Usage:
     def is_worth_optimizing(self) -> bool:
         return self._seconds >= _TIMES_THE_COST * self._cost
 
-    @property
-    def saved_by_operators(self) -> float:
-        """For each second that it ran before the switch."""
-        return max(0.0, self._saved) / self._seconds
-
     def note_plain_call(self, elements: int, seconds: float, saved: float) -> None:
         self.calls += 1
-        self._seconds, self._saved = self._seconds + seconds, self._saved + saved
-        self._speeds[elements.bit_length()].append(seconds / elements)
+        self._seconds += seconds
+        self._speeds[elements.bit_length()].append(Times(seconds / elements, saved / elements))
 
-    def expected_seconds(self, elements: int) -> float | None:
+    def expected(self, elements: int) -> Times | None:
         """Of the model as it ran before the switch, going by a size near this one."""
         octave = min(self._speeds, key=lambda one: abs(one - elements.bit_length()), default=None)
         if octave is None or abs(octave - elements.bit_length()) > _NEAR_OCTAVES:
             return None
-        return statistics.median(self._speeds[octave]) * elements
+        columns = zip(*self._speeds[octave], strict=True)
+        return Times(*(statistics.median(column) * elements for column in columns))
 
     def note_optimized_call(self, seconds: float, expected: float) -> bool:
         """Whether it still gains, by periods of twice its cost. The first has the traces."""
@@ -212,10 +213,10 @@ def _note_call(
     elements = max(1, _count_elements(arguments))
     if not isinstance(model, OptimizedModule):
         usage.note_plain_call(elements, seconds, saved)
-    elif (expected := usage.expected_seconds(elements)) is not None:
-        counters.seconds_saved_by_optimize += expected - seconds
-        counters.seconds_saved += expected * usage.saved_by_operators - saved
-        gains = usage.note_optimized_call(seconds, expected)
+    elif (expected := usage.expected(elements)) is not None:
+        counters.seconds_saved_by_optimize += expected.seconds - seconds
+        counters.seconds_saved += max(0.0, expected.saved) - saved
+        gains = usage.note_optimized_call(seconds, expected.seconds)
         if model is usage.fast and not (gains or _must_keep_its_bits()):
             name = runner_of(model).owner.name
             usage.fast, usage.is_given_up = None, True

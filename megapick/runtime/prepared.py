@@ -311,9 +311,10 @@ class Choice:
             return None
 
     def compare_with(self, torch_seconds: float | None) -> None:
-        """torch's time in the job itself. Noise only adds to a time, so the shorter one stands."""
+        """torch's usual time in the job itself, whose caches are colder than a race's."""
         if torch_seconds and not self.is_torch:
-            self._torch_seconds, self._is_compared = min(torch_seconds, self._torch_seconds), True
+            self._torch_seconds = min(torch_seconds, _HELD_UP * self._torch_seconds)
+            self._is_compared = True
 
     def _count(self, seconds: float) -> None:
         if self.lead is None and not self._is_compared:
@@ -322,9 +323,12 @@ class Choice:
             counters.seconds_saved += self.saving
         else:
             # What holds up a call would have held up torch's too, and for no longer.
-            seconds = min(seconds, _HELD_UP * self._torch_seconds)
-            by_lead = seconds * self.lead if self.lead and not self._is_compared else math.inf
-            counters.seconds_saved += min(by_lead, self._torch_seconds) - seconds
+            longest = _HELD_UP * self._torch_seconds
+            seconds = min(seconds, longest)
+            if self.lead and not self._is_compared:
+                counters.seconds_saved += min(seconds * self.lead, longest) - seconds
+            else:
+                counters.seconds_saved += self._torch_seconds - seconds
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"

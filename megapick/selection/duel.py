@@ -3,6 +3,7 @@
 That kernel needs no verifying, so no call is made that the job has not asked for.
 """
 
+import statistics
 import time
 
 from torch import Tensor
@@ -35,9 +36,9 @@ class Duel:
 
     @property
     def torch_seconds(self) -> float | None:
-        """As the job itself would have run it."""
+        """As the job itself would have run it: not its best, nor a first call's."""
         is_known = self._incumbent.is_torch and len(self._incumbents_times) >= _CALLS_OF_INCUMBENT
-        return min(self._incumbents_times) if is_known else None
+        return statistics.median(self._incumbents_times) if is_known else None
 
     def run(self, *operands: Tensor | None) -> Tensor:
         if self._incumbent.problem.has_constant_weight and operands[1] is not None:

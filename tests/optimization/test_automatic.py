@@ -181,4 +181,11 @@ def test_a_saved_model_needs_no_more_safe_globals(switches, model, tmp_path):
 def test_a_far_size_says_nothing_of_a_calls_time(model):
     usage = automatic.Usage(model)
     usage.note_plain_call(100, 1.0, 0.0)
-    assert [usage.expected_seconds(size) for size in (200, 200_000)] == [2.0, None]
+    assert (usage.expected(200).seconds, usage.expected(200_000)) == (2.0, None)
+
+
+def test_the_operators_saving_is_carried_on_at_its_latest_rate():
+    usage = automatic.Usage(nn.Sequential(nn.Linear(4, 4)))
+    for saved in [0.0] * 50 + [3.0] * 15:  # nothing was tuned at first
+        usage.note_plain_call(100, 1.0, saved)
+    assert usage.expected(100) == pytest.approx((1.0, 3.0))

@@ -99,3 +99,16 @@ def test_once_torch_has_won_its_calls_are_not_watched(slow_job, monkeypatch):
     monkeypatch.setattr(deferred.Deferred, "run", None)
     monkeypatch.setattr(prepared.Choice, "run", None)
     assert torch.equal(mp.linear(x, weight), F.linear(x, weight))
+
+
+def test_torchs_time_in_the_job_counts_where_a_race_flattered_it(monkeypatch):
+    monkeypatch.setattr(counters, "seconds_saved", 0.0)
+    monkeypatch.setattr(prepared, "perf_counter", lambda: 0.0)
+    mp.configure(force="c_gemm")
+    x, weight = torch.randn(64, 300), torch.randn(200, 300)
+    with call_cache.listening() as heard:
+        mp.linear(x, weight)
+    for seconds in (1.0, 1.5):
+        heard[0].choice.compare_with(seconds)
+    mp.linear(x, weight)
+    assert counters.seconds_saved == 1.5
