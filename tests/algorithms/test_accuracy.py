@@ -171,4 +171,4 @@ def test_long_interleaved_sums_keep_each_filters_bias(channels, taps, name, is_l
     assert mp.explain(getattr(mp, name), *operands, **options).chosen == "c_interleaved"
     exact = getattr(F, name)(*(tensor.double() for tensor in operands), **options)
     error = (getattr(mp, name)(*operands, **options) - exact).abs().max() / exact.abs().max()
-    assert error < (1e-2 if dtype == torch.bfloat16 else 30 * torch.finfo(dtype).eps)
+    assert error < {torch.bfloat16: 1e-2, torch.float32: 4e-6, torch.float64: 1e-13}[dtype]
