@@ -325,6 +325,20 @@ def test_the_gradients_agree_with_float64(forced, sizes, masking, repeated, scal
         torch.testing.assert_close(actual.double(), expected.double(), rtol=1e-4, atol=5e-5)
 
 
+def test_a_row_hidden_by_the_least_float_has_float64s_gradients(forced):
+    mp.configure(force="c_attention*")
+    mask = torch.zeros(70, 70)
+    mask[:5] = torch.finfo(torch.float32).min  # as transformers pads on the left
+    operands, grad = (heads(), heads(), heads(), mask), heads()
+    with call_cache.listening() as heard:
+        ours = gradients(mp.scaled_dot_product_attention, operands, grad)
+    assert [one.choice.report.chosen for one in heard] == ["c_attention", "c_attention_gradient"]
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = gradients(exact, operands, grad)
+    for actual, expected in zip(ours, wanted, strict=True):
+        torch.testing.assert_close(actual.double(), expected.double(), rtol=1e-4, atol=5e-5)
+
+
 def test_a_gradient_is_recorded_and_verified(forced, tmp_path):
     mp.configure(record=tmp_path / "work.jsonl", force=None)
     operands = *(heads() for _ in range(3)), torch.rand(70, 70) > 0.3
