@@ -16,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+from subprocess import PIPE
 from typing import NamedTuple
 
 import numpy as np
@@ -71,27 +73,39 @@ def read_counters() -> tuple[float, float, float]:
     return saved, counters.tuning_seconds, counters.models_optimized
 
 
-def one_pass(worker: subprocess.Popen[str]) -> Pass:
-    time.sleep(0.15)  # the others' threads spin for a while
-    print(file=worker.stdin, flush=True)
-    return Pass(*json.loads(worker.stdout.readline()))
+class Worker:
+    """A contender's process. Its progress bars and warnings are shown only if it fails."""
+
+    def __init__(self, name: str, who: str, folder: str) -> None:
+        command = [sys.executable, *LAUNCHERS[who], __file__, "--jobs", name, "--serve", who]
+        environment = os.environ | {"MEGAPICK_CACHE_DIR": f"{folder}/{who}"}
+        self.log = Path(folder, f"{who}.log")
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, env=environment, text=True, stdin=PIPE, stdout=PIPE, stderr=log
+            )
+
+    def one_pass(self) -> Pass:
+        time.sleep(0.15)  # the others' threads spin for a while
+        print(file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        if not line:
+            raise SystemExit(f"{self.log.stem} failed:\n{self.log.read_text()}")
+        return Pass(*json.loads(line))
 
 
 def compare(name: str, args: argparse.Namespace, folder: str) -> None:
     workers, firsts = {}, {}
     for who in ["eager", *(one for one in args.who if one not in LEFT_OUT.get(name, ()))]:
-        command = [sys.executable, *LAUNCHERS[who], __file__, "--jobs", name, "--serve", who]
-        environment = os.environ | {"MEGAPICK_CACHE_DIR": f"{folder}/{who}"}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        workers[who] = subprocess.Popen(command, env=environment, text=True, **pipes)
-        firsts[who] = one_pass(workers[who])
+        workers[who] = Worker(name, who, folder)
+        firsts[who] = workers[who].one_pass()
         deadline = time.perf_counter() + LONGEST_WARM_UP
         quiet = 0  # passes in a row
         while args.rounds and who != "eager" and quiet < 2 and time.perf_counter() < deadline:
-            quiet = quiet + 1 if one_pass(workers[who]).is_warm else 0
-    rounds = [{who: one_pass(one) for who, one in workers.items()} for _ in range(args.rounds)]
+            quiet = quiet + 1 if workers[who].one_pass().is_warm else 0
+    rounds = [{who: one.one_pass() for who, one in workers.items()} for _ in range(args.rounds)]
     for worker in workers.values():
-        worker.communicate()
+        worker.process.communicate()
     eager = firsts.pop("eager")
     print(f"{name}: eager {eager.seconds:.1f} s")
     for who, first in firsts.items():
