@@ -7,7 +7,7 @@ model is kept on the model, so that the two are freed together, but is left out 
 import functools
 import statistics
 import time
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,7 +34,6 @@ _FOR_A_MODULE = 0.02  # seconds
 _FOR_A_WEIGHT = 1e-8  # seconds, for each of its numbers
 _CALLS = 12  # of the model
 _RECENT_CALLS = 15  # of one size, whose median is its speed
-_NEAR_OCTAVES = 1
 _NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
@@ -64,8 +63,8 @@ class Usage:
         self._fixed_cost += _FOR_A_WEIGHT * sum(weight.numel() for weight in weights)
         self.calls = 0
         self._seconds = 0.0  # their time
-        # Before the switch: the times for each input element, by the octave of their number.
-        self._speeds = defaultdict[int, deque[Times]](lambda: deque(maxlen=_RECENT_CALLS))
+        # Before the switch, by the octave of the number of input elements.
+        self._times_per_element: dict[int, deque[Times]] = {}
         # After it, in the present period: what the calls took, and what they would have taken.
         self._spent = self._expected = 0.0
         self._periods = 0
@@ -84,14 +83,21 @@ class Usage:
     def note_plain_call(self, elements: int, seconds: float, saved: float) -> None:
         self.calls += 1
         self._seconds += seconds
-        self._speeds[elements.bit_length()].append(Times(seconds / elements, saved / elements))
+        octave = elements.bit_length()
+        recent = self._times_per_element.setdefault(octave, deque(maxlen=_RECENT_CALLS))
+        recent.append(Times(seconds / elements, saved / elements))
 
     def expected(self, elements: int) -> Times | None:
-        """Of the model as it ran before the switch, going by a size near this one."""
-        octave = min(self._speeds, key=lambda one: abs(one - elements.bit_length()), default=None)
-        if octave is None or abs(octave - elements.bit_length()) > _NEAR_OCTAVES:
+        """Of the model as it ran before the switch, going by this octave of sizes or the next.
+
+        The one below would promise too much: a small call's time goes to reading the weights, and
+        does not grow with its size.
+        """
+        octave = elements.bit_length()
+        recent = self._times_per_element.get(octave) or self._times_per_element.get(octave + 1)
+        if not recent:
             return None
-        columns = zip(*self._speeds[octave], strict=True)
+        columns = zip(*recent, strict=True)
         return Times(*(statistics.median(column) * elements for column in columns))
 
     def note_optimized_call(self, seconds: float, expected: float) -> bool:

@@ -181,7 +181,13 @@ def test_a_saved_model_needs_no_more_safe_globals(switches, model, tmp_path):
 def test_a_far_size_says_nothing_of_a_calls_time(model):
     usage = automatic.Usage(model)
     usage.note_plain_call(100, 1.0, 0.0)
-    assert (usage.expected(200).seconds, usage.expected(200_000)) == (2.0, None)
+    assert (usage.expected(50).seconds, usage.expected(5)) == (0.5, None)
+
+
+def test_a_small_calls_saving_is_not_multiplied_for_a_larger_one(model):
+    usage = automatic.Usage(model)
+    usage.note_plain_call(4 * 1024, 1.0, 3.0)
+    assert usage.expected(12 * 1024) is None
 
 
 def test_the_operators_saving_is_carried_on_at_its_latest_rate():
