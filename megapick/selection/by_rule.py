@@ -77,11 +77,22 @@ def warn_of_overrule(problem: Problem, limits: Limits, pick: Trial, trials: list
     elif source := _source_without_forced_variation(problem, limits, [pick, *trials]):
         why = f"{source} does not offer it for {problem}; force {source!r} for what it does"
         warn_once(("forced", limits.force), f"{limits.force} is forced, but {why}")
+    elif _is_forced_but_not_listed(problem, limits) and not limits.is_forced(pick):
+        why = f"it is not listed for {problem}, where it cannot win"
+        warn_once(("forced", limits.force), f"{limits.force} is forced, but {why}")
     elif pick.is_torch and limits.objection(pick) == "denied":
         warn_once("denied", f"torch is denied, but nothing else can serve {problem}")
     elif limits.reproducible and not pick.attributes.reproducible:
         advice = "set torch.backends.cudnn.deterministic, and not cudnn.benchmark"
         warn_once("irreproducible", f"no reproducible algorithm can serve {problem}; {advice}")
+
+
+def _is_forced_but_not_listed(problem: Problem, limits: Limits) -> bool:
+    if limits.force is None:
+        return False
+    name = limits.force.partition(":")[0]
+    source = candidates.usable_sources(problem).get(name)
+    return source is not None and not source.is_promising(problem)
 
 
 def _source_without_forced_variation(

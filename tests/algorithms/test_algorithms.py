@@ -76,6 +76,7 @@ def test_every_algorithm_agrees_with_float64():
     assert seen >= {name for name in names if not name.startswith(elsewhere)}
 
 
+@pytest.mark.filterwarnings("ignore:.*it is not listed")  # for the other of the two gradients
 @settings(max_examples=2 * settings().max_examples)
 @given(st.one_of(convolutions(), products()))
 def test_every_algorithm_for_a_gradient_agrees_with_float64(case):

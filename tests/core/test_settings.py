@@ -102,3 +102,11 @@ def test_a_forced_variation_that_does_not_exist_is_warned_of(strategy):
     mp.configure(force="c_gemm:rows6_vectors4_depth512")
     with pytest.warns(mp.MegapickWarning, match="is forced, but c_gemm does not offer it"):
         mp.linear(torch.randn(64, 256), torch.randn(256, 256))
+
+
+@pytest.mark.parametrize("strategy", ["HEURISTIC", "PROFILE"])
+def test_a_forced_kernel_that_is_not_listed_at_this_size_is_warned_of(strategy):
+    mp.set_execution_strategy(strategy)
+    mp.configure(force="c_interleaved")
+    with pytest.warns(mp.MegapickWarning, match="is forced, but it is not listed for conv1d"):
+        mp.conv1d(torch.randn(2, 4098, 9), torch.randn(3, 4098, 3))

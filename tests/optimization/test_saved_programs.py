@@ -417,6 +417,7 @@ print(json.dumps(fuzz({str(path)!r}, {calls}, 400)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.filterwarnings("ignore:.*it is not listed")  # for a batch of one
 @torch.no_grad()
 def test_interleaved_layers_keep_their_bias_and_activation_at_other_sizes(dtype, path):
     mp.configure(force="c_interleaved")
