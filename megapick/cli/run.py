@@ -90,8 +90,8 @@ def _print_summary(may_optimize: bool) -> None:
     problems = f"{tuned} tuned, {counters.store_hits} from the store"
     if waiting := counters.problems_waiting:
         problems += f", {waiting} left to a longer run or to megapick tune"
-    basis = "Savings are estimated, from each call's time and its algorithm's lead in a race"
+    basis = "Savings are estimated, from torch's time in this job or in a race"
     if counters.seconds_not_compared:
-        basis += f"; {format_seconds(counters.seconds_not_compared)} of calls had no race to go by"
+        basis += f"; {format_seconds(counters.seconds_not_compared)} of calls had nothing to go by"
     tuning = f"spent {format_seconds(counters.tuning_seconds)} tuning ({problems})"
     print(f"megapick: {saved}, {tuning}. {basis}.", file=sys.stderr)

@@ -97,7 +97,7 @@ class Counters:
     store_hits: int = 0
     tuning_seconds: float = 0.0
     packing_seconds: float = 0.0  # of the weights whose copies are kept
-    # Estimates. The first goes by each call's time and its lead in a race, less routing's own time.
+    # Estimates. The first goes by torch's time in the job or in a race, less routing's own time.
     seconds_saved: float = 0.0
     seconds_saved_by_optimize: float = 0.0  # beyond that, and less its traces
     models_optimized: int = 0
