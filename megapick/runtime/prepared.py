@@ -43,7 +43,7 @@ TOO_SHORT: Plan = (Step(TORCH, "1", TORCH, "too short"),)
 
 _CPU = torch.device("cpu")
 _NOTICEABLE_PRODUCTS = 1 << 24  # on fewer, a wider dtype costs under a millisecond
-_HELD_UP = 2  # times torch's time
+_MOST_SLOWDOWN = 2  # times torch's time
 BYTES_PACKED_A_SECOND = 1e9  # into fresh pages, on a slow machine
 
 
@@ -313,7 +313,7 @@ class Choice:
     def compare_with(self, torch_seconds: float | None) -> None:
         """torch's usual time in the job itself, whose caches are colder than a race's."""
         if torch_seconds and not self.is_torch:
-            self._torch_seconds = min(torch_seconds, _HELD_UP * self._torch_seconds)
+            self._torch_seconds = min(torch_seconds, _MOST_SLOWDOWN * self._torch_seconds)
             self._is_compared = True
 
     def _count(self, seconds: float) -> None:
@@ -323,7 +323,7 @@ class Choice:
             counters.seconds_saved += self.saving
         else:
             # What holds up a call would have held up torch's too, and for no longer.
-            longest = _HELD_UP * self._torch_seconds
+            longest = _MOST_SLOWDOWN * self._torch_seconds
             seconds = min(seconds, longest)
             if self.lead and not self._is_compared:
                 counters.seconds_saved += min(seconds * self.lead, longest) - seconds

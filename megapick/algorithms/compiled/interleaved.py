@@ -150,7 +150,7 @@ class Interleaved(Algorithm):
             work.taps <= _MOST_TAPS
             and work.window_bytes <= _MOST_WINDOW_BYTES
             and max(work.source.strides[0], work.target.strides[0]) < tiles.MOST_ELEMENTS
-            and (problem.dtype != torch.float32 or work.is_gradient or work.keeps_float32s_digits)
+            and (problem.dtype != torch.float32 or work.is_gradient or work.is_accurate_in_float32)
         )
 
     def fuses(self, problem: Problem) -> bool:

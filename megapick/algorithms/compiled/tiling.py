@@ -68,11 +68,11 @@ class Convolution(NamedTuple):
 
     @property
     def channels_in_a_subtotal(self) -> int:
-        """The registers' sums are added up to subtotals, and those to the output."""
+        """How many are summed before the running sum is moved to the total."""
         return self.channels_in_a_sum * max(1, _MOST_SUMS // self._sums_over_taps)
 
     @property
-    def keeps_float32s_digits(self) -> bool:
+    def is_accurate_in_float32(self) -> bool:
         subtotals = math.ceil(self.channels / self.channels_in_a_subtotal)
         return max(self._sums_over_taps, subtotals) <= _MOST_SUMS
 

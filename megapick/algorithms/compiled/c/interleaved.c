@@ -89,7 +89,7 @@ static void interleaved_task(const Arguments *a, const Operands *o, Scratch *scr
     Corners from, to;
     find_corners(a, &t->source, task / cuts, &from);
     find_corners(a, &t->target, task / cuts, &to);
-    // Many small sums, each added to a large bias, would each be rounded to its digits.
+    // In a long sum, a large bias that came first would round away each small part.
     const int adds_bias_last = o->bias && a->channels * filter_size(a) > 8 * LONGEST_K_BLOCK;
     read_bias(a, adds_bias_last ? NULL : o->bias, first, filters, bias);
     if (has_subtotals) memset(total, 0, t->target.vectors * sizeof(vec));
