@@ -11,6 +11,7 @@ over the measured one.
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -103,7 +104,8 @@ def compare(name: str, args: argparse.Namespace, folder: str) -> None:
         quiet = 0  # passes in a row
         while args.rounds and who != "eager" and quiet < 2 and time.perf_counter() < deadline:
             quiet = quiet + 1 if workers[who].one_pass().is_warm else 0
-    rounds = [{who: one.one_pass() for who, one in workers.items()} for _ in range(args.rounds)]
+    orders = [random.sample(list(workers), len(workers)) for _ in range(args.rounds)]
+    rounds = [{who: workers[who].one_pass() for who in order} for order in orders]
     for worker in workers.values():
         worker.process.communicate()
     eager = firsts.pop("eager")
