@@ -33,6 +33,7 @@ _SECONDS = 1.5
 _FOR_A_MODULE = 0.02  # seconds
 _FOR_A_WEIGHT = 1e-8  # seconds, for each of its numbers
 _CALLS = 12  # of the model
+_MOST_FOR_A_CALL = 0.1  # of that cost, is held against the switch: a call that traces says little
 _RECENT_CALLS = 15  # of one size, whose median is its speed
 _NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
@@ -65,9 +66,7 @@ class Usage:
         self._seconds = 0.0  # their time
         # Before the switch, by the octave of the number of input elements.
         self._times_per_element: dict[int, deque[Times]] = {}
-        # After it, in the present period: what the calls took, and what they would have taken.
-        self._spent = self._expected = 0.0
-        self._periods = 0
+        self._gained = 0.0  # seconds, after it
 
     def __reduce__(self) -> Any:
         return OrderedDict, ()  # which `torch.load` accepts under weights_only
@@ -101,15 +100,12 @@ class Usage:
         return Times(*(statistics.median(column) * elements for column in columns))
 
     def note_optimized_call(self, seconds: float, expected: float) -> bool:
-        """Whether it still gains, by periods of twice its cost. The first has the traces."""
-        self._spent, self._expected = self._spent + seconds, self._expected + expected
-        # One long trace must not end a period that has hardly any calls.
-        if min(self._spent, 10 * self._expected) < 2 * self._cost:
-            return True
-        gains = self._spent < self._expected or not self._periods
-        self._spent = self._expected = 0.0
-        self._periods += 1
-        return gains
+        """Whether it may stay: until it has lost its cost once more.
+
+        All calls count, so that a busy spell of the machine does not undo a long job's switch.
+        """
+        self._gained += max(expected - seconds, -_MOST_FOR_A_CALL * self._cost)
+        return self._gained > -self._cost
 
 
 def start(precision: str | None) -> None:
@@ -222,8 +218,8 @@ def _note_call(
     elif (expected := usage.expected(elements)) is not None:
         counters.seconds_saved_by_optimize += expected.seconds - seconds
         counters.seconds_saved += max(0.0, expected.saved) - saved
-        gains = usage.note_optimized_call(seconds, expected.seconds)
-        if model is usage.fast and not (gains or _must_keep_its_bits()):
+        may_stay = usage.note_optimized_call(seconds, expected.seconds)
+        if model is usage.fast and not (may_stay or _must_keep_its_bits()):
             name = runner_of(model).owner.name
             usage.fast, usage.is_given_up = None, True
             warn_once((name, "back"), f"{name} was no faster through optimize, and goes back")

@@ -111,10 +111,20 @@ def test_a_model_that_does_not_gain_goes_back(switches, model, monkeypatch):
     assert vars(model)[automatic._ATTRIBUTE].fast is None
 
 
-@pytest.mark.parametrize(("seconds", "gains"), [(50, True), (200, False)])
-def test_the_first_period_is_not_held_against_it(model, seconds, gains):
+@pytest.mark.parametrize(
+    ("times", "stays"),
+    [
+        pytest.param([0.08] * 1000 + [0.15] * 200 + [0.08] * 100, True, id="a busy spell"),
+        pytest.param([0.08] * 1000 + [60] + [0.08] * 100, True, id="a late trace"),
+        pytest.param([20, 0.08, 20, 0.08] * 3 + [0.08] * 100, True, id="the first traces"),
+        pytest.param([0.11] * 1000, False, id="a steady loss"),
+        pytest.param([5] * 20, False, id="a trace for each call"),
+    ],
+)
+def test_only_a_lasting_loss_sends_a_model_back(model, times, stays):
     usage = automatic.Usage(model)
-    assert [usage.note_optimized_call(seconds, 100) for _ in range(2)] == [True, gains]
+    usage.note_plain_call(100, 0.1, 0.0)
+    assert all(usage.note_optimized_call(seconds, 0.1) for seconds in times) == stays
 
 
 @pytest.mark.filterwarnings("error:.*hashes the weights")
