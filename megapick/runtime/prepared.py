@@ -224,7 +224,6 @@ class Choice:
 
     is_too_short = False
     lead: float | None = None  # torch's time over its own, at this size or the one it is taken from
-    _is_compared = False  # with torch's time in the job itself
     avoids_fault = False  # torch's own call would meet one of oneDNN's, so it must not be made
     is_provisional = False  # from a brief search or another size, so `explain` searches in full
     avoids_slow_path = False  # then, though it has no times, it is known to be far ahead of torch
@@ -310,25 +309,20 @@ class Choice:
             self._note_failure(error)
             return None
 
-    def compare_with(self, torch_seconds: float | None) -> None:
-        """torch's usual time in the job itself, whose caches are colder than a race's."""
-        if torch_seconds and not self.is_torch:
-            self._torch_seconds = min(torch_seconds, _MOST_SLOWDOWN * self._torch_seconds)
-            self._is_compared = True
+    def note_duel(self, torch_seconds: float, own_seconds: float) -> None:
+        """Times from the job's own calls, for a choice that has had no race."""
+        self.lead, self._torch_seconds = torch_seconds / own_seconds, torch_seconds
 
     def _count(self, seconds: float) -> None:
-        if self.lead is None and not self._is_compared:
+        """By its lead, which lasts where a time does not: a machine's speed changes in a job."""
+        if self.lead is None:
             counters.seconds_not_compared += 0 if self.is_torch else seconds
         elif self.problem.device.kind != "cpu":  # where the clock sees only the launch
             counters.seconds_saved += self.saving
         else:
             # What holds up a call would have held up torch's too, and for no longer.
             longest = _MOST_SLOWDOWN * self._torch_seconds
-            seconds = min(seconds, longest)
-            if self.lead and not self._is_compared:
-                counters.seconds_saved += min(seconds * self.lead, longest) - seconds
-            else:
-                counters.seconds_saved += self._torch_seconds - seconds
+            counters.seconds_saved += min(seconds * self.lead, longest) - min(seconds, longest)
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"
@@ -352,7 +346,7 @@ class Choice:
         warn_once(("run", name), f"torch answers {self.problem}, because {why}")
         if not is_out_of_memory(error) and not is_passing(error):
             self.runner, self.is_torch = torch_runner(self.problem), True
-            self.saving, self.lead, self._is_compared = 0.0, None, False
+            self.saving, self.lead = 0.0, None
             self.avoids_fault = onednn_faults.is_faulty(self.problem)
             self.report = Report(self.problem, TORCH, why, self.report.trials)
 

@@ -94,6 +94,5 @@ class Deferred(Wrapper):
                     self._search = None
                     counters.problems_waiting -= 1
                     self._retire_for(search())
-                    self.compare_with(self._duel.torch_seconds)
             finally:
                 lock.release()

@@ -97,9 +97,6 @@ class Wrapper(Choice):
     def report(self) -> Report:  # type: ignore[override]
         return self._inner.report
 
-    def compare_with(self, torch_seconds: float | None) -> None:
-        self._inner.compare_with(torch_seconds)
-
 
 class _Borrowed(Wrapper):
     """Charges its time to its class, and follows the class's new ranking once there is one."""

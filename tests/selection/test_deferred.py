@@ -51,42 +51,48 @@ def test_a_bad_share_is_refused(share):
         mp.configure(tuning_share=share)
 
 
-@pytest.mark.parametrize(("kernel_seconds", "winner"), [(0.002, "c_gemm"), (0.02, "torch")])
-def test_meanwhile_the_jobs_own_calls_choose_and_tell_the_saving(
-    kernel_seconds, winner, monkeypatch
-):
-    now = [0.0]
-
-    def taking(seconds, run):
-        return lambda *operands: now.__setitem__(0, now[0] + seconds) or run(*operands)
-
-    def build(problem, plan, build=prepared.build):
-        return taking(0.01 if plan[0].name == "torch" else kernel_seconds, build(problem, plan))
-
+@pytest.fixture
+def duel(monkeypatch):
+    """Runs a call for each slowness of the machine. torch takes 10 ms. Gives the winner."""
+    now, slowness = [0.0], [1]
     for module in (time, prepared):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(prepared, "build", build)
     monkeypatch.setattr(deferred, "can_afford", lambda *_: False)
     monkeypatch.setattr(counters, "seconds_saved", 0.0)
     mp.set_execution_strategy("PROFILE")
-    x, weight = torch.randn(256, 300), torch.randn(200, 300)
-    with call_cache.listening() as heard:
-        mp.linear(x, weight)
-    for _ in range(9):
-        assert_near(mp.linear(x, weight), x.double() @ weight.double().t())
-    assert heard[0].choice.plan[0].source == winner
+
+    def play(kernel_seconds, slownesses):
+        def build(problem, plan, build=prepared.build):
+            runner = build(problem, plan)
+
+            def run(*operands):
+                now[0] += slowness[0] * (0.01 if plan[0].name == "torch" else kernel_seconds)
+                return runner(*operands)
+
+            return run
+
+        monkeypatch.setattr(prepared, "build", build)
+        x, weight = torch.randn(256, 300), torch.randn(200, 300)
+        with call_cache.listening() as heard:
+            for slowness[0] in slownesses:
+                assert_near(mp.linear(x, weight), x.double() @ weight.double().t())
+        return heard[0].choice.plan[0].source
+
+    return play
+
+
+@pytest.mark.parametrize("start", [[1, 1], [3, 3]], ids=["steady", "a slow start"])
+@pytest.mark.parametrize(("kernel_seconds", "winner"), [(0.002, "c_gemm"), (0.02, "torch")])
+def test_meanwhile_the_jobs_own_calls_choose_and_tell_the_saving(
+    duel, kernel_seconds, winner, start
+):
+    assert duel(kernel_seconds, start + [1] * 8) == winner
     assert counters.seconds_saved == pytest.approx(5 * 0.008 if winner == "c_gemm" else 0)
 
 
-def test_another_size_does_not_take_over_a_time_from_the_job(monkeypatch):
-    monkeypatch.setattr(counters, "seconds_saved", 0.0)
-    mp.configure(force="c_gemm")
-    x, weight = torch.randn(64, 300), torch.randn(200, 300)
-    with call_cache.listening() as heard:
-        mp.linear(x, weight), mp.linear(x[:60], weight)
-    heard[0].choice.compare_with(1.0)
-    heard[0].choice.resized(heard[1].choice.problem).run(x[:60], weight, None)
-    assert counters.seconds_saved == 0
+def test_the_saving_follows_the_machines_speed(duel):
+    duel(0.002, [1] * 5 + [0.5, 1.5])
+    assert counters.seconds_saved == pytest.approx((0.5 + 1.5) * 0.008)
 
 
 def test_once_torch_has_won_its_calls_are_not_watched(slow_job, monkeypatch):
@@ -99,16 +105,3 @@ def test_once_torch_has_won_its_calls_are_not_watched(slow_job, monkeypatch):
     monkeypatch.setattr(deferred.Deferred, "run", None)
     monkeypatch.setattr(prepared.Choice, "run", None)
     assert torch.equal(mp.linear(x, weight), F.linear(x, weight))
-
-
-def test_torchs_time_in_the_job_counts_where_a_race_flattered_it(monkeypatch):
-    monkeypatch.setattr(counters, "seconds_saved", 0.0)
-    monkeypatch.setattr(prepared, "perf_counter", lambda: 0.0)
-    mp.configure(force="c_gemm")
-    x, weight = torch.randn(64, 300), torch.randn(200, 300)
-    with call_cache.listening() as heard:
-        mp.linear(x, weight)
-    for seconds in (1.0, 1.5):
-        heard[0].choice.compare_with(seconds)
-    mp.linear(x, weight)
-    assert counters.seconds_saved == 1.5
