@@ -14,6 +14,7 @@ from megapick.selection import by_rule, deferred, rankings, reused, size_rule, w
 from megapick.selection.profiler import Profile
 from megapick.selection.size_rule import SizeRule
 from megapick.selection.winner import CHOICES
+from megapick.tuning import allowance
 
 
 def choose(problem: Problem, limits: Limits, epoch: Epoch, may_wait: bool = True) -> Choice:
@@ -60,7 +61,7 @@ def choose(problem: Problem, limits: Limits, epoch: Epoch, may_wait: bool = True
 def _must_wait(problem: Problem, limits: Limits, settings: Settings) -> bool:
     """Not where the bits must stay, nor on a GPU, whose calls the clock does not see."""
     is_free = not (limits.reproducible or limits.force) and problem.device.kind == "cpu"
-    return is_free and not deferred.can_afford(settings, deferred.likely_cost(problem))
+    return is_free and not allowance.can_afford(settings, deferred.likely_cost(problem))
 
 
 def _search_now(problem: Problem, limits: Limits, epoch: Epoch) -> Choice:

@@ -1,8 +1,4 @@
-"""`tuning_share`: a search waits until the job can afford it, and a `Duel` answers meanwhile.
-
-A job may spend on tuning that share of its own time, and half of what it has saved. So a short one
-tunes few problems or none, and is never much slower than without megapick.
-"""
+"""A search waits until the job can afford it, and a `Duel` answers meanwhile."""
 
 import time
 from collections.abc import Callable
@@ -18,16 +14,13 @@ from megapick.core.trial import Limits
 from megapick.runtime.prepared import Choice
 from megapick.selection.duel import Duel
 from megapick.selection.reused import Wrapper
+from megapick.tuning.allowance import can_afford
 
-_LEAST_WORKED = 0.01  # seconds, so that a huge share lets even the first problem be tuned at once
-_FREE_SECONDS, _SHARE_OF_SAVINGS = 0.05, 0.5
 # About what a brief search takes: so many seconds, and so many of torch's calls.
 _SEARCH_SECONDS, _SEARCH_CALLS = 0.03, 25
 _TORCHS_SPEED = 5e10  # multiplications a second
 # A problem first runs for this share of its search's time, or tiny ones would use up the allowance.
 _SHARE_USED = 0.05
-
-_FIRST_MISS = state.Slot(time.perf_counter)
 
 
 def likely_cost(problem: Problem) -> float:
@@ -37,15 +30,6 @@ def likely_cost(problem: Problem) -> float:
 
 def _search_cost(call_seconds: float) -> float:
     return _SEARCH_SECONDS + _SEARCH_CALLS * call_seconds
-
-
-def can_afford(settings: Settings, seconds: float) -> bool:
-    if settings.tuning_share is None:
-        return True
-    worked = time.perf_counter() - state.process[_FIRST_MISS] - counters.tuning_seconds
-    saved = _SHARE_OF_SAVINGS * max(0, counters.seconds_saved)
-    allowed = _FREE_SECONDS + settings.tuning_share * max(_LEAST_WORKED, worked) + saved
-    return counters.tuning_seconds + seconds <= allowed
 
 
 class Deferred(Wrapper):

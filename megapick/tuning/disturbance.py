@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from megapick.core import state
 from megapick.core.device import Timer
+from megapick.tuning import allowance
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ class Steady:
 
     def __init__(self, timer: Timer, reproducible: bool) -> None:
         self._timer, self._longest = timer, _LONGEST_WAIT[reproducible]
+        if not reproducible:  # the other work may be the job's own threads, which never pause
+            self._longest = min(self._longest, allowance.total_seconds(state.current.settings))
         self.waited = 0.0
 
     def __call__(self, measure: Callable[[], T]) -> T:

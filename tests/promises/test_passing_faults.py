@@ -14,12 +14,13 @@ from support import assert_near, command, conv_block, counting, randomised, tria
 
 import megapick as mp
 from megapick.algorithms.compiled.gemm import Direct
+from megapick.core import state
 from megapick.core.algorithm import Algorithm
 from megapick.runtime import registry
 from megapick.runtime.devices import cpu, load
 from megapick.runtime.devices.load import reading as real_reading
 from megapick.store.files import open_store
-from megapick.tuning import disturbance
+from megapick.tuning import allowance, disturbance
 
 STRATEGIES = ["PROFILE", "PROFILE_REPRODUCIBLE"]
 
@@ -80,6 +81,16 @@ def test_a_race_that_stays_disturbed_is_not_stored(strategy, busy, conv, clock):
     with counting() as change, mp.options(tuned_sizes=9):
         mp.conv2d(*conv)
     assert change.profiled == 0
+
+
+def test_a_short_job_waits_no_longer_than_it_may_tune(busy, conv, clock, monkeypatch):
+    monkeypatch.setattr(allowance, "can_afford", lambda *_: True)
+    monkeypatch.setattr(state.counters, "seconds_saved", 0.0)
+    mp.configure(tuning_share=0.05)
+    busy(lambda call: True)
+    with pytest.warns(mp.MegapickWarning, match="stayed busy"):
+        mp.conv2d(*conv)
+    assert clock.time < 1
 
 
 def test_a_machine_that_is_never_quiet_is_waited_for_once(busy, conv, clock):

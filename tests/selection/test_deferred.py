@@ -12,6 +12,7 @@ from megapick.core.state import counters
 from megapick.dispatch import call_cache
 from megapick.runtime import prepared
 from megapick.selection import deferred
+from megapick.tuning import allowance
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def duel(monkeypatch):
     now, slowness = [0.0], [1]
     for module in (time, prepared):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(deferred, "can_afford", lambda *_: False)
+    monkeypatch.setattr(allowance, "total_seconds", lambda _: 0.0)
     monkeypatch.setattr(counters, "seconds_saved", 0.0)
     mp.set_execution_strategy("PROFILE")
 
