@@ -46,13 +46,13 @@ def _measure() -> float:
     epoch, cpu = Epoch(Strategy.HEURISTIC, Settings()), DEVICES[torch.device("cpu")]
     assert cpu is not None
     x, weight = (torch.ones(2, 2, dtype=torch.float32, device="cpu").requires_grad_() for _ in "xw")
-    grad = torch.ones_like(x)
 
     def best(linear: Callable[..., torch.Tensor]) -> float:
         times = []
         for _ in range(_RUNS):
             start = time.perf_counter()
-            torch.autograd.grad(linear(x, weight, None), (x, weight), grad)
+            # Given the output's gradient, torch would import sympy.
+            torch.autograd.grad(linear(x, weight, None).sum(), (x, weight))
             times.append(time.perf_counter() - start)
         return min(times)
 

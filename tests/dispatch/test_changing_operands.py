@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import BUILT_IN
-from support import assert_near, keep_only, output_of, start_python, trials
+from support import assert_near, keep_only, output_of, run_python, start_python, trials
 from torch import nn
 
 import megapick as mp
@@ -152,3 +152,13 @@ def test_complex_gradients_and_conjugates_are_torchs():
     with torch.no_grad():
         for right in b, b.conj():
             torch.testing.assert_close(mp.mm(a, right), a @ right)
+
+
+def test_timing_the_autograd_node_imports_no_sympy():
+    code = """
+import sys
+from megapick.dispatch import training_cost
+training_cost.node_seconds()
+print("sympy" in sys.modules)
+"""
+    assert run_python(code).strip() == "False"
