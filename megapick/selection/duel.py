@@ -1,12 +1,12 @@
 """While a search waits, the job's own calls compare the rule's pick with our likeliest kernel.
 
-That kernel needs no verifying, so no call is made that the job has not asked for. The
-incumbent runs before it and once more after it, since a job's first calls can take twice as long.
+That kernel needs no verifying, so no call is made that the job has not asked for. The two take
+turns, since a job's first calls can take twice as long as later ones.
 """
 
-import statistics
+import math
 import time
-from collections import deque
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -17,63 +17,74 @@ from megapick.runtime import registry
 from megapick.runtime.prepared import BYTES_PACKED_A_SECOND, Choice
 from megapick.selection import candidates
 
-_CALLS = 2  # of each in a row, since the first may load code or fault in pages
-_MOST_CALLS = 64  # whose times are kept
+_CALLS = 2  # of each at least, since the first may load code or fault in pages
 _PREPARING_SECONDS = 3e-3  # several times what it takes to list and prepare a kernel
-_SHORTEST_CALL = 1e-6  # seconds
+_SHORTEST_CALL = 1e-6  # seconds. Less another thread's packing, a time could be negative.
 _MARGIN = 1.15
+
+
+@dataclass
+class _Side:
+    choice: Choice
+    calls: int = 0
+    total_seconds: float = 0.0
+    best_seconds: float = math.inf
+
+    def run(self, *operands: Tensor | None) -> Tensor:
+        start, packing = time.perf_counter(), counters.packing_seconds
+        output = self.choice.run(*operands)
+        seconds = time.perf_counter() - start - (counters.packing_seconds - packing)
+        self.calls += 1
+        self.total_seconds += seconds
+        self.best_seconds = min(self.best_seconds, max(seconds, _SHORTEST_CALL))
+        return output
 
 
 class Duel:
     def __init__(self, incumbent: Choice, limits: Limits) -> None:
-        self._incumbent, self._limits = incumbent, limits
-        self._challenger: Choice | None = None
-        self._incumbents_times = deque[float](maxlen=_MOST_CALLS)
-        self._challengers_times: list[float] = []
-        self._used_seconds = self._packing_seconds = 0.0
+        self._incumbent, self._limits = _Side(incumbent), limits
+        self._challenger: _Side | None = None
+        self._is_challengers_turn = False
+        self._packing_seconds = 0.0
         self._weights: set[int] = set()  # layers share a problem, and each has its own to pack
         self.winner = incumbent if registry.is_for_any_size(incumbent.plan) else None
 
     @property
     def torch_seconds(self) -> float | None:
-        """As the job itself would have run it."""
-        is_known = self._incumbent.is_torch and len(self._incumbents_times) >= _CALLS
-        return statistics.median(self._incumbents_times) if is_known else None
+        """Of its best call so far."""
+        side = self._incumbent
+        return side.best_seconds if side.choice.is_torch and side.calls else None
 
     def run(self, *operands: Tensor | None) -> Tensor:
-        if self._incumbent.problem.has_constant_weight and operands[1] is not None:
+        incumbent, challenger = self._incumbent, self._challenger
+        if incumbent.choice.problem.has_constant_weight and operands[1] is not None:
             self._weights.add(operands[1].data_ptr())
-        is_repaid = self._used_seconds >= self._packing_seconds * len(self._weights)
-        is_due = is_repaid and len(self._challengers_times) < _CALLS
-        choice = self._challenger if self._challenger and is_due else self._incumbent
-        start, packing = time.perf_counter(), counters.packing_seconds
-        output = choice.run(*operands)
-        seconds = time.perf_counter() - start - (counters.packing_seconds - packing)
-        seconds = max(seconds, _SHORTEST_CALL)  # another thread's packing is counted too
-        if choice is self._incumbent:
-            self._note_incumbents(seconds)
-        else:
-            self._challengers_times.append(seconds)
+        is_repaid = incumbent.total_seconds >= self._packing_seconds * len(self._weights)
+        if challenger and self._is_challengers_turn and is_repaid:
+            output, self._is_challengers_turn = challenger.run(*operands), False
+            if challenger.calls >= _CALLS:
+                self._decide(challenger)
+            return output
+        output, self._is_challengers_turn = incumbent.run(*operands), True
+        is_due = incumbent.calls >= _CALLS and incumbent.total_seconds >= _PREPARING_SECONDS
+        if is_due and not challenger:
+            if kernel := self._likeliest_kernel():
+                self._challenger = _Side(kernel)
+            else:
+                self.winner = incumbent.choice
         return output
 
-    def _note_incumbents(self, seconds: float) -> None:
-        self._used_seconds += seconds
-        self._incumbents_times.append(seconds)
-        if self._challenger:
-            if len(self._challengers_times) >= _CALLS:
-                self._decide(self._challenger)
-        elif len(self._incumbents_times) >= _CALLS and self._used_seconds >= _PREPARING_SECONDS:
-            self._challenger = self._likeliest_kernel()
-            self.winner = None if self._challenger else self._incumbent
-
-    def _decide(self, challenger: Choice) -> None:
-        incumbents, challengers = min(self._incumbents_times), min(self._challengers_times)
-        if self._incumbent.is_torch:
-            challenger.note_duel(incumbents, challengers)
-        self.winner = challenger if _MARGIN * challengers < incumbents else self._incumbent
+    def _decide(self, challenger: _Side) -> None:
+        has_failed = challenger.choice.is_torch
+        if has_failed or _MARGIN * challenger.best_seconds >= self._incumbent.best_seconds:
+            self.winner = self._incumbent.choice
+            return
+        if self.torch_seconds:
+            challenger.choice.note_duel(self.torch_seconds, challenger.best_seconds)
+        self.winner = challenger.choice
 
     def _likeliest_kernel(self) -> Choice | None:
-        problem = self._incumbent.problem
+        problem = self._incumbent.choice.problem
         for source in candidates.usable_sources(problem).values():
             offered = candidates.offered(problem, source) if source.is_for_any_size else None
             for trial in self._limits.admitted(offered or []):

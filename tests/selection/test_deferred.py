@@ -75,19 +75,21 @@ def duel(monkeypatch):
         monkeypatch.setattr(prepared, "build", build)
         x, weight = torch.randn(256, 300), torch.randn(200, 300)
         with call_cache.listening() as heard:
-            for slowness[0] in slownesses:
+            for factor in slownesses:
+                slowness[0] = factor
                 assert_near(mp.linear(x, weight), x.double() @ weight.double().t())
         return heard[0].choice.plan[0].source
 
     return play
 
 
-@pytest.mark.parametrize("start", [[1, 1], [3, 3]], ids=["steady", "a slow start"])
+@pytest.mark.parametrize("start", [[1, 1, 1], [3, 3, 1], [3, 3, 3]], ids=str)
 @pytest.mark.parametrize(("kernel_seconds", "winner"), [(0.002, "c_gemm"), (0.02, "torch")])
 def test_meanwhile_the_jobs_own_calls_choose_and_tell_the_saving(
     duel, kernel_seconds, winner, start
 ):
-    assert duel(kernel_seconds, start + [1] * 8) == winner
+    assert duel(kernel_seconds, start + [1] * 7) == winner
+    # The first five calls are the duel, and have nothing to go by.
     assert counters.seconds_saved == pytest.approx(5 * 0.008 if winner == "c_gemm" else 0)
 
 
