@@ -90,7 +90,7 @@ def _print_summary(may_optimize: bool) -> None:
     problems = f"{tuned} tuned, {counters.store_hits} from the store"
     if waiting := counters.problems_waiting:
         problems += f", {waiting} left to a longer run or to megapick tune"
-    basis = "Savings are estimated from timing torch beside each choice"
+    basis = "Savings are estimated from each choice's measured lead over torch"
     if counters.seconds_not_compared:
         basis += f"; {format_seconds(counters.seconds_not_compared)} of calls had nothing to go by"
     tuning = f"spent {format_seconds(counters.tuning_seconds)} tuning ({problems})"

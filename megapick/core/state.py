@@ -97,11 +97,14 @@ class Counters:
     store_hits: int = 0
     tuning_seconds: float = 0.0
     packing_seconds: float = 0.0  # of the weights whose copies are kept
-    # Estimates. The first goes by torch's time in the job or in a race, less routing's own time.
+    # Estimates. The first goes by each choice's measured lead over torch, less routing's own time.
     seconds_saved: float = 0.0
     seconds_saved_by_optimize: float = 0.0  # beyond that, and less its traces
     models_optimized: int = 0
     seconds_not_compared: float = 0.0  # in calls of algorithms that never raced torch
+    # In all threads. Calls that overlap share one stretch of the job's time.
+    calls_running: int = 0
+    models_running: int = 0
 
 
 class Thread(threading.local):

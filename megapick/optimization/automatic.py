@@ -27,13 +27,13 @@ from megapick.runtime.devices import DEVICES
 from megapick.selection import selector
 
 _ATTRIBUTE = "_megapick_usage"
-_TIMES_THE_COST = 3  # that a model has run before it switches, so a switch loses a third at most
+_TIMES_THE_COST = 3  # that a model has run before it switches, so the switch adds a third at most
+_MOST_LOSS_A_CALL = 0.1  # as a share of that cost, so that a few slow traces cannot undo it
 # About what `optimize` takes:
 _SECONDS = 1.5
 _FOR_A_MODULE = 0.02  # seconds
 _FOR_A_WEIGHT = 1e-8  # seconds, for each of its numbers
 _CALLS = 12  # of the model
-_MOST_FOR_A_CALL = 0.1  # of that cost, is held against the switch: a call that traces says little
 _RECENT_CALLS = 15  # of one size, whose median is its speed
 _NEVER = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
@@ -52,6 +52,17 @@ class Times(NamedTuple):
     saved: float  # by tuned operators
 
 
+class _Kind(NamedTuple):
+    """Of calls whose times can be compared. Each field is an octave."""
+
+    elements: int  # of the inputs
+    threads: int  # that are in a model at once, and wait for one another
+
+
+def _kind_of(elements: int) -> _Kind:
+    return _Kind(elements.bit_length(), (counters.models_running or 1).bit_length())
+
+
 class Usage:
     """Of one model."""
 
@@ -64,8 +75,7 @@ class Usage:
         self._fixed_cost += _FOR_A_WEIGHT * sum(weight.numel() for weight in weights)
         self.calls = 0
         self._seconds = 0.0  # their time
-        # Before the switch, by the octave of the number of input elements.
-        self._times_per_element: dict[int, deque[Times]] = {}
+        self._times_per_element: dict[_Kind, deque[Times]] = {}  # before the switch
         self._gained = 0.0  # seconds, after it
 
     def __reduce__(self) -> Any:
@@ -82,8 +92,7 @@ class Usage:
     def note_plain_call(self, elements: int, seconds: float, saved: float) -> None:
         self.calls += 1
         self._seconds += seconds
-        octave = elements.bit_length()
-        recent = self._times_per_element.setdefault(octave, deque(maxlen=_RECENT_CALLS))
+        recent = self._times_per_element.setdefault(_kind_of(elements), deque(maxlen=_RECENT_CALLS))
         recent.append(Times(seconds / elements, saved / elements))
 
     def expected(self, elements: int) -> Times | None:
@@ -92,19 +101,19 @@ class Usage:
         The one below would promise too much: a small call's time goes to reading the weights, and
         does not grow with its size.
         """
-        octave = elements.bit_length()
-        recent = self._times_per_element.get(octave) or self._times_per_element.get(octave + 1)
+        known = self._times_per_element
+        recent = known.get(_kind_of(elements)) or known.get(_kind_of(2 * elements))
         if not recent:
             return None
-        columns = zip(*recent, strict=True)
+        columns = zip(*recent.copy(), strict=True)
         return Times(*(statistics.median(column) * elements for column in columns))
 
     def note_optimized_call(self, seconds: float, expected: float) -> bool:
-        """Whether it may stay: until it has lost its cost once more.
+        """Whether it may stay: until its losses exceed its gains by the cost of the switch.
 
         All calls count, so that a busy spell of the machine does not undo a long job's switch.
         """
-        self._gained += max(expected - seconds, -_MOST_FOR_A_CALL * self._cost)
+        self._gained += max(expected - seconds, -_MOST_LOSS_A_CALL * self._cost)
         return self._gained > -self._cost
 
 
@@ -134,6 +143,7 @@ def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(module, *args, **kwargs)
         usage = _usage_of(module)
         thread.is_inside_model = True
+        counters.models_running += 1
         try:
             if usage is None or usage.is_given_up:
                 return original(module, *args, **kwargs)
@@ -154,6 +164,7 @@ def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
             return output
         finally:
             thread.is_inside_model = False
+            counters.models_running -= 1
 
     return call
 
@@ -216,13 +227,14 @@ def _note_call(
     if not isinstance(model, OptimizedModule):
         usage.note_plain_call(elements, seconds, saved)
     elif (expected := usage.expected(elements)) is not None:
-        counters.seconds_saved_by_optimize += expected.seconds - seconds
-        counters.seconds_saved += max(0.0, expected.saved) - saved
+        threads = counters.models_running
+        counters.seconds_saved_by_optimize += (expected.seconds - seconds) / threads
+        counters.seconds_saved += (max(0.0, expected.saved) - saved) / threads
         may_stay = usage.note_optimized_call(seconds, expected.seconds)
         if model is usage.fast and not (may_stay or _must_keep_its_bits()):
             name = runner_of(model).owner.name
             usage.fast, usage.is_given_up = None, True
-            warn_once((name, "back"), f"{name} was no faster through optimize, and goes back")
+            warn_once((name, "back"), f"{name} was slower through optimize, and goes back")
     else:
         counters.seconds_not_compared += seconds
 

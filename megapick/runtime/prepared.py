@@ -271,13 +271,14 @@ class Choice:
         return _Resized(self, problem, runner) if runner else None
 
     def run(self, *operands: torch.Tensor | None) -> torch.Tensor:
-        start = perf_counter()
+        start, packed = perf_counter(), counters.packing_seconds
+        counters.calls_running += 1
         try:
             if state.process.observers or is_profiler_on():
                 output = observed(self.report, self.runner, *operands)
             else:
                 output = self.runner(*operands)
-            self._count(perf_counter() - start)
+            self._count(perf_counter() - start, counters.packing_seconds - packed)
             return output
         except packing.NoRoomToPack:
             return self._run_without_room(*operands)
@@ -287,6 +288,8 @@ class Choice:
                 raise
             self.problem.device.raise_if_lost()  # any earlier kernel may be to blame
             self._note_failure(error)
+        finally:
+            counters.calls_running -= 1
         # Outside the handler, whose traceback would hold on to the failed call's memory.
         return torch_runner(self.problem)(*operands)
 
@@ -313,16 +316,18 @@ class Choice:
         """Times from the job's own calls, for a choice that has had no race."""
         self.lead, self._torch_seconds = torch_seconds / own_seconds, torch_seconds
 
-    def _count(self, seconds: float) -> None:
-        """By its lead, which lasts where a time does not: a machine's speed changes in a job."""
+    def _count(self, seconds: float, packing_seconds: float = 0.0) -> None:
+        """Add a call's estimated saving. It goes by a ratio, since a machine's speed drifts."""
         if self.lead is None:
             counters.seconds_not_compared += 0 if self.is_torch else seconds
         elif self.problem.device.kind != "cpu":  # where the clock sees only the launch
             counters.seconds_saved += self.saving
         else:
-            # What holds up a call would have held up torch's too, and for no longer.
+            # What slows a call is taken to slow torch's by the same factor, up to a limit.
             longest = _MOST_SLOWDOWN * self._torch_seconds
-            counters.seconds_saved += min(seconds * self.lead, longest) - min(seconds, longest)
+            own = min(seconds - packing_seconds, longest) if seconds > packing_seconds else 0.0
+            saving = min(own * self.lead, longest) - own - packing_seconds
+            counters.seconds_saved += saving / (counters.calls_running or 1)
 
     def _run_without_room(self, *operands: torch.Tensor | None) -> torch.Tensor:
         advice = "so some weights are packed on every call, or left to torch"

@@ -194,6 +194,15 @@ def test_a_far_size_says_nothing_of_a_calls_time(model):
     assert (usage.expected(50).seconds, usage.expected(5)) == (0.5, None)
 
 
+def test_one_threads_time_says_nothing_of_calls_that_wait_for_one_another(model, monkeypatch):
+    usage = automatic.Usage(model)
+    usage.note_plain_call(100, 1.0, 0.0)
+    monkeypatch.setattr(counters, "models_running", 4)
+    assert usage.expected(100) is None
+    usage.note_plain_call(100, 4.0, 0.0)
+    assert usage.expected(100).seconds == 4
+
+
 def test_a_small_calls_saving_is_not_multiplied_for_a_larger_one(model):
     usage = automatic.Usage(model)
     usage.note_plain_call(4 * 1024, 1.0, 3.0)

@@ -98,6 +98,27 @@ def test_the_saving_follows_the_machines_speed(duel):
     assert counters.seconds_saved == pytest.approx((0.5 + 1.5) * 0.008)
 
 
+def test_calls_that_overlap_share_their_saving(duel, monkeypatch):
+    monkeypatch.setattr(counters, "calls_running", 3)  # in other threads
+    duel(0.002, [1] * 6)
+    assert counters.seconds_saved == pytest.approx(0.008 / 4)
+
+
+def test_packing_a_weight_is_a_loss(monkeypatch):
+    for name in ("seconds_saved", "packing_seconds"):
+        monkeypatch.setattr(counters, name, 0.0)
+    monkeypatch.setattr(prepared, "perf_counter", lambda: counters.packing_seconds)
+    x, weight = torch.randn(64, 300), torch.randn(200, 300)
+    mp.configure(force="c_gemm")
+    with call_cache.listening() as heard:
+        mp.linear(x, weight)
+    choice = heard[0].choice
+    choice.note_duel(10.0, 2.0)
+    choice.runner = lambda *_: setattr(counters, "packing_seconds", counters.packing_seconds + 1)
+    choice.run(x, weight, None)
+    assert counters.seconds_saved == pytest.approx(-1)
+
+
 def test_once_torch_has_won_its_calls_are_not_watched(slow_job, monkeypatch):
     x, weight = torch.randn(64, 30), torch.randn(20, 30)
     for _ in range(30):
