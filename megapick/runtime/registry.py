@@ -57,8 +57,10 @@ def versions() -> set[tuple[str, str]]:
     return {(source.name, source.version) for source in all_sources()}
 
 
-def sources_for(problem: Problem) -> dict[str, Source]:
-    return {source.name: source for source in all_sources() if _supports(source, problem)}
+def sources_for(problem: Problem, name: str | None = None) -> dict[str, Source]:
+    """Of that name, if one is given: asking all takes longer than a small call."""
+    named = (source for source in all_sources() if name in (None, source.name))
+    return {source.name: source for source in named if _supports(source, problem)}
 
 
 def _supports(source: Source, problem: Problem) -> bool:

@@ -17,10 +17,12 @@ DEEPEST_REWRITE = 3  # each level multiplies the candidates
 Ancestors = tuple[str, ...]
 
 
-def usable_sources(problem: Problem, ancestors: Ancestors = ()) -> dict[str, Source]:
+def usable_sources(
+    problem: Problem, ancestors: Ancestors = (), named: str | None = None
+) -> dict[str, Source]:
     return {
         name: source
-        for name, source in registry.sources_for(problem).items()
+        for name, source in registry.sources_for(problem, named).items()
         if name not in ancestors
         and not (isinstance(source, Rewrite) and len(ancestors) >= DEEPEST_REWRITE)
     }
@@ -74,9 +76,9 @@ def torch_trial(problem: Problem) -> Trial:
 def by_rule(problem: Problem, limits: Limits, ancestors: Ancestors = ()) -> Trial:
     """The first candidate that the rules prefer and the limits allow, or else torch."""
     limits = replace(limits, allow_transforms=False)
-    sources = usable_sources(problem, ancestors)
     for name in preferred_sources(problem, limits):
-        for trial in (name in sources and offered(problem, sources[name], ancestors)) or ():
+        source = usable_sources(problem, ancestors, name).get(name)
+        for trial in (source and offered(problem, source, ancestors)) or ():
             if limits.objection(trial) is None:
                 return trial
     return torch_trial(problem)
