@@ -37,7 +37,7 @@ from megapick.runtime.torch_internals.dispatcher import Kernel
 
 # A routed call's overhead, as a multiple of its lookup: no clock sees the ways from and to C++.
 _LOOKUPS, _LOOKUPS_BY_DISPATCHER = 2, 5
-_LONGEST_HIT = 25e-6  # seconds. A miss may tune, which is counted apart.
+_LONGEST_HIT = 25e-6  # seconds
 
 
 def _product_kernel(operator: Operator, key: str, is_for_process: bool) -> Kernel:
@@ -67,7 +67,7 @@ def _product_kernel(operator: Operator, key: str, is_for_process: bool) -> Kerne
                 return kernel(keys, *args, **kwargs)
         if kwargs and scaled:
             return scaled(keys, *args, **kwargs)
-        start = perf_counter()
+        start, tuning = perf_counter(), counters.tuning_seconds
         bound = bind(*args, **kwargs)
         if must_be_bare and not is_for_process and _is_recorded_or_cast(*args, *kwargs.values()):
             bound = "autograd or autocast has yet to see it"
@@ -77,7 +77,11 @@ def _product_kernel(operator: Operator, key: str, is_for_process: bool) -> Kerne
             first, second, bias, arguments = bound
             with unrouted():
                 if cached := find(signature, first, second, bias, arguments):
-                    run, lookup = cached.run, min(perf_counter() - start, _LONGEST_HIT)
+                    run, lookup = cached.run, perf_counter() - start
+                    if lookup > _LONGEST_HIT:  # a miss, whose tuning is counted apart
+                        choosing = lookup - _LONGEST_HIT - (counters.tuning_seconds - tuning)
+                        counters.seconds_saved -= max(0.0, choosing)
+                        lookup = _LONGEST_HIT
                     counters.seconds_saved -= lookup * (_LOOKUPS if run else lookups_for_torch)
                     if beats_torch and not run and beats_torch(*args):
                         run = cached.torchs

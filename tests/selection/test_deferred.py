@@ -9,7 +9,7 @@ from support import assert_near
 
 import megapick as mp
 from megapick.core.state import counters
-from megapick.dispatch import call_cache
+from megapick.dispatch import call_cache, routing
 from megapick.runtime import prepared
 from megapick.selection import deferred
 from megapick.tuning import allowance
@@ -117,6 +117,23 @@ def test_packing_a_weight_is_a_loss(monkeypatch):
     choice.runner = lambda *_: setattr(counters, "packing_seconds", counters.packing_seconds + 1)
     choice.run(x, weight, None)
     assert counters.seconds_saved == pytest.approx(-1)
+
+
+def test_choosing_for_a_routed_call_is_a_loss(monkeypatch):
+    now, find = [0.0], routing.find
+
+    def slow_find(*arguments):
+        now[0] += 3
+        counters.tuning_seconds += 2
+        return find(*arguments)
+
+    for name in ("seconds_saved", "tuning_seconds"):
+        monkeypatch.setattr(counters, name, 0.0)
+    monkeypatch.setattr(routing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(routing, "find", slow_find)
+    with mp.routing():
+        torch.mm(torch.randn(8, 8), torch.randn(8, 8))
+    assert counters.seconds_saved == pytest.approx(-1, abs=1e-3)
 
 
 def test_once_torch_has_won_its_calls_are_not_watched(slow_job, monkeypatch):
